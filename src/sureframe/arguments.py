@@ -1,0 +1,41 @@
+"""Checks on callers' arguments. Each error names the value and what is allowed."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Collection
+from fractions import Fraction
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def integer(name: str, value: object, least: int) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
+        raise ValueError(f"{name}={value!r} is not allowed: give an integer of at least {least}")
+    return int(value)
+
+
+def number(name: str, value: object, *, above_zero: bool = False, most: float = math.inf) -> float:
+    """A finite number from zero up to ``most``."""
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        found = float(value)
+        if math.isfinite(found) and 0 <= found <= most and (found or not above_zero):
+            return found
+    allowed = "above 0" if above_zero else "of at least 0" if most == math.inf else f"from 0 to {most:g}"
+    raise ValueError(f"{name}={value!r} is not allowed: give a finite number {allowed}")
+
+
+def one_of(name: str, value: object, allowed: Collection[object]) -> None:
+    if not any(isinstance(value, type(choice)) and value == choice for choice in allowed):
+        raise ValueError(f"{name}={value!r} is not allowed: choose from {', '.join(map(repr, allowed))}")
+
+
+def exact(value: float | Fraction) -> Fraction:
+    """The ratio that a float stands for: ``30000 / 1001`` and ``0.1`` become just that."""
+    if isinstance(value, Fraction):
+        return value
+    ratio = Fraction(float(value))
+    return ratio.limit_denominator(10**7) or ratio

@@ -1,0 +1,66 @@
+"""What every codec's header reader shares."""
+
+from __future__ import annotations
+
+from typing import Final
+
+# What a packet's headers can say of it.
+ENTRY: Final = 1
+"""Decoding may start here, and is exact for every frame that is shown no earlier than this one."""
+DISPOSABLE: Final = 2
+"""No other picture depends on it, so it may be left out."""
+HIDDEN: Final = 4
+"""It shows no picture."""
+CLOSED: Final = 8
+"""An entry from which even the frames shown before it decode."""
+
+
+class Doubt(Exception):
+    """The stream's headers and timestamps don't prove how its frames are numbered."""
+
+
+class Bits:
+    """Reads fields from a short header, most significant bit first."""
+
+    __slots__ = ("_left", "_value")
+
+    def __init__(self, data: bytes) -> None:
+        self._value = int.from_bytes(data)
+        self._left = 8 * len(data)
+
+    def take(self, count: int) -> int:
+        self._left -= count
+        if self._left < 0:
+            raise Doubt("a header ends early")
+        return (self._value >> self._left) & ((1 << count) - 1)
+
+    def golomb(self) -> int:
+        """An unsigned Exp-Golomb code. Signed ones have the same length, so this skips them too."""
+        zeros = self._left - (self._value & ((1 << self._left) - 1)).bit_length()
+        if zeros > 32:
+            raise Doubt("a header holds an impossible number")
+        return self.take(2 * zeros + 1) - 1
+
+
+class Inspector:
+    """Reads the packets of one stream, in decode order. This base class suits intra-only codecs."""
+
+    def __init__(self, extradata: bytes) -> None:
+        self.sizes: set[tuple[int, ...]] = set()
+        """The picture sizes met, in any unit: more than one means that the size changes."""
+        self.setup_changed = False
+        """Whether packets carried parameter sets that differ from the container's."""
+        self.setup_at = 0
+        """The earliest packet that holds a parameter set which the latest picture uses."""
+        self.count = -1
+
+    def read(self, data: bytes) -> tuple[int, int]:
+        """A packet's flags, and a number that sorts its picture into display order.
+
+        Raises Doubt unless the packet holds one whole picture to show or is known to show none.
+        """
+        self.count += 1
+        return self._read(data)
+
+    def _read(self, data: bytes) -> tuple[int, int]:
+        return ENTRY | CLOSED | DISPOSABLE, self.count

@@ -1,0 +1,126 @@
+"""HEVC headers (ITU-T H.265, 7.3)."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from sureframe.media.syntax.base import CLOSED, DISPOSABLE, ENTRY, Bits, Doubt
+from sureframe.media.syntax.nal import INERT_SEI, NalInspector, sei_messages, sized_units, unescaped
+
+_LEADING, _SKIPPED_LEADING = range(6, 10), (8, 9)
+_RANDOM_ACCESS, _IDR, _CRA = range(16, 22), (19, 20), 21
+_VPS, _SPS, _PPS, _SEQUENCE_ENDS, _SEI = 32, 33, 34, (36, 37), (39, 40)
+
+
+class _Sequence(NamedTuple):
+    top_layer: int
+    plane_bits: int
+    order_bits: int
+    size: tuple[int, ...]
+
+
+class _Picture(NamedTuple):
+    sequence: int
+    has_output_flag: bool
+    extra_bits: int
+
+
+def _sequence(bits: Bits) -> tuple[int, _Sequence]:
+    top_layer = bits.take(8) >> 1 & 7
+    bits.take(96)
+    if top_layer:
+        present = [(bits.take(1), bits.take(1)) for _ in range(8)][:top_layer]
+        bits.take(sum(88 * profile + 8 * level for profile, level in present))
+    identity = bits.golomb()
+    plane_bits = 2 * bits.take(1) if bits.golomb() == 3 else 0
+    size = [bits.golomb(), bits.golomb()]
+    size += [bits.golomb() for _ in range(4)] if bits.take(1) else [0] * 4
+    bits.golomb(), bits.golomb()
+    return identity, _Sequence(top_layer, plane_bits, bits.golomb() + 4, tuple(size))
+
+
+class Hevc(NalInspector):
+    def __init__(self, extradata: bytes) -> None:
+        self._sequences: dict[int, _Sequence] = {}
+        self._pictures: dict[int, _Picture] = {}
+        self._ended = False
+        self._after_broken_link = False
+        super().__init__(extradata)
+
+    def _record(self, extradata: bytes) -> tuple[int, list[bytes]]:
+        units, at = [], 23
+        for _ in range(extradata[22]):
+            group, at = sized_units(extradata, at + 3, int.from_bytes(extradata[at + 1 : at + 3]))
+            units += group
+        return (extradata[21] & 3) + 1, units
+
+    def _parameter_set(self, unit: bytes) -> None:
+        if unit[0] & 1 or unit[1] >> 3:
+            return
+        kind, bits = unit[0] >> 1, Bits(unescaped(unit[2:256]))
+        if kind == _VPS:
+            self._remember((kind, bits.take(4)), unit)
+        elif kind == _SPS:
+            identity, sequence = _sequence(bits)
+            self._sequences[identity] = sequence
+            self._remember((kind, identity), unit)
+        elif kind == _PPS:
+            identity = bits.golomb()
+            self._pictures[identity] = _Picture(bits.golomb(), bool(bits.take(2) & 1), bits.take(3))
+            self._remember((kind, identity), unit)
+
+    def _read(self, data: bytes) -> tuple[int, int]:
+        picture: tuple[int, int] | None = None
+        allowed = ~0
+        for start, end in self._units(data):
+            kind = data[start] >> 1
+            if data[start] & 1 or data[start + 1] >> 3:
+                continue  # A further view or an alpha layer: only the base layer is shown.
+            if kind < _VPS:
+                if data[start + 2] & 128:  # The picture's first slice.
+                    if picture is not None:
+                        raise Doubt("a packet holds two pictures")
+                    bits = Bits(unescaped(data[start + 2 : start + 16]))
+                    picture = self._picture(kind, (data[start + 1] & 7) - 1, bits)
+            elif kind <= _PPS:
+                self._parameter_set(data[start:end])
+                allowed = ~DISPOSABLE
+            elif kind in _SEQUENCE_ENDS:
+                self._ended = True
+            elif kind in _SEI and any(sei not in INERT_SEI for sei, _ in sei_messages(data[start + 2 : end])):
+                allowed = ~DISPOSABLE
+        if picture is None:
+            raise Doubt("a packet holds no picture")
+        return picture[0] & allowed, picture[1]
+
+    def _picture(self, kind: int, layer: int, bits: Bits) -> tuple[int, int]:
+        if self._ended:
+            raise Doubt("pictures follow the end of a sequence, where a decoder may drop some")
+        if kind in _SKIPPED_LEADING and self._after_broken_link:
+            raise Doubt("pictures refer across a splice")
+        bits.take(1)
+        flags = 0
+        if kind in _RANDOM_ACCESS:
+            if bits.take(1) and kind != _CRA and self.count:
+                raise Doubt("a keyframe tells the decoder to drop earlier pictures")
+            flags = ENTRY | CLOSED if kind in _IDR else ENTRY
+            self._after_broken_link = kind < _IDR[0]
+            if kind != _CRA:
+                self._restart_order()
+        elif kind > _LEADING[-1]:
+            raise Doubt("a picture is of a reserved type")
+        pps = bits.golomb()
+        picture = self._pictures[pps]
+        sequence = self._sequences[picture.sequence]
+        self._uses((_SPS, picture.sequence), (_PPS, pps))
+        self.sizes.add(sequence.size)
+        bits.take(picture.extra_bits), bits.golomb()
+        if picture.has_output_flag and not bits.take(1):
+            raise Doubt("a picture is marked as not for output")
+        bits.take(sequence.plane_bits)
+        # Such a picture is unused by its own temporal layer only: a higher one may refer to it.
+        unused_in_layer = kind < _RANDOM_ACCESS[0] and kind % 2 == 0
+        if unused_in_layer and layer == sequence.top_layer:
+            flags = DISPOSABLE
+        anchors = layer == 0 and not unused_in_layer and kind not in _LEADING
+        return flags, self._order(bits, 0 if kind in _IDR else sequence.order_bits, anchors=anchors)

@@ -1,0 +1,116 @@
+"""Frames at a fixed pace: through the whole video, or in windows."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import KW_ONLY, dataclass
+from fractions import Fraction
+from typing import Literal
+
+import numpy as np
+
+from sureframe import arguments
+from sureframe.sampling.slots import Draw, Sampler, Slots
+
+
+@dataclass(frozen=True)
+class AtFps(Sampler):
+    """The frames on screen at 0, 1/fps, 2/fps... seconds, whatever the source's rate.
+
+    With ``max_frames``, the first that many, padded at the end to that length unless ``pad=False``.
+    """
+
+    fps: float | Fraction
+    max_frames: int | None = None
+    pad: bool = True
+
+    def __post_init__(self) -> None:
+        arguments.number("fps", self.fps, above_zero=True)
+        arguments.one_of("pad", self.pad, (True, False))
+        if self.max_frames is not None:
+            object.__setattr__(self, "max_frames", arguments.integer("max_frames", self.max_frames, 1))
+
+    @property
+    def shape(self) -> tuple[int, ...] | None:
+        return (self.max_frames,) if self.max_frames and self.pad else None
+
+    def pick(self, draw: Draw) -> Slots:
+        fps = arguments.exact(self.fps)
+        count = draw.timeline.grid_length(fps)
+        count = min(count, self.max_frames or count)
+        draw.allow(count)
+        return draw.pad(draw.timeline.on_grid(range(count), fps), self.shape[0] if self.shape else count)
+
+
+@dataclass(frozen=True)
+class Window(Sampler):
+    """A dense clip: ``n`` frames, ``stride`` apart.
+
+    With ``fps`` the stride counts frames of that rate, so it spans the same time in every video.
+    ``at`` is ``"random"``, ``"center"``, or from 0 (the earliest place) to 1 (the latest that fits).
+    """
+
+    n: int
+    stride: int = 1
+    fps: float | Fraction | None = None
+    at: Literal["random", "center"] | float = "random"
+    _: KW_ONLY
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "n", arguments.integer("n", self.n, 1))
+        object.__setattr__(self, "stride", arguments.integer("stride", self.stride, 1))
+        if self.fps is not None:
+            arguments.number("fps", self.fps, above_zero=True)
+        if not isinstance(self.at, str):
+            arguments.number("at", self.at, most=1)
+        elif self.at not in ("random", "center"):
+            raise ValueError(f"at={self.at!r} is not allowed: give 'random', 'center' or a number from 0 to 1")
+        if self.seed is not None:
+            arguments.integer("seed", self.seed, 0)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.n,)
+
+    def pick(self, draw: Draw) -> Slots:
+        if self.at == "random":
+            position = Fraction(int(draw.random(self.seed).integers(self._room(draw) + 1)), self._room(draw) or 1)
+        else:
+            position = Fraction(1, 2) if self.at == "center" else arguments.exact(self.at)
+        return self._place(draw, position)
+
+    def _length(self, draw: Draw) -> int:
+        """The video's length in the frames that the stride counts."""
+        return len(draw.timeline) if self.fps is None else draw.timeline.grid_length(arguments.exact(self.fps))
+
+    def _room(self, draw: Draw) -> int:
+        return max(0, self._length(draw) - (self.n - 1) * self.stride - 1)
+
+    def _place(self, draw: Draw, position: Fraction) -> Slots:
+        steps = range(math.floor(position * self._room(draw)), self._length(draw), self.stride)[: self.n]
+        if self.fps is None:
+            return draw.pad(np.array(steps, np.int64), self.n)
+        return draw.pad(draw.timeline.on_grid(steps, arguments.exact(self.fps)), self.n)
+
+
+@dataclass(frozen=True)
+class Views(Sampler):
+    """``k`` windows placed evenly from the start to the end (one is centred). Results gain a leading K."""
+
+    window: Window
+    k: int
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.window, Window):
+            raise ValueError(f"window={self.window!r} is not allowed: give a Window")
+        object.__setattr__(self, "k", arguments.integer("k", self.k, 1))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.k, self.window.n)
+
+    def pick(self, draw: Draw) -> Slots:
+        positions = [Fraction(view, self.k - 1) for view in range(self.k)] if self.k > 1 else [Fraction(1, 2)]
+        views = [self.window._place(draw, position) for position in positions]
+        return Slots(np.stack([view.indices for view in views]), np.stack([view.mask for view in views]))

@@ -1,0 +1,73 @@
+"""The forms in which callers ask for frames."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from sureframe import arguments
+from sureframe.errors import Reason, SureframeError
+from sureframe.info import VideoInfo
+from sureframe.sampling.listed import Indices
+from sureframe.sampling.slots import Draw, Sampler, Slots
+from sureframe.sampling.uniform import Uniform
+
+Choice: TypeAlias = int | Sequence[int] | Sampler
+Request: TypeAlias = Choice | Callable[[VideoInfo], Choice]
+Segment: TypeAlias = tuple[float, float | None]
+
+
+@dataclass(frozen=True)
+class Order:
+    """One request, with all that its result may depend on besides the video."""
+
+    request: Sampler | Callable[[VideoInfo], Choice]
+    salt: tuple[int, ...] = ()
+    entropy: int = 0
+    segment: Segment | None = None
+    """Seconds to which the video is narrowed before the sampler sees it."""
+
+
+def as_sampler(choice: Any) -> Sampler:
+    if isinstance(choice, Sampler):
+        return choice
+    plain = choice.tolist() if hasattr(choice, "tolist") else choice
+    if arguments.is_integer(plain):
+        return Uniform(plain)
+    if isinstance(plain, Iterable) and not isinstance(plain, str | bytes):
+        return Indices(tuple(plain))
+    raise ValueError(
+        f"{choice!r} is not a way to choose frames: give a count, a list of frame indices, a sampler, "
+        "or a function from VideoInfo to one of those"
+    )
+
+
+def checked(request: Request) -> Sampler | Callable[[VideoInfo], Choice]:
+    """Refuse a bad request before any file is touched."""
+    return request if callable(request) else as_sampler(request)
+
+
+def shape_of(request: Sampler | Callable[[VideoInfo], Choice]) -> tuple[int, ...] | None:
+    return request.shape if isinstance(request, Sampler) else None
+
+
+def choose(order: Order, info: VideoInfo, draw: Draw) -> Slots:
+    """Run the order's sampler. Indices are those of the whole video, even for a segment."""
+    draw, first = replace(draw, salt=order.salt, entropy=order.entropy), 0
+    if order.segment is not None:
+        start, end = order.segment
+        frames = draw.timeline.between(arguments.exact(start), None if end is None else Fraction(end))
+        if not frames:
+            message = f"the segment starts at {start:g} s, but the video ends at {info.duration:g} s"
+            raise SureframeError(Reason.OUT_OF_RANGE, message)
+        draw, first = replace(draw, timeline=draw.timeline.section(frames)), frames.start
+        info = replace(info, num_frames=len(frames), duration=float(draw.timeline.duration))
+    sampler = order.request if isinstance(order.request, Sampler) else as_sampler(order.request(info))
+    draw.allow(math.prod(sampler.shape or ()))
+    slots = sampler.pick(draw)
+    return Slots(np.where(slots.indices < 0, -1, slots.indices + first), slots.mask)

@@ -1,0 +1,81 @@
+"""What a sampler is given and what it returns, and what fills a slot that has no frame."""
+
+from __future__ import annotations
+
+import sys
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from sureframe.errors import Reason, VideoError
+from sureframe.sampling.timeline import Bools, Ints, Timeline
+
+Short = Literal["repeat", "edge", "loop", "zeros", "error"]
+
+
+@dataclass(frozen=True, eq=False)
+class Slots:
+    """A frame number for each slot (-1 for none), and whether it is what was asked for."""
+
+    indices: Ints
+    mask: Bools
+
+
+@dataclass(frozen=True)
+class Draw:
+    """Everything that a sampler's choice depends on."""
+
+    timeline: Timeline
+    short: Short = "repeat"
+    salt: tuple[int, ...] = ()
+    """Mixed into every seed. A dataset puts its seed, epoch and row here."""
+    entropy: int = 0
+    """Stands in for the seed of a sampler that has none."""
+    cut_off: bool = False
+    """The file lost its end, so an index beyond the last frame is not the caller's mistake."""
+    most_slots: int = sys.maxsize
+
+    def random(self, seed: int | None) -> np.random.Generator:
+        return np.random.default_rng([self.entropy if seed is None else seed, len(self.timeline), *self.salt])
+
+    def allow(self, count: int) -> None:
+        """Refuse a count of slots before any memory is taken for it."""
+        if count > self.most_slots:
+            raise VideoError(
+                Reason.TOO_LARGE,
+                f"{count} frames are over max_output_bytes, which allows {self.most_slots} at this size; "
+                "ask for fewer or smaller frames, or raise the limit",
+            )
+
+    def fill(self, indices: Ints, present: Bools, edge: int) -> Slots:
+        """Give the slots that aren't ``present`` what ``short`` says. ``edge`` is the frame to repeat."""
+        lacking = int((~present).sum())
+        if lacking and self.short == "error":
+            raise ValueError(
+                f"the video has frames for {len(present) - lacking} of {len(present)} slots, and short='error'"
+            )
+        filled = indices.copy()
+        if self.short == "loop" and present.any():
+            filled[~present] = np.resize(indices[present], lacking)
+        else:
+            filled[~present] = -1 if self.short == "zeros" else edge
+        return Slots(filled, present)
+
+    def pad(self, indices: Ints, count: int) -> Slots:
+        """Lengthen ``indices`` to ``count`` slots."""
+        return self.fill(np.resize(indices, count), np.arange(count) < len(indices), int(indices[-1]))
+
+
+class Sampler(ABC):
+    """Chooses frames from a video's timeline."""
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, ...] | None:
+        """The shape of the slots, or None when it depends on the video."""
+
+    @abstractmethod
+    def pick(self, draw: Draw) -> Slots:
+        """Choose. Equal draws give equal slots."""

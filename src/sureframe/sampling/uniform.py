@@ -1,0 +1,107 @@
+"""Evenly spread frames, by each of the formulas in common use."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import KW_ONLY, dataclass
+from fractions import Fraction
+from typing import Literal, get_args
+
+import numpy as np
+
+from sureframe import arguments
+from sureframe.sampling.slots import Draw, Sampler, Slots
+from sureframe.sampling.timeline import Ints, Timeline
+
+Rule = Literal["linspace", "round", "start", "center", "random"]
+
+
+@dataclass(frozen=True)
+class Uniform(Sampler):
+    """``n`` frames spread over the video, or from ``start`` up to, but not including, ``end``.
+
+    ``rule="linspace"`` equals ``np.linspace(0, N - 1, n, dtype=int)`` and ``"round"`` rounds the same
+    points. ``"start"``, ``"center"`` and ``"random"`` take one frame from each of ``n`` equal segments.
+
+    The bounds are frame numbers when ``by="index"`` and they are ints. Otherwise they are seconds.
+    """
+
+    n: int
+    rule: Rule = "linspace"
+    by: Literal["index", "time"] = "index"
+    start: float | Fraction | None = None
+    end: float | Fraction | None = None
+    _: KW_ONLY
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "n", arguments.integer("n", self.n, 1))
+        arguments.one_of("rule", self.rule, get_args(Rule))
+        arguments.one_of("by", self.by, ("index", "time"))
+        if self.start is not None:
+            arguments.number("start", self.start)
+        if self.end is not None and arguments.number("end", self.end) <= (self.start or 0):
+            raise ValueError(f"end={self.end!r} is not allowed: it must be after start={self.start or 0!r}")
+        if self.seed is not None:
+            arguments.integer("seed", self.seed, 0)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.n,)
+
+    def pick(self, draw: Draw) -> Slots:
+        frames = self._range(draw.timeline)
+        if not frames:
+            if draw.cut_off:
+                return draw.fill(np.zeros(self.n, np.int64), np.zeros(self.n, bool), len(draw.timeline) - 1)
+            raise IndexError(
+                f"start={self.start!r} is past the end of the video, which has {len(draw.timeline)} frames "
+                f"in {float(draw.timeline.duration):g} s"
+            )
+        too_few = len(frames) < self.n
+        if too_few and draw.short != "repeat":
+            return draw.pad(np.array(frames, np.int64), self.n)
+        if self.by == "time":
+            indices = self._by_time(draw, frames)
+        else:
+            indices = frames.start + self._by_index(draw, len(frames))
+        return Slots(indices, np.diff(indices, prepend=-1) > 0 if too_few else np.ones(self.n, bool))
+
+    def _range(self, timeline: Timeline) -> range:
+        bounds = [bound for bound in (self.start, self.end) if bound is not None]
+        if self.by == "index" and all(map(arguments.is_integer, bounds)):
+            return range(len(timeline))[int(self.start or 0) : None if self.end is None else int(self.end)]
+        end = None if self.end is None else arguments.exact(self.end)
+        return timeline.between(arguments.exact(self.start or 0), end)
+
+    def _by_index(self, draw: Draw, count: int) -> Ints:
+        n, slot = self.n, np.arange(self.n, dtype=np.int64)
+        if self.rule == "linspace":
+            return np.linspace(0, count - 1, n, dtype=np.int64)
+        if self.rule == "round":
+            return (2 * slot * (count - 1) + n - 1) // max(1, 2 * (n - 1))
+        if self.rule == "center":
+            return (2 * slot + 1) * count // (2 * n)
+        first = slot * count // n
+        if self.rule == "start":
+            return first
+        return draw.random(self.seed).integers(first, np.maximum(first + 1, (slot + 1) * count // n))
+
+    def _by_time(self, draw: Draw, frames: range) -> Ints:
+        timeline, n = draw.timeline, self.n
+        start = arguments.exact(self.start or 0)
+        if self.rule in ("linspace", "round"):
+            span = max(Fraction(0), timeline.time_of(frames[-1]) - start)
+            times = [start + span * slot / max(1, n - 1) for slot in range(n)]
+        else:
+            span = Fraction(min(timeline.duration, arguments.exact(self.end) if self.end else math.inf) - start)
+            within = np.full(n, 0.5 if self.rule == "center" else 0.0)
+            if self.rule == "random":
+                within = draw.random(self.seed).random(n)
+            times = [start + span * (slot + Fraction(within[slot])) / n for slot in range(n)]
+        indices = np.clip(timeline.on_screen(times), frames[0], frames[-1])
+        if self.rule == "round":
+            for slot, (time, frame) in enumerate(zip(times, indices.tolist(), strict=True)):
+                if frame < frames[-1] and 2 * time >= timeline.time_of(frame) + timeline.time_of(frame + 1):
+                    indices[slot] += 1
+        return indices
