@@ -68,6 +68,9 @@ class VideoError(SureframeError):
 class StorageError(SureframeError):
     """The source is missing, or stayed unreadable through every retry."""
 
+    transient = False
+    """Whether another try is still worth making."""
+
 
 class BackendError(SureframeError):
     """The environment is at fault, or no configured backend takes this video."""

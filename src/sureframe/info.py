@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from sureframe.errors import Reason
+
 Numbering = Literal["table", "scan", "count"]
 
 
@@ -48,3 +50,10 @@ class VideoInfo:
     header_num_frames: int | None
     header_fps: float | None
     header_duration: float | None
+
+    @property
+    def damage(self) -> Reason | None:
+        """``truncated`` or ``damaged``, if the file is known to be either."""
+        if self.truncated:
+            return Reason.TRUNCATED
+        return Reason.DAMAGED if self.damaged_frames else None

@@ -28,7 +28,8 @@ class Order:
 
     request: Sampler | Callable[[VideoInfo], Choice]
     salt: tuple[int, ...] = ()
-    entropy: int = 0
+    entropy: int | None = None
+    """The seed of a sampler that has none. None asks for a fresh one."""
     segment: Segment | None = None
     """Seconds to which the video is narrowed before the sampler sees it."""
 
@@ -58,10 +59,10 @@ def shape_of(request: Sampler | Callable[[VideoInfo], Choice]) -> tuple[int, ...
 
 def choose(order: Order, info: VideoInfo, draw: Draw) -> Slots:
     """Run the order's sampler. Indices are those of the whole video, even for a segment."""
-    draw, first = replace(draw, salt=order.salt, entropy=order.entropy), 0
+    draw, first = replace(draw, salt=order.salt, entropy=order.entropy or 0), 0
     if order.segment is not None:
         start, end = order.segment
-        frames = draw.timeline.between(arguments.exact(start), None if end is None else Fraction(end))
+        frames = draw.timeline.between(arguments.exact(start), None if end is None else arguments.exact(end))
         if not frames:
             message = f"the segment starts at {start:g} s, but the video ends at {info.duration:g} s"
             raise SureframeError(Reason.OUT_OF_RANGE, message)
@@ -71,3 +72,15 @@ def choose(order: Order, info: VideoInfo, draw: Draw) -> Slots:
     draw.allow(math.prod(sampler.shape or ()))
     slots = sampler.pick(draw)
     return Slots(np.where(slots.indices < 0, -1, slots.indices + first), slots.mask)
+
+
+def per_source(request: Any, count: int) -> list[Sampler | Callable[[VideoInfo], Choice]]:
+    """One request for each of ``count`` sources. A flat list of ints is one request: frame indices."""
+    plain = request.tolist() if hasattr(request, "tolist") else request
+    if not isinstance(plain, list | tuple) or not any(
+        isinstance(item, Sampler | list | tuple | range) or callable(item) or getattr(item, "ndim", 0) for item in plain
+    ):
+        return [checked(request)] * max(1, count)
+    if len(plain) != count:
+        raise ValueError(f"{len(plain)} requests for {count} sources are not allowed: give one, or one for each")
+    return [checked(item) for item in plain]

@@ -42,9 +42,9 @@ class Timeline:
         return int(self.ticks[frame]) * self.time_base
 
     def seconds(self, frames: Ints) -> NDArray[np.float64]:
-        """Each frame's timestamp; NaN where the index is -1."""
+        """Each frame's timestamp; -1 where the index is."""
         times = self.ticks[frames].astype(np.float64) * self.time_base.numerator / self.time_base.denominator
-        return np.where(frames < 0, np.nan, times)
+        return np.where(frames < 0, -1.0, times)
 
     def on_screen(self, times: Iterable[Fraction]) -> Ints:
         """The frame showing at each time. The last one stays up after the end."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from sureframe.media.syntax.base import CLOSED, ENTRY, Bits, Doubt, Inspector
+from sureframe.media.syntax.base import CLOSED, ENTRY, Bits, Doubt, Garbled, Inspector
 
 _SEQUENCE, _FRAME_HEADER, _FRAME = 1, 3, 6
 
@@ -24,7 +24,7 @@ def _units(data: bytes) -> Iterator[tuple[int, int, int]]:
                 if data[at - 1] < 128:
                     break
         if header & 128 or at + size > len(data):
-            raise Doubt("a packet's units don't add up to its size")
+            raise Garbled("a packet's units don't add up to its size")
         yield header >> 3 & 15, at, at + size
         at += size
 

@@ -13,10 +13,16 @@ HIDDEN: Final = 4
 """It shows no picture."""
 CLOSED: Final = 8
 """An entry from which even the frames shown before it decode."""
+CUT: Final = 16
+"""An edit list hides its picture. The container says this, not the headers."""
 
 
 class Doubt(Exception):
     """The stream's headers and timestamps don't prove how its frames are numbered."""
+
+
+class Garbled(Doubt):
+    """A header breaks its codec's syntax. Other doubts are about streams that are odd but legal."""
 
 
 class Bits:
@@ -31,14 +37,14 @@ class Bits:
     def take(self, count: int) -> int:
         self._left -= count
         if self._left < 0:
-            raise Doubt("a header ends early")
+            raise Garbled("a header ends early")
         return (self._value >> self._left) & ((1 << count) - 1)
 
     def golomb(self) -> int:
         """An unsigned Exp-Golomb code. Signed ones have the same length, so this skips them too."""
         zeros = self._left - (self._value & ((1 << self._left) - 1)).bit_length()
         if zeros > 32:
-            raise Doubt("a header holds an impossible number")
+            raise Garbled("a header holds an impossible number")
         return self.take(2 * zeros + 1) - 1
 
 
@@ -60,7 +66,10 @@ class Inspector:
         Raises Doubt unless the packet holds one whole picture to show or is known to show none.
         """
         self.count += 1
-        return self._read(data)
+        try:
+            return self._read(data)
+        except (LookupError, ValueError) as error:
+            raise Garbled("a header can't be read") from error
 
     def _read(self, data: bytes) -> tuple[int, int]:
         return ENTRY | CLOSED | DISPOSABLE, self.count

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from sureframe.media.syntax.base import CLOSED, DISPOSABLE, ENTRY, Bits, Doubt
+from sureframe.media.syntax.base import CLOSED, DISPOSABLE, ENTRY, Bits, Doubt, Garbled
 from sureframe.media.syntax.nal import INERT_SEI, NalInspector, sei_messages, sized_units, unescaped
 
 _LEADING, _SKIPPED_LEADING = range(6, 10), (8, 9)
@@ -108,7 +108,7 @@ class Hevc(NalInspector):
             if kind != _CRA:
                 self._restart_order()
         elif kind > _LEADING[-1]:
-            raise Doubt("a picture is of a reserved type")
+            raise Garbled("a picture is of a reserved type")
         pps = bits.golomb()
         picture = self._pictures[pps]
         sequence = self._sequences[picture.sequence]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from sureframe.media.syntax.base import CLOSED, DISPOSABLE, ENTRY, Bits, Doubt, Inspector
+from sureframe.media.syntax.base import CLOSED, DISPOSABLE, ENTRY, Bits, Doubt, Garbled, Inspector
 
 # A start code and a header that says "not coded", with a little room.
 _LONGEST_PLACEHOLDER = 10
@@ -24,6 +24,8 @@ class _Anchored(Inspector):
     @staticmethod
     def _only(code: bytes, data: bytes) -> int:
         at = data.find(code)
+        if at < 0 and len(data) > 16 and b"\0\0\1" not in data[:4]:
+            raise Garbled("a packet lacks its start code")
         if at < 0 or data.find(code, at + 4) >= 0:
             raise Doubt("a packet holds no picture, or several packed together")
         return at
@@ -40,7 +42,7 @@ class Mpeg2(_Anchored):
             raise Doubt("pictures are coded as separate fields")
         kind = data[at + 5] >> 3 & 7
         if kind not in (1, 2, 3):
-            raise Doubt("a picture is of an unknown type")
+            raise Garbled("a picture is of an unknown type")
         # Quantiser matrices last until the next sequence header, so they can't be left out or entered after.
         has_matrices = any(body[0] >> 4 == 3 for body in extensions)
         return self._place(
@@ -75,7 +77,7 @@ class Mjpeg(Inspector):
         while data[at] == 0xFF and data[at + 1] not in (0xC0, 0xC1, 0xC2, 0xC3):
             at += 1 if data[at + 1] == 0xFF else 2 + int.from_bytes(data[at + 2 : at + 4])
         if data[at] != 0xFF:
-            raise Doubt("a packet holds no picture")
+            raise Garbled("a packet holds no picture")
         bits = Bits(data[at + 5 : at + 9])
         self.sizes.add((bits.take(16), bits.take(16)))
         return ENTRY | CLOSED | DISPOSABLE, self.count

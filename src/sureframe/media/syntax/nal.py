@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from sureframe.media.syntax.base import Bits, Doubt, Inspector
+from sureframe.media.syntax.base import Bits, Doubt, Garbled, Inspector
 
 RECOVERY_POINT = 6
 # Buffering, timing, filler, user data and picture hashes: SEI messages that change no later picture.
@@ -72,7 +72,7 @@ class NalInspector(Inspector):
                 start = end + width
                 end = start + int.from_bytes(data[end:start])
                 if end > size or end == start:
-                    raise Doubt("a packet's units don't add up to its size")
+                    raise Garbled("a packet's units don't add up to its size")
                 yield start, end
             return
         found = data.find(_START)
@@ -96,7 +96,7 @@ class NalInspector(Inspector):
     def _order(self, bits: Bits, width: int, *, anchors: bool) -> int:
         """Extend a picture order count from its low ``width`` bits to the value nearest the last anchor's."""
         if width > 16:
-            raise Doubt("a parameter set holds an impossible number")
+            raise Garbled("a parameter set holds an impossible number")
         count, wrap = bits.take(width), 1 << width
         if self._anchor is not None:
             step = (count - self._anchor) % wrap

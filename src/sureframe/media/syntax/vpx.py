@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from sureframe.media.syntax.base import CLOSED, ENTRY, HIDDEN, Bits, Doubt, Inspector
+from sureframe.media.syntax.base import CLOSED, ENTRY, HIDDEN, Bits, Doubt, Garbled, Inspector
 
 
 class Vp8(Inspector):
     def _read(self, data: bytes) -> tuple[int, int]:
         tag = int.from_bytes(data[:3], "little")
         if tag >> 5 > len(data) - 3:
-            raise Doubt("a frame is shorter than its header says")
+            raise Garbled("a frame is shorter than its header says")
         flags = 0 if tag & 16 else HIDDEN
         if not tag & 1:
             if data[3:6] != b"\x9d\x01\x2a":
-                raise Doubt("a keyframe lacks its start code")
+                raise Garbled("a keyframe lacks its start code")
             self.sizes.add(tuple(data[6:10]))
             flags = flags or ENTRY | CLOSED
         return flags, self.count
@@ -43,7 +43,7 @@ class Vp9(Inspector):
     def _frame(self, bits: Bits) -> tuple[bool, bool]:
         """Whether it is a keyframe, and whether it is shown."""
         if bits.take(2) != 2:
-            raise Doubt("a frame lacks its marker")
+            raise Garbled("a frame lacks its marker")
         profile = bits.take(1) + 2 * bits.take(1)
         bits.take(profile == 3)
         if bits.take(1):  # It shows an earlier frame again.
@@ -51,7 +51,7 @@ class Vp9(Inspector):
         is_key, is_shown, resilient = not bits.take(1), bool(bits.take(1)), bits.take(1)
         if is_key:
             if bits.take(24) != 0x498342:
-                raise Doubt("a keyframe lacks its start code")
+                raise Garbled("a keyframe lacks its start code")
             bits.take(profile >= 2)
             is_rgb = bits.take(3) == 7
             bits.take(profile & 1 if is_rgb else 1 + 3 * (profile & 1))

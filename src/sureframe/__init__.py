@@ -1,0 +1,87 @@
+"""Exact, uniformly sampled frames from flaky, mixed video datasets."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from sureframe.errors import (
+    BackendError,
+    FailureBudgetExceeded,
+    Reason,
+    StorageError,
+    SureframeError,
+    VideoError,
+)
+from sureframe.info import VideoInfo
+from sureframe.sampling.listed import Fractions, Timestamps
+from sureframe.sampling.paced import AtFps, Views, Window
+from sureframe.sampling.uniform import Uniform
+from sureframe.version import __version__
+
+if TYPE_CHECKING:
+    from sureframe.backends.protocol import Backend
+    from sureframe.datasets.dataset import VideoDataset
+    from sureframe.datasets.loader import VideoLoader
+    from sureframe.decoding.decoder import Decoder
+    from sureframe.decoding.results import Batch, Clip
+    from sureframe.decoding.shortcuts import probe, sample
+    from sureframe.jobs.preparing import prepare
+    from sureframe.jobs.ray_data import FrameSampler
+    from sureframe.jobs.scanning import scan
+    from sureframe.quarantine.ledger import Quarantine
+
+# Loaded on first use, so that importing sureframe loads neither torch nor FFmpeg.
+_HOMES = {
+    "Backend": "backends.protocol",
+    "Batch": "decoding.results",
+    "Clip": "decoding.results",
+    "Decoder": "decoding.decoder",
+    "FrameSampler": "jobs.ray_data",
+    "Quarantine": "quarantine.ledger",
+    "VideoDataset": "datasets.dataset",
+    "VideoLoader": "datasets.loader",
+    "prepare": "jobs.preparing",
+    "probe": "decoding.shortcuts",
+    "sample": "decoding.shortcuts",
+    "scan": "jobs.scanning",
+}
+
+__all__ = [
+    "AtFps",
+    "Backend",
+    "BackendError",
+    "Batch",
+    "Clip",
+    "Decoder",
+    "FailureBudgetExceeded",
+    "Fractions",
+    "FrameSampler",
+    "Quarantine",
+    "Reason",
+    "StorageError",
+    "SureframeError",
+    "Timestamps",
+    "Uniform",
+    "VideoDataset",
+    "VideoError",
+    "VideoInfo",
+    "VideoLoader",
+    "Views",
+    "Window",
+    "__version__",
+    "prepare",
+    "probe",
+    "sample",
+    "scan",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'sureframe' has no attribute {name!r}")
+    return globals().setdefault(name, getattr(importlib.import_module(f"sureframe.{_HOMES[name]}"), name))
+
+
+def __dir__() -> list[str]:
+    return __all__

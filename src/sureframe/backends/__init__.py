@@ -1,0 +1,6 @@
+"""Decoders of a plan. They hold no policy, and import torch and DALI only when asked to decode."""
+
+from sureframe.backends.protocol import Backend, Picture
+from sureframe.backends.pyav import PyAV
+
+__all__ = ["Backend", "Picture", "PyAV"]

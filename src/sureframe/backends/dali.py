@@ -1,0 +1,152 @@
+"""DALI's ``fn.decoders.video``, on NVDEC or on its CPU operator.
+
+DALI never seeks, trusts the header's frame count, and returns unwritten memory for frames that it
+can't read. So it is given only packets that the index vouches for, in a container written here.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.util
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from sureframe.backends import cuda, limits
+from sureframe.backends.protocol import Picture
+from sureframe.backends.remux import remux
+from sureframe.errors import BackendError, Reason
+from sureframe.forks import Locked
+from sureframe.media.index import FrameIndex
+from sureframe.media.plan import Run
+from sureframe.media.syntax.base import HIDDEN
+from sureframe.media.video import Video
+
+if TYPE_CHECKING:
+    import torch
+
+CPU_CODECS = frozenset({"vp8", "vp9", "mjpeg"})
+GPU_CODECS = frozenset({"h264", "hevc", "vp8", "vp9", "av1", "mpeg4"})
+# Their keyframes reset everything, so runs can be joined end to end.
+_JOINABLE = frozenset({"vp8", "vp9", "av1", "mjpeg"})
+_PIXELS_PER_CALL = 128 << 20
+"""DALI returns full-size frames all at once. Joined runs stop growing at this many."""
+
+
+class _Pipelines(Locked):
+    """This process's pipelines, by GPU (None for the CPU)."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._built: dict[int | None, Any] = {}
+
+    def run(self, gpu: int | None, data: bytes, numbers: list[int]) -> torch.Tensor:
+        from torch.utils.dlpack import from_dlpack
+
+        with self._lock:
+            if gpu not in self._built:
+                self._built[gpu] = _build(gpu)
+            try:
+                inputs = {"video": [np.frombuffer(data, np.uint8)], "frames": [np.array(numbers, np.int32)]}
+                (output,) = self._built[gpu].run(**inputs)
+                return from_dlpack(output[0])
+            except BaseException:
+                del self._built[gpu]  # DALI calls a pipeline invalid after any error.
+                raise
+
+    def _after_fork(self) -> None:
+        # Running or freeing an inherited pipeline hangs, so it is kept alive even through exit.
+        super()._after_fork()
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._built))
+        self._built = {}
+
+
+def _build(gpu: int | None) -> Any:
+    try:
+        from nvidia.dali import Pipeline, fn, types
+    except (ImportError, OSError) as error:
+        raise BackendError(Reason.NOT_INSTALLED, f"DALI can't be imported ({error}); reinstall it") from error
+    pipeline = Pipeline(batch_size=1, num_threads=1, device_id=gpu, prefetch_queue_depth=1)
+    with pipeline:
+        video = fn.external_source(name="video", dtype=types.UINT8, ndim=1)
+        frames = fn.external_source(name="frames", dtype=types.INT32, ndim=1)
+        device = "cpu" if gpu is None else "mixed"
+        pipeline.set_outputs(fn.decoders.video(video, frames=frames, pad_mode="none", device=device))
+    pipeline.build()
+    return pipeline
+
+
+_pipelines = _Pipelines()
+_sizes_on_gpu: set[tuple[str, int, int]] = set()
+
+
+class Dali:
+    accelerated = True
+
+    def __init__(self, *, on_gpu: bool) -> None:
+        self.name = "dali" if on_gpu else "dali-cpu"
+        self._on_gpu = on_gpu
+
+    def preflight(self) -> None:
+        if self._on_gpu:
+            cuda.refuse_loader_worker()
+        try:
+            found = importlib.util.find_spec("nvidia.dali") is not None
+        except (ImportError, ValueError):
+            found = False
+        if not found:
+            raise BackendError(Reason.NOT_INSTALLED, "DALI is not installed; sureframe's 'dali' extra adds it")
+        if self._on_gpu:
+            cuda.require_driver()
+
+    def check(self, index: FrameIndex, runs: Sequence[Run]) -> None:
+        limits.require_codec(index.info, GPU_CODECS if self._on_gpu else CPU_CODECS)
+        limits.require_sound(index)
+        if index.info.color_matrix not in (None, "bt601"):
+            message = f"DALI converts all video as BT.601 and clips the result; this is {index.info.color_matrix}"
+            raise BackendError(Reason.UNSUPPORTED_COLOR, message)
+        if not self._on_gpu:
+            return
+        limits.require_nvdec_picture(index, limits.EIGHT_BIT)
+        for run in runs:
+            span = slice(run.first, run.last + 1)
+            if (index.packets.flags[span] & HIDDEN).any() or index.packets.pts[span].argmin():
+                message = "some packets would show no picture (open GOP or hidden frames), and DALI counts them"
+                raise BackendError(Reason.UNTRUSTED_TIMESTAMPS, message)
+
+    def decode(self, video: Video, runs: Sequence[Run], gpu: int) -> Iterator[tuple[int, Picture]]:
+        index = video.index
+        device = cuda.start(gpu).index if self._on_gpu else None
+        if self._on_gpu:
+            _refuse_confusable_size(index.info.codec, *index.coded_size)
+        with video.lane() as lane:
+            for group in _groups(index, runs):
+                data, numbers = remux(lane, index, group)
+                clip = _pipelines.run(device, data, numbers)
+                if tuple(clip.shape) != (len(numbers), *index.coded_size, 3):
+                    raise BackendError(Reason.DECODE_FAILED, f"DALI returned a shape of {tuple(clip.shape)}")
+                yield from zip((frame for run in group for frame in run.frames), clip, strict=True)
+
+
+def _groups(index: FrameIndex, runs: Sequence[Run]) -> Iterator[list[Run]]:
+    height, width = index.coded_size
+    room = _PIXELS_PER_CALL // (height * width) if index.info.codec in _JOINABLE else 0
+    group: list[Run] = []
+    frames = 0
+    for run in runs:
+        if group and frames + len(run.frames) > room:
+            yield group
+            group, frames = [], 0
+        group.append(run)
+        frames += len(run.frames)
+    if group:
+        yield group
+
+
+def _refuse_confusable_size(codec: str, height: int, width: int) -> None:
+    """DALI 2.4 reuses the decoder of a video whose size is this one's when padded (640x368 for 640x360)."""
+    padded = {(codec, -(-height // block) * block, -(-width // block) * block) for block in (8, 16, 32, 64)}
+    if (padded - {(codec, height, width)}) & _sizes_on_gpu:
+        raise BackendError(Reason.UNSUPPORTED_SIZE, f"DALI could mistake {width}x{height} for an earlier size")
+    _sizes_on_gpu.add((codec, height, width))

@@ -1,0 +1,52 @@
+"""What hardware decoders can't be trusted with, judged from the index alone."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from sureframe.errors import BackendError, Reason
+from sureframe.info import VideoInfo
+from sureframe.media.index import FrameIndex
+
+EIGHT_BIT = frozenset({"yuv420p", "yuvj420p"})
+DEEP = frozenset({"yuv420p10le", "yuv420p12le"})
+# Least width, least height and longest side, on most cards. The driver has the last word.
+_NVDEC_SIZES = {
+    "h264": (48, 16, 4096),
+    "hevc": (144, 144, 8192),
+    "vp8": (48, 16, 4096),
+    "vp9": (128, 128, 8192),
+    "av1": (128, 128, 8192),
+    "mpeg4": (48, 16, 2032),
+    "mpeg2video": (48, 16, 4080),
+}
+
+
+def require_codec(info: VideoInfo, codecs: Collection[str]) -> None:
+    if info.codec not in codecs:
+        message = f"it decodes {', '.join(sorted(codecs))}, and the video is {info.codec}"
+        raise BackendError(Reason.UNSUPPORTED_CODEC, message)
+
+
+def require_sound(index: FrameIndex) -> None:
+    if reason := index.info.damage:
+        raise BackendError(reason, "decoders conceal damage differently, so known damage goes to the CPU")
+    if index.info.variable_size:
+        raise BackendError(Reason.SIZE_CHANGE, "the frame size changes within the stream")
+    if index.counted:
+        raise BackendError(Reason.UNTRUSTED_TIMESTAMPS, f"the frames had to be counted: {index.doubt}")
+
+
+def require_nvdec_picture(index: FrameIndex, formats: Collection[str]) -> None:
+    info, (height, width) = index.info, index.coded_size
+    if info.pixel_format not in formats or (info.pixel_format in DEEP and info.codec == "h264"):
+        raise BackendError(Reason.UNSUPPORTED_FORMAT, f"it can't give {info.pixel_format} {info.codec} exactly")
+    if info.profile and any(word in info.profile for word in ("4:4:4", "4:2:2", "Extended", "Studio")):
+        raise BackendError(Reason.UNSUPPORTED_FORMAT, f"NVDEC doesn't decode the {info.profile} profile")
+    least_width, least_height, most = _NVDEC_SIZES[info.codec]
+    if not (least_width <= width <= most and least_height <= height <= most) or width % 2 or height % 2:
+        raise BackendError(
+            Reason.UNSUPPORTED_SIZE,
+            f"NVDEC takes {info.codec} in even sizes from {least_width}x{least_height} to {most}x{most}, "
+            f"and the video is {width}x{height}",
+        )

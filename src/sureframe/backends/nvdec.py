@@ -1,0 +1,54 @@
+"""NVDEC through FFmpeg's CUDA hwaccel. The plan, and the checks on each frame, are the CPU's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from av.codec.hwaccel import HWAccel
+
+from sureframe.backends import cuda, limits
+from sureframe.backends.protocol import Picture
+from sureframe.errors import BackendError, Reason
+from sureframe.media.index import FrameIndex
+from sureframe.media.plan import Run
+from sureframe.media.video import Video
+
+# PyAV opens AV1 with libdav1d, which has no hardware path.
+CODECS = frozenset({"h264", "hevc", "vp8", "vp9", "mpeg4", "mpeg2video"})
+
+
+class Nvdec:
+    name = "nvdec"
+    accelerated = True
+
+    def preflight(self) -> None:
+        cuda.refuse_loader_worker()
+        cuda.require_driver()
+
+    def check(self, index: FrameIndex, runs: Sequence[Run]) -> None:
+        limits.require_codec(index.info, CODECS)
+        limits.require_sound(index)
+        limits.require_nvdec_picture(index, limits.EIGHT_BIT | limits.DEEP)
+        if index.info.color_matrix in ("rgb", "other"):
+            raise BackendError(Reason.UNSUPPORTED_COLOR, "the colour matrix has no conversion on the GPU")
+
+    def decode(self, video: Video, runs: Sequence[Run], gpu: int) -> Iterator[tuple[int, Picture]]:
+        device = cuda.start(gpu)
+        import torch
+
+        from sureframe.backends.tensors import semiplanar_to_rgb
+
+        with torch.cuda.device(device):
+            # FFmpeg refuses a primary context that torch has started, so it borrows the current one.
+            torch.zeros(1, device=device)
+            options: dict[str, Any] = {"primary_ctx": "0", "current_ctx": "1"}
+            hwaccel = HWAccel("cuda", device.index, allow_software_fallback=False, options=options, is_hw_owned=True)
+            for number, frame in video.frames(runs, hwaccel):
+                if frame.format.name != "cuda":
+                    raise BackendError(Reason.UNSUPPORTED_FORMAT, "NVDEC refused the stream")
+                # FFmpeg writes on the default stream, and reuses the surface once the frame is dropped.
+                torch.cuda.synchronize()
+                picture = semiplanar_to_rgb(frame)
+                torch.cuda.synchronize()
+                yield number, picture

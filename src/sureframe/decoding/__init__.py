@@ -1,0 +1,1 @@
+"""The orchestrator: backend order, fault classes, retries and supervised workers."""

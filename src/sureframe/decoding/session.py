@@ -1,0 +1,209 @@
+"""All native work on one video at a time. It runs in a worker, or in the caller with ``isolate=False``."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import TypeVar
+
+import av
+import numpy as np
+
+from sureframe.backends import cuda
+from sureframe.backends.protocol import Backend, Picture
+from sureframe.backends.pyav import PyAV
+from sureframe.decoding import threads, verify
+from sureframe.decoding.canvas import Canvas, Form
+from sureframe.errors import BackendError, Reason, SureframeError, VideoError
+from sureframe.media.cache import IndexCache
+from sureframe.media.content import Content, Fetch, Pulse
+from sureframe.media.index import LOST, FrameIndex
+from sureframe.media.picture import Pixels
+from sureframe.media.plan import Run, plan, share
+from sureframe.media.sources import OpenFile, Stamp
+from sureframe.media.syntax.base import Doubt
+from sureframe.media.track import NoSuchStream, Opening
+from sureframe.media.video import Video
+from sureframe.sampling.timeline import Ints
+
+T = TypeVar("T")
+
+_FRAMES_AHEAD = 8
+_cache = IndexCache()
+_proven: dict[tuple[str, str], Backend] = {}
+
+
+@dataclass(frozen=True)
+class Target:
+    """A video to work on. Calls with the same ``token`` share one opening of it."""
+
+    token: int
+    key: str
+    """The path of a local file. Other sources have a ``stamp``, and are read through the caller."""
+    stamp: Stamp | None
+    opening: Opening
+    cache: str | None
+    audit: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Streak:
+    """Says that a task is one block of sliding windows, so decoding carries on from the last block."""
+
+    frames: Ints
+    length: int
+    step: int
+    end: int
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    backend: Backend
+    indices: Ints
+    form: Form
+    threads: int = 1
+    gpu: int = 0
+    spot_check: bool = False
+    streak: Streak | None = None
+
+
+class Session:
+    """An ``index`` passed to a method replaces the session's own. None means that they are the same."""
+
+    def __init__(self, pulse: Pulse) -> None:
+        self._pulse = pulse
+        self._held = ExitStack()
+        self._open: tuple[int, Video, Callable[[], None]] | None = None
+        self._stream: Generator[tuple[int, Picture], None, None] | None = None
+
+    def index(self, target: Target, fetch: Fetch) -> FrameIndex:
+        with _classified(PyAV()):
+            return self._video(target, fetch, None)[0].index
+
+    def decode(
+        self, target: Target, fetch: Fetch, index: FrameIndex | None, task: Task, out: Pixels
+    ) -> FrameIndex | None:
+        """Fill ``out``. If decoding contradicts the index, return a surer one instead."""
+        with _classified(task.backend):
+            video, save = self._video(target, fetch, index)
+            try:
+                self._paint(video, task, Canvas(out, task.form, video.index.info, task.indices))
+            except Doubt as doubt:
+                if task.backend.accelerated:
+                    raise
+                self._end_stream()
+                video.reindex(doubt)
+                save()
+                return video.index
+        return None
+
+    def apply(self, target: Target, fetch: Fetch, index: FrameIndex | None, job: Callable[[Video], T]) -> T:
+        with _classified(PyAV()):
+            return job(self._video(target, fetch, index)[0])
+
+    def close(self) -> None:
+        self._open = None
+        self._end_stream()
+        self._held.close()
+
+    def _video(self, target: Target, fetch: Fetch, index: FrameIndex | None) -> tuple[Video, Callable[[], None]]:
+        if self._open is not None and self._open[0] == target.token and index is None:
+            return self._open[1:]
+        self.close()
+        stamp = target.stamp
+        if stamp is None:
+            self._pulse.set_waiting(True)
+            try:
+                file = OpenFile(target.key)
+            finally:
+                self._pulse.set_waiting(False)
+            self._held.callback(file.close)
+            fetch, stamp = file.fetch, file.stamp
+        content = Content(fetch, stamp.size, self._pulse, remote=target.stamp is not None)
+        folder = target.cache if stamp.mtime is not None else None
+        key = f"{target.opening.stream}:{target.key}"
+        if index is None and folder is not None:
+            index = _cache.get(folder, key, repr(stamp))
+        video = Video(content, target.opening, index)
+        self._held.callback(video.close)
+
+        def save() -> None:
+            if folder is not None:
+                _cache.put(folder, key, repr(stamp), video.index)
+
+        if target.audit:
+            video.audit()
+        if video.index is not index:
+            save()
+        self._open = target.token, video, save
+        return video, save
+
+    def _paint(self, video: Video, task: Task, canvas: Canvas) -> None:
+        backend, index = task.backend, video.index
+        wanted = set(task.indices.ravel().tolist())
+
+        def take(pictures: Iterator[tuple[int, Picture]], numbers: Sequence[int]) -> Picture | None:
+            last = None
+            for number, found in itertools.zip_longest(numbers, pictures):
+                if found is None or found[0] != number:
+                    raise BackendError(Reason.DECODE_FAILED, "it returned other frames than it was asked for")
+                canvas.put(*found)
+                self._pulse.beat()
+                last = found[1]
+            return last
+
+        def decode(runs: Sequence[Run]) -> None:
+            numbers = [frame for run in runs for frame in run.frames]
+            last = take(backend.decode(video, runs, task.gpu), numbers)
+            if task.spot_check and last is not None:
+                verify.spot_check(video, numbers[-1], last)
+
+        if task.streak is not None and len(task.streak.frames):
+            numbers = task.streak.frames.tolist()
+            self._stream = self._stream or _streamed(video, task, task.streak)
+            try:
+                take(itertools.islice(self._stream, len(numbers)), numbers)
+            except BaseException:
+                self._end_stream()
+                raise
+            wanted -= set(numbers)
+        if backend.accelerated and _proven.get((backend.name, index.info.codec)) is not backend:
+            verify.self_test(backend, index.info.codec, task.gpu, self._pulse)
+            _proven[backend.name, index.info.codec] = backend
+        if runs := plan(index, wanted):
+            groups = share(index, runs, task.threads if type(backend) is PyAV else 1)
+            threads.together([functools.partial(decode, group) for group in groups])
+
+    def _end_stream(self) -> None:
+        stream, self._stream = self._stream, None
+        if stream is not None:
+            stream.close()
+
+
+def _streamed(video: Video, task: Task, streak: Streak) -> Generator[tuple[int, Picture], None, None]:
+    frames = np.arange(streak.frames[0], streak.end)
+    frames = frames[(frames % streak.step < streak.length) & (video.index.state[frames] != LOST)]
+    pictures = task.backend.decode(video, plan(video.index, frames.tolist()), task.gpu)
+    # Reads through the caller are served only during a call, so only a local file can be read ahead.
+    may_read_ahead = task.threads > 1 and not video.content.remote
+    yield from threads.ahead(pictures, _FRAMES_AHEAD) if may_read_ahead else pictures
+
+
+@contextmanager
+def _classified(backend: Backend) -> Iterator[None]:
+    """Give every fault an owner. One that nothing foresaw fails its sample, but blames no file."""
+    try:
+        yield
+    except VideoError as error:
+        if backend.accelerated:
+            raise BackendError(Reason.DECODE_FAILED, error.message) from error
+        raise
+    except (SureframeError, NoSuchStream):
+        raise
+    except Exception as error:
+        if backend.accelerated or (isinstance(error, MemoryError) and not isinstance(error, av.FFmpegError)):
+            raise cuda.classify(error) from error
+        raise BackendError(Reason.DECODE_FAILED, f"it raised {type(error).__name__}: {error}") from error

@@ -1,0 +1,98 @@
+"""Threads that exist only while they have work, and so neither delay exit nor confuse a fork."""
+
+from __future__ import annotations
+
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Hands:
+    """Runs calls in the order given, at most ``count`` at once. Leaving the block cancels and waits."""
+
+    def __init__(self, count: int) -> None:
+        self.cancelled = threading.Event()
+        self._count = count
+        self._lock = threading.Lock()
+        self._waiting: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
+        self._threads: set[threading.Thread] = set()
+
+    def submit(self, call: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        with self._lock:
+            self._waiting.append((future, call))
+            if len(self._threads) < self._count:
+                thread = threading.Thread(target=self._work, daemon=True, name="sureframe")
+                self._threads.add(thread)
+                thread.start()
+        return future
+
+    def __enter__(self) -> Hands:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancelled.set()
+        for thread in list(self._threads):
+            # A thread that is stuck in storage is left behind. One that is supervising ends at once.
+            if thread.is_alive() and thread is not threading.current_thread():
+                thread.join(1)
+
+    def _work(self) -> None:
+        while True:
+            with self._lock:
+                if not self._waiting or self.cancelled.is_set():
+                    self._threads.remove(threading.current_thread())
+                    return
+                future, call = self._waiting.popleft()
+            try:
+                future.set_result(call())
+            except BaseException as error:
+                future.set_exception(error)
+            del future, call
+
+
+def together(calls: list[Callable[[], None]]) -> None:
+    """Run the first call here and the others beside it. Raise the earliest one's error, after all end."""
+    hands = Hands(len(calls))
+    others = [hands.submit(call) for call in calls[1:]]
+    try:
+        calls[0]()
+    finally:
+        for other in others:
+            other.exception()
+    for other in others:
+        other.result()
+
+
+def ahead(items: Iterator[T], depth: int) -> Generator[T, None, None]:
+    """Produce up to ``depth`` items in another thread, before they are asked for."""
+    ready: queue.Queue[tuple[T] | BaseException | None] = queue.Queue(depth)
+    stop = threading.Event()
+
+    def produce() -> None:
+        try:
+            for item in items:
+                ready.put((item,))
+                if stop.is_set():
+                    return
+            ready.put(None)
+        except BaseException as error:
+            ready.put(error)
+
+    thread = threading.Thread(target=produce, daemon=True, name="sureframe")
+    thread.start()
+    try:
+        while (found := ready.get()) is not None:
+            if isinstance(found, BaseException):
+                raise found
+            yield found[0]
+    finally:
+        stop.set()
+        while not ready.empty():
+            ready.get()
+        thread.join()

@@ -1,0 +1,120 @@
+"""The main loop of a worker process."""
+
+from __future__ import annotations
+
+import fcntl
+import functools
+import math
+import mmap
+import os
+import pickle
+import resource
+import select
+import signal
+import socket
+import sys
+import threading
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from sureframe.backends.protocol import Backend
+from sureframe.decoding import wire
+from sureframe.decoding.session import Session
+from sureframe.errors import BackendError, Reason, StorageError, SureframeError
+from sureframe.media.content import Pulse
+from sureframe.media.picture import Pixels
+from sureframe.media.track import NoSuchStream
+
+_KEPT_BYTES = 64 << 20
+_LONGEST_LOG = 1 << 20
+
+
+class _Arena:
+    """Memory that the supervisor copies frames from. It is reused, since touching new pages is slow."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._map: mmap.mmap | None = None
+
+    def array(self, shape: tuple[int, ...]) -> Pixels:
+        size = math.prod(shape)
+        if self._map is None or len(self._map) < size:
+            try:
+                os.ftruncate(self._descriptor, wire.PULSE_BYTES + size)
+                self._map = mmap.mmap(self._descriptor, size, offset=wire.PULSE_BYTES)
+            except OSError as error:
+                raise BackendError(Reason.OUT_OF_MEMORY, f"no shared memory for frames: {error}") from error
+        return np.frombuffer(self._map, np.uint8, size).reshape(shape)
+
+    def trim(self) -> None:
+        if self._map is not None and len(self._map) > _KEPT_BYTES:
+            self._map = None
+            os.ftruncate(self._descriptor, wire.PULSE_BYTES)
+
+
+def main(channel_fd: int, memory_fd: int, lifeline_fd: int) -> None:
+    _die_with_supervisor(lifeline_fd)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    channel, arena, turn = socket.socket(fileno=channel_fd), _Arena(memory_fd), threading.Lock()
+    channel.setblocking(True)
+    session = Session(Pulse(memoryview(mmap.mmap(memory_fd, 16)).cast("q")))
+
+    def fetch(at: int, count: int) -> bytes:
+        with turn:
+            wire.send(channel, ("read", (at, count)))
+            reply: bytes | StorageError = wire.receive(channel)
+        if isinstance(reply, StorageError):
+            raise reply
+        return reply
+
+    def answer(verb: str, target: Any, index: Any, *rest: Any) -> object:
+        if verb == "index":
+            return session.index(target, fetch)
+        if verb == "apply":
+            return session.apply(target, fetch, index, rest[0])
+        task, backend, path, shape = rest
+        sys.path += [folder for folder in path if folder not in sys.path]
+        return session.decode(target, fetch, index, replace(task, backend=_backend(backend)), arena.array(shape))
+
+    try:
+        wire.send(channel, ("done", None))
+        while True:
+            request = wire.receive(channel)
+            if request is None:
+                session.close()
+                arena.trim()
+                if os.fstat(2).st_size > _LONGEST_LOG:
+                    os.ftruncate(2, 0)
+                continue
+            try:
+                wire.send(channel, ("done", answer(*request)))
+            except (SureframeError, NoSuchStream) as error:
+                wire.send(channel, ("failed", error))
+    except (EOFError, ConnectionError):
+        os._exit(0)
+
+
+@functools.lru_cache(maxsize=16)
+def _backend(pickled: bytes) -> Backend:
+    try:
+        backend: Backend = pickle.loads(pickled)
+    except Exception as error:
+        raise BackendError(Reason.NOT_INSTALLED, f"a worker can't import it: {error!r}") from error
+    return backend
+
+
+def _die_with_supervisor(lifeline: int) -> None:
+    """Only the supervisor holds the pipe's other end, so it closes however the supervisor ends."""
+    if sys.platform == "linux":
+        # The kernel sends the signal, so it works while native code spins with the GIL held.
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+        watch = select.poll()
+        watch.register(lifeline)
+        if watch.poll(0):
+            os._exit(0)
+    else:
+        threading.Thread(target=lambda: os._exit(len(os.read(lifeline, 1))), daemon=True).start()

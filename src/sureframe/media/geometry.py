@@ -1,0 +1,90 @@
+"""Where a frame's pixels land in the output. Sizes are (height, width), and rounding is torchvision's."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from sureframe.info import VideoInfo
+
+Size = tuple[int, int]
+Fit = Literal["crop", "pad", "stretch"]
+
+
+@dataclass(frozen=True)
+class Look:
+    """The picture that the caller wants."""
+
+    size: int | Size | None = None
+    crop: Size | None = None
+    fit: Fit = "crop"
+    antialias: bool = True
+
+    @property
+    def fixed_size(self) -> Size | None:
+        """The output size, if it is the same for every video."""
+        return self.crop or (self.size if isinstance(self.size, tuple) else None)
+
+    def box(self, info: VideoInfo) -> Size:
+        """The size before the centre crop."""
+        if self.size is None:
+            return info.height, info.width
+        if isinstance(self.size, tuple):
+            return self.size
+        short = min(info.height, info.width)
+        return self.size * info.height // short, self.size * info.width // short
+
+    def output(self, info: VideoInfo) -> Size:
+        return self.crop or self.box(info)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Scale the stored picture, turn it, mirror it, then copy ``source`` to ``target`` in the output."""
+
+    scaled: Size
+    turns: int
+    mirrored: bool
+    source: tuple[slice, slice]
+    target: tuple[slice, slice]
+    padded: bool
+
+
+def displayed(stored: Size, pixel_aspect: float, rotation: int) -> Size:
+    height, width = stored[0], max(1, round(stored[1] * pixel_aspect))
+    return (width, height) if rotation % 180 else (height, width)
+
+
+def place(stored: Size, info: VideoInfo, look: Look) -> Placement:
+    """A frame of another shape than the first is fitted to the first one's box by ``look.fit``."""
+    height, width = displayed(stored, info.pixel_aspect, info.rotation)
+    scaled = box = look.box(info)
+    is_own_shape = not isinstance(look.size, tuple) and height * info.width == width * info.height
+    if look.fit != "stretch" and not is_own_shape:
+        if (box[0] * width >= box[1] * height) == (look.fit == "crop"):
+            scaled = box[0], max(1, box[0] * width // height)
+        else:
+            scaled = max(1, box[1] * height // width), box[1]
+    output = look.output(info)
+    (rows, to_rows), (columns, to_columns) = (_span(*sides) for sides in zip(scaled, box, output, strict=True))
+    return Placement(
+        scaled=(scaled[1], scaled[0]) if info.rotation % 180 else scaled,
+        turns=info.rotation // 90,
+        mirrored=info.mirrored,
+        source=(rows, columns),
+        target=(to_rows, to_columns),
+        padded=(rows.stop - rows.start, columns.stop - columns.start) != output,
+    )
+
+
+def _span(scaled: int, box: int, output: int) -> tuple[slice, slice]:
+    """Along one axis: centre the box on the picture, and the output on the box."""
+    box_at = _centred(scaled, box)
+    output_at = box_at + _centred(box, output)
+    start = max(0, box_at, output_at)
+    stop = max(start, min(scaled, box_at + box, output_at + output))
+    return slice(start, stop), slice(start - output_at, stop - output_at)
+
+
+def _centred(outer: int, inner: int) -> int:
+    return round((outer - inner) / 2) if outer >= inner else -((inner - outer) // 2)

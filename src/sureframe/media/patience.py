@@ -1,0 +1,100 @@
+"""Deadlines and retries for storage."""
+
+from __future__ import annotations
+
+import errno
+import threading
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from dataclasses import dataclass
+from typing import TypeVar
+
+from sureframe.errors import Reason, StorageError
+from sureframe.events import emit
+
+T = TypeVar("T")
+
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.ELOOP)
+_LONGEST_STALL = 30.0
+
+
+def transient(message: str) -> StorageError:
+    error = StorageError(Reason.UNREACHABLE, message)
+    error.transient = True
+    return error
+
+
+def storage_error(error: Exception, scrub: Callable[[str], str] = str) -> StorageError:
+    """Class a failed read. fsspec reports any failed HTTP request as FileNotFoundError, so causes count."""
+    chain = list(_causes(error))
+    status = next((code for cause in chain if isinstance(code := getattr(cause, "status", None), int)), None)
+    if status is not None and status >= 400:
+        message = f"the server answered HTTP {status}"
+        if status in (408, 429) or status >= 500:
+            return transient(message)
+        return StorageError(Reason.MISSING if status in (404, 410) else Reason.UNREACHABLE, message)
+    root = chain[1] if len(chain) > 1 and isinstance(chain[1], OSError | TimeoutError) else error
+    if isinstance(error, FileNotFoundError) and len(chain) > 1 and "aiohttp" in type(chain[1]).__module__:
+        root = chain[1]
+    if isinstance(root, FileNotFoundError) or getattr(root, "errno", None) in _ABSENT:
+        return StorageError(Reason.MISSING, "there is no such file")
+    message = scrub(f"reading failed: {getattr(root, 'strerror', None) or str(root) or type(root).__name__}")
+    if isinstance(root, PermissionError | ValueError):
+        return StorageError(Reason.UNREACHABLE, message)
+    return transient(message)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def within(seconds: float, call: Callable[[], T]) -> T:
+    """Give up on a call that blocks. It is left to finish in a thread that won't delay exit."""
+    result: futures.Future[T] = futures.Future()
+
+    def run() -> None:
+        try:
+            result.set_result(call())
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True, name="sureframe-storage").start()
+    if not futures.wait([result], seconds).done:
+        raise transient(f"storage gave nothing for {seconds:g} s")
+    return result.result()
+
+
+@dataclass(frozen=True)
+class Patience:
+    retries: int = 4
+    timeout: float = 60.0
+
+    def retry(self, name: str, call: Callable[[float], T]) -> T:
+        """Call with the seconds that storage may stall, which grow from try to try."""
+        import tenacity
+
+        tries = 0
+
+        def attempt() -> T:
+            nonlocal tries
+            tries += 1
+            return call(min(_LONGEST_STALL, max(self.timeout, 1.0) * tries))
+
+        def log(state: tenacity.RetryCallState) -> None:
+            error = state.outcome and state.outcome.exception()
+            emit("info", "storage_retry", source=name, attempt=tries, message=getattr(error, "message", ""))
+
+        try:
+            return tenacity.Retrying(
+                retry=tenacity.retry_if_exception(lambda e: isinstance(e, StorageError) and e.transient),
+                stop=tenacity.stop_after_attempt(self.retries + 1),
+                wait=tenacity.wait_exponential(multiplier=0.1, max=5) + tenacity.wait_random(0, 0.2),
+                before_sleep=log,
+                reraise=True,
+            )(attempt)
+        except StorageError as error:
+            if error.transient:
+                raise StorageError(error.reason, f"{error.message} (tried {tries} times)", name) from None
+            raise

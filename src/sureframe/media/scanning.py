@@ -1,0 +1,109 @@
+"""Numbers frames without decoding them, where headers and timestamps prove the numbering."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import av
+import numpy as np
+
+from sureframe.info import Numbering
+from sureframe.media import clock
+from sureframe.media.describe import SPLICED, describe, nominal_rate
+from sureframe.media.index import UNSET, FrameIndex, PacketLog, Packets, entries_for
+from sureframe.media.syntax import inspector_for
+from sureframe.media.syntax.base import CLOSED, CUT, ENTRY, HIDDEN, Doubt
+from sureframe.media.table import agrees, read_table
+from sureframe.media.track import Track, tagged
+from sureframe.sampling.timeline import Ints
+
+_KEPT_BYTES = 48 << 20
+_DEEPEST_REORDER = 16
+# Raw streams and still pictures have no timestamps of their own: FFmpeg makes them up.
+_TIMED = frozenset({"mov", "matroska", "avi", "mpegts", "mpeg", "flv", "asf", "ivf", "nut", "mxf", "dv"})
+
+
+@dataclass(frozen=True)
+class Survey:
+    """A stream's packets, each known to hold one picture or none, with timestamps in display order."""
+
+    packets: Packets
+    durations: Ints
+    numbering: Numbering
+    variable_size: bool = False
+    kept: list[av.Packet] | None = None
+    """The packets themselves, tagged, if the file is small."""
+
+    @property
+    def reorder_depth(self) -> int:
+        pts = self.packets.pts[self.packets.flags & HIDDEN == 0]
+        overtaken = np.zeros(len(pts), np.int8)
+        for back in range(1, min(len(pts), 2 * _DEEPEST_REORDER) if (np.diff(pts) < 0).any() else 0):
+            overtaken[back:] += pts[:-back] > pts[back:]
+        return min(_DEEPEST_REORDER, int(overtaken.max()))
+
+
+def by_table(track: Track) -> Survey:
+    return _checked(track, Survey(*read_table(track), "table"))
+
+
+def by_scan(track: Track) -> Survey:
+    """Read every packet's headers."""
+    inspector = inspector_for(track.codec, track.extradata)
+    if inspector is None or track.format not in _TIMED:
+        raise Doubt(f"packets of {track.codec} in {track.format} don't prove how frames are numbered")
+    log, orders, setups = PacketLog(), [], []
+    kept: list[av.Packet] | None = [] if track.content.size <= _KEPT_BYTES else None
+    for ordinal, packet in enumerate(track.read()):
+        if packet.is_corrupt or packet.has_sidedata("new_extradata"):
+            raise Doubt("a packet is incomplete, or the stream's set-up changes midway")
+        flags, order = inspector.read(bytes(packet))
+        log.add(packet, flags | CUT * packet.is_discard)
+        orders.append(order)
+        setups.append(inspector.setup_at)
+        track.opening.allow_frames(ordinal // 2)
+        if kept is not None:
+            kept.append(tagged(packet, ordinal))
+    packets = log.packets()
+    if track.demux_errors or not len(packets):
+        raise Doubt("the container can't be read through")
+    pictures = packets.flags & HIDDEN == 0
+    if (packets.pts[pictures] == UNSET).any() or not agrees(packets.pts[pictures], np.array(orders)[pictures]):
+        raise Doubt("timestamps are missing, repeated or not in display order")
+    if inspector.setup_changed:
+        # Start only where every later picture's parameter sets are still to come.
+        earliest = np.minimum.accumulate(np.array(setups)[::-1])[::-1]
+        packets.flags[1:][(earliest < np.arange(len(packets)))[1:]] &= ~(ENTRY | CLOSED)
+    return _checked(track, Survey(packets, np.array(log.durations), "scan", len(inspector.sizes) > 1, kept))
+
+
+def _checked(track: Track, survey: Survey) -> Survey:
+    packets = survey.packets
+    shown = np.sort(packets.pts[packets.flags & (HIDDEN | CUT) == 0])
+    if not len(shown) or not packets.flags[0] & ENTRY or shown[0] < packets.pts[0]:
+        raise Doubt("the stream starts in the middle of a group of pictures")
+    if (np.diff(shown) == 0).any() or (track.format in SPLICED and clock.has_splice(shown, track.time_base)):
+        raise Doubt("timestamps repeat or jump")
+    track.opening.allow_frames(len(shown))
+    return survey
+
+
+def to_index(track: Track, survey: Survey, first: av.VideoFrame) -> FrameIndex:
+    packets = survey.packets
+    shown = np.flatnonzero(packets.flags & (HIDDEN | CUT) == 0)
+    packet_of = shown[np.argsort(packets.pts[shown], kind="stable")]
+    entry_of = entries_for(packet_of, packets.flags, packets.pts)
+    last = int(survey.durations[packet_of[-1]])
+    line = clock.timeline(packets.pts[packet_of], track.time_base, last, nominal_rate(track), spliced=False)
+    info, line = describe(track, first, line, packet_of - entry_of + 1, survey.numbering)
+    return FrameIndex(
+        info=replace(info, variable_size=survey.variable_size),
+        timeline=line,
+        coded_size=(first.height, first.width),
+        packets=packets,
+        packet_of=packet_of,
+        entry_of=entry_of,
+        state=np.zeros(len(packet_of), np.int64),
+        checksums=np.zeros(0, np.int64),
+        reorder_depth=survey.reorder_depth,
+    )

@@ -1,0 +1,75 @@
+"""A verdict on one source, and when it lapses."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+import av
+
+from sureframe.errors import Reason
+from sureframe.media.sources import Source
+from sureframe.version import __version__
+
+Status = Literal["quarantined", "degraded", "unreachable", "ok", "released"]
+DECODER = f"sureframe {__version__}, av {av.__version__}"
+_REASONS: dict[object, Reason] = {reason.value: reason for reason in Reason}
+
+
+@dataclass(frozen=True)
+class Terms:
+    """The options that a verdict may depend on."""
+
+    stream: int | None
+    timeout: float
+    max_pixels: int
+    max_frames: int
+    on_damage: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    source: str
+    status: Status
+    reason: Reason | str | None = None
+    message: str = ""
+    time: float = 0.0
+    """Seconds since 1970. A source's latest entry is the one that holds."""
+    size: int | None = None
+    mtime: int | str | None = None
+    ctime: int | None = None
+    fingerprint: str | None = None
+    decoder: str = DECODER
+    terms: dict[str, Any] = field(default_factory=dict)
+    salvageable: bool = False
+    """It was quarantined only because ``on_damage`` was ``"reject"``."""
+    refused_by: tuple[str, ...] = ()
+    """Accelerated backends that failed on it though the CPU did not."""
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> Entry:
+        known = {name: record[name] for name in _FIELDS if name in record}
+        known["reason"] = _REASONS.get(known.get("reason"), known.get("reason"))
+        known["refused_by"] = tuple(known.get("refused_by", ()))
+        return cls(**known)
+
+    def describes(self, source: Source) -> bool:
+        """Whether the source is unchanged. It is read only if its stamp can't tell. May raise StorageError."""
+        stamp = source.stamp()
+        if (stamp.size, stamp.mtime) != (self.size, self.mtime) or not source.is_stable:
+            return False
+        return (stamp.ctime == self.ctime and stamp.mtime is not None) or source.fingerprint() == self.fingerprint
+
+    def binds(self, terms: Terms) -> bool:
+        """Whether a run on these terms would reach this verdict again."""
+        then = self.terms
+        if self.status != "quarantined" or self.decoder != DECODER or then.get("stream") != terms.stream:
+            return False
+        if self.reason == Reason.TIMEOUT:
+            return bool(terms.timeout <= then.get("timeout", 0))
+        if self.reason == Reason.TOO_LARGE:
+            return all(getattr(terms, limit) <= then.get(limit, 0) for limit in ("max_pixels", "max_frames"))
+        return not self.salvageable or terms.on_damage == "reject"
+
+
+_FIELDS = tuple(item.name for item in fields(Entry))

@@ -1,0 +1,126 @@
+"""What is known of bad files, shared among processes and runs."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any, get_args
+
+from sureframe import arguments
+from sureframe.errors import StorageError
+from sureframe.events import emit
+from sureframe.forks import Locked
+from sureframe.media.patience import Patience
+from sureframe.media.sources import SourceLike, resolve
+from sureframe.quarantine.entry import Entry, Status
+from sureframe.quarantine.journal import Journal
+
+FORMAT_VERSION = 1
+_STATUSES = get_args(Status)
+_LONGEST_UNSEEN = 5.0
+"""Seconds between looks at the files, for file systems that don't show the folder's mtime promptly."""
+_MTIME_GRAIN = 0.02
+_KEPT_IN_MEMORY = 100_000
+
+
+class Quarantine(Locked):
+    """The ledger in ``folder``; with None, one in memory. Source files are never moved or changed."""
+
+    def __init__(self, folder: str | os.PathLike[str] | None) -> None:
+        super().__init__()
+        self.folder = None if folder is None else os.path.abspath(os.path.expanduser(folder))
+        self._journal = Journal(self.folder or "", "ledger", FORMAT_VERSION)
+        # Lines stay unparsed, which takes much less memory.
+        self._latest: dict[str, tuple[float, bytes]] = {}
+        self._folder_mtime: int | None = None
+        self._looked = 0.0
+        self._warned = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.folder,)
+
+    def __repr__(self) -> str:
+        return f"Quarantine({self.folder!r})"
+
+    def __contains__(self, source: SourceLike) -> bool:
+        """Whether the source is quarantined and, if it can be reached, has not changed since."""
+        if isinstance(source, str) and (source.startswith("sha256:") or "=***" in source):
+            entry = self.latest(source)  # Such a name comes from entries(), and can't be read.
+            return entry is not None and entry.status == "quarantined"
+        found = resolve(source, Patience(retries=0))
+        entry = self.latest(found.name)
+        try:
+            return entry is not None and entry.status == "quarantined" and entry.describes(found)
+        except StorageError:
+            return True
+
+    def entries(self, status: Status | Collection[Status] | None = "quarantined") -> list[Entry]:
+        """The latest entry of each source that has that status, or one of those; with None, of all."""
+        wanted = _STATUSES if status is None else [status] if isinstance(status, str) else status
+        for item in wanted:
+            arguments.one_of("status", item, _STATUSES)
+        with self._lock:
+            self._refresh(surely=True)
+            lines = [line for _, (_, line) in sorted(self._latest.items())]
+        records = (json.loads(line.decode()) for line in lines)
+        return [Entry.from_record(record) for record in records if record["status"] in wanted]
+
+    def release(self, source: SourceLike) -> bool:
+        """Give the source a new trial. Returns whether it had a verdict. May raise OSError."""
+        with self._lock:
+            self._refresh(surely=True)
+            is_name = isinstance(source, str) and source in self._latest
+            name = str(source) if is_name else resolve(source, Patience()).name
+            entry = self.latest(name)
+            if entry is None or entry.status == "released":
+                return False
+            self._write(Entry(source=name, status="released"))
+        return True
+
+    def latest(self, name: str) -> Entry | None:
+        with self._lock:
+            self._refresh(surely=False)
+            found = self._latest.get(name)
+        return None if found is None else Entry.from_record(json.loads(found[1].decode()))
+
+    def record(self, entry: Entry) -> None:
+        """Store a verdict. If the folder can't take it, warn once and keep it in memory."""
+        with self._lock:
+            try:
+                self._write(entry)
+            except OSError as error:
+                if not self._warned:
+                    self._warned = True
+                    message = f"{error.strerror}; verdicts that can't be written last only for this run"
+                    emit("warning", "ledger_unwritable", folder=self.folder, message=message)
+
+    def _write(self, entry: Entry) -> None:
+        # Clocks differ between machines, and a new verdict must outrank the one that it replaces.
+        when = max(time.time(), self._latest.get(entry.source, (0.0,))[0] + 0.001)
+        record = {name: value for name, value in vars(replace(entry, time=when)).items() if value not in (None, ())}
+        self._latest[entry.source] = when, self._journal.encode(record)
+        if self.folder is not None:
+            self._journal.append(record)
+        elif len(self._latest) > _KEPT_IN_MEMORY:
+            del self._latest[next(iter(self._latest))]
+
+    def _refresh(self, *, surely: bool) -> None:
+        if self.folder is None:
+            return
+        try:
+            mtime = os.stat(self.folder).st_mtime_ns
+        except OSError:
+            return
+        if not surely and mtime == self._folder_mtime and time.monotonic() < self._looked + _LONGEST_UNSEEN:
+            return
+        # A write in the same tick of the file system's clock would leave the mtime as it is.
+        self._folder_mtime = None if abs(time.time() - mtime / 1e9) < _MTIME_GRAIN else mtime
+        for record, line in self._journal.news():
+            name, when = record.get("source"), record.get("time")
+            is_whole = isinstance(name, str) and isinstance(when, int | float) and record.get("status") in _STATUSES
+            if is_whole and (name not in self._latest or record["time"] >= self._latest[name][0]):
+                self._latest[record["source"]] = record["time"], line
+        self._looked = time.monotonic()
