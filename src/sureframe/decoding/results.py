@@ -65,9 +65,10 @@ class Batch:
 
     def to(self, *args: Any, **kwargs: Any) -> Batch:
         """As ``Tensor.to``. Every tensor moves, but only ``frames`` changes dtype."""
-        frames = self.frames.to(*args, **kwargs)
+        device = torch.empty(0, device=self.ok.device).to(*args, **kwargs).device
         non_blocking = bool(kwargs.get("non_blocking", False))
-        return self._mapped(frames, lambda tensor: tensor.to(frames.device, non_blocking=non_blocking))
+        frames = each_tensor(self.frames, lambda tensor: tensor.to(*args, **kwargs))
+        return self._mapped(frames, lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
     def pin_memory(self) -> Batch:
         """Page-lock what is on the CPU. With no GPU there is nothing to pin for, and nothing changes."""
@@ -75,7 +76,7 @@ class Batch:
         def pin(tensor: torch.Tensor) -> torch.Tensor:
             return tensor.pin_memory() if tensor.is_cpu and torch.cuda.is_available() else tensor
 
-        return self._mapped(pin(self.frames), pin)
+        return self._mapped(each_tensor(self.frames, pin), pin)
 
     def _mapped(self, frames: torch.Tensor, move: Callable[[torch.Tensor], torch.Tensor]) -> Batch:
         tensors = {name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
@@ -83,5 +84,16 @@ class Batch:
         return replace(self, frames=frames, **moved)
 
 
-def _brief(tensor: torch.Tensor) -> str:
+def each_tensor(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """A dataset's transform may return several tensors, as SlowFast's two pathways are."""
+    if isinstance(value, dict):
+        return {key: each_tensor(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [each_tensor(item, change) for item in value]
+    return change(torch.as_tensor(value))
+
+
+def _brief(tensor: object) -> str:
+    if not isinstance(tensor, torch.Tensor):
+        return f"<{type(tensor).__name__}>"
     return f"<{'x'.join(map(str, tensor.shape))} {str(tensor.dtype).removeprefix('torch.')} on {tensor.device}>"

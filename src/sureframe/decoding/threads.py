@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import os
 import queue
+import sys
 import threading
+import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -17,7 +21,7 @@ class Hands:
 
     def __init__(self, count: int) -> None:
         self.cancelled = threading.Event()
-        self._count = count
+        self._count, self._pid = count, os.getpid()
         self._lock = threading.Lock()
         self._waiting: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
         self._threads: set[threading.Thread] = set()
@@ -37,15 +41,19 @@ class Hands:
 
     def __exit__(self, *_: object) -> None:
         self.cancelled.set()
-        for thread in list(self._threads):
-            # A thread that is stuck in storage is left behind. One that is supervising ends at once.
-            if thread.is_alive() and thread is not threading.current_thread():
-                thread.join(1)
+        if os.getpid() != self._pid or sys.is_finalizing():
+            return
+        # A thread that is supervising a worker ends at once. One that is stuck in storage is left behind.
+        deadline = time.monotonic() + 1
+        for thread in self._threads.copy() - {threading.current_thread()}:
+            thread.join(max(0, deadline - time.monotonic()))
 
     def _work(self) -> None:
         while True:
             with self._lock:
-                if not self._waiting or self.cancelled.is_set():
+                while self._waiting and self.cancelled.is_set():
+                    self._waiting.popleft()[0].cancel()
+                if not self._waiting:
                     self._threads.remove(threading.current_thread())
                     return
                 future, call = self._waiting.popleft()
@@ -54,6 +62,21 @@ class Hands:
             except BaseException as error:
                 future.set_exception(error)
             del future, call
+
+
+def unordered(call: Callable[[Any, threading.Event], T], items: Iterable[Any], count: int) -> Iterator[T]:
+    """Results as they finish. Items are taken only as needed, and a slow one holds up no other."""
+    finished: queue.SimpleQueue[Future[T]] = queue.SimpleQueue()
+    pending = 0
+    with Hands(count) as hands:
+        for item in items:
+            hands.submit(functools.partial(call, item, hands.cancelled)).add_done_callback(finished.put)
+            pending += 1
+            if pending >= 4 * count:
+                pending -= 1
+                yield finished.get().result()
+        for _ in range(pending):
+            yield finished.get().result()
 
 
 def together(calls: list[Callable[[], None]]) -> None:

@@ -117,7 +117,7 @@ def is_cut_short(content: Content) -> bool:
         return last != 0 and int.from_bytes(tag[1:]) != last - 11
     if head.startswith(b"\0\0\1\xba"):
         tail = content.read(max(0, content.size - 2**16 - 6), 2**16 + 6)
-        starts = [found.end() for found in re.finditer(rb"\0\0\1[\xbb-\xef]", tail)]
+        starts = [found.end() for found in re.finditer(rb"\x00\x00\x01[\xbb-\xef]", tail)]
         ends = [start + 2 + int.from_bytes(tail[start : start + 2]) for start in starts]
         return bool(ends) and ends[-1] > len(tail) and not {len(tail), len(tail) - 4} & set(ends)
     stride = _transport_stride(head)

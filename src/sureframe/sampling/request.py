@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -19,7 +19,15 @@ from sureframe.sampling.uniform import Uniform
 
 Choice: TypeAlias = int | Sequence[int] | Sampler
 Request: TypeAlias = Choice | Callable[[VideoInfo], Choice]
-Segment: TypeAlias = tuple[float, float | None]
+
+
+class Segment(NamedTuple):
+    """Seconds to which a video is narrowed before the sampler sees it."""
+
+    start: float
+    end: float | None
+    includes_end: bool = False
+    """Also take the first frame at or after ``end``, as DALI's file lists do."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +39,6 @@ class Order:
     entropy: int | None = None
     """The seed of a sampler that has none. None asks for a fresh one."""
     segment: Segment | None = None
-    """Seconds to which the video is narrowed before the sampler sees it."""
 
 
 def as_sampler(choice: Any) -> Sampler:
@@ -61,11 +68,12 @@ def choose(order: Order, info: VideoInfo, draw: Draw) -> Slots:
     """Run the order's sampler. Indices are those of the whole video, even for a segment."""
     draw, first = replace(draw, salt=order.salt, entropy=order.entropy or 0), 0
     if order.segment is not None:
-        start, end = order.segment
+        start, end, includes_end = order.segment
         frames = draw.timeline.between(arguments.exact(start), None if end is None else arguments.exact(end))
         if not frames:
             message = f"the segment starts at {start:g} s, but the video ends at {info.duration:g} s"
             raise SureframeError(Reason.OUT_OF_RANGE, message)
+        frames = range(frames.start, min(len(draw.timeline), frames.stop + includes_end))
         draw, first = replace(draw, timeline=draw.timeline.section(frames)), frames.start
         info = replace(info, num_frames=len(frames), duration=float(draw.timeline.duration))
     sampler = order.request if isinstance(order.request, Sampler) else as_sampler(order.request(info))

@@ -1,0 +1,166 @@
+"""A map-style torch Dataset of clips."""
+
+from __future__ import annotations
+
+import operator
+import os
+import random
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import Dataset
+
+from sureframe import arguments
+from sureframe.datasets.catalogue import Catalogue
+from sureframe.datasets.labels import Classes
+from sureframe.datasets.rows import ListFormat, Reading
+from sureframe.decoding.decoder import Decoder
+from sureframe.decoding.engine import Sample
+from sureframe.decoding.results import each_tensor
+from sureframe.forks import Locked
+from sureframe.media.geometry import Size
+from sureframe.media.redaction import redact
+from sureframe.sampling.request import Order, Request, checked, shape_of
+
+_random_state = Locked()
+
+
+class VideoDataset(Dataset[dict[str, Any]]):
+    """Clips from a folder of class folders, a manifest, or a list of sources or (source, label) pairs.
+
+    An item is a dict that default collation takes. One that fails has ``ok=False`` and zero frames,
+    unless ``on_error="raise"``. Other keyword arguments are the Decoder's.
+    """
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str] | Iterable[Any],
+        sampler: Request,
+        *,
+        root: str | os.PathLike[str] | None = None,
+        path: str | None = None,
+        label: str | None = None,
+        start: str | None = None,
+        end: str | None = None,
+        format: ListFormat | None = None,
+        classes: Classes | None = None,
+        transform: Callable[[torch.Tensor], Any] | None = None,
+        seed: int = 0,
+        on_error: Literal["mask", "raise"] = "mask",
+        **decoder_options: Any,
+    ) -> None:
+        arguments.one_of("on_error", on_error, ("mask", "raise"))
+        if transform is not None and not callable(transform):
+            raise ValueError(f"transform={transform!r} is not allowed: give a function of the frames")
+        self.decoder = Decoder(**decoder_options)
+        self.transform, self.seed = transform, arguments.integer("seed", seed, 0)
+        self._request, self._on_error = checked(sampler), on_error
+        reading = Reading(None if root is None else os.fsdecode(root), path, label, start, end, format)
+        self._catalogue = Catalogue(source, reading, classes)
+        # Shared, so that set_epoch reaches a DataLoader's persistent workers.
+        self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # type: ignore[no-untyped-call]
+        if on_error == "mask":
+            self._require_fixed_shape()
+
+    def __len__(self) -> int:
+        return len(self._catalogue)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        row = range(len(self))[operator.index(index)]
+        source, order = self._catalogue.source(row), self._order(row, self.seed, int(self._epoch))
+        device, circumstances = self.decoder._whereabouts()
+        outcome = self.decoder._engine.attempt(source, order, circumstances)
+        if isinstance(outcome, Sample):
+            clip = self.decoder._finish.clip(outcome, device)
+            frames = self._transformed(clip.frames, order.salt)
+            indices, timestamps, mask = clip.indices, clip.timestamps, clip.mask
+        elif self._on_error == "raise":
+            raise outcome
+        else:
+            frames, slots = self._blank(device), shape_of(self._request) or ()
+            indices, mask = torch.full(slots, -1), torch.zeros(slots, dtype=torch.bool)
+            timestamps = indices.double()
+        return {
+            "frames": frames,
+            "label": self._catalogue.labels[row].item(),
+            "ok": isinstance(outcome, Sample),
+            "mask": mask,
+            "indices": indices,
+            "timestamps": timestamps,
+            "id": row,
+            "source": redact(source) if isinstance(source, str) else f"<{type(source).__name__}>",
+        }
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.decoder.close()
+
+    @property
+    def classes(self) -> list[str]:
+        """The class names in order of id. Empty when the labels are numbers."""
+        return sorted(self._catalogue.class_ids, key=self._catalogue.class_ids.__getitem__)
+
+    @property
+    def labels(self) -> NDArray[Any]:
+        """Every row's label, with no decoding; -1 for a row that has none."""
+        return self._catalogue.labels
+
+    def set_epoch(self, epoch: int) -> None:
+        """With a plain DataLoader, call this before each epoch to get new random windows and transforms."""
+        self._epoch.fill_(arguments.integer("epoch", epoch, 0))
+
+    def _order(self, row: int, seed: int, epoch: int) -> Order:
+        return Order(self._request, (seed, epoch, row), 0, self._catalogue.segment(row))
+
+    def _transformed(self, frames: torch.Tensor, salt: tuple[int, ...]) -> Any:
+        """Run the transform under random states that depend on ``salt`` alone, then restore the caller's."""
+        if self.transform is None:
+            return frames
+        seed = int(np.random.SeedSequence(salt).generate_state(1)[0])
+        with _random_state._lock, torch.random.fork_rng([frames.device] if frames.is_cuda else []):
+            states = random.getstate(), np.random.get_state()
+            random.seed(seed)
+            np.random.seed(seed)
+            torch.default_generator.manual_seed(seed)
+            if frames.is_cuda:
+                torch.cuda.default_generators[frames.device.index].manual_seed(seed)
+            try:
+                return self.transform(frames)
+            finally:
+                random.setstate(states[0])
+                np.random.set_state(states[1])
+
+    def _blank(self, device: torch.device, shape: Size = (1, 1)) -> Any:
+        """Zeros in the shape of a good item. ``shape`` stands in for the aspect ratio of a video."""
+        form, slots = self.decoder._engine.settings.form, shape_of(self._request) or (1,)
+        side = form.look.size if isinstance(form.look.size, int) else 512
+        pixels = np.zeros(form.shape(slots, form.look.fixed_size or (side * shape[0], side * shape[1])), np.uint8)
+        frames = self.decoder._finish.frames(pixels, np.full(slots, -1), device)
+        return frames if self.transform is None else each_tensor(self._transformed(frames, (0,)), torch.zeros_like)
+
+    def _require_fixed_shape(self) -> None:
+        fix = None
+        if shape_of(self._request) is None:
+            fix = "use a sampler of fixed length, such as AtFps with max_frames="
+        elif self.decoder._engine.settings.form.look.fixed_size is None:
+            cpu = torch.device("cpu")
+            wide, tall = (each_tensor(self._blank(cpu, shape), _shape) for shape in ((1, 2), (2, 1)))
+            if repr(wide) != repr(tall):
+                fix = "set crop= or size=(height, width), or crop in the transform"
+        if fix is not None:
+            raise ValueError(
+                f"masking a failed row needs a fixed output shape, and there is none: {fix}. "
+                "To do without masking, give the dataset on_error='raise'"
+            )
+
+
+def _shape(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.tensor(tensor.shape)

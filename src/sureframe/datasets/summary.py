@@ -1,0 +1,46 @@
+"""What an epoch's log event says."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from sureframe.datasets.prefetch import Slot
+from sureframe.decoding.engine import Sample
+from sureframe.errors import StorageError, VideoError
+
+
+@dataclass
+class Summary:
+    """One rank's counts."""
+
+    samples: Counter[str] = field(default_factory=Counter)
+    fallbacks: Counter[str] = field(default_factory=Counter)
+    failures: Counter[str] = field(default_factory=Counter)
+    totals: Counter[str] = field(default_factory=Counter)
+    waited: float = 0.0
+
+    def add(self, slots: Sequence[Slot]) -> None:
+        for slot in slots:
+            if isinstance(slot.outcome, Sample):
+                self.samples[slot.outcome.backend] += 1
+                self.fallbacks.update(f"{attempt.backend}:{attempt.reason}" for attempt in slot.outcome.attempts)
+                self.totals["degraded"] += slot.outcome.info.damage is not None
+            if slot.error is not None:
+                self.failures[str(slot.error.reason)] += 1
+                self.totals["quarantined"] += isinstance(slot.error, VideoError)
+                self.totals["unreachable"] += isinstance(slot.error, StorageError)
+                self.totals["replaced"] += slot.row != slot.asked
+
+
+def merged(ranks: Sequence[Summary]) -> dict[str, Any]:
+    def total(name: str) -> Counter[str]:
+        return sum((getattr(summary, name) for summary in ranks), Counter[str]())
+
+    return {
+        **{name: dict(total(name)) for name in ("samples", "fallbacks", "failures")},
+        **{name: total("totals")[name] for name in ("degraded", "quarantined", "unreachable", "replaced")},
+        "wait_seconds": round(max(summary.waited for summary in ranks), 3),
+    }
