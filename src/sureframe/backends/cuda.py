@@ -89,11 +89,15 @@ def start(gpu: int) -> torch.device:
     try:
         ctypes.CDLL(_NVCUVID)
     except OSError:
-        raise BackendError(Reason.NO_NVCUVID, f"the driver's video decoder ({_NVCUVID}) was not found") from None
+        raise BackendError(
+            Reason.NO_NVCUVID, f"the driver's video decoder ({_NVCUVID}) was not found"
+        ) from None
     import torch
 
     if not torch.cuda.is_available():
-        raise BackendError(Reason.NOT_INSTALLED, "torch can't use CUDA; install a build that matches the driver")
+        raise BackendError(
+            Reason.NOT_INSTALLED, "torch can't use CUDA; install a build that matches the driver"
+        )
     return torch.device("cuda", gpu % torch.cuda.device_count())
 
 

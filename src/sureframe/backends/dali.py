@@ -96,7 +96,9 @@ class Dali:
         except (ImportError, ValueError):
             found = False
         if not found:
-            raise BackendError(Reason.NOT_INSTALLED, "DALI is not installed; sureframe's 'dali' extra adds it")
+            raise BackendError(
+                Reason.NOT_INSTALLED, "DALI is not installed; sureframe's 'dali' extra adds it"
+            )
         if self._on_gpu:
             cuda.require_driver()
 
@@ -104,7 +106,9 @@ class Dali:
         limits.require_codec(index.info, GPU_CODECS if self._on_gpu else CPU_CODECS)
         limits.require_sound(index)
         if index.info.color_matrix not in (None, "bt601"):
-            message = f"DALI converts all video as BT.601 and clips the result; this is {index.info.color_matrix}"
+            message = (
+                f"DALI converts all video as BT.601 and clips the result; this is {index.info.color_matrix}"
+            )
             raise BackendError(Reason.UNSUPPORTED_COLOR, message)
         if not self._on_gpu:
             return
@@ -112,7 +116,9 @@ class Dali:
         for run in runs:
             span = slice(run.first, run.last + 1)
             if (index.packets.flags[span] & HIDDEN).any() or index.packets.pts[span].argmin():
-                message = "some packets would show no picture (open GOP or hidden frames), and DALI counts them"
+                message = (
+                    "some packets would show no picture (open GOP or hidden frames), and DALI counts them"
+                )
                 raise BackendError(Reason.UNTRUSTED_TIMESTAMPS, message)
 
     def decode(self, video: Video, runs: Sequence[Run], gpu: int) -> Iterator[tuple[int, Picture]]:
@@ -148,5 +154,7 @@ def _refuse_confusable_size(codec: str, height: int, width: int) -> None:
     """DALI 2.4 reuses the decoder of a video whose size is this one's when padded (640x368 for 640x360)."""
     padded = {(codec, -(-height // block) * block, -(-width // block) * block) for block in (8, 16, 32, 64)}
     if (padded - {(codec, height, width)}) & _sizes_on_gpu:
-        raise BackendError(Reason.UNSUPPORTED_SIZE, f"DALI could mistake {width}x{height} for an earlier size")
+        raise BackendError(
+            Reason.UNSUPPORTED_SIZE, f"DALI could mistake {width}x{height} for an earlier size"
+        )
     _sizes_on_gpu.add((codec, height, width))

@@ -40,7 +40,9 @@ def require_sound(index: FrameIndex) -> None:
 def require_nvdec_picture(index: FrameIndex, formats: Collection[str]) -> None:
     info, (height, width) = index.info, index.coded_size
     if info.pixel_format not in formats or (info.pixel_format in DEEP and info.codec == "h264"):
-        raise BackendError(Reason.UNSUPPORTED_FORMAT, f"it can't give {info.pixel_format} {info.codec} exactly")
+        raise BackendError(
+            Reason.UNSUPPORTED_FORMAT, f"it can't give {info.pixel_format} {info.codec} exactly"
+        )
     if info.profile and any(word in info.profile for word in ("4:4:4", "4:2:2", "Extended", "Studio")):
         raise BackendError(Reason.UNSUPPORTED_FORMAT, f"NVDEC doesn't decode the {info.profile} profile")
     least_width, least_height, most = _NVDEC_SIZES[info.codec]

@@ -43,7 +43,9 @@ class Nvdec:
             # FFmpeg refuses a primary context that torch has started, so it borrows the current one.
             torch.zeros(1, device=device)
             options: dict[str, Any] = {"primary_ctx": "0", "current_ctx": "1"}
-            hwaccel = HWAccel("cuda", device.index, allow_software_fallback=False, options=options, is_hw_owned=True)
+            hwaccel = HWAccel(
+                "cuda", device.index, allow_software_fallback=False, options=options, is_hw_owned=True
+            )
             for number, frame in video.frames(runs, hwaccel):
                 if frame.format.name != "cuda":
                     raise BackendError(Reason.UNSUPPORTED_FORMAT, "NVDEC refused the stream")

@@ -43,7 +43,9 @@ def paint(picture: torch.Tensor, placement: Placement, antialias: bool, out: Pix
     """As ``media.picture.paint``. Only the finished pixels leave the device."""
     planes = picture.permute(2, 0, 1)
     if tuple(planes.shape[1:]) != placement.scaled:
-        scaled = functional.interpolate(planes[None].float(), placement.scaled, mode="bilinear", antialias=antialias)
+        scaled = functional.interpolate(
+            planes[None].float(), placement.scaled, mode="bilinear", antialias=antialias
+        )
         planes = scaled[0].round_().clamp_(0, 255).to(torch.uint8)
     if placement.turns:
         planes = planes.rot90(placement.turns, (1, 2))

@@ -19,7 +19,10 @@ _COLOURS = np.array([(200, 40, 40), (40, 200, 40), (40, 40, 200), (128, 128, 128
 _CLOSED_GOPS = {"bf": "2", "flags": "+cgop", "sc_threshold": "1000000000"}
 _ENCODERS: dict[str, tuple[str, dict[str, str]]] = {
     "h264": ("libx264", {"x264-params": "bframes=2:b-adapt=0:scenecut=0"}),
-    "hevc": ("libx265", {"x265-params": "bframes=2:b-adapt=0:scenecut=0:open-gop=0:log-level=none:pools=none"}),
+    "hevc": (
+        "libx265",
+        {"x265-params": "bframes=2:b-adapt=0:scenecut=0:open-gop=0:log-level=none:pools=none"},
+    ),
     "vp8": ("libvpx", {}),
     "vp9": ("libvpx-vp9", {"cpu-used": "8"}),
     "av1": ("libsvtav1", {"preset": "12"}),

@@ -46,7 +46,9 @@ class Budget:
         if rate <= share or seen < (_ENOUGH if self.shuffled or self.outage == seen else _ENOUGH_IN_ORDER):
             return False
         # By Chernoff's bound, a dataset within its budget would look this bad less than once in a million.
-        divergence = rate * math.log(rate / share) + (1 - rate) * math.log(max(1 - rate, 1e-300) / (1 - share))
+        divergence = rate * math.log(rate / share) + (1 - rate) * math.log(
+            max(1 - rate, 1e-300) / (1 - share)
+        )
         return seen * divergence > _EVIDENCE
 
     def error(self, example: object) -> FailureBudgetExceeded:

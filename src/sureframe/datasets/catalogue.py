@@ -58,8 +58,14 @@ class Catalogue:
             self._root, name = listing.root, listing.path
             spare = empty_classes(name) if listing.is_folder and classes is None else []
             where = "{name}, line {row.lines[0]}" if listing.is_manifest else "{name}/{row.path}"
-            self._pack(listing, lambda row: where.format(name=name, row=row), classes, spare, listing.is_folder)
-        elif isinstance(source, Iterable) and not isinstance(source, bytes | dict) and not hasattr(source, "columns"):
+            self._pack(
+                listing, lambda row: where.format(name=name, row=row), classes, spare, listing.is_folder
+            )
+        elif (
+            isinstance(source, Iterable)
+            and not isinstance(source, bytes | dict)
+            and not hasattr(source, "columns")
+        ):
             name = "the list of sources"
             self._pack(self._listed(source), lambda row: f"item {row.lines[0]}", classes, [], are_names=False)
         else:
@@ -88,7 +94,11 @@ class Catalogue:
         if not len(self._segments.data):
             return None
         start, end, includes_end = np.frombuffer(self._segments.data, np.float64, 3, 24 * row).tolist()
-        return None if math.isnan(start) else Segment(start, None if math.isnan(end) else end, bool(includes_end))
+        return (
+            None
+            if math.isnan(start)
+            else Segment(start, None if math.isnan(end) else end, bool(includes_end))
+        )
 
     def _listed(self, items: Iterable[Any]) -> Iterator[Row]:
         for number, item in enumerate(items):
@@ -102,9 +112,19 @@ class Catalogue:
                 raise ValueError(f"item {number} is {item!r}: give a source, or a (source, label) pair")
 
     def _pack(
-        self, rows: Iterable[Row], where: Callable[[Row], str], classes: Classes | None, spare: list[str], are_names: bool
+        self,
+        rows: Iterable[Row],
+        where: Callable[[Row], str],
+        classes: Classes | None,
+        spare: list[str],
+        are_names: bool,
     ) -> None:
-        paths, offsets, codes, segments = bytearray(), array.array("q", [0]), array.array("q"), array.array("d")
+        paths, offsets, codes, segments = (
+            bytearray(),
+            array.array("q", [0]),
+            array.array("q"),
+            array.array("d"),
+        )
         code_of: dict[str | None, int] = {None: -1}
         first_seen: dict[str, str] = {}
         for row in rows:
@@ -119,7 +139,9 @@ class Catalogue:
             codes.append(code_of[row.label])
         if segments:
             segments.extend([math.nan] * (3 * len(codes) - len(segments)))
-        values, self.class_ids = number_labels(first_seen | dict.fromkeys(spare, ""), classes, are_names=are_names)
+        values, self.class_ids = number_labels(
+            first_seen | dict.fromkeys(spare, ""), classes, are_names=are_names
+        )
         self._label_type = np.float32 if any(isinstance(value, float) for value in values) else np.int64
         labels = np.array([*values, UNLABELLED], self._label_type)[np.array(codes, np.int64)]
         self._count = len(codes)

@@ -23,7 +23,11 @@ _NAMES = {
         "video clip videoname clipname source",
         "url uri videourl",
     ),
-    "label": ("label", "labels class classname category action target labelname", "labelid classid classindex"),
+    "label": (
+        "label",
+        "labels class classname category action target labelname",
+        "labelid classid classindex",
+    ),
     "start": ("start starttime startsec startseconds timestart begin",),
     "end": ("end endtime endsec endseconds timeend stop",),
 }
@@ -38,7 +42,9 @@ def key(name: str) -> str:
 
 def recognised(cells: Cells, reading: Reading) -> int:
     """How many cells are the names of columns that would be used."""
-    known = {name for groups in _NAMES.values() for group in groups for name in group.split()} | set(_KINETICS)
+    known = {name for groups in _NAMES.values() for group in groups for name in group.split()} | set(
+        _KINETICS
+    )
     for template in (reading.path, reading.label, reading.start, reading.end):
         known |= {key(field) for _, field, _ in _parts(template)} if template else set()
     return sum(bool(key(cell)) and (key(cell) in known or cell.endswith("_file_name")) for cell in cells)
@@ -69,9 +75,13 @@ class Columns:
             segment = None
             if self._start or self._end:
                 padded = [*cells, *[""] * (len(self._header) - len(cells))]
-                segment = to_segment(self._start(padded) if self._start else "", self._end(padded) if self._end else "")
+                segment = to_segment(
+                    self._start(padded) if self._start else "", self._end(padded) if self._end else ""
+                )
         except IndexError:
-            raise BadLine(lines[0], f"it has {len(cells)} of the header's {len(self._header)} fields") from None
+            raise BadLine(
+                lines[0], f"it has {len(cells)} of the header's {len(self._header)} fields"
+            ) from None
         except ValueError as error:
             raise BadLine(lines[0], str(error)) from None
         return Row(path, label or None, segment, lines)
@@ -82,9 +92,13 @@ class Columns:
         for rank, group in enumerate(_NAMES[role]):
             found = [column for column, name in enumerate(self._keys) if name in group.split()]
             if role == "path" and not rank:
-                found += [n for n, name in enumerate(self._header) if name.endswith("_file_name") and n not in found]
+                found += [
+                    n for n, name in enumerate(self._header) if name.endswith("_file_name") and n not in found
+                ]
             if role == "path" and len(found) > 1:
-                found = [n for n in found if n < len(self._sample) and looks_like_video(self._sample[n].strip())] or found
+                found = [
+                    n for n in found if n < len(self._sample) and looks_like_video(self._sample[n].strip())
+                ] or found
             if len(found) > 1:
                 names = " and ".join(repr(self._header[column]) for column in found)
                 raise BadLine(self._line, f"{names} could each be the {role}: choose one with {role}=")
@@ -104,10 +118,15 @@ class Columns:
         if not found and name == "folder" and role != "path":
             return lambda cells: os.path.basename(os.path.dirname(self._path(cells).replace("\\", "/")))
         how = "several columns are" if found else "no column is"
-        raise BadLine(self._line, f"{role}= asks for {name!r}, but {how} called that; there are {list(self._header)}")
+        raise BadLine(
+            self._line, f"{role}= asks for {name!r}, but {how} called that; there are {list(self._header)}"
+        )
 
     def _template(self, role: str, template: str) -> Getter:
-        parts = [(text, self._named(role, field) if field else None, spec) for text, field, spec in _parts(template)]
+        parts = [
+            (text, self._named(role, field) if field else None, spec)
+            for text, field, spec in _parts(template)
+        ]
 
         def fill(cells: Cells) -> str:
             filled = ""
@@ -155,7 +174,9 @@ def _seconds(text: str) -> float | None:
     if text in _BLANKS:
         return None
     with contextlib.suppress(ValueError):
-        value = sum(float(part) * 60**place for place, part in enumerate(text.replace(",", ".").split(":")[::-1]))
+        value = sum(
+            float(part) * 60**place for place, part in enumerate(text.replace(",", ".").split(":")[::-1])
+        )
         if 0 <= value < math.inf:
             return float(value)
     raise ValueError(f"{text!r} is not a time: give seconds from 0, or H:M:S")

@@ -142,9 +142,15 @@ class VideoDataset(Dataset[dict[str, Any]]):
         """Zeros in the shape of a good item. ``shape`` stands in for the aspect ratio of a video."""
         form, slots = self.decoder._engine.settings.form, shape_of(self._request) or (1,)
         side = form.look.size if isinstance(form.look.size, int) else 512
-        pixels = np.zeros(form.shape(slots, form.look.fixed_size or (side * shape[0], side * shape[1])), np.uint8)
+        pixels = np.zeros(
+            form.shape(slots, form.look.fixed_size or (side * shape[0], side * shape[1])), np.uint8
+        )
         frames = self.decoder._finish.frames(pixels, np.full(slots, -1), device)
-        return frames if self.transform is None else each_tensor(self._transformed(frames, (0,)), torch.zeros_like)
+        return (
+            frames
+            if self.transform is None
+            else each_tensor(self._transformed(frames, (0,)), torch.zeros_like)
+        )
 
     def _require_fixed_shape(self) -> None:
         fix = None

@@ -26,7 +26,9 @@ def number_labels(
     places = dict(zip(texts, first_seen.values(), strict=True))
     for text in texts:
         if text.startswith("[") and text.endswith("]") and not are_names:
-            raise ValueError(f"{places[text]}: {text} is several labels; give one, and look others up by `id`")
+            raise ValueError(
+                f"{places[text]}: {text} is several labels; give one, and look others up by `id`"
+            )
     if classes is not None:
         ids = _ids(classes)
         for text in texts:
@@ -69,4 +71,6 @@ def _ids(classes: Classes) -> dict[str, int]:
         names = [str(name) for name in classes]
         if len(set(names)) == len(names):
             return {name: number for number, name in enumerate(names)}
-    raise ValueError("classes= is not allowed: give a list of distinct names, or a dict from names to integers")
+    raise ValueError(
+        "classes= is not allowed: give a list of distinct names, or a dict from names to integers"
+    )

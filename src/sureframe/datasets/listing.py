@@ -35,7 +35,9 @@ class Listing:
         if reading.format is not None:
             arguments.one_of("format", reading.format, get_args(ListFormat))
         if is_url(text) and not looks_like_video(text):
-            raise ValueError(f"{redact(text)!r} is not local: download the manifest, and give the URL as root=")
+            raise ValueError(
+                f"{redact(text)!r} is not local: download the manifest, and give the URL as root="
+            )
         self.path = text if is_url(text) else os.path.abspath(os.path.expanduser(text))
         if not is_url(text) and not os.path.exists(self.path):
             raise FileNotFoundError(errno.ENOENT, "there is no such folder or manifest", self.path)
@@ -43,7 +45,9 @@ class Listing:
         self.is_folder = os.path.isdir(self.path)
         self.is_manifest = not self.is_folder and not looks_like_video(self.path)
         if self.is_manifest and reading.root is not None:
-            self.root = reading.root if is_url(reading.root) else os.path.abspath(os.path.expanduser(reading.root))
+            self.root = (
+                reading.root if is_url(reading.root) else os.path.abspath(os.path.expanduser(reading.root))
+            )
         else:
             self.root = self.path if self.is_folder else os.path.dirname(self.path)
 
@@ -64,10 +68,15 @@ class Listing:
                 return mark, codec
         if b"\0" not in head:
             return b"", "utf-8"
-        for nulls, others, codec in ((head[1::2], head[::2], "utf-16-le"), (head[::2], head[1::2], "utf-16-be")):
+        for nulls, others, codec in (
+            (head[1::2], head[::2], "utf-16-le"),
+            (head[::2], head[1::2], "utf-16-be"),
+        ):
             if 2 * nulls.count(0) > len(nulls) and not others.count(0):
                 return b"", codec
-        raise ValueError(f"{self.path}: this is not text; a manifest is CSV, TSV, JSON Lines or a list of paths")
+        raise ValueError(
+            f"{self.path}: this is not text; a manifest is CSV, TSV, JSON Lines or a list of paths"
+        )
 
     def open(self) -> TextIO:
         """The manifest's lines with their endings, past the mark. Bytes that aren't UTF-8 are kept."""

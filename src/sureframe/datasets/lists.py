@@ -63,7 +63,9 @@ def _long_row(path: str, fields: list[str], style: str | None, number: int) -> R
             "say which with format='dali' or format='slowfast'",
         )
     if len(fields) > 3 or style == "slowfast":
-        raise BadLine(number, f"it has {len(fields)} fields after the path; a list has 'path label [start end]'")
+        raise BadLine(
+            number, f"it has {len(fields)} fields after the path; a list has 'path label [start end]'"
+        )
     # To DALI, an end of zero is the end of the video.
     end = fields[2] if len(fields) == 3 and fields[2].strip("0.") else ""
     try:
@@ -74,6 +76,9 @@ def _long_row(path: str, fields: list[str], style: str | None, number: int) -> R
 
 def _class_ids(folder: str) -> dict[str, str]:
     """UCF101's test lists have no labels. classInd.txt gives each folder the id that its train lists use."""
-    with contextlib.suppress(OSError, UnicodeError), open(os.path.join(folder, "classInd.txt"), encoding="utf-8-sig") as file:
+    with (
+        contextlib.suppress(OSError, UnicodeError),
+        open(os.path.join(folder, "classInd.txt"), encoding="utf-8-sig") as file,
+    ):
         return {pair[1]: pair[0] for pair in map(str.split, file) if len(pair) == 2}
     return {}

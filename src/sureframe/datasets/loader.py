@@ -103,11 +103,15 @@ class VideoLoader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iteration carry on from that place."""
         if state.get("version") != STATE_VERSION:
-            raise ValueError(f"the state is of version {state.get('version')!r}; this release reads {STATE_VERSION}")
+            raise ValueError(
+                f"the state is of version {state.get('version')!r}; this release reads {STATE_VERSION}"
+            )
         now, is_midway = asdict(self._schedule()), 0 < state["step"] < Schedule(**state["schedule"]).steps
         for name, then in state["schedule"].items():
             if is_midway and now[name] != then:
-                raise ValueError(f"can't resume mid-epoch: the state has {name}={then}, and this loader {now[name]}")
+                raise ValueError(
+                    f"can't resume mid-epoch: the state has {name}={then}, and this loader {now[name]}"
+                )
         self.seed, self.epoch, self._resuming = state["seed"], state["epoch"], True
         self._step = state["step"] if is_midway or not state["step"] else len(self)
         self._budget = self._new_budget()
@@ -119,7 +123,9 @@ class VideoLoader:
         budget, example = self._budget, None
         order = schedule.order(self.seed, epoch, ranks.rank)[first * self.batch_size :]
         depth = self._prefetch or max(2, -(-2 * self.dataset.decoder._engine.workers // self.batch_size))
-        prefetcher = Prefetcher(self.dataset, schedule, self.seed, epoch, replacing=self.on_error == "replace")
+        prefetcher = Prefetcher(
+            self.dataset, schedule, self.seed, epoch, replacing=self.on_error == "replace"
+        )
         with closing(prefetcher.batches(order, depth)) as batches:
             for step in range(first, schedule.steps):
                 started = time.perf_counter()
@@ -171,6 +177,10 @@ class VideoLoader:
 
 def _raise_together(ranks: Ranks, own: Exception | None) -> NoReturn:
     # Only our own errors are sure to pickle.
-    told = own if own is None or isinstance(own, SureframeError) else RuntimeError(f"rank {ranks.rank} raised {own!r}")
+    told = (
+        own
+        if own is None or isinstance(own, SureframeError)
+        else RuntimeError(f"rank {ranks.rank} raised {own!r}")
+    )
     first = next(error for error in ranks.gather(told) if error is not None)
     raise own or first

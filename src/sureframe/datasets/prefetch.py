@@ -41,7 +41,9 @@ class Slot:
 
 
 class Prefetcher:
-    def __init__(self, dataset: VideoDataset, schedule: Schedule, seed: int, epoch: int, *, replacing: bool) -> None:
+    def __init__(
+        self, dataset: VideoDataset, schedule: Schedule, seed: int, epoch: int, *, replacing: bool
+    ) -> None:
         self._dataset, self._schedule, self._seed, self._epoch = dataset, schedule, seed, epoch
         self._replacing = replacing
         self._engine, self._finish = dataset.decoder._engine, dataset.decoder._finish
@@ -56,9 +58,17 @@ class Prefetcher:
 
             def start(rows: list[int]) -> Future[tuple[Batch | None, list[Slot]]]:
                 stack = Stack(self._engine.settings.form, len(rows), self._slots)
-                places = [stack.row(place) if self._dataset.transform is None else None for place in range(len(rows))]
-                pending = [hands.submit(functools.partial(self._fill, *job)) for job in zip(rows, places, strict=True)]
-                return assembler.submit(lambda: self._assemble(stack, [future.result() for future in pending]))
+                places = [
+                    stack.row(place) if self._dataset.transform is None else None
+                    for place in range(len(rows))
+                ]
+                pending = [
+                    hands.submit(functools.partial(self._fill, *job))
+                    for job in zip(rows, places, strict=True)
+                ]
+                return assembler.submit(
+                    lambda: self._assemble(stack, [future.result() for future in pending])
+                )
 
             started = (start(order[at : at + size].tolist()) for at in range(0, len(order), size))
             ahead = deque(itertools.islice(started, depth))
@@ -88,7 +98,10 @@ class Prefetcher:
         return self._circumstances.cancelled is not None and self._circumstances.cancelled.is_set()
 
     def _try(self, row: int, allocate: Allocate | None) -> Sample | SureframeError:
-        source, order = self._dataset._catalogue.source(row), self._dataset._order(row, self._seed, self._epoch)
+        source, order = (
+            self._dataset._catalogue.source(row),
+            self._dataset._order(row, self._seed, self._epoch),
+        )
         return self._engine.attempt(source, order, self._circumstances, allocate)
 
     def _assemble(self, stack: Stack, slots: list[Slot]) -> tuple[Batch | None, list[Slot]]:
@@ -97,7 +110,9 @@ class Prefetcher:
             return None, slots
         outcomes = [slot.outcome for slot in slots]
         pixels, shape = stack.close(outcomes)
-        return self._batch(self._finish.frames(pixels, indices_of(outcomes, shape), self._device), shape, slots), slots
+        return self._batch(
+            self._finish.frames(pixels, indices_of(outcomes, shape), self._device), shape, slots
+        ), slots
 
     def _transformed(self, slots: list[Slot]) -> Batch:
         dataset = self._dataset
@@ -111,9 +126,13 @@ class Prefetcher:
         }
         blank = None
         if len(clips) < len(slots):
-            blank = each_tensor(clips[min(clips)], torch.zeros_like) if clips else dataset._blank(self._device)
+            blank = (
+                each_tensor(clips[min(clips)], torch.zeros_like) if clips else dataset._blank(self._device)
+            )
         shape = good[min(good)].indices.shape if good else self._slots or (0,)
-        return self._batch(default_collate([clips.get(place, blank) for place in range(len(slots))]), shape, slots)
+        return self._batch(
+            default_collate([clips.get(place, blank) for place in range(len(slots))]), shape, slots
+        )
 
     def _batch(self, frames: Any, shape: tuple[int, ...], slots: list[Slot]) -> Batch:
         catalogue, rows = self._dataset._catalogue, [slot.row for slot in slots]

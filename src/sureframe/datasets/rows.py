@@ -11,10 +11,50 @@ from typing import Literal, NamedTuple
 from sureframe.media.sources import is_url
 from sureframe.sampling.request import Segment
 
-EXTENSIONS = (
-    "264 265 3g2 3gp asf av1 avi divx dv f4v flv gif h264 h265 hevc ivf m2t m2ts m2v m4v mjpeg mjpg mkv mov "
-    "mp4 mpeg mpg mts mxf nut obu ogg ogv ps qt rm rmvb ts vob webm wmv y4m"
-).split()
+EXTENSIONS = [
+    "264",
+    "265",
+    "3g2",
+    "3gp",
+    "asf",
+    "av1",
+    "avi",
+    "divx",
+    "dv",
+    "f4v",
+    "flv",
+    "gif",
+    "h264",
+    "h265",
+    "hevc",
+    "ivf",
+    "m2t",
+    "m2ts",
+    "m2v",
+    "m4v",
+    "mjpeg",
+    "mjpg",
+    "mkv",
+    "mov",
+    "mp4",
+    "mpeg",
+    "mpg",
+    "mts",
+    "mxf",
+    "nut",
+    "obu",
+    "ogg",
+    "ogv",
+    "ps",
+    "qt",
+    "rm",
+    "rmvb",
+    "ts",
+    "vob",
+    "webm",
+    "wmv",
+    "y4m",
+]
 VIDEO_SUFFIX = rf"\.(?i:{'|'.join(EXTENSIONS)})(?:\?\S*)?"
 _VIDEO_NAME = re.compile(rf"{VIDEO_SUFFIX}$")
 

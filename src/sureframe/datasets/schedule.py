@@ -37,7 +37,11 @@ class Schedule:
 
     def order(self, seed: int, epoch: int, rank: int) -> Ints:
         """The rank's rows. It is padded, not filled with repeats, so that no row counts twice."""
-        rows = np.random.default_rng([seed, epoch]).permutation(self.rows) if self.shuffle else np.arange(self.rows)
+        rows = (
+            np.random.default_rng([seed, epoch]).permutation(self.rows)
+            if self.shuffle
+            else np.arange(self.rows)
+        )
         return np.concatenate((rows, np.full(self.ranks, PADDING)))[rank :: self.ranks][: self.per_rank]
 
     def stand_ins(self, seed: int, epoch: int, row: int) -> list[int]:

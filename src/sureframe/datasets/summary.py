@@ -26,7 +26,9 @@ class Summary:
         for slot in slots:
             if isinstance(slot.outcome, Sample):
                 self.samples[slot.outcome.backend] += 1
-                self.fallbacks.update(f"{attempt.backend}:{attempt.reason}" for attempt in slot.outcome.attempts)
+                self.fallbacks.update(
+                    f"{attempt.backend}:{attempt.reason}" for attempt in slot.outcome.attempts
+                )
                 self.totals["degraded"] += slot.outcome.info.damage is not None
             if slot.error is not None:
                 self.failures[str(slot.error.reason)] += 1

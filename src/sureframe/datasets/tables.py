@@ -43,7 +43,11 @@ def find_table(head: Sequence[str], reading: Reading) -> Table | None:
 def _headless(numbered: list[tuple[int, str]]) -> Table | None:
     for delimiter in _DELIMITERS:
         records = [(number, _split(line, delimiter)) for number, line in numbered]
-        videos = [(number, cells) for number, cells in records if len(cells) > 1 and any(map(looks_like_video, cells))]
+        videos = [
+            (number, cells)
+            for number, cells in records
+            if len(cells) > 1 and any(map(looks_like_video, cells))
+        ]
         if not videos or 2 * len(videos) < len(records):
             continue
         number, cells = videos[0]
@@ -59,19 +63,27 @@ def _headless(numbered: list[tuple[int, str]]) -> Table | None:
             cells.pop()
         if len(cells) not in (1, 2, 4) or (column and len(cells) != 2):
             raise BadLine(number, f"there is no header to say what its {len(cells)} fields are: add one")
-        return Table(delimiter, ["label", "path"] if column else ["path", "label", "start", "end"][: len(cells)], number - 1)
+        return Table(
+            delimiter,
+            ["label", "path"] if column else ["path", "label", "start", "end"][: len(cells)],
+            number - 1,
+        )
     return None
 
 
 def _split(line: str, delimiter: str) -> list[str]:
     try:
-        return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+        return [
+            cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        ]
     except csv.Error:
         return [line]
 
 
 def delimited_rows(lines: Iterable[str], table: Table, reading: Reading, root: str) -> Iterator[Row]:
-    records = csv.reader(itertools.islice(lines, table.skip, None), delimiter=table.delimiter, skipinitialspace=True)
+    records = csv.reader(
+        itertools.islice(lines, table.skip, None), delimiter=table.delimiter, skipinitialspace=True
+    )
     columns, width, last = None, len(table.header), table.skip
     try:
         for cells in records:
@@ -80,7 +92,10 @@ def delimited_rows(lines: Iterable[str], table: Table, reading: Reading, root: s
             joined = "".join(cells).strip()
             if not joined or joined.startswith("# "):
                 continue
-            if cells[0].strip("\ufeff ") == table.header[0] and [c.strip() for c in cells[1:]] == table.header[1:]:
+            if (
+                cells[0].strip("\ufeff ") == table.header[0]
+                and [c.strip() for c in cells[1:]] == table.header[1:]
+            ):
                 continue  # The header again, where files were joined.
             if len(cells) > width and "".join(cells[width:]).strip():
                 cause = f"it has {len(cells)} fields for {width} columns: quote a value that holds {table.delimiter!r}"
@@ -106,10 +121,15 @@ def json_rows(lines: Iterable[str], reading: Reading, root: str) -> Iterator[Row
         try:
             record = json.loads(line.lstrip("\ufeff"))
         except ValueError as error:
-            raise BadLine(number, f"it is not JSON ({getattr(error, 'msg', error)}); give one object a line") from None
+            raise BadLine(
+                number, f"it is not JSON ({getattr(error, 'msg', error)}); give one object a line"
+            ) from None
         if not isinstance(record, dict):
             raise BadLine(number, "it is not a JSON object; give one object a line")
-        cells = ["" if value is None else str(int(value) if isinstance(value, bool) else value) for value in record.values()]
+        cells = [
+            "" if value is None else str(int(value) if isinstance(value, bool) else value)
+            for value in record.values()
+        ]
         names = tuple(record)
         if names not in shapes:
             shapes[names] = Columns(names, cells, reading, root, number)

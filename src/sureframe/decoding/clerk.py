@@ -30,7 +30,9 @@ class Clerk:
         self._standing = entry
         if entry.binds(self._terms) and not retrial:
             emit("debug", "skipped", source=self._name, reason=str(entry.reason))
-            raise VideoError(entry.reason if isinstance(entry.reason, Reason) else Reason.DAMAGED, entry.message)
+            raise VideoError(
+                entry.reason if isinstance(entry.reason, Reason) else Reason.DAMAGED, entry.message
+            )
 
     @property
     def refused_by(self) -> tuple[str, ...]:
@@ -45,10 +47,18 @@ class Clerk:
     def unreachable(self, error: StorageError) -> None:
         earlier, reason, message = self._earlier, error.reason, error.message
         is_news = earlier is None or (earlier.status, earlier.reason) != ("unreachable", reason)
-        emit("warning" if is_news else "info", "unreachable", source=self._name, reason=str(reason), message=message)
+        emit(
+            "warning" if is_news else "info",
+            "unreachable",
+            source=self._name,
+            reason=str(reason),
+            message=message,
+        )
         # A verdict on the content outlasts a storage fault.
         if is_news and (earlier is None or earlier.status != "quarantined"):
-            self._ledger.record(Entry(source=self._name, status="unreachable", reason=reason, message=message))
+            self._ledger.record(
+                Entry(source=self._name, status="unreachable", reason=reason, message=message)
+            )
 
     def usable(self, index: FrameIndex, refused_by: tuple[str, ...], *, decoded: bool) -> None:
         """Good files get no entry, unless it corrects an earlier one."""
@@ -56,7 +66,11 @@ class Clerk:
         if standing is not None and standing.status == "quarantined":
             # It may still hold for the runs that it was made for, or this trial may not have tested it.
             is_for_others = standing.salvageable and bool(reason or not index.audited)
-            if is_for_others or standing.terms.get("stream") != self._terms.stream or not (decoded or index.audited):
+            if (
+                is_for_others
+                or standing.terms.get("stream") != self._terms.stream
+                or not (decoded or index.audited)
+            ):
                 return
         if reason is not None:
             if standing is None or (standing.status, standing.message) != ("degraded", index.damage):

@@ -34,7 +34,9 @@ class Crew(Locked):
         return len(self._holders.get(None, ()))
 
     @contextmanager
-    def seat(self, *, isolate: bool, limit: int, gpu: int | None = None, queue: bool = True) -> Iterator[Seat]:
+    def seat(
+        self, *, isolate: bool, limit: int, gpu: int | None = None, queue: bool = True
+    ) -> Iterator[Seat]:
         """Wait for one of ``limit`` seats. Each GPU has seats of its own.
 
         With ``queue=False`` the seat is an extra one, which may be held for as long as the caller likes.

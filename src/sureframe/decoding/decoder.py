@@ -143,20 +143,30 @@ class Decoder:
         engine, (device, circumstances) = self._engine, self._whereabouts()
         stack = Stack(engine.settings.form, len(listed), shapes[0] if shapes else None)
         with Hands(engine.workers) as hands:
-            shared = replace(circumstances, cancelled=hands.cancelled, may_spread=len(listed) < engine.workers)
+            shared = replace(
+                circumstances, cancelled=hands.cancelled, may_spread=len(listed) < engine.workers
+            )
             pending = [
-                hands.submit(functools.partial(engine.attempt, source, Order(requests[row]), shared, stack.row(row)))
+                hands.submit(
+                    functools.partial(engine.attempt, source, Order(requests[row]), shared, stack.row(row))
+                )
                 for row, source in enumerate(listed)
             ]
             outcomes = [future.result() for future in pending]
         pixels, slots = stack.close(outcomes)
-        return to_batch(self._finish.frames(pixels, indices_of(outcomes, slots), device), outcomes, slots, listed)
+        return to_batch(
+            self._finish.frames(pixels, indices_of(outcomes, slots), device), outcomes, slots, listed
+        )
 
     @overload
-    def windows(self, source: SourceLike, length: int, step: int = 1, *, batch_size: None = None) -> Iterator[Clip]: ...
+    def windows(
+        self, source: SourceLike, length: int, step: int = 1, *, batch_size: None = None
+    ) -> Iterator[Clip]: ...
 
     @overload
-    def windows(self, source: SourceLike, length: int, step: int = 1, *, batch_size: int) -> Iterator[Batch]: ...
+    def windows(
+        self, source: SourceLike, length: int, step: int = 1, *, batch_size: int
+    ) -> Iterator[Batch]: ...
 
     def windows(
         self, source: SourceLike, length: int, step: int = 1, *, batch_size: int | None = None

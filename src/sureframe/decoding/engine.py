@@ -25,7 +25,7 @@ from sureframe.media.plan import mended, moved
 from sureframe.media.sources import SourceLike, resolve
 from sureframe.quarantine.ledger import Quarantine
 from sureframe.sampling.request import Order, choose
-from sureframe.sampling.slots import Draw, OverOutputLimit, Slots
+from sureframe.sampling.slots import Draw, Slots, Unfit
 from sureframe.sampling.timeline import Bools, Ints
 
 Allocate = Callable[[tuple[int, ...]], Pixels]
@@ -50,7 +50,9 @@ class Sample:
     def of(cls, trial: Trial, pixels: Pixels, slots: Slots) -> Sample:
         index, backend = trial.index, trial.backend or ""
         times = index.timeline.seconds(slots.indices)
-        return cls(pixels, slots.indices, times, slots.mask, index.info, backend, trial.attempts, trial.warnings)
+        return cls(
+            pixels, slots.indices, times, slots.mask, index.info, backend, trial.attempts, trial.warnings
+        )
 
 
 def fails_one_sample(error: BaseException) -> bool:
@@ -86,7 +88,11 @@ class Engine:
             return trial.index.info
 
     def sample(
-        self, source: SourceLike, order: Order, circumstances: Circumstances = USUAL, allocate: Allocate | None = None
+        self,
+        source: SourceLike,
+        order: Order,
+        circumstances: Circumstances = USUAL,
+        allocate: Allocate | None = None,
     ) -> Sample:
         self.require_backend()
         with self.trial(source, circumstances) as trial:
@@ -126,7 +132,9 @@ class Engine:
         return settings.max_output_bytes // (3 * math.prod(look.output(info)) * settings.item_size)
 
     @contextmanager
-    def trial(self, source: SourceLike, circumstances: Circumstances = USUAL, *, queue: bool = True) -> Iterator[Trial]:
+    def trial(
+        self, source: SourceLike, circumstances: Circumstances = USUAL, *, queue: bool = True
+    ) -> Iterator[Trial]:
         """Open a video. What becomes of it is logged, counted and written to the ledger."""
         settings = self.settings
         found = resolve(source, settings.patience, settings.storage_options)
@@ -146,10 +154,16 @@ class Engine:
             self.court.tally.failed(error.reason)
             if isinstance(error, StorageError):
                 clerk.unreachable(error)
-            elif tried and isinstance(error, VideoError) and not isinstance(error, OverOutputLimit):
+            elif tried and isinstance(error, VideoError) and not isinstance(error, Unfit):
                 clerk.quarantine(error, salvageable=isinstance(error, Rejected))
             elif tried and fails_one_sample(error):
-                emit("warning", "sample_failed", source=found.name, reason=str(error.reason), message=error.message)
+                emit(
+                    "warning",
+                    "sample_failed",
+                    source=found.name,
+                    reason=str(error.reason),
+                    message=error.message,
+                )
             public = VideoError if isinstance(error, VideoError) else type(error)
             raise public(error.reason, error.message, found.name) from error.__cause__
         self._account(trial, clerk, found.name)
@@ -158,13 +172,19 @@ class Engine:
         failures = trial.failures_on_sound_file
         for attempt in failures:
             self.court.health.failed_on_sound_file(attempt)
-        clerk.usable(trial.index, tuple(attempt.backend for attempt in failures), decoded=trial.backend is not None)
+        clerk.usable(
+            trial.index, tuple(attempt.backend for attempt in failures), decoded=trial.backend is not None
+        )
         if trial.backend is None:
             return
         self.court.tally.sampled(trial.backend, trial.attempts, trial.index.info.damage)
         for attempt in trial.attempts:
             if attempt.reason not in ENVIRONMENT:  # Those were announced once, when the backend went off.
-                fields = {"backend": attempt.backend, "reason": str(attempt.reason), "message": attempt.message}
+                fields = {
+                    "backend": attempt.backend,
+                    "reason": str(attempt.reason),
+                    "message": attempt.message,
+                }
                 emit("info", "fallback", source=name, **fields, used=trial.backend)
 
     def close(self) -> None:

@@ -26,7 +26,13 @@ _DTYPES = (torch.uint8, torch.float16, torch.bfloat16, torch.float32, torch.floa
 
 class Finish:
     def __init__(
-        self, memory: Layout, layout: Layout, dtype: torch.dtype, mean: Channels, std: Channels, device: object
+        self,
+        memory: Layout,
+        layout: Layout,
+        dtype: torch.dtype,
+        mean: Channels,
+        std: Channels,
+        device: object,
     ) -> None:
         arguments.one_of("dtype", dtype, _DTYPES)
         if dtype == torch.uint8 and (mean is not None or std is not None):
@@ -92,5 +98,7 @@ def _channels(name: str, value: Any, default: float) -> tuple[float, ...]:
     plain = value.tolist() if hasattr(value, "tolist") else default if value is None else value
     values = list(plain) if isinstance(plain, Sequence) else [plain]
     if len(values) not in (1, 3) or not all(isinstance(v, numbers.Real) and math.isfinite(v) for v in values):
-        raise ValueError(f"{name}={value!r} is not allowed: give one number, or three for red, green and blue")
+        raise ValueError(
+            f"{name}={value!r} is not allowed: give one number, or three for red, green and blue"
+        )
     return tuple(map(float, values * (3 // len(values))))

@@ -89,7 +89,9 @@ class Health(Locked):
         with self._lock:
             self._failures[attempt.backend] += 1
             if self._failures[attempt.backend] >= _FAILURES_TO_OPEN:
-                message = f"it failed on {_FAILURES_TO_OPEN} sound files in a row, last with: {attempt.message}"
+                message = (
+                    f"it failed on {_FAILURES_TO_OPEN} sound files in a row, last with: {attempt.message}"
+                )
                 self._pause(Attempt(attempt.backend, Reason.CIRCUIT_OPEN, message))
 
     def _pause(self, attempt: Attempt) -> None:

@@ -223,5 +223,7 @@ def _disown_all() -> None:
 _starting = threading.RLock()
 _living: weakref.WeakSet[Process] = weakref.WeakSet()
 os.register_at_fork(
-    before=lambda: _starting.acquire(), after_in_parent=lambda: _starting.release(), after_in_child=_disown_all
+    before=lambda: _starting.acquire(),
+    after_in_parent=lambda: _starting.release(),
+    after_in_child=_disown_all,
 )

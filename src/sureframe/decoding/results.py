@@ -96,4 +96,6 @@ def each_tensor(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> A
 def _brief(tensor: object) -> str:
     if not isinstance(tensor, torch.Tensor):
         return f"<{type(tensor).__name__}>"
-    return f"<{'x'.join(map(str, tensor.shape))} {str(tensor.dtype).removeprefix('torch.')} on {tensor.device}>"
+    return (
+        f"<{'x'.join(map(str, tensor.shape))} {str(tensor.dtype).removeprefix('torch.')} on {tensor.device}>"
+    )

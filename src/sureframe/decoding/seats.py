@@ -37,7 +37,9 @@ class Inline:
         return self._index
 
     def decode(self, call: Call, index: FrameIndex, task: Task, out: Pixels) -> FrameIndex | None:
-        surer = self._session.decode(call.target, call.fetch, None if index is self._index else index, task, out)
+        surer = self._session.decode(
+            call.target, call.fetch, None if index is self._index else index, task, out
+        )
         self._index = surer or index
         return surer
 
@@ -92,12 +94,16 @@ class Isolated:
         self.retired = True
         self.renew()
 
-    def _call(self, verb: str, call: Call, index: FrameIndex | None, *rest: object, out: Pixels | None = None) -> Any:
+    def _call(
+        self, verb: str, call: Call, index: FrameIndex | None, *rest: object, out: Pixels | None = None
+    ) -> Any:
         process, known, self._index = self._process, self._index, None
         if process is None or not process.alive:
             self.renew()
             process, known = Process.started(call.watch.cancelled, self._adopt), None
-        return process.call((verb, call.target, None if index is known else index, *rest), call.fetch, call.watch, out)
+        return process.call(
+            (verb, call.target, None if index is known else index, *rest), call.fetch, call.watch, out
+        )
 
     def _adopt(self, process: Process) -> None:
         self._process = process

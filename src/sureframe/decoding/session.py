@@ -109,7 +109,9 @@ class Session:
         self._end_stream()
         self._held.close()
 
-    def _video(self, target: Target, fetch: Fetch, index: FrameIndex | None) -> tuple[Video, Callable[[], None]]:
+    def _video(
+        self, target: Target, fetch: Fetch, index: FrameIndex | None
+    ) -> tuple[Video, Callable[[], None]]:
         if self._open is not None and self._open[0] == target.token and index is None:
             return self._open[1:]
         self.close()

@@ -46,7 +46,9 @@ class Settings:
     @property
     def terms(self) -> Terms:
         opening = self.opening
-        return Terms(opening.stream, self.patience.timeout, opening.max_pixels, opening.max_frames, self.on_damage)
+        return Terms(
+            opening.stream, self.patience.timeout, opening.max_pixels, opening.max_frames, self.on_damage
+        )
 
 
 def settings(
@@ -97,7 +99,9 @@ def settings(
         ),
         on_damage=on_damage,
         tolerance=arguments.number("tolerance", tolerance),
-        quarantine=_folder("quarantine", quarantine.folder if isinstance(quarantine, Quarantine) else quarantine),
+        quarantine=_folder(
+            "quarantine", quarantine.folder if isinstance(quarantine, Quarantine) else quarantine
+        ),
         index_cache=_folder("index_cache", index_cache),
         opening=Opening(
             None if stream is None else arguments.integer("stream", stream, 0),

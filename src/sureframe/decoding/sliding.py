@@ -16,7 +16,7 @@ from sureframe.media.plan import mended
 from sureframe.media.sources import SourceLike
 from sureframe.sampling.paced import Window
 from sureframe.sampling.request import Order
-from sureframe.sampling.slots import OverOutputLimit, Slots
+from sureframe.sampling.slots import Slots, Unfit
 
 _BLOCK_BYTES = 24 << 20
 _MOST_NEW_FRAMES = 64
@@ -42,7 +42,7 @@ def _blocks(engine: Engine, trial: Trial, length: int, step: int, group: int) ->
     new = max(3 * overlap, min(_MOST_NEW_FRAMES, _BLOCK_BYTES // frame_bytes))
     room = (engine.room(trial.index.info) - overlap) // (pitch * group)
     if room < 1:
-        raise OverOutputLimit(Reason.TOO_LARGE, "the windows are over max_output_bytes; ask for fewer frames")
+        raise Unfit(Reason.TOO_LARGE, "the windows are over max_output_bytes; ask for fewer frames")
     per_block = group * max(1, min(room, new // (pitch * group)))
     done, previous = 0, None
     while done < (total := (trial.index.info.num_frames - length) // step + 1):
@@ -59,7 +59,9 @@ def _blocks(engine: Engine, trial: Trial, length: int, step: int, group: int) ->
         if not trial.paint(slots.indices[kept:], out, streak):
             given = slice(0, int(fresh[0]) if done else 0)
             if not np.array_equal(trial.index.packet_of[given], index.packet_of[given]):
-                raise VideoError(Reason.DAMAGED, "decoding showed that the windows so far were numbered wrongly")
+                raise VideoError(
+                    Reason.DAMAGED, "decoding showed that the windows so far were numbered wrongly"
+                )
             continue
         if not is_direct:
             form.view(pixels)[kept:] = form.view(out)

@@ -78,7 +78,9 @@ def indices_of(outcomes: Sequence[Outcome], slots: Shape) -> Ints:
     return indices
 
 
-def to_batch(frames: torch.Tensor, outcomes: Sequence[Outcome], slots: Shape, sources: Sequence[Any]) -> Batch:
+def to_batch(
+    frames: torch.Tensor, outcomes: Sequence[Outcome], slots: Shape, sources: Sequence[Any]
+) -> Batch:
     return Batch(
         frames=frames,
         indices=torch.from_numpy(indices_of(outcomes, slots)),

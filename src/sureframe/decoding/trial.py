@@ -71,7 +71,12 @@ class Trial:
     """Holds a seat, and the video open in it, while the caller's sampler runs."""
 
     def __init__(
-        self, court: Court, seat: Seat, source: Source, circumstances: Circumstances, refused_by: tuple[str, ...]
+        self,
+        court: Court,
+        seat: Seat,
+        source: Source,
+        circumstances: Circumstances,
+        refused_by: tuple[str, ...],
     ) -> None:
         self._court, self._settings, self._health = court, court.settings, court.health
         self._seat, self._source, self._circumstances = seat, source, circumstances
@@ -102,7 +107,11 @@ class Trial:
         if self.backend is None or self.index.counted:
             return []
         accelerated = {backend.name for backend in self._settings.backends if backend.accelerated}
-        return [one for one in self._failures.values() if one.backend in accelerated and one.reason not in ENVIRONMENT]
+        return [
+            one
+            for one in self._failures.values()
+            if one.backend in accelerated and one.reason not in ENVIRONMENT
+        ]
 
     def apply(self, job: Callable[[Video], T]) -> T:
         """Run a picklable function of the open video under supervision."""
@@ -117,7 +126,9 @@ class Trial:
                 try:
                     surer = self._decode(backend, indices, out, streak)
                 except (BackendError, WorkerLost) as error:
-                    attempt = self._failures[backend.name] = Attempt(backend.name, error.reason, error.message)
+                    attempt = self._failures[backend.name] = Attempt(
+                        backend.name, error.reason, error.message
+                    )
                 else:
                     if surer is not None:
                         self._reindexed(surer)
@@ -145,13 +156,17 @@ class Trial:
             if backend.name in self._known_refusals and backend is not self._settings.backends[-1]:
                 raise BackendError(Reason.DECODE_FAILED, "it failed on this file before, and the CPU did not")
             if streak is not None and backend.accelerated:
-                raise BackendError(Reason.UNSUPPORTED_FORMAT, "sliding windows are streamed by the CPU decoder")
+                raise BackendError(
+                    Reason.UNSUPPORTED_FORMAT, "sliding windows are streamed by the CPU decoder"
+                )
             backend.check(self.index, plan(self.index, indices.ravel().tolist()))
         except BackendError as error:
             return Attempt(backend.name, error.reason, error.message)
         return None
 
-    def _decode(self, backend: Backend, indices: Ints, out: Pixels, streak: Streak | None) -> FrameIndex | None:
+    def _decode(
+        self, backend: Backend, indices: Ints, out: Pixels, streak: Streak | None
+    ) -> FrameIndex | None:
         settings, circumstances, codec = self._settings, self._circumstances, self.index.info.codec
         threads = 1
         if circumstances.may_spread:
@@ -186,12 +201,18 @@ class Trial:
         patience, name = self._settings.patience, self._source.name
 
         def attempt(stall: float) -> T:
-            call = Call(self._target, self._source.fetch, Watch(patience.timeout, stall, self._circumstances.cancelled))
+            call = Call(
+                self._target,
+                self._source.fetch,
+                Watch(patience.timeout, stall, self._circumstances.cancelled),
+            )
             try:
                 try:
                     return work(call)
                 except WorkerLost as error:
-                    emit("warning", "worker_lost", source=name, reason=str(error.reason), message=error.message)
+                    emit(
+                        "warning", "worker_lost", source=name, reason=str(error.reason), message=error.message
+                    )
                 return work(call)
             except StorageError:
                 seat.put_down()
@@ -220,6 +241,8 @@ class Trial:
 
 def no_backend(attempts: list[Attempt]) -> BackendError:
     """Its reason is one of the environment's only if no backend got as far as judging the file."""
-    telling = next((attempt for attempt in reversed(attempts) if attempt.reason not in ENVIRONMENT), attempts[-1])
+    telling = next(
+        (attempt for attempt in reversed(attempts) if attempt.reason not in ENVIRONMENT), attempts[-1]
+    )
     causes = "; ".join(f"{attempt.backend}: {attempt.message}" for attempt in attempts)
     return BackendError(telling.reason, f"no backend can decode it ({causes})")

@@ -61,5 +61,7 @@ def _require_alike(found: NDArray[np.float32], expected: NDArray[np.float32], wh
     _, height, width = found.shape
     cells = np.abs((found - expected).reshape(3, height // _CELL, _CELL, width // _CELL, _CELL).mean((2, 4)))
     if cells.mean() > _MEAN_LIMIT or cells.max() > _CELL_LIMIT:
-        message = f"{what} differs from the CPU's by {cells.mean():.0f} levels, and {cells.max():.0f} in places"
+        message = (
+            f"{what} differs from the CPU's by {cells.mean():.0f} levels, and {cells.max():.0f} in places"
+        )
         raise BackendError(Reason.MISMATCH, message)

@@ -76,7 +76,9 @@ def main(channel_fd: int, memory_fd: int, lifeline_fd: int) -> None:
             return session.apply(target, fetch, index, rest[0])
         task, backend, path, shape = rest
         sys.path += [folder for folder in path if folder not in sys.path]
-        return session.decode(target, fetch, index, replace(task, backend=_backend(backend)), arena.array(shape))
+        return session.decode(
+            target, fetch, index, replace(task, backend=_backend(backend)), arena.array(shape)
+        )
 
     try:
         wire.send(channel, ("done", None))

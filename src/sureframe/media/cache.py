@@ -112,7 +112,9 @@ def _parse(data: bytes, stamp: str) -> FrameIndex:
     if any(header[name] != value for name, value in _validity(stamp).items()):
         raise ValueError("the entry is for other content, or of another version")
     values = np.cumsum(np.frombuffer(body, "<i8"), dtype=np.int64)
-    *columns, ticks, packet_of, entry_of, state, checksums = np.split(values, np.cumsum(header["lengths"])[:-1])
+    *columns, ticks, packet_of, entry_of, state, checksums = np.split(
+        values, np.cumsum(header["lengths"])[:-1]
+    )
     return FrameIndex(
         info=VideoInfo(**header["info"]),
         timeline=Timeline(ticks, Fraction(header["time_base"]), Fraction(header["duration"])),

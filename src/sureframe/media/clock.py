@@ -52,7 +52,9 @@ def timeline(stamps: Ints, time_base: Fraction, last: int, rate: Fraction, *, sp
         if pace and np.abs(times * float(time_base * pace) - np.arange(len(times))).max() <= 2:
             return steady(len(stamps), pace)
     ticks = np.concatenate(([0], np.cumsum(np.maximum(1, np.round(gaps * _FINE)).astype(np.int64))))
-    return Timeline(ticks, time_base / _FINE, int(ticks[-1]) * time_base / _FINE + Fraction(usual) * time_base)
+    return Timeline(
+        ticks, time_base / _FINE, int(ticks[-1]) * time_base / _FINE + Fraction(usual) * time_base
+    )
 
 
 def steady(count: int, rate: Fraction) -> Timeline:
@@ -72,7 +74,12 @@ def constant_rate(line: Timeline, claimed: Iterable[Fraction | None]) -> Fractio
     measured = (count - 1) / line.time_of(count - 1)
     allowed = min(0.25 / float(measured), 1.01 * max(float(line.time_base), 0.001))
     whole = round(measured)
-    for rate in (measured if (np.diff(line.ticks) == line.ticks[1]).all() else None, *claimed, whole, measured):
+    for rate in (
+        measured if (np.diff(line.ticks) == line.ticks[1]).all() else None,
+        *claimed,
+        whole,
+        measured,
+    ):
         if rate and np.abs(times - np.arange(count) / float(rate)).max() <= allowed:
             return Fraction(rate)
     return None

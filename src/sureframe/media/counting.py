@@ -54,7 +54,9 @@ def count(track: Track, doubt: str) -> tuple[FrameIndex, list[av.VideoFrame]]:
     if seen.first is None:
         raise track.why_no_frames(seen.error)
     if track.format.endswith("_pipe") and len(seen.tags) == 1:
-        raise VideoError(Reason.NOT_VIDEO, f"the file is a still image ({track.format.removesuffix('_pipe')})")
+        raise VideoError(
+            Reason.NOT_VIDEO, f"the file is a still image ({track.format.removesuffix('_pipe')})"
+        )
     packets, tags = seen.log.packets(), np.array(seen.tags, np.int64)
     last = len(packets) - 1
     truncated = is_truncated(track) or (last in seen.flagged and track.format not in SPLICED)
@@ -86,11 +88,16 @@ def count(track: Track, doubt: str) -> tuple[FrameIndex, list[av.VideoFrame]]:
     )
     info, line = describe(track, seen.first, line, np.maximum(packet_of - entry_of, 0) + 1, "count")
     info = replace(
-        info, variable_size=len(seen.sizes) > 1, truncated=truncated, damaged_frames=int(np.count_nonzero(state))
+        info,
+        variable_size=len(seen.sizes) > 1,
+        truncated=truncated,
+        damaged_frames=int(np.count_nonzero(state)),
     )
     checksums = np.array(seen.checksums + [-1] * len(lost), np.int64)[order]
     size = seen.first.height, seen.first.width
-    index = FrameIndex(info, line, size, packets, packet_of, entry_of, state, checksums, audited=True, doubt=doubt)
+    index = FrameIndex(
+        info, line, size, packets, packet_of, entry_of, state, checksums, audited=True, doubt=doubt
+    )
     return index, [] if bad.any() else seen.kept
 
 
@@ -174,7 +181,9 @@ def _damage(seen: _Pass, packets: Packets, tags: Ints) -> tuple[Bools, Ints]:
     # A stream may start in mid-GOP. What lies before its first keyframe, or refers there, was never a frame.
     start = min([*np.flatnonzero(packets.flags & ENTRY)[:1], *tags[tags >= 0][:1]], default=0)
     unreachable = (ordinals < start) | ((packets.pts < packets.pts[start]) & (ordinals <= start + 16))
-    unreachable |= silent & (kinds == _PICTURE) & (packets.flags & DISPOSABLE > 0) & (ordinals <= start + 4) & ~failed
+    unreachable |= (
+        silent & (kinds == _PICTURE) & (packets.flags & DISPOSABLE > 0) & (ordinals <= start + 4) & ~failed
+    )
     unreachable &= silent | (packets.flags & CUT > 0)
     lost = silent & expected & ~unreachable
     return (failed | lost | np.isin(ordinals, seen.flagged)) & ~unreachable, np.flatnonzero(lost)
@@ -183,7 +192,9 @@ def _damage(seen: _Pass, packets: Packets, tags: Ints) -> tuple[Bools, Ints]:
 def _tainted(packet_of: Ints, flags: Ints, bad: Bools, shown_at: Ints) -> Bools:
     """Whether each frame's packet is damaged, or follows a damaged one that it may refer to."""
     spreading = np.concatenate(([0], np.cumsum(bad & (flags & DISPOSABLE == 0))))
-    tainted: Bools = bad[packet_of] | (spreading[packet_of] > spreading[entries_for(packet_of, flags, shown_at)])
+    tainted: Bools = bad[packet_of] | (
+        spreading[packet_of] > spreading[entries_for(packet_of, flags, shown_at)]
+    )
     return np.where(packet_of < 0, bad.any(), tainted)
 
 

@@ -53,7 +53,10 @@ def describe(
     height, width = displayed((first.height, first.width), float(aspect), rotation)
     header_rate = ratio(stream.average_rate)
     rate = clock.constant_rate(line, (header_rate, ratio(decoder.framerate)))
-    if rate is not None and line.time_of(len(line) - 1) < len(line) / rate > line.duration - Fraction(1, 2) / rate:
+    if (
+        rate is not None
+        and line.time_of(len(line) - 1) < len(line) / rate > line.duration - Fraction(1, 2) / rate
+    ):
         line = replace(line, duration=len(line) / rate)
     if stream.duration:
         header_duration = float(stream.duration * track.time_base)

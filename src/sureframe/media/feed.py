@@ -39,7 +39,10 @@ class Feed:
     def read(self, first: int, last: int) -> Iterator[tuple[int, av.Packet]]:
         """Tagged packets. A seek flushes the track's decoder, so it happens only before the first."""
         for ordinal in range(first, last + 1):
-            yield ordinal, self._kept[ordinal] if self._kept else self._packet(ordinal, may_seek=ordinal == first)
+            yield (
+                ordinal,
+                self._kept[ordinal] if self._kept else self._packet(ordinal, may_seek=ordinal == first),
+            )
 
     def close(self) -> None:
         for track in self._tracks:
@@ -79,7 +82,9 @@ class Feed:
         earlier = np.flatnonzero(packets.flags[:target] & ENTRY)[::-1]
         by_pts = track.format in ("mov", "matroska")
         for ordinal in (target, *earlier[[step for step in (0, 1, 3, 15) if step < len(earlier)]]):
-            stamp = int(packets.pts[ordinal] if by_pts or packets.dts[ordinal] == UNSET else packets.dts[ordinal])
+            stamp = int(
+                packets.pts[ordinal] if by_pts or packets.dts[ordinal] == UNSET else packets.dts[ordinal]
+            )
             if stamp == UNSET or not track.seek(stamp):
                 continue
             self._reader, self._sought = track.read(), True

@@ -66,7 +66,9 @@ def place(stored: Size, info: VideoInfo, look: Look) -> Placement:
         else:
             scaled = max(1, box[1] * height // width), box[1]
     output = look.output(info)
-    (rows, to_rows), (columns, to_columns) = (_span(*sides) for sides in zip(scaled, box, output, strict=True))
+    (rows, to_rows), (columns, to_columns) = (
+        _span(*sides) for sides in zip(scaled, box, output, strict=True)
+    )
     return Placement(
         scaled=(scaled[1], scaled[0]) if info.rotation % 180 else scaled,
         turns=info.rotation // 90,

@@ -71,7 +71,9 @@ class Lane:
                 raise Doubt("the stream's set-up changes midway")
             recent = orders[-_LOOK_AHEAD - 1 :]
             pts = index.packets.pts[ordinal + 1 - len(recent) : ordinal + 1].tolist()
-            if any((pts[-1] > stamp) != (order > other) for stamp, other in zip(pts, recent[:-1], strict=False)):
+            if any(
+                (pts[-1] > stamp) != (order > other) for stamp, other in zip(pts, recent[:-1], strict=False)
+            ):
                 raise Doubt("timestamps are not in display order")
             if ordinal <= run.last:
                 yield ordinal, packet, found | int(flags[ordinal]) & CUT
@@ -133,7 +135,9 @@ class Lane:
 
         def accept(decoded: list[av.VideoFrame], ordinal: int) -> Frames:
             for frame in decoded:
-                numbers = wanted.get(frame.pts if frame.pts is not None and 0 <= frame.pts <= ordinal else -1, [])
+                numbers = wanted.get(
+                    frame.pts if frame.pts is not None and 0 <= frame.pts <= ordinal else -1, []
+                )
                 value = checksum(frame) if numbers else None
                 for number in numbers:
                     # Concealment may draw on memory that the decoder never wrote.

@@ -30,7 +30,9 @@ def paint(frame: av.VideoFrame, placement: Placement, antialias: bool, out: Pixe
     try:
         planes = _scaled(frame, placement.scaled, antialias)
     except av.FFmpegError as error:
-        message = f"{frame.format.name} with colour matrix {frame.colorspace} can't be converted to RGB ({error})"
+        message = (
+            f"{frame.format.name} with colour matrix {frame.colorspace} can't be converted to RGB ({error})"
+        )
         raise VideoError(Reason.UNSUPPORTED_CODEC, message) from None
     if placement.padded:
         out[:] = 0

@@ -27,7 +27,9 @@ def plan(index: FrameIndex, frames: Iterable[int]) -> tuple[Run, ...]:
     wanted = np.array(sorted(set(frames) - {-1}), np.int64)
     ends = np.where(index.packet_of[wanted] < 0, len(index.packets) - 1, index.packet_of[wanted])
     spans: list[tuple[int, int, list[int]]] = []
-    for first, last, frame in zip(index.entry_of[wanted].tolist(), ends.tolist(), wanted.tolist(), strict=True):
+    for first, last, frame in zip(
+        index.entry_of[wanted].tolist(), ends.tolist(), wanted.tolist(), strict=True
+    ):
         members = [frame]
         while spans and first <= spans[-1][1]:
             before = spans.pop()
@@ -42,7 +44,9 @@ def cost(index: FrameIndex, run: Run) -> int:
     span = slice(run.first, run.last + 1)
     needed = index.packets.flags[span] & DISPOSABLE == 0
     pictures = int(needed.sum()) + 2 * len(run.frames)
-    return pictures * index.coded_size[0] * index.coded_size[1] + 100 * int(index.packets.size[span][needed].sum())
+    return pictures * index.coded_size[0] * index.coded_size[1] + 100 * int(
+        index.packets.size[span][needed].sum()
+    )
 
 
 def share(index: FrameIndex, runs: tuple[Run, ...], hands: int) -> list[tuple[Run, ...]]:
@@ -89,7 +93,12 @@ def mended(index: FrameIndex, slots: Slots) -> Slots:
         return slots
     state = np.where(slots.indices < 0, SOUND, index.state[slots.indices])
     usable = np.flatnonzero(index.state == SOUND if (index.state == SOUND).any() else index.state != LOST)
-    after = np.searchsorted(usable, slots.indices)
+    indices = np.where(state == LOST, nearest(usable, slots.indices), slots.indices)
+    return Slots(indices, slots.mask & (state == SOUND))
+
+
+def nearest(usable: Ints, frames: Ints) -> Ints:
+    """For each frame, the closest of the ``usable`` ones, which rise. A tie goes to the earlier."""
+    after = np.searchsorted(usable, frames)
     earlier, later = usable[np.maximum(after - 1, 0)], usable[np.minimum(after, len(usable) - 1)]
-    nearest = np.where(np.abs(slots.indices - earlier) <= np.abs(later - slots.indices), earlier, later)
-    return Slots(np.where(state == LOST, nearest, slots.indices), slots.mask & (state == SOUND))
+    return np.where(np.abs(frames - earlier) <= np.abs(later - frames), earlier, later)

@@ -22,6 +22,8 @@ def scrub(text: str, url: str) -> str:
     secrets = [part for user in _USER.findall(url) for part in user[:-1].split(":")]
     secrets += [value for _, value in _SECRET.findall(url)]
     text = redact(text)
-    for secret in sorted({form for s in secrets for form in (s, unquote(s)) if len(form) >= 4}, key=len)[::-1]:
+    for secret in sorted({form for s in secrets for form in (s, unquote(s)) if len(form) >= 4}, key=len)[
+        ::-1
+    ]:
         text = text.replace(secret, "***")
     return text

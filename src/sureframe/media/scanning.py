@@ -68,7 +68,9 @@ def by_scan(track: Track) -> Survey:
     if track.demux_errors or not len(packets):
         raise Doubt("the container can't be read through")
     pictures = packets.flags & HIDDEN == 0
-    if (packets.pts[pictures] == UNSET).any() or not agrees(packets.pts[pictures], np.array(orders)[pictures]):
+    if (packets.pts[pictures] == UNSET).any() or not agrees(
+        packets.pts[pictures], np.array(orders)[pictures]
+    ):
         raise Doubt("timestamps are missing, repeated or not in display order")
     if inspector.setup_changed:
         # Start only where every later picture's parameter sets are still to come.

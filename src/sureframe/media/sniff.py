@@ -16,7 +16,10 @@ _CONTAINERS = (_MATROSKA, b"FLV\1", b"OggS", b"GIF8", b"DKIF", b"\x30\x26\xb2\x7
 _TEXTS = (
     (rb"version https://git-lfs", "a Git LFS pointer; fetch the video with `git lfs pull`"),
     (rb"/annex/objects/|\.\./.*\.git/annex/", "a git-annex pointer; fetch the video with `git annex get`"),
-    (rb"(?is)(<.*)?<(!doctype html|html|head|body|script|title)", "an HTML page, as a failed download leaves"),
+    (
+        rb"(?is)(<.*)?<(!doctype html|html|head|body|script|title)",
+        "an HTML page, as a failed download leaves",
+    ),
     (rb"#EXTM3U|(?i:\[playlist\])|(?s:<.*<MPD)", "a playlist, which only points at other files"),
     (rb"ffconcat|file ['/\w]", "a concat script, which only points at other files"),
     (rb"<", "an XML document, such as a storage service's error reply"),
@@ -80,7 +83,9 @@ def why_unreadable(content: Content, detail: str) -> VideoError:
         if found.get(b"moov", content.size + 1) > content.size:
             if max(found.values(), default=content.size) < content.size - 8:
                 return VideoError(Reason.DAMAGED, "the MP4's structure breaks off before its index (moov)")
-            return VideoError(Reason.TRUNCATED, "the MP4 ends before its index (moov), so no frame can be found")
+            return VideoError(
+                Reason.TRUNCATED, "the MP4 ends before its index (moov), so no frame can be found"
+            )
         if max(found.values()) > content.size:
             return VideoError(Reason.TRUNCATED, "the MP4 ends before its first whole frame")
     elif is_cut_short(content):

@@ -25,7 +25,16 @@ T = TypeVar("T")
 SourceLike: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]"
 
 _URL = re.compile(r"(?:[a-zA-Z][\w+.-]*::)*[a-zA-Z][\w+.-]+://")
-_VERSION_FIELDS = ("ETag", "etag", "generation", "mtime", "LastModified", "Last-Modified", "updated", "created")
+_VERSION_FIELDS = (
+    "ETag",
+    "etag",
+    "generation",
+    "mtime",
+    "LastModified",
+    "Last-Modified",
+    "updated",
+    "created",
+)
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,12 @@ def read_table(track: Track) -> tuple[Packets, Ints]:
         orders.append(order)
         shift = shift if ordinal else (packet.pts or 0) - int(table.pts[0])
         found = packet.pos, packet.size, packet.pts, flags & (ENTRY | HIDDEN) | CUT * packet.is_discard
-        if found != (table.position[ordinal], table.size[ordinal], table.pts[ordinal] + shift, table.flags[ordinal]):
+        if found != (
+            table.position[ordinal],
+            table.size[ordinal],
+            table.pts[ordinal] + shift,
+            table.flags[ordinal],
+        ):
             raise Doubt("the sample table disagrees with the packets")
     if inspector.setup_changed or not agrees(table.pts[: len(orders)], orders):
         raise Doubt("the sample table disagrees with the headers")
@@ -63,16 +68,22 @@ def _children(content: Content, span: _Span) -> dict[bytes, _Span]:
 def _numbers(content: Content, span: _Span, skip: int, columns: int, kind: str = ">u4") -> Ints:
     """The rows that follow a count, ``skip`` bytes into a box."""
     data = content.read(span[0] + skip, span[1] - span[0] - skip)
-    return np.frombuffer(data, kind, int.from_bytes(data[:4]) * columns, 4).astype(np.int64).reshape(-1, columns)
+    return (
+        np.frombuffer(data, kind, int.from_bytes(data[:4]) * columns, 4).astype(np.int64).reshape(-1, columns)
+    )
 
 
 def _samples(track: Track) -> tuple[Packets, Ints]:
     content = track.content
-    moov = next(((start, end) for kind, start, end in boxes(content, 0, content.size) if kind == b"moov"), (0, 0))
+    moov = next(
+        ((start, end) for kind, start, end in boxes(content, 0, content.size) if kind == b"moov"), (0, 0)
+    )
     parts = list(boxes(content, *moov))
     if any(kind == b"mvex" for kind, _, _ in parts):
         raise Doubt("the file is fragmented")
-    trak = _children(content, [(start, end) for kind, start, end in parts if kind == b"trak"][track.stream.index])
+    trak = _children(
+        content, [(start, end) for kind, start, end in parts if kind == b"trak"][track.stream.index]
+    )
     if b"edts" in trak:
         _require_one_edit(content, _children(content, trak[b"edts"])[b"elst"])
     stbl = _children(content, _children(content, _children(content, trak[b"mdia"])[b"minf"])[b"stbl"])
@@ -118,7 +129,9 @@ def _as_delivered(track: Track, table: Packets, durations: Ints) -> tuple[Packet
     count = len(entries)
     first = int(np.flatnonzero(table.position == entries[0].pos)[0])
     span = slice(first, first + count)
-    kept = Packets(table.position[span], table.size[span], table.pts[span], table.dts[span], table.flags[span])
+    kept = Packets(
+        table.position[span], table.size[span], table.pts[span], table.dts[span], table.flags[span]
+    )
     for ordinals in (range(count), range(count - 1, -1, -1)):
         quiet = 0
         for ordinal in ordinals:

@@ -56,13 +56,19 @@ class Opening:
 
 def ratio(value: Any) -> Fraction | None:
     """A positive rational, as either PyAV 18 or 19 gives it."""
-    return Fraction(value.numerator, value.denominator) if value and value.numerator * value.denominator > 0 else None
+    return (
+        Fraction(value.numerator, value.denominator)
+        if value and value.numerator * value.denominator > 0
+        else None
+    )
 
 
 class Track:
     """``quick`` opens MP4 and Matroska files without decoding a picture. Close it when done."""
 
-    def __init__(self, content: Content, opening: Opening, *, quick: bool, hwaccel: HWAccel | None = None) -> None:
+    def __init__(
+        self, content: Content, opening: Opening, *, quick: bool, hwaccel: HWAccel | None = None
+    ) -> None:
         self.content, self.opening = content, opening
         self.demux_errors = 0
         self.quick = quick and sniff.lists_its_streams(content)
@@ -91,11 +97,17 @@ class Track:
         for stream in streams:
             if stream.index == wanted:
                 return stream
-        raise NoSuchStream(f"stream={wanted} is not allowed: the video streams are {[s.index for s in streams]}")
+        raise NoSuchStream(
+            f"stream={wanted} is not allowed: the video streams are {[s.index for s in streams]}"
+        )
 
     def _why_no_stream(self) -> VideoError:
         audio = [stream for stream in self.container.streams.audio if stream.codec_context is not None]
-        if self.container.streams and sniff.lists_its_streams(self.content) and not sniff.lacks_index(self.content):
+        if (
+            self.container.streams
+            and sniff.lists_its_streams(self.content)
+            and not sniff.lacks_index(self.content)
+        ):
             audio_is_real = True
         else:
             audio_is_real = any(stream.codec_context.sample_rate for stream in audio)
@@ -109,7 +121,9 @@ class Track:
         if decoder is None:
             if sniff.lacks_index(self.content):
                 raise sniff.why_unreadable(self.content, "its header is incomplete")
-            raise VideoError(Reason.UNSUPPORTED_CODEC, "this FFmpeg build has no decoder for the video's codec")
+            raise VideoError(
+                Reason.UNSUPPORTED_CODEC, "this FFmpeg build has no decoder for the video's codec"
+            )
         self.opening.allow_size(decoder.width, decoder.height)
         self.decoder = decoder
         self.codec: str = decoder.codec.canonical_name
@@ -187,7 +201,13 @@ def _open(content: Content, options: dict[str, str], hwaccel: HWAccel | None) ->
     file: Any = ContentFile(content)
     try:
         container = av.open(
-            file, "r", options=options, container_options=_guards(), buffer_size=BLOCK, hwaccel=hwaccel, **_TAG_OPTIONS
+            file,
+            "r",
+            options=options,
+            container_options=_guards(),
+            buffer_size=BLOCK,
+            hwaccel=hwaccel,
+            **_TAG_OPTIONS,
         )
     except av.FFmpegError as error:
         content.check()

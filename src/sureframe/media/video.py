@@ -62,7 +62,9 @@ class Video:
                 return Track(self.content, opening, quick=not index.counted)
 
             track = Track(self.content, opening, quick=not index.counted, hwaccel=hwaccel)
-            lane = Lane(track, Feed(track, index.packets, reopen, self._packets, fresh=True), index.reorder_depth)
+            lane = Lane(
+                track, Feed(track, index.packets, reopen, self._packets, fresh=True), index.reorder_depth
+            )
         with closing(lane):
             yield lane
 
@@ -106,7 +108,9 @@ class Video:
                     track.close()
                     track = self._open()
             survey = survey or scanning.by_scan(track)
-            lane = Lane(track, Feed(track, survey.packets, self._open, survey.kept, fresh=False), survey.reorder_depth)
+            lane = Lane(
+                track, Feed(track, survey.packets, self._open, survey.kept, fresh=False), survey.reorder_depth
+            )
             index = scanning.to_index(track, survey, lane.peek(len(survey.packets)))
         except Doubt as doubt:
             track.close()

@@ -58,7 +58,9 @@ class Entry:
         stamp = source.stamp()
         if (stamp.size, stamp.mtime) != (self.size, self.mtime) or not source.is_stable:
             return False
-        return (stamp.ctime == self.ctime and stamp.mtime is not None) or source.fingerprint() == self.fingerprint
+        return (
+            stamp.ctime == self.ctime and stamp.mtime is not None
+        ) or source.fingerprint() == self.fingerprint
 
     def binds(self, terms: Terms) -> bool:
         """Whether a run on these terms would reach this verdict again."""

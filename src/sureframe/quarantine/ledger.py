@@ -100,7 +100,9 @@ class Quarantine(Locked):
     def _write(self, entry: Entry) -> None:
         # Clocks differ between machines, and a new verdict must outrank the one that it replaces.
         when = max(time.time(), self._latest.get(entry.source, (0.0,))[0] + 0.001)
-        record = {name: value for name, value in vars(replace(entry, time=when)).items() if value not in (None, ())}
+        record = {
+            name: value for name, value in vars(replace(entry, time=when)).items() if value not in (None, ())
+        }
         self._latest[entry.source] = when, self._journal.encode(record)
         if self.folder is not None:
             self._journal.append(record)
@@ -120,7 +122,9 @@ class Quarantine(Locked):
         self._folder_mtime = None if abs(time.time() - mtime / 1e9) < _MTIME_GRAIN else mtime
         for record, line in self._journal.news():
             name, when = record.get("source"), record.get("time")
-            is_whole = isinstance(name, str) and isinstance(when, int | float) and record.get("status") in _STATUSES
+            is_whole = (
+                isinstance(name, str) and isinstance(when, int | float) and record.get("status") in _STATUSES
+            )
             if is_whole and (name not in self._latest or record["time"] >= self._latest[name][0]):
                 self._latest[record["source"]] = record["time"], line
         self._looked = time.monotonic()

@@ -65,7 +65,9 @@ class Window(Sampler):
         if not isinstance(self.at, str):
             arguments.number("at", self.at, most=1)
         elif self.at not in ("random", "center"):
-            raise ValueError(f"at={self.at!r} is not allowed: give 'random', 'center' or a number from 0 to 1")
+            raise ValueError(
+                f"at={self.at!r} is not allowed: give 'random', 'center' or a number from 0 to 1"
+            )
         if self.seed is not None:
             arguments.integer("seed", self.seed, 0)
 
@@ -75,14 +77,18 @@ class Window(Sampler):
 
     def pick(self, draw: Draw) -> Slots:
         if self.at == "random":
-            position = Fraction(int(draw.random(self.seed).integers(self._room(draw) + 1)), self._room(draw) or 1)
+            position = Fraction(
+                int(draw.random(self.seed).integers(self._room(draw) + 1)), self._room(draw) or 1
+            )
         else:
             position = Fraction(1, 2) if self.at == "center" else arguments.exact(self.at)
         return self._place(draw, position)
 
     def _length(self, draw: Draw) -> int:
         """The video's length in the frames that the stride counts."""
-        return len(draw.timeline) if self.fps is None else draw.timeline.grid_length(arguments.exact(self.fps))
+        return (
+            len(draw.timeline) if self.fps is None else draw.timeline.grid_length(arguments.exact(self.fps))
+        )
 
     def _room(self, draw: Draw) -> int:
         return max(0, self._length(draw) - (self.n - 1) * self.stride - 1)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -86,9 +85,12 @@ def per_source(request: Any, count: int) -> list[Sampler | Callable[[VideoInfo],
     """One request for each of ``count`` sources. A flat list of ints is one request: frame indices."""
     plain = request.tolist() if hasattr(request, "tolist") else request
     if not isinstance(plain, list | tuple) or not any(
-        isinstance(item, Sampler | list | tuple | range) or callable(item) or getattr(item, "ndim", 0) for item in plain
+        isinstance(item, Sampler | list | tuple | range) or callable(item) or getattr(item, "ndim", 0)
+        for item in plain
     ):
         return [checked(request)] * max(1, count)
     if len(plain) != count:
-        raise ValueError(f"{len(plain)} requests for {count} sources are not allowed: give one, or one for each")
+        raise ValueError(
+            f"{len(plain)} requests for {count} sources are not allowed: give one, or one for each"
+        )
     return [checked(item) for item in plain]

@@ -15,8 +15,8 @@ from sureframe.sampling.timeline import Bools, Ints, Timeline
 Short = Literal["repeat", "edge", "loop", "zeros", "error"]
 
 
-class OverOutputLimit(VideoError):
-    """It depends on the request, so it fails the sample but is no verdict on the file."""
+class Unfit(VideoError):
+    """The video can't meet this request. That fails the sample, but is no verdict on the file."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +47,7 @@ class Draw:
     def allow(self, count: int) -> None:
         """Refuse a count of slots before any memory is taken for it."""
         if count > self.most_slots:
-            raise OverOutputLimit(
+            raise Unfit(
                 Reason.TOO_LARGE,
                 f"{count} frames are over max_output_bytes, which allows {self.most_slots} at this size; "
                 "ask for fewer or smaller frames, or raise the limit",

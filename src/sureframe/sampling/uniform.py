@@ -94,7 +94,9 @@ class Uniform(Sampler):
             span = max(Fraction(0), timeline.time_of(frames[-1]) - start)
             times = [start + span * slot / max(1, n - 1) for slot in range(n)]
         else:
-            span = Fraction(min(timeline.duration, arguments.exact(self.end) if self.end else math.inf) - start)
+            span = Fraction(
+                min(timeline.duration, arguments.exact(self.end) if self.end else math.inf) - start
+            )
             within = np.full(n, 0.5 if self.rule == "center" else 0.0)
             if self.rule == "random":
                 within = draw.random(self.seed).random(n)

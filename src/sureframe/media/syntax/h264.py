@@ -59,7 +59,9 @@ def _sequence(bits: Bits) -> tuple[int, _Sequence]:
     frames_only = bool(bits.take(1))
     bits.take(1 if frames_only else 2)
     size += [bits.golomb() for _ in range(4)] if bits.take(1) else [0] * 4
-    return identity, _Sequence(plane_bits + frame_number_bits, order_type, order_bits, frames_only, tuple(size))
+    return identity, _Sequence(
+        plane_bits + frame_number_bits, order_type, order_bits, frames_only, tuple(size)
+    )
 
 
 class H264(NalInspector):
@@ -93,7 +95,9 @@ class H264(NalInspector):
                 if data[start + 1] & 128:  # The slice starts at the first macroblock.
                     if picture is not None:
                         raise Doubt("a packet holds two pictures")
-                    picture = self._picture(data[start], Bits(unescaped(data[start + 1 : start + 16])), recovers)
+                    picture = self._picture(
+                        data[start], Bits(unescaped(data[start + 1 : start + 16])), recovers
+                    )
             elif kind == _SEI:
                 for message, body in sei_messages(data[start + 1 : end]):
                     # A recovery point whose count is zero. Intra refresh sends larger counts.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from sureframe.media.syntax.base import Bits, Doubt, Garbled, Inspector
+from sureframe.media.syntax.base import Bits, Garbled, Inspector
 
 RECOVERY_POINT = 6
 # Buffering, timing, filler, user data and picture hashes: SEI messages that change no later picture.

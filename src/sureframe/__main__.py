@@ -1,0 +1,3 @@
+from sureframe.cli.app import main
+
+main()

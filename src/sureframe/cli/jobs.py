@@ -1,0 +1,113 @@
+"""``sureframe scan`` and ``sureframe prepare``."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+import sys
+from fractions import Fraction
+from typing import Annotated, Any, Literal
+
+from typer import Argument, BadParameter, Context, Option
+
+from sureframe.cli import options as shared
+from sureframe.cli import terminal
+from sureframe.jobs import preparing, scanning
+from sureframe.media.patience import Patience
+from sureframe.media.track import Opening
+
+Input = Annotated[str, Argument(metavar="INPUT", help="A folder, a manifest or one video.")]
+
+
+def scan(
+    context: Context,
+    source: Input,
+    quarantine: Annotated[str, Option(metavar="DIR", help="Where the ledger and the scan's rows go.")],
+    depth: Annotated[
+        Literal["index", "sample", "full"], Option(help="Number the frames, also decode 8, or decode all.")
+    ] = "sample",
+    strict: shared.Strict = False,
+    json: shared.Json = False,
+    verbose: shared.Verbose = False,
+    root: shared.Root = None,
+    path: shared.PathColumn = None,
+    label: shared.LabelColumn = None,
+    format: shared.ListFormat = None,
+    workers: shared.Workers = None,
+    timeout: shared.Timeout = Patience.timeout,
+    on_damage: shared.OnDamage = "salvage",
+    stream: shared.Stream = None,
+    max_pixels: shared.MaxPixels = Opening.max_pixels,
+    max_frames: shared.MaxFrames = Opening.max_frames,
+    index_cache: shared.IndexCache = None,
+    engine: shared.Engine = "local",
+    address: shared.Address = None,
+    shard: shared.Shard = "0/1",
+) -> None:
+    """Find a dataset's broken files before training does. Run it again to resume."""
+    terminal.route_events(verbose=verbose)
+    with contextlib.redirect_stdout(sys.stderr), terminal.progress("Scanning") as progress:
+        result = scanning.scan(source, quarantine, depth=depth, progress=progress, **_common(context.params))
+    _show(result, f"For details: sureframe report {shlex.quote(quarantine)}", json=json, strict=strict)
+
+
+def prepare(
+    context: Context,
+    source: Input,
+    out: Annotated[str, Option(metavar="DIR", help="Where the new dataset goes.")],
+    size: Annotated[int | None, Option(help="The short side. Default: each video's own.")] = None,
+    fps: Annotated[str | None, Option(help="Such as 30 or 30000/1001. Default: each video's own.")] = None,
+    gop: Annotated[int, Option(help="Frames from one keyframe to the next.")] = 12,
+    crf: Annotated[int, Option(help="x264's quality: lower is better and larger.")] = 20,
+    quarantine: shared.QuarantineFolder = None,
+    strict: shared.Strict = False,
+    json: shared.Json = False,
+    verbose: shared.Verbose = False,
+    root: shared.Root = None,
+    path: shared.PathColumn = None,
+    label: shared.LabelColumn = None,
+    format: shared.ListFormat = None,
+    workers: shared.Workers = None,
+    timeout: shared.Timeout = Patience.timeout,
+    on_damage: shared.OnDamage = "salvage",
+    stream: shared.Stream = None,
+    max_pixels: shared.MaxPixels = Opening.max_pixels,
+    max_frames: shared.MaxFrames = Opening.max_frames,
+    index_cache: shared.IndexCache = None,
+    engine: shared.Engine = "local",
+    address: shared.Address = None,
+    shard: shared.Shard = "0/1",
+) -> None:
+    """Re-encode a dataset as upright, constant-rate, short-GOP H.264. Run it again to resume."""
+    terminal.route_events(verbose=verbose)
+    try:
+        rate = None if fps is None else Fraction(fps)
+    except (ValueError, ZeroDivisionError):
+        raise BadParameter(f"{fps!r} is not a rate", param_hint="--fps") from None
+    recipe: dict[str, Any] = {"size": size, "fps": rate, "gop": gop, "crf": crf, "quarantine": quarantine}
+    with contextlib.redirect_stdout(sys.stderr), terminal.progress("Preparing") as progress:
+        result = preparing.prepare(source, out, progress=progress, **recipe, **_common(context.params))
+    _show(result, f"The new manifest is {os.path.join(out, preparing.MANIFEST)}", json=json, strict=strict)
+
+
+def _common(given: dict[str, Any]) -> dict[str, Any]:
+    same = {name: given[name] for name in ("root", "path", "label", "format", "engine", "address")}
+    return same | shared.decoder_options(given) | {"shard": shared.parse_shard(given["shard"])}
+
+
+def _show(result: scanning.JobResult, last_line: str, *, json: bool, strict: bool) -> None:
+    if json:
+        terminal.show_json(vars(result))
+    else:
+        terminal.show_table(("status", "files"), result.counts.items())
+        if result.reasons:
+            terminal.say(
+                "Reasons: " + ", ".join(f"{reason} {count}" for reason, count in result.reasons.items())
+            )
+        unchanged = sum(result.counts.values()) - result.examined
+        terminal.say(
+            f"Worked on {result.examined} files in {result.seconds:.1f} s; {unchanged} were unchanged."
+        )
+        terminal.say(last_line)
+    terminal.finish(result.counts, strict=strict)

@@ -1,0 +1,96 @@
+"""Options that several commands share."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from typer import BadParameter, Option
+
+from sureframe.datasets.listing import Listing
+from sureframe.datasets.rows import Reading
+from sureframe.media.geometry import Size
+
+_DECODING, _MANIFEST, _SPREAD = "Decoding", "Manifest", "Beyond one machine"
+
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Strict = Annotated[bool, Option("--strict", help="Exit with 1 if any file is bad or degraded.")]
+Verbose = Annotated[bool, Option("--verbose", "-v", help="Log each event to stderr.")]
+QuarantineFolder = Annotated[
+    str | None, Option(metavar="DIR", help="The ledger: known-bad files are skipped.")
+]
+
+Workers = Annotated[
+    int | None, Option(help="Worker processes. Default: one for each CPU.", rich_help_panel=_DECODING)
+]
+Timeout = Annotated[float, Option(help="Seconds without progress before a kill.", rich_help_panel=_DECODING)]
+OnDamage = Annotated[
+    Literal["salvage", "reject"], Option(help="What to do with a damaged file.", rich_help_panel=_DECODING)
+]
+Stream = Annotated[int | None, Option(help="The stream's index in the file.", rich_help_panel=_DECODING)]
+MaxPixels = Annotated[int, Option(help="Refuse frames larger than this.", rich_help_panel=_DECODING)]
+MaxFrames = Annotated[int, Option(help="Refuse videos longer than this.", rich_help_panel=_DECODING)]
+IndexCache = Annotated[
+    str | None, Option(metavar="DIR|off", help="Where indexes are cached.", rich_help_panel=_DECODING)
+]
+
+Root = Annotated[
+    str | None, Option(metavar="DIR", help="What its paths are relative to.", rich_help_panel=_MANIFEST)
+]
+PathColumn = Annotated[
+    str | None, Option(help="The path's column, or a template.", rich_help_panel=_MANIFEST)
+]
+LabelColumn = Annotated[
+    str | None, Option(help="The label's column, or a template.", rich_help_panel=_MANIFEST)
+]
+ListFormat = Annotated[
+    Literal["dali", "slowfast"] | None, Option(help="For lists of three fields.", rich_help_panel=_MANIFEST)
+]
+
+Engine = Annotated[Literal["local", "ray"], Option(help="Where the work runs.", rich_help_panel=_SPREAD)]
+Address = Annotated[str | None, Option(help="A Ray cluster's address.", rich_help_panel=_SPREAD)]
+Shard = Annotated[
+    str, Option(metavar="I/N", help="Take part I of N, counted from 0.", rich_help_panel=_SPREAD)
+]
+
+_DECODER_OPTIONS = ("workers", "timeout", "on_damage", "stream", "max_pixels", "max_frames")
+
+
+def decoder_options(given: dict[str, Any]) -> dict[str, Any]:
+    """Those of a command's parameters that are a Decoder's."""
+    cache = given.get("index_cache")
+    found = {name: given[name] for name in _DECODER_OPTIONS if given.get(name) is not None}
+    return found | {"index_cache": cache is None or (cache != "off" and cache)}
+
+
+def parse_size(flag: str, text: str | None) -> int | Size | None:
+    if text is None:
+        return None
+    found = re.fullmatch(r"(\d+)(?:[x,](\d+))?", text)
+    if found is None:
+        raise BadParameter(
+            f"{text!r} is not allowed: give a number such as 256, or HEIGHTxWIDTH", param_hint=flag
+        )
+    return (int(found[1]), int(found[2])) if found[2] else int(found[1])
+
+
+def parse_shard(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"(\d+)/(\d+)", text)
+    if found is None or int(found[1]) >= int(found[2]):
+        raise BadParameter(f"{text!r} is not allowed: give I/N, with I from 0 to N-1", param_hint="--shard")
+    return int(found[1]), int(found[2])
+
+
+def expand(inputs: list[str]) -> list[str]:
+    """Files and URLs as they are, and the videos under each folder."""
+
+    def sources(item: str) -> Iterator[str]:
+        if os.path.isdir(item):
+            listing = Listing(item, Reading())
+            yield from map(listing.locate, listing)
+        else:
+            yield item
+
+    return [source for item in inputs for source in sources(item)]

@@ -1,0 +1,94 @@
+"""``sureframe probe``."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from contextlib import closing
+from typing import Annotated
+
+from typer import Argument, Context, Exit, Option
+
+from sureframe.cli import options as shared
+from sureframe.cli import terminal
+from sureframe.decoding import threads
+from sureframe.decoding.engine import Engine
+from sureframe.decoding.settings import settings
+from sureframe.decoding.trial import Circumstances
+from sureframe.errors import SureframeError
+from sureframe.jobs.examining import failure, success
+from sureframe.jobs.running import name_of
+from sureframe.jobs.store import Record
+from sureframe.media.patience import Patience
+from sureframe.media.track import Opening
+
+
+def probe(
+    context: Context,
+    inputs: Annotated[list[str], Argument(metavar="INPUT...", help="Files, folders or URLs.")],
+    full: Annotated[bool, Option("--full", help="Decode every frame, to find damage.")] = False,
+    strict: shared.Strict = False,
+    json: shared.Json = False,
+    timeout: shared.Timeout = Patience.timeout,
+    on_damage: shared.OnDamage = "salvage",
+    stream: shared.Stream = None,
+    max_pixels: shared.MaxPixels = Opening.max_pixels,
+    max_frames: shared.MaxFrames = Opening.max_frames,
+    index_cache: shared.IndexCache = None,
+) -> None:
+    """Show what each video really holds, or why it can't be read."""
+    terminal.route_events()
+    engine = Engine(settings(**shared.decoder_options(context.params)))
+    sources = shared.expand(inputs)
+    if not sources:
+        terminal.note("error: the input has no videos")
+        raise Exit(1)
+
+    def one(source: str, cancelled: threading.Event) -> tuple[str, Record]:
+        try:
+            with engine.trial(source, Circumstances(cancelled=cancelled, audit=full)) as trial:
+                index = trial.index
+        except SureframeError as error:
+            return source, failure(error)
+        return source, success(index.info, index.damage) | vars(index.info)
+
+    with closing(engine):
+        found = dict(threads.unordered(one, sources, engine.workers))
+    results = [{"source": name_of(source), **found[source]} for source in sources]
+    if json:
+        # One file gives an object; a folder or several inputs, a list.
+        terminal.show_json(results[0] if sources == inputs[:1] and len(inputs) == 1 else results)
+    else:
+        for result in results:
+            _describe(result)
+    terminal.finish(Counter(result["status"] for result in results), strict=strict)
+
+
+def _describe(found: Record) -> None:
+    terminal.say(found["source"])
+    if "codec" in found:
+        claimed, frames = found["header_num_frames"], found["num_frames"]
+        traits = {
+            f"{frames} frames": True,
+            f"header says {claimed}": claimed not in (None, frames),
+            f"{found['duration']:.3f} s": True,
+            f"{found['fps']:.5g} fps": True,
+            "variable rate": found["variable_rate"],
+            f"longest GOP {found['longest_gop']}": True,
+        }
+        looks = {
+            f"{found['width']}x{found['height']}": True,
+            f"{found['codec']} in {found['container']}": True,
+            found["pixel_format"]: True,
+            str(found["color_matrix"]): found["color_matrix"],
+            "full range": found["full_range"],
+            "HDR": found["hdr"],
+            f"turned {found['rotation']} degrees": found["rotation"],
+            "mirrored": found["mirrored"],
+            f"pixel aspect {found['pixel_aspect']:.4g}": found["pixel_aspect"] != 1,
+            "size changes": found["variable_size"],
+        }
+        for line in (traits, looks):
+            terminal.say("  " + ", ".join(text for text, holds in line.items() if holds))
+    if found["reason"]:
+        terminal.say(f"  {found['reason']}: {found['message']}")

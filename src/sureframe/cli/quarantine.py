@@ -1,0 +1,148 @@
+"""``sureframe quarantine list | retry | release``."""
+
+from __future__ import annotations
+
+import errno
+import os
+import threading
+from collections import Counter
+from contextlib import closing
+from typing import Annotated, Literal
+
+from typer import Argument, BadParameter, Context, Exit, Option, Typer
+
+from sureframe.cli import options as shared
+from sureframe.cli import terminal
+from sureframe.decoding import threads
+from sureframe.decoding.engine import Engine, Sample
+from sureframe.decoding.settings import settings
+from sureframe.decoding.trial import Circumstances
+from sureframe.jobs.examining import STATUSES, failure, success
+from sureframe.jobs.running import name_of, require_writable
+from sureframe.jobs.store import Record
+from sureframe.media.patience import Patience
+from sureframe.media.track import Opening
+from sureframe.quarantine.entry import Entry
+from sureframe.quarantine.ledger import Quarantine
+from sureframe.sampling.request import Order
+from sureframe.sampling.uniform import Uniform
+
+app = Typer(help="List, retry and release the ledger's files.", no_args_is_help=True)
+
+Folder = Annotated[str, Argument(metavar="DIR", help="The quarantine folder.")]
+Sources = Annotated[list[str] | None, Argument(metavar="[SOURCE]...", help="Paths, or names from `list`.")]
+ReasonFilter = Annotated[str | None, Option(help="Only files with this reason.")]
+
+
+@app.command("list")
+def list_entries(
+    folder: Folder,
+    status: Annotated[
+        Literal["quarantined", "degraded", "unreachable", "all"], Option(help="Which files to list.")
+    ] = "quarantined",
+    reason: ReasonFilter = None,
+    json: shared.Json = False,
+) -> None:
+    """Show each file's verdict."""
+    entries = _open(folder).entries(("quarantined", "degraded", "unreachable") if status == "all" else status)
+    entries = [entry for entry in entries if reason in (None, entry.reason)]
+    if json:
+        terminal.show_json([vars(entry) for entry in entries])
+    else:
+        for entry in entries:
+            terminal.say(f"{entry.status:<12} {entry.reason:<17} {entry.source}: {entry.message}")
+        terminal.note(f"{len(entries)} files")
+
+
+@app.command()
+def retry(
+    context: Context,
+    folder: Folder,
+    sources: Sources = None,
+    reason: ReasonFilter = None,
+    strict: shared.Strict = False,
+    json: shared.Json = False,
+    workers: shared.Workers = None,
+    timeout: shared.Timeout = Patience.timeout,
+    on_damage: shared.OnDamage = "salvage",
+    stream: shared.Stream = None,
+    max_pixels: shared.MaxPixels = Opening.max_pixels,
+    max_frames: shared.MaxFrames = Opening.max_frames,
+) -> None:
+    """Decode quarantined and unreachable files in full. Those that pass leave the quarantine."""
+    ledger = _open(folder)
+    require_writable(folder)
+    chosen = _chosen(ledger.entries(("quarantined", "unreachable")), sources, reason)
+    readable = [
+        entry.source
+        for entry in chosen
+        if not entry.source.startswith(("sha256:", "<")) and "=***" not in entry.source
+    ]
+    if len(readable) < len(chosen):
+        terminal.note(
+            f"{len(chosen) - len(readable)} can't be read from their names alone; `release` them instead"
+        )
+    options = shared.decoder_options(context.params) | {"index_cache": False}
+    engine = Engine(settings(size=(32, 32), backends=("pyav",), quarantine=folder, **options), ledger=ledger)
+
+    def one(source: str, cancelled: threading.Event) -> Record:
+        found = engine.attempt(
+            source, Order(Uniform(8)), Circumstances(cancelled=cancelled, audit=True, retrial=True)
+        )
+        verdict = (
+            success(found.info, "; ".join(found.warnings)) if isinstance(found, Sample) else failure(found)
+        )
+        return {"source": source} | verdict
+
+    results = []
+    with closing(engine), terminal.progress("Retrying") as progress:
+        for result in threads.unordered(one, readable, engine.workers):
+            results.append(result)
+            progress(len(results), len(readable))
+    found = Counter(result["status"] for result in results)
+    counts = {status: found[status] for status in STATUSES}
+    if json:
+        terminal.show_json(
+            {"counts": counts, "files": sorted(results, key=lambda result: str(result["source"]))}
+        )
+    else:
+        terminal.show_table(("now", "files"), counts.items())
+    if strict and counts["ok"] < len(results):
+        raise Exit(1)
+
+
+@app.command()
+def release(
+    folder: Folder,
+    sources: Sources = None,
+    reason: ReasonFilter = None,
+    everything: Annotated[bool, Option("--all", help="Release every quarantined file.")] = False,
+    json: shared.Json = False,
+) -> None:
+    """Forget verdicts, so that the next run tries those files again."""
+    if not (sources or reason or everything):
+        raise BadParameter("name the sources, or give --reason or --all")
+    ledger = _open(folder)
+    entries = ledger.entries(("quarantined", "degraded", "unreachable", "ok") if sources else "quarantined")
+    released = [entry.source for entry in _chosen(entries, sources, reason) if ledger.release(entry.source)]
+    if json:
+        terminal.show_json({"released": released})
+    else:
+        terminal.say(f"Released {len(released)} files")
+
+
+def _open(folder: str) -> Quarantine:
+    terminal.route_events()
+    if not os.path.isdir(folder):
+        raise FileNotFoundError(errno.ENOENT, "there is no such quarantine folder", folder)
+    return Quarantine(folder)
+
+
+def _chosen(entries: list[Entry], sources: list[str] | None, reason: str | None) -> list[Entry]:
+    if sources:
+        known = {entry.source: entry for entry in entries}
+        names = [source if source in known else name_of(source) for source in sources]
+        if unknown := [name for name in names if name not in known]:
+            raise ValueError(f"the ledger has no verdict on {unknown[0]}")
+        entries = [known[name] for name in dict.fromkeys(names)]
+    return [entry for entry in entries if reason in (None, entry.reason)]

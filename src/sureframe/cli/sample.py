@@ -1,0 +1,155 @@
+"""``sureframe sample``."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import math
+import os
+import threading
+from collections import Counter
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from typer import Argument, Context, Exit, Option
+
+from sureframe.backends import registry
+from sureframe.cli import options as shared
+from sureframe.cli import terminal
+from sureframe.decoding import threads
+from sureframe.decoding.engine import Engine, Sample
+from sureframe.decoding.settings import settings
+from sureframe.decoding.trial import Circumstances
+from sureframe.jobs.examining import STATUSES, failure, success
+from sureframe.jobs.running import name_of, require_writable
+from sureframe.jobs.store import Record
+from sureframe.media.patience import Patience
+from sureframe.media.track import Opening
+from sureframe.quarantine.journal import Journal
+from sureframe.reports.sheets import contact_sheet, encode_image
+from sureframe.sampling.request import Order
+from sureframe.sampling.uniform import Uniform
+
+FORMAT_VERSION = 1
+
+
+def sample(
+    context: Context,
+    inputs: Annotated[list[str], Argument(metavar="INPUT...", help="Files, folders or URLs.")],
+    out: Annotated[str, Option(metavar="DIR", help="Where to write one file for each video.")],
+    frames: Annotated[int, Option("--frames", "-n", min=1, help="How many frames, evenly spread.")] = 8,
+    size: Annotated[str | None, Option(help="The short side, or HEIGHTxWIDTH.")] = None,
+    crop: Annotated[str | None, Option(help="A centre crop: one side, or HEIGHTxWIDTH.")] = None,
+    fit: Annotated[Literal["crop", "pad", "stretch"], Option(help="How HEIGHTxWIDTH is reached.")] = "crop",
+    layout: Annotated[Literal["TCHW", "CTHW", "THWC"], Option(help="The axes of `frames`.")] = "TCHW",
+    format: Annotated[Literal["npz", "sheet"], Option(help="NumPy arrays, or a contact sheet PNG.")] = "npz",
+    tolerance: Annotated[float, Option(help="Seconds that a slot may move to a cheaper frame.")] = 0.0,
+    backends: Annotated[str, Option(help="Tried in order.")] = ",".join(registry.DEFAULT),
+    quarantine: shared.QuarantineFolder = None,
+    strict: shared.Strict = False,
+    json: shared.Json = False,
+    verbose: shared.Verbose = False,
+    workers: shared.Workers = None,
+    timeout: shared.Timeout = Patience.timeout,
+    on_damage: shared.OnDamage = "salvage",
+    stream: shared.Stream = None,
+    max_pixels: shared.MaxPixels = Opening.max_pixels,
+    max_frames: shared.MaxFrames = Opening.max_frames,
+    index_cache: shared.IndexCache = None,
+) -> None:
+    """Write evenly spread frames from each video."""
+    terminal.route_events(verbose=verbose)
+    chosen = settings(
+        size=shared.parse_size("--size", size),
+        crop=shared.parse_size("--crop", crop),
+        fit=fit,
+        layout=layout,
+        tolerance=tolerance,
+        backends=[name.strip() for name in backends.split(",")],
+        quarantine=quarantine,
+        **shared.decoder_options(context.params),
+    )
+    sources = {name_of(source): source for source in shared.expand(inputs)}
+    if not sources:
+        terminal.note("error: the input has no videos")
+        raise Exit(1)
+    require_writable(out)
+    owners = Journal(os.path.join(out, ".sureframe"), "outputs", FORMAT_VERSION)
+    outputs = _output_names(list(sources), "npz" if format == "npz" else "png", owners)
+    engine, order = Engine(chosen), Order(Uniform(frames))
+
+    def one(name: str, cancelled: threading.Event) -> Record:
+        found = engine.attempt(sources[name], order, Circumstances(cancelled=cancelled))
+        if not isinstance(found, Sample):
+            return {"source": name} | failure(found)
+        path = Path(out, outputs[name])
+        draft = path.with_name(f".{path.name}.part")
+        draft.write_bytes(_npz(found, engine) if format == "npz" else _sheet(found, engine))
+        draft.replace(path)
+        return {
+            "source": name,
+            **success(found.info, "; ".join(found.warnings)),
+            "backend": found.backend,
+            "output": str(path),
+            "attempts": [vars(attempt) for attempt in found.attempts],
+        }
+
+    results: dict[str, Record] = {}
+    with closing(engine):
+        engine.require_backend()
+        with terminal.progress("Sampling") as progress:
+            for result in threads.unordered(one, sources, engine.workers):
+                results[result["source"]] = result
+                if "output" in result:
+                    owners.append({"source": result["source"], "output": outputs[result["source"]]})
+                progress(len(results), len(sources))
+    _report([results[name] for name in sources], out, json=json, strict=strict)
+
+
+def _output_names(names: list[str], suffix: str, owners: Journal) -> dict[str, str]:
+    """Each video's own name, unless another source has that in this run or had it in an earlier one."""
+    earlier = {str(record.get("output")).casefold(): record.get("source") for record, _ in owners.news()}
+    stems = {name: os.fsdecode(os.fsencode(Path(name).stem)[:180]) for name in names}
+    wanted = Counter(stem.casefold() for stem in stems.values())
+    outputs = {}
+    for name, stem in stems.items():
+        owner = earlier.get(f"{stem}.{suffix}".casefold())
+        if owner != name and (owner is not None or wanted[stem.casefold()] > 1):
+            stem += "-" + hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:10]
+        outputs[name] = f"{stem}.{suffix}"
+    return outputs
+
+
+def _npz(found: Sample, engine: Engine) -> bytes:
+    frames = np.ascontiguousarray(engine.settings.form.view(found.pixels, engine.settings.layout))
+    buffer = io.BytesIO()
+    np.savez(buffer, frames=frames, indices=found.indices, timestamps=found.timestamps, mask=found.mask)
+    return buffer.getvalue()
+
+
+def _sheet(found: Sample, engine: Engine) -> bytes:
+    frames = engine.settings.form.view(found.pixels, "THWC")
+    columns = min(len(frames), math.ceil(math.sqrt(2 * len(frames))))
+    return encode_image(contact_sheet(frames, found.indices, found.mask, columns), "png")
+
+
+def _report(results: list[Record], out: str, *, json: bool, strict: bool) -> None:
+    counts = {status: sum(result["status"] == status for result in results) for status in STATUSES}
+    decoded = Counter(result["backend"] for result in results if "backend" in result)
+    problems = [result for result in results if result["status"] != "ok"]
+    if json:
+        reasons = Counter(result["reason"] for result in problems)
+        terminal.show_json({"counts": counts, "backends": decoded, "reasons": reasons, "files": results})
+    else:
+        rows: list[Any] = [("decoded", backend, count, "") for backend, count in decoded.most_common()]
+        groups: dict[tuple[str, str], list[str]] = {}
+        for result in problems:
+            groups.setdefault((result["status"], result["reason"]), []).append(
+                os.path.basename(result["source"])
+            )
+        rows += [(*kind, len(names), names[0]) for kind, names in sorted(groups.items())]
+        terminal.show_table(("result", "backend or reason", "files", "for example"), rows)
+        terminal.say(f"Wrote {decoded.total()} of {len(results)} to {out}")
+    terminal.finish(counts, strict=strict)

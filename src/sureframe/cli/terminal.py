@@ -1,0 +1,103 @@
+"""Results go to stdout and everything else to stderr. Users' text is never read as markup."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import structlog
+import typer
+from rich import progress as bars
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+from structlog.typing import EventDict
+
+from sureframe.jobs.running import Progress
+from sureframe.reports.text import printable
+
+_LOG_EVERY = 10.0
+# A command's own results cover the events about single files.
+_ANNOUNCED = frozenset({"backend_off", "ledger_unwritable", "newer_format_skipped", "renumbered"})
+
+
+def note(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def say(text: str = "") -> None:
+    print(printable(text))
+
+
+def show_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for name in header:
+        table.add_column(name, overflow="fold", justify="right" if name == "files" else "left")
+    for row in rows:
+        table.add_row(*(Text(printable("" if cell is None else cell)) for cell in row))
+    # In a pipe, a row stays on one line.
+    console = Console(width=None if sys.stdout.isatty() else 10_000)
+    with console.capture() as captured:
+        console.print(table)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def route_events(*, verbose: bool = False, quiet: bool = False) -> None:
+    def write(_: object, __: str, event: EventDict) -> EventDict:
+        name = event.pop("event")
+        if verbose:
+            note(" ".join([name, *(f"{key}={value!r}" for key, value in event.items())]))
+        elif name == "backend_off" and not quiet:
+            note(f"{event['backend']} is off ({event['reason']}): {event['message']}.")
+        elif name in _ANNOUNCED and not quiet:
+            note(f"warning: {name}: {'; '.join(map(str, event.values()))}")
+        raise structlog.DropEvent
+
+    structlog.configure(processors=[write])
+
+
+class _Rate(bars.ProgressColumn):
+    def render(self, task: bars.Task) -> Text:
+        return Text(f"{task.finished_speed or task.speed or 0:.1f} files/s")
+
+
+@contextmanager
+def progress(verb: str) -> Iterator[Progress]:
+    """A bar on a terminal; in a log, a line every ten seconds and one at the end."""
+    console = Console(stderr=True)
+    columns = (
+        bars.TextColumn(verb),
+        bars.BarColumn(),
+        bars.MofNCompleteColumn(),
+        _Rate(),
+        bars.TimeRemainingColumn(),
+    )
+    bar = bars.Progress(*columns, console=console, redirect_stdout=False)
+    task, logged = bar.add_task(verb, total=None), 0.0
+
+    def update(done: int, total: int) -> None:
+        nonlocal logged
+        bar.update(task, completed=done, total=total)
+        elapsed = bar.tasks[0].elapsed or 0.0
+        if not console.is_terminal and done and (done == total or elapsed > logged + _LOG_EVERY):
+            logged, rate = elapsed, done / max(elapsed, 1e-3)
+            note(f"{verb} {done}/{total}, {rate:.1f} files/s, {(total - done) / rate:.0f} s left")
+
+    if console.is_terminal:
+        with bar:
+            yield update
+    else:
+        yield update
+
+
+def finish(counts: Mapping[str, int], *, strict: bool) -> None:
+    """Exit with 1 if nothing was usable, or if ``strict`` and anything was wrong."""
+    total = sum(counts.values())
+    if (total and not counts["ok"] + counts["degraded"]) or (strict and counts["ok"] < total):
+        raise typer.Exit(1)

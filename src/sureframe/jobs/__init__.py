@@ -1,0 +1,1 @@
+"""Jobs over a whole dataset: scan, report and prepare. None loads torch."""

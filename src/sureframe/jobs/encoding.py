@@ -1,0 +1,102 @@
+"""Re-encodes one open video as upright, constant-rate, short-GOP H.264. It runs in a worker."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from fractions import Fraction
+
+import av
+import numpy as np
+from av.video.reformatter import Interpolation, VideoReformatter
+
+from sureframe.errors import Reason
+from sureframe.info import VideoInfo
+from sureframe.media import picture
+from sureframe.media.geometry import Look, Size, place
+from sureframe.media.index import SOUND, FrameIndex
+from sureframe.media.plan import nearest, plan
+from sureframe.media.syntax.base import Doubt
+from sureframe.media.video import Video
+from sureframe.sampling.slots import Unfit
+from sureframe.sampling.timeline import Ints
+
+# BT.601 is the one matrix that both GPU backends convert correctly.
+_BT601, _LIMITED = 6, 1
+_LEAST_SIZE, _LONGEST_SIDE = (16, 48), 4096
+_CAREFULLY = Interpolation.BILINEAR | Interpolation.ACCURATE_RND
+
+
+@dataclass(frozen=True)
+class Recipe:
+    size: int | None
+    fps: Fraction | None
+    gop: int
+    crf: int
+
+    def output_size(self, info: VideoInfo) -> Size:
+        """Even, and within NVDEC's limits."""
+        box = Look(self.size).box(info)
+        scale = min(1.0, _LONGEST_SIDE / max(box))
+        height, width = (
+            max(least, int(side * scale) // 2 * 2) for side, least in zip(box, _LEAST_SIZE, strict=True)
+        )
+        return height, width
+
+    def rate(self, info: VideoInfo) -> Fraction:
+        return self.fps or max(Fraction(1, 1001), Fraction(min(info.fps, 1000)).limit_denominator(1001))
+
+    def frames(self, index: FrameIndex, most: int) -> Ints:
+        """The source frame for each output frame. The output has no mask, so a damaged one is never used."""
+        rate, sound = self.rate(index.info), np.flatnonzero(index.state == SOUND)
+        count = index.timeline.grid_length(rate)
+        if count > most:
+            raise Unfit(Reason.TOO_LARGE, f"at {float(rate):g} fps it would have more than max_frames={most}")
+        if not len(sound):
+            raise Unfit(Reason.DAMAGED, "every frame is damaged")
+        return nearest(sound, index.timeline.on_grid(range(count), rate))
+
+
+def encode(recipe: Recipe, frames: Ints, target: str, video: Video) -> bool | OSError:
+    """True when written; False if the source proved damaged; or the error, if the target can't be written."""
+    try:
+        _encode(recipe, frames, target, video)
+    except Doubt:
+        return False
+    except OSError as error:
+        return OSError(error.errno, error.strerror, target)
+    return True
+
+
+def _encode(recipe: Recipe, frames: Ints, target: str, video: Video) -> None:
+    info, repeats = video.index.info, Counter(frames.tolist())
+    size, rate, converter = recipe.output_size(info), recipe.rate(info), VideoReformatter()
+    look, written = Look(size, fit="stretch"), 0
+    options = {"crf": str(recipe.crf), "preset": "fast", "x264-params": "scenecut=0:bframes=3:b-pyramid=none"}
+    with av.open(f"file:{target}", "w", format="mp4", options={"movflags": "+faststart"}) as output:
+        stream = output.add_stream("libx264", rate, options)
+        encoder = stream.codec_context
+        encoder.height, encoder.width = size
+        encoder.pix_fmt, encoder.gop_size, encoder.thread_count = "yuv420p", recipe.gop, 1
+        encoder.colorspace, encoder.color_range, encoder.sample_aspect_ratio = _BT601, _LIMITED, Fraction(1)
+        for number, frame in video.frames(plan(video.index, repeats)):
+            if (
+                not written
+            ):  # The conversion changes neither primaries nor transfer, so their tags carry over.
+                encoder.color_primaries, encoder.color_trc = frame.color_primaries or 2, frame.color_trc or 2
+            planes = np.empty((3, *size), np.uint8)
+            picture.paint(frame, place((frame.height, frame.width), info, look), True, planes)
+            rgb = av.VideoFrame.from_ndarray(np.ascontiguousarray(planes.transpose(1, 2, 0)), "rgb24")
+            converted = converter.reformat(
+                rgb,
+                format="yuv420p",
+                dst_colorspace="ITU601",
+                dst_color_range="MPEG",
+                interpolation=_CAREFULLY,
+                threads=1,
+            )
+            for _ in range(repeats[number]):
+                converted.pts, converted.time_base, written = written, 1 / rate, written + 1
+                output.mux(stream.encode(converted))
+                video.content.pulse.beat()
+        output.mux(stream.encode(None))

@@ -1,0 +1,141 @@
+"""Re-encodes a mixed dataset into one that is cheap to sample."""
+
+from __future__ import annotations
+
+import csv
+import functools
+import hashlib
+import os
+import secrets
+from contextlib import closing
+from fractions import Fraction
+from typing import Any
+
+from sureframe import arguments
+from sureframe.datasets.listing import Listing
+from sureframe.datasets.rows import ListFormat, Reading, looks_like_video, readable
+from sureframe.decoding.settings import Folder, settings
+from sureframe.jobs.converting import convert
+from sureframe.jobs.encoding import Recipe
+from sureframe.jobs.running import EngineName, Progress, Spread, name_of, require_writable, run
+from sureframe.jobs.scanning import Count, JobResult, after
+from sureframe.jobs.store import Store
+from sureframe.media.sources import is_url
+from sureframe.quarantine.journal import Journal
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.csv"
+
+
+def prepare(
+    source: Folder,
+    out: Folder,
+    *,
+    size: int | None = None,
+    fps: float | Fraction | None = None,
+    gop: int = 12,
+    crf: int = 20,
+    engine: EngineName = "local",
+    address: str | None = None,
+    shard: tuple[int, int] = (0, 1),
+    progress: Progress | None = None,
+    root: Folder | None = None,
+    path: str | None = None,
+    label: str | None = None,
+    format: ListFormat | None = None,
+    **options: Any,
+) -> JobResult:
+    """Write each video under ``out`` as H.264, and list them in ``out/manifest.csv``. Safe to kill and run again.
+
+    ``size`` is the short side. Without it or ``fps``, each video keeps its own. ``options`` are a Decoder's.
+    """
+    if fps is not None:
+        arguments.number("fps", fps, above_zero=True)
+    recipe = Recipe(
+        None if size is None else arguments.integer("size", size, 1),
+        None if fps is None else arguments.exact(fps),
+        arguments.integer("gop", gop, 1),
+        int(arguments.number("crf", arguments.integer("crf", crf, 1), most=51)),
+    )
+    spread, chosen = Spread(engine, address, shard), settings(**{"backends": ("pyav",), **options})
+    listing = Listing(
+        source, Reading(None if root is None else os.fsdecode(root), path, label, format=format)
+    )
+    folder = os.path.realpath(os.path.expanduser(out))
+    journal = Journal(os.path.join(folder, ".sureframe"), "prepared", FORMAT_VERSION)
+    with closing(_outputs(listing, folder)) as files:
+        require_writable(journal.folder)
+        with closing(Store.of(journal)) as done:
+            count = Count(sum(spread.takes(item["name"]) for item in files), progress)
+            items = (
+                {**item, "previous": done.get(item["name"])} for item in files if spread.takes(item["name"])
+            )
+            for record in run(functools.partial(convert, recipe, folder), items, chosen, spread):
+                unchanged = record.pop("unchanged", False)
+                if not unchanged:
+                    journal.append(record | {"time": after(done.get(record["source"]))})
+                count.add(record, examined=not unchanged)
+    # Read afresh, so that the manifest has what other shards have finished too.
+    with closing(Store.of(Journal(journal.folder, "prepared", FORMAT_VERSION))) as done:
+        _write_manifest(listing, done, os.path.join(folder, MANIFEST))
+    return count.result()
+
+
+def _within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def _outputs(listing: Listing, out: str) -> Store:
+    """Each distinct source, with an output path of its own that keeps the folder layout."""
+    if listing.is_folder and _within(out, os.path.realpath(listing.path)):
+        raise ValueError(f"the output folder {out} is inside the input: choose another")
+    if os.path.realpath(listing.path) == os.path.join(out, MANIFEST):
+        raise ValueError(f"the new manifest would replace {listing.path}: choose another output folder")
+    files, base = Store(), None
+    with closing(Store()) as sources, closing(Store()) as taken, closing(Store()) as originals:
+        for row in listing:
+            name = name_of(location := listing.locate(row))
+            if not is_url(name):
+                base = os.path.commonpath([base or name, os.path.dirname(name)])
+                originals.add(real := os.path.realpath(name), {})
+                if _within(real, out):
+                    raise ValueError(f"the source {name} is inside the output folder: choose another")
+            sources.add(name, {"source": location, "name": name})
+        if not len(sources):
+            raise ValueError(f"{listing.path} has no videos")
+        base = listing.root if base is None or _within(base, listing.root) else base
+        # Files that are already called .mp4 choose first, so they keep their names.
+        for wants_own_name in (True, False):
+            for item in (item for item in sources if item["name"].endswith(".mp4") == wants_own_name):
+                output = next(name for name in _names(item["name"], base) if taken.add(name.casefold(), {}))
+                if originals.get(os.path.realpath(os.path.join(out, output))) is not None:
+                    raise ValueError(
+                        f"{output} in the output folder leads to a source: choose another folder"
+                    )
+                files.add(item["name"], item | {"output": output})
+    return files
+
+
+def _names(name: str, base: str) -> list[str]:
+    within = name.removeprefix(base) if _within(name, base) else name.partition("://")[2]
+    within = within.partition("?")[0] if is_url(name) else within
+    relative = "/".join(part for part in within.split("/") if part not in ("", ".", "..")) or "video"
+    stem = os.path.splitext(relative)[0] if looks_like_video(relative) else relative
+    digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:12]
+    return [f"{stem}.mp4", f"{relative}.mp4", f"{stem}-{digest}.mp4"]
+
+
+def _write_manifest(listing: Listing, done: Store, path: str) -> None:
+    has_segments = any(row.segment for row in listing)
+    draft = os.path.join(os.path.dirname(path), f".{secrets.token_hex(4)}.part")
+    with open(draft, "w", newline="", encoding="utf-8", errors="surrogateescape") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(["path", "label", *(["start", "end"] if has_segments else [])])
+        for row in listing:
+            record = done.get(name_of(listing.locate(row)))
+            if record is not None and "output_size" in record:
+                times = [] if not has_segments else row.segment[:2] if row.segment else ["", ""]
+                # "./" keeps a name from being read as a spreadsheet formula or a comment.
+                output = record["output"] if record["output"][0].isalnum() else f"./{record['output']}"
+                writer.writerow([output, readable(row.label or ""), *times])
+    os.replace(draft, path)

@@ -1,0 +1,64 @@
+"""A temporary table on disk, so that a job over millions of files holds none of them in memory."""
+
+from __future__ import annotations
+
+import json
+import sqlite3
+from collections.abc import Iterator
+from typing import Any
+
+from sureframe.quarantine.journal import Journal
+
+Record = dict[str, Any]
+
+
+class Store:
+    """Records by name. It is private to one thread of one process, and vanishes when closed."""
+
+    def __init__(self) -> None:
+        self._db = sqlite3.connect("")
+        self._db.execute("create table records (name blob unique, time real, body blob)")
+
+    @classmethod
+    def of(cls, journal: Journal) -> Store:
+        """The latest record of each source."""
+        store = cls()
+        store._db.executemany(
+            "insert into records values (?, ?, ?) on conflict (name) do update "
+            "set time = excluded.time, body = excluded.body where excluded.time >= time",
+            (
+                (_key(record["source"]), record["time"], line)
+                for record, line in journal.news()
+                if isinstance(record.get("source"), str) and isinstance(record.get("time"), int | float)
+            ),
+        )
+        return store
+
+    def __len__(self) -> int:
+        return int(self._db.execute("select count(*) from records").fetchone()[0])
+
+    def __iter__(self) -> Iterator[Record]:
+        """In the order of arrival."""
+        return (json.loads(body) for (body,) in self._db.execute("select body from records order by rowid"))
+
+    def by_name(self) -> Iterator[Record]:
+        return (json.loads(body) for (body,) in self._db.execute("select body from records order by name"))
+
+    def get(self, name: str) -> Record | None:
+        found = self._db.execute("select body from records where name = ?", (_key(name),)).fetchone()
+        return None if found is None else dict(json.loads(found[0]))
+
+    def add(self, name: str, record: Record) -> bool:
+        """False, with nothing changed, if the name is taken."""
+        row = _key(name), json.dumps(record)
+        return self._db.execute("insert or ignore into records values (?, 0, ?)", row).rowcount > 0
+
+    def put(self, name: str, record: Record) -> None:
+        self._db.execute("insert or replace into records values (?, 0, ?)", (_key(name), json.dumps(record)))
+
+    def close(self) -> None:
+        self._db.close()
+
+
+def _key(name: str) -> bytes:
+    return name.encode(errors="surrogatepass")

@@ -1,0 +1,1 @@
+"""What a scan or a training run found, in forms that people can act on."""

@@ -1,0 +1,53 @@
+"""What to do about each kind of problem, and how to see it again."""
+
+from __future__ import annotations
+
+import shlex
+
+from sureframe.decoding.settings import settings
+from sureframe.jobs.store import Record
+
+_ADVICE = {
+    "empty": "Download them again: nothing was written.",
+    "not_video": "Download them again. Each file's message says what came in the video's place.",
+    "no_video_stream": "Drop them, or download them again with their video track.",
+    "unsupported_codec": "Convert them with a tool that has the codec, or try a newer PyAV.",
+    "truncated": "Download them again: the end is missing.",
+    "damaged": "Download them again, or drop them.",
+    "too_large": "If they are real, raise max_pixels or max_frames.",
+    "timeout": "Run `sureframe quarantine retry` with a longer --timeout. Drop those that still hang.",
+    "crash": "Check that the machine wasn't out of memory, then run `sureframe quarantine retry`.",
+    "missing": "Check the manifest's paths and --root, then scan again.",
+    "unreachable": "Check the mount, network and permissions, then scan again.",
+}
+_DEGRADED = {
+    "truncated": "Usable: the frames that remain are sampled. Download them again for the whole clip.",
+    "damaged": "Usable: damaged frames are masked. Use batch.mask, or set on_damage='reject'.",
+}
+_USUAL_TERMS = vars(settings(backends=("pyav",)).terms)
+
+
+def advice_for(status: str, reason: str) -> str:
+    return (_DEGRADED if status == "degraded" else _ADVICE).get(reason, "See each file's message.")
+
+
+def command_for(row: Record) -> str:
+    """A shell command that meets the same fault, and consults no ledger."""
+    terms = row.get("terms") or {}
+    flags = [
+        f"--{name.replace('_', '-')} {_quoted(str(terms[name]))} "
+        for name, usual in _USUAL_TERMS.items()
+        if terms.get(name, usual) != usual
+    ]
+    return f"sureframe probe --full --strict {''.join(flags)}{_quoted(row['source'])}"
+
+
+def _quoted(text: str) -> str:
+    if text.isprintable():
+        return shlex.quote(text)
+    data = text.encode(errors="surrogateescape")
+    return (
+        "$'"
+        + "".join(chr(byte) if 32 <= byte < 127 and byte not in b"'\\" else f"\\x{byte:02x}" for byte in data)
+        + "'"
+    )

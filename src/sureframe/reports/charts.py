@@ -1,0 +1,63 @@
+"""How codec, resolution, rate and duration are spread over a dataset."""
+
+from __future__ import annotations
+
+import bisect
+from collections import Counter
+from collections.abc import Iterable
+
+from sureframe.jobs.store import Record
+
+_MOST_BARS = 10
+_RARE = 0.05
+_DURATIONS = (1, 2, 5, 10, 30, 60, 300, 1800)
+_DURATION_NAMES = (
+    "under 1 s",
+    "1 to 2 s",
+    "2 to 5 s",
+    "5 to 10 s",
+    "10 to 30 s",
+    "30 to 60 s",
+    "1 to 5 min",
+    "5 to 30 min",
+    "over 30 min",
+)
+
+
+def charts(rows: Iterable[Record]) -> list[Record]:
+    """Each chart has a ``title`` and ``bars``. A rare value is marked, with a file that has it."""
+    counts: dict[str, Counter[str]] = {
+        title: Counter() for title in ("Codec", "Resolution", "FPS", "Duration")
+    }
+    examples: dict[tuple[str, str], str] = {}
+    for row in rows:
+        if "codec" in row:
+            values = (
+                row["codec"],
+                f"{row['width']}x{row['height']}",
+                "variable" if row["variable_rate"] else f"{round(row['fps'], 2):g}",
+                _DURATION_NAMES[bisect.bisect_right(_DURATIONS, row["duration"])],
+            )
+            for title, value in zip(counts, values, strict=True):
+                counts[title][value] += 1
+                examples.setdefault((title, value), row["source"])
+    return [_chart(title, count, examples) for title, count in counts.items() if count]
+
+
+def _chart(title: str, count: Counter[str], examples: dict[tuple[str, str], str]) -> Record:
+    shown = count.most_common(_MOST_BARS)
+    if title == "Duration":
+        shown = [(name, count[name]) for name in _DURATION_NAMES if count[name]]
+    bars: list[Record] = [
+        {
+            "name": name,
+            "files": files,
+            "rare": files < _RARE * count.total(),
+            "example": examples[title, name],
+        }
+        for name, files in shown
+    ]
+    if rest := count.most_common()[len(shown) :]:
+        files, rarest = sum(files for _, files in rest), examples[title, rest[-1][0]]
+        bars.append({"name": f"{len(rest)} others", "files": files, "rare": True, "example": rarest})
+    return {"title": title, "bars": bars, "most": max(bar["files"] for bar in bars)}

@@ -1,0 +1,80 @@
+"""The findings as a spreadsheet, and the dataset's manifest without its bad rows."""
+
+from __future__ import annotations
+
+import csv
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TextIO
+
+from sureframe.datasets.rows import Row
+from sureframe.jobs.examining import INFO_FIELDS
+from sureframe.reports.findings import Findings
+from sureframe.reports.text import spreadsheet_safe
+
+COLUMNS = (
+    "source",
+    "label",
+    "status",
+    "reason",
+    "message",
+    "depth",
+    "size",
+    *INFO_FIELDS,
+    "nvdec",
+    "nvdec_reason",
+)
+
+
+def write_csv(findings: Findings, file: TextIO) -> None:
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(COLUMNS)
+    writer.writerows([spreadsheet_safe(row.get(column)) for column in COLUMNS] for row in findings)
+
+
+def write_clean_manifest(findings: Findings, path: str) -> tuple[int, int]:
+    """Returns the rows kept and dropped. All else in a manifest stays byte for byte; a folder gives a CSV."""
+    listing = findings.listing()
+    if os.path.exists(path) and os.path.samefile(path, listing.path):
+        raise ValueError(f"{path} is the input: write the clean manifest to another file")
+    counts = [0, 0]
+
+    def is_lost(row: Row) -> bool:
+        lost = findings.is_lost(listing.locate(row))
+        counts[lost] += 1
+        return lost
+
+    if not listing.is_manifest:
+        with replacing(path, "utf-8") as file:
+            writer = csv.writer(file, lineterminator="\n")
+            writer.writerow(["path", "label"])
+            writer.writerows([listing.locate(row), row.label] for row in listing if not is_lost(row))
+    else:
+        mark, codec = listing.encoding()
+        dropped = (row.lines for row in listing if is_lost(row))
+        span = next(dropped, None)
+        with listing.open() as lines, replacing(path, codec) as file:
+            file.write("\ufeff" if mark else "")
+            for number, line in enumerate(lines, 1):
+                if span is None or number < span[0]:
+                    file.write(line)
+                elif number == span[1]:
+                    span = next(dropped, None)
+    return counts[0], counts[1]
+
+
+@contextmanager
+def replacing(path: str, encoding: str) -> Iterator[TextIO]:
+    """The file appears whole, or not at all."""
+    folder = os.path.dirname(os.path.abspath(path))
+    os.makedirs(folder, exist_ok=True)
+    draft = os.path.join(folder, f".{secrets.token_hex(4)}.part")
+    try:
+        with open(draft, "w", encoding=encoding, errors="surrogateescape", newline="") as file:
+            yield file
+        os.replace(draft, path)
+    finally:
+        if os.path.exists(draft):
+            os.unlink(draft)

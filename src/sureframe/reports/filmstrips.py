@@ -1,0 +1,73 @@
+"""A strip of frames from a degraded file, and where in it the damage lies."""
+
+from __future__ import annotations
+
+import base64
+import threading
+from collections.abc import Sequence
+from contextlib import closing
+
+import numpy as np
+
+from sureframe.decoding import threads
+from sureframe.decoding.engine import Engine
+from sureframe.decoding.settings import settings
+from sureframe.decoding.trial import Circumstances
+from sureframe.errors import SureframeError
+from sureframe.jobs.store import Record
+from sureframe.media.index import FrameIndex
+from sureframe.reports.sheets import contact_sheet, encode_image
+from sureframe.sampling.listed import Indices
+from sureframe.sampling.request import Order
+
+_SLOTS = 8
+_MARKS = 200
+
+
+def filmstrips(sources: Sequence[str]) -> dict[str, Record]:
+    """By source: an ``image`` URL and ``marks``, as percentages along the video; or the ``error`` met."""
+    engine = Engine(settings(size=(72, 112), fit="pad", layout="THWC", backends=("pyav",), retries=0))
+
+    def one(source: str, cancelled: threading.Event) -> tuple[str, Record]:
+        if source.startswith(("sha256:", "<")):
+            return source, {"error": "it was given as bytes or a file object"}
+        try:
+            with engine.trial(source, Circumstances(cancelled=cancelled, audit=True)) as trial:
+                sample = engine.draw(trial, Order(Indices(_telling_frames(trial.index))))
+        except SureframeError as error:
+            return source, {"error": error.message}
+        image = encode_image(contact_sheet(sample.pixels, sample.indices, sample.mask, _SLOTS), "mjpeg")
+        return source, {
+            "image": f"data:image/jpeg;base64,{base64.b64encode(image).decode()}",
+            "marks": _marks(trial.index),
+        }
+
+    with closing(engine):
+        return dict(threads.unordered(one, sources, engine.workers))
+
+
+def _telling_frames(index: FrameIndex) -> list[int]:
+    """Evenly spread, but with the first damaged frame among them."""
+    frames = np.linspace(0, index.info.num_frames - 1, _SLOTS, dtype=np.int64)
+    for damaged in np.flatnonzero(index.state)[:1]:
+        frames[np.abs(frames - damaged).argmin()] = damaged
+    return [int(frame) for frame in frames]
+
+
+def _marks(index: FrameIndex) -> list[Record]:
+    info = index.info
+    length = float(info.num_frames)
+    if info.truncated:
+        claimed = info.header_num_frames or (info.header_duration or 0) * info.fps
+        length = max(claimed, 1.03 * length)
+    hit = np.zeros(_MARKS + 2, np.int8)
+    for edge in (0.001, 0.999):
+        hit[1 + ((np.flatnonzero(index.state) + edge) * _MARKS / length).astype(np.int64)] = 1
+    centres = ((np.arange(_MARKS) + 0.5) * length / _MARKS).astype(np.int64)
+    hit[1:-1] |= (centres < info.num_frames) & (index.state[np.minimum(centres, info.num_frames - 1)] > 0)
+    spans = np.flatnonzero(np.diff(hit)).reshape(-1, 2) * 100 / _MARKS
+    marks = [{"kind": "damaged", "start": start, "end": end} for start, end in spans.tolist()]
+    return (
+        marks
+        + [{"kind": "cut", "start": round(100 * info.num_frames / length, 1), "end": 100}] * info.truncated
+    )

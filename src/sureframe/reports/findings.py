@@ -1,0 +1,113 @@
+"""One row a file, from a scan's rows and the ledger together."""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+from sureframe.datasets.listing import Listing
+from sureframe.datasets.rows import Reading, readable
+from sureframe.jobs.examining import STATUSES
+from sureframe.jobs.running import name_of
+from sureframe.jobs.scanning import input_journal, scan_journal
+from sureframe.jobs.store import Record, Store
+from sureframe.quarantine.ledger import Quarantine
+from sureframe.reports.advice import advice_for
+
+LOST = ("quarantined", "unreachable")
+
+
+class Findings:
+    """``listing`` gives a training run's ledger its labels, and the good files that it doesn't record."""
+
+    def __init__(self, folder: str, listing: Listing | None = None) -> None:
+        if not os.path.isdir(folder):
+            raise FileNotFoundError(errno.ENOENT, "there is no such quarantine folder", folder)
+        self.folder, self._listing = os.path.abspath(folder), listing
+        self._rows = Store.of(scan_journal(folder))
+        self.has_good_files = listing is not None or len(self._rows) > 0
+        for entry in Quarantine(folder).entries(None):
+            row = self._rows.get(entry.source) or {"source": entry.source, "time": 0}
+            if entry.time <= row["time"] or (entry.status == "released" and row.get("status") == "ok"):
+                continue
+            status = entry.status if row["time"] or entry.status != "ok" else "gone"
+            verdict = {
+                "status": status,
+                "reason": entry.reason and str(entry.reason),
+                "message": entry.message,
+            }
+            self._rows.put(entry.source, row | verdict | {"terms": entry.terms})
+        for listed in listing or ():
+            name = name_of(listing.locate(listed)) if listing else ""
+            row = self._rows.get(name) or {"source": name, "status": "gone"}
+            status = row["status"] if row["status"] in STATUSES else "ok"
+            self._rows.put(name, row | {"status": status, "label": listed.label and readable(listed.label)})
+
+    def __iter__(self) -> Iterator[Record]:
+        return (row for row in self._rows.by_name() if row.get("status") in STATUSES)
+
+    def is_lost(self, source: str) -> bool:
+        return (self._rows.get(name_of(source)) or {}).get("status") in LOST
+
+    def listing(self) -> Listing:
+        """The dataset: the one given, or else the one scanned last."""
+        if self._listing is not None:
+            return self._listing
+        with closing(Store.of(input_journal(self.folder))) as inputs:
+            last = max(inputs, key=lambda record: float(record["time"]), default=None)
+        if last is None:
+            raise ValueError(
+                f"{self.folder} holds no scan, so it doesn't say what the dataset is: give --input"
+            )
+        return Listing(last["source"], Reading(**last["reading"]))
+
+    def summary(self) -> dict[str, Any]:
+        problems: Counter[tuple[str, str]] = Counter()
+        classes: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        counts: Counter[str] = Counter()
+        nvdec: Counter[str] = Counter()
+        depths: Counter[str] = Counter()
+        for row in self:
+            counts[row["status"]] += 1
+            depths.update(filter(None, [row.get("depth")]))
+            if row["status"] != "ok":
+                problems[row["status"], row.get("reason") or ""] += 1
+            if row.get("label") is not None:
+                classes[row["label"]][row["status"]] += 1
+            if "nvdec" in row:
+                nvdec[row.get("nvdec_reason", "accepted")] += 1
+        reasons: Counter[str] = Counter()
+        for (_, reason), count in problems.items():
+            reasons[reason] += count
+        losses = [
+            {
+                "label": label,
+                "files": found.total(),
+                "lost": sum(found[s] for s in LOST),
+                "degraded": found["degraded"],
+            }
+            for label, found in sorted(classes.items())
+        ]
+        return {
+            "files": counts.total(),
+            "counts": {status: counts[status] for status in STATUSES},
+            "reasons": dict(reasons.most_common()),
+            "problems": [
+                {"status": status, "reason": reason, "files": count, "advice": advice_for(status, reason)}
+                for (status, reason), count in problems.most_common()
+            ],
+            "classes": sorted(losses, key=_share_lost, reverse=True),
+            "depths": dict(depths),
+            "nvdec": dict(nvdec.most_common()),
+        }
+
+    def close(self) -> None:
+        self._rows.close()
+
+
+def _share_lost(found: Record) -> tuple[float, float]:
+    return found["lost"] / found["files"], found["degraded"] / found["files"]

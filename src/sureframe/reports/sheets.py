@@ -1,0 +1,59 @@
+"""Contact sheets: frames in a grid, each with its number, and a red border where the mask is False."""
+
+from __future__ import annotations
+
+from fractions import Fraction
+from typing import Literal
+
+import av
+import numpy as np
+
+from sureframe.media.picture import Pixels
+from sureframe.sampling.timeline import Bools, Ints
+
+# Three by five pixels, as one octal digit a row.
+_GLYPHS = dict(
+    zip(
+        "0123456789-",
+        ["75557", "26227", "71747", "71717", "55711", "74717", "74757", "71111", "75757", "75717", "00700"],
+        strict=True,
+    )
+)
+_GAP = 2
+_RED = (230, 40, 40)
+
+
+def contact_sheet(frames: Pixels, indices: Ints, mask: Bools, columns: int) -> Pixels:
+    """``frames`` are T x H x W x 3."""
+    count, height, width, _ = frames.shape
+    scale = max(1, min(height, width) // 32 // 2 + 1)
+    sheet = np.full(
+        (-(-count // columns) * (height + _GAP) - _GAP, columns * (width + _GAP) - _GAP, 3), 24, np.uint8
+    )
+    for slot in range(count):
+        top, left = slot // columns * (height + _GAP), slot % columns * (width + _GAP)
+        cell = sheet[top : top + height, left : left + width]
+        cell[:] = frames[slot]
+        if not mask[slot]:
+            cell[: scale + 1] = cell[-scale - 1 :] = cell[:, : scale + 1] = cell[:, -scale - 1 :] = _RED
+        label = _label(str(indices[slot])).repeat(scale, 0).repeat(scale, 1)[:height, :width]
+        cell[height - len(label) :, : label.shape[1]] = label[..., None]
+    return sheet
+
+
+def _label(text: str) -> Pixels:
+    glyphs = [
+        np.array([[int(row) >> bit & 1 for bit in (2, 1, 0, 3)] for row in _GLYPHS[char]]) for char in text
+    ]
+    return (255 * np.pad(np.hstack(glyphs), ((1, 1), (1, 0)))).astype(np.uint8)
+
+
+def encode_image(picture: Pixels, kind: Literal["png", "mjpeg"]) -> bytes:
+    encoder = av.CodecContext.create(kind, "w")
+    assert isinstance(encoder, av.VideoCodecContext)
+    encoder.height, encoder.width = picture.shape[:2]
+    encoder.pix_fmt, encoder.time_base = "rgb24" if kind == "png" else "yuvj444p", Fraction(1)
+    encoder.qmin = encoder.qmax = 5
+    encoder.thread_count, encoder.sample_aspect_ratio = 1, Fraction(1)
+    frame = av.VideoFrame.from_ndarray(picture, "rgb24").reformat(format=encoder.pix_fmt, threads=1)
+    return b"".join(bytes(packet) for packet in [*encoder.encode(frame), *encoder.encode(None)])
