@@ -79,8 +79,8 @@ def doctor(
         return
     timed_backends = list(timings[sources[0]])
     terminal.say(f"Milliseconds for {frames} frames, best of {_TIMED_ROUNDS}:")
-    rows = ([os.path.basename(name_of(source)), *found.values()] for source, found in timings.items())
-    terminal.show_table(("file", *timed_backends), rows)
+    times = ([os.path.basename(name_of(source)), *found.values()] for source, found in timings.items())
+    terminal.show_table(("file", *timed_backends), times)
 
 
 def _versions() -> Iterator[tuple[str, str]]:

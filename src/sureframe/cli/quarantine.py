@@ -7,7 +7,7 @@ import os
 import threading
 from collections import Counter
 from contextlib import closing
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Context, Exit, Option, Typer
 
@@ -82,7 +82,7 @@ def retry(
         terminal.note(
             f"{len(chosen) - len(readable)} can't be read from their names alone; `release` them instead"
         )
-    options = shared.decoder_options(context.params) | {"index_cache": False}
+    options: dict[str, Any] = shared.decoder_options(context.params) | {"index_cache": False}
     engine = Engine(settings(size=(32, 32), backends=("pyav",), quarantine=folder, **options), ledger=ledger)
 
     def one(source: str, cancelled: threading.Event) -> Record:

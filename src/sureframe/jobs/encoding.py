@@ -8,7 +8,7 @@ from fractions import Fraction
 
 import av
 import numpy as np
-from av.video.reformatter import Interpolation, VideoReformatter
+from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
 
 from sureframe.errors import Reason
 from sureframe.info import VideoInfo
@@ -90,7 +90,7 @@ def _encode(recipe: Recipe, frames: Ints, target: str, video: Video) -> None:
             converted = converter.reformat(
                 rgb,
                 format="yuv420p",
-                dst_colorspace="ITU601",
+                dst_colorspace=Colorspace.ITU601,
                 dst_color_range="MPEG",
                 interpolation=_CAREFULLY,
                 threads=1,

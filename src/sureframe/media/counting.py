@@ -10,7 +10,7 @@ import numpy as np
 from sureframe.errors import Reason, VideoError
 from sureframe.media import clock, sniff
 from sureframe.media.describe import SPLICED, describe, nominal_rate
-from sureframe.media.index import CONCEALED, LOST, UNSET, FrameIndex, PacketLog, Packets, entries_for
+from sureframe.media.index import CONCEALED, LOST, UNSET, FrameIndex, Packet, PacketLog, Packets, entries_for
 from sureframe.media.picture import checksum
 from sureframe.media.syntax import inspector_for
 from sureframe.media.syntax.base import CUT, DISPOSABLE, ENTRY, HIDDEN, Doubt, Garbled, Inspector
@@ -105,7 +105,7 @@ def _decode_all(track: Track) -> _Pass:
     seen, pixels = _Pass(), 0
     inspector = inspector_for(track.codec, track.extradata)
 
-    def feed(packet: av.Packet | None, ordinal: int) -> None:
+    def feed(packet: Packet | None, ordinal: int) -> None:
         nonlocal pixels
         try:
             frames = track.decoder.decode(packet)
@@ -147,7 +147,7 @@ def _decode_all(track: Track) -> _Pass:
     return seen
 
 
-def _inspect(inspector: Inspector | None, packet: av.Packet) -> tuple[int, int]:
+def _inspect(inspector: Inspector | None, packet: Packet) -> tuple[int, int]:
     kind = _UNREAD
     if inspector is not None:
         try:

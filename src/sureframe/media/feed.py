@@ -6,10 +6,9 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
 
-import av
 import numpy as np
 
-from sureframe.media.index import UNSET, Packets
+from sureframe.media.index import UNSET, Packet, Packets
 from sureframe.media.syntax.base import ENTRY, Doubt
 from sureframe.media.track import Track, tagged
 
@@ -25,7 +24,7 @@ class Feed:
         track: Track,
         packets: Packets,
         reopen: Callable[[], Track],
-        kept: list[av.Packet] | None = None,
+        kept: list[Packet] | None = None,
         *,
         fresh: bool,
     ) -> None:
@@ -33,10 +32,10 @@ class Feed:
         self._packets, self._reopen, self._kept = packets, reopen, kept
         self._reader = track.read()
         self._next: int | None = 0 if fresh else None
-        self._recent: deque[av.Packet] = deque(maxlen=4)
+        self._recent: deque[Packet] = deque(maxlen=4)
         self._sought = False
 
-    def read(self, first: int, last: int) -> Iterator[tuple[int, av.Packet]]:
+    def read(self, first: int, last: int) -> Iterator[tuple[int, Packet]]:
         """Tagged packets. A seek flushes the track's decoder, so it happens only before the first."""
         for ordinal in range(first, last + 1):
             yield (
@@ -48,7 +47,7 @@ class Feed:
         for track in self._tracks:
             track.close()
 
-    def _packet(self, ordinal: int, *, may_seek: bool) -> av.Packet:
+    def _packet(self, ordinal: int, *, may_seek: bool) -> Packet:
         near = self._next is not None and -len(self._recent) <= ordinal - self._next <= _NEAR_PACKETS
         if may_seek and not near and not self._seek(ordinal):
             self._restart()
@@ -63,7 +62,7 @@ class Feed:
                 raise Doubt("the file's packets differ from its index")
         return self._recent[ordinal - self._next]
 
-    def _matches(self, packet: av.Packet, ordinal: int) -> bool:
+    def _matches(self, packet: Packet, ordinal: int) -> bool:
         if packet.size != self._packets.size[ordinal]:
             return False
         # Program streams give most packets no position, and guess their timestamps.
@@ -72,7 +71,7 @@ class Feed:
         pts = UNSET if packet.pts is None else packet.pts
         return bool(packet.pos == self._packets.position[ordinal] and pts == self._packets.pts[ordinal])
 
-    def _take(self, packet: av.Packet, ordinal: int) -> None:
+    def _take(self, packet: Packet, ordinal: int) -> None:
         self._recent.append(tagged(packet, ordinal))
         self._next = ordinal + 1
 
@@ -90,11 +89,11 @@ class Feed:
             self._reader, self._sought = track.read(), True
             self._recent.clear()
             for packet in itertools.islice(self._reader, _SEARCHED_PACKETS):
-                found = np.flatnonzero(packets.position == packet.pos) if packet.pos is not None else ()
-                if len(found) == 1 and self._matches(packet, int(found[0])):
+                found = np.flatnonzero(packets.position == packet.pos).tolist()
+                if len(found) == 1 and self._matches(packet, found[0]):
                     if found[0] > target:
                         break
-                    self._take(packet, int(found[0]))
+                    self._take(packet, found[0])
                     return True
         return False
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Final
+from typing import Final, TypeAlias
 
 import av
 import numpy as np
@@ -11,6 +11,8 @@ import numpy as np
 from sureframe.info import VideoInfo
 from sureframe.media.syntax.base import ENTRY
 from sureframe.sampling.timeline import Ints, Timeline
+
+Packet: TypeAlias = "av.Packet[av.VideoStream]"
 
 UNSET: Final = -(2**63)
 """Stands for a missing timestamp."""
@@ -44,7 +46,7 @@ class PacketLog:
     rows: list[tuple[int, int, int, int, int]] = field(default_factory=list)
     durations: list[int] = field(default_factory=list)
 
-    def add(self, packet: av.Packet, flags: int) -> None:
+    def add(self, packet: Packet, flags: int) -> None:
         position, pts, dts = packet.pos, packet.pts, packet.dts
         self.rows.append(
             (

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import av
 
 from sureframe.media.feed import Feed
-from sureframe.media.index import CONCEALED, FrameIndex
+from sureframe.media.index import CONCEALED, FrameIndex, Packet
 from sureframe.media.picture import checksum
 from sureframe.media.plan import Run
 from sureframe.media.syntax import inspector_for
@@ -52,7 +52,7 @@ class Lane:
             return frame
         raise Doubt("the first packets give no picture")
 
-    def packets(self, index: FrameIndex, run: Run, skip: int = 0) -> Iterator[tuple[int, av.Packet, int]]:
+    def packets(self, index: FrameIndex, run: Run, skip: int = 0) -> Iterator[tuple[int, Packet, int]]:
         """Each packet's ordinal, itself and its flags. Those that only a table vouches for are inspected now."""
         flags = index.packets.flags
         if index.info.numbering != "table":
@@ -176,7 +176,7 @@ class Lane:
         if self.track.codec == "h264" and decoder.reorder_depth < self._reorder_depth:
             decoder.reorder_depth = self._reorder_depth
 
-    def _decode(self, packet: av.Packet | None, *, may_fail: bool = False) -> list[av.VideoFrame]:
+    def _decode(self, packet: Packet | None, *, may_fail: bool = False) -> list[av.VideoFrame]:
         self.track.content.pulse.beat()
         try:
             return self.track.decoder.decode(packet)

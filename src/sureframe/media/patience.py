@@ -33,7 +33,9 @@ def storage_error(error: Exception, scrub: Callable[[str], str] = str) -> Storag
         if status in (408, 429) or status >= 500:
             return transient(message)
         return StorageError(Reason.MISSING if status in (404, 410) else Reason.UNREACHABLE, message)
-    root = chain[1] if len(chain) > 1 and isinstance(chain[1], OSError | TimeoutError) else error
+    root: BaseException = (
+        chain[1] if len(chain) > 1 and isinstance(chain[1], OSError | TimeoutError) else error
+    )
     if isinstance(error, FileNotFoundError) and len(chain) > 1 and "aiohttp" in type(chain[1]).__module__:
         root = chain[1]
     if isinstance(root, FileNotFoundError) or getattr(root, "errno", None) in _ABSENT:

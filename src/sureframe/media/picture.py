@@ -70,7 +70,8 @@ def _scaled(frame: av.VideoFrame, size: Size, antialias: bool) -> Pixels | list[
     stored = frame.height, frame.width
     if size == stored or not antialias or frame.format.name not in _ONE_STEP or frame.interlaced_frame:
         # Unscaled, swscale's planar output is wrong in the last columns of some widths. Packed is right.
-        packed = _convert("whole", frame, "rgb24", stored).to_ndarray()
+        rows = _rows(_convert("whole", frame, "rgb24", stored).planes[0], 3 * frame.width)
+        packed = rows.reshape(*stored, 3)
         if size == stored:
             return packed.transpose(2, 0, 1)
         if not antialias:
@@ -83,11 +84,14 @@ def _scaled(frame: av.VideoFrame, size: Size, antialias: bool) -> Pixels | list[
 def _convert(use: str, frame: av.VideoFrame, layout: str, size: Size) -> av.VideoFrame:
     """Each thread keeps a scaler for each use, since building its filters costs more than running them."""
     scaler: VideoReformatter = vars(_scalers).get(use) or vars(_scalers).setdefault(use, VideoReformatter())
+    if frame.format.name == layout and frame.planes[0].line_size < 0:
+        # A bottom-up picture that needs no conversion would come back as it is.
+        frame = frame.reformat(format="bgra", threads=1)
     return scaler.reformat(frame, size[1], size[0], layout, threads=1)
 
 
 def _rows(plane: VideoPlane, length: int) -> Pixels:
-    data = np.frombuffer(plane, np.uint8, plane.height * plane.line_size)
+    data = np.frombuffer(memoryview(plane), np.uint8, plane.height * plane.line_size)
     return data.reshape(plane.height, plane.line_size)[:, :length]
 
 

@@ -11,6 +11,7 @@ from sureframe import arguments
 from sureframe.media.index import LOST, SOUND, FrameIndex
 from sureframe.media.syntax.base import DISPOSABLE
 from sureframe.sampling.slots import Slots
+from sureframe.sampling.timeline import Ints
 
 
 @dataclass(frozen=True)

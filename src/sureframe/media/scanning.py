@@ -10,7 +10,7 @@ import numpy as np
 from sureframe.info import Numbering
 from sureframe.media import clock
 from sureframe.media.describe import SPLICED, describe, nominal_rate
-from sureframe.media.index import UNSET, FrameIndex, PacketLog, Packets, entries_for
+from sureframe.media.index import UNSET, FrameIndex, Packet, PacketLog, Packets, entries_for
 from sureframe.media.syntax import inspector_for
 from sureframe.media.syntax.base import CLOSED, CUT, ENTRY, HIDDEN, Doubt
 from sureframe.media.table import agrees, read_table
@@ -31,7 +31,7 @@ class Survey:
     durations: Ints
     numbering: Numbering
     variable_size: bool = False
-    kept: list[av.Packet] | None = None
+    kept: list[Packet] | None = None
     """The packets themselves, tagged, if the file is small."""
 
     @property
@@ -53,7 +53,7 @@ def by_scan(track: Track) -> Survey:
     if inspector is None or track.format not in _TIMED:
         raise Doubt(f"packets of {track.codec} in {track.format} don't prove how frames are numbered")
     log, orders, setups = PacketLog(), [], []
-    kept: list[av.Packet] | None = [] if track.content.size <= _KEPT_BYTES else None
+    kept: list[Packet] | None = [] if track.content.size <= _KEPT_BYTES else None
     for ordinal, packet in enumerate(track.read()):
         if packet.is_corrupt or packet.has_sidedata("new_extradata"):
             raise Doubt("a packet is incomplete, or the stream's set-up changes midway")

@@ -16,6 +16,7 @@ from av.stream import Discard, Disposition
 from sureframe.errors import Reason, VideoError
 from sureframe.media import sniff
 from sureframe.media.content import BLOCK, Content, ContentFile
+from sureframe.media.index import Packet
 
 # Demuxers that open other files, connections or devices, and those that draw text as pictures.
 _REFUSED = frozenset(
@@ -138,7 +139,7 @@ class Track:
                 if other is not self.stream:
                     other.discard = Discard.all
 
-    def read(self) -> Iterator[av.Packet]:
+    def read(self) -> Iterator[Packet]:
         """The stream's packets from the present position on, stepping over what the demuxer rejects."""
         beat, failures = self.content.pulse.beat, 0
         while failures < _MOST_DEMUX_ERRORS:
@@ -178,13 +179,14 @@ class Track:
         self.container.close()
 
 
-def tagged(packet: av.Packet, ordinal: int) -> av.Packet:
+def tagged(packet: Packet, ordinal: int) -> Packet:
     """Make the packet's frame come out with ``ordinal`` as its pts, even if an edit list hides it."""
     if packet.is_discard:
-        hidden, packet = packet, av.Packet(bytes(packet))
-        packet.is_keyframe = hidden.is_keyframe
-        for side_data in hidden.iter_sidedata():
-            packet.set_sidedata(side_data)
+        copy: Any = av.Packet(bytes(packet))
+        copy.is_keyframe = packet.is_keyframe
+        for side_data in packet.iter_sidedata():
+            copy.set_sidedata(side_data)
+        packet = copy
     packet.pts = ordinal
     return packet
 
@@ -200,7 +202,7 @@ def _guards() -> dict[str, str]:
 def _open(content: Content, options: dict[str, str], hwaccel: HWAccel | None) -> InputContainer:
     file: Any = ContentFile(content)
     try:
-        container = av.open(
+        container: InputContainer = av.open(
             file,
             "r",
             options=options,

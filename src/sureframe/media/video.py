@@ -15,7 +15,7 @@ from av.codec.hwaccel import HWAccel
 from sureframe.media import counting, scanning, sniff, table
 from sureframe.media.content import Content
 from sureframe.media.feed import Feed
-from sureframe.media.index import FrameIndex
+from sureframe.media.index import FrameIndex, Packet
 from sureframe.media.lane import Frames, Lane
 from sureframe.media.plan import Run
 from sureframe.media.syntax.base import Doubt
@@ -30,7 +30,7 @@ class Video:
         # What indexing left behind, so that the first decode repeats none of its work.
         self._ready: list[Lane] = []
         self._thread = threading.get_ident()
-        self._packets: list[av.Packet] | None = None
+        self._packets: list[Packet] | None = None
         self._frames: list[av.VideoFrame] = []
         if index is None:
             sniff.refuse_text(content)

@@ -45,7 +45,7 @@ def _label(text: str) -> Pixels:
     glyphs = [
         np.array([[int(row) >> bit & 1 for bit in (2, 1, 0, 3)] for row in _GLYPHS[char]]) for char in text
     ]
-    return (255 * np.pad(np.hstack(glyphs), ((1, 1), (1, 0)))).astype(np.uint8)
+    return np.array(255 * np.pad(np.hstack(glyphs), ((1, 1), (1, 0))), np.uint8)
 
 
 def encode_image(picture: Pixels, kind: Literal["png", "mjpeg"]) -> bytes:
