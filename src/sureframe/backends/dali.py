@@ -56,9 +56,12 @@ class _Pipelines(Locked):
                 raise
 
     def _after_fork(self) -> None:
-        # Running or freeing an inherited pipeline hangs, so it is kept alive even through exit.
+        # Running, freeing or shutting down an inherited pipeline hangs, and DALI shuts each down at exit.
+        # So its native half is taken from it, and is never freed.
         super()._after_fork()
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._built))
+        for pipeline in self._built.values():
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object((pipeline, getattr(pipeline, "_pipe", None))))
+            pipeline._pipe = None
         self._built = {}
 
 

@@ -1,0 +1,44 @@
+import os
+
+import pytest
+import structlog
+from hypothesis import HealthCheck, settings
+
+import sureframe
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+os.environ |= {"SVT_LOG": "0", "AWS_EC2_METADATA_DISABLED": "true", "RAY_USAGE_STATS_ENABLED": "0"}
+os.environ |= {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1", "HF_HUB_OFFLINE": "1"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--first-backend", help="Run the exactness tests with this backend ahead of pyav.")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def backends(request):
+    first = request.config.getoption("--first-backend")
+    return (first, "pyav") if first else ("pyav",)
+
+
+@pytest.fixture(scope="session")
+def decoder(backends):
+    """Full-size frames, and an index built afresh for each sample."""
+    with sureframe.Decoder(layout="THWC", backends=backends, index_cache=False) as shared:
+        yield shared
+
+
+@pytest.fixture
+def events():
+    """A function from an event's name to those logged so far."""
+    with structlog.testing.capture_logs() as logged:
+        yield lambda name: [event for event in logged if event["event"] == name]
+    structlog.reset_defaults()

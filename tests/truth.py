@@ -1,0 +1,88 @@
+"""What tests compare with: numbers drawn in the pixels, and a plain sequential decode."""
+
+import contextlib
+import importlib.util
+import io
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import av
+import numpy as np
+import pytest
+
+import numbered
+
+REPO = Path(__file__).parent.parent
+VIDEOS = REPO / "fixtures" / "videos"
+GOOD, DEGRADED, BROKEN = (VIDEOS / group for group in ("good", "degraded", "broken"))
+REAL = REPO.parent / "shared" / "videos"
+
+needs_real_files = pytest.mark.skipif(not REAL.is_dir(), reason="the real videos are not beside the checkout")
+needs_dali = pytest.mark.skipif(
+    not (importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali")), reason="no DALI"
+)
+needs_no_gpu = pytest.mark.skipif(Path("/dev/nvidiactl").exists(), reason="this machine has a GPU")
+
+
+def sequential(source, stream=None):
+    """Each frame of a decode with no seeking and no skipping."""
+    lenient = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
+    with av.open(io.BytesIO(source) if isinstance(source, bytes) else str(source), **lenient) as container:
+        chosen = container.streams.video[0] if stream is None else container.streams[stream]
+        chosen.thread_count = 1
+        for packet in container.demux(chosen):
+            with contextlib.suppress(av.FFmpegError):
+                yield from packet.decode()
+
+
+def rgb(frame):
+    return frame.to_ndarray(format="rgb24", threads=1)
+
+
+def shown(frames):
+    """The (number, clip id) in each of T x H x W x 3 or T x 3 x H x W frames."""
+    frames = np.asarray(frames)
+    return [numbered.read(frame) for frame in (frames if frames.shape[-1] == 3 else frames.transpose(0, 2, 3, 1))]
+
+
+def numbers(frames):
+    return [number for number, _ in shown(frames)]
+
+
+def difference(one, other):
+    assert tuple(one.shape) == tuple(other.shape)
+    return np.abs(np.asarray(one, np.float32) - np.asarray(other, np.float32))
+
+
+def write(path, data):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(data.read_bytes() if isinstance(data, Path) else data)
+    return path
+
+
+def python(code, *args):
+    """A command that runs the code with the test helpers importable."""
+    paths = [str(REPO / "tests"), str(REPO / "fixtures")]
+    return [sys.executable, "-c", f"import sys; sys.path[:0] = {paths}\n{textwrap.dedent(code)}", *map(str, args)]
+
+
+def run(command, expect=0, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=200, **options)
+    assert done.returncode == expect, done.stdout[-2000:] + done.stderr[-4000:]
+    return done
+
+
+def cli(*args, expect=0, **options):
+    return run([sys.executable, "-m", "sureframe", *args], expect, **options)
+
+
+def eventually(condition):
+    """Wait for something that another process does. The limit only keeps a failure from hanging."""
+    deadline = time.monotonic() + 120
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return found
