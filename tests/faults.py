@@ -37,7 +37,12 @@ class Faulty(PyAV):
     """
 
     def __init__(self, folder, *script, name="faulty", accelerated=False, frames=None, in_self_test=False):
-        self.name, self.accelerated, self._frames, self._in_self_test = name, accelerated, frames, in_self_test
+        self.name, self.accelerated, self._frames, self._in_self_test = (
+            name,
+            accelerated,
+            frames,
+            in_self_test,
+        )
         self._script, self._log = Path(folder, f"{name}.script"), Path(folder, f"{name}.log")
         self.follow(*script)
 

@@ -35,7 +35,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         server = self.server
         server.requests += 1
-        fault, data = server.fault(self.command, server.requests), server.files.get(self.path.partition("?")[0])
+        fault, data = (
+            server.fault(self.command, server.requests),
+            server.files.get(self.path.partition("?")[0]),
+        )
         if fault == "stall":
             server.closing.wait()
             return

@@ -6,8 +6,6 @@ import itertools
 import av
 import pytest
 
-import kinds
-import numbered
 import sureframe
 from sureframe.backends import dali, testclip
 from sureframe.backends.nvdec import Nvdec
@@ -16,6 +14,9 @@ from sureframe.media.content import Content, Pulse
 from sureframe.media.plan import plan
 from sureframe.media.track import Opening
 from sureframe.media.video import Video
+
+import kinds
+import numbered
 from truth import BROKEN, DEGRADED, GOOD, needs_dali, numbers, python, rgb, run, sequential, shown
 
 pytestmark = needs_dali
@@ -30,17 +31,26 @@ def first():
 
 
 def opened(data):
-    return Video(Content(lambda at, count: data[at : at + count], len(data), Pulse(), remote=False), Opening())
+    return Video(
+        Content(lambda at, count: data[at : at + count], len(data), Pulse(), remote=False), Opening()
+    )
 
 
 def test_each_sample_falls_back_by_itself(first, events):
     sources = [GOOD / "vp9.webm", GOOD / "h264.mp4", GOOD / "vp9_no_cues.webm", BROKEN / "web_page.mp4"]
     batch = first.sample_batch(sources, 4)
-    assert (batch.backends, batch.ok.tolist()) == (["dali-cpu", "pyav", "dali-cpu", None], [True] * 3 + [False])
+    assert (batch.backends, batch.ok.tolist()) == (
+        ["dali-cpu", "pyav", "dali-cpu", None],
+        [True] * 3 + [False],
+    )
     assert [(event["source"], event["used"]) for event in events("fallback")] == [(str(sources[1]), "pyav")]
     assert [event["reason"] for event in events("quarantined")] == ["not_video"]
     (attempt,) = first.sample(sources[1], 1).attempts
-    assert (attempt.backend, attempt.reason, "h264" in attempt.message) == ("dali-cpu", "unsupported_codec", True)
+    assert (attempt.backend, attempt.reason, "h264" in attempt.message) == (
+        "dali-cpu",
+        "unsupported_codec",
+        True,
+    )
 
 
 @pytest.mark.parametrize("name", ON_DALI)
@@ -58,7 +68,9 @@ def test_a_truncated_file_never_shows_the_previous_videos_frames(first, name):
         first.sample(GOOD / "vp9.webm", 8)
         clip = first.sample(DEGRADED / name, 8)
         assert [attempt.reason for attempt in clip.attempts] == ["truncated"]
-        assert shown(clip.frames[clip.mask]) == [(n, kinds.clip_id(name)) for n in clip.indices[clip.mask].tolist()]
+        assert shown(clip.frames[clip.mask]) == [
+            (n, kinds.clip_id(name)) for n in clip.indices[clip.mask].tolist()
+        ]
 
 
 def test_clips_of_mixed_size_and_rate_never_leak_in_any_order(first):
@@ -91,7 +103,9 @@ def test_a_file_that_no_listed_backend_takes_is_not_blamed(tmp_path):
         assert decoder.quarantine.entries() == []
 
 
-@pytest.mark.parametrize("name", ["h264.mp4", "h264_edit_list.mp4", "h264_interlaced.ts", "hevc.mp4", "av1.mp4", "mpeg4.avi"])
+@pytest.mark.parametrize(
+    "name", ["h264.mp4", "h264_edit_list.mp4", "h264_interlaced.ts", "hevc.mp4", "av1.mp4", "mpeg4.avi"]
+)
 def test_what_the_gpu_would_be_given_holds_just_the_run_and_numbers_it_rightly(name):
     video = opened((GOOD / name).read_bytes())
     for run_ in plan(video.index, [1, 2, 22, 23]):
@@ -124,7 +138,9 @@ def test_gpu_backends_pass_on_what_they_cant_do_exactly(name, by_dali, by_nvdec)
 
     def refusal(backend):
         try:
-            backend.check(index, plan(index, [5, index.info.num_frames - 1] + [15] * (index.info.num_frames > 15)))
+            backend.check(
+                index, plan(index, [5, index.info.num_frames - 1] + [15] * (index.info.num_frames > 15))
+            )
         except sureframe.BackendError as error:
             return error.reason
 

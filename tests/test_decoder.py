@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 
-import kinds
 import sureframe
 from sureframe import AtFps, Fractions, Timestamps, Uniform, Views, Window
+
+import kinds
 from truth import BROKEN, GOOD, needs_no_gpu, numbers, python, run, shown
 
 
@@ -89,7 +90,11 @@ def test_a_batch_keeps_its_order_and_zeroes_failed_rows(tmp_path):
     assert not batch.mask[~batch.ok].any()
     assert batch.indices[0].tolist() == [-1, -1]
     moved = batch.pin_memory().to("meta", torch.float16)
-    assert (moved.frames.dtype, moved.indices.dtype, moved.ok.device.type) == (torch.float16, torch.int64, "meta")
+    assert (moved.frames.dtype, moved.indices.dtype, moved.ok.device.type) == (
+        torch.float16,
+        torch.int64,
+        "meta",
+    )
 
 
 def test_each_source_may_have_its_own_request(decoder):
@@ -123,7 +128,10 @@ def test_without_a_gpu_it_works_says_why_once_and_blames_no_file(tmp_path, event
     with sureframe.Decoder(quarantine=tmp_path) as decoder:
         for _ in range(3):
             clip = decoder.sample(GOOD / "h264.mp4", 2)
-            assert (clip.backend, [attempt.backend for attempt in clip.attempts]) == ("pyav", ["dali", "nvdec"])
+            assert (clip.backend, [attempt.backend for attempt in clip.attempts]) == (
+                "pyav",
+                ["dali", "nvdec"],
+            )
         assert (decoder.stats.samples, decoder.stats.fallbacks["nvdec"]) == ({"pyav": 3}, {"no_gpu": 3})
         assert decoder.stats.seconds["pyav"] > 0
     assert [event["backend"] for event in events("backend_off")] == ["dali", "nvdec"]

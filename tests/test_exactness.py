@@ -8,10 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import kinds
-import numbered
 import sureframe
 from sureframe.media import feed, table
+
+import kinds
+import numbered
 from truth import GOOD, difference, needs_dali, numbers, rgb, sequential, shown, write
 
 RESHAPED = ("rotated", "mirrored", "anamorphic", "size_change")
@@ -21,14 +22,20 @@ RESHAPED = ("rotated", "mirrored", "anamorphic", "size_change")
 def test_every_kind_of_file_gives_the_frames_asked_for(decoder, name):
     expected = [rgb(frame) for frame in sequential(GOOD / name)]
     count, first, rng = len(expected), kinds.FIRST.get(name, 0), random.Random(name)
-    requests = [list(range(count)), *([n] for n in range(count)), *(rng.choices(range(count), k=6) for _ in range(4))]
+    requests = [
+        list(range(count)),
+        *([n] for n in range(count)),
+        *(rng.choices(range(count), k=6) for _ in range(4)),
+    ]
     for request in requests:
         clip = decoder.sample(GOOD / name, request)
         assert shown(clip.frames) == [(first + number, kinds.clip_id(name)) for number in request]
         assert (clip.indices.tolist(), clip.info.num_frames, clip.warnings) == (request, count, ())
         assert clip.mask.all()
         if clip.backend == "pyav" and not any(word in name for word in RESHAPED):
-            assert np.array_equal(clip.frames, [expected[number] for number in request]), "skipping changed a bit"
+            assert np.array_equal(clip.frames, [expected[number] for number in request]), (
+                "skipping changed a bit"
+            )
 
 
 @pytest.mark.parametrize("name", kinds.GOOD)
@@ -38,7 +45,10 @@ def test_a_cached_index_gives_the_same_frames_by_seeking(tmp_path, backends, nam
     for request in [*([number] for number in range(count)), [count - 1, 0, count // 2]]:
         clip = sureframe.sample(GOOD / name, request, **options)
         assert numbers(clip.frames) == [kinds.FIRST.get(name, 0) + number for number in request]
-        assert (clip.info.numbering, clip.warnings) == (sureframe.probe(GOOD / name, index_cache=False).numbering, ())
+        assert (clip.info.numbering, clip.warnings) == (
+            sureframe.probe(GOOD / name, index_cache=False).numbering,
+            (),
+        )
 
 
 @pytest.mark.parametrize("name", [name for name in kinds.GOOD if name.endswith((".mp4", ".mov"))])
@@ -51,7 +61,9 @@ def test_the_sample_table_numbers_frames_as_a_scan_does(monkeypatch, name):
             assert (numbers(clip.frames), clip.warnings) == ([kinds.FIRST.get(name, 0) + number], ())
             assert clip.timestamps[0] == scanned.timestamps[scanned.indices == number][0]
     assert (clip.info.duration, clip.info.num_frames) == (scanned.info.duration, scanned.info.num_frames)
-    assert (clip.info.numbering == "table") == (not any(w in name for w in ("mpeg4", "frag", "refresh", "order", "one_")))
+    assert (clip.info.numbering == "table") == (
+        not any(w in name for w in ("mpeg4", "frag", "refresh", "order", "one_"))
+    )
 
 
 CODECS = {
@@ -97,7 +109,9 @@ def test_hidden_vp8_frames_are_not_counted(backend):
     assert numbers(clip.frames) == [expected[index] for index in (2, 3, 13, 25, 37)] == [2, 4, 15, 27, 39]
 
 
-@pytest.mark.parametrize("name", ["a b.mp4", "concat:a|b.mp4", "100%d %s.mp4", "影片 ñ.mp4", "-x.mp4", "\udcff.mp4"])
+@pytest.mark.parametrize(
+    "name", ["a b.mp4", "concat:a|b.mp4", "100%d %s.mp4", "影片 ñ.mp4", "-x.mp4", "\udcff.mp4"]
+)
 def test_any_file_name_is_just_a_name(decoder, tmp_path, monkeypatch, name):
     write(tmp_path / name, GOOD / "h264.mp4")
     monkeypatch.chdir(tmp_path)

@@ -9,12 +9,13 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-import kinds
-import numbered
 import sureframe
-from faults import MESSAGES, Faulty
 from sureframe.backends import cuda
 from sureframe.decoding import health
+
+import kinds
+import numbered
+from faults import MESSAGES, Faulty
 from truth import BROKEN, GOOD, numbers, python, run, shown
 
 H264, HEVC = GOOD / "h264.mp4", GOOD / "hevc.mp4"
@@ -104,7 +105,12 @@ def test_one_worker_serves_the_gpu(tmp_path):
 
 @pytest.mark.parametrize(
     ("libraries", "status", "reason"),
-    [((), 0, "no_gpu"), (("cuda",), 100, "no_gpu"), (("cuda",), 3, "cuda_in_worker"), (("cuda",), 0, "no_nvcuvid")],
+    [
+        ((), 0, "no_gpu"),
+        (("cuda",), 100, "no_gpu"),
+        (("cuda",), 3, "cuda_in_worker"),
+        (("cuda",), 0, "no_nvcuvid"),
+    ],
 )
 def test_the_driver_probe_tells_faults_apart(monkeypatch, libraries, status, reason):
     def load(name):
@@ -140,11 +146,17 @@ class _Attempts(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         clip = self.decoder.sample(H264, [index])
-        return [str(attempt.reason) for attempt in clip.attempts], clip.frames.device.type, numbers(clip.frames)
+        return (
+            [str(attempt.reason) for attempt in clip.attempts],
+            clip.frames.device.type,
+            numbers(clip.frames),
+        )
 
 
 def test_a_dataloader_worker_passes_over_the_gpu_and_keeps_frames_on_the_cpu():
-    loader = torch.utils.data.DataLoader(_Attempts(), None, sampler=[7], num_workers=1, multiprocessing_context="fork")
+    loader = torch.utils.data.DataLoader(
+        _Attempts(), None, sampler=[7], num_workers=1, multiprocessing_context="fork"
+    )
     assert list(loader) == [[["cuda_in_worker"] * 2, "cpu", [7]]]
 
 

@@ -4,11 +4,12 @@ import os
 
 import pytest
 
-import kinds
 import sureframe
 from sureframe.decoding import session
 from sureframe.media import cache
 from sureframe.media.video import Video
+
+import kinds
 from truth import DEGRADED, GOOD, numbers, shown, write
 
 
@@ -21,7 +22,9 @@ def builds(monkeypatch):
     return built
 
 
-@pytest.mark.parametrize("path", [GOOD / "h264_open_gop.mp4", GOOD / "h264_raw.h264", DEGRADED / "lost_frame.mp4"])
+@pytest.mark.parametrize(
+    "path", [GOOD / "h264_open_gop.mp4", GOOD / "h264_raw.h264", DEGRADED / "lost_frame.mp4"]
+)
 def test_an_index_built_by_one_process_serves_another(tmp_path, builds, path):
     first = sureframe.sample(path, 13, index_cache=tmp_path)
     second = sureframe.sample(path, 13, index_cache=tmp_path, isolate=False)
@@ -31,7 +34,9 @@ def test_an_index_built_by_one_process_serves_another(tmp_path, builds, path):
 
 
 def test_a_replaced_file_is_indexed_again_even_with_its_old_size_and_mtime(tmp_path):
-    one, other = ((GOOD / name).read_bytes().ljust(30000, b"\0") for name in ("h264.mp4", "h264_edit_list.mp4"))
+    one, other = (
+        (GOOD / name).read_bytes().ljust(30000, b"\0") for name in ("h264.mp4", "h264_edit_list.mp4")
+    )
     path = write(tmp_path / "a.mp4", one)
     assert sureframe.probe(path).num_frames == 40
     then = path.stat()
@@ -40,20 +45,26 @@ def test_a_replaced_file_is_indexed_again_even_with_its_old_size_and_mtime(tmp_p
     assert shown(sureframe.sample(path, [0]).frames) == [(13, kinds.clip_id("h264_edit_list.mp4"))]
 
 
-@pytest.mark.parametrize("spoil", [lambda data: b"", lambda data: data[:-9], lambda data: data[:60] + b"x" + data[61:]])
+@pytest.mark.parametrize(
+    "spoil", [lambda data: b"", lambda data: data[:-9], lambda data: data[:60] + b"x" + data[61:]]
+)
 def test_a_damaged_entry_is_rebuilt(tmp_path, builds, spoil):
     sureframe.probe(GOOD / "hevc.mp4", index_cache=tmp_path)
     (entry,) = tmp_path.rglob("*.index")
     sound = entry.read_bytes()
     entry.write_bytes(spoil(sound))
-    assert numbers(sureframe.sample(GOOD / "hevc.mp4", [33], index_cache=tmp_path, isolate=False).frames) == [33]
+    assert numbers(sureframe.sample(GOOD / "hevc.mp4", [33], index_cache=tmp_path, isolate=False).frames) == [
+        33
+    ]
     assert (builds, entry.read_bytes()) == ([1], sound)
 
 
 def test_an_unwritable_cache_still_serves_from_memory(tmp_path, builds):
     blocked = write(tmp_path / "file", b"") / "cache"
     for _ in range(2):
-        assert numbers(sureframe.sample(GOOD / "hevc.mp4", [33], index_cache=blocked, isolate=False).frames) == [33]
+        assert numbers(
+            sureframe.sample(GOOD / "hevc.mp4", [33], index_cache=blocked, isolate=False).frames
+        ) == [33]
     assert builds == [1]
 
 

@@ -9,12 +9,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
-import numbered
 import sureframe
 from sureframe.backends import tensors
+
+import numbered
 from truth import GOOD, difference, needs_dali, numbers, rgb, sequential
 
-PATCHES = np.array([(255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 0), (0, 0, 0), (255,) * 3, (30, 200, 30), (90,) * 3])
+PATCHES = np.array(
+    [(255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 0), (0, 0, 0), (255,) * 3, (30, 200, 30), (90,) * 3]
+)
 MATRICES = (6, 1, 9)
 
 
@@ -34,8 +37,12 @@ def test_the_slowfast_recipe_is_matched_within_one_level(size):
     clip = sureframe.sample(video, 8, dtype=torch.float32, mean=0.45, std=0.225, **options)
     frames = np.array([rgb(frame) for frame in sequential(video)])[np.linspace(0, 19, 8, dtype=int)]
     scaled = [int(side / min(size) * 256) for side in size]
-    expected = functional.interpolate(torch.from_numpy(frames).permute(3, 0, 1, 2) / 255, scaled, mode="bilinear")
-    assert difference(clip.frames, (vision.center_crop(expected, 224) - 0.45) / 0.225).max() <= 1 / 255 / 0.225
+    expected = functional.interpolate(
+        torch.from_numpy(frames).permute(3, 0, 1, 2) / 255, scaled, mode="bilinear"
+    )
+    assert (
+        difference(clip.frames, (vision.center_crop(expected, 224) - 0.45) / 0.225).max() <= 1 / 255 / 0.225
+    )
     assert clip.frames.is_contiguous()
 
 
@@ -60,7 +67,9 @@ def test_fit_crops_pads_or_stretches():
 @pytest.mark.parametrize("size", [None, 48])
 def test_layouts_and_dtypes_hold_the_same_picture(size):
     def sample(**options):
-        return sureframe.sample(GOOD / "h264.mp4", sureframe.Views(sureframe.Window(4), 2), size=size, **options).frames
+        return sureframe.sample(
+            GOOD / "h264.mp4", sureframe.Views(sureframe.Window(4), 2), size=size, **options
+        ).frames
 
     plain = sample()
     assert plain.shape[:3] == (2, 4, 3)
@@ -73,7 +82,9 @@ def test_layouts_and_dtypes_hold_the_same_picture(size):
 
 
 def test_empty_slots_are_zero_after_normalisation():
-    clip = sureframe.sample(GOOD / "vp9_two_frames.webm", 4, short="zeros", dtype=torch.float32, mean=0.45, std=0.2)
+    clip = sureframe.sample(
+        GOOD / "vp9_two_frames.webm", 4, short="zeros", dtype=torch.float32, mean=0.45, std=0.2
+    )
     assert (clip.indices.tolist(), clip.timestamps.tolist()) == ([0, 1, -1, -1], [0, 0.04, -1, -1])
     assert not clip.frames[2:].any()
 
@@ -100,12 +111,18 @@ def test_info_describes_the_picture_as_displayed(decoder, name, facts):
 @pytest.mark.parametrize("colorspace", MATRICES)
 @pytest.mark.parametrize("size", [None, 72])
 def test_saturated_patches_keep_their_colours(backends, first, colorspace, full_range, size):
-    video = numbered.encode("webm", "libvpx-vp9", 2, picture=patches, colorspace=colorspace, full_range=full_range)
-    clip = sureframe.sample(video, [1], size=size, layout="THWC", backends=(first, "pyav") if first else backends)
+    video = numbered.encode(
+        "webm", "libvpx-vp9", 2, picture=patches, colorspace=colorspace, full_range=full_range
+    )
+    clip = sureframe.sample(
+        video, [1], size=size, layout="THWC", backends=(first, "pyav") if first else backends
+    )
     width = clip.frames.shape[2]
     assert difference(clip.frames[0, 30, width // 16 :: width // 8], PATCHES).max() <= 5
     if first:
-        assert [attempt.reason for attempt in clip.attempts] == ([] if colorspace == 6 else ["unsupported_color"])
+        assert [attempt.reason for attempt in clip.attempts] == (
+            [] if colorspace == 6 else ["unsupported_color"]
+        )
 
 
 @pytest.mark.parametrize("layout", ["nv12", "p010le"])
@@ -114,20 +131,26 @@ def test_saturated_patches_keep_their_colours(backends, first, colorspace, full_
 def test_nvdecs_conversion_agrees_with_swscale(layout, full_range, colorspace, name):
     def converted(picture):
         frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture))
-        frame = frame.reformat(format=layout, dst_colorspace=name, dst_color_range="JPEG" if full_range else "MPEG")
+        frame = frame.reformat(
+            format=layout, dst_colorspace=name, dst_color_range="JPEG" if full_range else "MPEG"
+        )
         assert frame.colorspace == colorspace
         return tensors.semiplanar_to_rgb(frame), rgb(frame)
 
     ours, swscale = converted(patches())
     assert difference(ours[70, 16::32], PATCHES).max() <= 2
     assert difference(ours[70, 16::32], swscale[70, 16::32]).max() <= 4
-    smooth = functional.interpolate(torch.tensor(texture((24, 24))).permute(2, 0, 1)[None], (250, 250), mode="bilinear")
+    smooth = functional.interpolate(
+        torch.tensor(texture((24, 24))).permute(2, 0, 1)[None], (250, 250), mode="bilinear"
+    )
     assert difference(*converted(smooth[0].permute(1, 2, 0).numpy())).mean() < 2.5
 
 
 @needs_dali
 @pytest.mark.parametrize(("degrees", "mirrored"), [(90, False), (270, True)])
-@pytest.mark.parametrize("options", [{"size": 64, "crop": 60}, {"size": (90, 90), "fit": "pad", "antialias": False}])
+@pytest.mark.parametrize(
+    "options", [{"size": 64, "crop": 60}, {"size": (90, 90), "fit": "pad", "antialias": False}]
+)
 def test_tensors_go_through_the_same_geometry(degrees, mirrored, options):
     video = numbered.encode(
         "mp4", "libvpx-vp9", 3, configure=lambda stream: stream.set_display_rotation(degrees, hflip=mirrored)

@@ -9,10 +9,15 @@ import torch
 import torchvision.transforms.v2.functional as vision
 
 import sureframe
+
 from truth import REAL, difference, needs_dali, needs_real_files, rgb, sequential
 
 pytestmark = needs_real_files
-ROWS = list(csv.DictReader((REAL / "INDEX.tsv").read_text().splitlines(), delimiter="\t")) if REAL.is_dir() else []
+ROWS = (
+    list(csv.DictReader((REAL / "INDEX.tsv").read_text().splitlines(), delimiter="\t"))
+    if REAL.is_dir()
+    else []
+)
 
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row["file"])
@@ -45,9 +50,13 @@ def test_real_file_gives_the_frames_of_a_sequential_decode(decoder, row):
             assert difference(found, scaled[0].permute(1, 2, 0)).mean() < 3
 
 
-@pytest.mark.parametrize("name", [row["file"] for row in ROWS if row["file"].startswith(("tv_", "mma_", "mde_"))])
+@pytest.mark.parametrize(
+    "name", [row["file"] for row in ROWS if row["file"].startswith(("tv_", "mma_", "mde_"))]
+)
 def test_default_resize_is_close_to_torchvisions_on_real_footage(name):
-    full, small = (sureframe.sample(REAL / name, 3, size=size, backends="pyav").frames for size in (None, 200))
+    full, small = (
+        sureframe.sample(REAL / name, 3, size=size, backends="pyav").frames for size in (None, 200)
+    )
     assert difference(small, vision.resize(full, 200)).mean() < 1.5
 
 
@@ -55,6 +64,8 @@ def test_default_resize_is_close_to_torchvisions_on_real_footage(name):
 @pytest.mark.parametrize("name", ["exo_bear-vp9-odd-dimensions.webm", "mde_100_0306.AVI"])
 @pytest.mark.parametrize("size", [None, 100])
 def test_dali_agrees_with_pyav_on_real_footage(name, size):
-    dali, pyav = (sureframe.sample(REAL / name, 8, size=size, backends=backend) for backend in ("dali-cpu", "pyav"))
+    dali, pyav = (
+        sureframe.sample(REAL / name, 8, size=size, backends=backend) for backend in ("dali-cpu", "pyav")
+    )
     assert dali.backend == "dali-cpu"
     assert difference(dali.frames, pyav.frames).mean() < 2

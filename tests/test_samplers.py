@@ -54,7 +54,9 @@ def test_uniform_rules_equal_their_published_formulas(length, count):
     assert pick(Uniform(count), length)[0] == np.linspace(0, length - 1, count, dtype=int).tolist()
     assert pick(Uniform(count, "start"), length)[0] == [i * length // count for i in slots]
     half = Fraction(1, 2)
-    assert pick(Uniform(count, "center"), length)[0] == [math.floor((i + half) * length / count) for i in slots]
+    assert pick(Uniform(count, "center"), length)[0] == [
+        math.floor((i + half) * length / count) for i in slots
+    ]
     dali = [math.floor(Fraction(i * (length - 1), max(1, count - 1)) + half) for i in slots]
     assert pick(Uniform(count, "round"), length)[0] == dali
 
@@ -65,7 +67,9 @@ def test_random_rule_takes_one_frame_from_each_segment(count, segment, seed):
     assert [index // segment for index in indices] == list(range(count))
 
 
-@pytest.mark.parametrize("make", [lambda seed: Uniform(8, "random", seed=seed), lambda seed: Window(8, seed=seed)])
+@pytest.mark.parametrize(
+    "make", [lambda seed: Uniform(8, "random", seed=seed), lambda seed: Window(8, seed=seed)]
+)
 def test_a_seed_fixes_a_random_sampler(make):
     assert pick(make(1), 9000, entropy=5) == pick(make(1), 9000, entropy=6) != pick(make(2), 9000)
 
@@ -125,7 +129,12 @@ def test_views_run_evenly_from_the_start_to_the_end(length, views):
 
 @pytest.mark.parametrize(
     ("short", "expected"),
-    [("repeat", [0, 0, 1, 1, 2]), ("edge", [0, 1, 2, 2, 2]), ("loop", [0, 1, 2, 0, 1]), ("zeros", [0, 1, 2, -1, -1])],
+    [
+        ("repeat", [0, 0, 1, 1, 2]),
+        ("edge", [0, 1, 2, 2, 2]),
+        ("loop", [0, 1, 2, 0, 1]),
+        ("zeros", [0, 1, 2, -1, -1]),
+    ],
 )
 def test_short_says_what_fills_the_slots(short, expected):
     indices, mask = pick(Uniform(5), 3, short=short)

@@ -8,10 +8,11 @@ import av
 import numpy as np
 import pytest
 
-import kinds
-import numbered
 import sureframe
 from sureframe import AtFps, Timestamps, Uniform, Window
+
+import kinds
+import numbered
 from truth import GOOD, numbers, write
 
 RATES = [24, Fraction(30000, 1001), 30, 60, None]
@@ -20,10 +21,16 @@ RATES = [24, Fraction(30000, 1001), 30, 60, None]
 @functools.cache
 def scene(rate, container):
     """Four seconds, each frame showing its own time in milliseconds, and the longest gap between frames."""
-    times = np.cumsum([0] + [10, 50, 20, 40, 30] * 27)[:134] if rate is None else np.arange(round(4 * rate)) * 1000 / rate
+    times = (
+        np.cumsum([0] + [10, 50, 20, 40, 30] * 27)[:134]
+        if rate is None
+        else np.arange(round(4 * rate)) * 1000 / rate
+    )
     shown = [round(time) for time in times]
     options = {"times": shown} if rate is None else {"rate": rate}
-    video = numbered.encode(container, frames=len(shown), picture=lambda n: numbered.draw(shown[n]), **options)
+    video = numbered.encode(
+        container, frames=len(shown), picture=lambda n: numbered.draw(shown[n]), **options
+    )
     return video, max(np.diff(shown))
 
 

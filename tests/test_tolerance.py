@@ -4,8 +4,9 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import numbered
 import sureframe
+
+import numbered
 from truth import numbers
 
 VIDEO = numbered.encode(frames=120, gop=20, bframes=3, size=(72, 128), params="open-gop=1")

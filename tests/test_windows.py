@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-import kinds
-import numbered
 import sureframe
 from sureframe.media.lane import Lane
+
+import kinds
+import numbered
 from truth import BROKEN, DEGRADED, GOOD, numbers
 
 LONG = numbered.encode(frames=200, bframes=3, params="open-gop=1")
@@ -22,7 +23,9 @@ def test_windows_show_their_frames(length, step, layout):
     assert [numbers(clip.frames.transpose(0, layout.index("T"))) for clip in clips] == expected
 
 
-@pytest.mark.parametrize("name", ["h264_b_frames.avi", "h264_edit_list.mp4", "hevc.ts", "h264_size_change.ts"])
+@pytest.mark.parametrize(
+    "name", ["h264_b_frames.avi", "h264_edit_list.mp4", "hevc.ts", "h264_size_change.ts"]
+)
 def test_windows_equal_samples(decoder, name):
     clips = list(decoder.windows(GOOD / name, 6, 5))
     assert len(clips) == (clips[0].info.num_frames - 6) // 5 + 1

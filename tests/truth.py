@@ -1,8 +1,11 @@
 """What tests compare with: numbers drawn in the pixels, and a plain sequential decode."""
 
 import contextlib
+import functools
 import importlib.util
 import io
+import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -45,7 +48,9 @@ def rgb(frame):
 def shown(frames):
     """The (number, clip id) in each of T x H x W x 3 or T x 3 x H x W frames."""
     frames = np.asarray(frames)
-    return [numbered.read(frame) for frame in (frames if frames.shape[-1] == 3 else frames.transpose(0, 2, 3, 1))]
+    return [
+        numbered.read(frame) for frame in (frames if frames.shape[-1] == 3 else frames.transpose(0, 2, 3, 1))
+    ]
 
 
 def numbers(frames):
@@ -66,7 +71,12 @@ def write(path, data):
 def python(code, *args):
     """A command that runs the code with the test helpers importable."""
     paths = [str(REPO / "tests"), str(REPO / "fixtures")]
-    return [sys.executable, "-c", f"import sys; sys.path[:0] = {paths}\n{textwrap.dedent(code)}", *map(str, args)]
+    return [
+        sys.executable,
+        "-c",
+        f"import sys; sys.path[:0] = {paths}\n{textwrap.dedent(code)}",
+        *map(str, args),
+    ]
 
 
 def run(command, expect=0, **options):
@@ -86,3 +96,34 @@ def eventually(condition):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)
     return found
+
+
+def class_folders(root, good, bad=()):
+    """``good`` clips in two classes, each showing its row as its id. The rows in ``bad`` are web pages."""
+    for row in range(good + len(bad)):
+        label = int(row >= (good + len(bad)) / 2)
+        write(root / ("cat", "dog")[label] / f"{row:03}.mp4", b"<html>" if row in bad else _tiny(row, label))
+    return root
+
+
+@functools.cache
+def _tiny(clip, label):
+    def picture(number):
+        frame = numbered.draw(number, clip, (48, 64))
+        frame[24:] = (200, 60, 60) if label else (60, 60, 200)
+        return frame
+
+    return numbered.encode(frames=20, size=(48, 64), picture=picture)
+
+
+def on_loopback(command):
+    """The command in a network namespace of its own, for software that would probe other addresses."""
+    prefix = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    if not shutil.which("unshare") or subprocess.run([*prefix, "true"], capture_output=True).returncode:
+        pytest.skip("a network namespace can't be made here")
+    return [*prefix, *command]
+
+
+def torchrun(*arguments):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    return run(on_loopback([*launch, *arguments]), env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"})

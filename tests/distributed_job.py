@@ -1,0 +1,40 @@
+"""Run by each rank in test_distributed.py. It writes what the rank saw as JSON."""
+
+import json
+import sys
+from pathlib import Path
+
+from torch import distributed
+
+import sureframe
+
+folder = Path(sys.argv[1])
+good = sorted(map(str, folder.rglob("*.mp4")))
+distributed.init_process_group("gloo")
+
+
+def epoch(sources, sampler=1, **options):
+    seen = {"ids": [], "ok": [], "error": None}
+    with sureframe.VideoDataset(sources, sampler, size=(8, 8), backends="pyav") as dataset:
+        loader = sureframe.VideoLoader(dataset, 2, **options)
+        try:
+            for batch in loader:
+                seen["ids"].append(batch.ids.tolist())
+                seen["ok"].append(batch.ok.tolist())
+        except Exception as error:
+            seen["error"] = type(error).__name__
+    return seen | {"length": len(loader), "summary": loader.summary}
+
+
+odd_rows_bad = [b"" if row % 2 else good[0] for row in range(101)]
+results = {
+    "masked": epoch(odd_rows_bad[:9], max_failures=1.0),
+    "replaced": epoch([*good, b"", b""], shuffle=True, max_failures=1.0),
+    "dropped": epoch(good, shuffle=True, drop_last=True),
+    "over_budget": epoch(odd_rows_bad, max_failures=0.2),
+    "within_budget": epoch(odd_rows_bad, max_failures=0.6),
+    "raised": epoch([*good[:5], b""], on_error="raise"),
+    "mistake": epoch([*good[:5], sys.argv[2]], [19]),
+}
+(folder / f"{distributed.get_rank()}.json").write_text(json.dumps(results))
+distributed.destroy_process_group()

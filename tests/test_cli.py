@@ -1,0 +1,151 @@
+"""The command line, run as a user runs it."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+
+import sureframe
+
+import kinds
+from truth import (
+    BROKEN,
+    DEGRADED,
+    GOOD,
+    VIDEOS,
+    cli,
+    needs_dali,
+    needs_no_gpu,
+    numbers,
+    rgb,
+    sequential,
+    shown,
+    write,
+)
+
+H264 = GOOD / "h264.mp4"
+
+
+def test_sample_goes_through_good_and_broken_files(tmp_path):
+    done = cli(
+        "sample",
+        VIDEOS,
+        "-n",
+        4,
+        "--size",
+        "72x128",
+        "--out",
+        tmp_path / "out",
+        "--quarantine",
+        tmp_path / "q",
+    )
+    ids = set()
+    for path in (tmp_path / "out").glob("*.npz"):
+        with np.load(path) as saved:
+            assert (saved["frames"].shape, sorted(saved)) == (
+                (4, 3, 72, 128),
+                ["frames", "indices", "mask", "timestamps"],
+            )
+            ids.add(shown(saved["frames"])[0][1])
+    assert ids == set(map(kinds.clip_id, [*kinds.GOOD, *kinds.DEGRADED]))
+    assert re.search(r"quarantined +not_video +5", done.stdout)
+    assert re.search(r"decoded +pyav +\d+", done.stdout)
+    assert ("files/s" in done.stderr, len(sureframe.Quarantine(tmp_path / "q").entries())) == (
+        True,
+        len(kinds.BROKEN),
+    )
+
+
+def test_inputs_with_the_same_name_dont_overwrite_each_other_even_across_runs(tmp_path):
+    names = ["h264.mp4", "hevc.mp4", "av1.mp4"]
+    paths = [write(tmp_path / name / "clip.mp4", GOOD / name) for name in names]
+    for inputs in (paths[:1], paths[1:2], paths, paths[:1]):
+        cli("sample", *inputs, "--out", tmp_path / "out")
+    ids = sorted(shown(np.load(path)["frames"])[0][1] for path in (tmp_path / "out").glob("*.npz"))
+    assert ids == sorted(map(kinds.clip_id, names))
+
+
+def test_a_contact_sheet_shows_the_frames_and_marks_masked_ones(tmp_path):
+    done = cli("sample", DEGRADED / "damaged_frame.mp4", "--format", "sheet", "--out", tmp_path, "--json")
+    (file,) = json.loads(done.stdout)["files"]
+    sheet = rgb(next(sequential(file["output"])))
+    cells = [sheet[146 * row :, 258 * column :][:144, :256] for row in range(2) for column in range(4)]
+    assert numbers(cells[:4] + cells[6:]) == [0, 5, 11, 16, 33, 39]
+    assert [tuple(cell[0, 100]) == (230, 40, 40) for cell in cells] == [False] * 4 + [True] * 2 + [False] * 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "says"),
+    [
+        ([H264, BROKEN], 0, ""),
+        ([H264, BROKEN, "--strict"], 1, ""),
+        ([BROKEN], 1, ""),
+        (["absent.mp4"], 1, ""),
+        ([H264, "--size", "big"], 2, "'big'"),
+        ([H264, "--crop", "0"], 2, "crop=0"),
+        ([H264, "--out", H264], 2, "can't write"),
+        pytest.param([H264, "--backends", "nvdec"], 2, "no NVIDIA driver", marks=needs_no_gpu),
+    ],
+)
+def test_exit_codes(tmp_path, arguments, code, says):
+    done = cli("sample", "--out", tmp_path, *arguments, expect=code)
+    assert (says in done.stderr, "Traceback" in done.stderr) == (True, False)
+
+
+def test_probe():
+    assert "25 frames, header says 40" in cli("probe", DEGRADED / "cut_off_h264.mp4").stdout
+    found = json.loads(cli("probe", GOOD / "h264_rotated_90.mov", "--json").stdout)
+    assert (found["num_frames"], found["width"], found["rotation"]) == (12, 256, 90)
+    assert [
+        row["reason"] for row in json.loads(cli("probe", H264, BROKEN / "empty.mp4", "--json").stdout)
+    ] == [None, "empty"]
+    assert "Git LFS" in cli("probe", BROKEN / "lfs_pointer.mp4", expect=1).stdout
+
+
+def test_quarantine_list_retry_and_release(tmp_path):
+    data, folder = tmp_path / "data", tmp_path / "q"
+    for name, source in {"long.mp4": H264, "a.mp4": b"", "b.mp4": b""}.items():
+        write(data / name, source)
+
+    def listed():
+        return [
+            row["source"].rpartition("/")[2]
+            for row in json.loads(cli("quarantine", "list", folder, "--json").stdout)
+        ]
+
+    assert (
+        json.loads(cli("scan", data, "--quarantine", folder, "--max-frames", 5, "--json", expect=1).stdout)[
+            "examined"
+        ]
+        == 3
+    )
+    assert listed() == ["a.mp4", "b.mp4", "long.mp4"]
+    assert json.loads(cli("quarantine", "retry", folder, "--json").stdout)["counts"]["ok"] == 1
+    cli("quarantine", "release", folder, "a.mp4", cwd=data)
+    assert listed() == ["b.mp4"]
+    assert "no verdict" in cli("quarantine", "release", folder, "other.mp4", expect=2).stderr
+    assert "no such quarantine folder" in cli("quarantine", "list", tmp_path / "typo", expect=2).stderr
+
+
+def test_prepare(tmp_path):
+    done = cli("prepare", H264, "--out", tmp_path, "--size", 72, "--fps", "30000/1001", "--json")
+    assert json.loads(done.stdout)["counts"]["ok"] == 1
+    assert sureframe.probe(tmp_path / "h264.mp4").fps == 30000 / 1001
+
+
+@needs_dali
+@needs_no_gpu
+def test_doctor_gives_each_backends_state_by_codec_and_times_files():
+    found = json.loads(cli("doctor", GOOD / "vp9.webm", H264, "--json").stdout)
+    assert all(state["ok"] for state in found["backends"]["pyav"].values())
+    assert {codec for codec, state in found["backends"]["dali-cpu"].items() if state["ok"]} == {
+        "vp8",
+        "vp9",
+        "mjpeg",
+    }
+    assert found["timings"][0]["milliseconds"]["dali-cpu"] > 0
+    assert found["timings"][1]["milliseconds"]["dali-cpu"] == "unsupported_codec"
+    assert re.search(
+        r"h264 +no_gpu +ok(?s:.*)Install the NVIDIA driver", cli("doctor", "--backends", "nvdec,pyav").stdout
+    )

@@ -1,0 +1,151 @@
+"""Damaged files: use what decodes, and mark the rest."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import sureframe
+
+import kinds
+import numbered
+from truth import DEGRADED, GOOD, numbers, rgb, sequential, shown
+
+
+def masked(clip):
+    return (~clip.mask).nonzero().flatten().tolist()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "h264_fragmented.mp4",
+        "h264_gop_2.mkv",
+        "h264.flv",
+        "hevc.ts",
+        "mpeg4.avi",
+        "mpeg2.mpg",
+        "vp9.webm",
+        "wmv2.wmv",
+    ],
+)
+def test_a_cut_off_file_is_sampled_over_the_frames_that_exist(decoder, name):
+    whole = (GOOD / name).read_bytes()
+    data = whole[: len(whole) * 3 // 4 + 1]
+    expected = numbers([rgb(frame) for frame in sequential(data)])
+    clip = decoder.sample(data, lambda info: info.num_frames)
+    assert (clip.info.truncated, clip.info.num_frames, "cut off" in clip.warnings[0]) == (
+        True,
+        len(expected),
+        True,
+    )
+    assert numbers(clip.frames[clip.mask]) == [expected[index] for index in clip.indices[clip.mask].tolist()]
+    assert len(masked(clip)) <= 4
+
+
+def test_an_index_past_the_cut_is_padding_not_a_mistake(decoder):
+    clip = decoder.sample(DEGRADED / "cut_off_h264.mp4", [3, 39])
+    assert (numbers(clip.frames), clip.indices.tolist(), clip.mask.tolist()) == (
+        [3, 24],
+        [3, 24],
+        [True, False],
+    )
+
+
+def test_a_damaged_frame_and_those_that_depend_on_it_are_masked(decoder):
+    clip = decoder.sample(DEGRADED / "damaged_frame.mp4", 40)
+    assert masked(clip) == list(range(20, 30))
+    assert numbers(clip.frames[clip.mask]) == [*range(20), *range(30, 40)]
+
+
+def test_a_frame_that_wont_decode_keeps_its_number_and_gets_a_substitute(decoder):
+    clip = decoder.sample(DEGRADED / "lost_frame.mp4", [13, 14, 20, 39])
+    assert (clip.info.num_frames, masked(clip)) == (40, [1])
+    assert clip.indices.tolist() == numbers(clip.frames) == [13, 13, 20, 39]
+    assert clip.timestamps[1] == 13 / 25
+
+
+@pytest.mark.parametrize(
+    "name", ["h264.mp4", "hevc.mp4", "h264_gop_2.mkv", "vp9.webm", "av1.mp4", "h264_b_frames.avi"]
+)
+@pytest.mark.parametrize("packet", [0, 10, 11, 13, 39])
+def test_one_unreadable_packet_shifts_no_other_frame(decoder, name, packet):
+    data = kinds.damaged((GOOD / name).read_bytes(), packet, header=True)
+    try:
+        clip = decoder.sample(data, 40)
+    except sureframe.VideoError:
+        assert (packet, name) == (0, "h264_b_frames.avi"), "only there does one packet hold the whole set-up"
+        return
+    assert (clip.info.num_frames, 1 <= len(masked(clip)) <= 10) == (40, True)
+    assert numbers(clip.frames[clip.mask]) == [n for n in range(40) if n not in masked(clip)]
+
+
+def test_a_lost_transport_packet_is_noticed_though_hevc_says_nothing(decoder):
+    data = numbered.encode("mpegts", "libx265", bframes=0, params="qp=4:open-gop=0")
+    starts = [at for at in range(0, len(data), 188) if data[at + 1 : at + 3] == b"\x41\x00"]
+    clip = decoder.sample(data[: starts[10] + 376] + data[starts[10] + 564 :], 40)
+    assert set(range(10, 20)) <= set(masked(clip)) <= set(range(9, 20))
+
+
+def test_a_stretch_that_the_matroska_demuxer_skips_is_noticed(decoder):
+    data = numbered.encode("webm", "libvpx-vp9", 60, gop=30, muxing={"cluster_time_limit": "300"})
+    clip = decoder.sample(
+        numbered.overwrite(data, numbered.packet_spans(data)[12][0] - 7, bytes(7)), lambda i: i.num_frames
+    )
+    assert clip.info.num_frames < 60
+    assert numbers(clip.frames[clip.mask]) == [*range(12), *range(30, 60)]
+
+
+def test_a_request_gives_the_same_result_before_and_after_the_damage_is_met(tmp_path):
+    data = kinds.damaged(numbered.encode(frames=60, bframes=3), 30)
+    requests = ([5, 55], sureframe.AtFps(3), [29, 31], [35])
+    cold = [sureframe.sample(data, request, index_cache=False) for request in requests]
+    assert not cold[0].warnings
+    assert sureframe.sample(data, 60, index_cache=tmp_path).warnings
+    for request, before in zip(requests, cold, strict=True):
+        after = sureframe.sample(data, request, index_cache=tmp_path)
+        assert all(
+            getattr(after, field).equal(getattr(before, field)) for field in ("frames", "indices", "mask")
+        )
+
+
+@pytest.mark.parametrize("name", kinds.DEGRADED)
+def test_salvage_records_degraded_and_reject_quarantines(tmp_path, name):
+    path, ledger = DEGRADED / name, sureframe.Quarantine(tmp_path)
+    assert shown(sureframe.sample(path, 40, quarantine=tmp_path).frames)[0] == (0, kinds.clip_id(name))
+    (entry,) = ledger.entries("degraded")
+    assert (entry.reason, path in ledger) == ("truncated" if "cut" in name else "damaged", False)
+    with pytest.raises(sureframe.VideoError, match="reject"):
+        sureframe.sample(path, [0], quarantine=tmp_path, on_damage="reject", index_cache=False)
+    assert path in ledger
+    assert sureframe.sample(path, [0], quarantine=tmp_path).mask.all(), "it doesn't bind a run that salvages"
+
+
+@pytest.mark.parametrize("name", kinds.GOOD)
+def test_no_sound_file_is_rejected(name):
+    assert sureframe.sample(GOOD / name, 2, on_damage="reject", index_cache=False).warnings == ()
+
+
+@settings(max_examples=400)
+@given(
+    st.sampled_from(list(kinds.GOOD)),
+    st.sampled_from(["cut", "overwrite", "zero", "splice"]),
+    st.integers(0, 2**32),
+)
+def test_any_mutation_ends_in_t_slots_or_a_typed_error(name, mutation, seed):
+    rng, data = np.random.default_rng(seed), (GOOD / name).read_bytes()
+    at, length = int(rng.integers(len(data))), int(2 ** rng.uniform(0, 10))
+    other = (GOOD / rng.choice(list(kinds.GOOD))).read_bytes()
+    mutated = {
+        "cut": data[:at],
+        "overwrite": numbered.overwrite(data, at, rng.bytes(length)),
+        "zero": numbered.overwrite(data, at, bytes(length)),
+        "splice": data[:at] + other[int(rng.integers(len(other))) :],
+    }[mutation]
+    try:
+        clip = sureframe.sample(mutated, 6, size=(32, 32), backends="pyav", index_cache=False)
+    except sureframe.VideoError as error:
+        assert error.reason not in ("crash", "timeout")
+    else:
+        assert clip.frames.shape == (6, 3, 32, 32)
+        assert ((clip.indices >= 0) & (clip.indices < clip.info.num_frames)).all()

@@ -1,0 +1,47 @@
+"""Two real gloo ranks take the same steps, and stop together, whatever fails."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from truth import GOOD, class_folders, torchrun
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder = class_folders(tmp_path_factory.mktemp("data"), 7)
+    torchrun(Path(__file__).with_name("distributed_job.py"), folder, GOOD / "vp9_two_frames.webm")
+    found = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+    return {name: [rank[name] for rank in found] for name in found[0]}
+
+
+def test_every_rank_takes_the_same_steps_and_meets_the_same_end(ranks):
+    for name, (first, second) in ranks.items():
+        assert list(map(len, first["ids"])) == list(map(len, second["ids"])), name
+        assert first["error"] or len(first["ids"]) == first["length"]
+        assert first["summary"] == second["summary"]
+
+
+def test_with_all_the_bad_files_on_one_rank_padding_is_masked(ranks):
+    first, second = ranks["masked"]
+    assert (first["ids"], second["ids"]) == ([[0, 2], [4, 6], [8]], [[1, 3], [5, 7], [-1]])
+    assert second["ok"] == [[False, False], [False, False], [False]]
+    assert (first["summary"]["samples"], first["summary"]["quarantined"]) == ({"pyav": 5}, 4)
+
+
+def test_shards_cover_the_dataset_and_only_padding_fails(ranks):
+    ids = [row for rank in ranks["replaced"] for batch in rank["ids"] for row in batch]
+    oks = [ok for rank in ranks["replaced"] for batch in rank["ok"] for ok in batch]
+    assert (set(ids), oks) == ({-1, *range(7)}, [row >= 0 for row in ids])
+    assert len({row for rank in ranks["dropped"] for batch in rank["ids"] for row in batch} - {-1}) == 4
+
+
+def test_the_budget_is_judged_over_all_ranks(ranks):
+    assert [rank["error"] for rank in ranks["over_budget"]] == ["FailureBudgetExceeded"] * 2
+    assert [rank["error"] for rank in ranks["within_budget"]] == [None, None]
+
+
+def test_one_ranks_error_is_raised_on_all(ranks):
+    assert [rank["error"] for rank in ranks["raised"]] == ["VideoError"] * 2
+    assert [rank["error"] for rank in ranks["mistake"]] == ["RuntimeError", "IndexError"]

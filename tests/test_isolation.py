@@ -1,0 +1,228 @@
+"""Real hangs, crashes and signals in the workers, and what the workers leave behind."""
+
+import gc
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+import sureframe
+from sureframe.decoding import cpus
+
+from faults import Faulty
+from truth import GOOD, eventually, numbers, on_loopback, python, run, write
+
+H264, SHORT = GOOD / "h264.mp4", GOOD / "mpeg4.avi"
+
+
+def children():
+    return {child.pid for child in psutil.Process().children()}
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason", "says"), [("segfault", "crash", "SIGSEGV"), ("spin", "timeout", "no progress")]
+)
+def test_a_file_that_crashes_or_hangs_twice_is_quarantined_alone(tmp_path, fault, reason, says):
+    backend = Faulty(tmp_path, fault, frames=24)
+    with sureframe.Decoder(backends=[backend], timeout=1.5, workers=2, quarantine=tmp_path / "q") as decoder:
+        batch = decoder.sample_batch([H264, SHORT, H264, H264], [9])
+        assert (batch.ok.tolist(), numbers(batch.frames[batch.mask])) == (
+            [True, False, True, True],
+            [9, 9, 9],
+        )
+        assert (type(batch.errors[1]), batch.errors[1].reason) == (sureframe.VideoError, reason)
+        assert says in batch.errors[1].message
+        assert not decoder.sample_batch([SHORT], 1).ok.any()
+    assert len(backend.calls) == len(set(backend.calls)) == 2, (
+        "two tries, each in a new worker, and then none"
+    )
+    assert [entry.source for entry in sureframe.Quarantine(tmp_path / "q").entries()] == [str(SHORT)]
+
+
+def test_one_kill_from_outside_blames_nothing(tmp_path):
+    with sureframe.Decoder(backends=[Faulty(tmp_path, "killed", "fine")]) as decoder:
+        assert numbers(decoder.sample(H264, [5]).frames) == [5]
+        assert decoder.quarantine.entries(None) == []
+
+
+def test_a_worker_killed_while_idle_does_not_use_up_the_second_try(tmp_path):
+    backend = Faulty(tmp_path, "fine", "killed", "fine")
+    with sureframe.Decoder(backends=[backend]) as decoder:
+        decoder.sample(H264, 1)
+        os.kill(backend.calls[0], signal.SIGKILL)
+        eventually(lambda: is_gone(backend.calls[0]))
+        assert numbers(decoder.sample(H264, [5]).frames) == [5]
+
+
+def test_the_next_backend_is_tried_before_the_file_is_blamed(tmp_path):
+    with sureframe.Decoder(backends=[Faulty(tmp_path, "segfault"), "pyav"]) as decoder:
+        clip = decoder.sample(H264, [5])
+    assert (numbers(clip.frames), clip.backend, clip.attempts[0].reason) == ([5], "pyav", "crash")
+
+
+def test_a_slow_decode_that_makes_progress_is_never_killed(tmp_path):
+    backend = Faulty(tmp_path, "slow")
+    with sureframe.Decoder(backends=[backend], timeout=1.5) as decoder:
+        assert decoder.sample(H264, 12).mask.all()
+    assert len(backend.calls) == 1
+
+
+def test_a_timeouts_verdict_lapses_under_a_longer_deadline(tmp_path):
+    backend = Faulty(tmp_path, "spin", "spin", "fine")
+    options = {"backends": [backend], "quarantine": tmp_path / "q"}
+    for timeout in (1, 1, 0.5):
+        with pytest.raises(sureframe.VideoError, match="timeout"):
+            sureframe.sample(H264, 1, timeout=timeout, **options)
+    assert sureframe.sample(H264, 1, timeout=30, **options).mask.all()
+    assert (len(backend.calls), H264 in sureframe.Quarantine(tmp_path / "q")) == (3, False)
+
+
+def test_a_batch_uses_several_workers_and_sample_reuses_one(tmp_path):
+    backend = Faulty(tmp_path, "slow")
+    with sureframe.Decoder(backends=[backend], workers=2) as decoder:
+        decoder.sample_batch([H264] * 4, 2)
+    assert len(set(backend.calls) - {os.getpid()}) == 2
+    backend.follow("fine")
+    for size in (16, 32, 48):
+        sureframe.sample(H264, 1, size=size, backends=[backend])
+    assert len(set(backend.calls)) == 1
+
+
+def test_a_decoder_is_safe_across_threads_and_pickles():
+    with sureframe.Decoder(workers=2, size=72) as decoder, ThreadPoolExecutor(6) as pool:
+        found = pool.map(lambda number: numbers(decoder.sample(H264, [number]).frames)[0], range(40))
+        assert list(found) == list(range(40))
+        with pickle.loads(pickle.dumps(decoder)) as copy:
+            assert copy.sample(H264, 2).frames.equal(decoder.sample(H264, 2).frames)
+
+
+@pytest.mark.parametrize("ending", ["close", "drop"])
+def test_no_child_or_descriptor_outlives_the_decoder(ending):
+    gc.collect()
+    before = children(), psutil.Process().num_fds()
+    decoder = sureframe.Decoder(workers=2)
+    clip = decoder.sample_batch([H264, b"", H264], [8])
+    assert children() > before[0]
+    if ending == "close":
+        left_open = decoder.windows(H264, 2)
+        next(left_open)
+        decoder.close()
+    else:
+        del decoder
+        gc.collect()
+    assert (children(), psutil.Process().num_fds()) == before
+    assert numbers(clip.frames[0]) == [8]
+
+
+def test_closing_from_another_thread_blames_no_file(tmp_path):
+    backend = Faulty(tmp_path, "spin")
+    decoder = sureframe.Decoder(backends=[backend])
+    threading.Thread(target=lambda: eventually(lambda: backend.calls) and decoder.close()).start()
+    with pytest.raises(RuntimeError, match="closed"):
+        decoder.sample(H264, 1)
+    assert decoder.quarantine.entries(None) == []
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+def test_spinning_workers_end_with_their_parent(tmp_path, how):
+    backend = Faulty(tmp_path, "spin")
+    code = """
+        import os, signal, time, sureframe
+        from faults import Faulty
+        from truth import GOOD
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        decoder = sureframe.Decoder(backends=[Faulty(sys.argv[1], "spin")], workers=2, quarantine=sys.argv[1] + "/q")
+        decoder.probe(GOOD / "h264.mp4")
+        if not os.fork():  # A child that lives on must not keep the workers alive.
+            sys.stdin.read()
+            os._exit(0)
+        try:
+            decoder.sample_batch([GOOD / "h264.mp4"] * 5, 2)
+        except KeyboardInterrupt:
+            sys.stdin.read()
+    """
+    with subprocess.Popen(python(code, tmp_path), stdin=subprocess.PIPE) as parent:
+        eventually(lambda: len(backend.calls) == 2)
+        parent.send_signal(how)
+        eventually(lambda: all(map(is_gone, backend.calls)))
+    assert len(backend.calls) == 2
+    assert not (tmp_path / "q").exists()
+
+
+def test_a_script_with_no_main_guard_can_fork_and_keep_its_workers(tmp_path):
+    code = f"""
+import os, psutil, sureframe
+print("start", flush=True)
+decoder = sureframe.Decoder(workers=1)
+decoder.sample({str(H264)!r}, 1)
+(worker,) = psutil.Process().children()
+if not os.fork():
+    print(decoder.sample({str(H264)!r}, [7]).indices.item(), flush=True)
+    raise SystemExit
+os.wait()
+print(decoder.sample({str(H264)!r}, [9]).indices.item(), psutil.Process().children() == [worker])
+"""
+    assert run([sys.executable, write(tmp_path / "script.py", code.encode())]).stdout.split() == [
+        "start",
+        "7",
+        "9",
+        "True",
+    ]
+
+
+def test_frames_larger_than_dev_shm_come_back():
+    code = """
+        import sureframe
+        from truth import GOOD, numbers
+        clip = sureframe.sample(GOOD / "h264.mp4", 40, size=720)
+        print(clip.frames.nbytes >> 20, numbers(clip.frames) == list(range(40)))
+    """
+    small = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=1m none /dev/shm && exec "$@"', "sh"]
+    assert run(on_loopback([*small, *python(code)])).stdout.split() == ["105", "True"]
+
+
+def test_a_worker_that_cant_start_is_the_environments_fault(monkeypatch):
+    monkeypatch.setattr(sys, "executable", "/bin/false")
+    with (
+        sureframe.Decoder(backends=["pyav"]) as decoder,
+        pytest.raises(sureframe.BackendError, match="can't start"),
+    ):
+        decoder.sample_batch([H264], 1)
+    assert decoder.quarantine.entries(None) == []
+
+
+@pytest.mark.parametrize(
+    ("allowed", "quota", "ranks", "share"),
+    [
+        (64, None, {}, 64),
+        (64, 6, {}, 6),
+        (64, None, {"LOCAL_WORLD_SIZE": "8"}, 8),
+        (8, None, {"LOCAL_WORLD_SIZE": "8"}, 1),
+        (8, None, {"SLURM_STEP_TASKS_PER_NODE": "8(x2)"}, 8),
+    ],
+)
+def test_worker_counts_respect_affinity_quota_and_ranks(monkeypatch, allowed, quota, ranks, share):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(allowed))
+    monkeypatch.setattr(os, "environ", ranks)
+    monkeypatch.setattr(cpus, "_machine", lambda: 64)
+    monkeypatch.setattr(cpus, "_quota", lambda: quota)
+    assert cpus.fair_share() == share
+
+
+@pytest.mark.parametrize(("text", "quota"), [(b"250000 100000\n", 3), (b"max 100000\n", None)])
+def test_the_cgroups_quota_is_read(tmp_path, text, quota):
+    write(tmp_path / "cpu.max", text)
+    assert cpus._quota(tmp_path) == quota

@@ -1,0 +1,170 @@
+"""The quarantine ledger: shared, durable, and quick to forgive a file that changes."""
+
+import json
+import os
+import random
+import shutil
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+import sureframe
+from sureframe.decoding.seats import Isolated
+from sureframe.quarantine import entry as entry_module
+from sureframe.reports.findings import Findings
+
+from truth import BROKEN, GOOD, python, write
+
+STORED = Path(__file__).with_name("stored")
+
+
+def reason(source, folder, **options):
+    with sureframe.Decoder(quarantine=folder, crop=8, **options) as decoder:
+        (error,) = decoder.sample_batch([source], 1).errors
+    return error and error.reason
+
+
+@pytest.fixture
+def opened(monkeypatch):
+    """A list that grows by one whenever a worker is asked to open a file."""
+    calls, index = [], Isolated.index
+    monkeypatch.setattr(Isolated, "index", lambda seat, call: calls.append(1) or index(seat, call))
+    return calls
+
+
+@pytest.mark.parametrize("as_bytes", [False, True])
+def test_a_known_bad_file_is_skipped_unopened_by_later_runs(tmp_path, opened, events, as_bytes):
+    source = (BROKEN / "zeros.mp4").read_bytes() if as_bytes else BROKEN / "zeros.mp4"
+    watching = sureframe.Quarantine(tmp_path)
+    assert source not in watching
+    assert [reason(source, tmp_path) for _ in range(3)] == ["not_video"] * 3
+    assert (len(opened), len(events("quarantined")), source in watching) == (1, 1, True)
+    (entry,) = watching.entries()
+    assert (entry.status, entry.reason, entry.source in watching) == ("quarantined", "not_video", True)
+
+
+def test_a_relative_path_and_an_absolute_one_share_a_verdict(tmp_path, monkeypatch):
+    monkeypatch.chdir(BROKEN)
+    reason("./empty.mp4", tmp_path)
+    assert BROKEN / "empty.mp4" in sureframe.Quarantine(tmp_path)
+
+
+def test_a_changed_file_gets_a_new_trial_even_with_its_old_size_and_mtime(tmp_path, opened):
+    video = (GOOD / "h264.mp4").read_bytes()
+    path, ledger = write(tmp_path / "a.mp4", bytes(len(video))), sureframe.Quarantine(tmp_path / "q")
+    assert reason(path, ledger) == "not_video"
+    path.chmod(0o600)
+    assert (reason(path, ledger), len(opened)) == ("not_video", 1), "its content is the same"
+    then = path.stat()
+    path.write_bytes(video)
+    os.utime(path, ns=(then.st_atime_ns, then.st_mtime_ns))
+    assert path not in ledger
+    assert (reason(path, ledger), ledger.entries()) == (None, [])
+
+
+def test_a_verdict_lapses_with_the_decoders_version_and_on_release(tmp_path, opened, monkeypatch):
+    path, ledger = BROKEN / "unknown_codec.mkv", sureframe.Quarantine(tmp_path)
+    reason(path, tmp_path)
+    assert (ledger.release(path), ledger.release(path), path in sureframe.Quarantine(tmp_path)) == (
+        True,
+        False,
+        False,
+    )
+    reason(path, tmp_path)
+    monkeypatch.setattr(entry_module, "DECODER", "a later one")
+    reason(path, tmp_path)
+    assert len(opened) == 3
+
+
+def test_a_release_outranks_a_verdict_from_a_fast_clock(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time", lambda now=time.time: now() + 3600)
+        reason(b"", tmp_path)
+    sureframe.Quarantine(tmp_path).release(b"")
+    assert sureframe.Quarantine(tmp_path).entries() == []
+
+
+def test_eight_writers_killed_at_random_lose_no_acknowledged_record(tmp_path):
+    code = """
+        import itertools, os
+        from sureframe.quarantine.ledger import Entry, Quarantine
+        ledger = Quarantine(sys.argv[1])
+        for number in itertools.count():
+            name = f"/{os.getpid()}/{number}"
+            ledger.record(Entry(source=name, status="quarantined", reason="empty"))
+            os.write(1, f"{name}\\n".encode())
+    """
+    writers = [subprocess.Popen(python(code, tmp_path), stdout=subprocess.PIPE, text=True) for _ in range(8)]
+    acknowledged, rng = set(), random.Random(0)
+    for writer in writers:
+        acknowledged.update(writer.stdout.readline() for _ in range(rng.randint(1, 300)))
+        writer.kill()
+        acknowledged.update(writer.stdout)
+        writer.communicate()
+    assert {name.strip() for name in acknowledged} <= {
+        entry.source for entry in sureframe.Quarantine(tmp_path).entries()
+    }
+
+
+def test_torn_foreign_and_newer_lines_harm_nothing(tmp_path, events):
+    reason(BROKEN / "empty.mp4", tmp_path)
+    (file,) = tmp_path.iterdir()
+    line = file.read_bytes()
+    newer = json.dumps(json.loads(line) | {"version": 99, "status": "ok", "time": 9e9}).encode()
+    later = line.replace(b"empty.mp4", b"later.mp4")
+    file.write_bytes(b"\xff\0junk\n[]\n" + b'{"version":1}\n' + newer + b"\n" + line + later[:50])
+    ledger = sureframe.Quarantine(tmp_path)
+    assert (len(ledger.entries()), len(events("newer_format_skipped"))) == (1, 1)
+    with file.open("ab") as rest:
+        rest.write(later[50:])
+    assert len(ledger.entries()) == 2
+
+
+@pytest.mark.parametrize("fault", ["blocked", "full"])
+def test_an_unwritable_ledger_gives_one_warning_and_the_job_goes_on(
+    tmp_path, events, opened, monkeypatch, fault
+):
+    folder = write(tmp_path / "file", b"") / "q" if fault == "blocked" else tmp_path
+    if fault == "full":
+        monkeypatch.setattr(
+            "sureframe.quarantine.journal.open", lambda *_: open("/dev/full", "ab"), raising=False
+        )  # noqa: SIM115
+    sources = [BROKEN / "empty.mp4", BROKEN / "zeros.mp4", GOOD / "h264.mp4"]
+    with sureframe.Decoder(quarantine=folder) as decoder:
+        for _ in range(2):
+            assert decoder.sample_batch(sources, 1).ok.tolist() == [False, False, True]
+    assert (len(events("ledger_unwritable")), len(opened)) == (1, 4)
+
+
+def test_a_running_reader_sees_what_another_process_finds(tmp_path):
+    ledger = sureframe.Quarantine(tmp_path)
+    for name in ("empty.mp4", "zeros.mp4"):
+        assert BROKEN / name not in ledger
+        subprocess.run(
+            python(
+                "import sureframe; sureframe.probe(sys.argv[1], quarantine=sys.argv[2])",
+                BROKEN / name,
+                tmp_path,
+            ),
+            capture_output=True,
+        )
+        assert BROKEN / name in ledger
+
+
+def test_version_1_ledgers_and_scans_open_whole(tmp_path):
+    """tests/stored holds what released versions wrote. Its files are never edited."""
+    folder = shutil.copytree(STORED / "v1", tmp_path / "q")
+    entries = sureframe.Quarantine(folder).entries(None)
+    assert [(entry.source, entry.status, entry.reason) for entry in entries] == [
+        ("/data/cat/cut.mp4", "degraded", "truncated"),
+        ("/data/cat/page.mp4", "quarantined", "not_video"),
+        ("/data/dog/absent.mp4", "unreachable", "missing"),
+    ]
+    assert Findings(folder).summary()["counts"] == {
+        "ok": 1,
+        "degraded": 1,
+        "quarantined": 1,
+        "unreachable": 1,
+    }

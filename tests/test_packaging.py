@@ -1,0 +1,61 @@
+"""The package works when installed, and its layers depend one way."""
+
+import ast
+import importlib.metadata
+import json
+import os
+import shutil
+import sys
+
+import pytest
+
+from truth import REPO, VIDEOS, run
+
+LAYERS = ["sampling", "media", "backends", "quarantine", "decoding", "datasets", "jobs", "reports", "cli"]
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_it_runs_the_main_job_when_installed_without_dali(tmp_path, origin):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(REPO / "src", source / "src", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(REPO / name, source)
+    pip, offline = [sys.executable, "-m", "pip"], ["--no-deps", "--no-index", "--no-build-isolation"]
+    if origin == "git":
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        for step in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
+            run(["git", *step], cwd=source)
+        requirement = f"git+{source.as_uri()}"
+    else:
+        run([*pip, "wheel", *offline, "-w", tmp_path, source])
+        (requirement,) = tmp_path.glob("*.whl")
+    run([*pip, "install", *offline, "--target", site, requirement])
+    # The environment's other packages stand in for the dependencies. DALI, and the checkout, are left out.
+    for path in importlib.metadata.distribution("av").locate_file("").iterdir():
+        if not any(word in path.name for word in ("nvidia", "sureframe", "__pycache__")):
+            (site / path.name).symlink_to(path)
+
+    def sureframe(*arguments):
+        environment = {**os.environ, "PYTHONPATH": str(site)}
+        return run(
+            [sys.executable, "-S", site / "bin" / "sureframe", *arguments], cwd=tmp_path, env=environment
+        )
+
+    done = sureframe(
+        "sample", VIDEOS / "degraded", VIDEOS / "broken", "--out", "out", "--quarantine", "q", "--json"
+    )
+    assert (json.loads(done.stdout)["counts"]["degraded"], "not_installed" in done.stderr) == (5, True)
+    sureframe("report", "q", "--html", "report.html")
+    assert (tmp_path / "report.html").read_text().count("data:image/jpeg") == 5
+
+
+def test_imports_point_one_way():
+    for layer, package in enumerate(LAYERS):
+        for path in (REPO / "src" / "sureframe" / package).rglob("*.py"):
+            modules = [
+                node.module
+                for node in ast.walk(ast.parse(path.read_text()))
+                if isinstance(node, ast.ImportFrom)
+            ]
+            used = {module.split(".")[1] for module in modules if module.startswith("sureframe.")}
+            assert not used & set(LAYERS[layer + 1 :]), path

@@ -1,0 +1,140 @@
+"""Re-encoding a mixed dataset."""
+
+import av
+import numpy as np
+import pytest
+
+import sureframe
+from sureframe.jobs import converting
+from sureframe.reports.findings import Findings
+
+import kinds
+import numbered
+from truth import BROKEN, DEGRADED, GOOD, difference, numbers, rgb, sequential, shown, write
+
+MIXED = [
+    "h264_rotated_270_mirrored.mov",
+    "h264_anamorphic.mp4",
+    "hevc_hdr.mp4",
+    "vp9_odd_size.webm",
+    "h264_size_change.ts",
+]
+
+
+def decoded(path):
+    return [rgb(frame) for frame in sequential(path)]
+
+
+def contents(folder):
+    return {
+        path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()
+    }
+
+
+def test_outputs_are_upright_constant_rate_short_gop_h264(tmp_path):
+    for name in MIXED:
+        write(tmp_path / "in" / "class" / name, GOOD / name)
+    before = contents(tmp_path / "in")
+    assert sureframe.prepare(tmp_path / "in", tmp_path / "out", size=72, fps=50).counts["ok"] == len(MIXED)
+    assert contents(tmp_path / "in") == before
+    for name in MIXED:
+        path = (tmp_path / "out" / "class" / name).with_suffix(".mp4")
+        count = len(list(sequential(GOOD / name)))
+        assert shown(decoded(path)) == [(number // 2, kinds.clip_id(name)) for number in range(2 * count)]
+        with av.open(path) as container:
+            stream = container.streams.video[0]
+            facts = (
+                stream.name,
+                stream.pix_fmt,
+                stream.height,
+                stream.width,
+                stream.average_rate,
+                stream.colorspace,
+            )
+            assert facts == ("h264", "yuv420p", 72, 128, 50, 6)
+            assert (
+                np.diff([n for n, packet in enumerate(container.demux()) if packet.is_keyframe]).max() <= 12
+            )
+    assert sureframe.probe(tmp_path / "out" / "class" / "hevc_hdr.mp4").hdr
+    sureframe.scan(tmp_path / "out", tmp_path / "q")
+    assert Findings(tmp_path / "q").summary()["nvdec"] == {"accepted": len(MIXED)}
+
+
+def test_colours_and_moments_survive(tmp_path):
+    green = np.full((144, 256, 3), (0, 220, 30), np.uint8)
+    write(
+        tmp_path / "in" / "a.mp4",
+        numbered.encode(frames=2, picture=lambda _: green, colorspace=1, full_range=True),
+    )
+    write(tmp_path / "in" / "b.mp4", GOOD / "h264_variable_rate.mp4")
+    sureframe.prepare(tmp_path / "in", tmp_path / "out", fps=10)
+    assert difference(decoded(tmp_path / "out" / "a.mp4")[0], green).max() <= 5
+    found = numbers(decoded(tmp_path / "out" / "b.mp4"))
+    assert (
+        found
+        == (np.searchsorted(kinds.VARIABLE_TIMES, 100 * np.arange(len(found)), side="right") - 1).tolist()
+    )
+
+
+def test_damaged_files_are_salvaged_with_no_damaged_frame_in_them(tmp_path):
+    assert sureframe.prepare(DEGRADED, tmp_path, index_cache=False).counts["degraded"] == 5
+    assert numbers(decoded(tmp_path / "damaged_frame.mp4")) == [
+        *range(20),
+        *[19] * 5,
+        *[30] * 5,
+        *range(30, 40),
+    ]
+    assert numbers(decoded(tmp_path / "cut_off_h264.mp4")) == list(range(25))
+
+
+def test_the_new_manifest_keeps_labels_and_times_and_no_output_replaces_another(tmp_path):
+    for name, source in {"a.avi": "mpeg4.avi", "a.mp4": "h264.mp4", "=b, c.webm": "vp9.webm"}.items():
+        write(tmp_path / "in" / name, GOOD / source)
+    write(tmp_path / "in" / "bad.mp4", BROKEN / "zeros.mp4")
+    text = b"path;label;start\na.avi;7;\nbad.mp4;1;\na.mp4;3;0.4\n=b, c.webm;5;\n"
+    result = sureframe.prepare(write(tmp_path / "in" / "m.csv", text), tmp_path / "out")
+    assert (result.counts["ok"], result.reasons) == (3, {"not_video": 1})
+    with sureframe.VideoDataset(tmp_path / "out" / "manifest.csv", 1, size=(72, 128)) as dataset:
+        found = [(item["label"], *shown(item["frames"])[0]) for item in dataset]
+    assert found == [
+        (7, 0, kinds.clip_id("mpeg4.avi")),
+        (3, 10, kinds.clip_id("h264.mp4")),
+        (5, 0, kinds.clip_id("vp9.webm")),
+    ]
+
+
+def test_it_resumes_and_redoes_only_what_changed(tmp_path):
+    for name in "abc":
+        write(tmp_path / "in" / f"{name}.mp4", GOOD / "h264.mp4")
+
+    def examined(**options):
+        return sureframe.prepare(tmp_path / "in", tmp_path / "out", **options).examined
+
+    assert examined(shard=(0, 2)) + examined() == 3
+    assert examined() == 0
+    write(tmp_path / "in" / "a.mp4", GOOD / "hevc.mp4")
+    write(tmp_path / "out" / "b.mp4", b"half")
+    assert (examined(), examined(size=72)) == (2, 3)
+
+
+def test_an_output_that_fails_its_check_is_not_put_in_place(tmp_path, monkeypatch):
+    encode = converting.encode
+    monkeypatch.setattr(
+        converting, "encode", lambda recipe, frames, *rest: encode(recipe, frames[:-1], *rest)
+    )
+    result = sureframe.prepare(GOOD / "h264.mp4", tmp_path / "out", isolate=False, quarantine=tmp_path / "q")
+    assert result.reasons == {"decode_failed": 1}
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [".sureframe", "manifest.csv"]
+    assert sureframe.Quarantine(tmp_path / "q").entries() == []
+
+
+@pytest.mark.parametrize("out", ["in", "in/new", ".", "link", "trap"])
+def test_an_output_folder_that_could_touch_a_source_is_refused(tmp_path, out):
+    write(tmp_path / "in" / "cat" / "a.mp4", GOOD / "h264.mp4")
+    (tmp_path / "link").symlink_to(tmp_path / "in")
+    (tmp_path / "trap").mkdir()
+    (tmp_path / "trap" / "cat").symlink_to(tmp_path / "in" / "cat")
+    before = contents(tmp_path / "in")
+    with pytest.raises(ValueError, match="choose another"):
+        sureframe.prepare(tmp_path / "in", tmp_path / out)
+    assert contents(tmp_path / "in") == before
