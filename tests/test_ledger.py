@@ -130,7 +130,7 @@ def test_an_unwritable_ledger_gives_one_warning_and_the_job_goes_on(
     if fault == "full":
         monkeypatch.setattr(
             "sureframe.quarantine.journal.open", lambda *_: open("/dev/full", "ab"), raising=False
-        )  # noqa: SIM115
+        )
     sources = [BROKEN / "empty.mp4", BROKEN / "zeros.mp4", GOOD / "h264.mp4"]
     with sureframe.Decoder(quarantine=folder) as decoder:
         for _ in range(2):

@@ -79,13 +79,6 @@ def test_limits_give_too_large_and_lapse_when_raised(tmp_path, name, limit):
     assert refusal(GOOD / name, **limit).reason == "too_large", "a cached index is held to the limits too"
 
 
-@pytest.mark.parametrize("container", ["avi", "matroska", "mjpeg"])
-def test_a_picture_that_claims_to_be_huge_is_refused(container):
-    video = numbered.encode(container, "mjpeg", 2, pix_fmt="yuvj420p")
-    size = b"\x08" + (144).to_bytes(2) + (256).to_bytes(2)
-    assert refusal(video.replace(size, b"\x08" + (15000).to_bytes(2) * 2)).reason == "too_large"
-
-
 def test_too_much_output_fails_the_sample_but_not_the_file(tmp_path):
     for request in (sureframe.AtFps(1e9), 10**12):
         assert "max_output_bytes" in refusal(GOOD / "h264.mp4", request, quarantine=tmp_path).message

@@ -145,7 +145,7 @@ def test_a_stalled_local_read_is_storages_fault(tmp_path):
     code = """
         import sureframe
         try:
-            sureframe.probe(sys.argv[1], timeout=0.5, retries=0)
+            sureframe.probe(sys.argv[1], timeout=0.5, retries=0, index_cache=False)
         except sureframe.SureframeError as error:
             print(type(error).__name__, error.reason)
     """

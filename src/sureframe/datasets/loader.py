@@ -31,6 +31,9 @@ class VideoLoader:
     that one rank uses alone, pass ``distributed=False``.
     """
 
+    batch_sampler = None
+    """Lightning expects this beside ``sampler``."""
+
     def __init__(
         self,
         dataset: VideoDataset,

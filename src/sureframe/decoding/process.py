@@ -79,7 +79,7 @@ class Process:
                 stderr=self._log,
                 pass_fds=passed,
                 env={**_DEFAULTS, **os.environ, **_ONE_THREAD},
-                start_new_session=True,  # Ctrl-C is the caller's to handle.
+                process_group=0,  # Ctrl-C is the caller's to handle.
             )
             self._channel.settimeout(_TICK)
             self._release = weakref.finalize(self, _end, self._child, ours.pop_all())

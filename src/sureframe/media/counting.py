@@ -8,18 +8,20 @@ import av
 import numpy as np
 
 from sureframe.errors import Reason, VideoError
-from sureframe.media import clock, sniff
+from sureframe.media import clock, matroska, sniff
 from sureframe.media.describe import SPLICED, describe, nominal_rate
 from sureframe.media.index import CONCEALED, LOST, UNSET, FrameIndex, Packet, PacketLog, Packets, entries_for
 from sureframe.media.picture import checksum
 from sureframe.media.syntax import inspector_for
-from sureframe.media.syntax.base import CUT, DISPOSABLE, ENTRY, HIDDEN, Doubt, Garbled, Inspector
+from sureframe.media.syntax.base import CLOSED, CUT, DISPOSABLE, ENTRY, HIDDEN, Doubt, Garbled, Inspector
 from sureframe.media.track import Track, tagged
 from sureframe.sampling.timeline import Bools, Ints
 
 _KEPT_PIXELS = 64 << 20
 _FILLER_SIZE = 64
 """Decoders may complain of a legal packet this small that holds no picture."""
+_FRAMED = frozenset({"mov", "matroska", "flv"})
+"""They keep the set-up in the header, so a first packet that can't be read is damaged, not merely early."""
 # What a packet's headers showed it to be.
 _PICTURE, _ODD, _GARBLED, _UNREAD = range(4)
 
@@ -61,7 +63,11 @@ def count(track: Track, doubt: str) -> tuple[FrameIndex, list[av.VideoFrame]]:
     last = len(packets) - 1
     truncated = is_truncated(track) or (last in seen.flagged and track.format not in SPLICED)
     stamps = packets.pts if 2 * (packets.pts != UNSET).sum() >= len(packets) else packets.dts
-    bad, lost = _damage(seen, packets, tags)
+    bad, lost = _damage(seen, packets, tags, is_framed=track.format in _FRAMED)
+    for ordinal in matroska.after_skips(track.content, packets) if track.format == "matroska" else ():
+        # What follows a skip lacks its references. A keyframe needs none, so the mark goes before it.
+        bad[ordinal - 1 if packets.flags[ordinal] & ENTRY else ordinal] = True
+        packets.flags[ordinal] &= ~DISPOSABLE
     if truncated and track.format in SPLICED:
         bad[last] = True  # Such packets don't state their length, so a cut one looks whole.
     if truncated:
@@ -71,8 +77,11 @@ def count(track: Track, doubt: str) -> tuple[FrameIndex, list[av.VideoFrame]]:
     packet_of = np.concatenate((tags, lost))
     places = np.concatenate((np.arange(len(tags)), np.searchsorted(np.sort(tags), lost) - 0.5))
     order = np.argsort(places, kind="stable")
-    if bad.any():
-        order = _by_time(stamps[packet_of], ~_tainted(tags, packets.flags, bad, stamps), len(tags), order)
+    if bad.any() and _are_in_order(stamps[packet_of], ~_tainted(tags, packets.flags, bad, stamps)):
+        order = np.argsort(stamps[packet_of])  # As a scan would.
+    elif (np.diff(tags) < 0).any():
+        # Where in its GOP a lost frame belongs is a guess, so the numbers of all that GOP's frames are too.
+        bad[entries_for(lost, packets.flags, np.arange(len(packets)))] = True
     packet_of = packet_of[order]
     shown_at = np.full(len(packets), -1, np.int64)
     shown_at[packet_of[packet_of >= 0]] = np.flatnonzero(packet_of >= 0)
@@ -160,18 +169,18 @@ def _inspect(inspector: Inspector | None, packet: Packet) -> tuple[int, int]:
 def _gaps(seen: _Pass) -> list[int]:
     """The packets of a broadcast stream that lost bytes.
 
-    The demuxer's mark may come one packet early. Just before a keyframe it marks a splice, not a loss.
+    The demuxer's mark comes one packet early. On the last packet of a GOP it means a splice, not a loss.
     """
     rows = seen.log.rows
     return [
         ordinal
         for marked in seen.flagged
-        if not any(row[-1] & ENTRY for row in rows[marked + 1 : marked + 3])
+        if not any(row[-1] & ENTRY for row in rows[marked + 2 : marked + 3])
         for ordinal in range(marked, min(marked + 2, len(rows)))
     ]
 
 
-def _damage(seen: _Pass, packets: Packets, tags: Ints) -> tuple[Bools, Ints]:
+def _damage(seen: _Pass, packets: Packets, tags: Ints, *, is_framed: bool) -> tuple[Bools, Ints]:
     """Which packets are damaged, and which of those should have shown a frame and did not."""
     kinds, ordinals = np.array(seen.kinds), np.arange(len(packets))
     silent = ~np.isin(ordinals, tags) & (packets.flags & (HIDDEN | CUT) == 0) & bool((tags >= 0).all())
@@ -180,10 +189,14 @@ def _damage(seen: _Pass, packets: Packets, tags: Ints) -> tuple[Bools, Ints]:
     expected = failed | (kinds == _GARBLED) | ((kinds == _PICTURE) & (not (kinds == _ODD).any()))
     # A stream may start in mid-GOP. What lies before its first keyframe, or refers there, was never a frame.
     start = min([*np.flatnonzero(packets.flags & ENTRY)[:1], *tags[tags >= 0][:1]], default=0)
-    unreachable = (ordinals < start) | ((packets.pts < packets.pts[start]) & (ordinals <= start + 16))
-    unreachable |= (
-        silent & (kinds == _PICTURE) & (packets.flags & DISPOSABLE > 0) & (ordinals <= start + 4) & ~failed
-    )
+    start = 0 if is_framed and kinds[0] == _GARBLED else start
+    unreachable = ordinals < start
+    if kinds[start] != _GARBLED and not packets.flags[start] & CLOSED:
+        # Timestamps may be in decode order, so B-frames that directly follow count as leading too.
+        follows = np.logical_and.accumulate((packets.flags & DISPOSABLE > 0) | (ordinals <= start))
+        unreachable |= (follows & (ordinals > start)) | (
+            (packets.pts < packets.pts[start]) & (ordinals <= start + 16)
+        )
     unreachable &= silent | (packets.flags & CUT > 0)
     lost = silent & expected & ~unreachable
     return (failed | lost | np.isin(ordinals, seen.flagged)) & ~unreachable, np.flatnonzero(lost)
@@ -198,10 +211,9 @@ def _tainted(packet_of: Ints, flags: Ints, bad: Bools, shown_at: Ints) -> Bools:
     return np.where(packet_of < 0, bad.any(), tainted)
 
 
-def _by_time(stamps: Ints, sound: Bools, decoded: int, otherwise: Ints) -> Ints:
-    """Order frames by timestamp, as a scan would, if the sound frames show that timestamps can be trusted."""
+def _are_in_order(stamps: Ints, sound: Bools) -> bool:
+    """Whether timestamps can be trusted. Those of decoded frames come first, and ``sound`` covers just those."""
     distinct = (stamps != UNSET).all() and len(np.unique(stamps)) == len(stamps)
-    rising = np.diff(stamps[:decoded]) > 0
-    if distinct and (np.diff(stamps[:decoded][sound]) > 0).all() and 10 * rising.sum() >= 9 * len(rising):
-        return np.argsort(stamps)
-    return otherwise
+    decoded = stamps[: len(sound)]
+    rising = np.diff(decoded) > 0
+    return bool(distinct and (np.diff(decoded[sound]) > 0).all() and 10 * rising.sum() >= 9 * len(rising))

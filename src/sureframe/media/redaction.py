@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from urllib.parse import unquote
 
-_USER = re.compile(r"(?<=://)[^/?#]*@")
+_USER = re.compile(r"(?<=://)(?:[^/?#]*|[^/?#:@\[]+:(?!\d+/)[^?#@\s]*)@")  # A password may hold a slash.
 _SECRET = re.compile(
     r"(?i)([?&;#][^=&;?#/\s]*(?:sig|token|secret|credential|pass|pwd|auth|key|policy|expires|session|jwt|hmac"
     r"|hdnts|accessid|x-amz-|x-goog-)[^=&;\s]*=)([^&;#\s'\"]*)"

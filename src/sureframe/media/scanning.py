@@ -8,7 +8,7 @@ import av
 import numpy as np
 
 from sureframe.info import Numbering
-from sureframe.media import clock
+from sureframe.media import clock, matroska
 from sureframe.media.describe import SPLICED, describe, nominal_rate
 from sureframe.media.index import UNSET, FrameIndex, Packet, PacketLog, Packets, entries_for
 from sureframe.media.syntax import inspector_for
@@ -65,7 +65,8 @@ def by_scan(track: Track) -> Survey:
         if kept is not None:
             kept.append(tagged(packet, ordinal))
     packets = log.packets()
-    if track.demux_errors or not len(packets):
+    skipped = track.format == "matroska" and matroska.after_skips(track.content, packets)
+    if track.demux_errors or skipped or not len(packets):
         raise Doubt("the container can't be read through")
     pictures = packets.flags & HIDDEN == 0
     if (packets.pts[pictures] == UNSET).any() or not agrees(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from os.path import commonpath
 
 import jinja2
 
@@ -33,7 +32,7 @@ def write_page(findings: Findings, path: str, most_strips: int) -> None:
     degraded = [problem for problem in problems if problem[1] == "degraded"]
     strips = filmstrips([problem[0] for problem in degraded[:most_strips]])
     # Names are shown without the folder that they all share.
-    base = commonpath([problem[0] for problem in problems])
+    base = os.path.commonprefix([problem[0] for problem in problems])  # noqa: RUF071 (URLs are among them)
     base = base[: base.rfind("/") + 1]
     summary = findings.summary()
     environment = jinja2.Environment(

@@ -1,0 +1,93 @@
+"""What isolation costs, whether anything leaks, and how large ledgers and manifests open.
+
+python benchmarks/endurance.py
+"""
+
+import functools
+import logging
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+import sureframe
+from sureframe.quarantine.entry import Entry
+
+from measure import FIXTURES, hardware, megabytes, on_cores, race, show
+
+TINY = FIXTURES / "videos" / "good" / "vp9_two_frames.webm"
+
+
+def isolation():
+    for count, size in ((1, 16), (32, 256)):
+        with on_cores(1):
+            decoders = {
+                flag: sureframe.Decoder(size=(size, size), isolate=flag, index_cache=False)
+                for flag in (True, False)
+            }
+            calls = {
+                flag: functools.partial(decoder.sample, TINY, count) for flag, decoder in decoders.items()
+            }
+            frames = calls[True]().frames
+            rounds = [race(calls | {"copy": frames.numpy().copy}, 1) for _ in range(500)]
+            decoders[True].close()
+        added, copy = (
+            statistics.median(values)
+            for values in zip(*((r[True] - r[False], r["copy"]) for r in rounds), strict=True)
+        )
+        yield (
+            f"Isolation adds, to a sample of {frames.nbytes / 1000:,.0f} kB",
+            f"{added:.2f} ms (one copy takes {copy:.2f} ms)",
+        )
+
+
+def soak(folder):
+    good = sorted((FIXTURES / "videos" / "good").iterdir())
+    bad = [path.read_bytes() for path in (FIXTURES / "videos" / "broken").iterdir() if path.stat().st_size]
+    with sureframe.Decoder(size=(32, 32), quarantine=folder / "soak", index_cache=False) as decoder:
+        for start in range(0, 20_000, 100):
+            # Each bad file is a new one, so that it is really opened.
+            sources = [
+                good[n % len(good)] if n % 10 else bad[n // 10 % len(bad)] + b"%d" % n
+                for n in range(start, start + 100)
+            ]
+            assert decoder.sample_batch(sources, 2).ok.sum() == 90
+            if start + 100 in (2000, 10_000, 20_000):
+                processes = [psutil.Process(), *psutil.Process().children()]
+                caller, workers = megabytes(processes[:1], "rss"), megabytes(processes[1:], "rss")
+                state = (
+                    f"caller {caller:.0f} MB, workers {workers:.0f} MB, {processes[0].num_fds()} descriptors"
+                )
+                yield f"After {start + 100:,} samples, a tenth of them bad", state
+
+
+def ledger(folder):
+    writer = sureframe.Quarantine(folder / "large")
+    sureframe.Decoder(quarantine=writer, isolate=False).sample_batch([b"<html>"], 1)
+    (model,) = writer.entries()
+    for number in range(100_000):
+        writer.record(Entry(**vars(model) | {"source": f"/data/class_{number % 400}/clip_{number}.mp4"}))
+    time.sleep(0.1)
+    opening = race({0: lambda: "/absent.mp4" in sureframe.Quarantine(folder / "large")})[0]
+    lookup = race({0: lambda: writer.latest("/data/class_7/clip_7.mp4")}, 1000)[0]
+    yield (
+        "A ledger of 100,000 entries",
+        f"opens in {opening / 1000:.1f} s; a lookup takes {1000 * lookup:.0f} µs",
+    )
+
+
+def manifest(folder):
+    rows = (f"class_{row % 400}/clip_{row:07}.mp4,class_{row % 400}\n" for row in range(1_000_000))
+    (folder / "m.csv").write_text("path,label\n" + "".join(rows))
+    seconds = race({0: lambda: sureframe.VideoDataset(folder / "m.csv", 8, crop=224)}, 1)[0] / 1000
+    yield "A CSV manifest of 1,000,000 rows", f"loads in {seconds:.1f} s"
+
+
+if __name__ == "__main__":
+    logging.getLogger("sureframe").setLevel(logging.ERROR)
+    print(f"{hardware()}\n")
+    with tempfile.TemporaryDirectory() as temporary:
+        later = (row for case in (soak, ledger, manifest) for row in case(Path(temporary)))
+        show(["Case", "Result"], [*isolation(), *later])

@@ -1,0 +1,68 @@
+"""Timing, CPU pinning and tables, shared by the benchmarks."""
+
+import contextlib
+import math
+import os
+import platform
+import re
+import time
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+
+CPUS = sorted(os.sched_getaffinity(0))
+FIXTURES = Path(__file__).parent.parent / "fixtures"
+
+
+@contextlib.contextmanager
+def on_cores(count):
+    """Pin every thread of this process and of its children. Workers started meanwhile inherit it."""
+
+    def pin(cpus):
+        for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+            with contextlib.suppress(psutil.Error, OSError):
+                for thread in process.threads():
+                    os.sched_setaffinity(thread.id, cpus)
+
+    pin(CPUS[:count])
+    try:
+        yield
+    finally:
+        pin(CPUS)
+
+
+def race(calls, rounds=3, seconds=0.0):
+    """Each call's best wall time in milliseconds. They take turns, so a noisy moment hits all alike."""
+    best, started, done = dict.fromkeys(calls, math.inf), time.perf_counter(), 0
+    while done < rounds or time.perf_counter() < started + seconds:
+        for name, call in calls.items():
+            before = time.perf_counter()
+            call()
+            best[name] = min(best[name], 1000 * (time.perf_counter() - before))
+        done += 1
+    return best
+
+
+def megabytes(processes, kind="pss"):
+    total = 0
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            total += getattr(process.memory_full_info(), kind)
+    return total / 2**20
+
+
+def show(header, rows):
+    for row in (header, ["---"] * len(header), *rows):
+        cells = (
+            f"{cell:.{0 if cell >= 100 else 1}f}" if isinstance(cell, float) else str(cell) for cell in row
+        )
+        print(f"| {' | '.join(cells)} |", flush=True)
+    print()
+
+
+def hardware():
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    packages = ("av", "torch", "torchcodec", "decord", "opencv-python-headless")
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in packages)
+    return f"{model[1] if model else platform.machine()}, {len(CPUS)} cores; Python {platform.python_version()}, {versions}"

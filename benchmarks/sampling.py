@@ -1,0 +1,157 @@
+"""One sample, from a closed file to frames with a short side of 256: sureframe beside its peers.
+
+python benchmarks/sampling.py [FOLDER]
+"""
+
+import functools
+import json
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import av
+import numpy as np
+import torch
+from av.video.reformatter import VideoReformatter
+
+import sureframe
+from sureframe.datasets.rows import looks_like_video
+from sureframe.media.plan import plan
+from sureframe.media.syntax.base import DISPOSABLE
+
+import footage
+from measure import CPUS, hardware, on_cores, race, show
+from peers import PEERS, cv2, plain_pyav, spread
+
+OURS = ("sureframe", "warm index", "floor")
+
+
+def floor(path, index, frames, size):
+    """FFmpeg alone, on packets already in memory: decode those needed, and scale the frames wanted."""
+    container = av.open(str(path))
+    stream, scaler = container.streams[index.info.stream], VideoReformatter()
+    stream.thread_count = 1
+    packets, wanted = (
+        [packet for packet in container.demux(stream) if packet.size],
+        set(index.packet_of[frames]),
+    )
+    for ordinal, packet in enumerate(packets):
+        packet.pts = ordinal
+    runs = [
+        [
+            packets[n]
+            for n in range(run.first, run.last + 1)
+            if n in wanted or not index.packets.flags[n] & DISPOSABLE
+        ]
+        for run in plan(index, frames)
+    ]
+
+    def decode(keep_open=container):
+        for run in runs:
+            stream.codec_context.flush_buffers()
+            for packet in (*run, None):
+                for frame in stream.codec_context.decode(packet):
+                    if frame.pts in wanted:
+                        scaler.reformat(frame, size[1], size[0], "gbrp", threads=1)
+
+    return decode
+
+
+def is_right(call, indices, expected):
+    """Resize filters differ, so a frame need only be nearer its own truth than any other's, and near."""
+    try:
+        chosen, frames = call()
+    except Exception:
+        return False
+    if chosen != indices or frames.shape != expected.shape:
+        return False
+    found, truth = (
+        torch.nn.functional.avg_pool2d(torch.tensor(f).permute(0, 3, 1, 2).float(), 8)
+        for f in (frames, expected)
+    )
+    distances = torch.cdist(found.flatten(1), truth.flatten(1), p=1) / found[0].numel()
+    return bool((distances.diag() < torch.clamp(distances.min(1).values + 0.2, max=6)).all())
+
+
+def case(path, count, cores, cold, warm):
+    with warm._engine.trial(path) as trial:
+        index = trial.index
+    indices, size = spread(index.info.num_frames, count), tuple(cold.sample(path, 1).frames.shape[2:])
+    _, expected = plain_pyav(path, count, size, cores, index.info.num_frames)
+
+    def ours(decoder):
+        clip = decoder.sample(path, count)
+        return clip.indices.tolist(), clip.frames.permute(0, 2, 3, 1).numpy()
+
+    routes = {"sureframe": [functools.partial(ours, cold)], "warm index": [functools.partial(ours, warm)]}
+    routes |= {
+        name: [functools.partial(route, path, count, size, cores) for route in PEERS[name]] for name in PEERS
+    }
+    calls = {}
+    for name, options in routes.items():
+        right = {}
+        for option in options:
+            started = time.perf_counter()
+            if is_right(option, indices, expected):
+                right[option] = time.perf_counter() - started
+        if right:
+            calls[name] = min(right, key=right.get)
+    if cores == 1 and not index.counted:
+        calls["floor"] = floor(path, index, indices, size)
+    return {"clip": path.name, "frames": count, "cores": cores, "milliseconds": race(calls, 3, seconds=2)}
+
+
+def speedup(result):
+    times = result["milliseconds"]
+    return min((times[name] for name in PEERS if name in times), default=np.nan) / times.get(
+        "sureframe", np.nan
+    )
+
+
+def main(folder=None):
+    if folder is None:
+        paths = [footage.clip(name) for name in footage.CLIPS]
+    else:
+        paths = [path for path in sorted(Path(folder).rglob("*")) if looks_like_video(path.name)]
+    print(f"{hardware()}\nMilliseconds, best of at least 3. '-': failed, or gave wrong frames.\n")
+    results = []
+    for cores in sorted({1, len(CPUS)}):
+        torch.set_num_threads(cores)
+        cv2.setNumThreads(cores)
+        with on_cores(cores), tempfile.TemporaryDirectory() as cache:
+            cold, warm = (sureframe.Decoder(size=256, index_cache=place) for place in (False, cache))
+            found = []
+            for path in paths:
+                try:
+                    found += [case(path, count, cores, cold, warm) for count in (8, 32)]
+                except (sureframe.SureframeError, av.FFmpegError, KeyError) as error:
+                    print(f"Left out {path.name}: {error}")
+            cold.close(), warm.close()
+        columns = [*OURS[: 3 if cores == 1 else 2], *PEERS]
+        print(f"On {cores} of {len(CPUS)} cores:\n")
+        rows = [
+            [
+                one["clip"],
+                one["frames"],
+                *(one["milliseconds"].get(name, "-") for name in columns),
+                f"{speedup(one):.2f}x",
+            ]
+            for one in found
+        ]
+        show(["Clip", "T", *columns, "Lead"], rows)
+        for kind in (("h264", "hevc"), ("vp9", "av1", "mpeg4")):
+            if leads := [speedup(one) for one in found if folder is None and one["clip"].startswith(kind)]:
+                print(
+                    f"{', '.join(kind)}: geometric mean {statistics.geometric_mean(leads):.2f}x, least {min(leads):.2f}x\n"
+                )
+        results += found
+    Path("out").mkdir(exist_ok=True)
+    Path("out", "sampling.json").write_text(
+        json.dumps({"hardware": hardware(), "results": results}, indent=1)
+    )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

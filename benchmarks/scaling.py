@@ -1,0 +1,123 @@
+"""Long videos, tolerance, sliding windows, more cores, and what prepare buys.
+
+python benchmarks/scaling.py
+"""
+
+import functools
+import tempfile
+from pathlib import Path
+
+import av
+import psutil
+import torch
+from av.video.reformatter import VideoReformatter
+
+import sureframe
+
+import footage
+from measure import hardware, on_cores, race, show
+from peers import PEERS, cv2
+
+COLD = {"index_cache": False, "backends": "pyav"}
+
+
+def long_video():
+    minute, hour = footage.looped(60), footage.looped(3600)
+    with on_cores(1), sureframe.Decoder(size=256, **COLD) as decoder:
+        times = race({path: functools.partial(decoder.sample, path, 8) for path in (minute, hour)}, 7)
+        (worker,) = psutil.Process().children()
+        before = worker.io_counters().read_chars
+        decoder.sample(hour, 8)
+        share = (worker.io_counters().read_chars - before) / hour.stat().st_size
+        peak = int(Path(f"/proc/{worker.pid}/status").read_text().split("VmHWM:")[1].split()[0]) // 1024
+    ratio = times[hour] / times[minute]
+    yield (
+        "8 frames of an hour, against a minute",
+        f"{times[hour]:.0f} ms and {times[minute]:.0f} ms: {ratio:.2f}x",
+    )
+    yield "The same: share of the file read", f"{share:.1%} of {hour.stat().st_size >> 20} MB"
+    yield "The same: the worker's peak memory", f"{peak} MB"
+
+
+def tolerance():
+    path = footage.clip("h264_1080p.mp4")
+    half_spacing = sureframe.probe(path, isolate=False).duration / 7 / 2
+    with on_cores(1), sureframe.Decoder(size=256, tolerance=half_spacing, **COLD) as decoder:
+        routes = [*PEERS["torchcodec exact"], *PEERS["decord"]]
+        calls = {route: functools.partial(route, path, 8, (256, 455), 1) for route in routes}
+        times = race({"ours": lambda: decoder.sample(path, 8), **calls})
+    ours, peer = times.pop("ours"), min(times.values())
+    yield (
+        "`tolerance` of half the spacing, against the fastest exact peer",
+        f"{ours:.0f} ms and {peer:.0f} ms: {peer / ours:.1f}x",
+    )
+
+
+def windows():
+    path = footage.clip("h264_1080p.mp4")
+
+    def plain():
+        with av.open(path) as container:
+            scaler = VideoReformatter()
+            for frame in container.decode(video=0):
+                scaler.reformat(frame, format="rgb24").to_ndarray()
+
+    for cores in (1, 2):
+        with on_cores(cores), sureframe.Decoder(**COLD) as decoder:
+            times = race({"ours": lambda: sum(1 for _ in decoder.windows(path, 5, 1)), "plain": plain})
+        ours, loop = (300_000 / times[name] for name in ("ours", "plain"))
+        yield (
+            f"`windows(5, 1)` on {cores} of the cores, against a plain loop",
+            f"{ours:.0f} and {loop:.0f} frames/s: {ours / loop:.0%}",
+        )
+
+
+def two_cores():
+    batch, hour = [footage.clip("h264_256p.mp4")] * 32, footage.looped(3600)
+    jobs = {
+        "A batch of 32 on two cores, against one": lambda decoder: decoder.sample_batch(batch, 8),
+        "32 frames of an hour on two cores, against one": lambda decoder: decoder.sample(hour, 32),
+    }
+    for name, job in jobs.items():
+        with sureframe.Decoder(size=256, **COLD) as decoder:
+
+            def pinned(cores, job=job, decoder=decoder):
+                with on_cores(cores):
+                    return race({0: lambda: job(decoder)}, 1)[0]
+
+            one, two = map(min, zip(*((pinned(1), pinned(2)) for _ in range(6)), strict=True))
+        yield name, f"{two:.0f} ms and {one:.0f} ms: {one / two:.2f}x"
+
+
+def prepared():
+    paths = [footage.clip(name) for name in footage.CLIPS]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "list.txt").write_text("\n".join(map(str, paths)))
+        result = sureframe.prepare(Path(folder, "list.txt"), Path(folder, "out"), size=256, fps=30)
+        outputs = sorted(Path(folder, "out").glob("*.mp4"))
+        before, after = (sum(path.stat().st_size for path in group) / 2**20 for group in (paths, outputs))
+        yield (
+            "`prepare --size 256 --fps 30` on the seven clips",
+            f"{result.seconds:.0f} s; {before:.1f} MB becomes {after:.1f} MB",
+        )
+        for count in (8, 32):
+            with on_cores(1), sureframe.Decoder(size=256, crop=224, **COLD) as decoder:
+                groups = {"old": paths, "new": outputs}
+                times = race(
+                    {name: functools.partial(decoder.sample_batch, groups[name], count) for name in groups}
+                )
+            old, new = times["old"], times["new"]
+            yield (
+                f"{count} frames of each, prepared against original",
+                f"{new:.0f} ms and {old:.0f} ms: {old / new:.1f}x",
+            )
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    cv2.setNumThreads(1)
+    print(f"{hardware()}\n")
+    show(
+        ["Case", "Result"],
+        [row for case in (long_video, tolerance, windows, two_cores, prepared) for row in case()],
+    )
