@@ -12,13 +12,14 @@ def draw(results):
     height = 58 + ROW * len(results)
     yield f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 760 {height}" font-family="sans-serif" font-size="13">'
     yield f'<rect width="760" height="{height}" fill="#fff"/>'
-    yield '<text x="10" y="20" font-weight="bold">Speed relative to the fastest peer in each case (one core, cold index)</text>'
+    yield '<text x="10" y="20" font-weight="bold">Speed against the fastest peer (one core, cold index)</text>'
     for row, result in enumerate(results):
         times, y = result["milliseconds"], 34 + ROW * row
         peer = min((name for name in PEERS if name in times), key=times.get)
         lead = times[peer] / times["sureframe"]
+        name = f"{Path(result['clip']).stem}, T={result['frames']}"
         colour = "#2f6fb0" if lead >= 1 else "#b26a00"
-        yield f'<text x="{LEFT - 8}" y="{y + 13}" text-anchor="end">{result["clip"].split(".")[0]}, T={result["frames"]}</text>'
+        yield f'<text x="{LEFT - 8}" y="{y + 13}" text-anchor="end">{name}</text>'
         yield f'<rect x="{LEFT}" y="{y}" width="{lead * UNIT:.0f}" height="{ROW - 5}" fill="{colour}"/>'
         yield f'<text x="{LEFT + max(1, lead) * UNIT + 6:.0f}" y="{y + 13}">{lead:.2f}x {peer}</text>'
     yield f'<path d="M{LEFT + UNIT} 30V{height - 22}" stroke="#111" stroke-dasharray="3"/>'

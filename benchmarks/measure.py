@@ -65,4 +65,5 @@ def hardware():
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     packages = ("av", "torch", "torchcodec", "decord", "opencv-python-headless")
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in packages)
-    return f"{model[1] if model else platform.machine()}, {len(CPUS)} cores; Python {platform.python_version()}, {versions}"
+    cpu = model[1] if model else platform.machine()
+    return f"{cpu}, {len(CPUS)} cores; Python {platform.python_version()}, {versions}"

@@ -167,7 +167,8 @@ def test_a_forked_child_builds_its_own_pipeline_and_exits_cleanly():
             sys.exit(numbers(decoder.sample(GOOD / "vp9.webm", [17]).frames)[0])
         print(os.waitstatus_to_exitcode(os.wait()[1]))
 
-        dataset = sureframe.VideoDataset([GOOD / "vp9.webm"] * 2, [21], backends=["dali-cpu"], isolate=False, size=(72, 128))
+        options = {"backends": ["dali-cpu"], "isolate": False, "size": (72, 128)}
+        dataset = sureframe.VideoDataset([GOOD / "vp9.webm"] * 2, [21], **options)
         for item in torch.utils.data.DataLoader(dataset, num_workers=2):
             print(*numbers(item["frames"][0]))
     """

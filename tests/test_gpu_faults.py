@@ -77,7 +77,7 @@ def test_a_file_that_only_the_gpu_refuses_goes_straight_to_the_cpu_next_time(tmp
 @pytest.mark.parametrize("in_self_test", [True, False])
 @pytest.mark.parametrize("fallback", [("pyav",), ()])
 def test_wrong_frames_are_replaced_by_the_cpus_and_end_that_codec(tmp_path, events, in_self_test, fallback):
-    gpu, decoder = with_gpu(tmp_path, "next_frame", "fine", in_self_test=in_self_test, fallback=fallback)
+    _, decoder = with_gpu(tmp_path, "next_frame", "fine", in_self_test=in_self_test, fallback=fallback)
     assert [outcome(decoder, source) for source in (H264, H264, HEVC)] == ["mismatch", "mismatch", "gpu"]
     assert [(event["codec"], event["reason"]) for event in events("backend_off")] == [("h264", "mismatch")]
 

@@ -64,7 +64,7 @@ def test_content_never_makes_ffmpeg_open_a_file_or_a_connection(tmp_path, monkey
     with Server() as server:
         url = server.add("real.ts", (GOOD / "hevc.ts").read_bytes())
         for target in ("real.ts", url):
-            playlist = f"#EXTM3U\n#EXT-X-TARGETDURATION:2\n#EXT-X-MEDIA-SEQUENCE:0\n#EXTINF:2,\n{target}\n#EXT-X-ENDLIST\n"
+            playlist = f"#EXTM3U\n#EXT-X-TARGETDURATION:2\n#EXTINF:2,\n{target}\n#EXT-X-ENDLIST\n"
             for text in (playlist, f"ffconcat version 1.0\nfile {target}\n"):
                 assert refusal(write(tmp_path / "a.m3u8", text.encode()), isolate=False).reason == "not_video"
         assert server.requests == 0

@@ -73,16 +73,27 @@ class Patience:
     retries: int = 4
     timeout: float = 60.0
 
+    def _stall(self, tries: int) -> float:
+        return min(_LONGEST_STALL, max(self.timeout, 1.0) * tries)
+
     def retry(self, name: str, call: Callable[[float], T]) -> T:
         """Call with the seconds that storage may stall, which grow from try to try."""
+        tries, first_error = 1, None
+        try:  # Nearly every call ends here, without the cost of setting up retries.
+            return call(self._stall(1))
+        except StorageError as error:
+            if not error.transient:
+                raise
+            first_error = error
         import tenacity
 
-        tries = 0
-
         def attempt() -> T:
-            nonlocal tries
+            nonlocal tries, first_error
+            if first_error is not None:
+                replayed, first_error = first_error, None
+                raise replayed
             tries += 1
-            return call(min(_LONGEST_STALL, max(self.timeout, 1.0) * tries))
+            return call(self._stall(tries))
 
         def log(state: tenacity.RetryCallState) -> None:
             error = state.outcome and state.outcome.exception()

@@ -61,10 +61,7 @@ class Uniform(Sampler):
         too_few = len(frames) < self.n
         if too_few and draw.short != "repeat":
             return draw.pad(np.array(frames, np.int64), self.n)
-        if self.by == "time":
-            indices = self._by_time(draw, frames)
-        else:
-            indices = frames.start + self._by_index(draw, len(frames))
+        indices = (self._by_time if self.by == "time" else self._by_index)(draw, frames)
         return Slots(indices, np.diff(indices, prepend=-1) > 0 if too_few else np.ones(self.n, bool))
 
     def _range(self, timeline: Timeline) -> range:
@@ -74,7 +71,10 @@ class Uniform(Sampler):
         end = None if self.end is None else arguments.exact(self.end)
         return timeline.between(arguments.exact(self.start or 0), end)
 
-    def _by_index(self, draw: Draw, count: int) -> Ints:
+    def _by_index(self, draw: Draw, frames: range) -> Ints:
+        return frames.start + self._offsets(draw, len(frames))
+
+    def _offsets(self, draw: Draw, count: int) -> Ints:
         n, slot = self.n, np.arange(self.n, dtype=np.int64)
         if self.rule == "linspace":
             return np.linspace(0, count - 1, n, dtype=np.int64)
