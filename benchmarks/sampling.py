@@ -143,9 +143,8 @@ def main(folder=None):
         show(["Clip", "T", *columns, "Lead"], rows)
         for kind in (("h264", "hevc"), ("vp9", "av1", "mpeg4")):
             if leads := [speedup(one) for one in found if folder is None and one["clip"].startswith(kind)]:
-                print(
-                    f"{', '.join(kind)}: geometric mean {statistics.geometric_mean(leads):.2f}x, least {min(leads):.2f}x\n"
-                )
+                mean = statistics.geometric_mean(leads)
+                print(f"{', '.join(kind)}: geometric mean {mean:.2f}x, least {min(leads):.2f}x\n")
         results += found
     Path("out").mkdir(exist_ok=True)
     Path("out", "sampling.json").write_text(

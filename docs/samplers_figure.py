@@ -28,7 +28,10 @@ def draw():
     yield f'<rect width="770" height="{height}" fill="#fff"/><text x="220" y="18">60 frames at 30 fps</text>'
     for row, (name, sampler) in enumerate(SAMPLERS.items()):
         y, picked = 28 + 24 * row, sampler.pick(video).indices
-        cells = (f'<path d="M{220 + 9 * n} {y}h7v17h-7" fill="#{"26a" if n in picked else "ddd"}"/>' for n in range(60))
+        cells = (
+            f'<path d="M{220 + 9 * n} {y}h7v17h-7" fill="#{"26a" if n in picked else "ddd"}"/>'
+            for n in range(60)
+        )
         yield f'<text x="8" y="{y + 13}">{name}</text>{"".join(cells)}'
     yield "</svg>\n"
 

@@ -96,6 +96,11 @@ def test_an_error_inside_dali_costs_only_that_sample(first):
     assert numbers(batch.frames[batch.mask]) == batch.indices[batch.mask].tolist()
 
 
+def test_loading_dali_does_not_count_against_the_timeout():
+    with sureframe.Decoder(backends=("dali-cpu", "pyav"), timeout=1) as decoder:
+        assert decoder.sample(GOOD / "vp9.webm", 2).attempts == ()
+
+
 def test_a_file_that_no_listed_backend_takes_is_not_blamed(tmp_path):
     with sureframe.Decoder(backends=["dali-cpu"], quarantine=tmp_path, crop=8) as decoder:
         (error,) = decoder.sample_batch([GOOD / "h264.mp4"], 2).errors

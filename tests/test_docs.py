@@ -18,7 +18,9 @@ def snippets(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if "```" in page.read_text()], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```" in page.read_text()], ids=lambda page: page.name
+)
 def test_snippets_run(page, tmp_path, monkeypatch):
     files = {"video.mp4": "h264.mp4", "data/cat/a.mp4": "hevc.mp4", "data/dog/b.webm": "vp9.webm"}
     for name, fixture in files.items():
@@ -43,7 +45,9 @@ def test_snippets_run(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_cited_tests_exist(page):
     tests = "".join(path.read_text() for path in (REPO / "tests").glob("test_*.py"))
-    assert [name for name in re.findall(r"`(test_\w+)`", page.read_text()) if f"def {name}(" not in tests] == []
+    assert [
+        name for name in re.findall(r"`(test_\w+)`", page.read_text()) if f"def {name}(" not in tests
+    ] == []
     targets = re.findall(r"\]\(([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
@@ -53,6 +57,12 @@ def test_the_reference_names_all_that_is_public():
     public = set(sureframe.__all__) - {"__version__"}
     for kind in (sureframe.Clip, sureframe.Batch, sureframe.VideoInfo):
         public |= {field.name for field in dataclasses.fields(kind)}
-    for call in (sureframe.Decoder, sureframe.VideoLoader, sureframe.VideoDataset, sureframe.scan, sureframe.prepare):
+    for call in (
+        sureframe.Decoder,
+        sureframe.VideoLoader,
+        sureframe.VideoDataset,
+        sureframe.scan,
+        sureframe.prepare,
+    ):
         public |= set(inspect.signature(call).parameters) - {"decoder_options"}
     assert public - words == set()

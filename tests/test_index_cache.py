@@ -1,6 +1,7 @@
 """Indexes are reused while a file is unchanged, and the cache's own faults fail nothing."""
 
 import os
+from pathlib import Path
 
 import pytest
 
@@ -57,6 +58,14 @@ def test_a_damaged_entry_is_rebuilt(tmp_path, builds, spoil):
         33
     ]
     assert (builds, entry.read_bytes()) == ([1], sound)
+
+
+def test_a_version_1_entry_opens_whole(monkeypatch):
+    monkeypatch.setattr(cache.av, "__version__", "18.1.1")
+    index = cache._parse((Path(__file__).with_name("stored") / "v1.index").read_bytes(), "stamp")
+    assert (index.info.num_frames, index.info.codec, len(index.checksums)) == (40, "h264", 40)
+    assert index.state.nonzero()[0].tolist() == list(range(14, 20))
+    assert index.timeline.seconds(index.packet_of).tolist() == [number / 25 for number in range(40)]
 
 
 def test_an_unwritable_cache_still_serves_from_memory(tmp_path, builds):

@@ -1,5 +1,6 @@
 """The quarantine ledger: shared, durable, and quick to forgive a file that changes."""
 
+import io
 import json
 import os
 import random
@@ -129,7 +130,7 @@ def test_an_unwritable_ledger_gives_one_warning_and_the_job_goes_on(
     folder = write(tmp_path / "file", b"") / "q" if fault == "blocked" else tmp_path
     if fault == "full":
         monkeypatch.setattr(
-            "sureframe.quarantine.journal.open", lambda *_: Path("/dev/full").open("ab"), raising=False
+            "sureframe.quarantine.journal.open", lambda *_: io.FileIO("/dev/full", "a"), raising=False
         )
     sources = [BROKEN / "empty.mp4", BROKEN / "zeros.mp4", GOOD / "h264.mp4"]
     with sureframe.Decoder(quarantine=folder) as decoder:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 
 from sureframe import arguments
@@ -22,7 +23,7 @@ def number_labels(
 
     ``first_seen`` says where each label first stands, for error messages. Folders' labels ``are_names``.
     """
-    texts = [readable(label) for label in first_seen]
+    texts = [_composed(readable(label)) for label in first_seen]
     places = dict(zip(texts, first_seen.values(), strict=True))
     for text in texts:
         if text.startswith("[") and text.endswith("]") and not are_names:
@@ -45,6 +46,14 @@ def number_labels(
             f"{places[words[0]]}: the label {words[0]!r} is a name, but others are numbers: "
             "correct it, or list every label in classes="
         )
+    spellings: dict[str, str] = {}
+    for text in () if are_names else texts:
+        other = spellings.setdefault(unicodedata.normalize("NFKC", text).casefold().rstrip("."), text)
+        if other != text:
+            raise ValueError(
+                f"{places[text]}: the labels {other!r} and {text!r} look like one class: "
+                "spell them alike, or list both in classes="
+            )
     ids = _ids(sorted(set(texts)))
     return [ids[text] for text in texts], ids
 
@@ -59,6 +68,11 @@ def label_text(label: object) -> str | None:
     return str(int(plain) if isinstance(plain, int) else plain)
 
 
+def _composed(text: str) -> str:
+    """macOS writes an accent as a character of its own."""
+    return unicodedata.normalize("NFC", text)
+
+
 def _integer(text: str) -> int:
     return int(text.partition(".")[0])
 
@@ -66,9 +80,9 @@ def _integer(text: str) -> int:
 def _ids(classes: Classes) -> dict[str, int]:
     if isinstance(classes, Mapping):
         if all(map(arguments.is_integer, classes.values())):
-            return {str(name): int(number) for name, number in classes.items()}
+            return {_composed(str(name)): int(number) for name, number in classes.items()}
     elif isinstance(classes, Iterable) and not isinstance(classes, str | set | frozenset):
-        names = [str(name) for name in classes]
+        names = [_composed(str(name)) for name in classes]
         if len(set(names)) == len(names):
             return {name: number for number, name in enumerate(names)}
     raise ValueError(

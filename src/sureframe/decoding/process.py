@@ -21,12 +21,12 @@ from typing import Any
 
 from sureframe.decoding import wire
 from sureframe.errors import BackendError, Reason, StorageError, VideoError
-from sureframe.media.content import Fetch
+from sureframe.media.content import Fetch, Pulse
 from sureframe.media.patience import transient
 from sureframe.media.picture import Pixels
 
 _TICK = 0.05
-_LONGEST_START = 300
+_LONGEST_START = 120
 _START_TRIES = 3
 _BOOT = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
@@ -79,7 +79,9 @@ class Process:
                 stderr=self._log,
                 pass_fds=passed,
                 env={**_DEFAULTS, **os.environ, **_ONE_THREAD},
-                process_group=0,  # Ctrl-C is the caller's to handle.
+                # Ctrl-C is the caller's to handle. A new session would also get its own share of the CPU,
+                # and a spinning worker could then starve its supervisor.
+                process_group=0,
             )
             self._channel.settimeout(_TICK)
             self._release = weakref.finalize(self, _end, self._child, ours.pop_all())
@@ -160,14 +162,15 @@ class Process:
                 raise Cancelled("the batch was given up")
             if self._child.poll() is not None:
                 raise EOFError
-            (beats, waiting), now = struct.unpack("qq", os.pread(self._memory, 16, 0)), time.monotonic()
+            beats, waiting, starting = struct.unpack("qqq", os.pread(self._memory, Pulse.BYTES, 0))
+            now, limit = time.monotonic(), max(watch.timeout, _LONGEST_START if starting else 0)
             # Time in which this process was itself suspended, or reading for the worker, doesn't count.
             quiet = quiet + min(now - looked, 4 * _TICK) if beats == last else 0.0
             last, looked = beats, now
             if waiting and quiet > watch.stall:
                 raise transient(f"storage gave nothing for {watch.stall:g} s")
-            if not waiting and quiet > watch.timeout:
-                raise WorkerLost(Reason.TIMEOUT, f"the decoder made no progress for {watch.timeout:g} s")
+            if not waiting and quiet > limit:
+                raise WorkerLost(Reason.TIMEOUT, f"the decoder made no progress for {limit:g} s")
 
         return look
 

@@ -173,7 +173,8 @@ class Session:
                 raise
             wanted -= set(numbers)
         if backend.accelerated and _proven.get((backend.name, index.info.codec)) is not backend:
-            verify.self_test(backend, index.info.codec, task.gpu, self._pulse)
+            with self._pulse.starting():
+                verify.self_test(backend, index.info.codec, task.gpu, self._pulse)
             _proven[backend.name, index.info.codec] = backend
         if runs := plan(index, wanted):
             groups = share(index, runs, task.threads if type(backend) is PyAV else 1)

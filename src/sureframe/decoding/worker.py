@@ -59,7 +59,8 @@ def main(channel_fd: int, memory_fd: int, lifeline_fd: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     channel, arena, turn = socket.socket(fileno=channel_fd), _Arena(memory_fd), threading.Lock()
     channel.setblocking(True)
-    session = Session(Pulse(memoryview(mmap.mmap(memory_fd, 16)).cast("q")))
+    pulse = Pulse(memoryview(mmap.mmap(memory_fd, Pulse.BYTES)).cast("q"))
+    session = Session(pulse)
 
     def fetch(at: int, count: int) -> bytes:
         with turn:
@@ -76,9 +77,9 @@ def main(channel_fd: int, memory_fd: int, lifeline_fd: int) -> None:
             return session.apply(target, fetch, index, rest[0])
         task, backend, path, shape = rest
         sys.path += [folder for folder in path if folder not in sys.path]
-        return session.decode(
-            target, fetch, index, replace(task, backend=_backend(backend)), arena.array(shape)
-        )
+        with pulse.starting():
+            task = replace(task, backend=_backend(backend))
+        return session.decode(target, fetch, index, task, arena.array(shape))
 
     try:
         wire.send(channel, ("done", None))

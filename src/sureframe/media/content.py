@@ -6,7 +6,8 @@ import hashlib
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from sureframe.errors import StorageError
 
@@ -21,8 +22,11 @@ Fetch = Callable[[int, int], bytes]
 class Pulse:
     """Tells a supervisor that work goes on. The cells may be shared with another process."""
 
+    BYTES = 24
+    """Three 64-bit cells: a count of beats, whether storage is awaited, and whether a library is starting."""
+
     def __init__(self, cells: memoryview | None = None) -> None:
-        self._cells = memoryview(bytearray(16)).cast("q") if cells is None else cells
+        self._cells = memoryview(bytearray(Pulse.BYTES)).cast("q") if cells is None else cells
 
     def beat(self) -> None:
         self._cells[0] += 1
@@ -30,13 +34,15 @@ class Pulse:
     def set_waiting(self, on_storage: bool) -> None:
         self._cells[1] = on_storage
 
-    @property
-    def beats(self) -> int:
-        return self._cells[0]
-
-    @property
-    def waiting(self) -> bool:
-        return bool(self._cells[1])
+    @contextmanager
+    def starting(self) -> Iterator[None]:
+        """Importing torch or starting CUDA is slow, and no fault of the file's."""
+        self._cells[2] = True
+        try:
+            yield
+        finally:
+            self.beat()
+            self._cells[2] = False
 
 
 class Content:
