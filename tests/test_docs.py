@@ -9,6 +9,7 @@ import sys
 import pytest
 
 import sureframe
+
 from truth import BROKEN, GOOD, REPO, run, write
 
 PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
