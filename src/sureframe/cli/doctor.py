@@ -43,6 +43,7 @@ def doctor(
 ) -> None:
     """Show which backends work here, for which codecs, and how fast they are on your files."""
     terminal.route_events(quiet=True)
+    os.environ.setdefault("SVT_LOG", "0")  # The AV1 encoder, which makes a test clip, is talkative.
     sources = shared.expand(inputs or [])
     sources = sources[:: -(-len(sources) // _MOST_TIMED) or 1]
     states: dict[str, dict[str, Record]] = {}
