@@ -134,7 +134,7 @@ def release(
 def _open(folder: str) -> Quarantine:
     terminal.route_events()
     if not os.path.isdir(folder):
-        raise FileNotFoundError(errno.ENOENT, "there is no such quarantine folder", folder)
+        raise FileNotFoundError(errno.ENOENT, "no such quarantine folder; a clean run makes none", folder)
     return Quarantine(folder)
 
 

@@ -8,7 +8,7 @@ import math
 import os
 import threading
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -76,6 +76,9 @@ def sample(
         terminal.note("error: the input has no videos")
         raise Exit(1)
     require_writable(out)
+    if chosen.quarantine is not None:
+        with suppress(OSError):  # The ledger gives its own warning, if it is needed.
+            os.makedirs(chosen.quarantine, exist_ok=True)
     owners = Journal(os.path.join(out, ".sureframe"), "outputs", FORMAT_VERSION)
     outputs = _output_names(list(sources), "npz" if format == "npz" else "png", owners)
     engine, order = Engine(chosen), Order(Uniform(frames))

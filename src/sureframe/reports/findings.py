@@ -26,7 +26,7 @@ class Findings:
 
     def __init__(self, folder: str, listing: Listing | None = None) -> None:
         if not os.path.isdir(folder):
-            raise FileNotFoundError(errno.ENOENT, "there is no such quarantine folder", folder)
+            raise FileNotFoundError(errno.ENOENT, "no such quarantine folder; a clean run makes none", folder)
         self.folder, self._listing = os.path.abspath(folder), listing
         self._rows = Store.of(scan_journal(folder))
         self.has_good_files = listing is not None or len(self._rows) > 0
