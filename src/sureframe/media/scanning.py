@@ -55,7 +55,7 @@ def by_scan(track: Track) -> Survey:
     log, orders, setups = PacketLog(), [], []
     kept: list[Packet] | None = [] if track.content.size <= _KEPT_BYTES else None
     for ordinal, packet in enumerate(track.read()):
-        if packet.is_corrupt or (packet.is_keyframe and packet.has_sidedata("new_extradata")):
+        if packet.is_corrupt or packet.has_sidedata("new_extradata"):
             raise Doubt("a packet is incomplete, or the stream's set-up changes midway")
         flags, order = inspector.read(bytes(packet))
         log.add(packet, flags | CUT * packet.is_discard)
