@@ -153,7 +153,7 @@ def test_gpu_backends_pass_on_what_they_cant_do_exactly(name, by_dali, by_nvdec)
 
 
 @pytest.mark.parametrize("codec", testclip.CODECS)
-def test_the_self_test_clip_is_one_that_the_gpu_backends_take(codec):
+def test_the_self_test_clip_has_b_frames_and_passes_dalis_checks(codec):
     index = opened(testclip.encoded(codec)).index
     assert (index.reorder_depth > 0) == (codec in ("h264", "hevc", "mpeg4", "mpeg2video"))
     assert len(plan(index, testclip.WANTED)) == (len(testclip.WANTED) if codec == "mjpeg" else 2)

@@ -6,7 +6,6 @@ import csv
 import functools
 import hashlib
 import os
-import secrets
 from contextlib import closing
 from fractions import Fraction
 from typing import Any
@@ -16,6 +15,7 @@ from sureframe.datasets.listing import Listing
 from sureframe.datasets.rows import ListFormat, Reading, looks_like_video, readable
 from sureframe.decoding.settings import Folder, settings
 from sureframe.jobs.converting import convert
+from sureframe.jobs.drafts import replacing
 from sureframe.jobs.encoding import Recipe
 from sureframe.jobs.running import EngineName, Progress, Spread, name_of, require_writable, run
 from sureframe.jobs.scanning import Count, JobResult, after
@@ -127,8 +127,7 @@ def _names(name: str, base: str) -> list[str]:
 
 def _write_manifest(listing: Listing, done: Store, path: str) -> None:
     has_segments = any(row.segment for row in listing)
-    draft = os.path.join(os.path.dirname(path), f".{secrets.token_hex(4)}.part")
-    with open(draft, "w", newline="", encoding="utf-8", errors="surrogateescape") as file:
+    with replacing(path, "utf-8") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(["path", "label", *(["start", "end"] if has_segments else [])])
         for row in listing:
@@ -138,4 +137,3 @@ def _write_manifest(listing: Listing, done: Store, path: str) -> None:
                 # "./" keeps a name from being read as a spreadsheet formula or a comment.
                 output = record["output"] if record["output"][0].isalnum() else f"./{record['output']}"
                 writer.writerow([output, readable(row.label or ""), *times])
-    os.replace(draft, path)

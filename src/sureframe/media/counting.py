@@ -14,7 +14,7 @@ from sureframe.media.index import CONCEALED, LOST, UNSET, FrameIndex, Packet, Pa
 from sureframe.media.picture import checksum
 from sureframe.media.syntax import inspector_for
 from sureframe.media.syntax.base import CLOSED, CUT, DISPOSABLE, ENTRY, HIDDEN, Doubt, Garbled, Inspector
-from sureframe.media.track import Track, tagged
+from sureframe.media.track import Track, tag_of, tagged
 from sureframe.sampling.timeline import Bools, Ints
 
 _KEPT_PIXELS = 64 << 20
@@ -123,7 +123,7 @@ def _decode_all(track: Track) -> _Pass:
             seen.error = f"the {track.codec} decoder says: {error.strerror}"
             return
         for frame in frames:
-            tag = frame.pts if frame.pts is not None and 0 <= frame.pts <= ordinal else -1
+            tag = tag_of(frame, ordinal)
             if frame.is_corrupt:
                 seen.failed.add(ordinal if tag < 0 else tag)
             if tag >= 0 and seen.log.rows[tag][-1] & CUT:

@@ -14,7 +14,7 @@ from sureframe.media.plan import Run
 from sureframe.media.syntax import inspector_for
 from sureframe.media.syntax.base import CUT, DISPOSABLE, ENTRY, HIDDEN, Doubt, Inspector
 from sureframe.media.table import agrees
-from sureframe.media.track import Track
+from sureframe.media.track import Track, tag_of
 
 Frames = Iterator[tuple[int, av.VideoFrame]]
 
@@ -87,7 +87,7 @@ class Lane:
         fed, replay = (self._head_packets, self._head) if run.first == 0 else (0, [])
         self._head_packets, self._head = 0, []
         if not fed:
-            self._start(run)
+            self._start(run.first)
         # Pictures shown before the entry refer to what was not decoded. They may fail, and nothing needs them.
         shown_from = latest = int(pts[run.first])
         due = {n for n in range(fed) if not index.packets.flags[n] & HIDDEN and pts[n] >= shown_from}
@@ -126,7 +126,7 @@ class Lane:
         """Of a counted video: take from ``frames`` each whose pixels equal those of the sequential decode."""
         from_start = first == 0 and not self._primed
         if not from_start:
-            self._start(Run(first, last, ()))
+            self._start(first)
         self._primed = True
         wanted: dict[int, list[int]] = {}
         for number in frames:
@@ -135,9 +135,7 @@ class Lane:
 
         def accept(decoded: list[av.VideoFrame], ordinal: int) -> Frames:
             for frame in decoded:
-                numbers = wanted.get(
-                    frame.pts if frame.pts is not None and 0 <= frame.pts <= ordinal else -1, []
-                )
+                numbers = wanted.get(tag_of(frame, ordinal), [])
                 value = checksum(frame) if numbers else None
                 for number in numbers:
                     # Concealment may draw on memory that the decoder never wrote.
@@ -159,9 +157,9 @@ class Lane:
     def close(self) -> None:
         self.feed.close()
 
-    def _start(self, run: Run) -> None:
+    def _start(self, first: int) -> None:
         decoder = self.track.decoder
-        if run.first and not self._primed and self.track.codec in _PRIMED:
+        if first and not self._primed and self.track.codec in _PRIMED:
             decoder.skip_frame = "ALL"
             for _, packet in self.feed.read(0, 0):
                 self._decode(packet, may_fail=True)

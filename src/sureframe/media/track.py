@@ -191,6 +191,11 @@ def tagged(packet: Packet, ordinal: int) -> Packet:
     return packet
 
 
+def tag_of(frame: av.VideoFrame, latest: int) -> int:
+    """The ordinal that ``tagged`` gave the frame's packet; -1 unless it is one of those fed so far."""
+    return frame.pts if frame.pts is not None and 0 <= frame.pts <= latest else -1
+
+
 @functools.cache
 def _guards() -> dict[str, str]:
     return {

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import csv
 import os
-import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TextIO
 
 from sureframe.datasets.rows import Row
+from sureframe.jobs.drafts import replacing
 from sureframe.jobs.examining import INFO_FIELDS
 from sureframe.reports.findings import Findings
 from sureframe.reports.text import spreadsheet_safe
@@ -63,18 +61,3 @@ def write_clean_manifest(findings: Findings, path: str) -> tuple[int, int]:
                 elif number == span[1]:
                     span = next(dropped, None)
     return counts[0], counts[1]
-
-
-@contextmanager
-def replacing(path: str, encoding: str) -> Iterator[TextIO]:
-    """The file appears whole, or not at all."""
-    folder = os.path.dirname(os.path.abspath(path))
-    os.makedirs(folder, exist_ok=True)
-    draft = os.path.join(folder, f".{secrets.token_hex(4)}.part")
-    try:
-        with open(draft, "w", encoding=encoding, errors="surrogateescape", newline="") as file:
-            yield file
-        os.replace(draft, path)
-    finally:
-        if os.path.exists(draft):
-            os.unlink(draft)

@@ -6,9 +6,9 @@ import os
 
 import jinja2
 
+from sureframe.jobs.drafts import replacing
 from sureframe.reports.advice import command_for
 from sureframe.reports.charts import charts
-from sureframe.reports.exports import replacing
 from sureframe.reports.filmstrips import filmstrips
 from sureframe.reports.findings import Findings
 from sureframe.reports.text import printable
