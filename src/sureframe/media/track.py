@@ -24,6 +24,8 @@ _REFUSED = frozenset(
     | {"rtp", "rtsp", "sap", "sdp", "lavfi", "adf", "bin", "idf", "tty", "xbin"}
 )
 _WITHOUT_DECODING = {"skip_frame": "all", "probesize": "32", "analyzeduration": "1", "fpsprobesize": "0"}
+# The VP9, AV1 and audio decoders ignore skip_frame, so probing is allowed no decoder at all.
+_WITHOUT_DECODERS = {**_WITHOUT_DECODING, "codec_whitelist": "none"}
 _TAG_OPTIONS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
 _MOST_DEMUX_ERRORS = 64
 
@@ -73,7 +75,7 @@ class Track:
         self.content, self.opening = content, opening
         self.demux_errors = 0
         self.quick = quick and sniff.lists_its_streams(content)
-        options = _WITHOUT_DECODING if self.quick else opening.decoder_options
+        options = _WITHOUT_DECODERS if self.quick else opening.decoder_options
         self.container = _open(content, options, hwaccel)
         if self.quick and opening.stream is None and len(_candidates(self.container)) != 1:
             # Which stream is best depends on what probing finds.
