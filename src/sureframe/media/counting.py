@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 
 import av
@@ -50,16 +52,21 @@ def is_truncated(track: Track) -> bool:
     return len(entries) > 0 and entries[-1].pos + entries[-1].size > track.content.size
 
 
-def count(track: Track, doubt: str) -> tuple[FrameIndex, list[av.VideoFrame]]:
+def count(track: Track, reopen: Callable[[], Track], doubt: str) -> tuple[FrameIndex, list[av.VideoFrame]]:
     """The index of a newly opened track, and all its frames if they are few and sound."""
     seen = _decode_all(track)
+    if seen.failed and track.can_be_strict:
+        # Strictness condemns no file. It finds where damage that is already known begins.
+        with closing(reopen()) as again:
+            again.be_strict()
+            seen.failed |= _decode_all(again).failed
     if seen.first is None:
         raise track.why_no_frames(seen.error)
     if track.format.endswith("_pipe") and len(seen.tags) == 1:
         raise VideoError(
             Reason.NOT_VIDEO, f"the file is a still image ({track.format.removesuffix('_pipe')})"
         )
-    packets, tags = seen.log.packets(), np.array(seen.tags, np.int64)
+    (packets, durations), tags = seen.log.packets(), np.array(seen.tags, np.int64)
     last = len(packets) - 1
     truncated = is_truncated(track) or (last in seen.flagged and track.format not in SPLICED)
     stamps = packets.pts if 2 * (packets.pts != UNSET).sum() >= len(packets) else packets.dts
@@ -91,7 +98,7 @@ def count(track: Track, doubt: str) -> tuple[FrameIndex, list[av.VideoFrame]]:
     line = clock.timeline(
         np.where(packet_of < 0, UNSET, stamps[packet_of]),
         track.time_base,
-        seen.log.durations[packet_of[-1]],
+        int(durations[packet_of[-1]]),
         nominal_rate(track),
         spliced=track.format in SPLICED,
     )
@@ -126,7 +133,7 @@ def _decode_all(track: Track) -> _Pass:
             tag = tag_of(frame, ordinal)
             if frame.is_corrupt:
                 seen.failed.add(ordinal if tag < 0 else tag)
-            if tag >= 0 and seen.log.rows[tag][-1] & CUT:
+            if tag >= 0 and seen.log.flags[tag] & CUT:
                 continue
             track.opening.allow_size(frame.width, frame.height)
             seen.first = seen.first or frame
@@ -143,7 +150,7 @@ def _decode_all(track: Track) -> _Pass:
     for ordinal, packet in enumerate(track.read()):
         kind, flags = _inspect(inspector, packet)
         seen.kinds.append(kind)
-        seen.log.add(packet, flags | CUT * packet.is_discard)
+        seen.log.add(packet, flags)
         if packet.is_corrupt:
             seen.flagged.append(ordinal)
         feed(tagged(packet, ordinal), ordinal)
@@ -171,12 +178,12 @@ def _gaps(seen: _Pass) -> list[int]:
 
     The demuxer's mark comes one packet early. On the last packet of a GOP it means a splice, not a loss.
     """
-    rows = seen.log.rows
+    flags = seen.log.flags
     return [
         ordinal
         for marked in seen.flagged
-        if not any(row[-1] & ENTRY for row in rows[marked + 2 : marked + 3])
-        for ordinal in range(marked, min(marked + 2, len(rows)))
+        if not any(value & ENTRY for value in flags[marked + 2 : marked + 3])
+        for ordinal in range(marked, min(marked + 2, len(flags)))
     ]
 
 

@@ -37,11 +37,12 @@ class Feed:
 
     def read(self, first: int, last: int) -> Iterator[tuple[int, Packet]]:
         """Tagged packets. A seek flushes the track's decoder, so it happens only before the first."""
+        kept = self._kept
         for ordinal in range(first, last + 1):
-            yield (
-                ordinal,
-                self._kept[ordinal] if self._kept else self._packet(ordinal, may_seek=ordinal == first),
+            packet = (
+                tagged(kept[ordinal], ordinal) if kept else self._packet(ordinal, may_seek=ordinal == first)
             )
+            yield ordinal, packet
 
     def close(self) -> None:
         for track in self._tracks:

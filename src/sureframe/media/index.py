@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from operator import attrgetter
 from typing import Final, TypeAlias
 
 import av
 import numpy as np
 
 from sureframe.info import VideoInfo
-from sureframe.media.syntax.base import ENTRY
+from sureframe.media.syntax.base import CUT, ENTRY
 from sureframe.sampling.timeline import Ints, Timeline
 
 Packet: TypeAlias = "av.Packet[av.VideoStream]"
@@ -23,6 +24,8 @@ CONCEALED: Final = 1
 """It decodes, but it or a frame that it may depend on is damaged."""
 LOST: Final = 2
 """It is in the file but gives no picture."""
+
+_facts_of = attrgetter("pos", "size", "pts", "dts", "duration")
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,28 +42,29 @@ class Packets:
         return len(self.size)
 
 
-@dataclass
 class PacketLog:
     """Collects ``Packets`` while a stream is read."""
 
-    rows: list[tuple[int, int, int, int, int]] = field(default_factory=list)
-    durations: list[int] = field(default_factory=list)
+    def __init__(self) -> None:
+        self.flags: list[int] = []
+        self._facts: list[tuple[int | None, ...]] = []
 
     def add(self, packet: Packet, flags: int) -> None:
-        position, pts, dts = packet.pos, packet.pts, packet.dts
-        self.rows.append(
-            (
-                -1 if position is None else position,
-                packet.size,
-                UNSET if pts is None else pts,
-                UNSET if dts is None else dts,
-                flags,
-            )
-        )
-        self.durations.append(packet.duration or 0)
+        self._facts.append(_facts_of(packet))
+        self.flags.append(flags | CUT if packet.is_discard else flags)
 
-    def packets(self) -> Packets:
-        return Packets(*np.array(self.rows, np.int64).reshape(-1, 5).T.copy())
+    def packets(self) -> tuple[Packets, Ints]:
+        """With their durations."""
+        columns = zip(*self._facts, strict=True) if self._facts else [()] * 5
+        position, size, pts, dts, durations = map(_filled, columns, (-1, 0, UNSET, UNSET, 0))
+        return Packets(position, size, pts, dts, np.array(self.flags, np.int64)), durations
+
+
+def _filled(column: tuple[int | None, ...], blank: int) -> Ints:
+    try:
+        return np.array(column, np.int64)
+    except TypeError:
+        return np.array([blank if value is None else value for value in column], np.int64)
 
 
 @dataclass(frozen=True, eq=False)

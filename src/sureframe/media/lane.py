@@ -11,10 +11,12 @@ from sureframe.media.feed import Feed
 from sureframe.media.index import CONCEALED, FrameIndex, Packet
 from sureframe.media.picture import checksum
 from sureframe.media.plan import Run
-from sureframe.media.syntax import inspector_for
-from sureframe.media.syntax.base import CUT, DISPOSABLE, ENTRY, HIDDEN, Doubt, Inspector
+from sureframe.media.pruning import Pruner
+from sureframe.media.syntax import inspector_for, references_for
+from sureframe.media.syntax.base import CUT, ENTRY, HIDDEN, Doubt, Inspector
 from sureframe.media.table import agrees
 from sureframe.media.track import Track, tag_of
+from sureframe.media.turns import Turns
 
 Frames = Iterator[tuple[int, av.VideoFrame]]
 
@@ -34,8 +36,9 @@ class Lane:
     def __init__(self, track: Track, feed: Feed, reorder_depth: int) -> None:
         self.track, self.feed = track, feed
         self._reorder_depth = reorder_depth
-        self._head: list[av.VideoFrame] = []
-        self._head_packets = 0
+        # The packets that ``peek`` fed, and the frames that the last of them gave.
+        self._head: list[Packet] = []
+        self._head_frames: list[av.VideoFrame] = []
         self._primed = False
 
     def peek(self, packets: int) -> av.VideoFrame:
@@ -43,26 +46,31 @@ class Lane:
         self._reset()
         self._primed = True
         for _, packet in self.feed.read(0, min(packets, _LONGEST_HEAD) - 1):
-            self._head_packets += 1
-            self._head = self._decode(packet)
-            if self._head:
-                return self._head[0]
-        self._head_packets = 0
+            self._head.append(packet)
+            self._head_frames = self._decode(packet)
+            if self._head_frames:
+                return self._head_frames[0]
+        self._head = []
         for frame in self._decode(None):
             return frame
         raise Doubt("the first packets give no picture")
 
     def packets(self, index: FrameIndex, run: Run, skip: int = 0) -> Iterator[tuple[int, Packet, int]]:
         """Each packet's ordinal, itself and its flags. Those that only a table vouches for are inspected now."""
+        first = run.first + skip
+        if index.info.numbering == "table":
+            return self._inspected(index, first, run)
+        flags = index.packets.flags[first : run.last + 1].tolist()
+        return (
+            (ordinal, packet, flags[ordinal - first]) for ordinal, packet in self.feed.read(first, run.last)
+        )
+
+    def _inspected(self, index: FrameIndex, first: int, run: Run) -> Iterator[tuple[int, Packet, int]]:
         flags = index.packets.flags
-        if index.info.numbering != "table":
-            for ordinal, packet in self.feed.read(run.first + skip, run.last):
-                yield ordinal, packet, int(flags[ordinal])
-            return
         inspector = inspector_for(self.track.codec, self.track.extradata) or Inspector(b"")
         # B-frames that follow the run would show that its last picture is not where the table says.
         last, orders = min(run.last + _LOOK_AHEAD, len(flags) - 1), []
-        for ordinal, packet in self.feed.read(run.first + skip, last):
+        for ordinal, packet in self.feed.read(first, last):
             found, order = inspector.read(bytes(packet))
             orders.append(order)
             if found & HIDDEN or (ordinal == run.first and not found & ENTRY):
@@ -77,50 +85,31 @@ class Lane:
                 raise Doubt("timestamps are not in display order")
             if ordinal <= run.last:
                 yield ordinal, packet, found | int(flags[ordinal]) & CUT
-        if not agrees(index.packets.pts[run.first + skip : last + 1], orders):
+        if not agrees(index.packets.pts[first : last + 1], orders):
             raise Doubt("timestamps are not in display order")
 
     def decode(self, index: FrameIndex, run: Run) -> Frames:
-        """The run's frames in order, leaving out the packets that none of them depends on."""
-        pts = index.packets.pts
+        """The run's frames in order, leaving out what none of them depends on."""
         wanted = dict(zip(index.packet_of[list(run.frames)].tolist(), run.frames, strict=True))
-        fed, replay = (self._head_packets, self._head) if run.first == 0 else (0, [])
-        self._head_packets, self._head = 0, []
-        if not fed:
+        head, replay = (self._head, self._head_frames) if run.first == 0 else ([], [])
+        self._head, self._head_frames = [], []
+        if not head:
             self._start(run.first)
-        # Pictures shown before the entry refer to what was not decoded. They may fail, and nothing needs them.
-        shown_from = latest = int(pts[run.first])
-        due = {n for n in range(fed) if not index.packets.flags[n] & HIDDEN and pts[n] >= shown_from}
-        held: deque[tuple[int, av.VideoFrame]] = deque()
-
-        def accept(frames: list[av.VideoFrame]) -> Frames:
-            nonlocal latest
-            for frame in frames:
-                tag = frame.pts
-                if tag is not None and run.first < tag < len(pts) and pts[tag] < shown_from:
-                    continue
-                if tag is None or tag not in due or pts[tag] < latest or frame.is_corrupt:
-                    raise Doubt("a frame came out damaged or out of turn")
-                due.remove(tag)
-                latest = int(pts[tag])
-                if tag in wanted:
-                    held.append((tag, frame))
-            # A B-frame comes out before a frame that it refers to, and so before that one is known to be sound.
-            while held and held[0][0] < min(due, default=len(pts)):
-                tag, frame = held.popleft()
-                yield wanted.pop(tag), frame
-
-        yield from accept(replay)
-        for ordinal, packet, flags in self.packets(index, run, min(fed, run.last + 1)):
-            if flags & DISPOSABLE and ordinal not in wanted:
-                continue
-            leading = not flags & HIDDEN and pts[ordinal] < shown_from
-            if not leading and not flags & HIDDEN:
-                due.add(ordinal)
-            yield from accept(self._decode(packet, may_fail=leading))
-        yield from accept(self._decode(None))
-        if wanted or due:
-            raise Doubt("a packet gave no frame")
+        turns = Turns(index, run.first, max(run.last + 1, len(head)), wanted)
+        for ordinal in range(len(head)):
+            if not index.packets.flags[ordinal] & HIDDEN:
+                turns.expect(ordinal)
+        yield from turns.accept(replay)
+        may_leave_out = run.last + 1 - run.first > len(wanted)
+        references = references_for(self.track.codec, self.track.extradata) if may_leave_out else None
+        packets = self.packets(index, run, min(len(head), run.last + 1))
+        for batch in Pruner(wanted, references, head).batches(packets):
+            for ordinal, packet, shows in batch:
+                is_leading = shows and not turns.expect(ordinal)
+                if frames := self._decode(packet, may_fail=is_leading):
+                    yield from turns.accept(frames)
+        yield from turns.accept(self._decode(None))
+        turns.finish()
 
     def recognise(self, index: FrameIndex, frames: deque[int], first: int, last: int) -> Frames:
         """Of a counted video: take from ``frames`` each whose pixels equal those of the sequential decode."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, replace
 
 import av
@@ -14,7 +15,7 @@ from sureframe.media.index import UNSET, FrameIndex, Packet, PacketLog, Packets,
 from sureframe.media.syntax import inspector_for
 from sureframe.media.syntax.base import CLOSED, CUT, ENTRY, HIDDEN, Doubt
 from sureframe.media.table import agrees, read_table
-from sureframe.media.track import Track, tagged
+from sureframe.media.track import Track
 from sureframe.sampling.timeline import Ints
 
 _KEPT_BYTES = 48 << 20
@@ -32,7 +33,7 @@ class Survey:
     numbering: Numbering
     variable_size: bool = False
     kept: list[Packet] | None = None
-    """The packets themselves, tagged, if the file is small."""
+    """The packets themselves, if the file is small."""
 
     @property
     def reorder_depth(self) -> int:
@@ -54,17 +55,18 @@ def by_scan(track: Track) -> Survey:
         raise Doubt(f"packets of {track.codec} in {track.format} don't prove how frames are numbered")
     log, orders, setups = PacketLog(), [], []
     kept: list[Packet] | None = [] if track.content.size <= _KEPT_BYTES else None
-    for ordinal, packet in enumerate(track.read()):
-        if packet.is_corrupt or packet.has_sidedata("new_extradata"):
+    for packet in itertools.islice(track.read(), 2 * track.opening.max_frames + 2):
+        has_side_data = next(packet.iter_sidedata(), None) is not None
+        if packet.is_corrupt or (has_side_data and packet.has_sidedata("new_extradata")):
             raise Doubt("a packet is incomplete, or the stream's set-up changes midway")
         flags, order = inspector.read(bytes(packet))
-        log.add(packet, flags | CUT * packet.is_discard)
+        log.add(packet, flags)
         orders.append(order)
         setups.append(inspector.setup_at)
-        track.opening.allow_frames(ordinal // 2)
         if kept is not None:
-            kept.append(tagged(packet, ordinal))
-    packets = log.packets()
+            kept.append(packet)
+    track.opening.allow_frames(len(orders) // 2)
+    packets, durations = log.packets()
     skipped = track.format == "matroska" and matroska.after_skips(track.content, packets)
     if track.demux_errors or skipped or not len(packets):
         raise Doubt("the container can't be read through")
@@ -77,7 +79,7 @@ def by_scan(track: Track) -> Survey:
         # Start only where every later picture's parameter sets are still to come.
         earliest = np.minimum.accumulate(np.array(setups)[::-1])[::-1]
         packets.flags[1:][(earliest < np.arange(len(packets)))[1:]] &= ~(ENTRY | CLOSED)
-    return _checked(track, Survey(packets, np.array(log.durations), "scan", len(inspector.sizes) > 1, kept))
+    return _checked(track, Survey(packets, durations, "scan", len(inspector.sizes) > 1, kept))
 
 
 def _checked(track: Track, survey: Survey) -> Survey:

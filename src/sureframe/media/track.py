@@ -141,6 +141,16 @@ class Track:
                 if other is not self.stream:
                     other.discard = Discard.all
 
+    @property
+    def can_be_strict(self) -> bool:
+        """dav1d can check that each tile ends where it should. Otherwise it fails only at a later frame."""
+        return self.codec == "av1"
+
+    def be_strict(self) -> None:
+        """Call it before decoding. Some of what the decoder then refuses is harmless."""
+        if self.can_be_strict:
+            self.decoder.options = {**self.decoder.options, "strict": "strict"}
+
     def read(self) -> Iterator[Packet]:
         """The stream's packets from the present position on, stepping over what the demuxer rejects."""
         beat, failures = self.content.pulse.beat, 0
@@ -184,13 +194,19 @@ class Track:
 def tagged(packet: Packet, ordinal: int) -> Packet:
     """Make the packet's frame come out with ``ordinal`` as its pts, even if an edit list hides it."""
     if packet.is_discard:
-        copy: Any = av.Packet(bytes(packet))
-        copy.is_keyframe = packet.is_keyframe
-        for side_data in packet.iter_sidedata():
-            copy.set_sidedata(side_data)
-        packet = copy
+        packet = repacked(bytes(packet), packet)
     packet.pts = ordinal
     return packet
+
+
+def repacked(data: bytes, like: Packet) -> Packet:
+    """A packet of other bytes. FFmpeg allocates it, since decoders read into the padding that it adds."""
+    packet: Any = av.Packet(len(data))
+    packet.update(data)
+    packet.pts, packet.is_keyframe = like.pts, like.is_keyframe
+    for side_data in like.iter_sidedata():
+        packet.set_sidedata(side_data)
+    return packet  # type: ignore[no-any-return]
 
 
 def tag_of(frame: av.VideoFrame, latest: int) -> int:

@@ -62,6 +62,8 @@ class Video:
                 return Track(self.content, opening, quick=not index.counted)
 
             track = Track(self.content, opening, quick=not index.counted, hwaccel=hwaccel)
+            if not index.counted:
+                track.be_strict()
             lane = Lane(
                 track, Feed(track, index.packets, reopen, self._packets, fresh=True), index.reorder_depth
             )
@@ -108,6 +110,7 @@ class Video:
                     track.close()
                     track = self._open()
             survey = survey or scanning.by_scan(track)
+            track.be_strict()
             lane = Lane(
                 track, Feed(track, survey.packets, self._open, survey.kept, fresh=False), survey.reorder_depth
             )
@@ -123,7 +126,7 @@ class Video:
 
     def _count(self, doubt: str) -> FrameIndex:
         with closing(self._open(quick=False)) as track:
-            index, self._frames = counting.count(track, doubt)
+            index, self._frames = counting.count(track, lambda: self._open(quick=False), doubt)
         return index
 
     def _recognised(self, runs: Sequence[Run]) -> Frames:

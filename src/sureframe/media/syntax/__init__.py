@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import TypeVar
+
 from sureframe.media.syntax.av1 import Av1
-from sureframe.media.syntax.base import Doubt, Inspector
+from sureframe.media.syntax.av1_references import Av1References
+from sureframe.media.syntax.base import Doubt, Inspector, References
 from sureframe.media.syntax.h264 import H264
 from sureframe.media.syntax.hevc import Hevc
+from sureframe.media.syntax.hevc_references import HevcReferences
 from sureframe.media.syntax.mpeg import Mjpeg, Mpeg2, Mpeg4
 from sureframe.media.syntax.vpx import Vp8, Vp9
 
-_INSPECTORS: dict[str, type[Inspector]] = {
+T = TypeVar("T")
+
+_INSPECTORS: dict[str, Callable[[bytes], Inspector]] = {
     "av1": Av1,
     "h264": H264,
     "hevc": Hevc,
@@ -22,11 +29,23 @@ _INSPECTORS: dict[str, type[Inspector]] = {
     # Every frame stands alone. FFmpeg's intra-only mark is no guide: some codecs with it repeat frames.
     **dict.fromkeys(("dnxhd", "dvvideo", "ffvhuff", "huffyuv", "prores", "utvideo", "v210"), Inspector),
 }
+# H.264 counts its reference frames, and a decoder conceals any gap. A VP9 frame inherits motion vectors and
+# probabilities from the frame before it, even one that refreshes no reference.
+_REFERENCES: dict[str, Callable[[bytes], References]] = {"av1": Av1References, "hevc": HevcReferences}
 
 
 def inspector_for(codec: str, extradata: bytes) -> Inspector | None:
     """None when the codec is not one of those above, or its set-up can't be read."""
+    return _reader(_INSPECTORS, codec, extradata)
+
+
+def references_for(codec: str, extradata: bytes) -> References | None:
+    """None unless frames of this codec can be left out on the strength of what later frames refer to."""
+    return _reader(_REFERENCES, codec, extradata)
+
+
+def _reader(readers: dict[str, Callable[[bytes], T]], codec: str, extradata: bytes) -> T | None:
     try:
-        return _INSPECTORS[codec](extradata)
+        return readers[codec](extradata)
     except (Doubt, LookupError, ValueError):
         return None

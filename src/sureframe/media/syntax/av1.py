@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from sureframe.media.syntax.base import CLOSED, ENTRY, Bits, Doubt, Garbled, Inspector
+from sureframe.media.syntax.base import CLOSED, ENTRY, Doubt, Garbled, Inspector
 
-_SEQUENCE, _FRAME_HEADER, _FRAME = 1, 3, 6
+SEQUENCE, FRAME_HEADER, FRAME = 1, 3, 6
 
 
-def _units(data: bytes) -> Iterator[tuple[int, int, int]]:
+def units(data: bytes) -> Iterator[tuple[int, int, int]]:
     """Each open bitstream unit's type, and where its body starts and ends."""
     at = 0
     while at < len(data):
@@ -36,15 +36,15 @@ class Av1(Inspector):
 
     def _read(self, data: bytes) -> tuple[int, int]:
         shown, frames, flags, has_sequence = 0, 0, 0, False
-        for kind, start, end in _units(data):
-            if kind == _SEQUENCE:
+        for kind, start, end in units(data):
+            if kind == SEQUENCE:
                 sequence, has_sequence = data[start:end], True
                 if sequence != (self._sequence or sequence) or sequence[0] & 8:
                     raise Doubt("the stream's set-up changes midway, or is that of a still picture")
                 self._sequence = sequence
-            elif kind in (_FRAME_HEADER, _FRAME):
-                bits = Bits(data[start : start + 1])
-                repeats, is_key, is_shown = bits.take(1), bits.take(2) == 0, bits.take(1)
+            elif kind in (FRAME_HEADER, FRAME):
+                head = data[start]
+                repeats, is_key, is_shown = head >> 7, not head & 0x60, head >> 4 & 1
                 shown += repeats or is_shown
                 if has_sequence and not frames and not repeats and is_key and is_shown:
                     flags = ENTRY | CLOSED

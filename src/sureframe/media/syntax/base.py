@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Final
+from collections.abc import Set
+from typing import Final, NamedTuple, Protocol
 
 # What a packet's headers can say of it.
 ENTRY: Final = 1
@@ -33,6 +34,11 @@ class Bits:
     def __init__(self, data: bytes) -> None:
         self._value = int.from_bytes(data)
         self._left = 8 * len(data)
+
+    def copy(self) -> Bits:
+        other = Bits(b"")
+        other._value, other._left = self._value, self._left
+        return other
 
     def take(self, count: int) -> int:
         self._left -= count
@@ -73,3 +79,26 @@ class Inspector:
 
     def _read(self, data: bytes) -> tuple[int, int]:
         return ENTRY | CLOSED | DISPOSABLE, self.count
+
+
+class Part(NamedTuple):
+    """One coded frame of a packet. ``reads`` and ``writes`` name pictures that the decoder holds."""
+
+    reads: Set[int]
+    writes: Set[int]
+    shows: bool = True
+    essential: bool = False
+    """It changes the decoder in some other way too."""
+    start: int = 0
+    """Where its bytes start. They end where the next part starts."""
+
+
+class References(Protocol):
+    """Reads what each frame of one run depends on, in decode order."""
+
+    @property
+    def held(self) -> Set[int]:
+        """All that later frames may read."""
+
+    def parts(self, data: bytes) -> list[Part]:
+        """Raises Doubt, and leaves ``held`` as it was, at anything that it has no rule for."""

@@ -12,11 +12,12 @@ _RANDOM_ACCESS, _IDR, _CRA = range(16, 22), (19, 20), 21
 _VPS, _SPS, _PPS, _SEQUENCE_ENDS, _SEI = 32, 33, 34, (36, 37), (39, 40)
 
 
-class _Sequence(NamedTuple):
+class Sequence(NamedTuple):
     top_layer: int
     plane_bits: int
     order_bits: int
     size: tuple[int, ...]
+    rest: Bits
 
 
 class _Picture(NamedTuple):
@@ -25,7 +26,7 @@ class _Picture(NamedTuple):
     extra_bits: int
 
 
-def _sequence(bits: Bits) -> tuple[int, _Sequence]:
+def _sequence(bits: Bits) -> tuple[int, Sequence]:
     top_layer = bits.take(8) >> 1 & 7
     bits.take(96)
     if top_layer:
@@ -36,13 +37,20 @@ def _sequence(bits: Bits) -> tuple[int, _Sequence]:
     size = [bits.golomb(), bits.golomb()]
     size += [bits.golomb() for _ in range(4)] if bits.take(1) else [0] * 4
     bits.golomb(), bits.golomb()
-    return identity, _Sequence(top_layer, plane_bits, bits.golomb() + 4, tuple(size))
+    return identity, Sequence(top_layer, plane_bits, bits.golomb() + 4, tuple(size), bits)
 
 
 class Hevc(NalInspector):
+    header_bytes = 16
+    header: tuple[Bits, Sequence]
+    """The latest picture's first slice header, read as far as its order count, and its sequence."""
+
     def __init__(self, extradata: bytes) -> None:
-        self._sequences: dict[int, _Sequence] = {}
+        self._sequences: dict[int, Sequence] = {}
         self._pictures: dict[int, _Picture] = {}
+        self.has_layers = False
+        self.sets_state = False
+        """Whether the latest packet holds more than a picture, such as parameter sets."""
         self._ended = False
         self._after_broken_link = False
         super().__init__(extradata)
@@ -71,27 +79,27 @@ class Hevc(NalInspector):
 
     def _read(self, data: bytes) -> tuple[int, int]:
         picture: tuple[int, int] | None = None
-        allowed = ~0
+        self.sets_state = False
         for start, end in self._units(data):
             kind = data[start] >> 1
             if data[start] & 1 or data[start + 1] >> 3:
-                continue  # A further view or an alpha layer: only the base layer is shown.
-            if kind < _VPS:
+                self.has_layers = True  # A further view or an alpha layer: only the base layer is shown.
+            elif kind < _VPS:
                 if data[start + 2] & 128:  # The picture's first slice.
                     if picture is not None:
                         raise Doubt("a packet holds two pictures")
-                    bits = Bits(unescaped(data[start + 2 : start + 16]))
+                    bits = Bits(unescaped(data[start + 2 : start + self.header_bytes]))
                     picture = self._picture(kind, (data[start + 1] & 7) - 1, bits)
             elif kind <= _PPS:
                 self._parameter_set(data[start:end])
-                allowed = ~DISPOSABLE
+                self.sets_state = True
             elif kind in _SEQUENCE_ENDS:
                 self._ended = True
             elif kind in _SEI and any(sei not in INERT_SEI for sei, _ in sei_messages(data[start + 2 : end])):
-                allowed = ~DISPOSABLE
+                self.sets_state = True
         if picture is None:
             raise Doubt("a packet holds no picture")
-        return picture[0] & allowed, picture[1]
+        return picture[0] & ~(DISPOSABLE * self.sets_state), picture[1]
 
     def _picture(self, kind: int, layer: int, bits: Bits) -> tuple[int, int]:
         if self._ended:
@@ -118,6 +126,7 @@ class Hevc(NalInspector):
         if picture.has_output_flag and not bits.take(1):
             raise Doubt("a picture is marked as not for output")
         bits.take(sequence.plane_bits)
+        self.header = bits, sequence
         # Such a picture is unused by its own temporal layer only: a higher one may refer to it.
         unused_in_layer = kind < _RANDOM_ACCESS[0] and kind % 2 == 0
         if unused_in_layer and layer == sequence.top_layer:

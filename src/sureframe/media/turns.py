@@ -1,0 +1,54 @@
+"""Checks that the frames of a run come out whole, in display order, and with none missing."""
+
+from __future__ import annotations
+
+from collections import deque
+
+import av
+
+from sureframe.media.index import FrameIndex
+from sureframe.media.syntax.base import Doubt
+
+
+class Turns:
+    """For the packets from ordinal ``first`` up to ``end``. ``wanted`` maps ordinals to frame numbers."""
+
+    def __init__(self, index: FrameIndex, first: int, end: int, wanted: dict[int, int]) -> None:
+        self._pts: list[int] = index.packets.pts[first:end].tolist()
+        self._first, self._end, self._wanted = first, end, wanted
+        self._latest = self._pts[0]
+        self._due: dict[int, int] = {}
+        self._held: deque[tuple[int, av.VideoFrame]] = deque()
+        self._given = 0
+
+    def expect(self, ordinal: int) -> bool:
+        """Call it for each picture fed. False for one shown before the entry: it lacks its references."""
+        pts = self._pts[ordinal - self._first]
+        if pts < self._pts[0]:
+            return False
+        self._due[ordinal] = pts
+        return True
+
+    def accept(self, frames: list[av.VideoFrame]) -> list[tuple[int, av.VideoFrame]]:
+        """The wanted frames that are now known to be sound, with their numbers."""
+        due, held, ready = self._due, self._held, []
+        for frame in frames:
+            tag = -1 if frame.pts is None else frame.pts
+            pts = due.pop(tag, None)
+            if pts is None and self._first < tag < self._end and self._pts[tag - self._first] < self._pts[0]:
+                continue
+            if pts is None or pts < self._latest or frame.is_corrupt:
+                raise Doubt("a frame came out damaged or out of turn")
+            self._latest = pts
+            if tag in self._wanted:
+                held.append((tag, frame))
+        # A B-frame comes out before a frame that it refers to, and so before that one is known to be sound.
+        while held and held[0][0] < next(iter(due), self._end):
+            tag, frame = held.popleft()
+            ready.append((self._wanted[tag], frame))
+            self._given += 1
+        return ready
+
+    def finish(self) -> None:
+        if self._due or self._given < len(self._wanted):
+            raise Doubt("a packet gave no frame")
