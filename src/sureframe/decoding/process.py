@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import json
+import mmap
 import os
 import signal
 import socket
@@ -18,6 +19,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from sureframe.decoding import wire
 from sureframe.errors import BackendError, Reason, StorageError, VideoError
@@ -60,6 +63,7 @@ class Process:
     def __init__(self) -> None:
         self._turn = threading.RLock()
         self._dismissed = False
+        self._mapped: list[mmap.mmap] = []
         # A fork in mid-start would hand a stranger the descriptors that mean "the other side is alive".
         with _starting, contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             self._channel, their_channel = socket.socketpair()
@@ -70,6 +74,7 @@ class Process:
             theirs.callback(os.close, their_lifeline)
             self._memory, self._log = _scratch(ours), _scratch(ours)
             os.ftruncate(self._memory, wire.PULSE_BYTES)
+            ours.callback(self._mapped.clear)
             fcntl.fcntl(self._log, fcntl.F_SETFL, os.O_APPEND)
             passed = their_channel.fileno(), self._memory, their_lifeline
             self._child = subprocess.Popen(
@@ -118,12 +123,24 @@ class Process:
                 wire.send(self._channel, data, watchdog)
                 watchdog()
             if out is not None and reply[0] == "done" and reply[1] is None:
-                flat, done = out.reshape(-1).data, 0
-                while done < len(flat):
-                    done += os.preadv(self._memory, [flat[done:]], wire.PULSE_BYTES + done)
+                self._copy_frames(out)
         if reply[0] == "failed":
             raise reply[1]
         return reply[1]
+
+    def _copy_frames(self, out: Pixels) -> None:
+        """A copy from a kept mapping takes half the time of a read. Mapping for one copy takes longer."""
+        if out.size > wire.KEPT_BYTES:
+            self._mapped.clear()
+            flat, done = out.reshape(-1).data, 0
+            while done < len(flat):
+                done += os.preadv(self._memory, [flat[done:]], wire.PULSE_BYTES + done)
+        elif out.size:
+            if not self._mapped or len(self._mapped[0]) < out.size:
+                self._mapped[:] = [
+                    mmap.mmap(self._memory, out.size, prot=mmap.PROT_READ, offset=wire.PULSE_BYTES)
+                ]
+            out[:] = np.ndarray(out.shape, np.uint8, self._mapped[0])
 
     def put_down(self) -> None:
         """Tell the worker to close its file, without waiting."""

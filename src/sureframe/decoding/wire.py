@@ -10,6 +10,8 @@ from typing import Any
 
 PULSE_BYTES = mmap.ALLOCATIONGRANULARITY
 """The shared memory starts with the worker's pulse. Frames follow."""
+KEPT_BYTES = 64 << 20
+"""Memory for more frames than this is given back after use."""
 
 Idle = Callable[[], object]
 """Called whenever the channel's timeout passes. It may raise."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import functools
+import gc
 import math
 import mmap
 import os
@@ -27,7 +28,6 @@ from sureframe.media.content import Pulse
 from sureframe.media.picture import Pixels
 from sureframe.media.track import NoSuchStream
 
-_KEPT_BYTES = 64 << 20
 _LONGEST_LOG = 1 << 20
 
 
@@ -49,7 +49,7 @@ class _Arena:
         return np.frombuffer(self._map, np.uint8, size).reshape(shape)
 
     def trim(self) -> None:
-        if self._map is not None and len(self._map) > _KEPT_BYTES:
+        if self._map is not None and len(self._map) > wire.KEPT_BYTES:
             self._map = None
             os.ftruncate(self._descriptor, wire.PULSE_BYTES)
 
@@ -81,6 +81,7 @@ def main(channel_fd: int, memory_fd: int, lifeline_fd: int) -> None:
             task = replace(task, backend=_backend(backend))
         return session.decode(target, fetch, index, task, arena.array(shape))
 
+    gc.freeze()  # The collector need never look at the imported modules again.
     try:
         wire.send(channel, ("done", None))
         while True:

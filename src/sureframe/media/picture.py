@@ -13,6 +13,7 @@ from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
 from sureframe.errors import Reason, VideoError
+from sureframe.media import swscale
 from sureframe.media.geometry import Placement, Size
 
 Pixels = NDArray[np.uint8]
@@ -27,6 +28,16 @@ _scalers = threading.local()
 
 def paint(frame: av.VideoFrame, placement: Placement, antialias: bool, out: Pixels) -> None:
     """Write the frame to ``out``, which is 3 x H x W with any strides."""
+    if frame.colorspace in _STAND_INS:
+        frame.colorspace = _STAND_INS[frame.colorspace]
+    if placement.padded:
+        out[:] = 0
+        out = out[:, placement.target[0], placement.target[1]]
+    is_as_stored = placement.scaled == (frame.height, frame.width) and not (
+        placement.turns or placement.mirrored
+    )
+    if is_as_stored and swscale.convert(frame, *placement.source, out):
+        return
     try:
         planes = _scaled(frame, placement.scaled, antialias)
     except av.FFmpegError as error:
@@ -34,14 +45,11 @@ def paint(frame: av.VideoFrame, placement: Placement, antialias: bool, out: Pixe
             f"{frame.format.name} with colour matrix {frame.colorspace} can't be converted to RGB ({error})"
         )
         raise VideoError(Reason.UNSUPPORTED_CODEC, message) from None
-    if placement.padded:
-        out[:] = 0
-    rows, columns = placement.target
     if isinstance(planes, np.ndarray):
-        out[:, rows, columns] = _arranged(planes, placement)
+        out[:] = _arranged(planes, placement)
     else:
         for channel, plane in enumerate(planes):
-            out[channel, rows, columns] = _arranged(plane, placement)
+            out[channel] = _arranged(plane, placement)
 
 
 def checksum(frame: av.VideoFrame) -> int:
@@ -65,8 +73,6 @@ def _arranged(picture: Pixels, placement: Placement) -> Pixels:
 
 def _scaled(frame: av.VideoFrame, size: Size, antialias: bool) -> Pixels | list[Pixels]:
     """Red, green and blue, as one array or one each."""
-    if frame.colorspace in _STAND_INS:
-        frame.colorspace = _STAND_INS[frame.colorspace]
     stored = frame.height, frame.width
     if size == stored or not antialias or frame.format.name not in _ONE_STEP or frame.interlaced_frame:
         # Unscaled, swscale's planar output is wrong in the last columns of some widths. Packed is right.
@@ -91,8 +97,7 @@ def _convert(use: str, frame: av.VideoFrame, layout: str, size: Size) -> av.Vide
 
 
 def _rows(plane: VideoPlane, length: int) -> Pixels:
-    data = np.frombuffer(memoryview(plane), np.uint8, plane.height * plane.line_size)
-    return data.reshape(plane.height, plane.line_size)[:, :length]
+    return np.ndarray((plane.height, length), np.uint8, memoryview(plane), 0, (plane.line_size, 1))
 
 
 def _bilinear(picture: Pixels, size: Size) -> Pixels:
