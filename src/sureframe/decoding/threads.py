@@ -81,6 +81,9 @@ def unordered(call: Callable[[Any, threading.Event], T], items: Iterable[Any], c
 
 def together(calls: list[Callable[[], None]]) -> None:
     """Run the first call here and the others beside it. Raise the earliest one's error, after all end."""
+    if len(calls) == 1:
+        calls[0]()
+        return
     hands = Hands(len(calls))
     others = [hands.submit(call) for call in calls[1:]]
     try:

@@ -64,6 +64,9 @@ class Content:
     def read(self, at: int, count: int) -> bytes:
         end = min(self.size, at + count)
         with self._lock:
+            number, start = divmod(at, BLOCK)
+            if at < end <= at - start + BLOCK:
+                return self._block(number, end)[start : start + end - at]
             return b"".join(
                 self._block(number, end)[max(0, at - number * BLOCK) : end - number * BLOCK]
                 for number in range(at // BLOCK, -(-end // BLOCK) if at < end else 0)

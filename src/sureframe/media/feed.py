@@ -35,14 +35,12 @@ class Feed:
         self._recent: deque[Packet] = deque(maxlen=4)
         self._sought = False
 
-    def read(self, first: int, last: int) -> Iterator[tuple[int, Packet]]:
+    def read(self, first: int, last: int) -> Iterator[Packet]:
         """Tagged packets. A seek flushes the track's decoder, so it happens only before the first."""
-        kept = self._kept
-        for ordinal in range(first, last + 1):
-            packet = (
-                tagged(kept[ordinal], ordinal) if kept else self._packet(ordinal, may_seek=ordinal == first)
-            )
-            yield ordinal, packet
+        ordinals = range(first, last + 1)
+        if self._kept:
+            return map(tagged, self._kept[first : last + 1], ordinals)
+        return (self._packet(ordinal, may_seek=ordinal == first) for ordinal in ordinals)
 
     def close(self) -> None:
         for track in self._tracks:

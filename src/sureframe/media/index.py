@@ -114,7 +114,9 @@ def entries_for(packet_of: Ints, flags: Ints, shown_at: Ints) -> Ints:
 
     ``shown_at`` holds a display position for every packet. The stream's start is always an entry.
     """
-    entries = np.union1d(np.flatnonzero(flags & ENTRY), [0])
+    is_entry = flags & ENTRY
+    is_entry[:1] = ENTRY
+    entries = np.flatnonzero(is_entry)
     place = np.maximum(0, np.searchsorted(entries, packet_of, side="right") - 1)
     while (leading := (place > 0) & (shown_at[entries[place]] > shown_at[packet_of])).any():
         place -= leading

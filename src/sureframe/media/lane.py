@@ -45,7 +45,7 @@ class Lane:
         """The first picture of a stream of that many packets. A first run from the start carries on from here."""
         self._reset()
         self._primed = True
-        for _, packet in self.feed.read(0, min(packets, _LONGEST_HEAD) - 1):
+        for packet in self.feed.read(0, min(packets, _LONGEST_HEAD) - 1):
             self._head.append(packet)
             self._head_frames = self._decode(packet)
             if self._head_frames:
@@ -61,16 +61,14 @@ class Lane:
         if index.info.numbering == "table":
             return self._inspected(index, first, run)
         flags = index.packets.flags[first : run.last + 1].tolist()
-        return (
-            (ordinal, packet, flags[ordinal - first]) for ordinal, packet in self.feed.read(first, run.last)
-        )
+        return zip(range(first, run.last + 1), self.feed.read(first, run.last), flags, strict=True)
 
     def _inspected(self, index: FrameIndex, first: int, run: Run) -> Iterator[tuple[int, Packet, int]]:
         flags = index.packets.flags
         inspector = inspector_for(self.track.codec, self.track.extradata) or Inspector(b"")
         # B-frames that follow the run would show that its last picture is not where the table says.
         last, orders = min(run.last + _LOOK_AHEAD, len(flags) - 1), []
-        for ordinal, packet in self.feed.read(first, last):
+        for ordinal, packet in enumerate(self.feed.read(first, last), first):
             found, order = inspector.read(bytes(packet))
             orders.append(order)
             if found & HIDDEN or (ordinal == run.first and not found & ENTRY):
@@ -137,7 +135,8 @@ class Lane:
 
         ordinal = first
         # Going a little past the last wanted packet gives frames that come out late as the count saw them.
-        for ordinal, packet in self.feed.read(first, min(last + _PACKED_DELAY, len(index.packets) - 1)):
+        last = min(last + _PACKED_DELAY, len(index.packets) - 1)
+        for ordinal, packet in enumerate(self.feed.read(first, last), first):
             yield from accept(self._decode(packet, may_fail=True), ordinal)
             if not frames or len(found) > _LONGEST_HEAD:
                 return
@@ -150,7 +149,7 @@ class Lane:
         decoder = self.track.decoder
         if first and not self._primed and self.track.codec in _PRIMED:
             decoder.skip_frame = "ALL"
-            for _, packet in self.feed.read(0, 0):
+            for packet in self.feed.read(0, 0):
                 self._decode(packet, may_fail=True)
             decoder.skip_frame = "DEFAULT"
         self._primed = True

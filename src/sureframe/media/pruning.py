@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
-from typing import NamedTuple
 
 from sureframe.media.index import Packet
 from sureframe.media.syntax.base import DISPOSABLE, HIDDEN, Doubt, Part, References
@@ -16,10 +15,8 @@ _LONGEST_CHAIN = 12
 """After this many frames that each need the one before, there is no point in reading further headers."""
 
 
-class Step(NamedTuple):
-    ordinal: int
-    packet: Packet
-    shows: bool
+Step = tuple[int, Packet, bool]
+"""A packet to decode, after its ordinal, and whether it shows a picture."""
 
 
 class Pruner:
@@ -29,7 +26,7 @@ class Pruner:
         self._wanted, self._references = wanted, references
         self._latest: Part | None = None
         self._chain = 0
-        self._traced([Step(-1, packet, True) for packet in head])
+        self._traced([(-1, packet, True) for packet in head])
 
     def batches(self, packets: Iterable[tuple[int, Packet, int]]) -> Iterator[list[Step]]:
         """Takes each packet with its ordinal and flags."""
@@ -41,7 +38,7 @@ class Pruner:
             if size > _BATCH_BYTES or len(batch) == _BATCH_PACKETS:
                 yield self._pruned(batch, is_last=False)
                 batch, size = [], 0
-            batch.append(Step(ordinal, packet, not flags & HIDDEN))
+            batch.append((ordinal, packet, not flags & HIDDEN))
             size += packet.size
         yield self._pruned(batch, is_last=True)
 
@@ -51,9 +48,10 @@ class Pruner:
         live = set() if is_last and len(traced) == len(batch) else set(held)
         steps = []
         for step, parts in zip(reversed(batch[: len(traced)]), reversed(traced), strict=True):
-            spans, end, shows = [], step.packet.size, False
+            ordinal, packet, _ = step
+            spans, end, shows = [], packet.size, False
             for part in reversed(parts):
-                is_wanted = part.shows and step.ordinal in self._wanted
+                is_wanted = part.shows and ordinal in self._wanted
                 if is_wanted or part.essential or not live.isdisjoint(part.writes):
                     live -= part.writes
                     live |= part.reads
@@ -63,9 +61,8 @@ class Pruner:
             if len(spans) == len(parts):
                 steps.append(step)
             elif spans:
-                data = memoryview(step.packet)
-                packet = repacked(b"".join(data[span] for span in reversed(spans)), step.packet)
-                steps.append(Step(step.ordinal, packet, shows))
+                data = memoryview(packet)
+                steps.append((ordinal, repacked(b"".join(data[span] for span in spans[::-1]), packet), shows))
         return steps[::-1] + batch[len(traced) :]
 
     def _traced(self, batch: list[Step]) -> tuple[list[list[Part]], Collection[int]]:
@@ -73,9 +70,9 @@ class Pruner:
         references, traced = self._references, list[list[Part]]()
         if references is None:
             return traced, ()
-        for step in batch:
+        for _, packet, _ in batch:
             try:
-                parts = references.parts(bytes(step.packet))
+                parts = references.parts(bytes(packet))
             except (Doubt, LookupError, ValueError):
                 self._references = None
                 break

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from dataclasses import dataclass, replace
 
@@ -35,11 +36,13 @@ class Survey:
     kept: list[Packet] | None = None
     """The packets themselves, if the file is small."""
 
-    @property
+    @functools.cached_property
     def reorder_depth(self) -> int:
         pts = self.packets.pts[self.packets.flags & HIDDEN == 0]
-        overtaken = np.zeros(len(pts), np.int8)
-        for back in range(1, min(len(pts), 2 * _DEEPEST_REORDER) if (np.diff(pts) < 0).any() else 0):
+        overtaken, latest = np.zeros(len(pts), np.int8), np.maximum.accumulate(pts)
+        for back in range(1, min(len(pts), 2 * _DEEPEST_REORDER)):
+            if not (latest[:-back] > pts[back:]).any():
+                break
             overtaken[back:] += pts[:-back] > pts[back:]
         return min(_DEEPEST_REORDER, int(overtaken.max()))
 

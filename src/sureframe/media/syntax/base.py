@@ -29,26 +29,26 @@ class Garbled(Doubt):
 class Bits:
     """Reads fields from a short header, most significant bit first."""
 
-    __slots__ = ("_left", "_value")
+    __slots__ = ("_value", "left")
 
     def __init__(self, data: bytes) -> None:
         self._value = int.from_bytes(data)
-        self._left = 8 * len(data)
+        self.left = 8 * len(data)
 
     def copy(self) -> Bits:
         other = Bits(b"")
-        other._value, other._left = self._value, self._left
+        other._value, other.left = self._value, self.left
         return other
 
     def take(self, count: int) -> int:
-        self._left -= count
-        if self._left < 0:
+        self.left -= count
+        if self.left < 0:
             raise Garbled("a header ends early")
-        return (self._value >> self._left) & ((1 << count) - 1)
+        return (self._value >> self.left) & ((1 << count) - 1)
 
     def golomb(self) -> int:
         """An unsigned Exp-Golomb code. Signed ones have the same length, so this skips them too."""
-        zeros = self._left - (self._value & ((1 << self._left) - 1)).bit_length()
+        zeros = self.left - (self._value & ((1 << self.left) - 1)).bit_length()
         if zeros > 32:
             raise Garbled("a header holds an impossible number")
         return self.take(2 * zeros + 1) - 1

@@ -16,6 +16,9 @@ from sureframe.media.syntax.nal import (
 
 _SLICE, _IDR, _SEI, _SPS, _PPS, _DELIMITER, _FILLER = 1, 5, 6, 7, 8, 9, 12
 _B_SLICE, _I_SLICE = 1, 2
+_HEAD_BYTES = 8
+_OPENING_BITS = 8 + 9
+"""The unit's header, then room for the usual slice type and parameter set number."""
 _HIGH_PROFILES = frozenset({44, 83, 86, 100, 110, 118, 122, 128, 134, 135, 138, 139, 144, 244})
 
 
@@ -25,6 +28,15 @@ class _Sequence(NamedTuple):
     order_bits: int
     frames_only: bool
     size: tuple[int, ...]
+
+
+class _Shortcut(NamedTuple):
+    """What holds for every slice that opens with the same bits, until a parameter set arrives."""
+
+    flags: int
+    bits_after_order: int
+    order_bits: int
+    setup_at: int
 
 
 def _skip_scaling_list(bits: Bits, length: int) -> None:
@@ -68,6 +80,7 @@ class H264(NalInspector):
     def __init__(self, extradata: bytes) -> None:
         self._sequences: dict[int, _Sequence] = {}
         self._sequence_of: dict[int, int] = {}
+        self._shortcuts: dict[int, _Shortcut] = {}
         super().__init__(extradata)
 
     def _record(self, extradata: bytes) -> tuple[int, list[bytes]]:
@@ -77,6 +90,7 @@ class H264(NalInspector):
 
     def _parameter_set(self, unit: bytes) -> None:
         kind, bits = unit[0] & 31, Bits(unescaped(unit[1:1024]))
+        self._shortcuts.clear()
         if kind == _SPS:
             identity, sequence = _sequence(bits)
             self._sequences[identity] = sequence
@@ -95,9 +109,7 @@ class H264(NalInspector):
                 if data[start + 1] & 128:  # The slice starts at the first macroblock.
                     if picture is not None:
                         raise Doubt("a packet holds two pictures")
-                    picture = self._picture(
-                        data[start], Bits(unescaped(data[start + 1 : start + 16])), recovers
-                    )
+                    picture = self._picture(unescaped(data[start : start + 16]), recovers)
             elif kind == _SEI:
                 for message, body in sei_messages(data[start + 1 : end]):
                     # A recovery point whose count is zero. Intra refresh sends larger counts.
@@ -111,9 +123,18 @@ class H264(NalInspector):
             raise Doubt("a packet holds no picture")
         return picture[0] & allowed, picture[1]
 
-    def _picture(self, header: int, bits: Bits, recovers: bool) -> tuple[int, int]:
+    def _picture(self, head: bytes, recovers: bool) -> tuple[int, int]:
+        value = int.from_bytes(head[:_HEAD_BYTES])
+        opening = (
+            value >> 8 * _HEAD_BYTES - _OPENING_BITS if len(head) >= _HEAD_BYTES and not recovers else -1
+        )
+        if (known := self._shortcuts.get(opening)) is not None:
+            flags, after, width, self.setup_at = known
+            return flags, self._order(value >> after & (1 << width) - 1, width, anchors=not flags)
+        header, bits = head[0], Bits(head[1:])
         bits.take(1)
         slice_type, pps = bits.golomb() % 5, bits.golomb()
+        is_in_opening = opening >= 0 and 8 * len(head) - bits.left <= _OPENING_BITS
         sps = self._sequence_of[pps]
         sequence = self._sequences[sps]
         self._uses((_SPS, sps), (_PPS, pps))
@@ -131,7 +152,12 @@ class H264(NalInspector):
         else:
             flags = 0 if is_reference else DISPOSABLE
         if sequence.order_type == 0:
-            return flags, self._order(bits, sequence.order_bits, anchors=is_reference)
+            width = sequence.order_bits
+            order = self._order(bits.take(width), width, anchors=is_reference)
+            after = bits.left - 8 * (len(head) - _HEAD_BYTES)
+            if is_in_opening and sequence.frames_only and not flags & ENTRY and after >= 0:
+                self._shortcuts[opening] = _Shortcut(flags, after, width, self.setup_at)
+            return flags, order
         if sequence.order_type == 1 and slice_type == _B_SLICE:
             raise Doubt("the display order of the B-frames is only implied")
         return flags, self._epoch + self.count

@@ -132,4 +132,5 @@ class Hevc(NalInspector):
         if unused_in_layer and layer == sequence.top_layer:
             flags = DISPOSABLE
         anchors = layer == 0 and not unused_in_layer and kind not in _LEADING
-        return flags, self._order(bits, 0 if kind in _IDR else sequence.order_bits, anchors=anchors)
+        width = 0 if kind in _IDR else sequence.order_bits
+        return flags, self._order(bits.take(width), width, anchors=anchors)

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import re
+
 from sureframe.media.syntax.base import CLOSED, DISPOSABLE, ENTRY, Bits, Doubt, Garbled, Inspector
 
 # A start code and a header that says "not coded", with a little room.
 _LONGEST_PLACEHOLDER = 10
+# A pattern searches a whole packet faster than bytes.find does.
+_PICTURE, _PLANE = re.compile(b"\0\0\1\0"), re.compile(b"\0\0\1\xb6")
 
 
 class _Anchored(Inspector):
@@ -22,18 +26,18 @@ class _Anchored(Inspector):
         return (ENTRY if is_entry else 0), self._anchor << 32
 
     @staticmethod
-    def _only(code: bytes, data: bytes) -> int:
-        at = data.find(code)
+    def _only(code: re.Pattern[bytes], data: bytes) -> int:
+        at = data.find(code.pattern)
         if at < 0 and len(data) > 16 and b"\0\0\1" not in data[:4]:
             raise Garbled("a packet lacks its start code")
-        if at < 0 or data.find(code, at + 4) >= 0:
+        if at < 0 or code.search(data, at + 4):
             raise Doubt("a packet holds no picture, or several packed together")
         return at
 
 
 class Mpeg2(_Anchored):
     def _read(self, data: bytes) -> tuple[int, int]:
-        at = self._only(b"\0\0\1\0", data)
+        at = self._only(_PICTURE, data)
         sequence = data.find(b"\0\0\1\xb3", 0, at)
         if sequence >= 0:
             self.sizes.add(tuple(data[sequence + 4 : sequence + 7]))
@@ -60,13 +64,13 @@ class Mpeg4(_Anchored):
         return next((part for part in headers.split(b"\0\0\1")[1:] if part[:1] and part[0] >> 4 == 2), None)
 
     def _read(self, data: bytes) -> tuple[int, int]:
-        at = self._only(b"\0\0\1\xb6", data)
-        if len(data[at : at + 64].rstrip(b"\0\x7f")) <= _LONGEST_PLACEHOLDER and len(data) - at < 64:
+        at = self._only(_PLANE, data)
+        if len(data) - at < 64 and len(data[at:].rstrip(b"\0\x7f")) <= _LONGEST_PLACEHOLDER:
             raise Doubt("a packet may be a placeholder that shows no picture")
-        layer = self._layer_header(data[:at])
-        if layer is not None and layer != (self._layer or layer):
-            raise Doubt("the stream's set-up changes midway")
-        self._layer = self._layer or layer
+        if at and (layer := self._layer_header(data[:at])) is not None:
+            if layer != (self._layer or layer):
+                raise Doubt("the stream's set-up changes midway")
+            self._layer = layer
         kind = data[at + 4] >> 6
         return self._place(is_b=kind == 2, is_entry=kind == 0, has_headers=at > 0)
 

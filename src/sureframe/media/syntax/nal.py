@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from sureframe.media.syntax.base import Bits, Garbled, Inspector
+from sureframe.media.syntax.base import Garbled, Inspector
 
 RECOVERY_POINT = 6
 # Buffering, timing, filler, user data and picture hashes: SEI messages that change no later picture.
@@ -63,9 +63,9 @@ class NalInspector(Inspector):
     def _parameter_set(self, unit: bytes) -> None:
         raise NotImplementedError
 
-    def _units(self, data: bytes) -> Iterator[tuple[int, int]]:
+    def _units(self, data: bytes) -> list[tuple[int, int]]:
         """Where each unit starts and ends."""
-        width, size = self._length_size, len(data)
+        width, size, units = self._length_size, len(data), []
         if width:
             end = 0
             while end < size:
@@ -73,12 +73,13 @@ class NalInspector(Inspector):
                 end = start + int.from_bytes(data[end:start])
                 if end > size or end == start:
                     raise Garbled("a packet's units don't add up to its size")
-                yield start, end
-            return
+                units.append((start, end))
+            return units
         found = data.find(_START)
         while 0 <= found < size - 3:
             start, found = found + 3, data.find(_START, found + 3)
-            yield start, size if found < 0 else found
+            units.append((start, size if found < 0 else found))
+        return units
 
     def _remember(self, key: tuple[int, int], unit: bytes) -> None:
         unit = unit.rstrip(b"\0")
@@ -93,11 +94,11 @@ class NalInspector(Inspector):
         self._epoch += 1 << 33
         self._anchor = None
 
-    def _order(self, bits: Bits, width: int, *, anchors: bool) -> int:
+    def _order(self, count: int, width: int, *, anchors: bool) -> int:
         """Extend a picture order count from its low ``width`` bits to the value nearest the last anchor's."""
         if width > 16:
             raise Garbled("a parameter set holds an impossible number")
-        count, wrap = bits.take(width), 1 << width
+        wrap = 1 << width
         if self._anchor is not None:
             step = (count - self._anchor) % wrap
             count = self._anchor + (step - wrap if step > wrap // 2 else step)
