@@ -56,15 +56,20 @@ def tolerance():
 def windows():
     path = footage.clip("h264_1080p.mp4")
 
+    # Both read a byte from each page of each new frame, so that neither can put off mapping its memory.
     def plain():
         with av.open(path) as container:
             scaler = VideoReformatter()
             for frame in container.decode(video=0):
-                scaler.reformat(frame, format="rgb24").to_ndarray()
+                scaler.reformat(frame, format="rgb24").to_ndarray().reshape(-1)[::4096].max()
+
+    def sliding(decoder):
+        for clip in decoder.windows(path, 5, 1):
+            clip.frames.numpy()[-1].transpose(1, 2, 0).reshape(-1)[::4096].max()
 
     for cores in (1, 2):
         with on_cores(cores), sureframe.Decoder(**COLD) as decoder:
-            times = race({"ours": lambda: sum(1 for _ in decoder.windows(path, 5, 1)), "plain": plain})
+            times = race({"ours": functools.partial(sliding, decoder), "plain": plain}, 5)
         ours, loop = (300_000 / times[name] for name in ("ours", "plain"))
         yield (
             f"`windows(5, 1)` on {cores} of the cores, against a plain loop",

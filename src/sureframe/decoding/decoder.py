@@ -178,7 +178,8 @@ class Decoder:
         length, step = arguments.integer("length", length, 1), arguments.integer("step", step, 1)
         group = 1 if batch_size is None else arguments.integer("batch_size", batch_size, 1)
         device, circumstances = self._whereabouts()
-        blocks = sliding.blocks(self._engine, source, length, step, group, circumstances)
+        is_copied = device.type != "cpu" or self._engine.settings.item_size > 1
+        blocks = sliding.blocks(self._engine, source, length, step, group, circumstances, is_copied=is_copied)
         clips = (self._finish.clip(block, device) for block in blocks)
         cutter = Cutter(self._engine.settings.layout.index("T"), length, min(step, length))
         return cutter.clips(clips) if batch_size is None else cutter.batches(clips, group, source)

@@ -12,7 +12,6 @@ import socket
 import struct
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 import weakref
@@ -23,6 +22,7 @@ from typing import Any
 import numpy as np
 
 from sureframe.decoding import wire
+from sureframe.decoding.ring import Berth
 from sureframe.errors import BackendError, Reason, StorageError, VideoError
 from sureframe.media.content import Fetch, Pulse
 from sureframe.media.patience import transient
@@ -72,7 +72,10 @@ class Process:
             their_lifeline, lifeline = os.pipe()
             ours.callback(os.close, lifeline)
             theirs.callback(os.close, their_lifeline)
-            self._memory, self._log = _scratch(ours), _scratch(ours)
+            self._memory = wire.scratch()
+            ours.callback(os.close, self._memory)
+            self._log = wire.scratch()
+            ours.callback(os.close, self._log)
             os.ftruncate(self._memory, wire.PULSE_BYTES)
             ours.callback(self._mapped.clear)
             fcntl.fcntl(self._log, fcntl.F_SETFL, os.O_APPEND)
@@ -110,11 +113,13 @@ class Process:
     def alive(self) -> bool:
         return self._release.alive and self._child.poll() is None
 
-    def call(self, request: object, fetch: Fetch, watch: Watch, out: Pixels | None = None) -> Any:
-        """Serve the worker's reads until it answers. If it answers None, copy its frames to ``out``."""
+    def call(self, request: object, fetch: Fetch, watch: Watch, out: Pixels | Berth | None = None) -> Any:
+        """Serve the worker's reads until it answers. If it answers None, its frames are then in ``out``."""
         with self._supervised():
             watchdog = self._watchdog(watch)
             wire.send(self._channel, request, watchdog)
+            if isinstance(out, Berth):
+                wire.send_descriptor(self._channel, out.descriptor, watchdog)
             while (reply := wire.receive(self._channel, watchdog))[0] == "read":
                 try:
                     data: bytes | StorageError = fetch(*reply[1])
@@ -122,25 +127,22 @@ class Process:
                     data = error
                 wire.send(self._channel, data, watchdog)
                 watchdog()
-            if out is not None and reply[0] == "done" and reply[1] is None:
+            if isinstance(out, np.ndarray) and out.size and reply[0] == "done" and reply[1] is None:
                 self._copy_frames(out)
         if reply[0] == "failed":
             raise reply[1]
         return reply[1]
 
     def _copy_frames(self, out: Pixels) -> None:
-        """A copy from a kept mapping takes half the time of a read. Mapping for one copy takes longer."""
+        """A copy from a kept mapping takes half as long as a read."""
+        if not self._mapped or len(self._mapped[0]) < out.size:
+            flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+            self._mapped[:] = [
+                mmap.mmap(self._memory, out.size, flags, mmap.PROT_READ, offset=wire.PULSE_BYTES)
+            ]
+        out[:] = np.ndarray(out.shape, np.uint8, self._mapped[0])
         if out.size > wire.KEPT_BYTES:
             self._mapped.clear()
-            flat, done = out.reshape(-1).data, 0
-            while done < len(flat):
-                done += os.preadv(self._memory, [flat[done:]], wire.PULSE_BYTES + done)
-        elif out.size:
-            if not self._mapped or len(self._mapped[0]) < out.size:
-                self._mapped[:] = [
-                    mmap.mmap(self._memory, out.size, prot=mmap.PROT_READ, offset=wire.PULSE_BYTES)
-                ]
-            out[:] = np.ndarray(out.shape, np.uint8, self._mapped[0])
 
     def put_down(self) -> None:
         """Tell the worker to close its file, without waiting."""
@@ -209,17 +211,6 @@ class Process:
 
 def import_path() -> list[str]:
     return [os.path.abspath(folder) for folder in sys.path if isinstance(folder, str)]
-
-
-def _scratch(cleanup: contextlib.ExitStack) -> int:
-    """A nameless file. A memfd doesn't count against /dev/shm, and goes when its last holder does."""
-    if hasattr(os, "memfd_create"):
-        descriptor = os.memfd_create("sureframe")
-    else:
-        descriptor, path = tempfile.mkstemp()
-        os.unlink(path)
-    cleanup.callback(os.close, descriptor)
-    return descriptor
 
 
 def _end(child: subprocess.Popen[bytes], descriptors: contextlib.ExitStack) -> None:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from sureframe.backends.pyav import PyAV
 from sureframe.decoding.process import Cancelled, Process, Watch, import_path
+from sureframe.decoding.ring import Berth
 from sureframe.decoding.session import Session, Target, Task
 from sureframe.media.content import Fetch, Pulse
 from sureframe.media.index import FrameIndex
@@ -73,7 +74,8 @@ class Isolated:
         # The backend travels as bytes, so that the worker can keep one instance and report a failed import.
         path = [] if type(task.backend).__module__.startswith("sureframe.") else import_path()
         rest = replace(task, backend=PyAV()), pickle.dumps(task.backend), path, out.shape
-        surer: FrameIndex | None = self._call("decode", call, index, *rest, out=out)
+        berth = task.streak and task.streak.berth
+        surer: FrameIndex | None = self._call("decode", call, index, *rest, out=berth or out)
         self._index = surer or index
         return surer
 
@@ -95,7 +97,12 @@ class Isolated:
         self.renew()
 
     def _call(
-        self, verb: str, call: Call, index: FrameIndex | None, *rest: object, out: Pixels | None = None
+        self,
+        verb: str,
+        call: Call,
+        index: FrameIndex | None,
+        *rest: object,
+        out: Pixels | Berth | None = None,
     ) -> Any:
         process, known, self._index = self._process, self._index, None
         if process is None or not process.alive:

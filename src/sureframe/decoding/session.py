@@ -17,6 +17,7 @@ from sureframe.backends.protocol import Backend, Picture
 from sureframe.backends.pyav import PyAV
 from sureframe.decoding import threads, verify
 from sureframe.decoding.canvas import Canvas, Form
+from sureframe.decoding.ring import Berth
 from sureframe.errors import BackendError, Reason, SureframeError, VideoError
 from sureframe.media.cache import IndexCache
 from sureframe.media.content import Content, Fetch, Pulse
@@ -57,6 +58,8 @@ class Streak:
     length: int
     step: int
     end: int
+    berth: Berth | None = None
+    """Where the output lies, if a worker may write to it directly."""
 
 
 @dataclass(frozen=True, eq=False)

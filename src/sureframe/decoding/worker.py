@@ -22,6 +22,7 @@ import numpy as np
 
 from sureframe.backends.protocol import Backend
 from sureframe.decoding import wire
+from sureframe.decoding.ring import Berth
 from sureframe.decoding.session import Session
 from sureframe.errors import BackendError, Reason, StorageError, SureframeError
 from sureframe.media.content import Pulse
@@ -37,6 +38,7 @@ class _Arena:
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         self._map: mmap.mmap | None = None
+        self._borrowed: tuple[int, mmap.mmap] | None = None
 
     def array(self, shape: tuple[int, ...]) -> Pixels:
         size = math.prod(shape)
@@ -48,7 +50,21 @@ class _Arena:
                 raise BackendError(Reason.OUT_OF_MEMORY, f"no shared memory for frames: {error}") from error
         return np.frombuffer(self._map, np.uint8, size).reshape(shape)
 
+    def borrowed(self, descriptor: int, berth: Berth, shape: tuple[int, ...]) -> Pixels:
+        """Part of the supervisor's own memory. Closes the descriptor."""
+        try:
+            identity = os.fstat(descriptor).st_ino
+            if self._borrowed is None or self._borrowed[0] != identity:
+                self._borrowed = identity, mmap.mmap(descriptor, 0)
+        except OSError as error:
+            raise BackendError(Reason.OUT_OF_MEMORY, f"no shared memory for frames: {error}") from error
+        finally:
+            os.close(descriptor)
+        return np.ndarray(shape, np.uint8, self._borrowed[1], berth.offset, berth.strides)
+
     def trim(self) -> None:
+        """Call it between videos, so that one can never write to another's frames."""
+        self._borrowed = None
         if self._map is not None and len(self._map) > wire.KEPT_BYTES:
             self._map = None
             os.ftruncate(self._descriptor, wire.PULSE_BYTES)
@@ -76,10 +92,14 @@ def main(channel_fd: int, memory_fd: int, lifeline_fd: int) -> None:
         if verb == "apply":
             return session.apply(target, fetch, index, rest[0])
         task, backend, path, shape = rest
+        if berth := task.streak and task.streak.berth:
+            out = arena.borrowed(wire.receive_descriptor(channel), berth, shape)
+        else:
+            out = arena.array(shape)
         sys.path += [folder for folder in path if folder not in sys.path]
         with pulse.starting():
             task = replace(task, backend=_backend(backend))
-        return session.decode(target, fetch, index, task, arena.array(shape))
+        return session.decode(target, fetch, index, task, out)
 
     gc.freeze()  # The collector need never look at the imported modules again.
     try:
