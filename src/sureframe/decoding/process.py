@@ -136,7 +136,7 @@ class Process:
     def _copy_frames(self, out: Pixels) -> None:
         """A copy from a kept mapping takes half as long as a read."""
         if not self._mapped or len(self._mapped[0]) < out.size:
-            flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+            flags = wire.MAPPED_AT_ONCE
             self._mapped[:] = [
                 mmap.mmap(self._memory, out.size, flags, mmap.PROT_READ, offset=wire.PULSE_BYTES)
             ]

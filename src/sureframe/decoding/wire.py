@@ -15,6 +15,8 @@ PULSE_BYTES = mmap.ALLOCATIONGRANULARITY
 """The shared memory starts with the worker's pulse. Frames follow."""
 KEPT_BYTES = 64 << 20
 """Memory for more frames than this is given back after use."""
+MAPPED_AT_ONCE = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+"""Flags for memory that will all be used. A fault for each page costs more."""
 
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 

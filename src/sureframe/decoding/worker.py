@@ -55,12 +55,12 @@ class _Arena:
         try:
             identity = os.fstat(descriptor).st_ino
             if self._borrowed is None or self._borrowed[0] != identity:
-                self._borrowed = identity, mmap.mmap(descriptor, 0)
+                self._borrowed = identity, berth.mapped(descriptor)
         except OSError as error:
             raise BackendError(Reason.OUT_OF_MEMORY, f"no shared memory for frames: {error}") from error
         finally:
             os.close(descriptor)
-        return np.ndarray(shape, np.uint8, self._borrowed[1], berth.offset, berth.strides)
+        return berth.array(self._borrowed[1], shape)
 
     def trim(self) -> None:
         """Call it between videos, so that one can never write to another's frames."""
