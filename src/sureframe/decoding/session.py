@@ -23,7 +23,7 @@ from sureframe.media.cache import IndexCache
 from sureframe.media.content import Content, Fetch, Pulse
 from sureframe.media.index import LOST, FrameIndex
 from sureframe.media.picture import Pixels
-from sureframe.media.plan import Run, plan, share
+from sureframe.media.plan import Run, plan, share, threads_for
 from sureframe.media.sources import OpenFile, Stamp
 from sureframe.media.syntax.base import Doubt
 from sureframe.media.track import NoSuchStream, Opening
@@ -58,6 +58,8 @@ class Streak:
     length: int
     step: int
     end: int
+    is_isolated: bool
+    """FFmpeg's threads would outlive a call, and in the caller's process a fork would lose them."""
     berth: Berth | None = None
     """Where the output lies, if a worker may write to it directly."""
 
@@ -160,9 +162,9 @@ class Session:
                 last = found[1]
             return last
 
-        def decode(runs: Sequence[Run]) -> None:
+        def decode(runs: Sequence[Run], count: int) -> None:
             numbers = [frame for run in runs for frame in run.frames]
-            last = take(backend.decode(video, runs, task.gpu), numbers)
+            last = take(_pictures(video, task, runs, count), numbers)
             if task.spot_check and last is not None:
                 verify.spot_check(video, numbers[-1], last)
 
@@ -180,8 +182,10 @@ class Session:
                 verify.self_test(backend, index.info.codec, task.gpu, self._pulse)
             _proven[backend.name, index.info.codec] = backend
         if runs := plan(index, wanted):
-            groups = share(index, runs, task.threads if type(backend) is PyAV else 1)
-            threads.together([functools.partial(decode, group) for group in groups])
+            hands = task.threads if type(backend) is PyAV else 1
+            groups = share(index, runs, hands)
+            shares = zip(groups, threads_for(index, groups, hands), strict=True)
+            threads.together([functools.partial(decode, *one) for one in shares])
 
     def _end_stream(self) -> None:
         stream, self._stream = self._stream, None
@@ -189,10 +193,18 @@ class Session:
             stream.close()
 
 
+def _pictures(video: Video, task: Task, runs: Sequence[Run], count: int) -> Iterator[tuple[int, Picture]]:
+    return task.backend.decode(video, runs, task.gpu) if count == 1 else video.frames_by_threads(runs, count)
+
+
 def _streamed(video: Video, task: Task, streak: Streak) -> Generator[tuple[int, Picture], None, None]:
     frames = np.arange(streak.frames[0], streak.end)
     frames = frames[(frames % streak.step < streak.length) & (video.index.state[frames] != LOST)]
-    pictures = task.backend.decode(video, plan(video.index, frames.tolist()), task.gpu)
+    runs = plan(video.index, frames.tolist())
+    may_thread = streak.is_isolated and type(task.backend) is PyAV
+    pictures = _pictures(
+        video, task, runs, *threads_for(video.index, [runs], task.threads if may_thread else 1)
+    )
     # Reads through the caller are served only during a call, so only a local file can be read ahead.
     may_read_ahead = task.threads > 1 and not video.content.remote
     yield from threads.ahead(pictures, _FRAMES_AHEAD) if may_read_ahead else pictures

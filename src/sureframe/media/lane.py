@@ -23,6 +23,7 @@ Frames = Iterator[tuple[int, av.VideoFrame]]
 _LOOK_AHEAD = 2
 _LONGEST_HEAD = 64
 _PACKED_DELAY = 4
+_DEEPEST_REORDER = 16
 # These decoders learn from the first packet which encoder's bugs to work around.
 _PRIMED = frozenset({"h264", "mpeg4"})
 
@@ -33,9 +34,17 @@ class Lane:
     Methods raise Doubt when anything differs from what the index says.
     """
 
-    def __init__(self, track: Track, feed: Feed, reorder_depth: int) -> None:
+    def __init__(self, track: Track, feed: Feed, reorder_depth: int, threads: int = 1) -> None:
         self.track, self.feed = track, feed
-        self._reorder_depth = reorder_depth
+        self._reorder_depth, self._threads = (
+            reorder_depth,
+            max(1, min(threads, _DEEPEST_REORDER - reorder_depth)),
+        )
+        if self._threads > 1:
+            track.decoder.thread_type, track.decoder.thread_count = "FRAME", self._threads
+            # H.264 marks a frame as damaged only if it has been decoded when its turn comes. So it waits longer.
+            self._reorder_depth += self._threads
+            self._deepen()
         # The packets that ``peek`` fed, and the frames that the last of them gave.
         self._head: list[Packet] = []
         self._head_frames: list[av.VideoFrame] = []
@@ -156,8 +165,11 @@ class Lane:
         self._reset()
 
     def _reset(self) -> None:
+        self.track.decoder.flush_buffers()
+        self._deepen()
+
+    def _deepen(self) -> None:
         decoder = self.track.decoder
-        decoder.flush_buffers()
         # Left to guess the depth, the H.264 decoder drops the frame that proves its guess too low.
         if self.track.codec == "h264" and decoder.reorder_depth < self._reorder_depth:
             decoder.reorder_depth = self._reorder_depth
@@ -167,6 +179,6 @@ class Lane:
         try:
             return self.track.decoder.decode(packet)
         except av.FFmpegError as error:
-            if may_fail:
+            if may_fail and self._threads == 1:  # With threads, the error may be an earlier packet's.
                 return []
             raise Doubt(f"a packet won't decode ({error.strerror})") from error

@@ -13,6 +13,11 @@ from sureframe.media.syntax.base import DISPOSABLE
 from sureframe.sampling.slots import Slots
 from sureframe.sampling.timeline import Ints
 
+_THREADED = frozenset({"av1", "h264", "hevc", "vp9"})
+_LEAST_THREADED_PIXELS = 200_000
+_MOST_THREADS = 8
+_PACKETS_PER_THREAD = 8
+
 
 @dataclass(frozen=True)
 class Run:
@@ -65,6 +70,20 @@ def share(index: FrameIndex, runs: tuple[Run, ...], hands: int) -> list[tuple[Ru
         groups[lightest].append(run)
     rising = [tuple(sorted(group, key=lambda run: run.first)) for group in groups]
     return sorted(rising, key=lambda group: group[0].first)
+
+
+def threads_for(index: FrameIndex, groups: list[tuple[Run, ...]], hands: int) -> list[int]:
+    """How many of FFmpeg's own threads each group may use. They take up hands that the groups leave idle."""
+    pixels = index.coded_size[0] * index.coded_size[1]
+    if hands == 1 or index.counted or index.info.codec not in _THREADED or pixels < _LEAST_THREADED_PIXELS:
+        return [1] * len(groups)
+    loads = [sum(cost(index, run) for run in group) for group in groups]
+    # Each run starts with one frame, which no other can be decoded beside.
+    lengths = [sum(run.last + 1 - run.first for run in group) // len(group) for group in groups]
+    return [
+        max(1, min(_MOST_THREADS, int(hands * load / sum(loads) + 0.6), length // _PACKETS_PER_THREAD))
+        for load, length in zip(loads, lengths, strict=True)
+    ]
 
 
 def moved(index: FrameIndex, slots: Slots, tolerance: float) -> Slots:

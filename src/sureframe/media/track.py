@@ -133,7 +133,7 @@ class Track:
         self.format: str = self.container.format.name.split(",")[0]
         self.extradata = decoder.extradata or b""
         self.time_base = ratio(self.stream.time_base) or Fraction(1, 90000)
-        # Threads make concealment, and which packet an error belongs to, depend on timing.
+        # Threads make concealment, and which packet an error belongs to, depend on timing. A Lane may allow them.
         decoder.thread_count = 1
         decoder.options = self.opening.decoder_options
         if self.format in ("mov", "matroska"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 
 import av
@@ -17,7 +17,7 @@ from sureframe.media.content import Content
 from sureframe.media.feed import Feed
 from sureframe.media.index import FrameIndex, Packet
 from sureframe.media.lane import Frames, Lane
-from sureframe.media.plan import Run
+from sureframe.media.plan import Run, plan
 from sureframe.media.syntax.base import Doubt
 from sureframe.media.track import Opening, Track
 
@@ -50,9 +50,18 @@ class Video:
                 for run in runs:
                     yield from lane.decode(self.index, run)
 
+    def frames_by_threads(self, runs: Sequence[Run], threads: int) -> Frames:
+        """As ``frames``, of a video that isn't counted. Only a decoder without threads may judge a fault."""
+        given = -1
+        with suppress(Doubt), self.lane(threads=threads) as lane:
+            for run in runs:
+                for given, frame in lane.decode(self.index, run):
+                    yield given, frame
+        yield from self.frames(plan(self.index, (n for run in runs for n in run.frames if n > given)))
+
     @contextmanager
-    def lane(self, hwaccel: HWAccel | None = None) -> Iterator[Lane]:
-        if self._ready and hwaccel is None and threading.get_ident() == self._thread:
+    def lane(self, hwaccel: HWAccel | None = None, threads: int = 1) -> Iterator[Lane]:
+        if self._ready and hwaccel is None and threads == 1 and threading.get_ident() == self._thread:
             lane = self._ready.pop()
         else:
             index = self.index
@@ -65,7 +74,10 @@ class Video:
             if not index.counted:
                 track.be_strict()
             lane = Lane(
-                track, Feed(track, index.packets, reopen, self._packets, fresh=True), index.reorder_depth
+                track,
+                Feed(track, index.packets, reopen, self._packets, fresh=True),
+                index.reorder_depth,
+                threads,
             )
         with closing(lane):
             yield lane
