@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import av
 
@@ -115,6 +116,11 @@ class Lane:
                 is_leading = shows and not turns.expect(ordinal)
                 if frames := self._decode(packet, may_fail=is_leading):
                     yield from turns.accept(frames)
+        if self._threads > 1 and self.track.codec == "h264":
+            # Draining gives out every frame at once, so each thread must first have finished its own.
+            with self._skipping():
+                idle = [frame for _ in range(self._threads) for frame in self._decode(packet)]
+            yield from turns.accept(idle)
         yield from turns.accept(self._decode(None))
         turns.finish()
 
@@ -155,14 +161,19 @@ class Lane:
         self.feed.close()
 
     def _start(self, first: int) -> None:
-        decoder = self.track.decoder
         if first and not self._primed and self.track.codec in _PRIMED:
-            decoder.skip_frame = "ALL"
-            for packet in self.feed.read(0, 0):
-                self._decode(packet, may_fail=True)
-            decoder.skip_frame = "DEFAULT"
+            with self._skipping():
+                for packet in self.feed.read(0, 0):
+                    self._decode(packet, may_fail=True)
         self._primed = True
         self._reset()
+
+    @contextmanager
+    def _skipping(self) -> Iterator[None]:
+        """The decoder reads the packets' headers, and makes no picture of them."""
+        self.track.decoder.skip_frame = "ALL"
+        yield
+        self.track.decoder.skip_frame = "DEFAULT"
 
     def _reset(self) -> None:
         self.track.decoder.flush_buffers()

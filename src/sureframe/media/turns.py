@@ -11,7 +11,7 @@ from sureframe.media.syntax.base import Doubt
 
 
 class Turns:
-    """For the packets from ordinal ``first`` up to ``end``. ``wanted`` maps ordinals to frame numbers."""
+    """For the packets from ordinal ``first`` up to ``end``. ``wanted`` maps ordinals to rising frame numbers."""
 
     def __init__(self, index: FrameIndex, first: int, end: int, wanted: dict[int, int]) -> None:
         self._pts: list[int] = index.packets.pts[first:end].tolist()
@@ -19,7 +19,7 @@ class Turns:
         self._latest = self._pts[0]
         self._due: dict[int, int] = {}
         self._held: deque[tuple[int, av.VideoFrame]] = deque()
-        self._given = 0
+        self._owed = deque(wanted)
 
     def expect(self, ordinal: int) -> bool:
         """Call it for each picture fed. False for one shown before the entry: it lacks its references."""
@@ -45,10 +45,11 @@ class Turns:
         # A B-frame comes out before a frame that it refers to, and so before that one is known to be sound.
         while held and held[0][0] < next(iter(due), self._end):
             tag, frame = held.popleft()
+            if tag != self._owed.popleft():
+                raise Doubt("a packet gave no frame")
             ready.append((self._wanted[tag], frame))
-            self._given += 1
         return ready
 
     def finish(self) -> None:
-        if self._due or self._given < len(self._wanted):
+        if self._due or self._owed:
             raise Doubt("a packet gave no frame")

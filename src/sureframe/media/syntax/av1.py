@@ -7,6 +7,9 @@ from collections.abc import Iterator
 from sureframe.media.syntax.base import CLOSED, ENTRY, Doubt, Garbled, Inspector
 
 SEQUENCE, FRAME_HEADER, FRAME = 1, 3, 6
+_FILLERS = (2, 5, 15)
+"""A temporal delimiter, metadata and padding."""
+_LEAST_HEADER = 3
 
 
 def units(data: bytes) -> Iterator[tuple[int, int, int]]:
@@ -35,7 +38,7 @@ class Av1(Inspector):
         self._sequence: bytes | None = None
 
     def _read(self, data: bytes) -> tuple[int, int]:
-        shown, frames, flags, has_sequence = 0, 0, 0, False
+        shown, frames, flags, has_sequence, is_strange = 0, 0, 0, False, False
         for kind, start, end in units(data):
             if kind == SEQUENCE:
                 sequence, has_sequence = data[start:end], True
@@ -44,11 +47,17 @@ class Av1(Inspector):
                 self._sequence = sequence
             elif kind in (FRAME_HEADER, FRAME):
                 head = data[start]
+                if head < 128 and end - start < _LEAST_HEADER:
+                    raise Garbled("a header ends early")
                 repeats, is_key, is_shown = head >> 7, not head & 0x60, head >> 4 & 1
                 shown += repeats or is_shown
                 if has_sequence and not frames and not repeats and is_key and is_shown:
                     flags = ENTRY | CLOSED
                 frames += 1
+            elif kind not in _FILLERS:
+                is_strange = True
+        if is_strange and not frames:
+            raise Garbled("a packet holds neither a frame nor filler")
         if shown != 1:
             raise Doubt("a packet shows no picture, or several")
         return flags, self.count

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from sureframe.media.syntax.base import CLOSED, DISPOSABLE, ENTRY, Bits, Doubt
+from sureframe.media.syntax.base import CLOSED, DISPOSABLE, ENTRY, Bits, Doubt, Garbled
 from sureframe.media.syntax.nal import (
     INERT_SEI,
     RECOVERY_POINT,
@@ -15,6 +15,11 @@ from sureframe.media.syntax.nal import (
 )
 
 _SLICE, _IDR, _SEI, _SPS, _PPS, _DELIMITER, _FILLER = 1, 5, 6, 7, 8, 9, 12
+# The first bytes of units that may fill a packet with no picture: messages and private data, which are never
+# references, then parameter sets and further views, which may be.
+_FILLERS = frozenset({_SEI, *range(9, 13), *range(24, 32)}) | {
+    priority << 5 | kind for priority in range(4) for kind in (_SPS, _PPS, 13, 14, 15, 20)
+}
 _B_SLICE, _I_SLICE = 1, 2
 _HEAD_BYTES = 8
 _OPENING_BITS = 8 + 9
@@ -103,7 +108,8 @@ class H264(NalInspector):
     def _read(self, data: bytes) -> tuple[int, int]:
         picture: tuple[int, int] | None = None
         allowed, recovers = ~0, False
-        for start, end in self._units(data):
+        units = self._units(data)
+        for start, end in units:
             kind = data[start] & 31
             if kind in (_SLICE, _IDR):
                 if data[start + 1] & 128:  # The slice starts at the first macroblock.
@@ -120,6 +126,8 @@ class H264(NalInspector):
                 self._parameter_set(data[start:end])
                 allowed = ~DISPOSABLE
         if picture is None:
+            if any(data[at] not in _FILLERS for at, _ in units):
+                raise Garbled("a packet holds neither a picture nor filler")
             raise Doubt("a packet holds no picture")
         return picture[0] & allowed, picture[1]
 

@@ -10,6 +10,8 @@ from sureframe.media.syntax.nal import INERT_SEI, NalInspector, sei_messages, si
 _LEADING, _SKIPPED_LEADING = range(6, 10), (8, 9)
 _RANDOM_ACCESS, _IDR, _CRA = range(16, 22), (19, 20), 21
 _VPS, _SPS, _PPS, _SEQUENCE_ENDS, _SEI = 32, 33, 34, (36, 37), (39, 40)
+_FILLERS = (*range(_VPS, 41), 62, 63)
+"""What may fill a packet that has no picture. The last two are Dolby Vision's."""
 
 
 class Sequence(NamedTuple):
@@ -80,7 +82,8 @@ class Hevc(NalInspector):
     def _read(self, data: bytes) -> tuple[int, int]:
         picture: tuple[int, int] | None = None
         self.sets_state = False
-        for start, end in self._units(data):
+        units = self._units(data)
+        for start, end in units:
             kind = data[start] >> 1
             if data[start] & 1 or data[start + 1] >> 3:
                 self.has_layers = True  # A further view or an alpha layer: only the base layer is shown.
@@ -98,6 +101,10 @@ class Hevc(NalInspector):
             elif kind in _SEI and any(sei not in INERT_SEI for sei, _ in sei_messages(data[start + 2 : end])):
                 self.sets_state = True
         if picture is None:
+            if not all(
+                data[at] >> 1 in _FILLERS and data[at] & 1 == data[at + 1] >> 3 == 0 for at, _ in units
+            ):
+                raise Garbled("a packet holds neither a picture nor filler")
             raise Doubt("a packet holds no picture")
         return picture[0] & ~(DISPOSABLE * self.sets_state), picture[1]
 
