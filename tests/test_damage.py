@@ -1,5 +1,6 @@
 """Damaged files: use what decodes, and mark the rest."""
 
+import av
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -76,6 +77,48 @@ def test_one_unreadable_packet_shifts_no_other_frame(decoder, name, packet):
     # AVI's timestamps don't place a lost frame, and a packet there may start with bytes that don't matter.
     assert len(masked(clip)) in (range(21) if name.endswith(".avi") else range(1, 11))
     assert numbers(clip.frames[clip.mask]) == [n for n in range(40) if n not in masked(clip)]
+
+
+@pytest.mark.parametrize("name", ["h264.mp4", "hevc.mp4", "av1.mp4"])
+def test_junk_in_a_pictures_header_shifts_no_other_frame(decoder, name):
+    """The packet's lengths still add up, so it can pass for one that holds no picture."""
+    whole, rng = (GOOD / name).read_bytes(), np.random.default_rng(0)
+    # Just before a keyframe, junk that looks like parameter sets can't be told from the real thing.
+    for at, size in [span for n, span in enumerate(numbered.packet_spans(whole)) if n and n % 10 != 9] * 2:
+        offset = min(size - 1, int(rng.integers(4, 7)))
+        clip = decoder.sample(numbered.overwrite(whole, at + offset, rng.bytes(size - offset)), 40)
+        assert clip.info.num_frames == 40
+        assert at > len(whole) // 2 or numbers(clip.frames[30:]) == list(range(30, 40))
+
+
+def test_a_picture_that_the_decoder_drops_without_a_word_is_masked(decoder):
+    """The header is sound as far as a scan reads it."""
+    whole, masks = (GOOD / "hevc.mp4").read_bytes(), []
+    at, size = numbered.packet_spans(whole)[3]
+    for seed in range(20):
+        clip = decoder.sample(
+            numbered.overwrite(whole, at + 8, np.random.default_rng(seed).bytes(size - 8)), 40
+        )
+        assert numbers(clip.frames[10:]) == list(range(10, 40))
+        masks.append(masked(clip))
+    assert [1] in masks
+
+
+@pytest.mark.parametrize(
+    ("codec", "filler"), [("libx264", b"\0\0\0\3\x0c\xff\x80"), ("libx265", b"\0\0\0\4\x4c\x01\xff\x80")]
+)
+@pytest.mark.parametrize("places", [[9], [39], [8, 18, 28]])
+def test_packets_of_filler_are_neither_frames_nor_damage(decoder, codec, filler, places):
+    def replace(packet, ordinal):
+        other = av.Packet(filler)
+        other.pts, other.dts, other.time_base = packet.pts, packet.dts, packet.time_base
+        return other if ordinal in places or (len(places) > 1 and ordinal - 1 in places) else None
+
+    video = numbered.remux(numbered.encode("mp4", codec, bframes=0, params="open-gop=0"), "mp4", replace)
+    expected = numbers([rgb(frame) for frame in sequential(video)])
+    clip = decoder.sample(video, lambda info: info.num_frames)
+    assert (numbers(clip.frames), clip.warnings) == (expected, ())
+    assert len(expected) < 40
 
 
 def test_a_lost_transport_packet_is_noticed_though_hevc_says_nothing(decoder):

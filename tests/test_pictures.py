@@ -1,5 +1,7 @@
 """Pictures as a player shows them, in the size, layout and dtype asked for."""
 
+import platform
+
 import av
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from torch.nn import functional
 
 import sureframe
 from sureframe.backends import tensors
+from sureframe.media import swscale
 
 import numbered
 from truth import GOOD, difference, needs_dali, numbers, rgb, sequential
@@ -164,3 +167,41 @@ def test_the_last_columns_are_right_at_any_width(width):
     video = numbered.encode(frames=1, size=(64, width), picture=lambda _: texture((64, width)))
     clip = sureframe.sample(video, 1, size=64, backends="pyav")
     assert np.array_equal(clip.frames[0].permute(1, 2, 0), rgb(next(sequential(video))))
+
+
+@settings(max_examples=60)
+@given(
+    st.tuples(st.integers(8, 24), st.integers(8, 60)),
+    st.tuples(st.integers(1, 60), st.integers(1, 130)),
+    st.sampled_from(["TCHW", "CTHW", "THWC"]),
+    st.sampled_from(MATRICES),
+    st.booleans(),
+)
+def test_converting_only_the_crop_gives_the_bytes_of_a_whole_frame(
+    half, crop, layout, colorspace, full_range
+):
+    size = 2 * half[0], 2 * half[1]
+    noise = np.random.default_rng(0).integers(0, 256, (3, *size, 3), np.uint8)
+    video = numbered.encode(
+        frames=3, size=size, picture=noise.__getitem__, colorspace=colorspace, full_range=full_range
+    )
+    whole = torch.tensor(np.array([rgb(frame) for frame in sequential(video)])).permute(0, 3, 1, 2)
+    for options, expected in (({}, whole), ({"crop": crop}, vision.center_crop(whole, crop))):
+        frames = sureframe.sample(video, 3, layout=layout, backends="pyav", isolate=False, **options).frames
+        assert torch.equal(frames.permute([layout.index(axis) for axis in "TCHW"]), expected)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="other CPUs may fail the trial, which is harmless")
+@pytest.mark.parametrize("is_loadable", [True, False])
+def test_swscale_is_called_directly_if_it_can_be_loaded(monkeypatch, is_loadable):
+    def missing():
+        raise OSError("no such library")
+
+    used, convert = [], swscale.convert
+    monkeypatch.setattr(swscale, "convert", lambda *args: used.append(convert(*args)) or used[-1])
+    monkeypatch.setattr(swscale, "_is_proven", swscale._is_proven.__wrapped__)
+    if not is_loadable:
+        monkeypatch.setattr(swscale, "_library", missing)
+    clip = sureframe.sample(GOOD / "h264.mp4", [0], layout="THWC", backends="pyav", isolate=False)
+    assert used == [is_loadable]
+    assert np.array_equal(clip.frames[0], rgb(next(sequential(GOOD / "h264.mp4"))))
