@@ -19,7 +19,9 @@ from av.video.reformatter import VideoReformatter
 import sureframe
 from sureframe.datasets.rows import looks_like_video
 from sureframe.media.plan import plan
-from sureframe.media.syntax.base import DISPOSABLE
+from sureframe.media.pruning import Pruner
+from sureframe.media.syntax import references_for
+from sureframe.media.track import tagged
 
 import footage
 from measure import CPUS, hardware, on_cores, race, show
@@ -33,26 +35,19 @@ def floor(path, index, frames, size):
     container = av.open(str(path))
     stream, scaler = container.streams[index.info.stream], VideoReformatter()
     stream.thread_count = 1
-    packets, wanted = (
-        [packet for packet in container.demux(stream) if packet.size],
-        set(index.packet_of[frames]),
-    )
-    for ordinal, packet in enumerate(packets):
-        packet.pts = ordinal
-    runs = [
-        [
-            packets[n]
-            for n in range(run.first, run.last + 1)
-            if n in wanted or not index.packets.flags[n] & DISPOSABLE
-        ]
-        for run in plan(index, frames)
-    ]
+    decoder, wanted = stream.codec_context, set(index.packet_of[frames].tolist())
+    packets = [tagged(packet, n) for n, packet in enumerate(p for p in container.demux(stream) if p.size)]
+    runs = []
+    for run in plan(index, frames):
+        pruner = Pruner(wanted, references_for(index.info.codec, decoder.extradata or b""), [])
+        listed = ((n, packets[n], index.packets.flags[n]) for n in range(run.first, run.last + 1))
+        runs.append([packet for batch in pruner.batches(listed) for _, packet, _ in batch])
 
     def decode(keep_open=container):
         for run in runs:
-            stream.codec_context.flush_buffers()
+            decoder.flush_buffers()
             for packet in (*run, None):
-                for frame in stream.codec_context.decode(packet):
+                for frame in decoder.decode(packet):
                     if frame.pts in wanted:
                         scaler.reformat(frame, size[1], size[0], "gbrp", threads=1)
 

@@ -1,6 +1,7 @@
 """Indexes are reused while a file is unchanged, and the cache's own faults fail nothing."""
 
 import os
+import zlib
 from pathlib import Path
 
 import pytest
@@ -66,6 +67,18 @@ def test_a_version_1_entry_opens_whole(monkeypatch):
     assert (index.info.num_frames, index.info.codec, len(index.checksums)) == (40, "h264", 40)
     assert index.state.nonzero()[0].tolist() == list(range(14, 20))
     assert index.timeline.seconds(index.packet_of).tolist() == [number / 25 for number in range(40)]
+
+
+@pytest.mark.parametrize(("name", "rebuilt"), [("h264.mp4", 0), ("h264_raw.h264", 0), ("h264_mid_gop.ts", 1)])
+def test_an_entry_from_earlier_rules_is_rebuilt_only_if_a_packet_gave_no_frame(
+    tmp_path, builds, name, rebuilt
+):
+    expected = sureframe.probe(GOOD / name, index_cache=tmp_path)
+    (entry,) = tmp_path.rglob("*.index")
+    magic, _, body = entry.read_bytes().partition(b"\n")
+    entry.write_bytes(magic + b"\n" + zlib.compress(zlib.decompress(body).replace(b'"rules": 2, ', b"")))
+    assert sureframe.probe(GOOD / name, index_cache=tmp_path, isolate=False) == expected
+    assert len(builds) == rebuilt
 
 
 def test_an_unwritable_cache_still_serves_from_memory(tmp_path, builds):

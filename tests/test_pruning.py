@@ -1,6 +1,7 @@
 """AV1 and HEVC frames that no wanted frame depends on are left out, and that changes no bit."""
 
 import functools
+import io
 import random
 
 import av
@@ -10,6 +11,7 @@ import pytest
 import sureframe
 from sureframe.media import pruning, table
 from sureframe.media.lane import Lane
+from sureframe.media.syntax import references_for
 
 import numbered
 from truth import numbers, rgb, sequential
@@ -82,12 +84,40 @@ def test_a_late_frame_needs_under_two_thirds_of_the_pictures_before_it(monkeypat
     assert len(pictures) < 30
 
 
+def test_an_hevc_picture_that_carries_the_order_count_across_a_wrap_is_kept():
+    """By H.265 8.3.1, a count's high bits come from the last anchor decoded, even one that nothing refers to."""
+
+    def golomb(value):
+        return f"{value + 1:b}".zfill(2 * (value + 1).bit_length() - 1)
+
+    def picture(count):
+        """A P picture that refers to picture 0 alone."""
+        bits = f"1{golomb(0)}{golomb(1)}{count % 256:08b}0{golomb(1)}{golomb(0)}{golomb(count - 1)}1".ljust(
+            64, "1"
+        )
+        return av.Packet(b"\0\0\0\x0a\x02\x01" + int(bits, 2).to_bytes(8))
+
+    def kept(counts):
+        with av.open(io.BytesIO(stream("hevc")[0])) as container:
+            references = references_for("hevc", container.streams.video[0].codec_context.extradata)
+            packets = [next(container.demux()), *map(picture, counts)]
+        pruner = pruning.Pruner({len(counts)}, references, [])
+        (batch,) = pruner.batches((ordinal, packet, 0) for ordinal, packet in enumerate(packets))
+        return [[0, *counts][ordinal] for ordinal, _, _ in batch]
+
+    assert kept([50, 100, 120]) == [0, 120]
+    assert kept([50, 100, 200]) == [0, 100, 200]
+
+
 @pytest.mark.parametrize("packet", [0, 1])
-def test_damage_to_an_av1_frame_is_noticed_though_no_later_frame_is_decoded(inline, packet):
+@pytest.mark.parametrize("share", [0.2, 0.5, 0.8])
+def test_damage_to_an_av1_frame_is_noticed_though_no_later_frame_is_decoded(inline, packet, share):
     """The second packet starts with a hidden frame, which is shown much later."""
     data, expected = stream("av1")
     at, size = numbered.packet_spans(data)[packet]
-    data = numbered.overwrite(data, at + min(size // 2, 100), np.random.default_rng(0).bytes(40))
+    data = numbered.overwrite(
+        data, at + int(share * (size // 3 if packet else size)), np.random.default_rng(0).bytes(40)
+    )
     clips = [inline.sample(data, [number]) for number in range(40)]
     changed = [
         not np.array_equal(clip.frames[0], frame) for clip, frame in zip(clips, expected, strict=False)

@@ -22,6 +22,8 @@ from sureframe.media.index import FrameIndex, Packets
 from sureframe.sampling.timeline import Timeline
 
 FORMAT_VERSION = 1
+_RULES = 2
+"""Rises when counting learns to notice more damage."""
 _MAGIC = b"sureframe index\n"
 _MEMORY_ROWS = 400_000
 """About 32 MB."""
@@ -99,6 +101,7 @@ def _serialise(index: FrameIndex, stamp: str) -> bytes:
         "reorder_depth": index.reorder_depth,
         "audited": index.audited,
         "doubt": index.doubt,
+        "rules": _RULES,
         "lengths": [len(array) for array in arrays],
     }
     # Differences are small and repeat, so they compress well. They wrap, and so does the sum that undoes them.
@@ -115,7 +118,7 @@ def _parse(data: bytes, stamp: str) -> FrameIndex:
     *columns, ticks, packet_of, entry_of, state, checksums = np.split(
         values, np.cumsum(header["lengths"])[:-1]
     )
-    return FrameIndex(
+    index = FrameIndex(
         info=VideoInfo(**header["info"]),
         timeline=Timeline(ticks, Fraction(header["time_base"]), Fraction(header["duration"])),
         coded_size=(header["coded_size"][0], header["coded_size"][1]),
@@ -127,4 +130,15 @@ def _parse(data: bytes, stamp: str) -> FrameIndex:
         reorder_depth=header["reorder_depth"],
         audited=header["audited"],
         doubt=header["doubt"],
+    )
+    if header.get("rules", 1) < _RULES and _may_hide_damage(index):
+        raise ValueError("the entry may have missed damage that would now be noticed")
+    return index
+
+
+def _may_hide_damage(index: FrameIndex) -> bool:
+    """A packet that gave no frame may be a lost one, and damage to AV1 may start earlier."""
+    info = index.info
+    return index.counted and (
+        info.num_frames < len(index.packets) or (info.codec == "av1" and info.damaged_frames > 0)
     )
