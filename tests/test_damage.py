@@ -1,5 +1,8 @@
 """Damaged files: use what decodes, and mark the rest."""
 
+import io
+from fractions import Fraction
+
 import av
 import numpy as np
 import pytest
@@ -79,16 +82,31 @@ def test_one_unreadable_packet_shifts_no_other_frame(decoder, name, packet):
     assert numbers(clip.frames[clip.mask]) == [n for n in range(40) if n not in masked(clip)]
 
 
-@pytest.mark.parametrize("name", ["h264.mp4", "hevc.mp4", "av1.mp4"])
-def test_junk_in_a_pictures_header_shifts_no_other_frame(decoder, name):
+@pytest.mark.parametrize(
+    ("name", "offset", "start"),
+    [
+        ("h264.mp4", 4, b"\x12"),  # A reserved type.
+        ("h264.mp4", 4, b"\x06\x05"),  # A message that never ends.
+        ("h264.mp4", 4, b"\x0a\x11\x3c"),  # The end of a sequence, with more after it.
+        ("hevc.mp4", 5, b"\x99"),  # Another layer.
+        ("hevc.mp4", 6, b"\x36"),  # Not a picture's first slice.
+        (
+            "hevc.mp4",
+            4,
+            b"\x28\x01\xd6",
+        ),  # A keyframe that drops earlier pictures, of an unknown parameter set.
+        ("av1.mp4", 0, b"\x10\x13"),  # A delimiter with a body.
+        ("av1.mp4", 0, b"\x48"),  # A reserved type.
+    ],
+)
+def test_junk_in_a_pictures_header_shifts_no_other_frame(decoder, name, offset, start):
     """The packet's lengths still add up, so it can pass for one that holds no picture."""
     whole, rng = (GOOD / name).read_bytes(), np.random.default_rng(0)
-    # Just before a keyframe, junk that looks like parameter sets can't be told from the real thing.
-    for at, size in [span for n, span in enumerate(numbered.packet_spans(whole)) if n and n % 10 != 9] * 2:
-        offset = min(size - 1, int(rng.integers(4, 7)))
-        clip = decoder.sample(numbered.overwrite(whole, at + offset, rng.bytes(size - offset)), 40)
-        assert clip.info.num_frames == 40
-        assert at > len(whole) // 2 or numbers(clip.frames[30:]) == list(range(30, 40))
+    for at, size in numbered.packet_spans(whole)[1:30]:
+        junk = start + rng.bytes(size)
+        clip = decoder.sample(numbered.overwrite(whole, at + offset, junk[: size - offset]), 40)
+        assert (clip.info.num_frames, numbers(clip.frames[30:])) == (40, list(range(30, 40)))
+        assert clip.warnings
 
 
 def test_a_picture_that_the_decoder_drops_without_a_word_is_masked(decoder):
@@ -104,21 +122,41 @@ def test_a_picture_that_the_decoder_drops_without_a_word_is_masked(decoder):
     assert [1] in masks
 
 
-@pytest.mark.parametrize(
-    ("codec", "filler"), [("libx264", b"\0\0\0\3\x0c\xff\x80"), ("libx265", b"\0\0\0\4\x4c\x01\xff\x80")]
-)
-@pytest.mark.parametrize("places", [[9], [39], [8, 18, 28]])
-def test_packets_of_filler_are_neither_frames_nor_damage(decoder, codec, filler, places):
-    def replace(packet, ordinal):
-        other = av.Packet(filler)
-        other.pts, other.dts, other.time_base = packet.pts, packet.dts, packet.time_base
-        return other if ordinal in places or (len(places) > 1 and ordinal - 1 in places) else None
+def unit(body):
+    return len(body).to_bytes(4) + body
 
-    video = numbered.remux(numbered.encode("mp4", codec, bframes=0, params="open-gop=0"), "mp4", replace)
-    expected = numbers([rgb(frame) for frame in sequential(video)])
-    clip = decoder.sample(video, lambda info: info.num_frames)
-    assert (numbers(clip.frames), clip.warnings) == (expected, ())
-    assert len(expected) < 40
+
+MESSAGE = b"\x05\x11" + b"sixteen-byte-uid!" + b"\x80"
+
+
+@pytest.mark.parametrize(
+    ("codec", "filler"),
+    [
+        ("libx264", unit(b"\x0c\xff\x80")),
+        ("libx264", unit(b"\x06" + MESSAGE)),
+        ("libx264", unit(b"\x69\xf0")),
+        ("libx264", unit(b"\x7eprivate")),
+        ("libx265", unit(b"\x4c\x01\xff\x80")),
+        ("libx265", unit(b"\x4e\x01" + MESSAGE)),
+        ("libx265", unit(b"\x70\x01private")),
+        ("libsvtav1", b"\x2a\x06\x01\x03\xe8\x01\x90\x80"),
+    ],
+)
+@pytest.mark.parametrize("places", [[14], [9, 19, 29], [40]])
+def test_packets_of_filler_are_neither_frames_nor_damage(decoder, codec, filler, places):
+    """Each takes up a frame's time, as it does when a recorder stamps packets by counting them."""
+    plain = numbered.encode("mp4", codec, bframes=0, params="open-gop=0")
+    with av.open(io.BytesIO(plain)) as source, numbered.Output("mp4", None) as target:
+        stream = target.container.add_stream_from_template(source.streams.video[0], opaque=True)
+        packets = [packet for packet in source.demux() if packet.size]
+        for place in places:
+            packets.insert(place, av.Packet(filler))
+        for number, packet in enumerate(packets):
+            packet.stream, packet.time_base = stream, Fraction(1, 25)
+            packet.pts, packet.dts, packet.duration = number, number, 1
+            target.container.mux(packet)
+    clip = decoder.sample(target.data, lambda info: info.num_frames)
+    assert (numbers(clip.frames), clip.warnings) == (list(range(40)), ())
 
 
 def test_a_lost_transport_packet_is_noticed_though_hevc_says_nothing(decoder):

@@ -23,14 +23,12 @@ def small_frames_count_as_large(monkeypatch):
 
 
 @pytest.mark.parametrize(("length", "step"), [(5, 1), (4, 4), (2, 3), (9, 2)])
-@pytest.mark.parametrize(
-    "options", [{}, {"isolate": False}, {"size": 35}, {"crop": (70, 130), "layout": "CTHW"}], ids=str
-)
+@pytest.mark.parametrize("options", [{}, {"isolate": False}, {"size": 35}], ids=str)
 def test_windows_go_round_in_the_same_memory(length, step, options):
-    addresses, starts, time_axis = [], [], options.get("layout", "TCHW").index("T")
+    addresses, starts = [], []
     with sureframe.Decoder(backends="pyav", **options) as decoder:
         for clip in decoder.windows(VIDEO, length, step):
-            assert numbers(clip.frames.transpose(0, time_axis)) == clip.indices.tolist()
+            assert numbers(clip.frames) == clip.indices.tolist()
             addresses.append(clip.frames.data_ptr())
             starts.append(clip.indices[0].item())
     assert starts == list(range(0, 121 - length, step))
@@ -72,6 +70,26 @@ def test_a_forked_childs_window_stays_while_the_parent_goes_on():
     finished.set()
     child.join()
     assert seen.get() == [0, 1, 2, 3, 4]
+
+
+def test_neither_side_of_a_fork_sees_the_others_writes():
+    context = multiprocessing.get_context("fork")
+    written, seen = context.Event(), context.SimpleQueue()
+
+    def in_child():
+        written.wait(100)
+        seen.put(numbers(first))
+        second[:] = 0
+
+    with sureframe.Decoder(backends="pyav") as decoder:
+        stream = decoder.windows(VIDEO, 2, 2)
+        first, second = (next(stream).frames.numpy() for _ in range(2))
+        child = context.Process(target=in_child)
+        child.start()
+        first[:] = 0
+        written.set()
+        child.join()
+    assert (seen.get(), numbers(second)) == ([0, 1], [2, 3])
 
 
 def test_the_stream_survives_its_workers_death_and_damage():

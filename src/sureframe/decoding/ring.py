@@ -10,6 +10,7 @@ import functools
 import math
 import mmap
 import os
+import threading
 import weakref
 from dataclasses import dataclass
 from typing import Any
@@ -17,72 +18,64 @@ from typing import Any
 import numpy as np
 
 from sureframe.decoding import wire
-from sureframe.decoding.canvas import Form
-from sureframe.media.geometry import Size
 from sureframe.media.picture import Pixels
 
 _MAP_FIXED = 0x10
 _forks = 0
+_blocks: weakref.WeakValueDictionary[int, Pixels] = weakref.WeakValueDictionary()
+"""Every block of every ring that something still holds."""
+_forking = threading.local()
 
 
 @dataclass(frozen=True)
 class Berth:
-    """Where some frames lie in a ring's file, which has ``lanes`` parts of ``period`` bytes."""
+    """Where some frames start in a ring's file."""
 
     descriptor: int
-    lanes: int
-    period: int
     offset: int
-    strides: tuple[int, ...]
 
-    def mapped(self, descriptor: int) -> mmap.mmap:
-        """The whole file, with each lane twice. It holds no descriptor."""
-        space = mmap.mmap(-1, 2 * self.lanes * self.period, mmap.MAP_PRIVATE)
-        start, access = ctypes.addressof(ctypes.c_char.from_buffer(space)), mmap.PROT_READ | mmap.PROT_WRITE
-        for part in range(2 * self.lanes):
-            at, flags = start + part * self.period, wire.MAPPED_AT_ONCE | _MAP_FIXED
-            if _mmap()(at, self.period, access, flags, descriptor, part // 2 * self.period) != at:
-                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        return space
 
-    def array(self, space: mmap.mmap, shape: tuple[int, ...]) -> Pixels:
-        # Its base is not an array, so every view of it keeps it alive.
-        return np.ndarray(shape, np.uint8, space, self.offset, self.strides)
+def mapped(descriptor: int) -> mmap.mmap:
+    """The file, twice. The mapping holds no descriptor."""
+    size = os.fstat(descriptor).st_size
+    space = mmap.mmap(-1, 2 * size, mmap.MAP_PRIVATE)
+    for start in (0, size):
+        _map_over(space, start, size, wire.MAPPED_AT_ONCE, descriptor)
+    return space
 
 
 class Ring:
     """Holds the latest ``length`` frames of a stream. Frames are counted from the stream's start."""
 
-    def __init__(self, form: Form, size: Size, length: int) -> None:
-        self._form, self._size, self._length, self._forks = form, size, length, _forks
-        self._lanes = 3 if form.memory == "CTHW" else 1
-        self._pitch = 3 * math.prod(size) // self._lanes
-        self._period = -(-length * self._pitch // mmap.ALLOCATIONGRANULARITY) * mmap.ALLOCATIONGRANULARITY
+    def __init__(self, frame: tuple[int, ...], length: int) -> None:
+        self._frame, self._length, self._forks = frame, length, _forks
+        self._size = -(-length * math.prod(frame) // mmap.PAGESIZE) * mmap.PAGESIZE
         self._lent: list[tuple[int, weakref.ref[Pixels]]] = []
         self._descriptor = wire.scratch()
         self.close = weakref.finalize(self, os.close, self._descriptor)
-        os.ftruncate(self._descriptor, self._lanes * self._period)
-        self._space = self.berth(0).mapped(self._descriptor)
+        os.ftruncate(self._descriptor, self._size)
+        self._space = mapped(self._descriptor)
 
     def may_fill(self, end: int) -> bool:
         """Whether the frames before ``end`` can be painted without changing a block that anything holds."""
         self._lent = [(start, block) for start, block in self._lent if block() is not None]
-        # A forked child sees the same pages, and may hold a block that this process has dropped.
         return self._forks == _forks and all(end - start <= self._length for start, _ in self._lent)
 
     def lend(self, start: int, count: int) -> Pixels:
-        block = self.berth(start).array(self._space, self._form.shape((count,), self._size))
+        # Its base is not an array, so every view of it keeps it alive.
+        block: Pixels = np.ndarray((count, *self._frame), np.uint8, self._space, self.berth(start).offset)
         self._lent.append((start, weakref.ref(block)))
+        _blocks[id(block)] = block
         return block
 
     def berth(self, start: int) -> Berth:
-        shape = self._form.shape((1,), self._size)
-        strides = [math.prod(shape[axis + 1 :]) for axis in range(4)]
-        if self._lanes > 1:
-            strides[0] = 2 * self._period
-        return Berth(
-            self._descriptor, self._lanes, self._period, start * self._pitch % self._period, tuple(strides)
-        )
+        return Berth(self._descriptor, start * math.prod(self._frame) % self._size)
+
+
+def _map_over(space: Any, start: int, size: int, flags: int, descriptor: int) -> None:
+    at = ctypes.addressof(ctypes.c_char.from_buffer(space)) + start
+    if _mmap()(at, size, mmap.PROT_READ | mmap.PROT_WRITE, flags | _MAP_FIXED, descriptor, 0) != at:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 @functools.cache
@@ -94,9 +87,23 @@ def _mmap() -> Any:
     return function
 
 
-def _count_fork() -> None:
+def _before_fork() -> None:
+    """Parent and child must not see each other's writes, so the child gets copies. A fork ends every ring's use."""
     global _forks
     _forks += 1
+    held = (reference() for reference in _blocks.valuerefs())
+    _forking.copies = [(block, block.copy()) for block in held if block is not None]
 
 
-os.register_at_fork(before=_count_fork)
+def _in_child() -> None:
+    copies: list[tuple[Any, Pixels]] = vars(_forking).pop("copies", [])
+    for block, _ in copies:
+        _map_over(block.base, 0, len(block.base), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+    for block, copy in copies:
+        block[:] = copy
+    _blocks.clear()
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=lambda: vars(_forking).clear(), after_in_child=_in_child
+)

@@ -30,7 +30,7 @@ class Inline:
     """Methods are a Session's. ``index`` is the one that the caller is working from."""
 
     def __init__(self) -> None:
-        self._session = Session(Pulse())
+        self._session = Session(Pulse(), is_worker=False)
         self._index: FrameIndex | None = None
 
     def index(self, call: Call) -> FrameIndex:

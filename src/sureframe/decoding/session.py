@@ -58,8 +58,6 @@ class Streak:
     length: int
     step: int
     end: int
-    is_isolated: bool
-    """FFmpeg's threads would outlive a call, and in the caller's process a fork would lose them."""
     berth: Berth | None = None
     """Where the output lies, if a worker may write to it directly."""
 
@@ -78,8 +76,8 @@ class Task:
 class Session:
     """An ``index`` passed to a method replaces the session's own. None means that they are the same."""
 
-    def __init__(self, pulse: Pulse) -> None:
-        self._pulse = pulse
+    def __init__(self, pulse: Pulse, *, is_worker: bool) -> None:
+        self._pulse, self._is_worker = pulse, is_worker
         self._held = ExitStack()
         self._open: tuple[int, Video, Callable[[], None]] | None = None
         self._stream: Generator[tuple[int, Picture], None, None] | None = None
@@ -151,6 +149,9 @@ class Session:
     def _paint(self, video: Video, task: Task, canvas: Canvas) -> None:
         backend, index = task.backend, video.index
         wanted = set(task.indices.ravel().tolist())
+        hands = task.threads if type(backend) is PyAV else 1
+        # FFmpeg's threads can outlive a call, and a forked child that frees their decoder waits for them for ever.
+        native = hands if self._is_worker else 1
 
         def take(pictures: Iterator[tuple[int, Picture]], numbers: Sequence[int]) -> Picture | None:
             last = None
@@ -170,7 +171,7 @@ class Session:
 
         if task.streak is not None and len(task.streak.frames):
             numbers = task.streak.frames.tolist()
-            self._stream = self._stream or _streamed(video, task, task.streak)
+            self._stream = self._stream or _streamed(video, task, task.streak, native)
             try:
                 take(itertools.islice(self._stream, len(numbers)), numbers)
             except BaseException:
@@ -182,9 +183,8 @@ class Session:
                 verify.self_test(backend, index.info.codec, task.gpu, self._pulse)
             _proven[backend.name, index.info.codec] = backend
         if runs := plan(index, wanted):
-            hands = task.threads if type(backend) is PyAV else 1
             groups = share(index, runs, hands)
-            shares = zip(groups, threads_for(index, groups, hands), strict=True)
+            shares = zip(groups, threads_for(index, groups, native), strict=True)
             threads.together([functools.partial(decode, *one) for one in shares])
 
     def _end_stream(self) -> None:
@@ -197,14 +197,13 @@ def _pictures(video: Video, task: Task, runs: Sequence[Run], count: int) -> Iter
     return task.backend.decode(video, runs, task.gpu) if count == 1 else video.frames_by_threads(runs, count)
 
 
-def _streamed(video: Video, task: Task, streak: Streak) -> Generator[tuple[int, Picture], None, None]:
+def _streamed(
+    video: Video, task: Task, streak: Streak, hands: int
+) -> Generator[tuple[int, Picture], None, None]:
     frames = np.arange(streak.frames[0], streak.end)
     frames = frames[(frames % streak.step < streak.length) & (video.index.state[frames] != LOST)]
     runs = plan(video.index, frames.tolist())
-    may_thread = streak.is_isolated and type(task.backend) is PyAV
-    pictures = _pictures(
-        video, task, runs, *threads_for(video.index, [runs], task.threads if may_thread else 1)
-    )
+    pictures = _pictures(video, task, runs, *threads_for(video.index, [runs], hands))
     # Reads through the caller are served only during a call, so only a local file can be read ahead.
     may_read_ahead = task.threads > 1 and not video.content.remote
     yield from threads.ahead(pictures, _FRAMES_AHEAD) if may_read_ahead else pictures

@@ -7,9 +7,9 @@ from contextlib import closing
 
 import numpy as np
 
+from sureframe.decoding.canvas import Form
 from sureframe.decoding.engine import Engine, Sample
 from sureframe.decoding.session import Streak
-from sureframe.decoding.settings import Settings
 from sureframe.decoding.supply import Supply
 from sureframe.decoding.trial import Circumstances, Trial
 from sureframe.errors import Reason, VideoError
@@ -38,10 +38,10 @@ def blocks(
             yield engine.draw(trial, Order(Window(length, at=0.0)))
         else:
             with closing(Supply(engine, trial.index.info, length, step, group, is_copied)) as supply:
-                yield from _blocks(engine.settings, supply, trial, length, step)
+                yield from _blocks(engine.settings.form, supply, trial, length, step)
 
 
-def _blocks(settings: Settings, supply: Supply, trial: Trial, length: int, step: int) -> Iterator[Sample]:
+def _blocks(form: Form, supply: Supply, trial: Trial, length: int, step: int) -> Iterator[Sample]:
     done = 0
     while done < (total := (trial.index.info.num_frames - length) // step + 1):
         index = trial.index
@@ -50,16 +50,9 @@ def _blocks(settings: Settings, supply: Supply, trial: Trial, length: int, step:
         kept = max(0, length - step) if done else 0
         slots, fresh = mended(index, Slots(frames, np.ones(len(frames), bool))), frames[kept:]
         block, berth = supply.block(kept, len(fresh))
-        streak = Streak(
-            fresh[index.state[fresh] != LOST],
-            length,
-            step,
-            (total - 1) * step + length,
-            settings.isolate,
-            berth,
-        )
+        streak = Streak(fresh[index.state[fresh] != LOST], length, step, (total - 1) * step + length, berth)
         if trial.paint(
-            slots.indices[kept:], block[:, kept:] if settings.form.memory == "CTHW" else block[kept:], streak
+            slots.indices[kept:], block[:, kept:] if form.memory == "CTHW" else block[kept:], streak
         ):
             done += len(starts)
             supply.painted(block, len(fresh))

@@ -44,9 +44,9 @@ class Supply:
             and info.num_frames * pitch >= _LEAST_LAPS * frames * step
         )
         self._ring: Ring | None = None
-        if is_worthwhile and not is_copied:
+        if is_worthwhile and not is_copied and self._form.memory != "CTHW":
             with contextlib.suppress(OSError):
-                self._ring = Ring(self._form, self._size, frames)
+                self._ring = Ring(self._form.shape((1,), self._size)[1:], frames)
         self._pitch, self._filled = pitch, 0
         self._previous: Pixels | None = None
 

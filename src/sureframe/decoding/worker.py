@@ -21,8 +21,7 @@ from typing import Any
 import numpy as np
 
 from sureframe.backends.protocol import Backend
-from sureframe.decoding import wire
-from sureframe.decoding.ring import Berth
+from sureframe.decoding import ring, wire
 from sureframe.decoding.session import Session
 from sureframe.errors import BackendError, Reason, StorageError, SureframeError
 from sureframe.media.content import Pulse
@@ -50,17 +49,17 @@ class _Arena:
                 raise BackendError(Reason.OUT_OF_MEMORY, f"no shared memory for frames: {error}") from error
         return np.frombuffer(self._map, np.uint8, size).reshape(shape)
 
-    def borrowed(self, descriptor: int, berth: Berth, shape: tuple[int, ...]) -> Pixels:
+    def borrowed(self, descriptor: int, offset: int, shape: tuple[int, ...]) -> Pixels:
         """Part of the supervisor's own memory. Closes the descriptor."""
         try:
             identity = os.fstat(descriptor).st_ino
             if self._borrowed is None or self._borrowed[0] != identity:
-                self._borrowed = identity, berth.mapped(descriptor)
+                self._borrowed = identity, ring.mapped(descriptor)
         except OSError as error:
             raise BackendError(Reason.OUT_OF_MEMORY, f"no shared memory for frames: {error}") from error
         finally:
             os.close(descriptor)
-        return berth.array(self._borrowed[1], shape)
+        return np.ndarray(shape, np.uint8, self._borrowed[1], offset)
 
     def trim(self) -> None:
         """Call it between videos, so that one can never write to another's frames."""
@@ -76,7 +75,7 @@ def main(channel_fd: int, memory_fd: int, lifeline_fd: int) -> None:
     channel, arena, turn = socket.socket(fileno=channel_fd), _Arena(memory_fd), threading.Lock()
     channel.setblocking(True)
     pulse = Pulse(memoryview(mmap.mmap(memory_fd, Pulse.BYTES)).cast("q"))
-    session = Session(pulse)
+    session = Session(pulse, is_worker=True)
 
     def fetch(at: int, count: int) -> bytes:
         with turn:
@@ -93,7 +92,7 @@ def main(channel_fd: int, memory_fd: int, lifeline_fd: int) -> None:
             return session.apply(target, fetch, index, rest[0])
         task, backend, path, shape = rest
         if berth := task.streak and task.streak.berth:
-            out = arena.borrowed(wire.receive_descriptor(channel), berth, shape)
+            out = arena.borrowed(wire.receive_descriptor(channel), berth.offset, shape)
         else:
             out = arena.array(shape)
         sys.path += [folder for folder in path if folder not in sys.path]

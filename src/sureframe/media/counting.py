@@ -24,7 +24,6 @@ _FILLER_SIZE = 64
 """Decoders may complain of a legal packet this small that holds no picture."""
 _FRAMED = frozenset({"mov", "matroska", "flv"})
 """They keep the set-up in the header, so a first packet that can't be read is damaged, not merely early."""
-_ONE_PICTURE_EACH = frozenset({"av1", "h264", "hevc", "vp9"})
 # What a packet's headers showed it to be.
 _PICTURE, _ODD, _GARBLED, _UNREAD = range(4)
 
@@ -71,8 +70,6 @@ def count(track: Track, reopen: Callable[[], Track], doubt: str) -> tuple[FrameI
     last = len(packets) - 1
     truncated = is_truncated(track) or (last in seen.flagged and track.format not in SPLICED)
     stamps = packets.pts if 2 * (packets.pts != UNSET).sum() >= len(packets) else packets.dts
-    if track.format in _FRAMED and track.codec in _ONE_PICTURE_EACH:
-        _suspect_lone_oddity(seen, packets)
     bad, lost = _damage(seen, packets, tags, is_framed=track.format in _FRAMED)
     for ordinal in matroska.after_skips(track.content, packets) if track.format == "matroska" else ():
         # What follows a skip lacks its references. A keyframe needs none, so the mark goes before it.
@@ -188,15 +185,6 @@ def _gaps(seen: _Pass) -> list[int]:
         if not any(value & ENTRY for value in flags[marked + 2 : marked + 3])
         for ordinal in range(marked, min(marked + 2, len(flags)))
     ]
-
-
-def _suspect_lone_oddity(seen: _Pass, packets: Packets) -> None:
-    """Damage can look like a legal packet with no picture. But real ones recur, or sit at a GOP's edge."""
-    odd = [ordinal for ordinal, kind in enumerate(seen.kinds) if kind == _ODD]
-    if len(odd) == 1 and 0 < (lone := odd[0]) < len(packets) - 1 and lone not in seen.tags:
-        has_own_time = (packets.pts == packets.pts[lone]).sum() == 1
-        if has_own_time and not packets.flags[lone + 1] & ENTRY:
-            seen.kinds[lone] = _GARBLED
 
 
 def _damage(seen: _Pass, packets: Packets, tags: Ints, *, is_framed: bool) -> tuple[Bools, Ints]:

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from sureframe.media.syntax.base import CLOSED, ENTRY, Doubt, Garbled, Inspector
 
 SEQUENCE, FRAME_HEADER, FRAME = 1, 3, 6
-_FILLERS = (2, 5, 15)
-"""A temporal delimiter, metadata and padding."""
+_DELIMITER, _METADATA, _PADDING = 2, 5, 15
 _LEAST_HEADER = 3
 
 
@@ -54,7 +53,7 @@ class Av1(Inspector):
                 if has_sequence and not frames and not repeats and is_key and is_shown:
                     flags = ENTRY | CLOSED
                 frames += 1
-            elif kind not in _FILLERS:
+            elif kind not in (_METADATA, _PADDING) and (kind != _DELIMITER or end > start):
                 is_strange = True
         if is_strange and not frames:
             raise Garbled("a packet holds neither a frame nor filler")

@@ -9,17 +9,13 @@ from sureframe.media.syntax.nal import (
     INERT_SEI,
     RECOVERY_POINT,
     NalInspector,
+    is_whole,
     sei_messages,
     sized_units,
     unescaped,
 )
 
 _SLICE, _IDR, _SEI, _SPS, _PPS, _DELIMITER, _FILLER = 1, 5, 6, 7, 8, 9, 12
-# The first bytes of units that may fill a packet with no picture: messages and private data, which are never
-# references, then parameter sets and further views, which may be.
-_FILLERS = frozenset({_SEI, *range(9, 13), *range(24, 32)}) | {
-    priority << 5 | kind for priority in range(4) for kind in (_SPS, _PPS, 13, 14, 15, 20)
-}
 _B_SLICE, _I_SLICE = 1, 2
 _HEAD_BYTES = 8
 _OPENING_BITS = 8 + 9
@@ -81,6 +77,19 @@ def _sequence(bits: Bits) -> tuple[int, _Sequence]:
     )
 
 
+def _is_filler(unit: bytes) -> bool:
+    """Whether a sound packet with no picture may hold it."""
+    kind = unit[0] & 31
+    if unit[0] & 128:
+        return False
+    if kind in (_SEI, _FILLER):
+        return is_whole(unit)
+    if _DELIMITER <= kind < _FILLER:
+        return len(unit.rstrip(b"\0")) <= 2
+    # Parameter sets, further views, and private data.
+    return kind in (_SPS, _PPS, 13, 14, 15, 19, 20, 21) or kind >= 24
+
+
 class H264(NalInspector):
     def __init__(self, extradata: bytes) -> None:
         self._sequences: dict[int, _Sequence] = {}
@@ -126,7 +135,7 @@ class H264(NalInspector):
                 self._parameter_set(data[start:end])
                 allowed = ~DISPOSABLE
         if picture is None:
-            if any(data[at] not in _FILLERS for at, _ in units):
+            if not all(_is_filler(data[start:end]) for start, end in units):
                 raise Garbled("a packet holds neither a picture nor filler")
             raise Doubt("a packet holds no picture")
         return picture[0] & allowed, picture[1]

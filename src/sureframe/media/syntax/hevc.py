@@ -5,13 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from sureframe.media.syntax.base import CLOSED, DISPOSABLE, ENTRY, Bits, Doubt, Garbled
-from sureframe.media.syntax.nal import INERT_SEI, NalInspector, sei_messages, sized_units, unescaped
+from sureframe.media.syntax.nal import INERT_SEI, NalInspector, is_whole, sei_messages, sized_units, unescaped
 
 _LEADING, _SKIPPED_LEADING = range(6, 10), (8, 9)
 _RANDOM_ACCESS, _IDR, _CRA = range(16, 22), (19, 20), 21
-_VPS, _SPS, _PPS, _SEQUENCE_ENDS, _SEI = 32, 33, 34, (36, 37), (39, 40)
-_FILLERS = (*range(_VPS, 41), 62, 63)
-"""What may fill a packet that has no picture. The last two are Dolby Vision's."""
+_VPS, _SPS, _PPS, _SEQUENCE_ENDS, _FILLER, _SEI = 32, 33, 34, (36, 37), 38, (39, 40)
 
 
 class Sequence(NamedTuple):
@@ -40,6 +38,19 @@ def _sequence(bits: Bits) -> tuple[int, Sequence]:
     size += [bits.golomb() for _ in range(4)] if bits.take(1) else [0] * 4
     bits.golomb(), bits.golomb()
     return identity, Sequence(top_layer, plane_bits, bits.golomb() + 4, tuple(size), bits)
+
+
+def _is_filler(unit: bytes) -> bool:
+    """Whether a sound packet with no picture may hold it."""
+    kind = unit[0] >> 1
+    if unit[0] & 129 or unit[1] >> 3:
+        return False
+    if kind in (*_SEI, _FILLER):
+        return is_whole(unit)
+    if _PPS < kind < _FILLER:
+        return len(unit.rstrip(b"\0")) <= 3
+    # Parameter sets, and private data.
+    return _VPS <= kind <= _PPS or kind >= 48
 
 
 class Hevc(NalInspector):
@@ -101,9 +112,7 @@ class Hevc(NalInspector):
             elif kind in _SEI and any(sei not in INERT_SEI for sei, _ in sei_messages(data[start + 2 : end])):
                 self.sets_state = True
         if picture is None:
-            if not all(
-                data[at] >> 1 in _FILLERS and data[at] & 1 == data[at + 1] >> 3 == 0 for at, _ in units
-            ):
+            if not all(_is_filler(data[start:end]) for start, end in units):
                 raise Garbled("a packet holds neither a picture nor filler")
             raise Doubt("a packet holds no picture")
         return picture[0] & ~(DISPOSABLE * self.sets_state), picture[1]
@@ -114,10 +123,9 @@ class Hevc(NalInspector):
         if kind in _SKIPPED_LEADING and self._after_broken_link:
             raise Doubt("pictures refer across a splice")
         bits.take(1)
-        flags = 0
+        flags, drops_earlier = 0, False
         if kind in _RANDOM_ACCESS:
-            if bits.take(1) and kind != _CRA and self.count:
-                raise Doubt("a keyframe tells the decoder to drop earlier pictures")
+            drops_earlier = bool(bits.take(1)) and kind != _CRA and self.count > 0
             flags = ENTRY | CLOSED if kind in _IDR else ENTRY
             self._after_broken_link = kind < _IDR[0]
             if kind != _CRA:
@@ -130,6 +138,8 @@ class Hevc(NalInspector):
         self._uses((_SPS, picture.sequence), (_PPS, pps))
         self.sizes.add(sequence.size)
         bits.take(picture.extra_bits), bits.golomb()
+        if drops_earlier:  # Only now, since a header of junk may say so too.
+            raise Doubt("a keyframe tells the decoder to drop earlier pictures")
         if picture.has_output_flag and not bits.take(1):
             raise Doubt("a picture is marked as not for output")
         bits.take(sequence.plane_bits)

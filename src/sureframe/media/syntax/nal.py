@@ -31,6 +31,11 @@ def sei_messages(payload: bytes) -> Iterator[tuple[int, bytes]]:
         at += fields[1]
 
 
+def is_whole(unit: bytes) -> bool:
+    """Whether a unit of whole bytes, such as a message, ends in its stop bit."""
+    return unit.rstrip(b"\0").endswith(b"\x80")
+
+
 def sized_units(data: bytes, at: int, count: int) -> tuple[list[bytes], int]:
     """``count`` units with 16-bit lengths, as avcC and hvcC records list them, and where they end."""
     units = []
