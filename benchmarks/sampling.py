@@ -95,7 +95,7 @@ def case(path, count, cores, cold, warm):
             calls[name] = min(right, key=right.get)
     if cores == 1 and not index.counted:
         calls["floor"] = floor(path, index, indices, size)
-    return {"clip": path.name, "frames": count, "cores": cores, "milliseconds": race(calls, 3, seconds=2)}
+    return {"clip": path.name, "frames": count, "cores": cores, "milliseconds": race(calls, 5, seconds=2)}
 
 
 def speedup(result):
@@ -110,7 +110,7 @@ def main(folder=None):
         paths = [footage.clip(name) for name in footage.CLIPS]
     else:
         paths = [path for path in sorted(Path(folder).rglob("*")) if looks_like_video(path.name)]
-    print(f"{hardware()}\nMilliseconds, best of at least 3. '-': failed, or gave wrong frames.\n")
+    print(f"{hardware()}\nMilliseconds, best of at least 5. '-': failed, or gave wrong frames.\n")
     results = []
     for cores in sorted({1, len(CPUS)}):
         torch.set_num_threads(cores)

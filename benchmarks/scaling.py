@@ -4,7 +4,11 @@ python benchmarks/scaling.py
 """
 
 import functools
+import itertools
+import math
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
 import av
@@ -77,20 +81,28 @@ def windows():
         )
 
 
+def decode_plainly(path):
+    with av.open(path) as container:
+        container.streams.video[0].thread_count = 1
+        return sum(1 for _ in container.decode(video=0))
+
+
 def two_cores():
     batch, hour = [footage.clip("h264_256p.mp4")] * 32, footage.looped(3600)
-    jobs = {
-        "A batch of 32 on two cores, against one": lambda decoder: decoder.sample_batch(batch, 8),
-        "32 frames of an hour on two cores, against one": lambda decoder: decoder.sample(hour, 32),
-    }
-    for name, job in jobs.items():
-        with sureframe.Decoder(size=256, **COLD) as decoder:
-
-            def pinned(cores, job=job, decoder=decoder):
-                with on_cores(cores):
-                    return race({0: lambda: job(decoder)}, 1)[0]
-
-            one, two = map(min, zip(*((pinned(1), pinned(2)) for _ in range(6)), strict=True))
+    with sureframe.Decoder(size=256, **COLD) as decoder, ProcessPoolExecutor(2, get_context("spawn")) as pool:
+        jobs = {
+            "A batch of 32 on two cores, against one": lambda: decoder.sample_batch(batch, 8),
+            "32 frames of an hour on two cores, against one": lambda: decoder.sample(hour, 32),
+            "For scale: two plain PyAV processes on two cores, against one": lambda: list(
+                pool.map(decode_plainly, batch[:16], chunksize=8)
+            ),
+        }
+        best = dict.fromkeys(itertools.product(jobs, (1, 2)), math.inf)
+        for _, (name, cores) in itertools.product(range(12), best):
+            with on_cores(cores):
+                best[name, cores] = min(best[name, cores], race({0: jobs[name]}, 1)[0])
+    for name in jobs:
+        one, two = best[name, 1], best[name, 2]
         yield name, f"{two:.0f} ms and {one:.0f} ms: {one / two:.2f}x"
 
 

@@ -36,8 +36,15 @@ _BOOT = (
     "from sureframe.decoding.worker import main; main(*map(int, sys.argv[2:]))"
 )
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-# glibc would hand each sample's frame buffers back to the kernel, and fault them in again for the next.
-_DEFAULTS = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(96 << 20), "SVT_LOG": "0"}
+_DEFAULTS = {
+    # glibc would hand each sample's frame buffers back to the kernel, and fault them in again for the next.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(96 << 20),
+    # Motion compensation reads all over a frame, so huge pages help. The heap gets them if it grows in large steps.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+    "MALLOC_TOP_PAD_": str(16 << 20),
+    "SVT_LOG": "0",
+}
 
 
 class Cancelled(RuntimeError):
