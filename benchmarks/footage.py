@@ -6,6 +6,7 @@ The footage is Big Buck Bunny (Blender Foundation, CC BY 3.0) and a clip of cycl
 import importlib.util
 import itertools
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import av
@@ -33,7 +34,8 @@ def clip(name, recipe=None):
         os.environ["SVT_LOG"] = "0"
         FOLDER.mkdir(exist_ok=True)
         draft = path.with_name(f"draft-{name}")
-        _encode(draft, *(recipe or CLIPS[name]))
+        with ThreadPoolExecutor(1) as thread:  # Under root, SVT-AV1 makes its thread real-time.
+            thread.submit(_encode, draft, *(recipe or CLIPS[name])).result()
         draft.rename(path)
     return path
 

@@ -162,6 +162,23 @@ def test_spinning_workers_end_with_their_parent(tmp_path, how):
     assert not (tmp_path / "q").exists()
 
 
+@pytest.mark.skipif(os.geteuid(), reason="only root may take real-time priority")
+def test_real_time_priority_is_neither_taken_nor_passed_to_a_worker():
+    code = """
+        import os, psutil, sureframe
+        from sureframe.backends import testclip
+        video = testclip.encoded("av1")
+        print(os.sched_getscheduler(0))
+        try:
+            os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
+        except PermissionError:
+            pass
+        sureframe.probe(video)
+        print(*(os.sched_getscheduler(child.pid) for child in psutil.Process().children()))
+    """
+    assert run(python(code)).stdout.split() == [str(os.SCHED_OTHER)] * 2
+
+
 def test_a_script_with_no_main_guard_can_fork_and_keep_its_workers(tmp_path):
     code = f"""
 import os, psutil, sureframe

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import io
+from concurrent.futures import ThreadPoolExecutor
 
 import av
 import numpy as np
@@ -40,6 +41,12 @@ def open_clip(codec: str, pulse: Pulse) -> Video:
 
 @functools.cache
 def encoded(codec: str) -> bytes:
+    # Under root, SVT-AV1 gives the thread that opens it real-time priority for good.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_encode, codec).result()
+
+
+def _encode(codec: str) -> bytes:
     encoder, options = _ENCODERS[codec]
     buffer = io.BytesIO()
     with av.open(buffer, "w", format="matroska") as output:

@@ -94,8 +94,7 @@ class Process:
                 stderr=self._log,
                 pass_fds=passed,
                 env={**_DEFAULTS, **os.environ, **_ONE_THREAD},
-                # Ctrl-C is the caller's to handle. A new session would also get its own share of the CPU,
-                # and a spinning worker could then starve its supervisor.
+                # Ctrl-C is the caller's to handle.
                 process_group=0,
             )
             self._channel.settimeout(_TICK)

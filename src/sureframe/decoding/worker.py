@@ -71,6 +71,9 @@ class _Arena:
 
 def main(channel_fd: int, memory_fd: int, lifeline_fd: int) -> None:
     _die_with_supervisor(lifeline_fd)
+    if sys.platform == "linux" and os.sched_getscheduler(0) in (os.SCHED_FIFO, os.SCHED_RR):
+        # Spinning at the caller's real-time priority, it would never let the supervisor run.
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     channel, arena, turn = socket.socket(fileno=channel_fd), _Arena(memory_fd), threading.Lock()
     channel.setblocking(True)
