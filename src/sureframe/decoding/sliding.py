@@ -51,9 +51,8 @@ def _blocks(form: Form, supply: Supply, trial: Trial, length: int, step: int) ->
         slots, fresh = mended(index, Slots(frames, np.ones(len(frames), bool))), frames[kept:]
         block, berth = supply.block(kept, len(fresh))
         streak = Streak(fresh[index.state[fresh] != LOST], length, step, (total - 1) * step + length, berth)
-        if trial.paint(
-            slots.indices[kept:], block[:, kept:] if form.memory == "CTHW" else block[kept:], streak
-        ):
+        out = block[:, kept:] if form.memory == "CTHW" else block[kept:]
+        if trial.paint(slots.indices[kept:], out, streak):
             done += len(starts)
             supply.painted(block, len(fresh))
             yield Sample.of(trial, block, slots)

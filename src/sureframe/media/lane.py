@@ -37,13 +37,12 @@ class Lane:
 
     def __init__(self, track: Track, feed: Feed, reorder_depth: int, threads: int = 1) -> None:
         self.track, self.feed = track, feed
-        self._reorder_depth, self._threads = (
-            reorder_depth,
-            max(1, min(threads, _DEEPEST_REORDER - reorder_depth)),
-        )
+        self._reorder_depth = reorder_depth
+        self._threads = max(1, min(threads, _DEEPEST_REORDER - reorder_depth))
         if self._threads > 1:
             track.decoder.thread_type, track.decoder.thread_count = "FRAME", self._threads
-            # H.264 marks a frame as damaged only if it has been decoded when its turn comes. So it waits longer.
+            # H.264 loses a frame's mark of damage if its turn comes while a thread is still decoding it.
+            # Holding back one more frame for each thread rules that out.
             self._reorder_depth += self._threads
             self._deepen()
         # The packets that ``peek`` fed, and the frames that the last of them gave.
