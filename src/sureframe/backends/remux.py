@@ -9,13 +9,12 @@ from fractions import Fraction
 import av
 import numpy as np
 
-from sureframe.media.index import FrameIndex
+from sureframe.media.index import DEEPEST_REORDER, FrameIndex
 from sureframe.media.lane import Lane
 from sureframe.media.plan import Run
 from sureframe.media.syntax.base import ENTRY, HIDDEN
 
 _TICK = Fraction(1, 25)
-_MOST_REORDERED = 16
 
 
 def remux(lane: Lane, index: FrameIndex, runs: Sequence[Run]) -> tuple[bytes, list[int]]:
@@ -30,7 +29,7 @@ def remux(lane: Lane, index: FrameIndex, runs: Sequence[Run]) -> tuple[bytes, li
         stream.codec_context.height, stream.codec_context.width = index.coded_size
         stream.codec_context.pix_fmt = index.info.pixel_format
         stream.time_base = _TICK
-        lead = _MOST_REORDERED if index.reorder_depth else 0
+        lead = DEEPEST_REORDER if index.reorder_depth else 0
         for run in runs:
             span = slice(run.first, run.last + 1)
             pts, visible = index.packets.pts[span], index.packets.flags[span] & HIDDEN == 0

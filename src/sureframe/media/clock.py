@@ -7,10 +7,9 @@ from fractions import Fraction
 
 import numpy as np
 
-from sureframe.media.index import UNSET
+from sureframe.media.index import DEEPEST_REORDER, UNSET
 from sureframe.sampling.timeline import Ints, Timeline
 
-_DEEPEST_REORDER = 16
 _LONGEST_GAP = 10
 """Seconds. In a broadcast stream a longer gap is a splice, as players take it."""
 _FINE = 1000
@@ -34,7 +33,7 @@ def timeline(stamps: Ints, time_base: Fraction, last: int, rate: Fraction, *, sp
         return steady(len(stamps), rate)
     at, values = np.flatnonzero(known), (stamps[known] - stamps[known][0]).astype(np.float64)
     ordered = np.argsort(values, kind="stable")
-    is_shuffle = np.abs(ordered - np.arange(len(values))).max() <= _DEEPEST_REORDER
+    is_shuffle = np.abs(ordered - np.arange(len(values))).max() <= DEEPEST_REORDER
     if is_shuffle and 10 * len(np.unique(values)) >= 9 * len(values):
         values = values[ordered]  # Stamps in decode order, as AVI gives B-frames.
     # A stamp that repeats the one before it says nothing.

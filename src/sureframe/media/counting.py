@@ -55,17 +55,17 @@ def is_truncated(track: Track) -> bool:
 def count(track: Track, reopen: Callable[[], Track], doubt: str) -> tuple[FrameIndex, list[av.VideoFrame]]:
     """The index of a newly opened track, and all its frames if they are few and sound."""
     seen = _decode_all(track)
-    if seen.failed and track.can_be_strict:
-        # Strictness condemns no file. It finds where damage that is already known begins.
-        with closing(reopen()) as again:
-            again.be_strict()
-            seen.failed |= _decode_all(again).failed
     if seen.first is None:
         raise track.why_no_frames(seen.error)
     if track.format.endswith("_pipe") and len(seen.tags) == 1:
         raise VideoError(
             Reason.NOT_VIDEO, f"the file is a still image ({track.format.removesuffix('_pipe')})"
         )
+    if seen.failed and track.can_be_strict:
+        # Strictness condemns no file. It finds where damage that is already known begins.
+        with closing(reopen()) as again:
+            again.be_strict()
+            seen.failed |= _decode_all(again).failed
     (packets, durations), tags = seen.log.packets(), np.array(seen.tags, np.int64)
     last = len(packets) - 1
     truncated = is_truncated(track) or (last in seen.flagged and track.format not in SPLICED)

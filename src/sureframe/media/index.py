@@ -18,6 +18,9 @@ Packet: TypeAlias = "av.Packet[av.VideoStream]"
 UNSET: Final = -(2**63)
 """Stands for a missing timestamp."""
 
+DEEPEST_REORDER: Final = 16
+"""No codec holds back more frames than this to put them in display order."""
+
 # What decoding has shown of a frame.
 SOUND: Final = 0
 CONCEALED: Final = 1

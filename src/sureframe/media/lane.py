@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import av
 
 from sureframe.media.feed import Feed
-from sureframe.media.index import CONCEALED, FrameIndex, Packet
+from sureframe.media.index import CONCEALED, DEEPEST_REORDER, FrameIndex, Packet
 from sureframe.media.picture import checksum
 from sureframe.media.plan import Run
 from sureframe.media.pruning import Pruner
@@ -24,7 +24,6 @@ Frames = Iterator[tuple[int, av.VideoFrame]]
 _LOOK_AHEAD = 2
 _LONGEST_HEAD = 64
 _PACKED_DELAY = 4
-_DEEPEST_REORDER = 16
 # These decoders learn from the first packet which encoder's bugs to work around.
 _PRIMED = frozenset({"h264", "mpeg4"})
 
@@ -38,7 +37,7 @@ class Lane:
     def __init__(self, track: Track, feed: Feed, reorder_depth: int, threads: int = 1) -> None:
         self.track, self.feed = track, feed
         self._reorder_depth = reorder_depth
-        self._threads = max(1, min(threads, _DEEPEST_REORDER - reorder_depth))
+        self._threads = max(1, min(threads, DEEPEST_REORDER - reorder_depth))
         if self._threads > 1:
             track.decoder.thread_type, track.decoder.thread_count = "FRAME", self._threads
             # H.264 loses a frame's mark of damage if its turn comes while a thread is still decoding it.

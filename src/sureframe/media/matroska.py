@@ -5,12 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from sureframe.media.content import Content
-from sureframe.media.index import UNSET, Packets
+from sureframe.media.index import DEEPEST_REORDER, UNSET, Packets
 
 _BLOCKS = (0xA3, 0xA1)
 _ENTERED = (0x1F43B675, 0xA0)
 """Cluster and BlockGroup. Every other element is stepped over."""
-_DEEPEST_REORDER = 16
 
 
 def after_skips(content: Content, packets: Packets) -> list[int]:
@@ -20,7 +19,7 @@ def after_skips(content: Content, packets: Packets) -> list[int]:
     gaps = np.diff(packets.pts[by_time])
     if len(gaps) < 2:
         return []
-    reach = _DEEPEST_REORDER if (np.diff(by_time) < 0).any() else 0
+    reach = DEEPEST_REORDER if (np.diff(by_time) < 0).any() else 0
     near = np.unique(by_time[1:][gaps > 1.5 * np.median(gaps), None] + np.arange(-reach, reach + 1))
     positions = packets.position
     return [

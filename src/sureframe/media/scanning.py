@@ -12,7 +12,7 @@ import numpy as np
 from sureframe.info import Numbering
 from sureframe.media import clock, matroska
 from sureframe.media.describe import SPLICED, describe, nominal_rate
-from sureframe.media.index import UNSET, FrameIndex, Packet, PacketLog, Packets, entries_for
+from sureframe.media.index import DEEPEST_REORDER, UNSET, FrameIndex, Packet, PacketLog, Packets, entries_for
 from sureframe.media.syntax import inspector_for
 from sureframe.media.syntax.base import CLOSED, CUT, ENTRY, HIDDEN, Doubt
 from sureframe.media.table import agrees, read_table
@@ -20,7 +20,6 @@ from sureframe.media.track import Track
 from sureframe.sampling.timeline import Ints
 
 _KEPT_BYTES = 48 << 20
-_DEEPEST_REORDER = 16
 # Raw streams and still pictures have no timestamps of their own: FFmpeg makes them up.
 _TIMED = frozenset({"mov", "matroska", "avi", "mpegts", "mpeg", "flv", "asf", "ivf", "nut", "mxf", "dv"})
 
@@ -40,11 +39,11 @@ class Survey:
     def reorder_depth(self) -> int:
         pts = self.packets.pts[self.packets.flags & HIDDEN == 0]
         overtaken, latest = np.zeros(len(pts), np.int8), np.maximum.accumulate(pts)
-        for back in range(1, min(len(pts), 2 * _DEEPEST_REORDER)):
+        for back in range(1, min(len(pts), 2 * DEEPEST_REORDER)):
             if not (latest[:-back] > pts[back:]).any():
                 break
             overtaken[back:] += pts[:-back] > pts[back:]
-        return min(_DEEPEST_REORDER, int(overtaken.max()))
+        return min(DEEPEST_REORDER, int(overtaken.max()))
 
 
 def by_table(track: Track) -> Survey:

@@ -12,19 +12,21 @@ import hashlib
 import threading
 import weakref
 from ctypes import c_char_p, c_int, c_void_p
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import av
 import av.video.reformatter
 import numpy as np
-from numpy.typing import NDArray
 
-Pixels = NDArray[np.uint8]
+from sureframe.media.describe import FULL_RANGE
+
+if TYPE_CHECKING:
+    from sureframe.media.picture import Pixels
 
 _FORMATS = frozenset({"yuv420p", "yuvj420p"})
 _STEP = 16
 """swscale's vector code converts this many columns at a time, and overruns a row of any other width."""
-_BILINEAR, _FULL_RANGE, _ONE = 2, 2, 1 << 16
+_BILINEAR, _ONE = 2, 1 << 16
 _MOST_CONTEXTS = 16
 _Pointers, _Strides = c_void_p * 4, c_int * 4
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
@@ -101,7 +103,7 @@ class _Context:
         if not self.address:
             raise MemoryError("swscale has no memory for a converter")
         weakref.finalize(self, library.sws_freeContext, self.address).atexit = False
-        is_full = colours.range == _FULL_RANGE or colours.format == "yuvj420p"
+        is_full = colours.range == FULL_RANGE or colours.format == "yuvj420p"
         matrix = library.sws_getCoefficients(colours.matrix)
         library.sws_setColorspaceDetails(self.address, matrix, is_full, matrix, True, 0, _ONE, _ONE)
 

@@ -8,6 +8,7 @@ import av
 
 from sureframe.media.index import FrameIndex
 from sureframe.media.syntax.base import Doubt
+from sureframe.media.track import tag_of
 
 
 class Turns:
@@ -33,9 +34,9 @@ class Turns:
         """The wanted frames that are now known to be sound, with their numbers."""
         due, held, ready = self._due, self._held, []
         for frame in frames:
-            tag = -1 if frame.pts is None else frame.pts
+            tag = tag_of(frame, self._end - 1)
             pts = due.pop(tag, None)
-            if pts is None and self._first < tag < self._end and self._pts[tag - self._first] < self._pts[0]:
+            if pts is None and tag > self._first and self._pts[tag - self._first] < self._pts[0]:
                 continue
             if pts is None or pts < self._latest or frame.is_corrupt:
                 raise Doubt("a frame came out damaged or out of turn")

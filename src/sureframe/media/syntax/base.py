@@ -35,11 +35,6 @@ class Bits:
         self._value = int.from_bytes(data)
         self.left = 8 * len(data)
 
-    def copy(self) -> Bits:
-        other = Bits(b"")
-        other._value, other.left = self._value, self.left
-        return other
-
     def take(self, count: int) -> int:
         self.left -= count
         if self.left < 0:

@@ -1,10 +1,11 @@
 """HEVC's reference picture sets (ITU-T H.265, 7.3.7 and 8.3).
 
-Phones mark every picture as a reference, though most are in no later picture's set.
+Some phones mark every picture as a reference, even those that are in no later picture's set.
 """
 
 from __future__ import annotations
 
+import copy
 from collections import deque
 
 from sureframe.media.syntax.base import CLOSED, ENTRY, Bits, Doubt, Garbled, Part
@@ -30,7 +31,7 @@ def _offsets(bits: Bits, *, is_first: bool) -> list[int]:
 
 
 def _listed_sets(sequence: Sequence) -> list[list[int]]:
-    bits = sequence.rest.copy()
+    bits = copy.copy(sequence.rest)
     for _ in range(3 * (sequence.top_layer + 1 if bits.take(1) else 1) + 6):
         bits.golomb()
     if bits.take(1) and bits.take(1):
