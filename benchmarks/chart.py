@@ -3,8 +3,6 @@
 import json
 from pathlib import Path
 
-from peers import PEERS
-
 LEFT, UNIT, ROW = 170, 210, 22
 
 
@@ -14,9 +12,7 @@ def draw(results):
     yield f'<rect width="760" height="{height}" fill="#fff"/>'
     yield '<text x="10" y="20" font-weight="bold">Speed against the fastest peer (one core, cold index)</text>'
     for row, result in enumerate(results):
-        times, y = result["milliseconds"], 34 + ROW * row
-        peer = min((name for name in PEERS if name in times), key=times.get)
-        lead = times[peer] / times["sureframe"]
+        lead, peer, y = result["lead"], result["peer"], 34 + ROW * row
         name = f"{Path(result['clip']).stem}, T={result['frames']}"
         colour = "#2f6fb0" if lead >= 1 else "#b26a00"
         yield f'<text x="{LEFT - 8}" y="{y + 13}" text-anchor="end">{name}</text>'

@@ -1,7 +1,6 @@
 """Timing, CPU pinning and tables, shared by the benchmarks."""
 
 import contextlib
-import math
 import os
 import platform
 import re
@@ -9,6 +8,7 @@ import time
 from importlib import metadata
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 CPUS = sorted(os.sched_getaffinity(0))
@@ -32,16 +32,26 @@ def on_cores(count):
         pin(CPUS)
 
 
-def race(calls, rounds=3, seconds=0.0):
-    """Each call's best wall time in milliseconds. They take turns, so a noisy moment hits all alike."""
-    best, started, done = dict.fromkeys(calls, math.inf), time.perf_counter(), 0
+def laps(calls, rounds=3, seconds=0.0):
+    """Each call's wall time in each round, in milliseconds. They take turns, so a noisy spell hits all alike."""
+    times, started, done = {name: [] for name in calls}, time.perf_counter(), 0
     while done < rounds or time.perf_counter() < started + seconds:
         for name, call in calls.items():
             before = time.perf_counter()
             call()
-            best[name] = min(best[name], 1000 * (time.perf_counter() - before))
+            times[name].append(1000 * (time.perf_counter() - before))
         done += 1
-    return best
+    return times
+
+
+def race(calls, rounds=3, seconds=0.0):
+    """Each call's median time."""
+    return {name: np.median(times) for name, times in laps(calls, rounds, seconds).items()}
+
+
+def ratio(times, others):
+    """The median of each round's own ratio, which a drift in the machine's speed leaves alone."""
+    return np.median(np.divide(times, others))
 
 
 def megabytes(processes, kind="pss"):

@@ -8,7 +8,6 @@ import json
 import statistics
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import av
@@ -24,10 +23,11 @@ from sureframe.media.syntax import references_for
 from sureframe.media.track import tagged
 
 import footage
-from measure import CPUS, hardware, on_cores, race, show
+from measure import CPUS, hardware, laps, on_cores, race, ratio, show
 from peers import PEERS, cv2, plain_pyav, spread
 
 OURS = ("sureframe", "warm index", "floor")
+ROUNDS = 9
 
 
 def floor(path, index, frames, size):
@@ -86,23 +86,41 @@ def case(path, count, cores, cold, warm):
     }
     calls = {}
     for name, options in routes.items():
-        right = {}
-        for option in options:
-            started = time.perf_counter()
-            if is_right(option, indices, expected):
-                right[option] = time.perf_counter() - started
+        right = {option: option for option in options if is_right(option, indices, expected)}
         if right:
-            calls[name] = min(right, key=right.get)
+            trials = race(right, 2, seconds=0.5) if len(right) > 1 else dict.fromkeys(right, 0)
+            calls[name] = min(right, key=trials.get)
     if cores == 1 and not index.counted:
         calls["floor"] = floor(path, index, indices, size)
-    return {"clip": path.name, "frames": count, "cores": cores, "milliseconds": race(calls, 5, seconds=2)}
+    times = laps(calls, ROUNDS if cores == 1 else 5, seconds=5)
+    medians = {name: np.median(times[name]) for name in times}
+    peer = min((name for name in PEERS if name in times), key=medians.get, default=None)
+    ours = times.get("sureframe", np.nan)
+    return {
+        "clip": path.name,
+        "frames": count,
+        "cores": cores,
+        "milliseconds": medians,
+        "peer": peer,
+        "lead": ratio(times.get(peer, np.nan), ours),
+        "overhead": ratio(ours, times.get("floor", np.nan)) - 1,
+        "rounds": times,
+    }
 
 
-def speedup(result):
-    times = result["milliseconds"]
-    return min((times[name] for name in PEERS if name in times), default=np.nan) / times.get(
-        "sureframe", np.nan
-    )
+def table(results, cores):
+    columns = [*OURS[: 3 if cores == 1 else 2], *PEERS]
+    figures = {"Lead": ("lead", "{:.2f}x")} | ({"Over floor": ("overhead", "{:.0%}")} if cores == 1 else {})
+    rows = [
+        [
+            one["clip"],
+            one["frames"],
+            *(one["milliseconds"].get(name, "-") for name in columns),
+            *("-" if np.isnan(one[key]) else form.format(one[key]) for key, form in figures.values()),
+        ]
+        for one in results
+    ]
+    show(["Clip", "T", *columns, *figures], rows)
 
 
 def main(folder=None):
@@ -110,7 +128,7 @@ def main(folder=None):
         paths = [footage.clip(name) for name in footage.CLIPS]
     else:
         paths = [path for path in sorted(Path(folder).rglob("*")) if looks_like_video(path.name)]
-    print(f"{hardware()}\nMilliseconds, best of at least 5. '-': failed, or gave wrong frames.\n")
+    print(f"{hardware()}\nMedian milliseconds. '-': failed, or gave wrong frames.\n")
     results = []
     for cores in sorted({1, len(CPUS)}):
         torch.set_num_threads(cores)
@@ -124,20 +142,10 @@ def main(folder=None):
                 except (sureframe.SureframeError, av.FFmpegError, KeyError) as error:
                     print(f"Left out {path.name}: {error}")
             cold.close(), warm.close()
-        columns = [*OURS[: 3 if cores == 1 else 2], *PEERS]
         print(f"On {cores} of {len(CPUS)} cores:\n")
-        rows = [
-            [
-                one["clip"],
-                one["frames"],
-                *(one["milliseconds"].get(name, "-") for name in columns),
-                f"{speedup(one):.2f}x",
-            ]
-            for one in found
-        ]
-        show(["Clip", "T", *columns, "Lead"], rows)
+        table(found, cores)
         for kind in (("h264", "hevc"), ("vp9", "av1", "mpeg4")):
-            if leads := [speedup(one) for one in found if folder is None and one["clip"].startswith(kind)]:
+            if leads := [one["lead"] for one in found if folder is None and one["clip"].startswith(kind)]:
                 mean = statistics.geometric_mean(leads)
                 print(f"{', '.join(kind)}: geometric mean {mean:.2f}x, least {min(leads):.2f}x\n")
         results += found
