@@ -17,7 +17,7 @@ def fair_share() -> int:
     """Those that affinity and the cgroup allow, shared among the node's ranks and a DataLoader's workers."""
     machine = _machine()
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
-    counts = (re.match(r"[1-9]\d*", os.environ.get(name, "")) for name in _RANKS_ON_NODE)
+    counts = (re.match(r"[1-9]\d*", text) for name in _RANKS_ON_NODE if (text := os.environ.get(name)))
     ranks = next((int(count[0]) for count in counts if count), 1)
     # Slurm and MPI may have bound each rank to CPUs of its own. torchrun's ranks share theirs.
     is_bound = allowed * ranks <= machine and "LOCAL_WORLD_SIZE" not in os.environ

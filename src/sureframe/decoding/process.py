@@ -28,7 +28,8 @@ from sureframe.media.content import Fetch, Pulse
 from sureframe.media.patience import transient
 from sureframe.media.picture import Pixels
 
-_TICK = 0.05
+_TICK = 0.1
+"""Seconds between looks at a busy worker. Each look takes a core, and its caches, from the decoder."""
 _LONGEST_START = 120
 _START_TRIES = 3
 _BOOT = (
@@ -190,7 +191,7 @@ class Process:
             beats, waiting, starting = struct.unpack("qqq", os.pread(self._memory, Pulse.BYTES, 0))
             now, limit = time.monotonic(), max(watch.timeout, _LONGEST_START if starting else 0)
             # Time in which this process was itself suspended, or reading for the worker, doesn't count.
-            quiet = quiet + min(now - looked, 4 * _TICK) if beats == last else 0.0
+            quiet = quiet + min(now - looked, 2 * _TICK) if beats == last else 0.0
             last, looked = beats, now
             if waiting and quiet > watch.stall:
                 raise transient(f"storage gave nothing for {watch.stall:g} s")

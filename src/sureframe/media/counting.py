@@ -133,7 +133,7 @@ def _decode_all(track: Track) -> _Pass:
             tag = tag_of(frame, ordinal)
             if frame.is_corrupt:
                 seen.failed.add(ordinal if tag < 0 else tag)
-            if tag >= 0 and seen.log.flags[tag] & CUT:
+            if tag >= 0 and seen.log.is_cut(tag):
                 continue
             track.opening.allow_size(frame.width, frame.height)
             seen.first = seen.first or frame
@@ -150,7 +150,7 @@ def _decode_all(track: Track) -> _Pass:
     for ordinal, packet in enumerate(track.read()):
         kind, flags = _inspect(inspector, packet)
         seen.kinds.append(kind)
-        seen.log.add(packet, flags)
+        seen.log.extend([packet], [flags])
         if packet.is_corrupt:
             seen.flagged.append(ordinal)
         feed(tagged(packet, ordinal), ordinal)

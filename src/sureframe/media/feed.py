@@ -34,6 +34,7 @@ class Feed:
         self._next: int | None = 0 if fresh else None
         self._recent: deque[Packet] = deque(maxlen=4)
         self._sought = False
+        self._is_exact = track.format in ("mov", "matroska")
 
     def read(self, first: int, last: int) -> Iterator[Packet]:
         """Tagged packets. A seek flushes the track's decoder, so it happens only before the first."""
@@ -62,13 +63,14 @@ class Feed:
         return self._recent[ordinal - self._next]
 
     def _matches(self, packet: Packet, ordinal: int) -> bool:
-        if packet.size != self._packets.size[ordinal]:
+        packets = self._packets
+        if packet.size != packets.size.item(ordinal):
             return False
         # Program streams give most packets no position, and guess their timestamps.
-        if self._tracks[0].format not in ("mov", "matroska"):
+        if not self._is_exact:
             return True
         pts = UNSET if packet.pts is None else packet.pts
-        return bool(packet.pos == self._packets.position[ordinal] and pts == self._packets.pts[ordinal])
+        return (packet.pos, pts) == (packets.position.item(ordinal), packets.pts.item(ordinal))
 
     def _take(self, packet: Packet, ordinal: int) -> None:
         self._recent.append(tagged(packet, ordinal))
@@ -77,24 +79,26 @@ class Feed:
     def _seek(self, target: int) -> bool:
         """Land at or before ``target``, trying earlier keyframes when a seek goes too far."""
         track, packets = self._tracks[-1], self._packets
-        earlier = np.flatnonzero(packets.flags[:target] & ENTRY)[::-1]
-        by_pts = track.format in ("mov", "matroska")
-        for ordinal in (target, *earlier[[step for step in (0, 1, 3, 15) if step < len(earlier)]]):
-            stamp = int(
-                packets.pts[ordinal] if by_pts or packets.dts[ordinal] == UNSET else packets.dts[ordinal]
-            )
+        for ordinal in self._landings(target):
+            by_pts = self._is_exact or packets.dts.item(ordinal) == UNSET
+            stamp = (packets.pts if by_pts else packets.dts).item(ordinal)
             if stamp == UNSET or not track.seek(stamp):
                 continue
             self._reader, self._sought = track.read(), True
             self._recent.clear()
             for packet in itertools.islice(self._reader, _SEARCHED_PACKETS):
-                found = np.flatnonzero(packets.position == packet.pos).tolist()
+                found = (packets.position == packet.pos).nonzero()[0].tolist()
                 if len(found) == 1 and self._matches(packet, found[0]):
                     if found[0] > target:
                         break
                     self._take(packet, found[0])
                     return True
         return False
+
+    def _landings(self, target: int) -> Iterator[int]:
+        yield target
+        earlier = np.flatnonzero(self._packets.flags[:target] & ENTRY)[::-1]
+        yield from (int(earlier[step]) for step in (0, 1, 3, 15) if step < len(earlier))
 
     def _restart(self) -> None:
         # The first track stays open, since its decoder is in use.

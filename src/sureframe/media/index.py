@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Final, TypeAlias
@@ -28,7 +30,8 @@ CONCEALED: Final = 1
 LOST: Final = 2
 """It is in the file but gives no picture."""
 
-_facts_of = attrgetter("pos", "size", "pts", "dts", "duration")
+_facts_of = attrgetter("pos", "size", "pts", "dts", "duration", "is_discard")
+_BLANKS = -1, 0, UNSET, UNSET, 0, 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,22 +53,27 @@ class PacketLog:
 
     def __init__(self) -> None:
         self.flags: list[int] = []
-        self._facts: list[tuple[int | None, ...]] = []
+        """What each packet's headers say."""
+        self._facts: list[int | None] = []
 
-    def add(self, packet: Packet, flags: int) -> None:
-        self._facts.append(_facts_of(packet))
-        self.flags.append(flags | CUT if packet.is_discard else flags)
+    def extend(self, packets: Iterable[Packet], flags: Iterable[int]) -> None:
+        self._facts += itertools.chain.from_iterable(map(_facts_of, packets))
+        self.flags += flags
+
+    def is_cut(self, ordinal: int) -> bool:
+        return bool(self._facts[(ordinal + 1) * len(_BLANKS) - 1])
 
     def packets(self) -> tuple[Packets, Ints]:
         """With their durations."""
-        columns = zip(*self._facts, strict=True) if self._facts else [()] * 5
-        position, size, pts, dts, durations = map(_filled, columns, (-1, 0, UNSET, UNSET, 0))
-        return Packets(position, size, pts, dts, np.array(self.flags, np.int64)), durations
+        position, size, pts, dts, durations, is_cut = (
+            _filled(self._facts[column :: len(_BLANKS)], blank) for column, blank in enumerate(_BLANKS)
+        )
+        return Packets(position, size, pts, dts, _filled(self.flags, 0) | CUT * is_cut), durations
 
 
-def _filled(column: tuple[int | None, ...], blank: int) -> Ints:
+def _filled(column: Sequence[int | None], blank: int) -> Ints:
     try:
-        return np.array(column, np.int64)
+        return np.fromiter(column, np.int64, len(column))
     except TypeError:
         return np.array([blank if value is None else value for value in column], np.int64)
 

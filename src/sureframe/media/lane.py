@@ -16,7 +16,7 @@ from sureframe.media.pruning import Pruner
 from sureframe.media.syntax import inspector_for, references_for
 from sureframe.media.syntax.base import CUT, ENTRY, HIDDEN, Doubt, Inspector
 from sureframe.media.table import agrees
-from sureframe.media.track import Track, tag_of
+from sureframe.media.track import Track, repacked, tag_of
 from sureframe.media.turns import Turns
 
 Frames = Iterator[tuple[int, av.VideoFrame]]
@@ -26,6 +26,9 @@ _LONGEST_HEAD = 64
 _PACKED_DELAY = 4
 # These decoders learn from the first packet which encoder's bugs to work around.
 _PRIMED = frozenset({"h264", "mpeg4"})
+# H.264's end of sequence, after a start code or a four-byte length. FFmpeg answers it with a frame that it
+# was holding back, and keeps its references, as it would not if drained.
+_HURRY = b"\0\0\0\1\x0a"
 
 
 class Lane:
@@ -56,6 +59,8 @@ class Lane:
         for packet in self.feed.read(0, min(packets, _LONGEST_HEAD) - 1):
             self._head.append(packet)
             self._head_frames = self._decode(packet)
+            if not self._head_frames and len(self._head) == 1 and self.track.codec == "h264":
+                self._head_frames = self._decode(repacked(_HURRY, packet), may_fail=True)
             if self._head_frames:
                 return self._head_frames[0]
         self._head = []

@@ -88,8 +88,7 @@ def threads_for(index: FrameIndex, groups: list[tuple[Run, ...]], hands: int) ->
 
 def moved(index: FrameIndex, slots: Slots, tolerance: float) -> Slots:
     """Move each frame by up to ``tolerance`` seconds to the cheapest one, keeping them distinct and in order."""
-    asked = np.unique(slots.indices[slots.indices >= 0])
-    if not tolerance or not len(asked):
+    if not tolerance or not len(asked := np.unique(slots.indices[slots.indices >= 0])):
         return slots
     ticks = index.timeline.ticks
     reach = min(int(ticks[-1]), int(arguments.exact(tolerance) / index.timeline.time_base))

@@ -55,18 +55,20 @@ def by_scan(track: Track) -> Survey:
     inspector = inspector_for(track.codec, track.extradata)
     if inspector is None or track.format not in _TIMED:
         raise Doubt(f"packets of {track.codec} in {track.format} don't prove how frames are numbered")
-    log, orders, setups = PacketLog(), [], []
+    log, orders, setups = PacketLog(), list[int](), list[int]()
     kept: list[Packet] | None = [] if track.content.size <= _KEPT_BYTES else None
-    for packet in itertools.islice(track.read(), 2 * track.opening.max_frames + 2):
-        has_side_data = next(packet.iter_sidedata(), None) is not None
-        if packet.is_corrupt or (has_side_data and packet.has_sidedata("new_extradata")):
+    reader = itertools.islice(track.read(), 2 * track.opening.max_frames + 2)
+    # Each step takes a batch at a time, which keeps its code in the CPU's caches.
+    while batch := list(itertools.islice(reader, 4 if kept is None else 128)):
+        if any(packet.is_corrupt or _changes_setup(packet) for packet in batch):
             raise Doubt("a packet is incomplete, or the stream's set-up changes midway")
-        flags, order = inspector.read(bytes(packet))
-        log.add(packet, flags)
-        orders.append(order)
-        setups.append(inspector.setup_at)
+        found = [(*inspector.read(bytes(packet)), inspector.setup_at) for packet in batch]
+        flags, order, setup = zip(*found, strict=True)
+        log.extend(batch, flags)
+        orders += order
+        setups += setup
         if kept is not None:
-            kept.append(packet)
+            kept += batch
     track.opening.allow_frames(len(orders) // 2)
     packets, durations = log.packets()
     skipped = track.format == "matroska" and matroska.after_skips(track.content, packets)
@@ -82,6 +84,10 @@ def by_scan(track: Track) -> Survey:
         earliest = np.minimum.accumulate(np.array(setups)[::-1])[::-1]
         packets.flags[1:][(earliest < np.arange(len(packets)))[1:]] &= ~(ENTRY | CLOSED)
     return _checked(track, Survey(packets, durations, "scan", len(inspector.sizes) > 1, kept))
+
+
+def _changes_setup(packet: Packet) -> bool:
+    return next(packet.iter_sidedata(), None) is not None and packet.has_sidedata("new_extradata")
 
 
 def _checked(track: Track, survey: Survey) -> Survey:

@@ -20,6 +20,7 @@ _B_SLICE, _I_SLICE = 1, 2
 _HEAD_BYTES = 8
 _OPENING_BITS = 8 + 9
 """The unit's header, then room for the usual slice type and parameter set number."""
+_AFTER_OPENING = 8 * _HEAD_BYTES - _OPENING_BITS
 _HIGH_PROFILES = frozenset({44, 83, 86, 100, 110, 118, 122, 128, 134, 135, 138, 139, 144, 244})
 
 
@@ -115,7 +116,11 @@ class H264(NalInspector):
             self._remember((kind, identity), unit[1:])
 
     def _read(self, data: bytes) -> tuple[int, int]:
-        picture: tuple[int, int] | None = None
+        start = self._length_size
+        is_one_unit = start and start + int.from_bytes(data[:start]) == len(data)
+        if is_one_unit and (picture := self._familiar(unescaped(data[start : start + 16]))):
+            return picture
+        picture = None
         allowed, recovers = ~0, False
         units = self._units(data)
         for start, end in units:
@@ -124,7 +129,8 @@ class H264(NalInspector):
                 if data[start + 1] & 128:  # The slice starts at the first macroblock.
                     if picture is not None:
                         raise Doubt("a packet holds two pictures")
-                    picture = self._picture(unescaped(data[start : start + 16]), recovers)
+                    head = unescaped(data[start : start + 16])
+                    picture = (not recovers and self._familiar(head)) or self._picture(head, recovers)
             elif kind == _SEI:
                 for message, body in sei_messages(data[start + 1 : end]):
                     # A recovery point whose count is zero. Intra refresh sends larger counts.
@@ -140,18 +146,20 @@ class H264(NalInspector):
             raise Doubt("a packet holds no picture")
         return picture[0] & allowed, picture[1]
 
-    def _picture(self, head: bytes, recovers: bool) -> tuple[int, int]:
+    def _familiar(self, head: bytes) -> tuple[int, int] | None:
+        """As ``_picture``, if the unit is a slice that opens as an earlier one did."""
         value = int.from_bytes(head[:_HEAD_BYTES])
-        opening = (
-            value >> 8 * _HEAD_BYTES - _OPENING_BITS if len(head) >= _HEAD_BYTES and not recovers else -1
-        )
-        if (known := self._shortcuts.get(opening)) is not None:
-            flags, after, width, self.setup_at = known
-            return flags, self._order(value >> after & (1 << width) - 1, width, anchors=not flags)
+        known = self._shortcuts.get(value >> _AFTER_OPENING) if len(head) >= _HEAD_BYTES else None
+        if known is None:
+            return None
+        flags, after, width, self.setup_at = known
+        return flags, self._order(value >> after & (1 << width) - 1, width, anchors=not flags)
+
+    def _picture(self, head: bytes, recovers: bool) -> tuple[int, int]:
         header, bits = head[0], Bits(head[1:])
         bits.take(1)
         slice_type, pps = bits.golomb() % 5, bits.golomb()
-        is_in_opening = opening >= 0 and 8 * len(head) - bits.left <= _OPENING_BITS
+        is_in_opening = len(head) >= _HEAD_BYTES and 8 * len(head) - bits.left <= _OPENING_BITS
         sps = self._sequence_of[pps]
         sequence = self._sequences[sps]
         self._uses((_SPS, sps), (_PPS, pps))
@@ -172,7 +180,8 @@ class H264(NalInspector):
             width = sequence.order_bits
             order = self._order(bits.take(width), width, anchors=is_reference)
             after = bits.left - 8 * (len(head) - _HEAD_BYTES)
-            if is_in_opening and sequence.frames_only and not flags & ENTRY and after >= 0:
+            if is_in_opening and sequence.frames_only and not (flags & ENTRY or recovers) and after >= 0:
+                opening = int.from_bytes(head[:_HEAD_BYTES]) >> _AFTER_OPENING
                 self._shortcuts[opening] = _Shortcut(flags, after, width, self.setup_at)
             return flags, order
         if sequence.order_type == 1 and slice_type == _B_SLICE:
