@@ -15,6 +15,10 @@ _LONGEST_GAP = 10
 _FINE = 1000
 
 
+def rises(values: Ints) -> bool:
+    return bool((values[1:] > values[:-1]).all())
+
+
 def has_splice(stamps: Ints, time_base: Fraction) -> bool:
     return len(stamps) > 1 and int(np.diff(stamps).max()) * time_base > _LONGEST_GAP
 
@@ -25,7 +29,7 @@ def timeline(stamps: Ints, time_base: Fraction, last: int, rate: Fraction, *, sp
     ``rate`` spaces frames where stamps say nothing. ``spliced`` containers may jump to another clock.
     """
     known = stamps != UNSET
-    if known.all() and (np.diff(stamps) > 0).all() and not (spliced and has_splice(stamps, time_base)):
+    if known.all() and rises(stamps) and not (spliced and has_splice(stamps, time_base)):
         ticks = stamps - stamps[0]
         length = last * time_base if last > 0 else _typical(np.diff(ticks), time_base, rate)
         return Timeline(ticks, time_base, int(ticks[-1]) * time_base + length)

@@ -95,7 +95,7 @@ def _checked(track: Track, survey: Survey) -> Survey:
     shown = np.sort(packets.pts[packets.flags & (HIDDEN | CUT) == 0])
     if not len(shown) or not packets.flags[0] & ENTRY or shown[0] < packets.pts[0]:
         raise Doubt("the stream starts in the middle of a group of pictures")
-    if (np.diff(shown) == 0).any() or (track.format in SPLICED and clock.has_splice(shown, track.time_base)):
+    if not clock.rises(shown) or (track.format in SPLICED and clock.has_splice(shown, track.time_base)):
         raise Doubt("timestamps repeat or jump")
     track.opening.allow_frames(len(shown))
     return survey

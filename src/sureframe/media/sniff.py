@@ -13,6 +13,7 @@ _MATROSKA = b"\x1aE\xdf\xa3"
 _SEGMENT = b"\x18\x53\x80\x67"
 _FIRST_BOXES = (b"ftyp", b"styp", b"moov", b"mdat", b"wide", b"free", b"skip")
 _CONTAINERS = (_MATROSKA, b"FLV\1", b"OggS", b"GIF8", b"DKIF", b"\x30\x26\xb2\x75", b"\0\0\1\xba")
+_CONTROL = re.compile(rb"[\0-\x08\x0e-\x1a\x1c-\x1f]")
 _TEXTS = (
     (rb"version https://git-lfs", "a Git LFS pointer; fetch the video with `git lfs pull`"),
     (rb"/annex/objects/|\.\./.*\.git/annex/", "a git-annex pointer; fetch the video with `git annex get`"),
@@ -44,6 +45,16 @@ def lists_its_streams(content: Content) -> bool:
     return is_mp4(head) or head.startswith(_MATROSKA)
 
 
+def demuxer_for(content: Content) -> str | None:
+    """FFmpeg's name for the format, where the first bytes leave it no need to try every one."""
+    head = content.read(0, 12)
+    if head[4:8] == b"ftyp":
+        return "mov"
+    if head[:4] == b"RIFF" and head[8:] == b"AVI ":
+        return "avi"
+    return "matroska" if head.startswith(_MATROSKA) else None
+
+
 def boxes(content: Content, at: int, end: int) -> Iterator[tuple[bytes, int, int]]:
     """Each MP4 box's type, and where its body starts and claims to end."""
     while at + 8 <= end:
@@ -66,7 +77,7 @@ def refuse_text(content: Content) -> None:
     if head.startswith((b"\xff\xfe<\0", b"\xfe\xff\0<")):
         head = head.decode("utf-16", "ignore").encode()
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip()
-    if re.search(rb"[\0-\x08\x0e-\x1a\x1c-\x1f]", text) or text.startswith((b"YUV4MPEG", b"GIF8", b"--")):
+    if _CONTROL.search(text) or text.startswith((b"YUV4MPEG", b"GIF8", b"--")):
         return
     if not text or re.match(rb"[\x20-\x7e\s]{8}|[\x20-\x7e\s]*$", text):
         what = next(what for pattern, what in _TEXTS if re.match(pattern, text))

@@ -6,6 +6,7 @@ import itertools
 
 import numpy as np
 
+from sureframe.media.clock import rises
 from sureframe.media.content import Content
 from sureframe.media.index import Packets
 from sureframe.media.sniff import boxes
@@ -57,8 +58,8 @@ def read_table(track: Track) -> tuple[Packets, Ints]:
 
 def agrees(pts: Ints, orders: list[int] | Ints) -> bool:
     """Whether timestamps and the codec's own headers put the pictures in one strict order."""
-    by_time = np.argsort(pts, kind="stable")
-    return bool((np.diff(pts[by_time]) > 0).all() and (np.diff(np.asarray(orders)[by_time]) > 0).all())
+    by_time = pts.argsort(kind="stable")
+    return rises(pts[by_time]) and rises(np.asarray(orders)[by_time])
 
 
 def _children(content: Content, span: _Span) -> dict[bytes, _Span]:

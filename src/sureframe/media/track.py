@@ -228,6 +228,7 @@ def _open(content: Content, options: dict[str, str], hwaccel: HWAccel | None) ->
         container: InputContainer = av.open(
             file,
             "r",
+            sniff.demuxer_for(content),
             options=options,
             container_options=_guards(),
             buffer_size=BLOCK,
