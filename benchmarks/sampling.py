@@ -4,6 +4,7 @@ python benchmarks/sampling.py [FOLDER]
 """
 
 import functools
+import itertools
 import json
 import statistics
 import sys
@@ -70,17 +71,22 @@ def is_right(call, indices, expected):
     return bool((distances.diag() < torch.clamp(distances.min(1).values + 0.2, max=6)).all())
 
 
-def case(path, count, cores, cold, warm):
-    with warm._engine.trial(path) as trial:
+def case(path, count, cores, decoder, aliases):
+    with decoder._engine.trial(path) as trial:
         index = trial.index
-    indices, size = spread(index.info.num_frames, count), tuple(cold.sample(path, 1).frames.shape[2:])
+    indices, size = spread(index.info.num_frames, count), tuple(decoder.sample(path, 1).frames.shape[2:])
     _, expected = plain_pyav(path, count, size, cores, index.info.num_frames)
 
-    def ours(decoder):
-        clip = decoder.sample(path, count)
+    def warm(name=path):
+        clip = decoder.sample(name, count)
         return clip.indices.tolist(), clip.frames.permute(0, 2, 3, 1).numpy()
 
-    routes = {"sureframe": [functools.partial(ours, cold)], "warm index": [functools.partial(ours, warm)]}
+    def cold():
+        """Under a new name, the file is indexed again and its index stored, as in a first epoch."""
+        (alias := next(aliases)).symlink_to(path.absolute())
+        return warm(alias)
+
+    routes = {"sureframe": [cold], "warm index": [warm]}
     routes |= {
         name: [functools.partial(route, path, count, size, cores) for route in PEERS[name]] for name in PEERS
     }
@@ -134,14 +140,15 @@ def main(folder=None):
         torch.set_num_threads(cores)
         cv2.setNumThreads(cores)
         with on_cores(cores), tempfile.TemporaryDirectory() as cache:
-            cold, warm = (sureframe.Decoder(size=256, index_cache=place) for place in (False, cache))
+            decoder = sureframe.Decoder(size=256, index_cache=cache)
+            aliases = (Path(cache, f"video{number}") for number in itertools.count())
             found = []
             for path in paths:
                 try:
-                    found += [case(path, count, cores, cold, warm) for count in (8, 32)]
+                    found += [case(path, count, cores, decoder, aliases) for count in (8, 32)]
                 except (sureframe.SureframeError, av.FFmpegError, KeyError) as error:
                     print(f"Left out {path.name}: {error}")
-            cold.close(), warm.close()
+            decoder.close()
         print(f"On {cores} of {len(CPUS)} cores:\n")
         table(found, cores)
         for kind in (("h264", "hevc"), ("vp9", "av1", "mpeg4")):

@@ -5,13 +5,13 @@ python benchmarks/scaling.py
 
 import functools
 import itertools
-import math
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
 import av
+import numpy as np
 import psutil
 import torch
 from av.video.reformatter import VideoReformatter
@@ -19,7 +19,7 @@ from av.video.reformatter import VideoReformatter
 import sureframe
 
 import footage
-from measure import hardware, on_cores, race, show
+from measure import hardware, on_cores, race, ratio, show
 from peers import PEERS, cv2
 
 COLD = {"index_cache": False, "backends": "pyav"}
@@ -34,10 +34,9 @@ def long_video():
         decoder.sample(hour, 8)
         share = (worker.io_counters().read_chars - before) / hour.stat().st_size
         peak = int(Path(f"/proc/{worker.pid}/status").read_text().split("VmHWM:")[1].split()[0]) // 1024
-    ratio = times[hour] / times[minute]
     yield (
         "8 frames of an hour, against a minute",
-        f"{times[hour]:.0f} ms and {times[minute]:.0f} ms: {ratio:.2f}x",
+        f"{times[hour]:.0f} ms and {times[minute]:.0f} ms: {times[hour] / times[minute]:.2f}x",
     )
     yield "The same: share of the file read", f"{share:.1%} of {hour.stat().st_size >> 20} MB"
     yield "The same: the worker's peak memory", f"{peak} MB"
@@ -97,13 +96,13 @@ def two_cores():
                 pool.map(decode_plainly, batch[:16], chunksize=8)
             ),
         }
-        best = dict.fromkeys(itertools.product(jobs, (1, 2)), math.inf)
-        for _, (name, cores) in itertools.product(range(12), best):
+        times = {case: [] for case in itertools.product(jobs, (1, 2))}
+        for _, (name, cores) in itertools.product(range(12), times):
             with on_cores(cores):
-                best[name, cores] = min(best[name, cores], race({0: jobs[name]}, 1)[0])
+                times[name, cores].append(race({0: jobs[name]}, 1)[0])
     for name in jobs:
-        one, two = best[name, 1], best[name, 2]
-        yield name, f"{two:.0f} ms and {one:.0f} ms: {one / two:.2f}x"
+        one, two = times[name, 1], times[name, 2]
+        yield name, f"{np.median(two):.0f} ms and {np.median(one):.0f} ms: {ratio(one, two):.2f}x"
 
 
 def prepared():
