@@ -5,6 +5,7 @@ import structlog
 from hypothesis import HealthCheck, settings
 
 import sureframe
+from sureframe.media.lane import Lane
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -34,6 +35,20 @@ def decoder(backends):
     """Full-size frames, and an index built afresh for each sample."""
     with sureframe.Decoder(layout="THWC", backends=backends, index_cache=False) as shared:
         yield shared
+
+
+@pytest.fixture
+def pictures_decoded(monkeypatch):
+    """The packet number of each picture that comes out of a decoder in this process."""
+    found, decode = [], Lane._decode
+
+    def counting(lane, packet, **options):
+        frames = decode(lane, packet, **options)
+        found.extend(frame.pts for frame in frames)
+        return frames
+
+    monkeypatch.setattr(Lane, "_decode", counting)
+    return found
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""AV1 and HEVC frames that no wanted frame depends on are left out, and that changes no bit."""
+"""Frames that no wanted frame depends on are left out, and that changes no bit."""
 
 import functools
 import io
@@ -10,7 +10,6 @@ import pytest
 
 import sureframe
 from sureframe.media import pruning, table
-from sureframe.media.lane import Lane
 from sureframe.media.syntax import references_for
 
 import numbered
@@ -75,13 +74,40 @@ def test_leaving_frames_out_changes_no_bit(monkeypatch, inline, name, batch, num
 
 
 @pytest.mark.parametrize("name", ["av1", "av1 with three levels", "hevc", "hevc with one reference"])
-def test_a_late_frame_needs_under_two_thirds_of_the_pictures_before_it(monkeypatch, inline, name):
-    pictures, decode = [], Lane._decode
-    monkeypatch.setattr(
-        Lane, "_decode", lambda *args, **more: pictures.extend(found := decode(*args, **more)) or found
-    )
+def test_a_late_frame_needs_under_two_thirds_of_the_pictures_before_it(pictures_decoded, inline, name):
     assert numbers(inline.sample(stream(name)[0], [45]).frames) == [45]
-    assert len(pictures) < 30
+    assert len(pictures_decoded) < 30
+
+
+@pytest.mark.parametrize("container", ["mp4", "matroska", "mpegts"])
+def test_h264_with_b_frames_is_described_from_its_first_picture_alone(pictures_decoded, inline, container):
+    assert numbers(inline.sample(numbered.encode(container, bframes=3), [0, 10]).frames) == [0, 10]
+    assert pictures_decoded == [0, 10]
+
+
+@pytest.mark.parametrize("width", [2, 4])
+def test_h264_decodes_on_exactly_from_the_picture_that_described_it(inline, width):
+    """``width`` is the size of a unit's length field."""
+
+    def narrowed(data):
+        while data:
+            length = int.from_bytes(data[:4])
+            yield length.to_bytes(width) + data[4 : 4 + length]
+            data = data[4 + length :]
+
+    buffer = io.BytesIO()
+    with av.open(io.BytesIO(numbered.encode(bframes=3))) as source, av.open(buffer, "w", "mp4") as output:
+        track = output.add_stream_from_template(source.streams.video[0])
+        record = track.codec_context.extradata
+        track.codec_context.extradata = record[:4] + bytes([0xFC | width - 1]) + record[5:]
+        for packet in filter(lambda packet: packet.size, source.demux()):
+            copy = av.Packet(b"".join(narrowed(bytes(packet))))
+            copy.pts, copy.dts, copy.duration = packet.pts, packet.dts, packet.duration
+            copy.stream, copy.time_base, copy.is_keyframe = track, packet.time_base, packet.is_keyframe
+            output.mux(copy)
+    clip = inline.sample(buffer.getvalue(), 40)
+    assert (clip.info.numbering, numbers(clip.frames)) == ("scan", list(range(40)))
+    assert np.array_equal(clip.frames, [rgb(frame) for frame in sequential(buffer.getvalue())])
 
 
 def test_an_hevc_picture_that_carries_the_order_count_across_a_wrap_is_kept():

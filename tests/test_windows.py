@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import sureframe
-from sureframe.media.lane import Lane
 
 import kinds
 import numbered
@@ -33,17 +32,10 @@ def test_windows_equal_samples(decoder, name):
         assert numbers(clip.frames) == numbers(decoder.sample(GOOD / name, clip.indices).frames)
 
 
-def test_each_packet_is_decoded_once(monkeypatch):
-    fed, decode = [], Lane._decode
-
-    def counting(lane, packet, **options):
-        fed.extend([packet.pts] if packet else [])
-        return decode(lane, packet, **options)
-
-    monkeypatch.setattr(Lane, "_decode", counting)
+def test_each_picture_is_decoded_once(pictures_decoded):
     with sureframe.Decoder(isolate=False, index_cache=False) as decoder:
         assert sum(1 for _ in decoder.windows(LONG, 5)) == 196
-    assert fed == list(range(200))
+    assert sorted(pictures_decoded) == list(range(200))
 
 
 def test_overlapping_windows_share_a_block_much_smaller_than_the_video(decoder):

@@ -133,7 +133,7 @@ def _decode_all(track: Track) -> _Pass:
             tag = tag_of(frame, ordinal)
             if frame.is_corrupt:
                 seen.failed.add(ordinal if tag < 0 else tag)
-            if tag >= 0 and seen.log.is_cut(tag):
+            if tag >= 0 and seen.log.flags[tag] & CUT:
                 continue
             track.opening.allow_size(frame.width, frame.height)
             seen.first = seen.first or frame

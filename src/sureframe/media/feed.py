@@ -34,7 +34,7 @@ class Feed:
         self._next: int | None = 0 if fresh else None
         self._recent: deque[Packet] = deque(maxlen=4)
         self._sought = False
-        self._is_exact = track.format in ("mov", "matroska")
+        self._has_own_stamps = track.format in ("mov", "matroska")
 
     def read(self, first: int, last: int) -> Iterator[Packet]:
         """Tagged packets. A seek flushes the track's decoder, so it happens only before the first."""
@@ -67,7 +67,7 @@ class Feed:
         if packet.size != packets.size.item(ordinal):
             return False
         # Program streams give most packets no position, and guess their timestamps.
-        if not self._is_exact:
+        if not self._has_own_stamps:
             return True
         pts = UNSET if packet.pts is None else packet.pts
         return (packet.pos, pts) == (packets.position.item(ordinal), packets.pts.item(ordinal))
@@ -80,7 +80,7 @@ class Feed:
         """Land at or before ``target``, trying earlier keyframes when a seek goes too far."""
         track, packets = self._tracks[-1], self._packets
         for ordinal in self._landings(target):
-            by_pts = self._is_exact or packets.dts.item(ordinal) == UNSET
+            by_pts = self._has_own_stamps or packets.dts.item(ordinal) == UNSET
             stamp = (packets.pts if by_pts else packets.dts).item(ordinal)
             if stamp == UNSET or not track.seek(stamp):
                 continue

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Final, TypeAlias
@@ -30,8 +30,8 @@ CONCEALED: Final = 1
 LOST: Final = 2
 """It is in the file but gives no picture."""
 
-_facts_of = attrgetter("pos", "size", "pts", "dts", "duration", "is_discard")
-_BLANKS = -1, 0, UNSET, UNSET, 0, 0
+_facts_of = attrgetter("pos", "size", "pts", "dts", "duration")
+_BLANKS = -1, 0, UNSET, UNSET, 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,22 +53,18 @@ class PacketLog:
 
     def __init__(self) -> None:
         self.flags: list[int] = []
-        """What each packet's headers say."""
         self._facts: list[int | None] = []
 
-    def extend(self, packets: Iterable[Packet], flags: Iterable[int]) -> None:
+    def extend(self, packets: Sequence[Packet], flags: Sequence[int]) -> None:
         self._facts += itertools.chain.from_iterable(map(_facts_of, packets))
-        self.flags += flags
-
-    def is_cut(self, ordinal: int) -> bool:
-        return bool(self._facts[(ordinal + 1) * len(_BLANKS) - 1])
+        self.flags += [found | CUT * packet.is_discard for packet, found in zip(packets, flags, strict=True)]
 
     def packets(self) -> tuple[Packets, Ints]:
         """With their durations."""
-        position, size, pts, dts, durations, is_cut = (
+        position, size, pts, dts, durations = (
             _filled(self._facts[column :: len(_BLANKS)], blank) for column, blank in enumerate(_BLANKS)
         )
-        return Packets(position, size, pts, dts, _filled(self.flags, 0) | CUT * is_cut), durations
+        return Packets(position, size, pts, dts, _filled(self.flags, 0)), durations
 
 
 def _filled(column: Sequence[int | None], blank: int) -> Ints:
