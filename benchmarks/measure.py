@@ -4,6 +4,8 @@ import contextlib
 import os
 import platform
 import re
+import select
+import signal
 import time
 from importlib import metadata
 from pathlib import Path
@@ -52,6 +54,21 @@ def race(calls, rounds=3, seconds=0.0):
 def ratio(times, others):
     """The median of each round's own ratio, which a drift in the machine's speed leaves alone."""
     return np.median(np.divide(times, others))
+
+
+def in_child(test, seconds):
+    """The test's truth, or None if it raises, crashes or hangs, as a peer may."""
+    reading, writing = os.pipe()
+    if not (pid := os.fork()):
+        try:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+            os.write(writing, bytes([bool(test())]))
+        finally:
+            os._exit(0)
+    os.close(writing)
+    answer = os.read(reading, 1) if select.select([reading], [], [], seconds)[0] else b""
+    os.kill(pid, signal.SIGKILL), os.waitpid(pid, 0), os.close(reading)
+    return bool(answer[0]) if answer else None
 
 
 def megabytes(processes, kind="pss"):

@@ -4,16 +4,13 @@ python benchmarks/right_frames.py
 """
 
 import logging
-import os
-import select
-import signal
 import sys
 
 import numpy as np
 
 import sureframe
 
-from measure import FIXTURES, show
+from measure import FIXTURES, in_child, show
 from peers import PEERS, spread
 
 sys.path[:0] = [str(FIXTURES), str(FIXTURES.parent / "tests")]
@@ -21,7 +18,7 @@ import kinds
 import numbered
 from truth import sequential
 
-VERDICTS = ("right", "wrong, with no error", "error, crash or hang")
+VERDICTS = {True: "right", False: "wrong, with no error", None: "error, crash or hang"}
 
 
 def ours(path, count, size, threads):
@@ -29,24 +26,15 @@ def ours(path, count, size, threads):
 
 
 def verdict(route, name, count):
-    """In a child, since a peer may hang or crash. Rotation and mirroring are not held against any library."""
+    """Rotation and mirroring are not held against any library."""
     expected = [kinds.FIRST.get(name, 0) + index for index in spread(count, 8)]
-    reading, writing = os.pipe()
-    if not (pid := os.fork()):
-        try:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-            frames = np.asarray(route(FIXTURES / "videos" / "good" / name, 8, (128, 128), 1)[1])
-            views = [np.rot90(frames, turns, (1, 2))[:, :, ::flip] for turns in range(4) for flip in (1, -1)]
-            os.write(
-                writing,
-                bytes([all([numbered.read(frame)[0] for frame in view] != expected for view in views)]),
-            )
-        finally:
-            os._exit(0)
-    os.close(writing)
-    answer = os.read(reading, 1) if select.select([reading], [], [], 10)[0] else b""
-    os.kill(pid, signal.SIGKILL), os.waitpid(pid, 0), os.close(reading)
-    return VERDICTS[answer[0] if answer else 2]
+
+    def is_right():
+        frames = np.asarray(route(FIXTURES / "videos" / "good" / name, 8, (128, 128), 1)[1])
+        views = [np.rot90(frames, turns, (1, 2))[:, :, ::flip] for turns in range(4) for flip in (1, -1)]
+        return any([numbered.read(frame)[0] for frame in view] == expected for view in views)
+
+    return in_child(is_right, 10)
 
 
 if __name__ == "__main__":
@@ -56,4 +44,4 @@ if __name__ == "__main__":
     for library, route in {"sureframe": ours, **{name: routes[-1] for name, routes in PEERS.items()}}.items():
         found = [verdict(route, name, count) for name, count in counts.items()]
         rows.append((library, *map(found.count, VERDICTS)))
-    show([f"Of {len(counts)} files", *VERDICTS], rows)
+    show([f"Of {len(counts)} files", *VERDICTS.values()], rows)

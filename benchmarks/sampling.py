@@ -9,6 +9,7 @@ import json
 import statistics
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import av
@@ -24,7 +25,7 @@ from sureframe.media.syntax import references_for
 from sureframe.media.track import tagged
 
 import footage
-from measure import CPUS, hardware, laps, on_cores, race, ratio, show
+from measure import CPUS, hardware, in_child, laps, on_cores, race, ratio, show
 from peers import PEERS, cv2, plain_pyav, spread
 
 OURS = ("sureframe", "warm index", "floor")
@@ -71,6 +72,18 @@ def is_right(call, indices, expected):
     return bool((distances.diag() < torch.clamp(distances.min(1).values + 0.2, max=6)).all())
 
 
+@functools.cache
+def routes_that_finish(path, count, size, length):
+    """Each peer's. Ask first on one core, since a fork would break the peers' thread pools."""
+    started = time.perf_counter()
+    plain_pyav(path, count, size, 1, length)
+    limit = 3 + 10 * (time.perf_counter() - started)
+    return {
+        name: [route for route in routes if in_child(functools.partial(route, path, count, size, 1), limit)]
+        for name, routes in PEERS.items()
+    }
+
+
 def case(path, count, cores, decoder, aliases):
     with decoder._engine.trial(path) as trial:
         index = trial.index
@@ -87,9 +100,8 @@ def case(path, count, cores, decoder, aliases):
         return warm(alias)
 
     routes = {"sureframe": [cold], "warm index": [warm]}
-    routes |= {
-        name: [functools.partial(route, path, count, size, cores) for route in PEERS[name]] for name in PEERS
-    }
+    for name, finishing in routes_that_finish(path, count, size, index.info.num_frames).items():
+        routes[name] = [functools.partial(route, path, count, size, cores) for route in finishing]
     calls = {}
     for name, options in routes.items():
         right = {option: option for option in options if is_right(option, indices, expected)}
@@ -134,7 +146,7 @@ def main(folder=None):
         paths = [footage.clip(name) for name in footage.CLIPS]
     else:
         paths = [path for path in sorted(Path(folder).rglob("*")) if looks_like_video(path.name)]
-    print(f"{hardware()}\nMedian milliseconds. '-': failed, or gave wrong frames.\n")
+    print(f"{hardware()}\nMedian milliseconds. '-': failed, hung or gave wrong frames.\n")
     results = []
     for cores in sorted({1, len(CPUS)}):
         torch.set_num_threads(cores)

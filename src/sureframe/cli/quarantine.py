@@ -21,6 +21,7 @@ from sureframe.jobs.examining import STATUSES, failure, success
 from sureframe.jobs.running import name_of, require_writable
 from sureframe.jobs.store import Record
 from sureframe.media.patience import Patience
+from sureframe.media.sources import leads_back
 from sureframe.media.track import Opening
 from sureframe.quarantine.entry import Entry
 from sureframe.quarantine.ledger import Quarantine
@@ -73,11 +74,7 @@ def retry(
     ledger = _open(folder)
     require_writable(folder)
     chosen = _chosen(ledger.entries(("quarantined", "unreachable")), sources, reason)
-    readable = [
-        entry.source
-        for entry in chosen
-        if not entry.source.startswith(("sha256:", "<")) and "=***" not in entry.source
-    ]
+    readable = [entry.source for entry in chosen if leads_back(entry.source)]
     if len(readable) < len(chosen):
         terminal.note(
             f"{len(chosen) - len(readable)} can't be read from their names alone; `release` them instead"

@@ -72,6 +72,11 @@ def is_url(text: str) -> bool:
     return _URL.match(text) is not None
 
 
+def leads_back(name: str) -> bool:
+    """Whether a source can be read from its name. Bytes, file objects and URLs that lost a secret can't."""
+    return not name.startswith(("sha256:", "<")) and "=***" not in name
+
+
 def resolve(source: object, patience: Patience, storage_options: Mapping[str, Any] | None = None) -> Source:
     """Does no I/O, except on a file object that can't seek, which is read whole."""
     if isinstance(source, os.PathLike):

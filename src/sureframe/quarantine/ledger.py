@@ -14,7 +14,7 @@ from sureframe.errors import StorageError
 from sureframe.events import emit
 from sureframe.forks import Locked
 from sureframe.media.patience import Patience
-from sureframe.media.sources import SourceLike, resolve
+from sureframe.media.sources import SourceLike, leads_back, resolve
 from sureframe.quarantine.entry import Entry, Status
 from sureframe.quarantine.journal import Journal
 
@@ -47,7 +47,7 @@ class Quarantine(Locked):
 
     def __contains__(self, source: SourceLike) -> bool:
         """Whether the source is quarantined and, if it can be reached, has not changed since."""
-        if isinstance(source, str) and (source.startswith("sha256:") or "=***" in source):
+        if isinstance(source, str) and not leads_back(source):
             entry = self.latest(source)  # Such a name comes from entries(), and can't be read.
             return entry is not None and entry.status == "quarantined"
         found = resolve(source, Patience(retries=0))

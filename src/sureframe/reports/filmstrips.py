@@ -16,6 +16,7 @@ from sureframe.decoding.trial import Circumstances
 from sureframe.errors import SureframeError
 from sureframe.jobs.store import Record
 from sureframe.media.index import FrameIndex
+from sureframe.media.sources import leads_back
 from sureframe.reports.sheets import contact_sheet, encode_image
 from sureframe.sampling.listed import Indices
 from sureframe.sampling.request import Order
@@ -29,8 +30,8 @@ def filmstrips(sources: Sequence[str]) -> dict[str, Record]:
     engine = Engine(settings(size=(72, 112), fit="pad", layout="THWC", backends=("pyav",), retries=0))
 
     def one(source: str, cancelled: threading.Event) -> tuple[str, Record]:
-        if source.startswith(("sha256:", "<")):
-            return source, {"error": "it was given as bytes or a file object"}
+        if not leads_back(source):
+            return source, {"error": "it was given as bytes, a file object or a signed URL"}
         try:
             with engine.trial(source, Circumstances(cancelled=cancelled, audit=True)) as trial:
                 sample = engine.draw(trial, Order(Indices(_telling_frames(trial.index))))
