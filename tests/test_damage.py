@@ -13,7 +13,7 @@ import sureframe
 
 import kinds
 import numbered
-from truth import DEGRADED, GOOD, numbers, rgb, sequential, shown
+from truth import DEGRADED, GOOD, numbers, rgb, sequential, shown, with_false_keyframe, write
 
 
 def masked(clip):
@@ -228,3 +228,18 @@ def test_any_mutation_ends_in_t_slots_or_a_typed_error(name, mutation, seed):
     else:
         assert clip.frames.shape == (6, 3, 32, 32)
         assert ((clip.indices >= 0) & (clip.indices < clip.info.num_frames)).all()
+
+
+def test_a_placeholder_listed_as_a_keyframe_does_not_end_damage(decoder):
+    data = with_false_keyframe()
+    at, size = numbered.packet_spans(data)[0]
+    clip = decoder.sample(numbered.overwrite(data, at + size // 2, bytes(60)), 20)
+    assert masked(clip) == list(range(10))
+    assert numbers(clip.frames[10:]) == list(range(10, 20))
+
+
+def test_decoding_never_starts_at_such_a_placeholder(tmp_path, pictures_decoded):
+    path = write(tmp_path / "a.avi", with_false_keyframe())
+    sureframe.probe(path, index_cache=tmp_path)
+    assert numbers(sureframe.sample(path, [5], index_cache=tmp_path, isolate=False).frames) == [5]
+    assert pictures_decoded == [0, 2, 3, 4, 5, 6]

@@ -8,11 +8,11 @@ import pytest
 
 import sureframe
 from sureframe.decoding import session
-from sureframe.media import cache
+from sureframe.media import cache, counting
 from sureframe.media.video import Video
 
 import kinds
-from truth import DEGRADED, GOOD, numbers, shown, write
+from truth import DEGRADED, GOOD, numbers, shown, with_false_keyframe, write
 
 
 @pytest.fixture
@@ -69,16 +69,34 @@ def test_a_version_1_entry_opens_whole(monkeypatch):
     assert index.timeline.seconds(index.packet_of).tolist() == [number / 25 for number in range(40)]
 
 
+def as_by_rules(folder, rules):
+    (entry,) = folder.rglob("*.index")
+    magic, _, body = entry.read_bytes().partition(b"\n")
+    entry.write_bytes(magic + b"\n" + zlib.compress(zlib.decompress(body).replace(b'"rules": 3, ', rules)))
+
+
 @pytest.mark.parametrize(("name", "rebuilt"), [("h264.mp4", 0), ("h264_raw.h264", 0), ("h264_mid_gop.ts", 1)])
-def test_an_entry_from_earlier_rules_is_rebuilt_only_if_a_packet_gave_no_frame(
+def test_an_entry_from_the_first_rules_is_rebuilt_only_if_a_packet_gave_no_frame(
     tmp_path, builds, name, rebuilt
 ):
     expected = sureframe.probe(GOOD / name, index_cache=tmp_path)
-    (entry,) = tmp_path.rglob("*.index")
-    magic, _, body = entry.read_bytes().partition(b"\n")
-    entry.write_bytes(magic + b"\n" + zlib.compress(zlib.decompress(body).replace(b'"rules": 2, ', b"")))
+    as_by_rules(tmp_path, b"")
     assert sureframe.probe(GOOD / name, index_cache=tmp_path, isolate=False) == expected
     assert len(builds) == rebuilt
+
+
+@pytest.mark.parametrize("has_placeholder", [False, True])
+def test_an_entry_from_the_second_rules_is_rebuilt_only_if_it_lists_a_false_keyframe(
+    tmp_path, monkeypatch, builds, has_placeholder
+):
+    path = write(tmp_path / "a", with_false_keyframe()) if has_placeholder else GOOD / "h264_mid_gop.ts"
+    with monkeypatch.context() as earlier:
+        earlier.setattr(counting, "_are_hollow", lambda *_: [])
+        sureframe.probe(path, index_cache=tmp_path, isolate=False)
+    as_by_rules(tmp_path, b'"rules": 2, ')
+    monkeypatch.setattr(session, "_cache", cache.IndexCache())
+    sureframe.probe(path, index_cache=tmp_path, isolate=False)
+    assert len(builds) == 1 + has_placeholder
 
 
 def test_an_unwritable_cache_still_serves_from_memory(tmp_path, builds):

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from fractions import Fraction
 from pathlib import Path
 
 import av
@@ -127,3 +128,17 @@ def on_loopback(command):
 def torchrun(*arguments):
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     return run(on_loopback([*launch, *arguments]), env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"})
+
+
+def with_false_keyframe():
+    """MPEG-4 in AVI, with a packet after the first that holds no picture but is listed as a keyframe."""
+    sound = numbered.encode("avi", "mpeg4", 20, gop=10)
+    with av.open(io.BytesIO(sound)) as source, numbered.Output("avi", None) as target:
+        stream = target.container.add_stream_from_template(source.streams.video[0])
+        packets = [(bytes(packet), packet.is_keyframe) for packet in source.demux() if packet.size]
+        for number, (data, is_key) in enumerate([packets[0], (b"\x7f", True), *packets[1:]]):
+            packet = av.Packet(data)
+            packet.stream, packet.time_base, packet.is_keyframe = stream, Fraction(1, 25), is_key
+            packet.pts = packet.dts = number
+            target.container.mux(packet)
+    return target.data

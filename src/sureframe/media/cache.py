@@ -18,11 +18,13 @@ import numpy as np
 
 from sureframe.forks import Locked
 from sureframe.info import VideoInfo
+from sureframe.media.counting import FILLER_SIZE
 from sureframe.media.index import FrameIndex, Packets
+from sureframe.media.syntax.base import CUT, ENTRY
 from sureframe.sampling.timeline import Timeline
 
 FORMAT_VERSION = 1
-_RULES = 2
+_RULES = 3
 """Rises when counting learns to notice more damage."""
 _MAGIC = b"sureframe index\n"
 _MEMORY_ROWS = 400_000
@@ -131,14 +133,19 @@ def _parse(data: bytes, stamp: str) -> FrameIndex:
         audited=header["audited"],
         doubt=header["doubt"],
     )
-    if header.get("rules", 1) < _RULES and _may_hide_damage(index):
+    if index.counted and _may_hide_damage(index, header.get("rules", 1)):
         raise ValueError("the entry may have missed damage that would now be noticed")
     return index
 
 
-def _may_hide_damage(index: FrameIndex) -> bool:
-    """A packet that gave no frame may be a lost one, and damage to AV1 may start earlier."""
-    info = index.info
-    return index.counted and (
-        info.num_frames < len(index.packets) or (info.codec == "av1" and info.damaged_frames > 0)
-    )
+def _may_hide_damage(index: FrameIndex, rules: int) -> bool:
+    """Whether a count by those rules may have missed what today's would notice."""
+    if rules >= _RULES:
+        return False
+    info, packets = index.info, index.packets
+    # Damage was taken to end at a keyframe, even one that holds no picture.
+    keyframes = np.flatnonzero(packets.flags & (ENTRY | CUT) == ENTRY)
+    if not np.isin(keyframes, index.packet_of).all() or (packets.size[keyframes] < FILLER_SIZE).any():
+        return True
+    # A packet that gave no frame may be a lost one, and damage to AV1 may start earlier.
+    return rules < 2 and (info.num_frames < len(packets) or (info.codec == "av1" and info.damaged_frames > 0))

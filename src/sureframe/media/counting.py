@@ -20,7 +20,7 @@ from sureframe.media.track import Track, tag_of, tagged
 from sureframe.sampling.timeline import Bools, Ints
 
 _KEPT_PIXELS = 64 << 20
-_FILLER_SIZE = 64
+FILLER_SIZE = 64
 """Decoders may complain of a legal packet this small that holds no picture."""
 _FRAMED = frozenset({"mov", "matroska", "flv"})
 """They keep the set-up in the header, so a first packet that can't be read is damaged, not merely early."""
@@ -71,6 +71,7 @@ def count(track: Track, reopen: Callable[[], Track], doubt: str) -> tuple[FrameI
     truncated = is_truncated(track) or (last in seen.flagged and track.format not in SPLICED)
     stamps = packets.pts if 2 * (packets.pts != UNSET).sum() >= len(packets) else packets.dts
     bad, lost = _damage(seen, packets, tags, is_framed=track.format in _FRAMED)
+    packets.flags[_are_hollow(seen, packets, tags)] &= ~ENTRY
     for ordinal in matroska.after_skips(track.content, packets) if track.format == "matroska" else ():
         # What follows a skip lacks its references. A keyframe needs none, so the mark goes before it.
         bad[ordinal - 1 if packets.flags[ordinal] & ENTRY else ordinal] = True
@@ -192,7 +193,7 @@ def _damage(seen: _Pass, packets: Packets, tags: Ints, *, is_framed: bool) -> tu
     kinds, ordinals = np.array(seen.kinds), np.arange(len(packets))
     silent = ~np.isin(ordinals, tags) & (packets.flags & (HIDDEN | CUT) == 0) & bool((tags >= 0).all())
     failed = np.isin(ordinals, list(seen.failed))
-    failed &= ~(silent & (kinds == _ODD) & (packets.size < _FILLER_SIZE))
+    failed &= ~(silent & (kinds == _ODD) & (packets.size < FILLER_SIZE))
     expected = failed | (kinds == _GARBLED) | ((kinds == _PICTURE) & (not (kinds == _ODD).any()))
     # A stream may start in mid-GOP. What lies before its first keyframe, or refers there, was never a frame.
     start = min([*np.flatnonzero(packets.flags & ENTRY)[:1], *tags[tags >= 0][:1]], default=0)
@@ -207,6 +208,13 @@ def _damage(seen: _Pass, packets: Packets, tags: Ints, *, is_framed: bool) -> tu
     unreachable &= silent | (packets.flags & CUT > 0)
     lost = silent & expected & ~unreachable
     return (failed | lost | np.isin(ordinals, seen.flagged)) & ~unreachable, np.flatnonzero(lost)
+
+
+def _are_hollow(seen: _Pass, packets: Packets, tags: Ints) -> Bools:
+    """Which packets hold no picture of their own. An AVI may call even Xvid's placeholders keyframes."""
+    is_silent = ~np.isin(np.arange(len(packets)), tags)
+    hollow: Bools = (np.array(seen.kinds) == _ODD) & (is_silent | (packets.size < FILLER_SIZE))
+    return hollow
 
 
 def _tainted(packet_of: Ints, flags: Ints, bad: Bools, shown_at: Ints) -> Bools:
