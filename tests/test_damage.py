@@ -243,3 +243,18 @@ def test_decoding_never_starts_at_such_a_placeholder(tmp_path, pictures_decoded)
     sureframe.probe(path, index_cache=tmp_path)
     assert numbers(sureframe.sample(path, [5], index_cache=tmp_path, isolate=False).frames) == [5]
     assert pictures_decoded == [0, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize("codec", ["h263p", "qtrle"])
+def test_keyframes_of_a_codec_with_no_header_reader_are_the_real_ones(decoder, codec):
+    """FFmpeg lists every H.263 packet of an AVI as a keyframe, and its QTRLE decoder marks no frame as one."""
+    container, pixels = ("avi", "yuv420p") if codec == "h263p" else ("mov", "rgb24")
+    assert decoder.probe(numbered.encode(container, codec, 30, gop=10, pix_fmt=pixels)).longest_gop == 10
+
+
+def test_damage_to_h263_is_masked_up_to_the_next_real_keyframe(decoder):
+    data = numbered.encode("avi", "h263p", 30, gop=10)
+    at, size = numbered.packet_spans(data)[10]
+    assert masked(decoder.sample(numbered.overwrite(data, at + size // 2, bytes(60)), 30)) == list(
+        range(10, 20)
+    )

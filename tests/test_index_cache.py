@@ -91,7 +91,7 @@ def test_an_entry_from_the_second_rules_is_rebuilt_only_if_it_lists_a_false_keyf
 ):
     path = write(tmp_path / "a", with_false_keyframe()) if has_placeholder else GOOD / "h264_mid_gop.ts"
     with monkeypatch.context() as earlier:
-        earlier.setattr(counting, "_are_hollow", lambda *_: [])
+        earlier.setattr(counting, "_unconfirmed", lambda *_: [])
         sureframe.probe(path, index_cache=tmp_path, isolate=False)
     as_by_rules(tmp_path, b'"rules": 2, ')
     monkeypatch.setattr(session, "_cache", cache.IndexCache())

@@ -20,6 +20,7 @@ from sureframe.forks import Locked
 from sureframe.info import VideoInfo
 from sureframe.media.counting import FILLER_SIZE
 from sureframe.media.index import FrameIndex, Packets
+from sureframe.media.syntax import inspector_for
 from sureframe.media.syntax.base import CUT, ENTRY
 from sureframe.sampling.timeline import Timeline
 
@@ -143,9 +144,13 @@ def _may_hide_damage(index: FrameIndex, rules: int) -> bool:
     if rules >= _RULES:
         return False
     info, packets = index.info, index.packets
-    # Damage was taken to end at a keyframe, even one that holds no picture.
+    # Damage was taken to end wherever the container lists a keyframe. Only some false ones can be told now.
     keyframes = np.flatnonzero(packets.flags & (ENTRY | CUT) == ENTRY)
-    if not np.isin(keyframes, index.packet_of).all() or (packets.size[keyframes] < FILLER_SIZE).any():
+    if (
+        not np.isin(keyframes, index.packet_of).all()
+        or (packets.size[keyframes] < FILLER_SIZE).any()
+        or (info.damaged_frames and inspector_for(info.codec, b"") is None)
+    ):
         return True
     # A packet that gave no frame may be a lost one, and damage to AV1 may start earlier.
     return rules < 2 and (info.num_frames < len(packets) or (info.codec == "av1" and info.damaged_frames > 0))

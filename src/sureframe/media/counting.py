@@ -37,6 +37,7 @@ class _Pass:
     failed: set[int] = field(default_factory=set)
     flagged: list[int] = field(default_factory=list)
     tags: list[int] = field(default_factory=list)
+    keyframes: list[int] = field(default_factory=list)
     checksums: list[int] = field(default_factory=list)
     sizes: set[tuple[int, int]] = field(default_factory=set)
     first: av.VideoFrame | None = None
@@ -71,7 +72,7 @@ def count(track: Track, reopen: Callable[[], Track], doubt: str) -> tuple[FrameI
     truncated = is_truncated(track) or (last in seen.flagged and track.format not in SPLICED)
     stamps = packets.pts if 2 * (packets.pts != UNSET).sum() >= len(packets) else packets.dts
     bad, lost = _damage(seen, packets, tags, is_framed=track.format in _FRAMED)
-    packets.flags[_are_hollow(seen, packets, tags)] &= ~ENTRY
+    packets.flags[_unconfirmed(seen)] &= ~ENTRY
     for ordinal in matroska.after_skips(track.content, packets) if track.format == "matroska" else ():
         # What follows a skip lacks its references. A keyframe needs none, so the mark goes before it.
         bad[ordinal - 1 if packets.flags[ordinal] & ENTRY else ordinal] = True
@@ -134,6 +135,8 @@ def _decode_all(track: Track) -> _Pass:
             tag = tag_of(frame, ordinal)
             if frame.is_corrupt:
                 seen.failed.add(ordinal if tag < 0 else tag)
+            if frame.key_frame:
+                seen.keyframes.append(tag)
             if tag >= 0 and seen.log.flags[tag] & CUT:
                 continue
             track.opening.allow_size(frame.width, frame.height)
@@ -210,11 +213,14 @@ def _damage(seen: _Pass, packets: Packets, tags: Ints, *, is_framed: bool) -> tu
     return (failed | lost | np.isin(ordinals, seen.flagged)) & ~unreachable, np.flatnonzero(lost)
 
 
-def _are_hollow(seen: _Pass, packets: Packets, tags: Ints) -> Bools:
-    """Which packets hold no picture of their own. An AVI may call even Xvid's placeholders keyframes."""
-    is_silent = ~np.isin(np.arange(len(packets)), tags)
-    hollow: Bools = (np.array(seen.kinds) == _ODD) & (is_silent | (packets.size < FILLER_SIZE))
-    return hollow
+def _unconfirmed(seen: _Pass) -> Bools:
+    """Packets that neither headers nor decoder call keyframes. AVI may, as for Xvid's placeholders or H.263.
+
+    Some decoders mark no keyframe at all. Then the container's word stands.
+    """
+    is_key = np.isin(np.arange(len(seen.kinds)), seen.keyframes)
+    unconfirmed: Bools = np.isin(seen.kinds, (_ODD, _UNREAD)) & ~is_key & is_key.any()
+    return unconfirmed
 
 
 def _tainted(packet_of: Ints, flags: Ints, bad: Bools, shown_at: Ints) -> Bools:
