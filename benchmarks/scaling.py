@@ -88,18 +88,20 @@ def decode_plainly(path):
 
 def two_cores():
     batch, hour = [footage.clip("h264_256p.mp4")] * 32, footage.looped(3600)
-    with sureframe.Decoder(size=256, **COLD) as decoder, ProcessPoolExecutor(2, get_context("spawn")) as pool:
+    # One for each, since a decoder that finds itself on one core lets its second worker go.
+    decoders = {cores: sureframe.Decoder(size=256, **COLD) for cores in (1, 2)}
+    with decoders[1], decoders[2], ProcessPoolExecutor(2, get_context("spawn")) as pool:
         jobs = {
-            "A batch of 32 on two cores, against one": lambda: decoder.sample_batch(batch, 8),
-            "32 frames of an hour on two cores, against one": lambda: decoder.sample(hour, 32),
-            "For scale: two plain PyAV processes on two cores, against one": lambda: list(
+            "A batch of 32 on two cores, against one": lambda decoder: decoder.sample_batch(batch, 8),
+            "32 frames of an hour on two cores, against one": lambda decoder: decoder.sample(hour, 32),
+            "For scale: two plain PyAV processes on two cores, against one": lambda _: list(
                 pool.map(decode_plainly, batch[:16], chunksize=8)
             ),
         }
         times = {case: [] for case in itertools.product(jobs, (1, 2))}
         for _, (name, cores) in itertools.product(range(12), times):
             with on_cores(cores):
-                times[name, cores].append(race({0: jobs[name]}, 1)[0])
+                times[name, cores].append(race({0: functools.partial(jobs[name], decoders[cores])}, 1)[0])
     for name in jobs:
         one, two = times[name, 1], times[name, 2]
         yield name, f"{np.median(two):.0f} ms and {np.median(one):.0f} ms: {ratio(one, two):.2f}x"
