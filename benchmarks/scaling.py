@@ -99,7 +99,7 @@ def two_cores():
             ),
         }
         times = {case: [] for case in itertools.product(jobs, (1, 2))}
-        for _, (name, cores) in itertools.product(range(12), times):
+        for _, (name, cores) in itertools.product(range(24), times):
             with on_cores(cores):
                 times[name, cores].append(race({0: functools.partial(jobs[name], decoders[cores])}, 1)[0])
     for name in jobs:
