@@ -169,3 +169,12 @@ def test_version_1_ledgers_and_scans_open_whole(tmp_path):
         "quarantined": 1,
         "unreachable": 1,
     }
+
+
+def test_a_relative_path_that_looks_like_a_file_objects_name_is_a_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "<b>.mp4").write_bytes(b"")
+    with sureframe.Decoder(isolate=False) as decoder:
+        with pytest.raises(sureframe.VideoError):
+            decoder.probe("<b>.mp4")
+        assert "<b>.mp4" in decoder.quarantine

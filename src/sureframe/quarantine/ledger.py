@@ -47,9 +47,8 @@ class Quarantine(Locked):
 
     def __contains__(self, source: SourceLike) -> bool:
         """Whether the source is quarantined and, if it can be reached, has not changed since."""
-        if isinstance(source, str) and not leads_back(source):
-            entry = self.latest(source)  # Such a name comes from entries(), and can't be read.
-            return entry is not None and entry.status == "quarantined"
+        if isinstance(source, str) and not leads_back(source) and (entry := self.latest(source)):
+            return entry.status == "quarantined"  # Such a name comes from entries(), and can't be read.
         found = resolve(source, Patience(retries=0))
         entry = self.latest(found.name)
         try:
