@@ -104,10 +104,11 @@ def case(path, count, cores, decoder, aliases):
         routes[name] = [functools.partial(route, path, count, size, cores) for route in finishing]
     calls = {}
     for name, options in routes.items():
-        right = {option: option for option in options if is_right(option, indices, expected)}
+        right = [option for option in options if is_right(option, indices, expected)]
+        if len(right) > 1:
+            right.sort(key=race({option: option for option in right}, 2, seconds=0.5).get)
         if right:
-            trials = race(right, 2, seconds=0.5) if len(right) > 1 else dict.fromkeys(right, 0)
-            calls[name] = min(right, key=trials.get)
+            calls[name] = right[0]
     if cores == 1 and not index.counted:
         calls["floor"] = floor(path, index, indices, size)
     times = laps(calls, ROUNDS if cores == 1 else 5, seconds=5)

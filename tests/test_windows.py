@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import sureframe
+from sureframe.media.lane import _HURRY, Lane
 
 import kinds
 import numbered
@@ -32,10 +33,17 @@ def test_windows_equal_samples(decoder, name):
         assert numbers(clip.frames) == numbers(decoder.sample(GOOD / name, clip.indices).frames)
 
 
-def test_each_picture_is_decoded_once(pictures_decoded):
+def test_each_packet_is_decoded_once(monkeypatch):
+    fed, decode = [], Lane._decode
+
+    def counting(lane, packet, **options):
+        fed.extend([packet.pts] if packet and bytes(packet) != _HURRY else [])
+        return decode(lane, packet, **options)
+
+    monkeypatch.setattr(Lane, "_decode", counting)
     with sureframe.Decoder(isolate=False, index_cache=False) as decoder:
         assert sum(1 for _ in decoder.windows(LONG, 5)) == 196
-    assert sorted(pictures_decoded) == list(range(200))
+    assert fed == list(range(200))
 
 
 def test_overlapping_windows_share_a_block_much_smaller_than_the_video(decoder):

@@ -142,10 +142,8 @@ class Engine:
         try:
             clerk.consult(retrial=circumstances.retrial)
             tried = True
-            share = cpus.fair_share()
-            workers = settings.workers or share
-            with self.court.crew.seat(isolate=settings.isolate, limit=workers, queue=queue) as seat:
-                trial = Trial(self.court, seat, found, circumstances, clerk.refused_by, min(share, workers))
+            with self.court.crew.seat(isolate=settings.isolate, limit=self.workers, queue=queue) as seat:
+                trial = Trial(self.court, seat, found, circumstances, clerk.refused_by)
                 yield trial
         except GeneratorExit:  # The caller left a stream of windows early.
             self._account(trial, clerk, found.name)

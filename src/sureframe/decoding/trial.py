@@ -14,6 +14,7 @@ import numpy as np
 
 from sureframe.backends.protocol import Backend
 from sureframe.backends.pyav import PyAV
+from sureframe.decoding import cpus
 from sureframe.decoding.crew import Crew
 from sureframe.decoding.health import ENVIRONMENT, Attempt, Health
 from sureframe.decoding.process import Watch, WorkerLost
@@ -76,11 +77,10 @@ class Trial:
         source: Source,
         circumstances: Circumstances,
         refused_by: tuple[str, ...],
-        cpus: int,
     ) -> None:
         self._court, self._settings, self._health = court, court.settings, court.health
         self._seat, self._source, self._circumstances = seat, source, circumstances
-        self._known_refusals, self._cpus = refused_by, cpus
+        self._known_refusals = refused_by
         self._failures: dict[str, Attempt] = {}
         self._reindexes = 0
         self._notes: list[str] = []
@@ -168,7 +168,10 @@ class Trial:
         self, backend: Backend, indices: Ints, out: Pixels, streak: Streak | None
     ) -> FrameIndex | None:
         settings, circumstances, codec = self._settings, self._circumstances, self.index.info.codec
-        threads = max(1, self._cpus // max(1, self._court.crew.busy)) if circumstances.may_spread else 1
+        threads = 1
+        if circumstances.may_spread:
+            share = cpus.fair_share()
+            threads = max(1, min(share, settings.workers or share) // max(1, self._court.crew.busy))
         with self._seat_for(backend) as seat:
             # A sample that queued for the GPU must not use a backend that went off meanwhile.
             if off := self._health.why_off(backend, codec):

@@ -237,4 +237,4 @@ def _are_in_order(stamps: Ints, sound: Bools) -> bool:
     distinct = (stamps != UNSET).all() and len(np.unique(stamps)) == len(stamps)
     decoded = stamps[: len(sound)]
     rising = np.diff(decoded) > 0
-    return bool(distinct and (np.diff(decoded[sound]) > 0).all() and 10 * rising.sum() >= 9 * len(rising))
+    return bool(distinct and clock.rises(decoded[sound]) and 10 * rising.sum() >= 9 * len(rising))

@@ -39,7 +39,7 @@ class Lane:
 
     def __init__(self, track: Track, feed: Feed, reorder_depth: int, threads: int = 1) -> None:
         self.track, self.feed = track, feed
-        self._reorder_depth, self._beat = reorder_depth, track.content.pulse.beat
+        self._reorder_depth = reorder_depth
         self._threads = max(1, min(threads, DEEPEST_REORDER - reorder_depth))
         if self._threads > 1:
             track.decoder.thread_type, track.decoder.thread_count = "FRAME", self._threads
@@ -117,8 +117,8 @@ class Lane:
         for batch in Pruner(wanted, references, head).batches(packets):
             for ordinal, packet, shows in batch:
                 is_leading = shows and not turns.expect(ordinal)
-                if (frames := self._decode(packet, may_fail=is_leading)) and (ready := turns.accept(frames)):
-                    yield from ready
+                if frames := self._decode(packet, may_fail=is_leading):
+                    yield from turns.accept(frames)
         if self._threads > 1 and self.track.codec == "h264":
             # Draining gives out every frame at once, so each thread must first have finished its own.
             with self._skipping():
@@ -189,7 +189,7 @@ class Lane:
             decoder.reorder_depth = self._reorder_depth
 
     def _decode(self, packet: Packet | None, *, may_fail: bool = False) -> list[av.VideoFrame]:
-        self._beat()
+        self.track.content.pulse.beat()
         try:
             return self.track.decoder.decode(packet)
         except av.FFmpegError as error:

@@ -39,6 +39,10 @@ def is_mp4(head: bytes) -> bool:
     return head[4:8] in _FIRST_BOXES
 
 
+def _is_avi(head: bytes) -> bool:
+    return head[:4] == b"RIFF" and head[8:12] == b"AVI "
+
+
 def lists_its_streams(content: Content) -> bool:
     """Whether the header describes every stream, so that no picture need be decoded to open the file."""
     head = content.read(0, 8)
@@ -50,7 +54,7 @@ def demuxer_for(content: Content) -> str | None:
     head = content.read(0, 12)
     if head[4:8] == b"ftyp":
         return "mov"
-    if head[:4] == b"RIFF" and head[8:] == b"AVI ":
+    if _is_avi(head):
         return "avi"
     return "matroska" if head.startswith(_MATROSKA) else None
 
@@ -118,7 +122,7 @@ def is_cut_short(content: Content) -> bool:
         unknown = (1 << 7 * width) - 1
         size = int.from_bytes(head[at : at + width]) & unknown
         return size != unknown and at + width + size > content.size
-    if head[:4] == b"RIFF" and head[8:12] == b"AVI ":
+    if _is_avi(head):
         at = 0
         while (chunk := content.read(at, 8))[:4] == b"RIFF" and chunk[4:] != b"\xff" * 4:
             size = int.from_bytes(chunk[4:], "little")
