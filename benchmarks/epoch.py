@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from measure import CPUS, hardware, megabytes, show
+from measure import CPUS, SCRATCH, hardware, megabytes, show
 
 CLIPS, FRAMES, BATCH = 240, 8, 8
 LOADERS = ("sureframe", "torchcodec", "decord")
@@ -69,7 +69,7 @@ def run_epoch(name, folder):
     if name == "sureframe":
         import sureframe
 
-        options = {"size": 256, "crop": 224, "index_cache": False, "quarantine": f"{folder}.ledger"}
+        options = {"size": 256, "crop": 224, "index_cache": SCRATCH.name, "quarantine": f"{folder}.ledger"}
         loader = sureframe.VideoLoader(
             sureframe.VideoDataset(paths, FRAMES, **options), BATCH, True, max_failures=1
         )

@@ -1,11 +1,13 @@
 """Timing, CPU pinning and tables, shared by the benchmarks."""
 
 import contextlib
+import itertools
 import os
 import platform
 import re
 import select
 import signal
+import tempfile
 import time
 from importlib import metadata
 from pathlib import Path
@@ -15,6 +17,16 @@ import psutil
 
 CPUS = sorted(os.sched_getaffinity(0))
 FIXTURES = Path(__file__).parent.parent / "fixtures"
+SCRATCH = tempfile.TemporaryDirectory()
+"""Holds the index cache, and the names that ``unseen`` makes."""
+_names = itertools.count()
+
+
+def unseen(path):
+    """A new name for the file, so that it is indexed again and its index stored, as in a first epoch."""
+    alias = Path(SCRATCH.name, f"video{next(_names)}")
+    alias.symlink_to(path.absolute())
+    return alias
 
 
 @contextlib.contextmanager

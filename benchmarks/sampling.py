@@ -4,11 +4,9 @@ python benchmarks/sampling.py [FOLDER]
 """
 
 import functools
-import itertools
 import json
 import statistics
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -25,7 +23,7 @@ from sureframe.media.syntax import references_for
 from sureframe.media.track import tagged
 
 import footage
-from measure import CPUS, hardware, in_child, laps, on_cores, race, ratio, show
+from measure import CPUS, SCRATCH, hardware, in_child, laps, on_cores, race, ratio, show, unseen
 from peers import PEERS, cv2, plain_pyav, spread
 
 OURS = ("sureframe", "warm index", "floor")
@@ -84,7 +82,7 @@ def routes_that_finish(path, count, size, length):
     }
 
 
-def case(path, count, cores, decoder, aliases):
+def case(path, count, cores, decoder):
     with decoder._engine.trial(path) as trial:
         index = trial.index
     indices, size = spread(index.info.num_frames, count), tuple(decoder.sample(path, 1).frames.shape[2:])
@@ -94,12 +92,7 @@ def case(path, count, cores, decoder, aliases):
         clip = decoder.sample(name, count)
         return clip.indices.tolist(), clip.frames.permute(0, 2, 3, 1).numpy()
 
-    def cold():
-        """Under a new name, the file is indexed again and its index stored, as in a first epoch."""
-        (alias := next(aliases)).symlink_to(path.absolute())
-        return warm(alias)
-
-    routes = {"sureframe": [cold], "warm index": [warm]}
+    routes = {"sureframe": [lambda: warm(unseen(path))], "warm index": [warm]}
     for name, finishing in routes_that_finish(path, count, size, index.info.num_frames).items():
         routes[name] = [functools.partial(route, path, count, size, cores) for route in finishing]
     calls = {}
@@ -152,16 +145,13 @@ def main(folder=None):
     for cores in sorted({1, len(CPUS)}):
         torch.set_num_threads(cores)
         cv2.setNumThreads(cores)
-        with on_cores(cores), tempfile.TemporaryDirectory() as cache:
-            decoder = sureframe.Decoder(size=256, index_cache=cache)
-            aliases = (Path(cache, f"video{number}") for number in itertools.count())
+        with on_cores(cores), sureframe.Decoder(size=256, index_cache=SCRATCH.name) as decoder:
             found = []
             for path in paths:
                 try:
-                    found += [case(path, count, cores, decoder, aliases) for count in (8, 32)]
+                    found += [case(path, count, cores, decoder) for count in (8, 32)]
                 except (sureframe.SureframeError, av.FFmpegError, KeyError) as error:
                     print(f"Left out {path.name}: {error}")
-            decoder.close()
         print(f"On {cores} of {len(CPUS)} cores:\n")
         table(found, cores)
         for kind in (("h264", "hevc"), ("vp9", "av1", "mpeg4")):

@@ -19,19 +19,19 @@ from av.video.reformatter import VideoReformatter
 import sureframe
 
 import footage
-from measure import hardware, on_cores, race, ratio, show
+from measure import SCRATCH, hardware, on_cores, race, ratio, show, unseen
 from peers import PEERS, cv2
 
-COLD = {"index_cache": False, "backends": "pyav"}
+ON_CPU = {"index_cache": SCRATCH.name, "backends": "pyav"}
 
 
 def long_video():
     minute, hour = footage.looped(60), footage.looped(3600)
-    with on_cores(1), sureframe.Decoder(size=256, **COLD) as decoder:
-        times = race({path: functools.partial(decoder.sample, path, 8) for path in (minute, hour)}, 7)
+    with on_cores(1), sureframe.Decoder(size=256, **ON_CPU) as decoder:
+        times = race({path: lambda path=path: decoder.sample(unseen(path), 8) for path in (minute, hour)}, 7)
         (worker,) = psutil.Process().children()
         before = worker.io_counters().read_chars
-        decoder.sample(hour, 8)
+        decoder.sample(unseen(hour), 8)
         share = (worker.io_counters().read_chars - before) / hour.stat().st_size
         peak = int(Path(f"/proc/{worker.pid}/status").read_text().split("VmHWM:")[1].split()[0]) // 1024
     yield (
@@ -45,10 +45,10 @@ def long_video():
 def tolerance():
     path = footage.clip("h264_1080p.mp4")
     half_spacing = sureframe.probe(path, isolate=False).duration / 7 / 2
-    with on_cores(1), sureframe.Decoder(size=256, tolerance=half_spacing, **COLD) as decoder:
+    with on_cores(1), sureframe.Decoder(size=256, tolerance=half_spacing, **ON_CPU) as decoder:
         routes = [*PEERS["torchcodec exact"], *PEERS["decord"]]
         calls = {route: functools.partial(route, path, 8, (256, 455), 1) for route in routes}
-        times = race({"ours": lambda: decoder.sample(path, 8), **calls})
+        times = race({"ours": lambda: decoder.sample(unseen(path), 8), **calls})
     ours, peer = times.pop("ours"), min(times.values())
     yield (
         "`tolerance` of half the spacing, against the fastest exact peer",
@@ -67,11 +67,11 @@ def windows():
                 scaler.reformat(frame, format="rgb24").to_ndarray().reshape(-1)[::4096].max()
 
     def sliding(decoder):
-        for clip in decoder.windows(path, 5, 1):
+        for clip in decoder.windows(unseen(path), 5, 1):
             clip.frames.numpy()[-1].transpose(1, 2, 0).reshape(-1)[::4096].max()
 
     for cores in (1, 2):
-        with on_cores(cores), sureframe.Decoder(**COLD) as decoder:
+        with on_cores(cores), sureframe.Decoder(**ON_CPU) as decoder:
             times = race({"ours": functools.partial(sliding, decoder), "plain": plain}, 5)
         ours, loop = (300_000 / times[name] for name in ("ours", "plain"))
         yield (
@@ -89,11 +89,15 @@ def decode_plainly(path):
 def two_cores():
     batch, hour = [footage.clip("h264_256p.mp4")] * 32, footage.looped(3600)
     # One for each, since a decoder that finds itself on one core lets its second worker go.
-    decoders = {cores: sureframe.Decoder(size=256, **COLD) for cores in (1, 2)}
+    decoders = {cores: sureframe.Decoder(size=256, **ON_CPU) for cores in (1, 2)}
     with decoders[1], decoders[2], ProcessPoolExecutor(2, get_context("spawn")) as pool:
         jobs = {
-            "A batch of 32 on two cores, against one": lambda decoder: decoder.sample_batch(batch, 8),
-            "32 frames of an hour on two cores, against one": lambda decoder: decoder.sample(hour, 32),
+            "A batch of 32 on two cores, against one": lambda decoder: decoder.sample_batch(
+                map(unseen, batch), 8
+            ),
+            "32 frames of an hour on two cores, against one": lambda decoder: decoder.sample(
+                unseen(hour), 32
+            ),
             "For scale: two plain PyAV processes on two cores, against one": lambda _: list(
                 pool.map(decode_plainly, batch[:16], chunksize=8)
             ),
@@ -108,6 +112,9 @@ def two_cores():
 
 
 def prepared():
+    def sample(decoder, paths, count):
+        decoder.sample_batch(map(unseen, paths), count)
+
     paths = [footage.clip(name) for name in footage.CLIPS]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "list.txt").write_text("\n".join(map(str, paths)))
@@ -119,10 +126,10 @@ def prepared():
             f"{result.seconds:.0f} s; {before:.1f} MB becomes {after:.1f} MB",
         )
         for count in (8, 32):
-            with on_cores(1), sureframe.Decoder(size=256, crop=224, **COLD) as decoder:
+            with on_cores(1), sureframe.Decoder(size=256, crop=224, **ON_CPU) as decoder:
                 groups = {"old": paths, "new": outputs}
                 times = race(
-                    {name: functools.partial(decoder.sample_batch, groups[name], count) for name in groups}
+                    {name: functools.partial(sample, decoder, groups[name], count) for name in groups}
                 )
             old, new = times["old"], times["new"]
             yield (

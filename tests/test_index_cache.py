@@ -1,5 +1,6 @@
 """Indexes are reused while a file is unchanged, and the cache's own faults fail nothing."""
 
+import contextlib
 import os
 import zlib
 from pathlib import Path
@@ -12,7 +13,7 @@ from sureframe.media import cache, counting
 from sureframe.media.video import Video
 
 import kinds
-from truth import DEGRADED, GOOD, numbers, shown, with_false_keyframe, write
+from truth import DEGRADED, GOOD, needs_dali, numbers, shown, with_false_keyframe, write
 
 
 @pytest.fixture
@@ -114,3 +115,19 @@ def test_memory_holds_only_the_latest_indexes(tmp_path, builds, monkeypatch):
     for name in ("h264.mp4", "hevc.mp4", "vp9.webm", "vp9.webm", "h264.mp4"):
         sureframe.probe(GOOD / name, index_cache=blocked, isolate=False)
     assert len(builds) == 4
+
+
+@pytest.mark.parametrize("request_", [[33], [400]])
+@pytest.mark.parametrize("first", ["pyav", pytest.param("dali-cpu", marks=needs_dali)])
+def test_a_sample_stores_its_index_once_whoever_decodes_and_even_if_nobody_does(
+    tmp_path, builds, monkeypatch, request_, first
+):
+    stored, serialise = [], cache._serialise
+    monkeypatch.setattr(cache, "_serialise", lambda *args: stored.append(1) or serialise(*args))
+    options = {"index_cache": tmp_path, "isolate": False, "backends": first}
+    with contextlib.suppress(IndexError):
+        sureframe.sample(GOOD / "vp9.webm", request_, **options)
+    monkeypatch.setattr(session, "_cache", cache.IndexCache())
+    builds.clear()
+    assert sureframe.probe(GOOD / "vp9.webm", **options).num_frames == 40
+    assert (stored, builds) == ([1], [])

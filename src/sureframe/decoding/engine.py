@@ -95,7 +95,7 @@ class Engine:
         allocate: Allocate | None = None,
     ) -> Sample:
         self.require_backend()
-        with self.trial(source, circumstances) as trial:
+        with self.trial(source, replace(circumstances, will_decode=True)) as trial:
             return self.draw(trial, order, allocate)
 
     def attempt(

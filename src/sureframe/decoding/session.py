@@ -48,6 +48,8 @@ class Target:
     opening: Opening
     cache: str | None
     audit: bool
+    will_decode: bool
+    """Storing a new index may then wait until other threads are decoding."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,50 +75,63 @@ class Task:
     streak: Streak | None = None
 
 
+@dataclass
+class _Opened:
+    token: int
+    video: Video
+    store: Callable[[FrameIndex], None] | None
+    stored: FrameIndex | None
+
+    def save(self) -> None:
+        """Put the index in the cache, if it is new."""
+        if self.store is not None and self.video.index is not self.stored:
+            self.stored = self.video.index
+            self.store(self.stored)
+
+
 class Session:
     """An ``index`` passed to a method replaces the session's own. None means that they are the same."""
 
     def __init__(self, pulse: Pulse, *, is_worker: bool) -> None:
         self._pulse, self._is_worker = pulse, is_worker
         self._held = ExitStack()
-        self._open: tuple[int, Video, Callable[[], None]] | None = None
+        self._open: _Opened | None = None
         self._stream: Generator[tuple[int, Picture], None, None] | None = None
 
     def index(self, target: Target, fetch: Fetch) -> FrameIndex:
         with _classified(PyAV()):
-            return self._video(target, fetch, None)[0].index
+            return self._opened(target, fetch, None).video.index
 
     def decode(
         self, target: Target, fetch: Fetch, index: FrameIndex | None, task: Task, out: Pixels
     ) -> FrameIndex | None:
         """Fill ``out``. If decoding contradicts the index, return a surer one instead."""
         with _classified(task.backend):
-            video, save = self._video(target, fetch, index)
+            opened = self._opened(target, fetch, index)
+            video = opened.video
             try:
-                self._paint(video, task, Canvas(out, task.form, video.index.info, task.indices))
+                self._paint(opened, task, Canvas(out, task.form, video.index.info, task.indices))
             except Doubt as doubt:
                 if task.backend.accelerated:
                     raise
                 self._end_stream()
                 video.reindex(doubt)
-                save()
+                opened.save()
                 return video.index
         return None
 
     def apply(self, target: Target, fetch: Fetch, index: FrameIndex | None, job: Callable[[Video], T]) -> T:
         with _classified(PyAV()):
-            return job(self._video(target, fetch, index)[0])
+            return job(self._opened(target, fetch, index).video)
 
     def close(self) -> None:
         self._open = None
         self._end_stream()
         self._held.close()
 
-    def _video(
-        self, target: Target, fetch: Fetch, index: FrameIndex | None
-    ) -> tuple[Video, Callable[[], None]]:
-        if self._open is not None and self._open[0] == target.token and index is None:
-            return self._open[1:]
+    def _opened(self, target: Target, fetch: Fetch, index: FrameIndex | None) -> _Opened:
+        if self._open is not None and self._open.token == target.token and index is None:
+            return self._open
         self.close()
         stamp = target.stamp
         if stamp is None:
@@ -134,20 +149,17 @@ class Session:
             index = _cache.get(folder, key, repr(stamp))
         video = Video(content, target.opening, index)
         self._held.callback(video.close)
-
-        def save() -> None:
-            if folder is not None:
-                _cache.put(folder, key, repr(stamp), video.index)
-
         if target.audit:
             video.audit()
-        if video.index is not index:
-            save()
-        self._open = target.token, video, save
-        return video, save
+        store = None if folder is None else functools.partial(_cache.put, folder, key, repr(stamp))
+        self._open = _Opened(target.token, video, store, index)
+        self._held.callback(self._open.save)
+        if not target.will_decode:
+            self._open.save()
+        return self._open
 
-    def _paint(self, video: Video, task: Task, canvas: Canvas) -> None:
-        backend, index = task.backend, video.index
+    def _paint(self, opened: _Opened, task: Task, canvas: Canvas) -> None:
+        backend, video, index = task.backend, opened.video, opened.video.index
         wanted = set(task.indices.ravel().tolist())
         hands = task.threads if type(backend) is PyAV else 1
         # FFmpeg's threads can outlive a call, and a forked child that frees their decoder waits for them for ever.
@@ -169,6 +181,11 @@ class Session:
             if task.spot_check and last is not None:
                 verify.spot_check(video, numbers[-1], last)
 
+        def lead(runs: Sequence[Run], count: int) -> None:
+            # The other threads must open the file again, which gives this one time to spare.
+            decode(runs, count)
+            opened.save()
+
         if task.streak is not None and len(task.streak.frames):
             numbers = task.streak.frames.tolist()
             self._stream = self._stream or _streamed(video, task, task.streak, native)
@@ -184,8 +201,10 @@ class Session:
             _proven[backend.name, index.info.codec] = backend
         if runs := plan(index, wanted):
             groups = share(index, runs, hands)
-            shares = zip(groups, threads_for(index, groups, native), strict=True)
-            threads.together([functools.partial(decode, *one) for one in shares])
+            first, *others = zip(groups, threads_for(index, groups, native), strict=True)
+            threads.together(
+                [functools.partial(lead, *first), *(functools.partial(decode, *one) for one in others)]
+            )
 
     def _end_stream(self) -> None:
         stream, self._stream = self._stream, None

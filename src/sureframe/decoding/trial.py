@@ -61,6 +61,8 @@ class Circumstances:
     """Decode every frame, to find all the damage."""
     retrial: bool = False
     """Try the file even if it is quarantined."""
+    will_decode: bool = False
+    """Frames will be asked for as soon as the file is indexed."""
 
 
 class Rejected(VideoError):
@@ -94,6 +96,7 @@ class Trial:
             cache=self._settings.index_cache,
             # Otherwise a rejection would depend on which frames happened to be asked for.
             audit=circumstances.audit or self._settings.on_damage == "reject",
+            will_decode=circumstances.will_decode,
         )
         self._accept(self._persist(seat, seat.index))
 

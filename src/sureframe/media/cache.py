@@ -108,8 +108,10 @@ def _serialise(index: FrameIndex, stamp: str) -> bytes:
         "lengths": [len(array) for array in arrays],
     }
     # Differences are small and repeat, so they compress well. They wrap, and so does the sum that undoes them.
-    steps = np.diff(np.concatenate(arrays), prepend=0).astype("<i8")
-    return _MAGIC + zlib.compress(json.dumps(header).encode() + b"\n" + steps.tobytes(), 1)
+    values = np.concatenate([[0], *arrays])
+    steps, packer = np.diff(values).astype("<i8", copy=False), zlib.compressobj(1)
+    parts = packer.compress(json.dumps(header).encode() + b"\n"), packer.compress(steps.data), packer.flush()
+    return _MAGIC + b"".join(parts)
 
 
 def _parse(data: bytes, stamp: str) -> FrameIndex:
