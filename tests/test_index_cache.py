@@ -73,7 +73,7 @@ def test_a_version_1_entry_opens_whole(monkeypatch):
 def as_by_rules(folder, rules):
     (entry,) = folder.rglob("*.index")
     magic, _, body = entry.read_bytes().partition(b"\n")
-    entry.write_bytes(magic + b"\n" + zlib.compress(zlib.decompress(body).replace(b'"rules": 3, ', rules)))
+    entry.write_bytes(magic + b"\n" + zlib.compress(zlib.decompress(body).replace(b'"rules": 4, ', rules)))
 
 
 @pytest.mark.parametrize(("name", "rebuilt"), [("h264.mp4", 0), ("h264_raw.h264", 0), ("h264_mid_gop.ts", 1)])
@@ -98,6 +98,27 @@ def test_an_entry_from_the_second_rules_is_rebuilt_only_if_it_lists_a_false_keyf
     monkeypatch.setattr(session, "_cache", cache.IndexCache())
     sureframe.probe(path, index_cache=tmp_path, isolate=False)
     assert len(builds) == 1 + has_placeholder
+
+
+@pytest.mark.parametrize(
+    ("name", "rebuilt"),
+    [
+        ("mjpeg.avi", 1),
+        ("mpeg4_b_frames.mp4", 1),
+        ("h264_open_gop.mp4", 1),
+        ("mpeg4.avi", 0),
+        ("h264.mp4", 0),
+        ("hevc_open_gop.mkv", 0),
+        ("h264_mid_gop.ts", 0),
+    ],
+)
+def test_an_entry_from_the_third_rules_is_rebuilt_only_if_a_seek_may_skip_what_a_frame_needs(
+    tmp_path, builds, name, rebuilt
+):
+    expected = sureframe.probe(GOOD / name, index_cache=tmp_path)
+    as_by_rules(tmp_path, b'"rules": 3, ')
+    assert sureframe.probe(GOOD / name, index_cache=tmp_path, isolate=False) == expected
+    assert len(builds) == rebuilt
 
 
 def test_an_unwritable_cache_still_serves_from_memory(tmp_path, builds):

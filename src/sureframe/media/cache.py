@@ -21,12 +21,12 @@ from sureframe.info import VideoInfo
 from sureframe.media.counting import FILLER_SIZE
 from sureframe.media.index import FrameIndex, Packets
 from sureframe.media.syntax import inspector_for
-from sureframe.media.syntax.base import CUT, ENTRY
+from sureframe.media.syntax.base import CLOSED, CUT, ENTRY
 from sureframe.sampling.timeline import Timeline
 
 FORMAT_VERSION = 1
-_RULES = 3
-"""Rises when counting learns to notice more damage."""
+_RULES = 4
+"""Rises when indexing learns to notice something more."""
 _MAGIC = b"sureframe index\n"
 _MEMORY_ROWS = 400_000
 """About 32 MB."""
@@ -136,14 +136,24 @@ def _parse(data: bytes, stamp: str) -> FrameIndex:
         audited=header["audited"],
         doubt=header["doubt"],
     )
-    if index.counted and _may_hide_damage(index, header.get("rules", 1)):
-        raise ValueError("the entry may have missed damage that would now be noticed")
+    rules = header.get("rules", 1)
+    if _may_hide_damage(index, rules) if index.counted else _may_leave_out_too_much(index, rules):
+        raise ValueError("the entry may have missed something that would now be noticed")
     return index
+
+
+def _may_leave_out_too_much(index: FrameIndex, rules: int) -> bool:
+    """Whether a scan by those rules may have missed that a frame depends on what a seek skips."""
+    if rules >= 4 or index.info.numbering != "scan":
+        return False
+    if index.info.codec == "h264":
+        return bool((index.packets.flags & (ENTRY | CLOSED) == ENTRY).any())
+    return index.info.codec == "mjpeg" or (index.info.codec == "mpeg4" and index.reorder_depth > 0)
 
 
 def _may_hide_damage(index: FrameIndex, rules: int) -> bool:
     """Whether a count by those rules may have missed what today's would notice."""
-    if rules >= _RULES:
+    if rules >= 3:
         return False
     info, packets = index.info, index.packets
     # Damage was taken to end wherever the container lists a keyframe. Only some false ones can be told now.

@@ -102,6 +102,8 @@ def _checked(track: Track, survey: Survey) -> Survey:
 
 
 def to_index(track: Track, survey: Survey, first: av.VideoFrame) -> FrameIndex:
+    if track.codec == "mpeg4" and first.interlaced_frame and survey.reorder_depth:
+        raise Doubt("interlaced MPEG-4 times its B-frames by the first one that the decoder met")
     packets = survey.packets
     shown = np.flatnonzero(packets.flags & (HIDDEN | CUT) == 0)
     packet_of = shown[np.argsort(packets.pts[shown], kind="stable")]

@@ -121,7 +121,7 @@ class H264(NalInspector):
         if is_one_unit and (picture := self._familiar(unescaped(data[start : start + 16]))):
             return picture
         picture = None
-        allowed, recovers = ~0, False
+        allowed, recovers, is_exact = ~0, False, True
         units = self._units(data)
         for start, end in units:
             kind = data[start] & 31
@@ -134,7 +134,8 @@ class H264(NalInspector):
             elif kind == _SEI:
                 for message, body in sei_messages(data[start + 1 : end]):
                     # A recovery point whose count is zero. Intra refresh sends larger counts.
-                    recovers |= message == RECOVERY_POINT and body[:1] >= b"\x80"
+                    if message == RECOVERY_POINT and body[:1] >= b"\x80":
+                        recovers, is_exact = True, bool(body[0] & 64)
                     if message not in INERT_SEI:
                         allowed = ~DISPOSABLE
             elif kind not in (_DELIMITER, _FILLER):
@@ -144,6 +145,8 @@ class H264(NalInspector):
             if not all(_is_filler(data[start:end]) for start, end in units):
                 raise Garbled("a packet holds neither a picture nor filler")
             raise Doubt("a packet holds no picture")
+        if not is_exact and picture[0] == ENTRY:
+            raise Doubt("a keyframe says that decoding from it is only approximate")
         return picture[0] & allowed, picture[1]
 
     def _familiar(self, head: bytes) -> tuple[int, int] | None:
