@@ -11,7 +11,8 @@ from sureframe.media.syntax.base import Doubt, Inspector, References
 from sureframe.media.syntax.h264 import H264
 from sureframe.media.syntax.hevc import Hevc
 from sureframe.media.syntax.hevc_references import HevcReferences
-from sureframe.media.syntax.mpeg import Mjpeg, Mpeg2, Mpeg4
+from sureframe.media.syntax.jpeg import Mjpeg
+from sureframe.media.syntax.mpeg import Mpeg2, Mpeg4
 from sureframe.media.syntax.vpx import Vp8, Vp9
 
 T = TypeVar("T")
