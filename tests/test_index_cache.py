@@ -76,16 +76,6 @@ def as_by_rules(folder, rules):
     entry.write_bytes(magic + b"\n" + zlib.compress(zlib.decompress(body).replace(b'"rules": 4, ', rules)))
 
 
-@pytest.mark.parametrize(("name", "rebuilt"), [("h264.mp4", 0), ("h264_raw.h264", 0), ("h264_mid_gop.ts", 1)])
-def test_an_entry_from_the_first_rules_is_rebuilt_only_if_a_packet_gave_no_frame(
-    tmp_path, builds, name, rebuilt
-):
-    expected = sureframe.probe(GOOD / name, index_cache=tmp_path)
-    as_by_rules(tmp_path, b"")
-    assert sureframe.probe(GOOD / name, index_cache=tmp_path, isolate=False) == expected
-    assert len(builds) == rebuilt
-
-
 @pytest.mark.parametrize("has_placeholder", [False, True])
 def test_an_entry_from_the_second_rules_is_rebuilt_only_if_it_lists_a_false_keyframe(
     tmp_path, monkeypatch, builds, has_placeholder
@@ -101,22 +91,25 @@ def test_an_entry_from_the_second_rules_is_rebuilt_only_if_it_lists_a_false_keyf
 
 
 @pytest.mark.parametrize(
-    ("name", "rebuilt"),
+    ("rules", "name", "rebuilt"),
     [
-        ("mjpeg.avi", 1),
-        ("mpeg4_b_frames.mp4", 1),
-        ("h264_open_gop.mp4", 1),
-        ("mpeg4.avi", 0),
-        ("h264.mp4", 0),
-        ("hevc_open_gop.mkv", 0),
-        ("h264_mid_gop.ts", 0),
+        (None, "h264.mp4", 0),
+        (None, "h264_raw.h264", 0),
+        (None, "h264_mid_gop.ts", 1),  # A packet gave no frame.
+        (3, "h264_mid_gop.ts", 0),
+        (3, "mjpeg.avi", 1),
+        (3, "mpeg4_b_frames.mp4", 1),
+        (3, "h264_open_gop.mp4", 1),
+        (3, "mpeg4.avi", 0),
+        (3, "h264.mp4", 0),
+        (3, "hevc_open_gop.mkv", 0),
     ],
 )
-def test_an_entry_from_the_third_rules_is_rebuilt_only_if_a_seek_may_skip_what_a_frame_needs(
-    tmp_path, builds, name, rebuilt
+def test_an_entry_from_earlier_rules_is_rebuilt_only_if_they_may_have_missed_something(
+    tmp_path, builds, rules, name, rebuilt
 ):
     expected = sureframe.probe(GOOD / name, index_cache=tmp_path)
-    as_by_rules(tmp_path, b'"rules": 3, ')
+    as_by_rules(tmp_path, b'"rules": %d, ' % rules if rules else b"")
     assert sureframe.probe(GOOD / name, index_cache=tmp_path, isolate=False) == expected
     assert len(builds) == rebuilt
 
