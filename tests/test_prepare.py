@@ -10,7 +10,7 @@ from sureframe.reports.findings import Findings
 
 import kinds
 import numbered
-from truth import BROKEN, DEGRADED, GOOD, difference, numbers, rgb, sequential, shown, write
+from truth import BROKEN, DEGRADED, GOOD, class_folders, difference, numbers, rgb, sequential, shown, write
 
 MIXED = [
     "h264_rotated_270_mirrored.mov",
@@ -58,6 +58,14 @@ def test_outputs_are_upright_constant_rate_short_gop_h264(tmp_path):
     assert sureframe.probe(tmp_path / "out" / "class" / "hevc_hdr.mp4").hdr
     sureframe.scan(tmp_path / "out", tmp_path / "q")
     assert Findings(tmp_path / "q").summary()["nvdec"] == {"accepted": len(MIXED)}
+
+
+def test_the_same_input_gives_the_same_bytes(tmp_path):
+    originals = sorted(class_folders(tmp_path / "originals", 2).rglob("*.mp4"))
+    for copy in range(24):
+        write(tmp_path / "in" / f"{copy}.mp4", originals[copy % 2])
+    sureframe.prepare(tmp_path / "in", tmp_path / "out", size=32)
+    assert len({path.read_bytes() for path in (tmp_path / "out").glob("*.mp4")}) == 2
 
 
 def test_colours_and_moments_survive(tmp_path):

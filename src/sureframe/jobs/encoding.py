@@ -25,6 +25,8 @@ from sureframe.sampling.timeline import Ints
 _BT601, _LIMITED = 6, 1
 _LEAST_SIZE, _LONGEST_SIDE = (16, 48), 4096
 _CAREFULLY = Interpolation.BILINEAR | Interpolation.ACCURATE_RND
+# Without cpu-independent, x264's AVX-512 code gives different bytes for the same input from run to run.
+_X264_PARAMETERS = "scenecut=0:bframes=3:b-pyramid=none:cpu-independent=1"
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ def _encode(recipe: Recipe, frames: Ints, target: str, video: Video) -> None:
     info, repeats = video.index.info, Counter(frames.tolist())
     size, rate, converter = recipe.output_size(info), recipe.rate(info), VideoReformatter()
     look, written = Look(size, fit="stretch"), 0
-    options = {"crf": str(recipe.crf), "preset": "fast", "x264-params": "scenecut=0:bframes=3:b-pyramid=none"}
+    options = {"crf": str(recipe.crf), "preset": "fast", "x264-params": _X264_PARAMETERS}
     with av.open(f"file:{target}", "w", format="mp4", options={"movflags": "+faststart"}) as output:
         stream = output.add_stream("libx264", rate, options)
         encoder = stream.codec_context
