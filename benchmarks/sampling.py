@@ -16,11 +16,11 @@ import torch
 from av.video.reformatter import VideoReformatter
 
 import sureframe
-from sureframe.datasets.rows import looks_like_video
-from sureframe.media.plan import plan
-from sureframe.media.pruning import Pruner
-from sureframe.media.syntax import references_for
-from sureframe.media.track import tagged
+from sureframe.bitstream import references_for
+from sureframe.container.demuxer import tagged
+from sureframe.decode.plan import plan
+from sureframe.decode.pruning import Pruner
+from sureframe.manifests.rows import looks_like_video
 
 import footage
 from measure import CPUS, SCRATCH, hardware, in_child, laps, on_cores, race, ratio, show, unseen

@@ -5,7 +5,7 @@ import structlog
 from hypothesis import HealthCheck, settings
 
 import sureframe
-from sureframe.media.lane import Lane
+from sureframe.decode.packet_decoder import Lane
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

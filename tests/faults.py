@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from sureframe.backends import PyAV
-from sureframe.media.plan import plan
+from sureframe.decode.plan import plan
 
 # What DALI, torch and FFmpeg say, and the reason that each must be given.
 MESSAGES = {

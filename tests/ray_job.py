@@ -21,7 +21,7 @@ def busy_ray_worker():
     """A Ray process that has one of our decoding workers as a child."""
     for process in psutil.Process().children(recursive=True):
         try:
-            if "sureframe.decoding.worker" in " ".join(process.cmdline()):
+            if "sureframe.worker.main" in " ".join(process.cmdline()):
                 return process.parent()
         except psutil.Error:
             continue

@@ -10,10 +10,11 @@ import sureframe
 from sureframe.backends import dali, testclip
 from sureframe.backends.nvdec import Nvdec
 from sureframe.backends.remux import remux
-from sureframe.media.content import Content, Pulse
-from sureframe.media.plan import plan
-from sureframe.media.track import Opening
-from sureframe.media.video import Video
+from sureframe.container.demuxer import Opening
+from sureframe.decode.plan import plan
+from sureframe.decode.video import Video
+from sureframe.storage.block_cache import Content
+from sureframe.storage.heartbeat import Pulse
 
 import kinds
 import numbered

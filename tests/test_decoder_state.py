@@ -10,7 +10,7 @@ from av.video.frame import PictureType
 from PIL import Image
 
 import sureframe
-from sureframe.media import table
+from sureframe.container import sample_table
 
 import numbered
 from truth import rgb, sequential
@@ -105,6 +105,6 @@ def test_h264_whose_recovery_point_is_only_approximate(monkeypatch, by_table):
 
     video = numbered.remux(target.data, "mp4", recovering)
     assert [frame.pict_type for frame in sequential(video)][9:11] == [PictureType.I, PictureType.P]
-    monkeypatch.setattr(table, "is_worthwhile", lambda track: by_table)
-    monkeypatch.setattr(table, "_CHECKED_PACKETS", 4)
+    monkeypatch.setattr(sample_table, "is_worthwhile", lambda track: by_table)
+    monkeypatch.setattr(sample_table, "_CHECKED_PACKETS", 4)
     require_each_frame_alone_is_exact(video)

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sureframe
-from sureframe.media import feed, table
+from sureframe.container import packet_reader, sample_table
 
 import kinds
 import numbered
@@ -54,7 +54,9 @@ def test_a_cached_index_gives_the_same_frames_by_seeking(tmp_path, backends, nam
 @pytest.mark.parametrize("name", [name for name in kinds.GOOD if name.endswith((".mp4", ".mov"))])
 def test_the_sample_table_numbers_frames_as_a_scan_does(monkeypatch, name):
     scanned = sureframe.sample(GOOD / name, sureframe.AtFps(100), size=32, index_cache=False, backends="pyav")
-    monkeypatch.setattr(table, "is_worthwhile", lambda track: track.codec in ("h264", "hevc", "av1", "vp9"))
+    monkeypatch.setattr(
+        sample_table, "is_worthwhile", lambda track: track.codec in ("h264", "hevc", "av1", "vp9")
+    )
     with sureframe.Decoder(isolate=False, index_cache=False, backends="pyav") as decoder:
         for number in range(scanned.info.num_frames):
             clip = decoder.sample(GOOD / name, [number])
@@ -129,8 +131,8 @@ def test_stream_chooses_among_video_streams():
 @pytest.mark.parametrize("name", ["h264.mp4", "hevc.ts", "mpeg2.mpg", "h264_b_frames.avi"])
 @pytest.mark.parametrize("miss", [10**9, -(10**9)])
 def test_a_seek_that_lands_wrong_costs_only_time(monkeypatch, tmp_path, name, miss):
-    seek = feed.Track.seek
-    monkeypatch.setattr(feed.Track, "seek", lambda track, stamp: seek(track, stamp + miss))
+    seek = packet_reader.Track.seek
+    monkeypatch.setattr(packet_reader.Track, "seek", lambda track, stamp: seek(track, stamp + miss))
     with sureframe.Decoder(isolate=False, index_cache=tmp_path, backends="pyav") as decoder:
         decoder.probe(GOOD / name)
         assert numbers(decoder.sample(GOOD / name, [13, 23]).frames) == [13, 23]
@@ -143,7 +145,7 @@ def test_a_wrong_numbering_is_recounted_with_a_warning(monkeypatch, events):
         packet.pts = packet.pts if ordinal < 30 else packet.dts + 1024
 
     video = numbered.remux(numbered.encode(frames=60, bframes=3), "mp4", unordered_later)
-    monkeypatch.setattr(table, "is_worthwhile", lambda track: True)
+    monkeypatch.setattr(sample_table, "is_worthwhile", lambda track: True)
     for number in range(30, 60):
         clip = sureframe.sample(video, [number], isolate=False, index_cache=False, backends="pyav")
         assert numbers(clip.frames) == [number]
@@ -153,7 +155,7 @@ def test_a_wrong_numbering_is_recounted_with_a_warning(monkeypatch, events):
 def test_gops_decoded_side_by_side_give_the_same_frames(monkeypatch):
     video = numbered.encode(frames=120, size=(360, 640), bframes=3, params="open-gop=1")
     alone = sureframe.sample(video, 12, workers=1, backends="pyav")
-    monkeypatch.setattr("sureframe.decoding.cpus.fair_share", lambda: 4)
+    monkeypatch.setattr("sureframe.engine.cpus.fair_share", lambda: 4)
     together = sureframe.sample(video, 12, workers=4, backends="pyav", index_cache=False)
     assert numbers(together.frames) == alone.indices.tolist()
     assert np.array_equal(together.frames, alone.frames)

@@ -11,7 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 import sureframe
 from sureframe.backends import cuda
-from sureframe.decoding import health
+from sureframe.engine import breaker
 
 import kinds
 import numbered
@@ -19,13 +19,13 @@ from faults import MESSAGES, Faulty
 from truth import BROKEN, GOOD, numbers, python, run, shown
 
 H264, HEVC = GOOD / "h264.mp4", GOOD / "hevc.mp4"
-LASTING = [fault for fault, (_, reason) in MESSAGES.items() if reason in health.LASTING]
+LASTING = [fault for fault, (_, reason) in MESSAGES.items() if reason in breaker.LASTING]
 
 
 @pytest.fixture
 def clock(monkeypatch):
     now = types.SimpleNamespace(value=0.0)
-    monkeypatch.setattr(health, "time", types.SimpleNamespace(monotonic=lambda: now.value))
+    monkeypatch.setattr(breaker, "time", types.SimpleNamespace(monotonic=lambda: now.value))
     return now
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 import sureframe
-from sureframe.decoding import session
-from sureframe.media import cache, counting
-from sureframe.media.video import Video
+from sureframe.decode.video import Video
+from sureframe.index import cache, counting
+from sureframe.worker import session
 
 import kinds
 from truth import DEGRADED, GOOD, needs_dali, numbers, shown, with_false_keyframe, write

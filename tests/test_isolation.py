@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import sureframe
-from sureframe.decoding import cpus
+from sureframe.engine import cpus
 
 from faults import Faulty
 from truth import GOOD, eventually, numbers, on_loopback, python, run, write

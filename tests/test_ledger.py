@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import sureframe
-from sureframe.decoding.seats import Isolated
+from sureframe.engine.workers import Isolated
 from sureframe.quarantine import entry as entry_module
 from sureframe.reports.findings import Findings
 

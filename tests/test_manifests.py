@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sureframe
-from sureframe.datasets.catalogue import Catalogue
-from sureframe.datasets.rows import Reading
+from sureframe.datasets.packed_rows import Catalogue
+from sureframe.manifests.rows import Reading
 
 from truth import GOOD, numbers, write
 

@@ -1,6 +1,5 @@
-"""The package works when installed, and its layers depend one way."""
+"""The package works when installed."""
 
-import ast
 import importlib.metadata
 import json
 import os
@@ -10,8 +9,6 @@ import sys
 import pytest
 
 from truth import REPO, VIDEOS, run
-
-LAYERS = ["sampling", "media", "backends", "quarantine", "decoding", "datasets", "jobs", "reports", "cli"]
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
@@ -47,15 +44,3 @@ def test_it_runs_the_main_job_when_installed_without_dali(tmp_path, origin):
     assert (json.loads(done.stdout)["counts"]["degraded"], "not_installed" in done.stderr) == (5, True)
     sureframe("report", "q", "--html", "report.html")
     assert (tmp_path / "report.html").read_text().count("data:image/jpeg") == 5
-
-
-def test_imports_point_one_way():
-    for layer, package in enumerate(LAYERS):
-        for path in (REPO / "src" / "sureframe" / package).rglob("*.py"):
-            modules = [
-                node.module
-                for node in ast.walk(ast.parse(path.read_text()))
-                if isinstance(node, ast.ImportFrom)
-            ]
-            used = {module.split(".")[1] for module in modules if module.startswith("sureframe.")}
-            assert not used & set(LAYERS[layer + 1 :]), path

@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 import sureframe
-from sureframe.backends import tensors
-from sureframe.media import swscale
+from sureframe.picture import swscale, tensors
 
 import numbered
 from truth import GOOD, difference, needs_dali, numbers, rgb, sequential

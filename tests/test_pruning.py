@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import sureframe
-from sureframe.media import pruning, table
-from sureframe.media.syntax import references_for
+from sureframe.bitstream import references_for
+from sureframe.container import sample_table
+from sureframe.decode import pruning
 
 import numbered
 from truth import numbers, rgb, sequential
@@ -64,7 +65,7 @@ def inline():
 def test_leaving_frames_out_changes_no_bit(monkeypatch, inline, name, batch, numbering):
     data, expected = stream(name)
     monkeypatch.setattr(pruning, "_BATCH_PACKETS", batch)
-    monkeypatch.setattr(table, "is_worthwhile", lambda track: numbering == "table")
+    monkeypatch.setattr(sample_table, "is_worthwhile", lambda track: numbering == "table")
     rng = random.Random(name)
     for request in [rng.sample(range(FRAMES), rng.randint(1, 6)) for _ in range(12)]:
         clip = inline.sample(data, request)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import sureframe
-from sureframe.media import sniff
+from sureframe.container import sniff
 from sureframe.reports.sheets import encode_image
 
 import kinds

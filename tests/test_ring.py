@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import sureframe
-from sureframe.decoding import supply
+from sureframe.engine import window_buffer
 
 import kinds
 import numbered
@@ -18,8 +18,8 @@ VIDEO = numbered.encode(frames=120, size=(70, 130), bframes=3)
 
 @pytest.fixture(autouse=True)
 def small_frames_count_as_large(monkeypatch):
-    monkeypatch.setattr(supply, "_LEAST_RING_BYTES", 0)
-    monkeypatch.setattr(supply, "_MOST_NEW_FRAMES", 4)
+    monkeypatch.setattr(window_buffer, "_LEAST_RING_BYTES", 0)
+    monkeypatch.setattr(window_buffer, "_MOST_NEW_FRAMES", 4)
 
 
 @pytest.mark.parametrize(("length", "step"), [(5, 1), (4, 4), (2, 3), (9, 2)])

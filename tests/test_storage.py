@@ -11,7 +11,7 @@ import pytest
 from moto.server import ThreadedMotoServer
 
 import sureframe
-from sureframe.media.redaction import redact
+from sureframe.storage.redaction import redact
 
 import numbered
 from servers import Server

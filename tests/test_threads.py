@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import sureframe
-from sureframe.decoding import seats
-from sureframe.decoding.session import Session
-from sureframe.media import plan
-from sureframe.media.lane import Lane
+from sureframe.decode import plan
+from sureframe.decode.packet_decoder import Lane
+from sureframe.engine import workers
+from sureframe.worker.session import Session
 
 import kinds
 import numbered
@@ -17,8 +17,8 @@ from truth import GOOD, numbers, rgb, sequential
 @pytest.fixture
 def threaded(monkeypatch):
     """A decoder that uses threads even on tiny clips. ``lanes`` lists how many each of its lanes had."""
-    monkeypatch.setattr("sureframe.decoding.cpus.fair_share", lambda: 8)
-    monkeypatch.setattr(seats, "Session", lambda pulse, is_worker: Session(pulse, is_worker=True))
+    monkeypatch.setattr("sureframe.engine.cpus.fair_share", lambda: 8)
+    monkeypatch.setattr(workers, "Session", lambda pulse, is_worker: Session(pulse, is_worker=True))
     monkeypatch.setattr(plan, "_LEAST_THREADED_PIXELS", 0)
     monkeypatch.setattr(plan, "_PACKETS_PER_THREAD", 1)
     with sureframe.Decoder(isolate=False, index_cache=False, backends="pyav", layout="THWC") as decoder:
@@ -80,14 +80,14 @@ def test_the_callers_own_process_gets_no_threads_of_ffmpegs(monkeypatch):
     monkeypatch.setattr(
         Lane, "close", lambda lane: counts.append(lane.track.decoder.thread_count) or close(lane)
     )
-    monkeypatch.setattr("sureframe.decoding.cpus.fair_share", lambda: 4)
+    monkeypatch.setattr("sureframe.engine.cpus.fair_share", lambda: 4)
     video = numbered.encode(frames=45, gop=45, size=(360, 640), bframes=3)
     assert numbers(sureframe.sample(video, [44], isolate=False, backends="pyav").frames) == [44]
     assert set(counts) == {1}
 
 
 def test_windows_are_the_same_with_threads(monkeypatch):
-    monkeypatch.setattr("sureframe.decoding.cpus.fair_share", lambda: 4)
+    monkeypatch.setattr("sureframe.engine.cpus.fair_share", lambda: 4)
     video = numbered.encode(frames=90, gop=45, size=(360, 640), bframes=3)
     with sureframe.Decoder(layout="THWC", backends="pyav") as decoder:
         for clip, frame in zip(decoder.windows(video, 1), sequential(video), strict=True):

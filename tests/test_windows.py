@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import sureframe
-from sureframe.media.lane import _HURRY, Lane
+from sureframe.decode.packet_decoder import _HURRY, Lane
 
 import kinds
 import numbered

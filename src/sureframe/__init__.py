@@ -20,12 +20,12 @@ from sureframe.sampling.uniform import Uniform
 from sureframe.version import __version__
 
 if TYPE_CHECKING:
+    from sureframe.api.decoder import Decoder
+    from sureframe.api.results import Batch, Clip
+    from sureframe.api.shortcuts import probe, sample
     from sureframe.backends.protocol import Backend
     from sureframe.datasets.dataset import VideoDataset
     from sureframe.datasets.loader import VideoLoader
-    from sureframe.decoding.decoder import Decoder
-    from sureframe.decoding.results import Batch, Clip
-    from sureframe.decoding.shortcuts import probe, sample
     from sureframe.jobs.preparing import prepare
     from sureframe.jobs.ray_data import FrameSampler
     from sureframe.jobs.scanning import scan
@@ -34,16 +34,16 @@ if TYPE_CHECKING:
 # Loaded on first use, so that importing sureframe loads neither torch nor FFmpeg.
 _HOMES = {
     "Backend": "backends.protocol",
-    "Batch": "decoding.results",
-    "Clip": "decoding.results",
-    "Decoder": "decoding.decoder",
+    "Batch": "api.results",
+    "Clip": "api.results",
+    "Decoder": "api.decoder",
     "FrameSampler": "jobs.ray_data",
     "Quarantine": "quarantine.ledger",
     "VideoDataset": "datasets.dataset",
     "VideoLoader": "datasets.loader",
     "prepare": "jobs.preparing",
-    "probe": "decoding.shortcuts",
-    "sample": "decoding.shortcuts",
+    "probe": "api.shortcuts",
+    "sample": "api.shortcuts",
     "scan": "jobs.scanning",
 }
 

@@ -16,12 +16,12 @@ import numpy as np
 from sureframe.backends import cuda, limits
 from sureframe.backends.protocol import Picture
 from sureframe.backends.remux import remux
+from sureframe.bitstream.base import HIDDEN
+from sureframe.decode.plan import Run
+from sureframe.decode.video import Video
 from sureframe.errors import BackendError, Reason
 from sureframe.forks import Locked
-from sureframe.media.index import FrameIndex
-from sureframe.media.plan import Run
-from sureframe.media.syntax.base import HIDDEN
-from sureframe.media.video import Video
+from sureframe.index.frame_index import FrameIndex
 
 if TYPE_CHECKING:
     import torch

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from sureframe.errors import BackendError, Reason
+from sureframe.index.frame_index import FrameIndex
 from sureframe.info import VideoInfo
-from sureframe.media.index import FrameIndex
 
 EIGHT_BIT = frozenset({"yuv420p", "yuvj420p"})
 DEEP = frozenset({"yuv420p10le", "yuv420p12le"})

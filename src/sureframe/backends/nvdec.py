@@ -9,10 +9,10 @@ from av.codec.hwaccel import HWAccel
 
 from sureframe.backends import cuda, limits
 from sureframe.backends.protocol import Picture
+from sureframe.decode.plan import Run
+from sureframe.decode.video import Video
 from sureframe.errors import BackendError, Reason
-from sureframe.media.index import FrameIndex
-from sureframe.media.plan import Run
-from sureframe.media.video import Video
+from sureframe.index.frame_index import FrameIndex
 
 # PyAV opens AV1 with libdav1d, which has no hardware path.
 CODECS = frozenset({"h264", "hevc", "vp8", "vp9", "mpeg4", "mpeg2video"})
@@ -37,7 +37,7 @@ class Nvdec:
         device = cuda.start(gpu)
         import torch
 
-        from sureframe.backends.tensors import semiplanar_to_rgb
+        from sureframe.picture.tensors import semiplanar_to_rgb
 
         with torch.cuda.device(device):
             # FFmpeg refuses a primary context that torch has started, so it borrows the current one.

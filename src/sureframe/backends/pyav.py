@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from sureframe.backends.protocol import Picture
-from sureframe.media.index import FrameIndex
-from sureframe.media.plan import Run
-from sureframe.media.video import Video
+from sureframe.decode.plan import Run
+from sureframe.decode.video import Video
+from sureframe.index.frame_index import FrameIndex
 
 
 class PyAV:

@@ -9,10 +9,11 @@ from fractions import Fraction
 import av
 import numpy as np
 
-from sureframe.media.index import DEEPEST_REORDER, FrameIndex
-from sureframe.media.lane import Lane
-from sureframe.media.plan import Run
-from sureframe.media.syntax.base import ENTRY, HIDDEN
+from sureframe.bitstream.base import ENTRY, HIDDEN
+from sureframe.container.packets import DEEPEST_REORDER
+from sureframe.decode.packet_decoder import Lane
+from sureframe.decode.plan import Run
+from sureframe.index.frame_index import FrameIndex
 
 _TICK = Fraction(1, 25)
 

@@ -9,9 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import av
 import numpy as np
 
-from sureframe.media.content import Content, Pulse
-from sureframe.media.track import Opening
-from sureframe.media.video import Video
+from sureframe.container.demuxer import Opening
+from sureframe.decode.video import Video
+from sureframe.storage.block_cache import Content
+from sureframe.storage.heartbeat import Pulse
 
 WANTED = (0, 1, 2, 7, 13, 14, 19)
 """Keyframes, B-frames, and a run that stops short of its GOP's end."""

@@ -16,9 +16,9 @@ from typer import Argument, Option
 from sureframe.backends import cuda, registry, testclip
 from sureframe.cli import options as shared
 from sureframe.cli import terminal
-from sureframe.decoding import cpus
-from sureframe.decoding.engine import Engine
-from sureframe.decoding.settings import settings
+from sureframe.engine import cpus
+from sureframe.engine.engine import Engine
+from sureframe.engine.settings import settings
 from sureframe.errors import Reason, SureframeError
 from sureframe.jobs.running import name_of
 from sureframe.jobs.store import Record

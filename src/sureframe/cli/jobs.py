@@ -13,9 +13,9 @@ from typer import Argument, BadParameter, Context, Option
 
 from sureframe.cli import options as shared
 from sureframe.cli import terminal
+from sureframe.container.demuxer import Opening
 from sureframe.jobs import preparing, scanning
-from sureframe.media.patience import Patience
-from sureframe.media.track import Opening
+from sureframe.storage.retry import Patience
 
 Input = Annotated[str, Argument(metavar="INPUT", help="A folder, a manifest or one video.")]
 

@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal
 
 from typer import BadParameter, Option
 
-from sureframe.datasets.listing import Listing
-from sureframe.datasets.rows import Reading
-from sureframe.media.geometry import Size
+from sureframe.manifests.manifest import Listing
+from sureframe.manifests.rows import Reading
+from sureframe.picture.geometry import Size
 
 _DECODING, _MANIFEST, _SPREAD = "Decoding", "Manifest", "Beyond one machine"
 

@@ -9,18 +9,18 @@ from typing import Annotated
 
 from typer import Argument, Context, Exit, Option
 
+from sureframe import threads
 from sureframe.cli import options as shared
 from sureframe.cli import terminal
-from sureframe.decoding import threads
-from sureframe.decoding.engine import Engine
-from sureframe.decoding.settings import settings
-from sureframe.decoding.trial import Circumstances
+from sureframe.container.demuxer import Opening
+from sureframe.engine.engine import Engine
+from sureframe.engine.open_video import Circumstances
+from sureframe.engine.settings import settings
 from sureframe.errors import SureframeError
 from sureframe.jobs.examining import failure, success
 from sureframe.jobs.running import name_of
 from sureframe.jobs.store import Record
-from sureframe.media.patience import Patience
-from sureframe.media.track import Opening
+from sureframe.storage.retry import Patience
 
 
 def probe(

@@ -11,22 +11,22 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Context, Exit, Option, Typer
 
+from sureframe import threads
 from sureframe.cli import options as shared
 from sureframe.cli import terminal
-from sureframe.decoding import threads
-from sureframe.decoding.engine import Engine, Sample
-from sureframe.decoding.settings import settings
-from sureframe.decoding.trial import Circumstances
+from sureframe.container.demuxer import Opening
+from sureframe.engine.engine import Engine, Sample
+from sureframe.engine.open_video import Circumstances
+from sureframe.engine.settings import settings
 from sureframe.jobs.examining import STATUSES, failure, success
 from sureframe.jobs.running import name_of, require_writable
 from sureframe.jobs.store import Record
-from sureframe.media.patience import Patience
-from sureframe.media.sources import leads_back
-from sureframe.media.track import Opening
 from sureframe.quarantine.entry import Entry
 from sureframe.quarantine.ledger import Quarantine
 from sureframe.sampling.request import Order
 from sureframe.sampling.uniform import Uniform
+from sureframe.storage.retry import Patience
+from sureframe.storage.sources import leads_back
 
 app = Typer(help="List, retry and release the ledger's files.", no_args_is_help=True)
 

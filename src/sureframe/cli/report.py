@@ -11,8 +11,8 @@ from typer import Argument, BadParameter, Exit, Option
 
 from sureframe.cli import options as shared
 from sureframe.cli import terminal
-from sureframe.datasets.listing import Listing
-from sureframe.datasets.rows import Reading
+from sureframe.manifests.manifest import Listing
+from sureframe.manifests.rows import Reading
 from sureframe.reports import exports
 from sureframe.reports.findings import Findings
 from sureframe.reports.page import write_page

@@ -15,22 +15,22 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from typer import Argument, Context, Exit, Option
 
+from sureframe import threads
 from sureframe.backends import registry
 from sureframe.cli import options as shared
 from sureframe.cli import terminal
-from sureframe.decoding import threads
-from sureframe.decoding.engine import Engine, Sample
-from sureframe.decoding.settings import settings
-from sureframe.decoding.trial import Circumstances
+from sureframe.container.demuxer import Opening
+from sureframe.engine.engine import Engine, Sample
+from sureframe.engine.open_video import Circumstances
+from sureframe.engine.settings import settings
 from sureframe.jobs.examining import STATUSES, failure, success
 from sureframe.jobs.running import name_of, require_writable
 from sureframe.jobs.store import Record
-from sureframe.media.patience import Patience
-from sureframe.media.track import Opening
 from sureframe.quarantine.journal import Journal
 from sureframe.reports.sheets import contact_sheet, encode_image
 from sureframe.sampling.request import Order
 from sureframe.sampling.uniform import Uniform
+from sureframe.storage.retry import Patience
 
 FORMAT_VERSION = 1
 

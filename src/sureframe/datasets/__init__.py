@@ -1,1 +1,1 @@
-"""Manifests, VideoDataset and VideoLoader."""
+"""``VideoDataset`` and ``VideoLoader``."""

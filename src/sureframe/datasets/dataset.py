@@ -14,16 +14,16 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from sureframe import arguments
-from sureframe.datasets.catalogue import Catalogue
-from sureframe.datasets.labels import Classes
-from sureframe.datasets.rows import ListFormat, Reading
-from sureframe.decoding.decoder import Decoder
-from sureframe.decoding.engine import Sample
-from sureframe.decoding.results import each_tensor
+from sureframe.api.decoder import Decoder
+from sureframe.api.results import each_tensor
+from sureframe.datasets.packed_rows import Catalogue
+from sureframe.engine.engine import Sample
 from sureframe.forks import Locked
-from sureframe.media.geometry import Size
-from sureframe.media.redaction import redact
+from sureframe.manifests.labels import Classes
+from sureframe.manifests.rows import ListFormat, Reading
+from sureframe.picture.geometry import Size
 from sureframe.sampling.request import Order, Request, checked, shape_of
+from sureframe.storage.redaction import redact
 
 _random_state = Locked()
 

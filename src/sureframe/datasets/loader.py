@@ -10,13 +10,13 @@ from dataclasses import asdict
 from typing import Any, Literal, NoReturn, Self
 
 from sureframe import arguments
+from sureframe.api.results import Batch
 from sureframe.datasets.budget import Budget
 from sureframe.datasets.dataset import VideoDataset
 from sureframe.datasets.prefetch import Prefetcher, Slot
 from sureframe.datasets.ranks import Ranks
 from sureframe.datasets.schedule import PADDING, Schedule
 from sureframe.datasets.summary import Summary, merged
-from sureframe.decoding.results import Batch
 from sureframe.errors import Reason, SureframeError
 from sureframe.events import emit
 

@@ -13,15 +13,15 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate
 
+from sureframe.api.batch_buffer import Outcome, Stack, indices_of, to_batch
+from sureframe.api.results import Batch, each_tensor
 from sureframe.datasets.dataset import VideoDataset
 from sureframe.datasets.schedule import PADDING, Schedule
-from sureframe.decoding.engine import Allocate, Sample
-from sureframe.decoding.results import Batch, each_tensor
-from sureframe.decoding.stack import Outcome, Stack, indices_of, to_batch
-from sureframe.decoding.threads import Hands
+from sureframe.engine.engine import Allocate, Sample
 from sureframe.errors import Reason, SureframeError
 from sureframe.sampling.request import shape_of
 from sureframe.sampling.timeline import Ints
+from sureframe.threads import Hands
 
 PADDING_LABEL = -100
 """torch's losses ignore this class by default."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sureframe.datasets.prefetch import Slot
-from sureframe.decoding.engine import Sample
+from sureframe.engine.engine import Sample
 from sureframe.errors import StorageError, VideoError
 
 

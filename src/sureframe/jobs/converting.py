@@ -7,13 +7,13 @@ import functools
 import os
 from dataclasses import replace
 
-from sureframe.decoding.engine import Engine
-from sureframe.decoding.trial import Circumstances
+from sureframe.engine.engine import Engine
+from sureframe.engine.open_video import Circumstances
 from sureframe.errors import BackendError, Reason, SureframeError
 from sureframe.jobs.encoding import Recipe, encode
 from sureframe.jobs.examining import failure, stamp_of, success
 from sureframe.jobs.store import Record
-from sureframe.media.geometry import Size
+from sureframe.picture.geometry import Size
 
 
 def convert(recipe: Recipe, out: str, engine: Engine, item: Record, circumstances: Circumstances) -> Record:

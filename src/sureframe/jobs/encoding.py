@@ -10,14 +10,14 @@ import av
 import numpy as np
 from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
 
+from sureframe.bitstream.base import Doubt
+from sureframe.decode.plan import nearest, plan
+from sureframe.decode.video import Video
 from sureframe.errors import Reason
+from sureframe.index.frame_index import SOUND, FrameIndex
 from sureframe.info import VideoInfo
-from sureframe.media import picture
-from sureframe.media.geometry import Look, Size, place
-from sureframe.media.index import SOUND, FrameIndex
-from sureframe.media.plan import nearest, plan
-from sureframe.media.syntax.base import Doubt
-from sureframe.media.video import Video
+from sureframe.picture import convert
+from sureframe.picture.geometry import Look, Size, place
 from sureframe.sampling.slots import Unfit
 from sureframe.sampling.timeline import Ints
 
@@ -87,7 +87,7 @@ def _encode(recipe: Recipe, frames: Ints, target: str, video: Video) -> None:
             ):  # The conversion changes neither primaries nor transfer, so their tags carry over.
                 encoder.color_primaries, encoder.color_trc = frame.color_primaries or 2, frame.color_trc or 2
             planes = np.empty((3, *size), np.uint8)
-            picture.paint(frame, place((frame.height, frame.width), info, look), True, planes)
+            convert.paint(frame, place((frame.height, frame.width), info, look), True, planes)
             rgb = av.VideoFrame.from_ndarray(np.ascontiguousarray(planes.transpose(1, 2, 0)), "rgb24")
             converted = converter.reformat(
                 rgb,

@@ -7,17 +7,17 @@ from typing import Literal
 
 from sureframe.backends.dali import Dali
 from sureframe.backends.nvdec import Nvdec
-from sureframe.decoding.engine import Engine, fails_one_sample
-from sureframe.decoding.settings import Settings
-from sureframe.decoding.trial import Circumstances
+from sureframe.engine.engine import Engine, fails_one_sample
+from sureframe.engine.open_video import Circumstances
+from sureframe.engine.settings import Settings
 from sureframe.errors import BackendError, StorageError, SureframeError
+from sureframe.index.frame_index import FrameIndex
 from sureframe.info import VideoInfo
 from sureframe.jobs.store import Record
-from sureframe.media.index import FrameIndex
-from sureframe.media.sources import resolve
 from sureframe.quarantine.entry import DECODER
 from sureframe.sampling.request import Order
 from sureframe.sampling.uniform import Uniform
+from sureframe.storage.sources import resolve
 
 Depth = Literal["index", "sample", "full"]
 DEPTHS: tuple[Depth, ...] = ("index", "sample", "full")

@@ -11,17 +11,17 @@ from fractions import Fraction
 from typing import Any
 
 from sureframe import arguments
-from sureframe.datasets.listing import Listing
-from sureframe.datasets.rows import ListFormat, Reading, looks_like_video, readable
-from sureframe.decoding.settings import Folder, settings
+from sureframe.engine.settings import Folder, settings
 from sureframe.jobs.converting import convert
 from sureframe.jobs.drafts import replacing
 from sureframe.jobs.encoding import Recipe
 from sureframe.jobs.running import EngineName, Progress, Spread, name_of, require_writable, run
 from sureframe.jobs.scanning import Count, JobResult, after
 from sureframe.jobs.store import Store
-from sureframe.media.sources import is_url
+from sureframe.manifests.manifest import Listing
+from sureframe.manifests.rows import ListFormat, Reading, looks_like_video, readable
 from sureframe.quarantine.journal import Journal
+from sureframe.storage.sources import is_url
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.csv"

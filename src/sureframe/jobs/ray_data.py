@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from sureframe import arguments
-from sureframe.decoding.engine import Sample
-from sureframe.decoding.settings import settings
-from sureframe.decoding.shortcuts import shared_engine
-from sureframe.decoding.trial import Circumstances
+from sureframe.api.shortcuts import shared_engine
+from sureframe.engine.engine import Sample
+from sureframe.engine.open_video import Circumstances
+from sureframe.engine.settings import settings
 from sureframe.errors import BackendError, Reason
 from sureframe.sampling.request import Order, Request, checked, shape_of
 

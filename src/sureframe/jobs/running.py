@@ -13,18 +13,18 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
-from sureframe import arguments
-from sureframe.decoding import cpus, threads
-from sureframe.decoding.crew import Crew
-from sureframe.decoding.engine import Engine
-from sureframe.decoding.health import Health
-from sureframe.decoding.settings import Settings
-from sureframe.decoding.trial import Circumstances
+from sureframe import arguments, threads
+from sureframe.engine import cpus
+from sureframe.engine.breaker import Health
+from sureframe.engine.engine import Engine
+from sureframe.engine.open_video import Circumstances
+from sureframe.engine.pool import Crew
+from sureframe.engine.settings import Settings
 from sureframe.jobs.store import Record
-from sureframe.media.patience import Patience
-from sureframe.media.sources import resolve
 from sureframe.quarantine.entry import Entry
 from sureframe.quarantine.ledger import Quarantine
+from sureframe.storage.retry import Patience
+from sureframe.storage.sources import resolve
 
 EngineName = Literal["local", "ray"]
 Work = Callable[[Engine, Record, Circumstances], Record]

@@ -11,14 +11,14 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from sureframe import arguments
-from sureframe.datasets.listing import Listing
-from sureframe.datasets.rows import ListFormat, Reading, readable
-from sureframe.decoding.settings import Folder, settings
+from sureframe.engine.settings import Folder, settings
 from sureframe.jobs.examining import DEPTHS, STATUSES, Depth, examine
 from sureframe.jobs.running import EngineName, Progress, Spread, name_of, require_writable, run
 from sureframe.jobs.store import Record, Store
-from sureframe.media.redaction import redact
+from sureframe.manifests.manifest import Listing
+from sureframe.manifests.rows import ListFormat, Reading, readable
 from sureframe.quarantine.journal import Journal
+from sureframe.storage.redaction import redact
 
 FORMAT_VERSION = 1
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import av
 
 from sureframe.errors import Reason
-from sureframe.media.sources import Source
+from sureframe.storage.sources import Source
 from sureframe.version import __version__
 
 Status = Literal["quarantined", "degraded", "unreachable", "ok", "released"]

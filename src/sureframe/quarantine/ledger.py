@@ -13,10 +13,10 @@ from sureframe import arguments
 from sureframe.errors import StorageError
 from sureframe.events import emit
 from sureframe.forks import Locked
-from sureframe.media.patience import Patience
-from sureframe.media.sources import SourceLike, leads_back, resolve
 from sureframe.quarantine.entry import Entry, Status
 from sureframe.quarantine.journal import Journal
+from sureframe.storage.retry import Patience
+from sureframe.storage.sources import SourceLike, leads_back, resolve
 
 FORMAT_VERSION = 1
 _STATUSES = get_args(Status)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 
-from sureframe.decoding.settings import settings
+from sureframe.engine.settings import settings
 from sureframe.jobs.store import Record
 
 _ADVICE = {

@@ -6,9 +6,9 @@ import csv
 import os
 from typing import TextIO
 
-from sureframe.datasets.rows import Row
 from sureframe.jobs.drafts import replacing
 from sureframe.jobs.examining import INFO_FIELDS
+from sureframe.manifests.rows import Row
 from sureframe.reports.findings import Findings
 from sureframe.reports.text import spreadsheet_safe
 

@@ -9,17 +9,17 @@ from contextlib import closing
 
 import numpy as np
 
-from sureframe.decoding import threads
-from sureframe.decoding.engine import Engine
-from sureframe.decoding.settings import settings
-from sureframe.decoding.trial import Circumstances
+from sureframe import threads
+from sureframe.engine.engine import Engine
+from sureframe.engine.open_video import Circumstances
+from sureframe.engine.settings import settings
 from sureframe.errors import SureframeError
+from sureframe.index.frame_index import FrameIndex
 from sureframe.jobs.store import Record
-from sureframe.media.index import FrameIndex
-from sureframe.media.sources import leads_back
 from sureframe.reports.sheets import contact_sheet, encode_image
 from sureframe.sampling.listed import Indices
 from sureframe.sampling.request import Order
+from sureframe.storage.sources import leads_back
 
 _SLOTS = 8
 _MARKS = 200

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
-from sureframe.datasets.listing import Listing
-from sureframe.datasets.rows import Reading, readable
 from sureframe.jobs.examining import STATUSES
 from sureframe.jobs.running import name_of
 from sureframe.jobs.scanning import input_journal, scan_journal
 from sureframe.jobs.store import Record, Store
+from sureframe.manifests.manifest import Listing
+from sureframe.manifests.rows import Reading, readable
 from sureframe.quarantine.ledger import Quarantine
 from sureframe.reports.advice import advice_for
 

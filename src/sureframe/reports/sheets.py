@@ -8,7 +8,7 @@ from typing import Literal
 import av
 import numpy as np
 
-from sureframe.media.picture import Pixels
+from sureframe.picture.convert import Pixels
 from sureframe.sampling.timeline import Bools, Ints
 
 # Three by five pixels, as one octal digit a row.

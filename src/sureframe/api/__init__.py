@@ -1,0 +1,1 @@
+"""``Decoder``, ``Clip`` and ``Batch``, which add torch to the engine."""

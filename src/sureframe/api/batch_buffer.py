@@ -1,0 +1,104 @@
+"""The pixels of a batch. Each sample is copied from its worker straight into its row."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from sureframe.api.results import Batch
+from sureframe.engine.engine import Allocate, Sample
+from sureframe.errors import SureframeError
+from sureframe.picture.convert import Pixels
+from sureframe.picture.output import Form
+from sureframe.sampling.timeline import Ints
+
+Shape = tuple[int, ...]
+Outcome = Sample | SureframeError | None
+"""None is a row of padding."""
+
+
+def different_lengths(one: Shape, other: Shape) -> ValueError:
+    return ValueError(
+        f"a batch needs the same number of slots in each clip, but two have {one} and {other}: use a sampler "
+        "of fixed length, such as AtFps with max_frames=, or call sample() for each video"
+    )
+
+
+class Stack:
+    """The first sample to ask settles the shape. ``slots`` shapes a batch in which every sample failed."""
+
+    def __init__(self, form: Form, rows: int, slots: Shape | None) -> None:
+        self._form, self._rows, self._slots = form, rows, slots
+        self._lock = threading.Lock()
+        self._pixels: Pixels | None = None
+
+    def row(self, number: int) -> Allocate:
+        def allocate(shape: Shape) -> Pixels:
+            with self._lock:
+                if self._pixels is None:
+                    self._pixels = np.empty((self._rows, *shape), np.uint8)
+                row: Pixels = self._pixels[number]
+            # Another shape is no error yet: this sample, or the one that settled the shape, may still fail.
+            return row if row.shape == shape else np.empty(shape, np.uint8)
+
+        return allocate
+
+    def close(self, outcomes: Sequence[Outcome]) -> tuple[Pixels, Shape]:
+        """All the pixels, with failed rows zeroed, and the shape of a row's slots."""
+        good = {row: outcome for row, outcome in enumerate(outcomes) if isinstance(outcome, Sample)}
+        first = next(iter(good.values()), None)
+        if first is None:
+            slots = self._slots or (0,)
+            shape = self._form.shape(slots, self._form.look.fixed_size or (0, 0))
+            return np.zeros((self._rows, *shape), np.uint8), slots
+        for sample in good.values():
+            if sample.indices.shape != first.indices.shape:
+                raise different_lengths(first.indices.shape, sample.indices.shape)
+            if sample.pixels.shape != first.pixels.shape:
+                sizes = ("x".join(map(str, self._form.view(s.pixels).shape[:-3:-1])) for s in (first, sample))
+                raise ValueError(
+                    f"a batch needs frames of one size, but two videos give {' and '.join(sizes)}: "
+                    "set crop=, or size=(height, width)"
+                )
+        pixels = self._pixels
+        if pixels is None or pixels.shape[1:] != first.pixels.shape:
+            pixels = np.empty((self._rows, *first.pixels.shape), np.uint8)
+            for row, sample in good.items():
+                pixels[row] = sample.pixels
+        pixels[[row for row in range(self._rows) if row not in good]] = 0
+        return pixels, first.indices.shape
+
+
+def indices_of(outcomes: Sequence[Outcome], slots: Shape) -> Ints:
+    indices: Ints = _column(outcomes, slots, "indices", np.int64(-1))
+    return indices
+
+
+def to_batch(
+    frames: torch.Tensor, outcomes: Sequence[Outcome], slots: Shape, sources: Sequence[Any]
+) -> Batch:
+    return Batch(
+        frames=frames,
+        indices=torch.from_numpy(indices_of(outcomes, slots)),
+        timestamps=torch.from_numpy(_column(outcomes, slots, "timestamps", np.float64(-1))),
+        mask=torch.from_numpy(_column(outcomes, slots, "mask", np.False_)),
+        ok=torch.tensor([isinstance(outcome, Sample) for outcome in outcomes], dtype=torch.bool),
+        labels=None,
+        ids=torch.arange(len(outcomes)),
+        sources=list(sources),
+        backends=[outcome.backend if isinstance(outcome, Sample) else None for outcome in outcomes],
+        errors=[outcome if isinstance(outcome, SureframeError) else None for outcome in outcomes],
+        replaced=torch.full((len(outcomes),), -1),
+    )
+
+
+def _column(outcomes: Sequence[Outcome], slots: Shape, name: str, blank: np.generic) -> Any:
+    column = np.full((len(outcomes), *slots), blank)
+    for row, outcome in enumerate(outcomes):
+        if isinstance(outcome, Sample):
+            column[row] = getattr(outcome, name)
+    return column

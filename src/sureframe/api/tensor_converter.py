@@ -1,0 +1,104 @@
+"""From uint8 pixels to the tensor that the caller asked for: device, dtype, normalisation and layout."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from sureframe import arguments
+from sureframe.api.results import Clip
+from sureframe.backends import cuda
+from sureframe.engine.engine import Sample
+from sureframe.errors import BackendError, Reason
+from sureframe.events import emit
+from sureframe.picture.convert import Pixels
+from sureframe.picture.output import Layout, axes
+from sureframe.sampling.timeline import Ints
+
+Channels = float | Sequence[float] | None
+_DTYPES = (torch.uint8, torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+class Finish:
+    def __init__(
+        self,
+        memory: Layout,
+        layout: Layout,
+        dtype: torch.dtype,
+        mean: Channels,
+        std: Channels,
+        device: object,
+    ) -> None:
+        arguments.one_of("dtype", dtype, _DTYPES)
+        if dtype == torch.uint8 and (mean is not None or std is not None):
+            raise ValueError("mean and std are not allowed with dtype=torch.uint8: set dtype=torch.float32")
+        self._mean, self._std = _channels("mean", mean, 0.0), _channels("std", std, 1.0)
+        if min(self._std) <= 0:
+            raise ValueError(f"std={std!r} is not allowed: give numbers above 0")
+        self._memory, self._layout, self._dtype, self._device = memory, layout, dtype, _device(device)
+        self._warned = False
+
+    def device(self) -> torch.device:
+        """Where frames land. Ask in the caller's thread, since each thread has its own current GPU."""
+        if self._device.type == "cpu":
+            return self._device
+        loader = cuda.loader_worker()
+        if loader is not None or cuda.in_bad_fork():
+            if not self._warned and (loader is None or loader.id == 0):
+                reason = Reason.CUDA_IN_WORKER
+                emit("warning", "frames_stay_on_cpu", reason=str(reason), fix=cuda.FIXES[reason])
+            self._warned = True
+            return torch.device("cpu")
+        index: int | None = self._device.index
+        if not torch.cuda.is_available() or (index or 0) >= torch.cuda.device_count():
+            raise BackendError(Reason.NO_GPU, f"device='{self._device}', but torch finds no such GPU")
+        return torch.device("cuda", torch.cuda.current_device() if index is None else index)
+
+    def frames(self, pixels: Pixels, indices: Ints, device: torch.device) -> torch.Tensor:
+        """Slots that show no frame are zero, even after normalisation."""
+        frames = torch.from_numpy(pixels).to(device).permute(axes(self._memory, self._layout, pixels.ndim))
+        if self._dtype == torch.uint8:
+            return frames
+        working = torch.float64 if self._dtype == torch.float64 else torch.float32
+        frames = frames.to(working, memory_format=torch.contiguous_format).div_(255)
+        if (self._mean, self._std) != ((0, 0, 0), (1, 1, 1)):
+            by_slot = frames.permute(axes(self._layout, "TCHW", pixels.ndim))
+            mean, std = frames.new_tensor((self._mean, self._std))[..., None, None]
+            by_slot.sub_(mean).div_(std)
+            if (indices < 0).any():
+                by_slot[torch.from_numpy(indices < 0)] = 0
+        return frames.to(self._dtype)
+
+    def clip(self, sample: Sample, device: torch.device) -> Clip:
+        return Clip(
+            frames=self.frames(sample.pixels, sample.indices, device),
+            indices=torch.from_numpy(sample.indices),
+            timestamps=torch.from_numpy(sample.timestamps),
+            mask=torch.from_numpy(sample.mask),
+            info=sample.info,
+            backend=sample.backend,
+            attempts=sample.attempts,
+            warnings=sample.warnings,
+        )
+
+
+def _device(value: object) -> torch.device:
+    with contextlib.suppress(RuntimeError):
+        if isinstance(value, str | torch.device) and torch.device(value).type in ("cpu", "cuda"):
+            return torch.device(value)
+    raise ValueError(f"device={value!r} is not allowed: give 'cpu', 'cuda' or 'cuda:N'")
+
+
+def _channels(name: str, value: Any, default: float) -> tuple[float, ...]:
+    plain = value.tolist() if hasattr(value, "tolist") else default if value is None else value
+    values = list(plain) if isinstance(plain, Sequence) else [plain]
+    if len(values) not in (1, 3) or not all(isinstance(v, numbers.Real) and math.isfinite(v) for v in values):
+        raise ValueError(
+            f"{name}={value!r} is not allowed: give one number, or three for red, green and blue"
+        )
+    return tuple(map(float, values * (3 // len(values))))

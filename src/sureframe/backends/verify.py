@@ -1,0 +1,67 @@
+"""Compares an accelerated backend's frames with the CPU's."""
+
+from __future__ import annotations
+
+from contextlib import closing
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sureframe.backends import testclip
+from sureframe.backends.pictures import paint, stored_size
+from sureframe.backends.protocol import Backend, Picture
+from sureframe.decode.plan import plan
+from sureframe.decode.video import Video
+from sureframe.errors import BackendError, Reason
+from sureframe.info import VideoInfo
+from sureframe.picture.geometry import Look, place
+from sureframe.storage.heartbeat import Pulse
+
+_SIDE, _CELL = 128, 8
+# In levels of 255, between means over cells, which even out the decoders' chroma filters.
+_MEAN_LIMIT, _CELL_LIMIT = 6, 40
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+
+
+def self_test(backend: Backend, codec: str, gpu: int, pulse: Pulse) -> None:
+    """Raise BackendError unless the backend gets a numbered clip right."""
+    if codec not in testclip.CODECS:
+        raise BackendError(Reason.UNSUPPORTED_CODEC, f"there is no test clip to prove it on {codec}")
+    with closing(testclip.open_clip(codec, pulse)) as video:
+        info, runs = video.index.info, plan(video.index, testclip.WANTED)
+        expected = {number: _sketch(frame, info) for number, frame in video.frames(runs)}
+        found = [(number, _sketch(picture, info)) for number, picture in backend.decode(video, runs, gpu)]
+    if [number for number, _ in found] != list(expected):
+        raise BackendError(Reason.MISMATCH, f"it returned other frames than asked of the {codec} test clip")
+    for number, sketch in found:
+        _require_alike(sketch, expected[number], f"frame {number} of the {codec} test clip")
+
+
+def spot_check(video: Video, number: int, picture: Picture) -> None:
+    info = video.index.info
+    found = _sketch(picture, info)
+    nearby = range(max(0, number - 1), min(info.num_frames, number + 2))
+    expected = {near: _sketch(frame, info) for near, frame in video.frames(plan(video.index, nearby))}
+    _require_alike(found, expected[number], f"frame {number}")
+    # In slow footage the next frame is within the limits too, but the right one is the closest.
+    spread = {near: float(np.tensordot(_LUMA, found - sketch, 1).std()) for near, sketch in expected.items()}
+    closest = min(spread, key=spread.__getitem__)
+    if spread[closest] < min(0.6 * spread[number], spread[number] - 0.5):
+        raise BackendError(Reason.MISMATCH, f"asked for frame {number}, it gave what looks like {closest}")
+
+
+def _sketch(picture: Picture, info: VideoInfo) -> NDArray[np.float32]:
+    height, width = (min(_SIDE, max(_CELL, side // _CELL * _CELL)) for side in (info.height, info.width))
+    out = np.empty((3, height, width), np.uint8)
+    paint(picture, place(stored_size(picture), info, Look((height, width), fit="stretch")), True, out)
+    return out.astype(np.float32)
+
+
+def _require_alike(found: NDArray[np.float32], expected: NDArray[np.float32], what: str) -> None:
+    _, height, width = found.shape
+    cells = np.abs((found - expected).reshape(3, height // _CELL, _CELL, width // _CELL, _CELL).mean((2, 4)))
+    if cells.mean() > _MEAN_LIMIT or cells.max() > _CELL_LIMIT:
+        message = (
+            f"{what} differs from the CPU's by {cells.mean():.0f} levels, and {cells.max():.0f} in places"
+        )
+        raise BackendError(Reason.MISMATCH, message)

@@ -1,0 +1,55 @@
+"""Motion JPEG headers (ITU-T T.81, annex B)."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from sureframe.bitstream.base import CLOSED, DISPOSABLE, ENTRY, Bits, Doubt, Garbled, Inspector
+
+_FRAMES, _HUFFMAN, _SCAN, _QUANTISERS, _COMMENT = range(0xC0, 0xC4), 0xC4, 0xDA, 0xDB, 0xFE
+
+
+class Mjpeg(Inspector):
+    """A decoder keeps tables, and what some comments say, until another picture replaces them."""
+
+    def __init__(self, extradata: bytes) -> None:
+        super().__init__(extradata)
+        self._settings: set[tuple[int, int]] = set()
+
+    def _read(self, data: bytes) -> tuple[int, int]:
+        settings, size = set(), None
+        for marker, body in self._segments(data):
+            if marker in _FRAMES:
+                bits = Bits(body[1:5])
+                size = size or (bits.take(16), bits.take(16))
+            elif marker in (_HUFFMAN, _QUANTISERS):
+                settings |= {(marker, table) for table in self._tables(marker, body)}
+            elif marker == _COMMENT:
+                settings.add((marker, 0))
+        if size is None:
+            raise Garbled("a packet holds no picture")
+        self.sizes.add(size)
+        if not settings >= self._settings:
+            raise Doubt("a picture relies on the tables of an earlier one")
+        self._settings = settings
+        return ENTRY | CLOSED | DISPOSABLE, self.count
+
+    @staticmethod
+    def _segments(data: bytes) -> Iterator[tuple[int, bytes]]:
+        """The marker and body of each, up to the first scan."""
+        at = data.find(b"\xff\xd8") + 2
+        while at + 1 < len(data) and data[at] == 0xFF and (marker := data[at + 1]) != _SCAN:
+            end = at + (1 if marker == 0xFF else 2 + int.from_bytes(data[at + 2 : at + 4]))
+            yield marker, data[at + 4 : end]
+            at = end
+
+    @staticmethod
+    def _tables(marker: int, body: bytes) -> Iterator[int]:
+        at = 0
+        while at < len(body):
+            if marker == _HUFFMAN:
+                yield body[at]
+                at += 17 + sum(body[at + 1 : at + 17])
+            else:
+                yield body[at] & 15
+                at += 129 if body[at] >> 4 else 65

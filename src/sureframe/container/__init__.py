@@ -1,0 +1,1 @@
+"""Demuxing: opening a container, reading its packets and its sample table."""

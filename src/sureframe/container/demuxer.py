@@ -1,0 +1,254 @@
+"""One video stream of a container that FFmpeg has opened."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import av
+from av.codec.hwaccel import HWAccel
+from av.container import InputContainer
+from av.stream import Discard, Disposition
+
+from sureframe.container import sniff
+from sureframe.container.packets import Packet
+from sureframe.errors import Reason, VideoError
+from sureframe.storage.block_cache import BLOCK, Content, ContentFile
+
+# Demuxers that open other files, connections or devices, and those that draw text as pictures.
+_REFUSED = frozenset(
+    {"concat", "dash", "hls", "imf", "mlv", "vobsub", "webm_dash_manifest", "image2", "image2pipe"}
+    | {"rtp", "rtsp", "sap", "sdp", "lavfi", "adf", "bin", "idf", "tty", "xbin"}
+)
+_WITHOUT_DECODING = {"skip_frame": "all", "probesize": "32", "analyzeduration": "1", "fpsprobesize": "0"}
+# The VP9, AV1 and audio decoders ignore skip_frame, so probing is allowed no decoder at all.
+_WITHOUT_DECODERS = {**_WITHOUT_DECODING, "codec_whitelist": "none"}
+_TAG_OPTIONS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
+_MOST_DEMUX_ERRORS = 64
+
+
+class NoSuchStream(ValueError):
+    """The caller named a stream that isn't video."""
+
+
+@dataclass(frozen=True)
+class Opening:
+    """Which stream to read, and how large it may be."""
+
+    stream: int | None = None
+    max_pixels: int = 8192 * 8192
+    max_frames: int = 5_000_000
+
+    def allow_size(self, width: int, height: int) -> None:
+        if width * height > self.max_pixels:
+            message = f"frames of {width}x{height} are over max_pixels={self.max_pixels}"
+            raise VideoError(Reason.TOO_LARGE, message)
+
+    def allow_frames(self, count: int) -> None:
+        if count > self.max_frames:
+            raise VideoError(Reason.TOO_LARGE, f"the video has more than max_frames={self.max_frames} frames")
+
+    @property
+    def decoder_options(self) -> dict[str, str]:
+        # FFmpeg counts row padding against its limit, so it gets some room; allow_size is exact.
+        return {"max_pixels": str(min(2**31 - 1, self.max_pixels * 5 // 4 + 2**18))}
+
+
+def ratio(value: Any) -> Fraction | None:
+    """A positive rational, as either PyAV 18 or 19 gives it."""
+    return (
+        Fraction(value.numerator, value.denominator)
+        if value and value.numerator * value.denominator > 0
+        else None
+    )
+
+
+class Track:
+    """``quick`` opens MP4 and Matroska files without decoding a picture. Close it when done."""
+
+    def __init__(
+        self, content: Content, opening: Opening, *, quick: bool, hwaccel: HWAccel | None = None
+    ) -> None:
+        self.content, self.opening = content, opening
+        self.demux_errors = 0
+        self.quick = quick and sniff.lists_its_streams(content)
+        options = _WITHOUT_DECODERS if self.quick else opening.decoder_options
+        self.container = _open(content, options, hwaccel)
+        if self.quick and opening.stream is None and len(_candidates(self.container)) != 1:
+            # Which stream is best depends on what probing finds.
+            self.container.close()
+            self.container, self.quick = _open(content, opening.decoder_options, hwaccel), False
+        try:
+            self.stream = self._choose()
+            self._prepare()
+        except BaseException:
+            self.container.close()
+            raise
+
+    def _choose(self) -> av.VideoStream:
+        streams, wanted = _candidates(self.container), self.opening.stream
+        if not streams:
+            raise self._why_no_stream()
+        if wanted is None:
+            best = self.container.streams.best("video")
+            if len(streams) > 1 and best in streams and best.codec_context is not None:
+                return next(stream for stream in streams if stream is best)
+            return max(streams, key=_area)
+        for stream in streams:
+            if stream.index == wanted:
+                return stream
+        raise NoSuchStream(
+            f"stream={wanted} is not allowed: the video streams are {[s.index for s in streams]}"
+        )
+
+    def _why_no_stream(self) -> VideoError:
+        audio = [stream for stream in self.container.streams.audio if stream.codec_context is not None]
+        if (
+            self.container.streams
+            and sniff.lists_its_streams(self.content)
+            and not sniff.lacks_index(self.content)
+        ):
+            audio_is_real = True
+        else:
+            audio_is_real = any(stream.codec_context.sample_rate for stream in audio)
+        if not audio_is_real:
+            return sniff.why_unreadable(self.content, "it holds no stream")
+        kinds = sorted({"cover art" if s.type == "video" else str(s.type) for s in self.container.streams})
+        return VideoError(Reason.NO_VIDEO_STREAM, f"the file has no video stream, only {' and '.join(kinds)}")
+
+    def _prepare(self) -> None:
+        decoder = self.stream.codec_context
+        if decoder is None:
+            if sniff.lacks_index(self.content):
+                raise sniff.why_unreadable(self.content, "its header is incomplete")
+            raise VideoError(
+                Reason.UNSUPPORTED_CODEC, "this FFmpeg build has no decoder for the video's codec"
+            )
+        self.opening.allow_size(decoder.width, decoder.height)
+        self.decoder = decoder
+        self.codec: str = decoder.codec.canonical_name
+        self.format: str = self.container.format.name.split(",")[0]
+        self.extradata = decoder.extradata or b""
+        self.time_base = ratio(self.stream.time_base) or Fraction(1, 90000)
+        # Threads make concealment, and which packet an error belongs to, depend on timing. A Lane may allow them.
+        decoder.thread_count = 1
+        decoder.options = self.opening.decoder_options
+        if self.format in ("mov", "matroska"):
+            for other in self.container.streams:
+                if other is not self.stream:
+                    other.discard = Discard.all
+
+    @property
+    def can_be_strict(self) -> bool:
+        """dav1d can check that each tile ends where it should. Otherwise it fails only at a later frame."""
+        return self.codec == "av1"
+
+    def be_strict(self) -> None:
+        """Call it before decoding. Some of what the decoder then refuses is harmless."""
+        if self.can_be_strict:
+            self.decoder.options = {**self.decoder.options, "strict": "strict"}
+
+    def read(self) -> Iterator[Packet]:
+        """The stream's packets from the present position on, stepping over what the demuxer rejects."""
+        beat, failures = self.content.pulse.beat, 0
+        while failures < _MOST_DEMUX_ERRORS:
+            try:
+                for packet in self.container.demux(self.stream):
+                    if self.content.fault is not None:
+                        break
+                    if packet.size:
+                        failures = 0
+                        beat()
+                        yield packet
+                break
+            except IndexError:  # PyAV can't flush a stream that appeared after the file was opened.
+                break
+            except av.FFmpegError:
+                self.demux_errors += 1
+                failures += 1
+        self.content.check()
+
+    def seek(self, stamp: int) -> bool:
+        try:
+            self.container.seek(stamp, stream=self.stream)
+        except (av.FFmpegError, OverflowError):
+            self.content.check()
+            return False
+        return True
+
+    def why_no_frames(self, detail: str) -> VideoError:
+        """The cause, once decoding has given nothing."""
+        with _open(self.content, _WITHOUT_DECODING, None) as unlimited:
+            for stream in _candidates(unlimited):
+                if stream.index == self.stream.index and stream.codec_context is not None:
+                    self.opening.allow_size(stream.codec_context.width, stream.codec_context.height)
+        return sniff.why_unreadable(self.content, detail)
+
+    def close(self) -> None:
+        self.container.close()
+
+
+def tagged(packet: Packet, ordinal: int) -> Packet:
+    """Make the packet's frame come out with ``ordinal`` as its pts, even if an edit list hides it."""
+    if packet.is_discard:
+        packet = repacked(bytes(packet), packet)
+    packet.pts = ordinal
+    return packet
+
+
+def repacked(data: bytes, like: Packet) -> Packet:
+    """A packet of other bytes. FFmpeg allocates it, since decoders read into the padding that it adds."""
+    packet: Any = av.Packet(len(data))
+    packet.update(data)
+    packet.pts, packet.is_keyframe = like.pts, like.is_keyframe
+    for side_data in like.iter_sidedata():
+        packet.set_sidedata(side_data)
+    return packet  # type: ignore[no-any-return]
+
+
+def tag_of(frame: av.VideoFrame, latest: int) -> int:
+    """The ordinal that ``tagged`` gave the frame's packet; -1 unless it is one of those fed so far."""
+    return frame.pts if frame.pts is not None and 0 <= frame.pts <= latest else -1
+
+
+@functools.cache
+def _guards() -> dict[str, str]:
+    return {
+        "format_whitelist": ",".join(sorted(name for name in av.formats_available if name not in _REFUSED)),
+        "protocol_whitelist": "none",
+    }
+
+
+def _open(content: Content, options: dict[str, str], hwaccel: HWAccel | None) -> InputContainer:
+    file: Any = ContentFile(content)
+    try:
+        container: InputContainer = av.open(
+            file,
+            "r",
+            sniff.demuxer_for(content),
+            options=options,
+            container_options=_guards(),
+            buffer_size=BLOCK,
+            hwaccel=hwaccel,
+            **_TAG_OPTIONS,
+        )
+    except av.FFmpegError as error:
+        content.check()
+        if hwaccel is not None:
+            raise
+        raise sniff.why_unreadable(content, f"its header is unreadable ({error.strerror})") from None
+    if content.fault is not None:
+        container.close()
+        content.check()
+    return container
+
+
+def _candidates(container: InputContainer) -> list[av.VideoStream]:
+    return [stream for stream in container.streams.video if not stream.disposition & Disposition.attached_pic]
+
+
+def _area(stream: av.VideoStream) -> int:
+    return -1 if stream.codec_context is None else stream.codec_context.width * stream.codec_context.height

@@ -1,0 +1,109 @@
+"""Delivers a stream's packets by ordinal. A seek is only a hint: each packet is checked against the index."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from sureframe.bitstream.base import ENTRY, Doubt
+from sureframe.container.demuxer import Track, tagged
+from sureframe.container.packets import UNSET, Packet, Packets
+
+_NEAR_PACKETS = 8
+_SEARCHED_PACKETS = 64
+
+
+class Feed:
+    """Owns ``track``. ``reopen`` gives a new one, for when only the start of the file is a sure place."""
+
+    def __init__(
+        self,
+        track: Track,
+        packets: Packets,
+        reopen: Callable[[], Track],
+        kept: list[Packet] | None = None,
+        *,
+        fresh: bool,
+    ) -> None:
+        self._tracks = [track]
+        self._packets, self._reopen, self._kept = packets, reopen, kept
+        self._reader = track.read()
+        self._next: int | None = 0 if fresh else None
+        self._recent: deque[Packet] = deque(maxlen=4)
+        self._sought = False
+        self._has_own_stamps = track.format in ("mov", "matroska")
+
+    def read(self, first: int, last: int) -> Iterator[Packet]:
+        """Tagged packets. A seek flushes the track's decoder, so it happens only before the first."""
+        ordinals = range(first, last + 1)
+        if self._kept:
+            return map(tagged, self._kept[first : last + 1], ordinals)
+        return (self._packet(ordinal, may_seek=ordinal == first) for ordinal in ordinals)
+
+    def close(self) -> None:
+        for track in self._tracks:
+            track.close()
+
+    def _packet(self, ordinal: int, *, may_seek: bool) -> Packet:
+        near = self._next is not None and -len(self._recent) <= ordinal - self._next <= _NEAR_PACKETS
+        if may_seek and not near and not self._seek(ordinal):
+            self._restart()
+        assert self._next is not None
+        while self._next <= ordinal:
+            packet = next(self._reader, None)
+            if packet is not None and self._matches(packet, self._next):
+                self._take(packet, self._next)
+            elif self._sought:
+                self._restart()
+            else:
+                raise Doubt("the file's packets differ from its index")
+        return self._recent[ordinal - self._next]
+
+    def _matches(self, packet: Packet, ordinal: int) -> bool:
+        packets = self._packets
+        if packet.size != packets.size.item(ordinal):
+            return False
+        # Program streams give most packets no position, and guess their timestamps.
+        if not self._has_own_stamps:
+            return True
+        pts = UNSET if packet.pts is None else packet.pts
+        return (packet.pos, pts) == (packets.position.item(ordinal), packets.pts.item(ordinal))
+
+    def _take(self, packet: Packet, ordinal: int) -> None:
+        self._recent.append(tagged(packet, ordinal))
+        self._next = ordinal + 1
+
+    def _seek(self, target: int) -> bool:
+        """Land at or before ``target``, trying earlier keyframes when a seek goes too far."""
+        track, packets = self._tracks[-1], self._packets
+        for ordinal in self._landings(target):
+            by_pts = self._has_own_stamps or packets.dts.item(ordinal) == UNSET
+            stamp = (packets.pts if by_pts else packets.dts).item(ordinal)
+            if stamp == UNSET or not track.seek(stamp):
+                continue
+            self._reader, self._sought = track.read(), True
+            self._recent.clear()
+            for packet in itertools.islice(self._reader, _SEARCHED_PACKETS):
+                found = (packets.position == packet.pos).nonzero()[0].tolist()
+                if len(found) == 1 and self._matches(packet, found[0]):
+                    if found[0] > target:
+                        break
+                    self._take(packet, found[0])
+                    return True
+        return False
+
+    def _landings(self, target: int) -> Iterator[int]:
+        yield target
+        earlier = np.flatnonzero(self._packets.flags[:target] & ENTRY)[::-1]
+        yield from (int(earlier[step]) for step in (0, 1, 3, 15) if step < len(earlier))
+
+    def _restart(self) -> None:
+        # The first track stays open, since its decoder is in use.
+        for track in self._tracks[1:]:
+            track.close()
+        self._tracks[1:] = [self._reopen()]
+        self._reader, self._next, self._sought = self._tracks[-1].read(), 0, False
+        self._recent.clear()

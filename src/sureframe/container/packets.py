@@ -1,0 +1,71 @@
+"""A stream's packets, as a table in decode order."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Final, TypeAlias
+
+import av
+import numpy as np
+
+from sureframe.bitstream.base import CUT
+from sureframe.sampling.timeline import Ints
+
+Packet: TypeAlias = "av.Packet[av.VideoStream]"
+
+UNSET: Final = -(2**63)
+"""Stands for a missing timestamp."""
+
+DEEPEST_REORDER: Final = 16
+"""No codec holds back more frames than this to put them in display order."""
+
+_facts_of = attrgetter("pos", "size", "pts", "dts", "duration")
+
+_BLANKS = -1, 0, UNSET, UNSET, 0
+
+
+@dataclass(frozen=True, eq=False)
+class Packets:
+    """One row for each packet, in decode order. A packet's row number is its *ordinal*."""
+
+    position: Ints
+    size: Ints
+    pts: Ints
+    dts: Ints
+    flags: Ints
+
+    def __len__(self) -> int:
+        return len(self.size)
+
+
+class PacketLog:
+    """Collects ``Packets`` while a stream is read."""
+
+    def __init__(self) -> None:
+        self.flags: list[int] = []
+        self._facts: list[int | None] = []
+
+    def extend(self, packets: Sequence[Packet], flags: Sequence[int]) -> None:
+        self._facts += itertools.chain.from_iterable(map(_facts_of, packets))
+        self.flags += [found | CUT * packet.is_discard for packet, found in zip(packets, flags, strict=True)]
+
+    def packets(self) -> tuple[Packets, Ints]:
+        """With their durations."""
+        position, size, pts, dts, durations = (
+            _filled(self._facts[column :: len(_BLANKS)], blank) for column, blank in enumerate(_BLANKS)
+        )
+        return Packets(position, size, pts, dts, _filled(self.flags, 0)), durations
+
+
+def _filled(column: Sequence[int | None], blank: int) -> Ints:
+    try:
+        return np.fromiter(column, np.int64, len(column))
+    except TypeError:
+        return np.array([blank if value is None else value for value in column], np.int64)
+
+
+def rises(values: Ints) -> bool:
+    return bool((values[1:] > values[:-1]).all())

@@ -1,0 +1,145 @@
+"""Reads an MP4's sample table, so that a long file can be indexed without reading its media."""
+
+from __future__ import annotations
+
+import itertools
+
+import numpy as np
+
+from sureframe.bitstream import inspector_for
+from sureframe.bitstream.base import CUT, ENTRY, HIDDEN, Doubt
+from sureframe.container.demuxer import Track
+from sureframe.container.packets import Packets, rises
+from sureframe.container.sniff import boxes
+from sureframe.sampling.timeline import Ints
+from sureframe.storage.block_cache import Content
+
+# An MP4 sample of these codecs is one picture to show, by the rules of their MP4 bindings.
+_CODECS = frozenset({"h264", "hevc", "av1", "vp9"})
+_CHECKED_PACKETS = 24
+_Span = tuple[int, int]
+
+
+def is_worthwhile(track: Track) -> bool:
+    """A scan reads every header, so it is the better evidence wherever it is cheap."""
+    if track.format != "mov" or track.codec not in _CODECS:
+        return False
+    large = track.content.size >= (1 << 20 if track.content.remote else 32 << 20)
+    return large or len(track.stream.index_entries) >= 3000
+
+
+def read_table(track: Track) -> tuple[Packets, Ints]:
+    """The packets that FFmpeg will deliver, and their durations. Raises Doubt unless the two agree."""
+    try:
+        table, durations = _as_delivered(track, *_samples(track))
+    except (LookupError, ValueError) as error:
+        raise Doubt("the sample table can't be read") from error
+    inspector = inspector_for(track.codec, track.extradata)
+    if inspector is None:
+        raise Doubt("the stream's set-up can't be read")
+    orders, shift = [], 0
+    for ordinal, packet in enumerate(itertools.islice(track.read(), _CHECKED_PACKETS)):
+        flags, order = inspector.read(bytes(packet))
+        orders.append(order)
+        shift = shift if ordinal else (packet.pts or 0) - int(table.pts[0])
+        found = packet.pos, packet.size, packet.pts, flags & (ENTRY | HIDDEN) | CUT * packet.is_discard
+        if found != (
+            table.position[ordinal],
+            table.size[ordinal],
+            table.pts[ordinal] + shift,
+            table.flags[ordinal],
+        ):
+            raise Doubt("the sample table disagrees with the packets")
+    if inspector.setup_changed or not agrees(table.pts[: len(orders)], orders):
+        raise Doubt("the sample table disagrees with the headers")
+    return Packets(table.position, table.size, table.pts + shift, table.dts + shift, table.flags), durations
+
+
+def agrees(pts: Ints, orders: list[int] | Ints) -> bool:
+    """Whether timestamps and the codec's own headers put the pictures in one strict order."""
+    by_time = pts.argsort(kind="stable")
+    return rises(pts[by_time]) and rises(np.asarray(orders)[by_time])
+
+
+def _children(content: Content, span: _Span) -> dict[bytes, _Span]:
+    return {kind: (start, end) for kind, start, end in boxes(content, *span)}
+
+
+def _numbers(content: Content, span: _Span, skip: int, columns: int, kind: str = ">u4") -> Ints:
+    """The rows that follow a count, ``skip`` bytes into a box."""
+    data = content.read(span[0] + skip, span[1] - span[0] - skip)
+    return (
+        np.frombuffer(data, kind, int.from_bytes(data[:4]) * columns, 4).astype(np.int64).reshape(-1, columns)
+    )
+
+
+def _samples(track: Track) -> tuple[Packets, Ints]:
+    content = track.content
+    moov = next(
+        ((start, end) for kind, start, end in boxes(content, 0, content.size) if kind == b"moov"), (0, 0)
+    )
+    parts = list(boxes(content, *moov))
+    if any(kind == b"mvex" for kind, _, _ in parts):
+        raise Doubt("the file is fragmented")
+    trak = _children(
+        content, [(start, end) for kind, start, end in parts if kind == b"trak"][track.stream.index]
+    )
+    if b"edts" in trak:
+        _require_one_edit(content, _children(content, trak[b"edts"])[b"elst"])
+    stbl = _children(content, _children(content, _children(content, trak[b"mdia"])[b"minf"])[b"stbl"])
+    if content.read(stbl[b"stsd"][0] + 4, 4) != b"\0\0\0\1":
+        raise Doubt("the track has several set-ups")
+    sizes = _numbers(content, stbl[b"stsz"], 8, 1)[:, 0]
+    track.opening.allow_frames(len(sizes))
+
+    def expanded(rows: Ints) -> Ints:
+        if rows[:, 0].min() < 0 or rows[:, 0].sum() != len(sizes):
+            raise Doubt("the sample table's parts differ in length")
+        return np.repeat(rows[:, 1], rows[:, 0])
+
+    durations = expanded(_numbers(content, stbl[b"stts"], 4, 2, ">i4"))
+    if durations[:-1].min(initial=1) <= 0:
+        raise Doubt("timestamps repeat")
+    dts = np.cumsum(durations) - durations
+    pts = dts + expanded(_numbers(content, stbl[b"ctts"], 4, 2, ">i4")) if b"ctts" in stbl else dts
+    wide = b"co64" in stbl
+    chunks = _numbers(content, stbl[b"co64" if wide else b"stco"], 4, 1, ">u8" if wide else ">u4")[:, 0]
+    layout = _numbers(content, stbl[b"stsc"], 4, 3)
+    counts = layout[np.searchsorted(layout[:, 0], np.arange(1, len(chunks) + 1), side="right") - 1, 1]
+    chunk_of = expanded(np.stack([counts, np.arange(len(chunks))], axis=1))
+    before = np.cumsum(sizes) - sizes
+    positions = chunks[chunk_of] + before - before[(np.cumsum(counts) - counts)[chunk_of]]
+    if sizes.min() <= 0 or (positions + sizes).max() > content.size:
+        raise Doubt("samples are empty or lie past the end of the file")
+    flags = np.zeros(len(sizes), np.int64)
+    flags[_numbers(content, stbl[b"stss"], 4, 1)[:, 0] - 1 if b"stss" in stbl else slice(None)] = ENTRY
+    return Packets(positions, sizes, pts, dts, flags), durations
+
+
+def _require_one_edit(content: Content, elst: _Span) -> None:
+    wide = content.read(elst[0], 1) == b"\1"
+    edits = _numbers(content, elst, 4, 5 if wide else 3, ">i4")
+    if (edits[:, -2] != -1).sum() > 1:
+        raise Doubt("the edit list has several parts")
+
+
+def _as_delivered(track: Track, table: Packets, durations: Ints) -> tuple[Packets, Ints]:
+    """Apply the edit list as FFmpeg has: it drops samples at both ends, and hides some next to those."""
+    entries = track.stream.index_entries
+    count = len(entries)
+    first = int(np.flatnonzero(table.position == entries[0].pos)[0])
+    span = slice(first, first + count)
+    kept = Packets(
+        table.position[span], table.size[span], table.pts[span], table.dts[span], table.flags[span]
+    )
+    for ordinals in (range(count), range(count - 1, -1, -1)):
+        quiet = 0
+        for ordinal in ordinals:
+            entry = entries[ordinal]
+            if (entry.pos, entry.size) != (kept.position[ordinal], kept.size[ordinal]):
+                raise Doubt("the sample table disagrees with the demuxer")
+            kept.flags[ordinal] |= CUT * entry.is_discard
+            quiet = 0 if entry.is_discard else quiet + 1
+            if quiet > 2 * _CHECKED_PACKETS:
+                break
+    return kept, durations[span]

@@ -1,0 +1,1 @@
+"""Plans which packets to decode, and decodes them with FFmpeg."""

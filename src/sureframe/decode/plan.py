@@ -1,0 +1,123 @@
+"""Pure decisions on an index: which packets to decode, and which frames to show in place of others."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from sureframe import arguments
+from sureframe.bitstream.base import DISPOSABLE
+from sureframe.index.frame_index import LOST, SOUND, FrameIndex
+from sureframe.sampling.slots import Slots
+from sureframe.sampling.timeline import Ints
+
+_THREADED = frozenset({"av1", "h264", "hevc", "vp9"})
+_LEAST_THREADED_PIXELS = 200_000
+_MOST_THREADS = 8
+_PACKETS_PER_THREAD = 8
+
+
+@dataclass(frozen=True)
+class Run:
+    """Decode the packets from ordinal ``first`` to ``last`` to get ``frames``, which rise."""
+
+    first: int
+    last: int
+    frames: tuple[int, ...]
+
+
+def plan(index: FrameIndex, frames: Iterable[int]) -> tuple[Run, ...]:
+    """The fewest packets that give these frames, as runs that rise and don't overlap."""
+    wanted = np.array(sorted(set(frames) - {-1}), np.int64)
+    ends = np.where(index.packet_of[wanted] < 0, len(index.packets) - 1, index.packet_of[wanted])
+    spans: list[tuple[int, int, list[int]]] = []
+    for first, last, frame in zip(
+        index.entry_of[wanted].tolist(), ends.tolist(), wanted.tolist(), strict=True
+    ):
+        members = [frame]
+        while spans and first <= spans[-1][1]:
+            before = spans.pop()
+            before[2].extend(members)
+            first, last, members = min(first, before[0]), max(last, before[1]), before[2]
+        spans.append((first, last, members))
+    return tuple(Run(first, last, tuple(members)) for first, last, members in spans)
+
+
+def cost(index: FrameIndex, run: Run) -> int:
+    """Rough decoding work in pixels. A byte to parse costs about as much as a hundred pixels to predict."""
+    span = slice(run.first, run.last + 1)
+    needed = index.packets.flags[span] & DISPOSABLE == 0
+    pictures = int(needed.sum()) + 2 * len(run.frames)
+    return pictures * index.coded_size[0] * index.coded_size[1] + 100 * int(
+        index.packets.size[span][needed].sum()
+    )
+
+
+def share(index: FrameIndex, runs: tuple[Run, ...], hands: int) -> list[tuple[Run, ...]]:
+    """Deal runs into at most ``hands`` groups of about equal cost, each rising, the earliest group first."""
+    if hands == 1 or len(runs) == 1:
+        return [runs]
+    costs = {run.first: cost(index, run) for run in runs}
+    # A thread opens the file again, which must be small beside its share of the work.
+    worthwhile = 5_000_000 + 200 * len(index.packets)
+    loads = [0] * max(1, min(hands, len(runs), sum(costs.values()) // worthwhile))
+    groups: list[list[Run]] = [[] for _ in loads]
+    for run in sorted(runs, key=lambda run: -costs[run.first]):
+        lightest = loads.index(min(loads))
+        loads[lightest] += costs[run.first]
+        groups[lightest].append(run)
+    rising = [tuple(sorted(group, key=lambda run: run.first)) for group in groups]
+    return sorted(rising, key=lambda group: group[0].first)
+
+
+def threads_for(index: FrameIndex, groups: list[tuple[Run, ...]], hands: int) -> list[int]:
+    """How many of FFmpeg's own threads each group may use. They take up hands that the groups leave idle."""
+    pixels = index.coded_size[0] * index.coded_size[1]
+    if hands == 1 or index.counted or index.info.codec not in _THREADED or pixels < _LEAST_THREADED_PIXELS:
+        return [1] * len(groups)
+    loads = [sum(cost(index, run) for run in group) for group in groups]
+    # Each run starts with one frame, which no other can be decoded beside.
+    lengths = [sum(run.last + 1 - run.first for run in group) // len(group) for group in groups]
+    return [
+        max(1, min(_MOST_THREADS, int(hands * load / sum(loads) + 0.6), length // _PACKETS_PER_THREAD))
+        for load, length in zip(loads, lengths, strict=True)
+    ]
+
+
+def moved(index: FrameIndex, slots: Slots, tolerance: float) -> Slots:
+    """Move each frame by up to ``tolerance`` seconds to the cheapest one, keeping them distinct and in order."""
+    if not tolerance or not len(asked := np.unique(slots.indices[slots.indices >= 0])):
+        return slots
+    ticks = index.timeline.ticks
+    reach = min(int(ticks[-1]), int(arguments.exact(tolerance) / index.timeline.time_base))
+    lows = np.searchsorted(ticks, ticks[asked] - reach)
+    highs = np.searchsorted(ticks, ticks[asked] + reach, side="right") - 1
+    # Each frame leaves room for those after it.
+    rank = np.arange(len(asked))
+    highs = np.minimum.accumulate((highs - rank)[::-1])[::-1] + rank
+    chosen, previous, decoded = asked.copy(), -1, -1
+    for slot, frame in enumerate(asked.tolist()):
+        options = np.arange(max(lows[slot], previous + 1), highs[slot] + 1)
+        extra = np.maximum(0, index.packet_of[options] - np.maximum(index.entry_of[options] - 1, decoded))
+        chosen[slot] = previous = int(options[np.lexsort((np.abs(options - frame), extra))[0]])
+        decoded = max(decoded, int(index.packet_of[previous]))
+    return Slots(np.where(slots.indices < 0, -1, chosen[np.searchsorted(asked, slots.indices)]), slots.mask)
+
+
+def mended(index: FrameIndex, slots: Slots) -> Slots:
+    """Mask damaged frames, and put the nearest good frame in the place of one that gives no picture."""
+    if not index.info.damaged_frames:
+        return slots
+    state = np.where(slots.indices < 0, SOUND, index.state[slots.indices])
+    usable = np.flatnonzero(index.state == SOUND if (index.state == SOUND).any() else index.state != LOST)
+    indices = np.where(state == LOST, nearest(usable, slots.indices), slots.indices)
+    return Slots(indices, slots.mask & (state == SOUND))
+
+
+def nearest(usable: Ints, frames: Ints) -> Ints:
+    """For each frame, the closest of the ``usable`` ones, which rise. A tie goes to the earlier."""
+    after = np.searchsorted(usable, frames)
+    earlier, later = usable[np.maximum(after - 1, 0)], usable[np.minimum(after, len(usable) - 1)]
+    return np.where(np.abs(frames - earlier) <= np.abs(later - frames), earlier, later)

@@ -1,1 +1,0 @@
-"""The orchestrator: backend order, fault classes, retries and supervised workers."""

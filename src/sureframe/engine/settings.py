@@ -1,0 +1,131 @@
+"""A decoder's options, checked. Nothing here needs torch."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
+
+from sureframe import arguments
+from sureframe.backends import registry
+from sureframe.backends.protocol import Backend
+from sureframe.container.demuxer import Opening
+from sureframe.index import cache
+from sureframe.picture.geometry import Fit, Look, Size
+from sureframe.picture.output import Form, Layout
+from sureframe.quarantine.entry import Terms
+from sureframe.quarantine.ledger import Quarantine
+from sureframe.sampling.slots import Short
+from sureframe.storage.retry import Patience
+
+OnDamage = Literal["salvage", "reject"]
+Folder = str | os.PathLike[str]
+MAX_OUTPUT_BYTES = 8 << 30
+
+
+@dataclass(frozen=True)
+class Settings:
+    form: Form
+    layout: Layout
+    short: Short
+    backends: tuple[Backend, ...]
+    isolate: bool
+    workers: int | None
+    patience: Patience
+    on_damage: OnDamage
+    tolerance: float
+    quarantine: str | None
+    index_cache: str | None
+    opening: Opening
+    max_output_bytes: int
+    storage_options: Mapping[str, Any] = field(repr=False)
+    item_size: int = 1
+    """Bytes that the caller will spend on each value."""
+
+    @property
+    def terms(self) -> Terms:
+        opening = self.opening
+        return Terms(
+            opening.stream, self.patience.timeout, opening.max_pixels, opening.max_frames, self.on_damage
+        )
+
+
+def settings(
+    *,
+    size: int | Sequence[int] | None = None,
+    crop: int | Sequence[int] | None = None,
+    fit: Fit = "crop",
+    antialias: bool = True,
+    layout: Layout = "TCHW",
+    short: Short = "repeat",
+    backends: Sequence[str | Backend] = registry.DEFAULT,
+    isolate: bool = True,
+    workers: int | None = None,
+    timeout: float = Patience.timeout,
+    retries: int = Patience.retries,
+    on_damage: OnDamage = "salvage",
+    tolerance: float = 0.0,
+    quarantine: Folder | Quarantine | None = None,
+    index_cache: bool | Folder | None = True,
+    stream: int | None = None,
+    max_pixels: int = Opening.max_pixels,
+    max_frames: int = Opening.max_frames,
+    max_output_bytes: int = MAX_OUTPUT_BYTES,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Settings:
+    arguments.one_of("fit", fit, get_args(Fit))
+    arguments.one_of("antialias", antialias, (True, False))
+    arguments.one_of("layout", layout, get_args(Layout))
+    arguments.one_of("short", short, get_args(Short))
+    arguments.one_of("isolate", isolate, (True, False))
+    arguments.one_of("on_damage", on_damage, get_args(OnDamage))
+    if storage_options is not None and not isinstance(storage_options, Mapping):
+        raise ValueError("storage_options is not a mapping: give a dict of fsspec options")
+    scale, window = _size("size", size), _size("crop", crop)
+    look = Look(scale, (window, window) if isinstance(window, int) else window, fit, antialias)
+    if isinstance(index_cache, bool):
+        index_cache = cache.default_folder() if index_cache else None
+    return Settings(
+        # Splitting a full-size frame into planes would cost more than converting it.
+        form=Form(look, "THWC" if size is None and crop is None else layout),
+        layout=layout,
+        short=short,
+        backends=registry.backends(backends, isolate=isolate),
+        isolate=isolate,
+        workers=None if workers is None else arguments.integer("workers", workers, 1),
+        patience=Patience(
+            arguments.integer("retries", retries, 0), arguments.number("timeout", timeout, above_zero=True)
+        ),
+        on_damage=on_damage,
+        tolerance=arguments.number("tolerance", tolerance),
+        quarantine=_folder(
+            "quarantine", quarantine.folder if isinstance(quarantine, Quarantine) else quarantine
+        ),
+        index_cache=_folder("index_cache", index_cache),
+        opening=Opening(
+            None if stream is None else arguments.integer("stream", stream, 0),
+            arguments.integer("max_pixels", max_pixels, 1),
+            arguments.integer("max_frames", max_frames, 1),
+        ),
+        max_output_bytes=arguments.integer("max_output_bytes", max_output_bytes, 1),
+        storage_options=dict(storage_options or {}),
+    )
+
+
+def _size(name: str, value: Any) -> int | Size | None:
+    if value is None:
+        return None
+    sides = value if isinstance(value, Sequence) and len(value) == 2 else [value]
+    if not all(arguments.is_integer(side) and side > 0 for side in sides):
+        raise ValueError(f"{name}={value!r} is not allowed: give a positive integer or (height, width)")
+    return (int(sides[0]), int(sides[1])) if len(sides) == 2 else int(sides[0])
+
+
+def _folder(name: str, value: object) -> str | None:
+    if value is None:
+        return None
+    path = os.fsdecode(value) if isinstance(value, str | os.PathLike) else ""
+    if not path or "://" in path:
+        raise ValueError(f"{name}={value!r} is not allowed: give the path of a local or mounted folder")
+    return os.path.abspath(os.path.expanduser(path))

@@ -1,0 +1,1 @@
+"""Numbers a video's frames, and caches the result."""

@@ -1,0 +1,169 @@
+"""Keeps frame indexes in memory and on disk. No fault of the cache's ever fails a sample."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import secrets
+import zlib
+from collections import OrderedDict
+from dataclasses import fields
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import numpy as np
+
+from sureframe.bitstream import inspector_for
+from sureframe.bitstream.base import CLOSED, CUT, ENTRY
+from sureframe.container.packets import Packets
+from sureframe.forks import Locked
+from sureframe.index.counting import FILLER_SIZE
+from sureframe.index.frame_index import FrameIndex
+from sureframe.info import VideoInfo
+from sureframe.sampling.timeline import Timeline
+
+FORMAT_VERSION = 1
+_RULES = 4
+"""Rises when indexing learns to notice something more."""
+_MAGIC = b"sureframe index\n"
+_MEMORY_ROWS = 400_000
+"""About 32 MB."""
+_ROWS_PER_ENTRY = 40
+
+
+def default_folder() -> str:
+    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return os.path.abspath(os.path.join(base, "sureframe", "index"))
+
+
+class IndexCache(Locked):
+    """``key`` names a source and stream. ``stamp`` changes whenever the source's content does."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._memory: OrderedDict[Path, tuple[str, FrameIndex]] = OrderedDict()
+        self._rows = 0
+
+    def get(self, folder: str, key: str, stamp: str) -> FrameIndex | None:
+        path = _path(folder, key)
+        with self._lock:
+            remembered = self._memory.get(path)
+        if remembered is not None and remembered[0] == stamp:
+            index = remembered[1]
+        else:
+            try:
+                index = _parse(path.read_bytes(), stamp)
+            except (OSError, ValueError, LookupError, TypeError, zlib.error):
+                return None
+        self._remember(path, stamp, index)
+        return index
+
+    def put(self, folder: str, key: str, stamp: str, index: FrameIndex) -> None:
+        path = _path(folder, key)
+        self._remember(path, stamp, index)
+        draft = path.with_suffix(f".{secrets.token_hex(4)}.tmp")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_bytes(_serialise(index, stamp))
+            draft.replace(path)
+        except OSError:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+
+    def _remember(self, path: Path, stamp: str, index: FrameIndex) -> None:
+        with self._lock:
+            if path in self._memory:
+                self._rows -= _ROWS_PER_ENTRY + len(self._memory.pop(path)[1].packets)
+            self._memory[path] = stamp, index
+            self._rows += _ROWS_PER_ENTRY + len(index.packets)
+            while self._rows > _MEMORY_ROWS:
+                self._rows -= _ROWS_PER_ENTRY + len(self._memory.popitem(last=False)[1][1].packets)
+
+
+def _path(folder: str, key: str) -> Path:
+    name = hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()[:40]
+    return Path(folder, name[:2], f"{name}.index")
+
+
+def _validity(stamp: str) -> dict[str, object]:
+    # Another FFmpeg may split packets differently.
+    return {"version": FORMAT_VERSION, "stamp": stamp, "av": av.__version__}
+
+
+def _serialise(index: FrameIndex, stamp: str) -> bytes:
+    line = index.timeline
+    arrays = [getattr(index.packets, column.name) for column in fields(Packets)]
+    arrays += [line.ticks, index.packet_of, index.entry_of, index.state, index.checksums]
+    header = _validity(stamp) | {
+        "info": vars(index.info),
+        "time_base": str(line.time_base),
+        "duration": str(line.duration),
+        "coded_size": index.coded_size,
+        "reorder_depth": index.reorder_depth,
+        "audited": index.audited,
+        "doubt": index.doubt,
+        "rules": _RULES,
+        "lengths": [len(array) for array in arrays],
+    }
+    # Differences are small and repeat, so they compress well. They wrap, and so does the sum that undoes them.
+    values = np.concatenate([[0], *arrays])
+    steps, packer = np.diff(values).astype("<i8", copy=False), zlib.compressobj(1)
+    parts = packer.compress(json.dumps(header).encode() + b"\n"), packer.compress(steps.data), packer.flush()
+    return _MAGIC + b"".join(parts)
+
+
+def _parse(data: bytes, stamp: str) -> FrameIndex:
+    text, _, body = zlib.decompress(data.removeprefix(_MAGIC)).partition(b"\n")
+    header = json.loads(text)
+    if any(header[name] != value for name, value in _validity(stamp).items()):
+        raise ValueError("the entry is for other content, or of another version")
+    values = np.cumsum(np.frombuffer(body, "<i8"), dtype=np.int64)
+    *columns, ticks, packet_of, entry_of, state, checksums = np.split(
+        values, np.cumsum(header["lengths"])[:-1]
+    )
+    index = FrameIndex(
+        info=VideoInfo(**header["info"]),
+        timeline=Timeline(ticks, Fraction(header["time_base"]), Fraction(header["duration"])),
+        coded_size=(header["coded_size"][0], header["coded_size"][1]),
+        packets=Packets(*columns),
+        packet_of=packet_of,
+        entry_of=entry_of,
+        state=state,
+        checksums=checksums,
+        reorder_depth=header["reorder_depth"],
+        audited=header["audited"],
+        doubt=header["doubt"],
+    )
+    rules = header.get("rules", 1)
+    if _may_hide_damage(index, rules) if index.counted else _may_leave_out_too_much(index, rules):
+        raise ValueError("the entry may have missed something that would now be noticed")
+    return index
+
+
+def _may_leave_out_too_much(index: FrameIndex, rules: int) -> bool:
+    """Whether a scan by those rules may have missed that a frame depends on what a seek skips."""
+    if rules >= 4 or index.info.numbering != "scan":
+        return False
+    if index.info.codec == "h264":
+        return bool((index.packets.flags & (ENTRY | CLOSED) == ENTRY).any())
+    return index.info.codec == "mjpeg" or (index.info.codec == "mpeg4" and index.reorder_depth > 0)
+
+
+def _may_hide_damage(index: FrameIndex, rules: int) -> bool:
+    """Whether a count by those rules may have missed what today's would notice."""
+    if rules >= 3:
+        return False
+    info, packets = index.info, index.packets
+    # Damage was taken to end wherever the container lists a keyframe. Only some false ones can be told now.
+    keyframes = np.flatnonzero(packets.flags & (ENTRY | CUT) == ENTRY)
+    if (
+        not np.isin(keyframes, index.packet_of).all()
+        or (packets.size[keyframes] < FILLER_SIZE).any()
+        or (info.damaged_frames and inspector_for(info.codec, b"") is None)
+    ):
+        return True
+    # A packet that gave no frame may be a lost one, and damage to AV1 may start earlier.
+    return rules < 2 and (info.num_frames < len(packets) or (info.codec == "av1" and info.damaged_frames > 0))

@@ -1,0 +1,92 @@
+"""Gathers what the container, the first frame and the timeline say into a VideoInfo."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from fractions import Fraction
+
+import av
+import numpy as np
+
+from sureframe.container.demuxer import Track, ratio
+from sureframe.index import timestamps
+from sureframe.info import Numbering, VideoInfo
+from sureframe.picture.colour import FULL_RANGE, MATRICES
+from sureframe.picture.geometry import displayed
+from sureframe.sampling.timeline import Ints, Timeline
+
+_HDR_TRANSFERS = (16, 18)
+SPLICED = frozenset({"mpegts", "mpeg"})
+"""Containers that are joined end to end, each part with its own clock."""
+
+
+def nominal_rate(track: Track) -> Fraction:
+    rates = map(ratio, (track.stream.guessed_rate, track.decoder.framerate, track.stream.average_rate))
+    return next((rate for rate in rates if rate and rate <= 1000), Fraction(25))
+
+
+def orientation(frame: av.VideoFrame) -> tuple[int, bool]:
+    """Degrees counter-clockwise, then whether to mirror. ``frame.rotation`` alone hides mirroring."""
+    data = frame.side_data.get("DISPLAYMATRIX")
+    if data is None:
+        return 0, False
+    a, b, _, c, d = np.frombuffer(bytes(data), np.int32)[:5].tolist()
+    mirrored = a * d < b * c
+    return round(math.degrees(math.atan2(-b, -a if mirrored else a)) / 90) % 4 * 90, mirrored
+
+
+def describe(
+    track: Track, first: av.VideoFrame, line: Timeline, reach: Ints, numbering: Numbering
+) -> tuple[VideoInfo, Timeline]:
+    """The info of a sound video of one size, and the timeline with its end settled.
+
+    ``reach`` is how many packets must be read for each frame.
+    """
+    stream, decoder = track.stream, track.decoder
+    track.opening.allow_size(first.width, first.height)
+    aspect = ratio(stream.sample_aspect_ratio) or ratio(decoder.sample_aspect_ratio) or Fraction(1)
+    if not Fraction(1, 8) <= aspect <= 8:
+        aspect = Fraction(1)
+    rotation, mirrored = orientation(first)
+    height, width = displayed((first.height, first.width), float(aspect), rotation)
+    header_rate = ratio(stream.average_rate)
+    rate = timestamps.constant_rate(line, (header_rate, ratio(decoder.framerate)))
+    if (
+        rate is not None
+        and line.time_of(len(line) - 1) < len(line) / rate > line.duration - Fraction(1, 2) / rate
+    ):
+        line = replace(line, duration=len(line) / rate)
+    if stream.duration:
+        header_duration = float(stream.duration * track.time_base)
+    else:
+        header_duration = (track.container.duration or 0) / av.time_base
+    info = VideoInfo(
+        num_frames=len(line),
+        fps=float(rate or len(line) / line.duration),
+        duration=float(line.duration),
+        width=width,
+        height=height,
+        codec=track.codec,
+        profile=decoder.profile,
+        pixel_format=first.format.name,
+        container=track.format,
+        stream=stream.index,
+        rotation=rotation,
+        mirrored=mirrored,
+        pixel_aspect=float(aspect),
+        color_matrix=MATRICES.get(first.colorspace, None if first.colorspace in (2, 3) else "other"),
+        full_range=first.color_range == FULL_RANGE,
+        hdr=first.color_trc in _HDR_TRANSFERS,
+        variable_rate=rate is None,
+        variable_size=False,
+        longest_gop=int(reach.max()),
+        has_audio=bool(track.container.streams.audio),
+        truncated=False,
+        damaged_frames=0,
+        numbering=numbering,
+        header_num_frames=stream.frames or None,
+        header_fps=float(header_rate) if header_rate else None,
+        header_duration=header_duration or None,
+    )
+    return info, line

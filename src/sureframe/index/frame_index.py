@@ -1,0 +1,76 @@
+"""The frame index: which packet holds each frame, and where decoding may start to reach it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Final
+
+import numpy as np
+
+from sureframe.bitstream.base import ENTRY
+from sureframe.container.packets import Packets
+from sureframe.info import VideoInfo
+from sureframe.sampling.timeline import Ints, Timeline
+
+# What decoding has shown of a frame.
+SOUND: Final = 0
+CONCEALED: Final = 1
+"""It decodes, but it or a frame that it may depend on is damaged."""
+LOST: Final = 2
+"""It is in the file but gives no picture."""
+
+
+@dataclass(frozen=True, eq=False)
+class FrameIndex:
+    """Plain data: it pickles, and holds nothing open."""
+
+    info: VideoInfo
+    timeline: Timeline
+    coded_size: tuple[int, int]
+    """Height and width of the first frame as stored."""
+    packets: Packets
+    packet_of: Ints
+    """For each frame, the ordinal of its packet; -1 if the decoder didn't say."""
+    entry_of: Ints
+    """For each frame, the ordinal at which to start decoding."""
+    state: Ints
+    """For each frame: SOUND, CONCEALED or LOST."""
+    checksums: Ints
+    """For each frame of a counted video, a hash of its pixels in a sequential decode. Otherwise empty."""
+    reorder_depth: int = 0
+    """The most frames that are decoded before another but shown after it."""
+    audited: bool = False
+    """Every frame has been decoded, so all damage that can be noticed is known."""
+    doubt: str = ""
+    """Why the frames had to be counted."""
+
+    @property
+    def counted(self) -> bool:
+        return self.info.numbering == "count"
+
+    @property
+    def damage(self) -> str:
+        """What is known to be wrong with the file; empty if nothing is."""
+        info, parts = self.info, []
+        if info.truncated:
+            claimed = info.header_num_frames or 0
+            of = f" of {claimed}" if claimed > info.num_frames else ""
+            parts.append(f"the file is cut off: {info.num_frames}{of} frames remain")
+        if info.damaged_frames:
+            first = int(np.flatnonzero(self.state)[0])
+            parts.append(f"{info.damaged_frames} of {info.num_frames} frames are damaged, from frame {first}")
+        return "; ".join(parts)
+
+
+def entries_for(packet_of: Ints, flags: Ints, shown_at: Ints) -> Ints:
+    """For each packet in ``packet_of``, the last entry that neither follows it nor is shown after it.
+
+    ``shown_at`` holds a display position for every packet. The stream's start is always an entry.
+    """
+    is_entry = flags & ENTRY
+    is_entry[:1] = ENTRY
+    entries = np.flatnonzero(is_entry)
+    place = np.maximum(0, np.searchsorted(entries, packet_of, side="right") - 1)
+    while (leading := (place > 0) & (shown_at[entries[place]] > shown_at[packet_of])).any():
+        place -= leading
+    return entries[place].astype(np.int64)

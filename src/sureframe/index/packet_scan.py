@@ -1,0 +1,128 @@
+"""Numbers frames without decoding them, where headers and timestamps prove the numbering."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from dataclasses import dataclass, replace
+
+import av
+import numpy as np
+
+from sureframe.bitstream import inspector_for
+from sureframe.bitstream.base import CLOSED, CUT, ENTRY, HIDDEN, Doubt
+from sureframe.container import matroska
+from sureframe.container.demuxer import Track
+from sureframe.container.packets import DEEPEST_REORDER, UNSET, Packet, PacketLog, Packets, rises
+from sureframe.container.sample_table import agrees, read_table
+from sureframe.index import timestamps
+from sureframe.index.describe import SPLICED, describe, nominal_rate
+from sureframe.index.frame_index import FrameIndex, entries_for
+from sureframe.info import Numbering
+from sureframe.sampling.timeline import Ints
+
+_KEPT_BYTES = 48 << 20
+# Raw streams and still pictures have no timestamps of their own: FFmpeg makes them up.
+_TIMED = frozenset({"mov", "matroska", "avi", "mpegts", "mpeg", "flv", "asf", "ivf", "nut", "mxf", "dv"})
+
+
+@dataclass(frozen=True)
+class Survey:
+    """A stream's packets, each known to hold one picture or none, with timestamps in display order."""
+
+    packets: Packets
+    durations: Ints
+    numbering: Numbering
+    variable_size: bool = False
+    kept: list[Packet] | None = None
+    """The packets themselves, if the file is small."""
+
+    @functools.cached_property
+    def reorder_depth(self) -> int:
+        pts = self.packets.pts[self.packets.flags & HIDDEN == 0]
+        overtaken, latest = np.zeros(len(pts), np.int8), np.maximum.accumulate(pts)
+        for back in range(1, min(len(pts), 2 * DEEPEST_REORDER)):
+            if not (latest[:-back] > pts[back:]).any():
+                break
+            overtaken[back:] += pts[:-back] > pts[back:]
+        return min(DEEPEST_REORDER, int(overtaken.max()))
+
+
+def by_table(track: Track) -> Survey:
+    return _checked(track, Survey(*read_table(track), "table"))
+
+
+def by_scan(track: Track) -> Survey:
+    """Read every packet's headers."""
+    inspector = inspector_for(track.codec, track.extradata)
+    if inspector is None or track.format not in _TIMED:
+        raise Doubt(f"packets of {track.codec} in {track.format} don't prove how frames are numbered")
+    log, orders, setups = PacketLog(), list[int](), list[int]()
+    kept: list[Packet] | None = [] if track.content.size <= _KEPT_BYTES else None
+    reader = itertools.islice(track.read(), 2 * track.opening.max_frames + 2)
+    # Each step takes a batch at a time, which keeps its code in the CPU's caches.
+    while batch := list(itertools.islice(reader, 4 if kept is None else 128)):
+        if any(packet.is_corrupt or _changes_setup(packet) for packet in batch):
+            raise Doubt("a packet is incomplete, or the stream's set-up changes midway")
+        found = [(*inspector.read(bytes(packet)), inspector.setup_at) for packet in batch]
+        flags, order, setup = zip(*found, strict=True)
+        log.extend(batch, flags)
+        orders += order
+        setups += setup
+        if kept is not None:
+            kept += batch
+    track.opening.allow_frames(len(orders) // 2)
+    packets, durations = log.packets()
+    skipped = track.format == "matroska" and matroska.after_skips(track.content, packets)
+    if track.demux_errors or skipped or not len(packets):
+        raise Doubt("the container can't be read through")
+    pictures = packets.flags & HIDDEN == 0
+    if (packets.pts[pictures] == UNSET).any() or not agrees(
+        packets.pts[pictures], np.array(orders)[pictures]
+    ):
+        raise Doubt("timestamps are missing, repeated or not in display order")
+    if inspector.setup_changed:
+        # Start only where every later picture's parameter sets are still to come.
+        earliest = np.minimum.accumulate(np.array(setups)[::-1])[::-1]
+        packets.flags[1:][(earliest < np.arange(len(packets)))[1:]] &= ~(ENTRY | CLOSED)
+    return _checked(track, Survey(packets, durations, "scan", len(inspector.sizes) > 1, kept))
+
+
+def _changes_setup(packet: Packet) -> bool:
+    return next(packet.iter_sidedata(), None) is not None and packet.has_sidedata("new_extradata")
+
+
+def _checked(track: Track, survey: Survey) -> Survey:
+    packets = survey.packets
+    shown = np.sort(packets.pts[packets.flags & (HIDDEN | CUT) == 0])
+    if not len(shown) or not packets.flags[0] & ENTRY or shown[0] < packets.pts[0]:
+        raise Doubt("the stream starts in the middle of a group of pictures")
+    if not rises(shown) or (track.format in SPLICED and timestamps.has_splice(shown, track.time_base)):
+        raise Doubt("timestamps repeat or jump")
+    track.opening.allow_frames(len(shown))
+    return survey
+
+
+def to_index(track: Track, survey: Survey, first: av.VideoFrame) -> FrameIndex:
+    if track.codec == "mpeg4" and first.interlaced_frame and survey.reorder_depth:
+        raise Doubt("interlaced MPEG-4 times its B-frames by the first one that the decoder met")
+    packets = survey.packets
+    shown = np.flatnonzero(packets.flags & (HIDDEN | CUT) == 0)
+    packet_of = shown[np.argsort(packets.pts[shown], kind="stable")]
+    entry_of = entries_for(packet_of, packets.flags, packets.pts)
+    last = int(survey.durations[packet_of[-1]])
+    line = timestamps.timeline(
+        packets.pts[packet_of], track.time_base, last, nominal_rate(track), spliced=False
+    )
+    info, line = describe(track, first, line, packet_of - entry_of + 1, survey.numbering)
+    return FrameIndex(
+        info=replace(info, variable_size=survey.variable_size),
+        timeline=line,
+        coded_size=(first.height, first.width),
+        packets=packets,
+        packet_of=packet_of,
+        entry_of=entry_of,
+        state=np.zeros(len(packet_of), np.int64),
+        checksums=np.zeros(0, np.int64),
+        reorder_depth=survey.reorder_depth,
+    )

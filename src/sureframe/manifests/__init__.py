@@ -1,0 +1,1 @@
+"""Reads a dataset's rows from folders and manifest files, without torch."""

@@ -1,0 +1,182 @@
+"""Finds a table's path, label, start and end, and turns its records into rows."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+import re
+import string
+from collections.abc import Callable, Sequence
+
+from sureframe.manifests.rows import BadLine, Reading, Row, looks_like_video
+from sureframe.sampling.request import Segment
+
+Cells = Sequence[str]
+Getter = Callable[[Cells], str]
+
+# For each role, groups of usual names. A later group counts only if no name of an earlier one is there.
+_NAMES = {
+    "path": (
+        "path filepath videopath filename file videofile videofilename clippath relativepath relpath",
+        "video clip videoname clipname source",
+        "url uri videourl",
+    ),
+    "label": (
+        "label",
+        "labels class classname category action target labelname",
+        "labelid classid classindex",
+    ),
+    "start": ("start starttime startsec startseconds timestart begin",),
+    "end": ("end endtime endsec endseconds timeend stop",),
+}
+_KINETICS = ("youtubeid", "timestart", "timeend")
+_BLANKS = frozenset({"", "nan", "NaN", "NA", "N/A", "null", "NULL"})
+
+
+def key(name: str) -> str:
+    """A column's name without case, spaces or punctuation."""
+    return re.sub(r"[\W_]", "", name.casefold())
+
+
+def recognised(cells: Cells, reading: Reading) -> int:
+    """How many cells are the names of columns that would be used."""
+    known = {name for groups in _NAMES.values() for group in groups for name in group.split()} | set(
+        _KINETICS
+    )
+    for template in (reading.path, reading.label, reading.start, reading.end):
+        known |= {key(field) for _, field, _ in _parts(template)} if template else set()
+    return sum(bool(key(cell)) and (key(cell) in known or cell.endswith("_file_name")) for cell in cells)
+
+
+class Columns:
+    """``sample`` is the first record. It settles which of several path-like columns holds the videos."""
+
+    def __init__(self, header: Cells, sample: Cells, reading: Reading, root: str, line: int) -> None:
+        self._header, self._keys, self._line = header, [key(name) for name in header], line
+        self._sample, self._reading, self._root = sample, reading, root
+        is_kinetics = all(name in self._keys for name in _KINETICS)
+        self._label = self._find("label")
+        path = self._find("path") or (self._kinetics_path() if is_kinetics else None)
+        if path is None:
+            raise BadLine(line, f"no column holds the path: name one of {list(header)} with path=")
+        self._path = path
+        # Kinetics times refer to the YouTube original, and the files are already cut to them.
+        self._start = self._find("start") if reading.start or not is_kinetics else None
+        self._end = self._find("end") if reading.end or not is_kinetics else None
+
+    def row(self, cells: Cells, lines: tuple[int, int]) -> Row:
+        try:
+            path = self._path(cells)
+            if not path:
+                raise ValueError("the path is empty")
+            label = self._label(cells) if self._label else ""
+            segment = None
+            if self._start or self._end:
+                padded = [*cells, *[""] * (len(self._header) - len(cells))]
+                segment = to_segment(
+                    self._start(padded) if self._start else "", self._end(padded) if self._end else ""
+                )
+        except IndexError:
+            raise BadLine(
+                lines[0], f"it has {len(cells)} of the header's {len(self._header)} fields"
+            ) from None
+        except ValueError as error:
+            raise BadLine(lines[0], str(error)) from None
+        return Row(path, label or None, segment, lines)
+
+    def _find(self, role: str) -> Getter | None:
+        if template := getattr(self._reading, role):
+            return self._template(role, template)
+        for rank, group in enumerate(_NAMES[role]):
+            found = [column for column, name in enumerate(self._keys) if name in group.split()]
+            if role == "path" and not rank:
+                found += [
+                    n for n, name in enumerate(self._header) if name.endswith("_file_name") and n not in found
+                ]
+            if role == "path" and len(found) > 1:
+                found = [
+                    n for n in found if n < len(self._sample) and looks_like_video(self._sample[n].strip())
+                ] or found
+            if len(found) > 1:
+                names = " and ".join(repr(self._header[column]) for column in found)
+                raise BadLine(self._line, f"{names} could each be the {role}: choose one with {role}=")
+            if found:
+                return self._column(found[0])
+        return None
+
+    @staticmethod
+    def _column(column: int) -> Getter:
+        return lambda cells: cells[column].strip()
+
+    def _named(self, role: str, name: str) -> Getter:
+        found = [column for column, other in enumerate(self._header) if other.strip() == name]
+        found = found or [column for column, other in enumerate(self._keys) if other == key(name)]
+        if len(found) == 1:
+            return self._column(found[0])
+        if not found and name == "folder" and role != "path":
+            return lambda cells: os.path.basename(os.path.dirname(self._path(cells).replace("\\", "/")))
+        how = "several columns are" if found else "no column is"
+        raise BadLine(
+            self._line, f"{role}= asks for {name!r}, but {how} called that; there are {list(self._header)}"
+        )
+
+    def _template(self, role: str, template: str) -> Getter:
+        parts = [
+            (text, self._named(role, field) if field else None, spec)
+            for text, field, spec in _parts(template)
+        ]
+
+        def fill(cells: Cells) -> str:
+            filled = ""
+            for text, get, spec in parts:
+                value = get(cells) if get else ""
+                if get and not value and role == "path":
+                    raise ValueError(f"a field of {template!r} is empty")
+                filled += text + format(int(float(value)) if spec.endswith("d") else value, spec)
+            return filled
+
+        return fill
+
+    def _kinetics_path(self) -> Getter:
+        """Clips lie in the root or a folder for the split, directly or in folders for their labels."""
+        name = self._template("path", "{youtube_id}_{time_start:06d}_{time_end:06d}.mp4")
+        split = self._named("path", "split") if "split" in self._keys else None
+
+        @functools.cache
+        def folder(split: str, label: str) -> str:
+            joined = label.replace(" ", "_")
+            labels = (label, joined, re.sub("['()]", "", joined))
+            options = [os.path.join(base, name) for base in ("", split) for name in labels if name] + [split]
+            return next((option for option in options if os.path.isdir(os.path.join(self._root, option))), "")
+
+        return lambda cells: os.path.join(
+            folder(split(cells) if split else "", self._label(cells) if self._label else ""), name(cells)
+        )
+
+
+def _parts(template: str) -> list[tuple[str, str, str]]:
+    if "{" not in template:
+        return [("", template, "")]
+    return [(text, field or "", spec or "") for text, field, spec, _ in string.Formatter().parse(template)]
+
+
+def to_segment(start: str, end: str, *, includes_end: bool = False) -> Segment | None:
+    first, last = _seconds(start), _seconds(end)
+    if last is not None and last <= (first or 0):
+        raise ValueError(f"the end ({end}) is not after the start ({start or 0})")
+    return None if not first and last is None else Segment(first or 0.0, last, includes_end)
+
+
+def _seconds(text: str) -> float | None:
+    """Seconds, with a point or a comma, or as [H:]M:S."""
+    if text in _BLANKS:
+        return None
+    with contextlib.suppress(ValueError):
+        value = sum(
+            float(part) * 60**place for place, part in enumerate(text.replace(",", ".").split(":")[::-1])
+        )
+        if 0 <= value < math.inf:
+            return float(value)
+    raise ValueError(f"{text!r} is not a time: give seconds from 0, or H:M:S")

@@ -1,0 +1,47 @@
+"""The videos under a folder, labelled by the subfolder that they are in."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+
+from sureframe.manifests.rows import Row, looks_like_video
+
+
+def folder_rows(root: str) -> Iterator[Row]:
+    """In name order. Hidden files and folders are left out, and links are followed."""
+    for path in _walk(root, "", frozenset()):
+        folder, separator, _ = path.partition(os.sep)
+        yield Row(path, folder if separator else None)
+
+
+def empty_classes(root: str) -> list[str]:
+    """Subfolders with nothing in them. They keep their ids, so that removing bad files shifts none."""
+    with os.scandir(root) as entries:
+        folders = [entry for entry in entries if entry.is_dir() and not entry.name.startswith(".")]
+    return [folder.name for folder in folders if not os.listdir(folder)]
+
+
+def _walk(root: str, within: str, ancestors: frozenset[str]) -> Iterator[str]:
+    folder = os.path.join(root, within)
+    real = os.path.realpath(folder)
+    if real in ancestors:
+        return
+    with os.scandir(folder) as entries:
+        listed = sorted((entry.name, _is_folder(entry)) for entry in entries if not _is_hidden(entry.name))
+    for name, is_folder in listed:
+        if is_folder:
+            yield from _walk(root, os.path.join(within, name), ancestors | {real})
+        elif looks_like_video(name):
+            yield os.path.join(within, name)
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # A link that leads in a circle.
+        return False
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "lost+found")

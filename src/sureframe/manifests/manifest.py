@@ -1,0 +1,103 @@
+"""A folder, a manifest or one video, as a stream of rows."""
+
+from __future__ import annotations
+
+import codecs
+import errno
+import itertools
+import os
+from collections.abc import Iterator
+from typing import TextIO, get_args
+
+from sureframe import arguments
+from sureframe.manifests.folders import folder_rows
+from sureframe.manifests.lists import list_rows
+from sureframe.manifests.rows import BadLine, ListFormat, Reading, Row, locate, looks_like_video
+from sureframe.manifests.tables import delimited_rows, find_table, json_rows
+from sureframe.storage.redaction import redact
+from sureframe.storage.sources import is_url
+
+_HEAD_LINES = 200
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32-le"),
+    (codecs.BOM_UTF32_BE, "utf-32-be"),
+    (codecs.BOM_UTF16_LE, "utf-16-le"),
+    (codecs.BOM_UTF16_BE, "utf-16-be"),
+    (codecs.BOM_UTF8, "utf-8"),
+)
+
+
+class Listing:
+    """Iterating reads the source again, in bounded memory. A line that can't be read raises ValueError."""
+
+    def __init__(self, source: str | os.PathLike[str], reading: Reading) -> None:
+        text = os.fsdecode(source)
+        if reading.format is not None:
+            arguments.one_of("format", reading.format, get_args(ListFormat))
+        if is_url(text) and not looks_like_video(text):
+            raise ValueError(
+                f"{redact(text)!r} is not local: download the manifest, and give the URL as root="
+            )
+        self.path = text if is_url(text) else os.path.abspath(os.path.expanduser(text))
+        if not is_url(text) and not os.path.exists(self.path):
+            raise FileNotFoundError(errno.ENOENT, "there is no such folder or manifest", self.path)
+        self.reading = reading
+        self.is_folder = os.path.isdir(self.path)
+        self.is_manifest = not self.is_folder and not looks_like_video(self.path)
+        if self.is_manifest and reading.root is not None:
+            self.root = (
+                reading.root if is_url(reading.root) else os.path.abspath(os.path.expanduser(reading.root))
+            )
+        else:
+            self.root = self.path if self.is_folder else os.path.dirname(self.path)
+
+    def __iter__(self) -> Iterator[Row]:
+        if self.is_folder:
+            return folder_rows(self.path)
+        return self._manifest_rows() if self.is_manifest else iter([Row(self.path)])
+
+    def locate(self, row: Row) -> str:
+        return locate(self.root, row.path)
+
+    def encoding(self) -> tuple[bytes, str]:
+        """The manifest's byte order mark, if it has one, and its codec."""
+        with open(self.path, "rb") as file:
+            head = file.read(512)
+        for mark, codec in _MARKS:
+            if head.startswith(mark):
+                return mark, codec
+        if b"\0" not in head:
+            return b"", "utf-8"
+        for nulls, others, codec in (
+            (head[1::2], head[::2], "utf-16-le"),
+            (head[::2], head[1::2], "utf-16-be"),
+        ):
+            if 2 * nulls.count(0) > len(nulls) and not others.count(0):
+                return b"", codec
+        raise ValueError(
+            f"{self.path}: this is not text; a manifest is CSV, TSV, JSON Lines or a list of paths"
+        )
+
+    def open(self) -> TextIO:
+        """The manifest's lines with their endings, past the mark. Bytes that aren't UTF-8 are kept."""
+        mark, codec = self.encoding()
+        file = open(self.path, encoding=codec, errors="surrogateescape", newline="")  # noqa: SIM115
+        file.read(len(mark) > 0)
+        return file
+
+    def _manifest_rows(self) -> Iterator[Row]:
+        try:
+            with self.open() as file:
+                head = list(itertools.islice(file, _HEAD_LINES))
+                lines = itertools.chain(head, file)
+                first = "".join(head).lstrip()
+                if first.startswith('{"') or self.path.endswith((".json", ".jsonl", ".ndjson")):
+                    yield from json_rows(lines, self.reading, self.root)
+                elif table := find_table(head, self.reading):
+                    yield from delimited_rows(lines, table, self.reading, self.root)
+                else:
+                    yield from list_rows(lines, head, self.reading, os.path.dirname(self.path))
+        except BadLine as error:
+            raise ValueError(f"{self.path}, {error}") from None
+        except UnicodeError as error:
+            raise ValueError(f"{self.path}: the text is cut short or damaged ({error})") from None

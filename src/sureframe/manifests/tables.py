@@ -1,0 +1,136 @@
+"""Manifests with columns: delimited text and JSON Lines."""
+
+from __future__ import annotations
+
+import csv
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from sureframe.manifests.columns import Columns, recognised
+from sureframe.manifests.rows import BadLine, Reading, Row, looks_like_video
+
+_DELIMITERS = ",\t;|"
+_NO_DELIMITER = "\x1f"
+_MOST_TITLE_LINES = 12
+
+
+@dataclass(frozen=True)
+class Table:
+    delimiter: str
+    header: Sequence[str]
+    skip: int
+    """Lines before the first record."""
+
+
+def find_table(head: Sequence[str], reading: Reading) -> Table | None:
+    """The shape of delimited text, from its first lines. None means a list with spaces between fields."""
+    best, score = None, 0
+    numbered = [(number, line) for number, line in enumerate(head, 1) if line.strip(_DELIMITERS + " \r\n")]
+    for number, line in numbered[:_MOST_TITLE_LINES]:
+        splits = {delimiter: _split(line, delimiter) for delimiter in (*_DELIMITERS, _NO_DELIMITER)}
+        if any(map(looks_like_video, itertools.chain(line.split(), *splits.values()))):
+            break
+        for delimiter, cells in splits.items():
+            found = 2 * recognised(cells, reading) + (len(cells) > 1)
+            # Of two lines that could be the header, the first is a title.
+            if found >= max(2, score) and (len(cells) > 1 or (delimiter == _NO_DELIMITER and cells[0] != "")):
+                best, score = Table(delimiter, cells, number), found
+    return best or _headless(numbered)
+
+
+def _headless(numbered: list[tuple[int, str]]) -> Table | None:
+    for delimiter in _DELIMITERS:
+        records = [(number, _split(line, delimiter)) for number, line in numbered]
+        videos = [
+            (number, cells)
+            for number, cells in records
+            if len(cells) > 1 and any(map(looks_like_video, cells))
+        ]
+        if not videos or 2 * len(videos) < len(records):
+            continue
+        number, cells = videos[0]
+        if delimiter == "\t" and looks_like_video(cells[0]) and number == records[0][0]:
+            return None  # A tab serves a list as well as a space does.
+        column = [looks_like_video(cell) for cell in cells].index(True)
+        if column and any(len(other) == 1 and looks_like_video(other[0]) for _, other in records):
+            continue  # These are paths with a comma in them.
+        above = next((other for line, other in reversed(records) if line < number), [])
+        if sum(map(bool, above)) > 1:
+            return Table(delimiter, above, number - 1)
+        while not cells[-1]:
+            cells.pop()
+        if len(cells) not in (1, 2, 4) or (column and len(cells) != 2):
+            raise BadLine(number, f"there is no header to say what its {len(cells)} fields are: add one")
+        return Table(
+            delimiter,
+            ["label", "path"] if column else ["path", "label", "start", "end"][: len(cells)],
+            number - 1,
+        )
+    return None
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    try:
+        return [
+            cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        ]
+    except csv.Error:
+        return [line]
+
+
+def delimited_rows(lines: Iterable[str], table: Table, reading: Reading, root: str) -> Iterator[Row]:
+    records = csv.reader(
+        itertools.islice(lines, table.skip, None), delimiter=table.delimiter, skipinitialspace=True
+    )
+    columns, width, last = None, len(table.header), table.skip
+    try:
+        for cells in records:
+            span = last + 1, table.skip + records.line_num
+            last = span[1]
+            joined = "".join(cells).strip()
+            if not joined or joined.startswith("# "):
+                continue
+            if (
+                cells[0].strip("\ufeff ") == table.header[0]
+                and [c.strip() for c in cells[1:]] == table.header[1:]
+            ):
+                continue  # The header again, where files were joined.
+            if len(cells) > width and "".join(cells[width:]).strip():
+                cause = f"it has {len(cells)} fields for {width} columns: quote a value that holds {table.delimiter!r}"
+                raise BadLine(span[0], cause)
+            columns = columns or Columns(table.header, cells, reading, root, max(1, table.skip))
+            if span[0] < span[1] and _swallows_rows(cells, table.delimiter):
+                raise BadLine(span[0], "a quote is not closed, so the lines after it would be lost")
+            yield columns.row(cells, span)
+    except csv.Error as error:
+        raise BadLine(last + 1, f"{error}; is a quote left open?") from None
+
+
+def _swallows_rows(cells: list[str], delimiter: str) -> bool:
+    further = (line for cell in cells for line in cell.splitlines()[1:])
+    return any(looks_like_video(part.strip('" ')) for line in further for part in line.split(delimiter))
+
+
+def json_rows(lines: Iterable[str], reading: Reading, root: str) -> Iterator[Row]:
+    shapes: dict[tuple[str, ...], Columns] = {}
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line.lstrip("\ufeff"))
+        except ValueError as error:
+            raise BadLine(
+                number, f"it is not JSON ({getattr(error, 'msg', error)}); give one object a line"
+            ) from None
+        if not isinstance(record, dict):
+            raise BadLine(number, "it is not a JSON object; give one object a line")
+        cells = [
+            "" if value is None else str(int(value) if isinstance(value, bool) else value)
+            for value in record.values()
+        ]
+        names = tuple(record)
+        if names not in shapes:
+            shapes[names] = Columns(names, cells, reading, root, number)
+        yield shapes[names].row(cells, (number, number))

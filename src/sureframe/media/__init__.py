@@ -1,1 +1,0 @@
-"""Sources, the frame index and its cache, the decode plan, and picture geometry and colour."""

@@ -1,0 +1,1 @@
+"""Geometry, colour conversion and scaling of one decoded frame."""

@@ -1,0 +1,125 @@
+"""Converts a decoded frame to RGB as a player shows it, at the size that the caller wants."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import zlib
+
+import av
+import numpy as np
+from av.video.plane import VideoPlane
+from av.video.reformatter import VideoReformatter
+from numpy.typing import NDArray
+
+from sureframe.errors import Reason, VideoError
+from sureframe.picture import swscale
+from sureframe.picture.geometry import Placement, Size
+
+Pixels = NDArray[np.uint8]
+
+# For these, converting and scaling in one call stays close to converting first. Deeper and interlaced
+# pictures drift further than the documented tolerance.
+_ONE_STEP = frozenset({"yuv420p", "yuvj420p", "yuv422p", "yuvj422p", "yuv444p", "yuvj444p"})
+# swscale refuses a reserved tag and constant-luminance BT.2020. Players use these in their place.
+_STAND_INS = {3: 2, 10: 9}
+_scalers = threading.local()
+
+
+def paint(frame: av.VideoFrame, placement: Placement, antialias: bool, out: Pixels) -> None:
+    """Write the frame to ``out``, which is 3 x H x W with any strides."""
+    if frame.colorspace in _STAND_INS:
+        frame.colorspace = _STAND_INS[frame.colorspace]
+    if placement.padded:
+        out[:] = 0
+        out = out[:, placement.target[0], placement.target[1]]
+    is_as_stored = placement.scaled == (frame.height, frame.width) and not (
+        placement.turns or placement.mirrored
+    )
+    if is_as_stored and swscale.convert(frame, *placement.source, out):
+        return
+    try:
+        planes = _scaled(frame, placement.scaled, antialias)
+    except av.FFmpegError as error:
+        message = (
+            f"{frame.format.name} with colour matrix {frame.colorspace} can't be converted to RGB ({error})"
+        )
+        raise VideoError(Reason.UNSUPPORTED_CODEC, message) from None
+    if isinstance(planes, np.ndarray):
+        out[:] = _arranged(planes, placement)
+    else:
+        for channel, plane in enumerate(planes):
+            out[channel] = _arranged(plane, placement)
+
+
+def checksum(frame: av.VideoFrame) -> int:
+    """A hash of the visible samples. Row padding holds whatever was in memory."""
+    if any(plane.line_size < 0 for plane in frame.planes):
+        frame = _convert("whole", frame, "rgb24", (frame.height, frame.width))
+    layout, value = frame.format, frame.width << 16 | frame.height
+    bits = -(-layout.components[0].bits // 8) * 8 if layout.is_planar else layout.padded_bits_per_pixel
+    for plane in frame.planes[: 1 if layout.has_palette else None]:
+        value = zlib.crc32(np.ascontiguousarray(_rows(plane, plane.width * bits // 8)).data, value)
+    return zlib.crc32(frame.planes[1], value) if layout.has_palette else value
+
+
+def _arranged(picture: Pixels, placement: Placement) -> Pixels:
+    if placement.turns:
+        picture = np.rot90(picture, placement.turns, axes=(-2, -1))
+    if placement.mirrored:
+        picture = picture[..., ::-1]
+    return picture[..., placement.source[0], placement.source[1]]
+
+
+def _scaled(frame: av.VideoFrame, size: Size, antialias: bool) -> Pixels | list[Pixels]:
+    """Red, green and blue, as one array or one each."""
+    stored = frame.height, frame.width
+    if size == stored or not antialias or frame.format.name not in _ONE_STEP or frame.interlaced_frame:
+        # Unscaled, swscale's planar output is wrong in the last columns of some widths. Packed is right.
+        rows = _rows(_convert("whole", frame, "rgb24", stored).planes[0], 3 * frame.width)
+        packed = rows.reshape(*stored, 3)
+        if size == stored:
+            return packed.transpose(2, 0, 1)
+        if not antialias:
+            return _bilinear(packed, size).transpose(2, 0, 1)
+        frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(packed), "rgb24")
+    green, blue, red = _convert("scaled", frame, "gbrp", size).planes
+    return [_rows(plane, size[1]) for plane in (red, green, blue)]
+
+
+def _convert(use: str, frame: av.VideoFrame, layout: str, size: Size) -> av.VideoFrame:
+    """Each thread keeps a scaler for each use, since building its filters costs more than running them."""
+    scaler: VideoReformatter = vars(_scalers).get(use) or vars(_scalers).setdefault(use, VideoReformatter())
+    if frame.format.name == layout and frame.planes[0].line_size < 0:
+        # A bottom-up picture that needs no conversion would come back as it is.
+        frame = frame.reformat(format="bgra", threads=1)
+    return scaler.reformat(frame, size[1], size[0], layout, threads=1)
+
+
+def _rows(plane: VideoPlane, length: int) -> Pixels:
+    return np.ndarray((plane.height, length), np.uint8, memoryview(plane), 0, (plane.line_size, 1))
+
+
+def _bilinear(picture: Pixels, size: Size) -> Pixels:
+    """Equal to torch's ``interpolate(mode="bilinear")`` with no antialiasing, rounded to whole levels."""
+    above, below, down = _taps(picture.shape[0], size[0])
+    left, right, across = _taps(picture.shape[1], size[1])
+    across = np.repeat(across, 3)
+    left, right = ((3 * side[:, None] + np.arange(3)).ravel() for side in (left, right))
+
+    def line(rows: NDArray[np.intp]) -> NDArray[np.float32]:
+        part = picture[rows].reshape(size[0], -1)
+        first = part.take(left, axis=1).astype(np.float32)
+        first += (part.take(right, axis=1) - first) * across
+        return first
+
+    result = line(above)
+    result += (line(below) - result) * down[:, None] + np.float32(0.5)
+    return result.astype(np.uint8).reshape(*size, 3)
+
+
+@functools.lru_cache(maxsize=16)
+def _taps(before: int, after: int) -> tuple[NDArray[np.intp], NDArray[np.intp], NDArray[np.float32]]:
+    centres = np.maximum(0, (np.arange(after) + 0.5) * before / after - 0.5)
+    first = centres.astype(np.intp)
+    return first, np.minimum(first + 1, before - 1), (centres - first).astype(np.float32)

@@ -1,0 +1,56 @@
+"""The picture step for frames that arrive as tensors. It runs on whichever device holds them."""
+
+from __future__ import annotations
+
+import av
+import torch
+from torch.nn import functional
+from torch.utils.dlpack import from_dlpack
+
+from sureframe.picture.colour import FULL_RANGE, MATRICES
+from sureframe.picture.convert import Pixels
+from sureframe.picture.geometry import Placement
+
+# The shares of red and blue in luma (ITU-T H.273, table 4).
+_WEIGHTS = {
+    "bt601": (0.299, 0.114),
+    "bt709": (0.2126, 0.0722),
+    "bt2020": (0.2627, 0.0593),
+    "fcc": (0.30, 0.11),
+    "smpte240m": (0.212, 0.087),
+}
+
+
+def semiplanar_to_rgb(frame: av.VideoFrame) -> torch.Tensor:
+    """An NV12 or P010 frame, on the CPU or a GPU, as H x W x 3 uint8 on the same device."""
+    # Given the plane and not its capsule, torch passes a stream, which PyAV refuses.
+    luma, chroma = (from_dlpack(plane.__dlpack__()) for plane in frame.planes)
+    deep, full = luma.element_size() == 2, frame.color_range == FULL_RANGE
+    if deep:  # Samples fill the high bits. torch can do little with uint16, so they are read as int16.
+        luma, chroma = ((plane.view(torch.int16).int() & 0xFFFF) / 256 for plane in (luma, chroma))
+    top = 1023 / 4 if deep else 255
+    y = luma.float() * (255 / top) if full else (luma.float() - 16) * (255 / 219)
+    chroma = (chroma.float() - 128) * (255 / (top if full else 224))
+    chroma = chroma.repeat_interleave(2, 0).repeat_interleave(2, 1)[: y.shape[0], : y.shape[1]]
+    red_share, blue_share = _WEIGHTS[MATRICES.get(frame.colorspace, "bt601")]
+    red = y + 2 * (1 - red_share) * chroma[..., 1]
+    blue = y + 2 * (1 - blue_share) * chroma[..., 0]
+    green = (y - red_share * red - blue_share * blue) / (1 - red_share - blue_share)
+    return torch.stack((red, green, blue), -1).round_().clamp_(0, 255).to(torch.uint8)
+
+
+def paint(picture: torch.Tensor, placement: Placement, antialias: bool, out: Pixels) -> None:
+    """As ``media.picture.paint``. Only the finished pixels leave the device."""
+    planes = picture.permute(2, 0, 1)
+    if tuple(planes.shape[1:]) != placement.scaled:
+        scaled = functional.interpolate(
+            planes[None].float(), placement.scaled, mode="bilinear", antialias=antialias
+        )
+        planes = scaled[0].round_().clamp_(0, 255).to(torch.uint8)
+    if placement.turns:
+        planes = planes.rot90(placement.turns, (1, 2))
+    if placement.mirrored:
+        planes = planes.flip(2)
+    if placement.padded:
+        out[:] = 0
+    out[:, *placement.target] = planes[:, *placement.source].cpu().numpy()

@@ -1,0 +1,1 @@
+"""Sources and their bytes: reading by range, retries and the redaction of credentials."""

@@ -1,0 +1,32 @@
+"""The counter by which a worker shows the caller that it is making progress."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Pulse:
+    """Tells a supervisor that work goes on. The cells may be shared with another process."""
+
+    BYTES = 24
+    """Three 64-bit cells: a count of beats, whether storage is awaited, and whether a library is starting."""
+
+    def __init__(self, cells: memoryview | None = None) -> None:
+        self._cells = memoryview(bytearray(Pulse.BYTES)).cast("q") if cells is None else cells
+
+    def beat(self) -> None:
+        self._cells[0] += 1
+
+    def set_waiting(self, on_storage: bool) -> None:
+        self._cells[1] = on_storage
+
+    @contextmanager
+    def starting(self) -> Iterator[None]:
+        """Importing torch or starting CUDA is slow, and no fault of the file's."""
+        self._cells[2] = True
+        try:
+            yield
+        finally:
+            self.beat()
+            self._cells[2] = False
