@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from sureframe import AtFps, Fractions, Timestamps, Uniform, Views, Window
-from sureframe.sampling.slots import Draw
+from sureframe.sampling.slots import SamplingContext
 from sureframe.sampling.timeline import Timeline
 
 SAMPLERS = {
@@ -23,7 +23,10 @@ SAMPLERS = {
 
 
 def draw():
-    video, height = Draw(Timeline(np.arange(60), Fraction(1, 30), Fraction(2))), 36 + 24 * len(SAMPLERS)
+    video, height = (
+        SamplingContext(Timeline(np.arange(60), Fraction(1, 30), Fraction(2))),
+        36 + 24 * len(SAMPLERS),
+    )
     yield f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 770 {height}" font-family="monospace" font-size="13">'
     yield f'<rect width="770" height="{height}" fill="#fff"/><text x="220" y="18">60 frames at 30 fps</text>'
     for row, (name, sampler) in enumerate(SAMPLERS.items()):

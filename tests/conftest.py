@@ -5,7 +5,7 @@ import structlog
 from hypothesis import HealthCheck, settings
 
 import sureframe
-from sureframe.decode.packet_decoder import Lane
+from sureframe.decode.packet_decoder import PacketDecoder
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -40,14 +40,14 @@ def decoder(backends):
 @pytest.fixture
 def pictures_decoded(monkeypatch):
     """The packet number of each picture that comes out of a decoder in this process."""
-    found, decode = [], Lane._decode
+    found, decode = [], PacketDecoder._decode
 
-    def counting(lane, packet, **options):
-        frames = decode(lane, packet, **options)
+    def counting(self, packet, **options):
+        frames = decode(self, packet, **options)
         found.extend(frame.pts for frame in frames)
         return frames
 
-    monkeypatch.setattr(Lane, "_decode", counting)
+    monkeypatch.setattr(PacketDecoder, "_decode", counting)
     return found
 
 

@@ -10,11 +10,11 @@ import sureframe
 from sureframe.backends import dali, testclip
 from sureframe.backends.nvdec import Nvdec
 from sureframe.backends.remux import remux
-from sureframe.container.demuxer import Opening
+from sureframe.container.demuxer import StreamLimits
 from sureframe.decode.plan import plan
 from sureframe.decode.video import Video
-from sureframe.storage.block_cache import Content
-from sureframe.storage.heartbeat import Pulse
+from sureframe.storage.block_cache import BlockCache
+from sureframe.storage.heartbeat import Heartbeat
 
 import kinds
 import numbered
@@ -33,7 +33,8 @@ def first():
 
 def opened(data):
     return Video(
-        Content(lambda at, count: data[at : at + count], len(data), Pulse(), remote=False), Opening()
+        BlockCache(lambda at, count: data[at : at + count], len(data), Heartbeat(), remote=False),
+        StreamLimits(),
     )
 
 
@@ -115,8 +116,8 @@ def test_a_file_that_no_listed_backend_takes_is_not_blamed(tmp_path):
 def test_what_the_gpu_would_be_given_holds_just_the_run_and_numbers_it_rightly(name):
     video = opened((GOOD / name).read_bytes())
     for run_ in plan(video.index, [1, 2, 22, 23]):
-        with video.lane() as lane:
-            data, places = remux(lane, video.index, [run_])
+        with video.packet_decoder() as packet_decoder:
+            data, places = remux(packet_decoder, video.index, [run_])
         decoded = numbers([rgb(frame) for frame in sequential(data)])
         assert [decoded[place] for place in places] == [kinds.FIRST.get(name, 0) + n for n in run_.frames]
         with av.open(io.BytesIO(data)) as container:

@@ -99,8 +99,8 @@ def test_rows_are_not_copied_to_spawned_workers(tmp_path):
     manifest = write(tmp_path / "big.txt", lines.encode())
     code = """
         import io, multiprocessing.context, multiprocessing.reduction, types
-        from sureframe.datasets.packed_rows import Catalogue, Reading
-        rows = Catalogue(sys.argv[1], Reading(), None)
+        from sureframe.datasets.packed_rows import ManifestOptions, PackedRows
+        rows = PackedRows(sys.argv[1], ManifestOptions(), None)
         child = multiprocessing.get_context("spawn").Process(target=eval, args=("print(r.source(199999))", {"r": rows}))
         child.start()
         child.join()

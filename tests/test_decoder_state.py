@@ -105,6 +105,6 @@ def test_h264_whose_recovery_point_is_only_approximate(monkeypatch, by_table):
 
     video = numbered.remux(target.data, "mp4", recovering)
     assert [frame.pict_type for frame in sequential(video)][9:11] == [PictureType.I, PictureType.P]
-    monkeypatch.setattr(sample_table, "is_worthwhile", lambda track: by_table)
+    monkeypatch.setattr(sample_table, "is_worthwhile", lambda demuxer: by_table)
     monkeypatch.setattr(sample_table, "_CHECKED_PACKETS", 4)
     require_each_frame_alone_is_exact(video)

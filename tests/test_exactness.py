@@ -55,7 +55,7 @@ def test_a_cached_index_gives_the_same_frames_by_seeking(tmp_path, backends, nam
 def test_the_sample_table_numbers_frames_as_a_scan_does(monkeypatch, name):
     scanned = sureframe.sample(GOOD / name, sureframe.AtFps(100), size=32, index_cache=False, backends="pyav")
     monkeypatch.setattr(
-        sample_table, "is_worthwhile", lambda track: track.codec in ("h264", "hevc", "av1", "vp9")
+        sample_table, "is_worthwhile", lambda demuxer: demuxer.codec in ("h264", "hevc", "av1", "vp9")
     )
     with sureframe.Decoder(isolate=False, index_cache=False, backends="pyav") as decoder:
         for number in range(scanned.info.num_frames):
@@ -131,8 +131,8 @@ def test_stream_chooses_among_video_streams():
 @pytest.mark.parametrize("name", ["h264.mp4", "hevc.ts", "mpeg2.mpg", "h264_b_frames.avi"])
 @pytest.mark.parametrize("miss", [10**9, -(10**9)])
 def test_a_seek_that_lands_wrong_costs_only_time(monkeypatch, tmp_path, name, miss):
-    seek = packet_reader.Track.seek
-    monkeypatch.setattr(packet_reader.Track, "seek", lambda track, stamp: seek(track, stamp + miss))
+    seek = packet_reader.Demuxer.seek
+    monkeypatch.setattr(packet_reader.Demuxer, "seek", lambda demuxer, stamp: seek(demuxer, stamp + miss))
     with sureframe.Decoder(isolate=False, index_cache=tmp_path, backends="pyav") as decoder:
         decoder.probe(GOOD / name)
         assert numbers(decoder.sample(GOOD / name, [13, 23]).frames) == [13, 23]
@@ -145,7 +145,7 @@ def test_a_wrong_numbering_is_recounted_with_a_warning(monkeypatch, events):
         packet.pts = packet.pts if ordinal < 30 else packet.dts + 1024
 
     video = numbered.remux(numbered.encode(frames=60, bframes=3), "mp4", unordered_later)
-    monkeypatch.setattr(sample_table, "is_worthwhile", lambda track: True)
+    monkeypatch.setattr(sample_table, "is_worthwhile", lambda demuxer: True)
     for number in range(30, 60):
         clip = sureframe.sample(video, [number], isolate=False, index_cache=False, backends="pyav")
         assert numbers(clip.frames) == [number]

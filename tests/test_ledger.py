@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import sureframe
-from sureframe.engine.workers import Isolated
+from sureframe.engine.workers import SubprocessWorker
 from sureframe.quarantine import entry as entry_module
 from sureframe.reports.findings import Findings
 
@@ -30,8 +30,8 @@ def reason(source, folder, **options):
 @pytest.fixture
 def opened(monkeypatch):
     """A list that grows by one whenever a worker is asked to open a file."""
-    calls, index = [], Isolated.index
-    monkeypatch.setattr(Isolated, "index", lambda seat, call: calls.append(1) or index(seat, call))
+    calls, index = [], SubprocessWorker.index
+    monkeypatch.setattr(SubprocessWorker, "index", lambda seat, call: calls.append(1) or index(seat, call))
     return calls
 
 

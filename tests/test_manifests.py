@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sureframe
-from sureframe.datasets.packed_rows import Catalogue
-from sureframe.manifests.rows import Reading
+from sureframe.datasets.packed_rows import PackedRows
+from sureframe.manifests.rows import ManifestOptions
 
 from truth import GOOD, numbers, write
 
@@ -22,7 +22,7 @@ LIST = "a/one two.mp4 1\nb/café, au lait.avi 0\nb/3.mp4 1\n"
 def read(tmp_path):
     def rows(text, name="m.csv", classes=None, **reading):
         manifest = write(tmp_path / name, text if isinstance(text, bytes) else text.encode())
-        found = Catalogue(manifest, Reading(**reading), classes)
+        found = PackedRows(manifest, ManifestOptions(**reading), classes)
         return [(found.source(n).removeprefix(f"{tmp_path}/"), found.labels[n]) for n in range(len(found))]
 
     return rows
@@ -103,7 +103,7 @@ def test_any_name_survives_a_csv_writer(tmp_path_factory, names):
     manifest = tmp_path_factory.getbasetemp() / "names.csv"
     with manifest.open("w", newline="") as file:
         csv.writer(file).writerows([("path", "label"), *((path, 3) for path in paths)])
-    found = Catalogue(manifest, Reading(root="https://example.invalid"), None)
+    found = PackedRows(manifest, ManifestOptions(root="https://example.invalid"), None)
     assert [found.source(row) for row in range(len(found))] == [
         f"https://example.invalid/{path}" for path in paths
     ]

@@ -128,7 +128,7 @@ def test_it_resumes_and_redoes_only_what_changed(tmp_path):
 def test_an_output_that_fails_its_check_is_not_put_in_place(tmp_path, monkeypatch):
     encode = converting.encode
     monkeypatch.setattr(
-        converting, "encode", lambda recipe, frames, *rest: encode(recipe, frames[:-1], *rest)
+        converting, "encode", lambda encoding, frames, *rest: encode(encoding, frames[:-1], *rest)
     )
     result = sureframe.prepare(GOOD / "h264.mp4", tmp_path / "out", isolate=False, quarantine=tmp_path / "q")
     assert result.reasons == {"decode_failed": 1}

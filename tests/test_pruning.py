@@ -65,7 +65,7 @@ def inline():
 def test_leaving_frames_out_changes_no_bit(monkeypatch, inline, name, batch, numbering):
     data, expected = stream(name)
     monkeypatch.setattr(pruning, "_BATCH_PACKETS", batch)
-    monkeypatch.setattr(sample_table, "is_worthwhile", lambda track: numbering == "table")
+    monkeypatch.setattr(sample_table, "is_worthwhile", lambda demuxer: numbering == "table")
     rng = random.Random(name)
     for request in [rng.sample(range(FRAMES), rng.randint(1, 6)) for _ in range(12)]:
         clip = inline.sample(data, request)
@@ -98,13 +98,13 @@ def test_h264_decodes_on_exactly_from_the_picture_that_described_it(inline, widt
 
     buffer = io.BytesIO()
     with av.open(io.BytesIO(numbered.encode(bframes=3))) as source, av.open(buffer, "w", "mp4") as output:
-        track = output.add_stream_from_template(source.streams.video[0])
-        record = track.codec_context.extradata
-        track.codec_context.extradata = record[:4] + bytes([0xFC | width - 1]) + record[5:]
+        stream = output.add_stream_from_template(source.streams.video[0])
+        record = stream.codec_context.extradata
+        stream.codec_context.extradata = record[:4] + bytes([0xFC | width - 1]) + record[5:]
         for packet in filter(lambda packet: packet.size, source.demux()):
             copy = av.Packet(b"".join(narrowed(bytes(packet))))
             copy.pts, copy.dts, copy.duration = packet.pts, packet.dts, packet.duration
-            copy.stream, copy.time_base, copy.is_keyframe = track, packet.time_base, packet.is_keyframe
+            copy.stream, copy.time_base, copy.is_keyframe = stream, packet.time_base, packet.is_keyframe
             output.mux(copy)
     clip = inline.sample(buffer.getvalue(), 40)
     assert (clip.info.numbering, numbers(clip.frames)) == ("scan", list(range(40)))

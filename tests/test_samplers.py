@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from sureframe import AtFps, Fractions, Timestamps, Uniform, Views, Window
 from sureframe.sampling.listed import Indices
-from sureframe.sampling.slots import Draw
+from sureframe.sampling.slots import SamplingContext
 from sureframe.sampling.timeline import Timeline
 
 lengths, counts = st.integers(1, 5000), st.integers(1, 300)
@@ -23,7 +23,9 @@ def steady(length, rate=Fraction(30)):
 
 
 def pick(sampler, timeline, **options):
-    slots = sampler.pick(Draw(steady(timeline) if isinstance(timeline, int) else timeline, **options))
+    slots = sampler.pick(
+        SamplingContext(steady(timeline) if isinstance(timeline, int) else timeline, **options)
+    )
     return slots.indices.tolist(), slots.mask.tolist()
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import sureframe
 from sureframe.decode import plan
-from sureframe.decode.packet_decoder import Lane
+from sureframe.decode.packet_decoder import PacketDecoder
 from sureframe.engine import workers
 from sureframe.worker.session import Session
 
@@ -16,14 +16,18 @@ from truth import GOOD, numbers, rgb, sequential
 
 @pytest.fixture
 def threaded(monkeypatch):
-    """A decoder that uses threads even on tiny clips. ``lanes`` lists how many each of its lanes had."""
+    """A decoder that uses threads even on tiny clips. ``thread_counts`` lists how many each run had."""
     monkeypatch.setattr("sureframe.engine.cpus.fair_share", lambda: 8)
-    monkeypatch.setattr(workers, "Session", lambda pulse, is_worker: Session(pulse, is_worker=True))
+    monkeypatch.setattr(workers, "Session", lambda heartbeat, is_worker: Session(heartbeat, is_worker=True))
     monkeypatch.setattr(plan, "_LEAST_THREADED_PIXELS", 0)
     monkeypatch.setattr(plan, "_PACKETS_PER_THREAD", 1)
     with sureframe.Decoder(isolate=False, index_cache=False, backends="pyav", layout="THWC") as decoder:
-        decoder.lanes, close = [], Lane.close
-        monkeypatch.setattr(Lane, "close", lambda lane: decoder.lanes.append(lane._threads) or close(lane))
+        decoder.thread_counts, close = [], PacketDecoder.close
+        monkeypatch.setattr(
+            PacketDecoder,
+            "close",
+            lambda self: decoder.thread_counts.append(self._threads) or close(self),
+        )
         yield decoder
 
 
@@ -46,7 +50,7 @@ def test_threads_change_no_bit(threaded, name):
         assert numbers(clip.frames) == [kinds.FIRST.get(name, 0) + number for number in request]
         assert np.array_equal(clip.frames, expected[request])
         assert clip.info.numbering == "scan"
-    assert max(threaded.lanes) > 1
+    assert max(threaded.thread_counts) > 1
 
 
 def garbled(data, packet):
@@ -71,14 +75,16 @@ def test_threads_miss_no_damage(threaded, codec):
                 expected, found = alone.sample(damaged, request), threaded.sample(damaged, request)
                 assert (found.mask.tolist(), found.warnings) == (expected.mask.tolist(), expected.warnings)
                 noticed += bool(found.warnings)
-    assert noticed and max(threaded.lanes) > 1
+    assert noticed and max(threaded.thread_counts) > 1
 
 
 def test_the_callers_own_process_gets_no_threads_of_ffmpegs(monkeypatch):
     """A forked child would hang on freeing their decoder, which a kept exception can hold on to."""
-    counts, close = [], Lane.close
+    counts, close = [], PacketDecoder.close
     monkeypatch.setattr(
-        Lane, "close", lambda lane: counts.append(lane.track.decoder.thread_count) or close(lane)
+        PacketDecoder,
+        "close",
+        lambda self: counts.append(self.demuxer.decoder.thread_count) or close(self),
     )
     monkeypatch.setattr("sureframe.engine.cpus.fair_share", lambda: 4)
     video = numbered.encode(frames=45, gop=45, size=(360, 640), bframes=3)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import sureframe
-from sureframe.decode.packet_decoder import _HURRY, Lane
+from sureframe.decode.packet_decoder import _HURRY, PacketDecoder
 
 import kinds
 import numbered
@@ -34,13 +34,13 @@ def test_windows_equal_samples(decoder, name):
 
 
 def test_each_packet_is_decoded_once(monkeypatch):
-    fed, decode = [], Lane._decode
+    fed, decode = [], PacketDecoder._decode
 
-    def counting(lane, packet, **options):
+    def counting(self, packet, **options):
         fed.extend([packet.pts] if packet and bytes(packet) != _HURRY else [])
-        return decode(lane, packet, **options)
+        return decode(self, packet, **options)
 
-    monkeypatch.setattr(Lane, "_decode", counting)
+    monkeypatch.setattr(PacketDecoder, "_decode", counting)
     with sureframe.Decoder(isolate=False, index_cache=False) as decoder:
         assert sum(1 for _ in decoder.windows(LONG, 5)) == 196
     assert fed == list(range(200))

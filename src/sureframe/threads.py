@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class Hands:
+class DaemonThreadPool:
     """Runs calls in the order given, at most ``count`` at once. Leaving the block cancels and waits."""
 
     def __init__(self, count: int) -> None:
@@ -36,7 +36,7 @@ class Hands:
                 thread.start()
         return future
 
-    def __enter__(self) -> Hands:
+    def __enter__(self) -> DaemonThreadPool:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -68,7 +68,7 @@ def unordered(call: Callable[[Any, threading.Event], T], items: Iterable[Any], c
     """Results as they finish. Items are taken only as needed, and a slow one holds up no other."""
     finished: queue.SimpleQueue[Future[T]] = queue.SimpleQueue()
     pending = 0
-    with Hands(count) as hands:
+    with DaemonThreadPool(count) as hands:
         for item in items:
             hands.submit(functools.partial(call, item, hands.cancelled)).add_done_callback(finished.put)
             pending += 1
@@ -84,7 +84,7 @@ def together(calls: list[Callable[[], None]]) -> None:
     if len(calls) == 1:
         calls[0]()
         return
-    hands = Hands(len(calls))
+    hands = DaemonThreadPool(len(calls))
     others = [hands.submit(call) for call in calls[1:]]
     try:
         calls[0]()

@@ -13,7 +13,7 @@ from sureframe.api.results import Batch
 from sureframe.engine.engine import Allocate, Sample
 from sureframe.errors import SureframeError
 from sureframe.picture.convert import Pixels
-from sureframe.picture.output import Form
+from sureframe.picture.output import OutputSpec
 from sureframe.sampling.timeline import Ints
 
 Shape = tuple[int, ...]
@@ -28,11 +28,11 @@ def different_lengths(one: Shape, other: Shape) -> ValueError:
     )
 
 
-class Stack:
+class BatchBuffer:
     """The first sample to ask settles the shape. ``slots`` shapes a batch in which every sample failed."""
 
-    def __init__(self, form: Form, rows: int, slots: Shape | None) -> None:
-        self._form, self._rows, self._slots = form, rows, slots
+    def __init__(self, output_spec: OutputSpec, rows: int, slots: Shape | None) -> None:
+        self._output_spec, self._rows, self._slots = output_spec, rows, slots
         self._lock = threading.Lock()
         self._pixels: Pixels | None = None
 
@@ -53,13 +53,16 @@ class Stack:
         first = next(iter(good.values()), None)
         if first is None:
             slots = self._slots or (0,)
-            shape = self._form.shape(slots, self._form.look.fixed_size or (0, 0))
+            shape = self._output_spec.shape(slots, self._output_spec.resize.fixed_size or (0, 0))
             return np.zeros((self._rows, *shape), np.uint8), slots
         for sample in good.values():
             if sample.indices.shape != first.indices.shape:
                 raise different_lengths(first.indices.shape, sample.indices.shape)
             if sample.pixels.shape != first.pixels.shape:
-                sizes = ("x".join(map(str, self._form.view(s.pixels).shape[:-3:-1])) for s in (first, sample))
+                sizes = (
+                    "x".join(map(str, self._output_spec.view(s.pixels).shape[:-3:-1]))
+                    for s in (first, sample)
+                )
                 raise ValueError(
                     f"a batch needs frames of one size, but two videos give {' and '.join(sizes)}: "
                     "set crop=, or size=(height, width)"

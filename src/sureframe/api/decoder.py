@@ -11,27 +11,27 @@ from typing import Any, Self, overload
 import torch
 
 from sureframe import arguments
-from sureframe.api.batch_buffer import Stack, different_lengths, indices_of, to_batch
+from sureframe.api.batch_buffer import BatchBuffer, different_lengths, indices_of, to_batch
 from sureframe.api.results import Batch, Clip
-from sureframe.api.tensor_converter import Channels, Finish
-from sureframe.api.window_slicer import Cutter
+from sureframe.api.tensor_converter import Channels, TensorConverter
+from sureframe.api.window_slicer import WindowSlicer
 from sureframe.backends import cuda, registry
 from sureframe.backends.protocol import Backend
-from sureframe.container.demuxer import Opening
+from sureframe.container.demuxer import StreamLimits
 from sureframe.engine import windows
 from sureframe.engine.engine import Engine
-from sureframe.engine.open_video import Circumstances
+from sureframe.engine.open_video import CallOptions
 from sureframe.engine.settings import MAX_OUTPUT_BYTES, Folder, OnDamage, settings
 from sureframe.engine.stats import Stats
 from sureframe.info import VideoInfo
 from sureframe.picture.geometry import Fit
 from sureframe.picture.output import Layout
 from sureframe.quarantine.ledger import Quarantine
-from sureframe.sampling.request import Order, Request, checked, per_source, shape_of
+from sureframe.sampling.request import Request, SampleRequest, checked, per_source, shape_of
 from sureframe.sampling.slots import Short
-from sureframe.storage.retry import Patience
+from sureframe.storage.retry import RetryPolicy
 from sureframe.storage.sources import SourceLike
-from sureframe.threads import Hands
+from sureframe.threads import DaemonThreadPool
 
 
 class Decoder:
@@ -57,15 +57,15 @@ class Decoder:
         backends: Sequence[str | Backend] = registry.DEFAULT,
         isolate: bool = True,
         workers: int | None = None,
-        timeout: float = Patience.timeout,
-        retries: int = Patience.retries,
+        timeout: float = RetryPolicy.timeout,
+        retries: int = RetryPolicy.retries,
         on_damage: OnDamage = "salvage",
         tolerance: float = 0.0,
         quarantine: Folder | Quarantine | None = None,
         index_cache: bool | Folder | None = True,
         stream: int | None = None,
-        max_pixels: int = Opening.max_pixels,
-        max_frames: int = Opening.max_frames,
+        max_pixels: int = StreamLimits.max_pixels,
+        max_frames: int = StreamLimits.max_frames,
         max_output_bytes: int = MAX_OUTPUT_BYTES,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
@@ -91,14 +91,14 @@ class Decoder:
             max_output_bytes=max_output_bytes,
             storage_options=storage_options,
         )
-        self._finish = Finish(chosen.form.memory, layout, dtype, mean, std, device)
+        self._converter = TensorConverter(chosen.output_spec.memory, layout, dtype, mean, std, device)
         self._engine = Engine(replace(chosen, item_size=dtype.itemsize))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"settings": self._engine.settings, "finish": self._finish}
+        return {"settings": self._engine.settings, "finish": self._converter}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._engine, self._finish = Engine(state["settings"]), state["finish"]
+        self._engine, self._converter = Engine(state["settings"]), state["finish"]
 
     def __enter__(self) -> Self:
         return self
@@ -113,7 +113,7 @@ class Decoder:
     @property
     def stats(self) -> Stats:
         """A snapshot of this process's counts."""
-        return self._engine.court.tally.snapshot()
+        return self._engine.court.stats.snapshot()
 
     @property
     def quarantine(self) -> Quarantine:
@@ -124,9 +124,9 @@ class Decoder:
 
     def sample(self, source: SourceLike, sampler: Request) -> Clip:
         """Raises VideoError for a bad file, and StorageError for one that can't be read."""
-        order = Order(checked(sampler))
-        device, circumstances = self._whereabouts()
-        return self._finish.clip(self._engine.sample(source, order, circumstances), device)
+        order = SampleRequest(checked(sampler))
+        device, call_options = self._device_and_options()
+        return self._converter.clip(self._engine.sample(source, order, call_options), device)
 
     def sample_batch(self, sources: Iterable[SourceLike], sampler: Request | Sequence[Request]) -> Batch:
         """Decode in parallel. A bad or unreadable file gives a row with ``ok=False``, and never raises.
@@ -140,22 +140,22 @@ class Decoder:
         shapes = list(dict.fromkeys(filter(None, map(shape_of, requests))))
         if len(shapes) > 1:
             raise different_lengths(*shapes[:2])
-        engine, (device, circumstances) = self._engine, self._whereabouts()
-        stack = Stack(engine.settings.form, len(listed), shapes[0] if shapes else None)
-        with Hands(engine.workers) as hands:
-            shared = replace(
-                circumstances, cancelled=hands.cancelled, may_spread=len(listed) < engine.workers
-            )
+        engine, (device, call_options) = self._engine, self._device_and_options()
+        stack = BatchBuffer(engine.settings.output_spec, len(listed), shapes[0] if shapes else None)
+        with DaemonThreadPool(engine.workers) as hands:
+            shared = replace(call_options, cancelled=hands.cancelled, may_spread=len(listed) < engine.workers)
             pending = [
                 hands.submit(
-                    functools.partial(engine.attempt, source, Order(requests[row]), shared, stack.row(row))
+                    functools.partial(
+                        engine.attempt, source, SampleRequest(requests[row]), shared, stack.row(row)
+                    )
                 )
                 for row, source in enumerate(listed)
             ]
             outcomes = [future.result() for future in pending]
         pixels, slots = stack.close(outcomes)
         return to_batch(
-            self._finish.frames(pixels, indices_of(outcomes, slots), device), outcomes, slots, listed
+            self._converter.frames(pixels, indices_of(outcomes, slots), device), outcomes, slots, listed
         )
 
     @overload
@@ -177,13 +177,13 @@ class Decoder:
         """
         length, step = arguments.integer("length", length, 1), arguments.integer("step", step, 1)
         group = 1 if batch_size is None else arguments.integer("batch_size", batch_size, 1)
-        device, circumstances = self._whereabouts()
+        device, call_options = self._device_and_options()
         is_copied = device.type != "cpu" or self._engine.settings.item_size > 1
-        blocks = windows.blocks(self._engine, source, length, step, group, circumstances, is_copied=is_copied)
-        clips = (self._finish.clip(block, device) for block in blocks)
-        cutter = Cutter(self._engine.settings.layout.index("T"), length, min(step, length))
-        return cutter.clips(clips) if batch_size is None else cutter.batches(clips, group, source)
+        blocks = windows.blocks(self._engine, source, length, step, group, call_options, is_copied=is_copied)
+        clips = (self._converter.clip(block, device) for block in blocks)
+        slicer = WindowSlicer(self._engine.settings.layout.index("T"), length, min(step, length))
+        return slicer.clips(clips) if batch_size is None else slicer.batches(clips, group, source)
 
-    def _whereabouts(self) -> tuple[torch.device, Circumstances]:
-        device = self._finish.device()
-        return device, Circumstances(gpu=device.index if device.type == "cuda" else cuda.current_gpu())
+    def _device_and_options(self) -> tuple[torch.device, CallOptions]:
+        device = self._converter.device()
+        return device, CallOptions(gpu=device.index if device.type == "cuda" else cuda.current_gpu())

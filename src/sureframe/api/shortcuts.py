@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING, Any
 
-from sureframe.engine.breaker import Health
+from sureframe.engine.breaker import CircuitBreaker
 from sureframe.engine.engine import Engine
-from sureframe.engine.pool import Crew
+from sureframe.engine.pool import WorkerPool
 from sureframe.engine.settings import Settings, settings
 from sureframe.info import VideoInfo
 from sureframe.quarantine.ledger import Quarantine
@@ -17,7 +17,7 @@ from sureframe.storage.sources import SourceLike
 if TYPE_CHECKING:
     from sureframe.api.results import Clip
 
-_crew, _health = Crew(), Health()
+_pool, _breaker = WorkerPool(), CircuitBreaker()
 _TENSOR_OPTIONS = ("dtype", "mean", "std", "device")
 
 
@@ -38,7 +38,7 @@ def probe(source: SourceLike, **options: Any) -> VideoInfo:
 
 def shared_engine(chosen: Settings) -> Engine:
     # Without a folder, calls remember no verdicts, so none can surprise a later call.
-    return Engine(chosen, _crew, _health, _ledger(chosen.quarantine) if chosen.quarantine else None)
+    return Engine(chosen, _pool, _breaker, _ledger(chosen.quarantine) if chosen.quarantine else None)
 
 
 _ledger = functools.lru_cache(maxsize=8)(Quarantine)

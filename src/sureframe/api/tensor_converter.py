@@ -24,7 +24,7 @@ Channels = float | Sequence[float] | None
 _DTYPES = (torch.uint8, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-class Finish:
+class TensorConverter:
     def __init__(
         self,
         memory: Layout,

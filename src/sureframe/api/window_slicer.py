@@ -11,7 +11,7 @@ from sureframe.api.results import Batch, Clip
 
 
 @dataclass(frozen=True)
-class Cutter:
+class WindowSlicer:
     time_axis: int
     length: int
     pitch: int

@@ -129,9 +129,9 @@ class Dali:
         device = cuda.start(gpu).index if self._on_gpu else None
         if self._on_gpu:
             _refuse_confusable_size(index.info.codec, *index.coded_size)
-        with video.lane() as lane:
+        with video.packet_decoder() as packet_decoder:
             for group in _groups(index, runs):
-                data, numbers = remux(lane, index, group)
+                data, numbers = remux(packet_decoder, index, group)
                 clip = _pipelines.run(device, data, numbers)
                 if tuple(clip.shape) != (len(numbers), *index.coded_size, 3):
                     raise BackendError(Reason.DECODE_FAILED, f"DALI returned a shape of {tuple(clip.shape)}")

@@ -10,13 +10,13 @@ from sureframe.picture.convert import Pixels
 from sureframe.picture.geometry import Placement, Size
 
 
-def paint(picture: Picture, placement: Placement, antialias: bool, out: Pixels) -> None:
+def to_rgb(picture: Picture, placement: Placement, antialias: bool, out: Pixels) -> None:
     if isinstance(picture, av.VideoFrame):
-        frames.paint(picture, placement, antialias, out)
+        frames.to_rgb(picture, placement, antialias, out)
     else:
         from sureframe.picture import tensors
 
-        tensors.paint(picture, placement, antialias, out)
+        tensors.to_rgb(picture, placement, antialias, out)
 
 
 def stored_size(picture: Picture) -> Size:

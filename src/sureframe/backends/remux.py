@@ -9,16 +9,16 @@ from fractions import Fraction
 import av
 import numpy as np
 
-from sureframe.bitstream.base import ENTRY, HIDDEN
+from sureframe.bitstream.base import HIDDEN, RANDOM_ACCESS
 from sureframe.container.packets import DEEPEST_REORDER
-from sureframe.decode.packet_decoder import Lane
+from sureframe.decode.packet_decoder import PacketDecoder
 from sureframe.decode.plan import Run
 from sureframe.index.frame_index import FrameIndex
 
 _TICK = Fraction(1, 25)
 
 
-def remux(lane: Lane, index: FrameIndex, runs: Sequence[Run]) -> tuple[bytes, list[int]]:
+def remux(packet_decoder: PacketDecoder, index: FrameIndex, runs: Sequence[Run]) -> tuple[bytes, list[int]]:
     """A Matroska file of the runs, and the number in it of each wanted frame.
 
     Pictures that an edit list hides are ordinary frames there. They are numbered and not asked for.
@@ -26,7 +26,7 @@ def remux(lane: Lane, index: FrameIndex, runs: Sequence[Run]) -> tuple[bytes, li
     buffer, written, shown = io.BytesIO(), 0, 0
     numbers: list[int] = []
     with av.open(buffer, "w", format="matroska") as output:
-        stream = output.add_stream_from_template(lane.track.stream, opaque=True)
+        stream = output.add_stream_from_template(packet_decoder.demuxer.stream, opaque=True)
         stream.codec_context.height, stream.codec_context.width = index.coded_size
         stream.codec_context.pix_fmt = index.info.pixel_format
         stream.time_base = _TICK
@@ -36,12 +36,12 @@ def remux(lane: Lane, index: FrameIndex, runs: Sequence[Run]) -> tuple[bytes, li
             pts, visible = index.packets.pts[span], index.packets.flags[span] & HIDDEN == 0
             # A stream with hidden packets is never reordered.
             places = np.argsort(np.argsort(pts)) if visible.all() else np.arange(len(pts))
-            for ordinal, packet, flags in lane.packets(index, run):
+            for ordinal, packet, flags in packet_decoder.packets(index, run):
                 copy = av.Packet(bytes(packet))
                 copy.stream, copy.time_base, copy.duration = stream, _TICK, 1
                 copy.pts = lead + written + int(places[ordinal - run.first])
                 copy.dts = written + ordinal - run.first
-                copy.is_keyframe = bool(flags & ENTRY)
+                copy.is_keyframe = bool(flags & RANDOM_ACCESS)
                 output.mux(copy)
             wanted = pts[index.packet_of[list(run.frames)] - run.first]
             numbers += (shown + np.searchsorted(np.sort(pts[visible]), wanted)).tolist()

@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import av
 import numpy as np
 
-from sureframe.container.demuxer import Opening
+from sureframe.container.demuxer import StreamLimits
 from sureframe.decode.video import Video
-from sureframe.storage.block_cache import Content
-from sureframe.storage.heartbeat import Pulse
+from sureframe.storage.block_cache import BlockCache
+from sureframe.storage.heartbeat import Heartbeat
 
 WANTED = (0, 1, 2, 7, 13, 14, 19)
 """Keyframes, B-frames, and a run that stops short of its GOP's end."""
@@ -35,9 +35,12 @@ _ENCODERS: dict[str, tuple[str, dict[str, str]]] = {
 CODECS = tuple(_ENCODERS)
 
 
-def open_clip(codec: str, pulse: Pulse) -> Video:
+def open_clip(codec: str, heartbeat: Heartbeat) -> Video:
     data = encoded(codec)
-    return Video(Content(lambda at, count: data[at : at + count], len(data), pulse, remote=False), Opening())
+    return Video(
+        BlockCache(lambda at, count: data[at : at + count], len(data), heartbeat, remote=False),
+        StreamLimits(),
+    )
 
 
 @functools.cache

@@ -8,14 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sureframe.backends import testclip
-from sureframe.backends.pictures import paint, stored_size
+from sureframe.backends.pictures import stored_size, to_rgb
 from sureframe.backends.protocol import Backend, Picture
 from sureframe.decode.plan import plan
 from sureframe.decode.video import Video
 from sureframe.errors import BackendError, Reason
 from sureframe.info import VideoInfo
-from sureframe.picture.geometry import Look, place
-from sureframe.storage.heartbeat import Pulse
+from sureframe.picture.geometry import ResizeSpec, place
+from sureframe.storage.heartbeat import Heartbeat
 
 _SIDE, _CELL = 128, 8
 # In levels of 255, between means over cells, which even out the decoders' chroma filters.
@@ -23,11 +23,11 @@ _MEAN_LIMIT, _CELL_LIMIT = 6, 40
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
-def self_test(backend: Backend, codec: str, gpu: int, pulse: Pulse) -> None:
+def self_test(backend: Backend, codec: str, gpu: int, heartbeat: Heartbeat) -> None:
     """Raise BackendError unless the backend gets a numbered clip right."""
     if codec not in testclip.CODECS:
         raise BackendError(Reason.UNSUPPORTED_CODEC, f"there is no test clip to prove it on {codec}")
-    with closing(testclip.open_clip(codec, pulse)) as video:
+    with closing(testclip.open_clip(codec, heartbeat)) as video:
         info, runs = video.index.info, plan(video.index, testclip.WANTED)
         expected = {number: _sketch(frame, info) for number, frame in video.frames(runs)}
         found = [(number, _sketch(picture, info)) for number, picture in backend.decode(video, runs, gpu)]
@@ -53,7 +53,7 @@ def spot_check(video: Video, number: int, picture: Picture) -> None:
 def _sketch(picture: Picture, info: VideoInfo) -> NDArray[np.float32]:
     height, width = (min(_SIDE, max(_CELL, side // _CELL * _CELL)) for side in (info.height, info.width))
     out = np.empty((3, height, width), np.uint8)
-    paint(picture, place(stored_size(picture), info, Look((height, width), fit="stretch")), True, out)
+    to_rgb(picture, place(stored_size(picture), info, ResizeSpec((height, width), fit="stretch")), True, out)
     return out.astype(np.float32)
 
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from sureframe.bitstream.av1 import Av1
 from sureframe.bitstream.av1_references import Av1References
-from sureframe.bitstream.base import Doubt, Inspector, References
+from sureframe.bitstream.base import HeaderParser, IndexUnreliable, References
 from sureframe.bitstream.h264 import H264
 from sureframe.bitstream.hevc import Hevc
 from sureframe.bitstream.hevc_references import HevcReferences
@@ -17,7 +17,7 @@ from sureframe.bitstream.vpx import Vp8, Vp9
 
 T = TypeVar("T")
 
-_INSPECTORS: dict[str, Callable[[bytes], Inspector]] = {
+_HEADER_PARSERS: dict[str, Callable[[bytes], HeaderParser]] = {
     "av1": Av1,
     "h264": H264,
     "hevc": Hevc,
@@ -28,16 +28,16 @@ _INSPECTORS: dict[str, Callable[[bytes], Inspector]] = {
     "vp8": Vp8,
     "vp9": Vp9,
     # Every frame stands alone. FFmpeg's intra-only mark is no guide: some codecs with it repeat frames.
-    **dict.fromkeys(("dnxhd", "dvvideo", "ffvhuff", "huffyuv", "prores", "utvideo", "v210"), Inspector),
+    **dict.fromkeys(("dnxhd", "dvvideo", "ffvhuff", "huffyuv", "prores", "utvideo", "v210"), HeaderParser),
 }
 # H.264 counts its reference frames, and a decoder conceals any gap. A VP9 frame inherits motion vectors and
 # probabilities from the frame before it, even one that refreshes no reference.
 _REFERENCES: dict[str, Callable[[bytes], References]] = {"av1": Av1References, "hevc": HevcReferences}
 
 
-def inspector_for(codec: str, extradata: bytes) -> Inspector | None:
+def header_parser_for(codec: str, extradata: bytes) -> HeaderParser | None:
     """None when the codec is not one of those above, or its set-up can't be read."""
-    return _reader(_INSPECTORS, codec, extradata)
+    return _reader(_HEADER_PARSERS, codec, extradata)
 
 
 def references_for(codec: str, extradata: bytes) -> References | None:
@@ -48,5 +48,5 @@ def references_for(codec: str, extradata: bytes) -> References | None:
 def _reader(readers: dict[str, Callable[[bytes], T]], codec: str, extradata: bytes) -> T | None:
     try:
         return readers[codec](extradata)
-    except (Doubt, LookupError, ValueError):
+    except (IndexUnreliable, LookupError, ValueError):
         return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from sureframe.bitstream.base import CLOSED, ENTRY, Doubt, Garbled, Inspector
+from sureframe.bitstream.base import CLOSED_GOP, RANDOM_ACCESS, BitstreamError, HeaderParser, IndexUnreliable
 
 SEQUENCE, FRAME_HEADER, FRAME = 1, 3, 6
 _DELIMITER, _METADATA, _PADDING = 2, 5, 15
@@ -26,12 +26,12 @@ def units(data: bytes) -> Iterator[tuple[int, int, int]]:
                 if data[at - 1] < 128:
                     break
         if header & 128 or at + size > len(data):
-            raise Garbled("a packet's units don't add up to its size")
+            raise BitstreamError("a packet's units don't add up to its size")
         yield header >> 3 & 15, at, at + size
         at += size
 
 
-class Av1(Inspector):
+class Av1(HeaderParser):
     def __init__(self, extradata: bytes) -> None:
         super().__init__(extradata)
         self._sequence: bytes | None = None
@@ -42,21 +42,21 @@ class Av1(Inspector):
             if kind == SEQUENCE:
                 sequence, has_sequence = data[start:end], True
                 if sequence != (self._sequence or sequence) or sequence[0] & 8:
-                    raise Doubt("the stream's set-up changes midway, or is that of a still picture")
+                    raise IndexUnreliable("the stream's set-up changes midway, or is that of a still picture")
                 self._sequence = sequence
             elif kind in (FRAME_HEADER, FRAME):
                 head = data[start]
                 if head < 128 and end - start < _LEAST_HEADER:
-                    raise Garbled("a header ends early")
+                    raise BitstreamError("a header ends early")
                 repeats, is_key, is_shown = head >> 7, not head & 0x60, head >> 4 & 1
                 shown += repeats or is_shown
                 if has_sequence and not frames and not repeats and is_key and is_shown:
-                    flags = ENTRY | CLOSED
+                    flags = RANDOM_ACCESS | CLOSED_GOP
                 frames += 1
             elif kind not in (_METADATA, _PADDING) and (kind != _DELIMITER or end > start):
                 is_strange = True
         if is_strange and not frames:
-            raise Garbled("a packet holds neither a frame nor filler")
+            raise BitstreamError("a packet holds neither a frame nor filler")
         if shown != 1:
-            raise Doubt("a packet shows no picture, or several")
+            raise IndexUnreliable("a packet shows no picture, or several")
         return flags, self.count

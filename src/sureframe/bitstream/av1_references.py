@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from sureframe.bitstream.av1 import FRAME, FRAME_HEADER, SEQUENCE, units
-from sureframe.bitstream.base import Bits, Doubt, Part
+from sureframe.bitstream.base import Bits, IndexUnreliable, Part
 
 _KEY, _INTER = 0, 1
 _PER_FRAME = 2
@@ -21,21 +21,21 @@ class _Sequence(NamedTuple):
 
 def _sequence(bits: Bits) -> _Sequence:
     if bits.take(5) & 3:
-        raise Doubt("the stream is a still picture")
+        raise IndexUnreliable("the stream is a still picture")
     if bits.take(1):
         bits.take(64)
         if bits.take(1):
             bits.golomb()
         if bits.take(1):
-            raise Doubt("the stream has a decoder model")
+            raise IndexUnreliable("the stream has a decoder model")
     has_delays = bits.take(1)
     if bits.take(5 + 12):
-        raise Doubt("the stream has layers")
+        raise IndexUnreliable("the stream has layers")
     bits.take(bits.take(5) > 7)
     bits.take(4 * bits.take(has_delays))
     bits.take(bits.take(4) + bits.take(4) + 2)
     if bits.take(1):
-        raise Doubt("frames carry ids, which a decoder checks for gaps")
+        raise IndexUnreliable("frames carry ids, which a decoder checks for gaps")
     has_order = bits.take(8) & 1
     bits.take(2 * has_order)
     screen_tools = _PER_FRAME if bits.take(1) else bits.take(1)
@@ -64,14 +64,14 @@ class Av1References:
 
     def _frame(self, bits: Bits, start: int) -> Part:
         if self._sequence is None:
-            raise Doubt("a frame comes before its sequence header")
+            raise IndexUnreliable("a frame comes before its sequence header")
         if bits.take(1):  # It shows an earlier frame.
             return Part({bits.take(3)}, set(), start=start)
         kind, shows = bits.take(2), bool(bits.take(1))
         if kind == _KEY and shows:
             return Part(set(), _SLOTS, essential=True, start=start)
         if bits.take(1 if shows else 2) & 1 or kind != _INTER:
-            raise Doubt("a frame may reset slots that it doesn't name")
+            raise IndexUnreliable("a frame may reset slots that it doesn't name")
         screen_tools, whole_pixel_motion, order_bits = self._sequence
         bits.take(1)
         if bits.take(1) if screen_tools == _PER_FRAME else screen_tools:

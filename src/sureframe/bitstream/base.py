@@ -6,23 +6,23 @@ from collections.abc import Set
 from typing import Final, NamedTuple, Protocol
 
 # What a packet's headers can say of it.
-ENTRY: Final = 1
+RANDOM_ACCESS: Final = 1
 """Decoding may start here, and is exact for every frame that is shown no earlier than this one."""
-DISPOSABLE: Final = 2
+NON_REFERENCE: Final = 2
 """No other picture depends on it, so it may be left out."""
 HIDDEN: Final = 4
 """It shows no picture."""
-CLOSED: Final = 8
+CLOSED_GOP: Final = 8
 """An entry from which even the frames shown before it decode."""
-CUT: Final = 16
+EDIT_LIST_DISCARD: Final = 16
 """An edit list hides its picture. The container says this, not the headers."""
 
 
-class Doubt(Exception):
+class IndexUnreliable(Exception):
     """The stream's headers and timestamps don't prove how its frames are numbered."""
 
 
-class Garbled(Doubt):
+class BitstreamError(IndexUnreliable):
     """A header breaks its codec's syntax. Other doubts are about streams that are odd but legal."""
 
 
@@ -38,18 +38,18 @@ class Bits:
     def take(self, count: int) -> int:
         self.left -= count
         if self.left < 0:
-            raise Garbled("a header ends early")
+            raise BitstreamError("a header ends early")
         return (self._value >> self.left) & ((1 << count) - 1)
 
     def golomb(self) -> int:
         """An unsigned Exp-Golomb code. Signed ones have the same length, so this skips them too."""
         zeros = self.left - (self._value & ((1 << self.left) - 1)).bit_length()
         if zeros > 32:
-            raise Garbled("a header holds an impossible number")
+            raise BitstreamError("a header holds an impossible number")
         return self.take(2 * zeros + 1) - 1
 
 
-class Inspector:
+class HeaderParser:
     """Reads the packets of one stream, in decode order. This base class suits intra-only codecs."""
 
     def __init__(self, extradata: bytes) -> None:
@@ -64,16 +64,16 @@ class Inspector:
     def read(self, data: bytes) -> tuple[int, int]:
         """A packet's flags, and a number that sorts its picture into display order.
 
-        Raises Doubt unless the packet holds one whole picture to show or is known to show none.
+        Raises IndexUnreliable unless the packet holds one whole picture to show or is known to show none.
         """
         self.count += 1
         try:
             return self._read(data)
         except (LookupError, ValueError) as error:
-            raise Garbled("a header can't be read") from error
+            raise BitstreamError("a header can't be read") from error
 
     def _read(self, data: bytes) -> tuple[int, int]:
-        return ENTRY | CLOSED | DISPOSABLE, self.count
+        return RANDOM_ACCESS | CLOSED_GOP | NON_REFERENCE, self.count
 
 
 class Part(NamedTuple):
@@ -96,4 +96,4 @@ class References(Protocol):
         """All that later frames may read."""
 
     def parts(self, data: bytes) -> list[Part]:
-        """Raises Doubt, and leaves ``held`` as it was, at anything that it has no rule for."""
+        """Raises IndexUnreliable, and leaves ``held`` as it was, at anything that it has no rule for."""

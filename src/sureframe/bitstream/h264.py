@@ -4,11 +4,18 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from sureframe.bitstream.base import CLOSED, DISPOSABLE, ENTRY, Bits, Doubt, Garbled
+from sureframe.bitstream.base import (
+    CLOSED_GOP,
+    NON_REFERENCE,
+    RANDOM_ACCESS,
+    Bits,
+    BitstreamError,
+    IndexUnreliable,
+)
 from sureframe.bitstream.nal import (
     INERT_SEI,
     RECOVERY_POINT,
-    NalInspector,
+    NalParser,
     is_whole,
     sei_messages,
     sized_units,
@@ -91,7 +98,7 @@ def _is_filler(unit: bytes) -> bool:
     return kind in (_SPS, _PPS, 13, 14, 15, 19, 20, 21) or kind >= 24
 
 
-class H264(NalInspector):
+class H264(NalParser):
     def __init__(self, extradata: bytes) -> None:
         self._sequences: dict[int, _Sequence] = {}
         self._sequence_of: dict[int, int] = {}
@@ -128,7 +135,7 @@ class H264(NalInspector):
             if kind in (_SLICE, _IDR):
                 if data[start + 1] & 128:  # The slice starts at the first macroblock.
                     if picture is not None:
-                        raise Doubt("a packet holds two pictures")
+                        raise IndexUnreliable("a packet holds two pictures")
                     head = unescaped(data[start : start + 16])
                     picture = (not recovers and self._familiar(head)) or self._picture(head, recovers)
             elif kind == _SEI:
@@ -137,16 +144,16 @@ class H264(NalInspector):
                     if message == RECOVERY_POINT and body[:1] >= b"\x80":
                         recovers, is_exact = True, bool(body[0] & 64)
                     if message not in INERT_SEI:
-                        allowed = ~DISPOSABLE
+                        allowed = ~NON_REFERENCE
             elif kind not in (_DELIMITER, _FILLER):
                 self._parameter_set(data[start:end])
-                allowed = ~DISPOSABLE
+                allowed = ~NON_REFERENCE
         if picture is None:
             if not all(_is_filler(data[start:end]) for start, end in units):
-                raise Garbled("a packet holds neither a picture nor filler")
-            raise Doubt("a packet holds no picture")
-        if not is_exact and picture[0] == ENTRY:
-            raise Doubt("a keyframe says that decoding from it is only approximate")
+                raise BitstreamError("a packet holds neither a picture nor filler")
+            raise IndexUnreliable("a packet holds no picture")
+        if not is_exact and picture[0] == RANDOM_ACCESS:
+            raise IndexUnreliable("a keyframe says that decoding from it is only approximate")
         return picture[0] & allowed, picture[1]
 
     def _familiar(self, head: bytes) -> tuple[int, int] | None:
@@ -169,24 +176,29 @@ class H264(NalInspector):
         self.sizes.add(sequence.size)
         bits.take(sequence.bits_before_field_flag)
         if not sequence.frames_only and bits.take(1):
-            raise Doubt("pictures are coded as separate fields")
+            raise IndexUnreliable("pictures are coded as separate fields")
         is_reference = bool(header & 0x60)
         if header & 31 == _IDR:
             bits.golomb()
             self._restart_order()
-            flags = ENTRY | CLOSED
+            flags = RANDOM_ACCESS | CLOSED_GOP
         elif recovers and slice_type == _I_SLICE and is_reference:
-            flags = ENTRY
+            flags = RANDOM_ACCESS
         else:
-            flags = 0 if is_reference else DISPOSABLE
+            flags = 0 if is_reference else NON_REFERENCE
         if sequence.order_type == 0:
             width = sequence.order_bits
             order = self._order(bits.take(width), width, anchors=is_reference)
             after = bits.left - 8 * (len(head) - _HEAD_BYTES)
-            if is_in_opening and sequence.frames_only and not (flags & ENTRY or recovers) and after >= 0:
+            if (
+                is_in_opening
+                and sequence.frames_only
+                and not (flags & RANDOM_ACCESS or recovers)
+                and after >= 0
+            ):
                 opening = int.from_bytes(head[:_HEAD_BYTES]) >> _AFTER_OPENING
                 self._shortcuts[opening] = _Shortcut(flags, after, width, self.setup_at)
             return flags, order
         if sequence.order_type == 1 and slice_type == _B_SLICE:
-            raise Doubt("the display order of the B-frames is only implied")
+            raise IndexUnreliable("the display order of the B-frames is only implied")
         return flags, self._epoch + self.count

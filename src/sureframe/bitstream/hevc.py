@@ -4,8 +4,15 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from sureframe.bitstream.base import CLOSED, DISPOSABLE, ENTRY, Bits, Doubt, Garbled
-from sureframe.bitstream.nal import INERT_SEI, NalInspector, is_whole, sei_messages, sized_units, unescaped
+from sureframe.bitstream.base import (
+    CLOSED_GOP,
+    NON_REFERENCE,
+    RANDOM_ACCESS,
+    Bits,
+    BitstreamError,
+    IndexUnreliable,
+)
+from sureframe.bitstream.nal import INERT_SEI, NalParser, is_whole, sei_messages, sized_units, unescaped
 
 _LEADING, _SKIPPED_LEADING = range(6, 10), (8, 9)
 _RANDOM_ACCESS, _IDR, _CRA = range(16, 22), (19, 20), 21
@@ -53,7 +60,7 @@ def _is_filler(unit: bytes) -> bool:
     return _VPS <= kind <= _PPS or kind >= 48
 
 
-class Hevc(NalInspector):
+class Hevc(NalParser):
     header_bytes = 16
     header: tuple[Bits, Sequence]
     """The latest picture's first slice header, read as far as its order count, and its sequence."""
@@ -101,7 +108,7 @@ class Hevc(NalInspector):
             elif kind < _VPS:
                 if data[start + 2] & 128:  # The picture's first slice.
                     if picture is not None:
-                        raise Doubt("a packet holds two pictures")
+                        raise IndexUnreliable("a packet holds two pictures")
                     bits = Bits(unescaped(data[start + 2 : start + self.header_bytes]))
                     picture = self._picture(kind, (data[start + 1] & 7) - 1, bits)
             elif kind <= _PPS:
@@ -113,25 +120,25 @@ class Hevc(NalInspector):
                 self.sets_state = True
         if picture is None:
             if not all(_is_filler(data[start:end]) for start, end in units):
-                raise Garbled("a packet holds neither a picture nor filler")
-            raise Doubt("a packet holds no picture")
-        return picture[0] & ~(DISPOSABLE * self.sets_state), picture[1]
+                raise BitstreamError("a packet holds neither a picture nor filler")
+            raise IndexUnreliable("a packet holds no picture")
+        return picture[0] & ~(NON_REFERENCE * self.sets_state), picture[1]
 
     def _picture(self, kind: int, layer: int, bits: Bits) -> tuple[int, int]:
         if self._ended:
-            raise Doubt("pictures follow the end of a sequence, where a decoder may drop some")
+            raise IndexUnreliable("pictures follow the end of a sequence, where a decoder may drop some")
         if kind in _SKIPPED_LEADING and self._after_broken_link:
-            raise Doubt("pictures refer across a splice")
+            raise IndexUnreliable("pictures refer across a splice")
         bits.take(1)
         flags, drops_earlier = 0, False
         if kind in _RANDOM_ACCESS:
             drops_earlier = bool(bits.take(1)) and kind != _CRA and self.count > 0
-            flags = ENTRY | CLOSED if kind in _IDR else ENTRY
+            flags = RANDOM_ACCESS | CLOSED_GOP if kind in _IDR else RANDOM_ACCESS
             self._after_broken_link = kind < _IDR[0]
             if kind != _CRA:
                 self._restart_order()
         elif kind > _LEADING[-1]:
-            raise Garbled("a picture is of a reserved type")
+            raise BitstreamError("a picture is of a reserved type")
         pps = bits.golomb()
         picture = self._pictures[pps]
         sequence = self._sequences[picture.sequence]
@@ -139,15 +146,15 @@ class Hevc(NalInspector):
         self.sizes.add(sequence.size)
         bits.take(picture.extra_bits), bits.golomb()
         if drops_earlier:  # Only now, since a header of junk may say so too.
-            raise Doubt("a keyframe tells the decoder to drop earlier pictures")
+            raise IndexUnreliable("a keyframe tells the decoder to drop earlier pictures")
         if picture.has_output_flag and not bits.take(1):
-            raise Doubt("a picture is marked as not for output")
+            raise IndexUnreliable("a picture is marked as not for output")
         bits.take(sequence.plane_bits)
         self.header = bits, sequence
         # Such a picture is unused by its own temporal layer only: a higher one may refer to it.
         unused_in_layer = kind < _RANDOM_ACCESS[0] and kind % 2 == 0
         if unused_in_layer and layer == sequence.top_layer:
-            flags = DISPOSABLE
+            flags = NON_REFERENCE
         anchors = layer == 0 and not unused_in_layer and kind not in _LEADING
         width = 0 if kind in _IDR else sequence.order_bits
         return flags, self._order(bits.take(width), width, anchors=anchors)

@@ -4,12 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from sureframe.bitstream.base import CLOSED, DISPOSABLE, ENTRY, Bits, Doubt, Garbled, Inspector
+from sureframe.bitstream.base import (
+    CLOSED_GOP,
+    NON_REFERENCE,
+    RANDOM_ACCESS,
+    Bits,
+    BitstreamError,
+    HeaderParser,
+    IndexUnreliable,
+)
 
 _FRAMES, _HUFFMAN, _SCAN, _QUANTISERS, _COMMENT = range(0xC0, 0xC4), 0xC4, 0xDA, 0xDB, 0xFE
 
 
-class Mjpeg(Inspector):
+class Mjpeg(HeaderParser):
     """A decoder keeps tables, and what some comments say, until another picture replaces them."""
 
     def __init__(self, extradata: bytes) -> None:
@@ -27,12 +35,12 @@ class Mjpeg(Inspector):
             elif marker == _COMMENT:
                 settings.add((marker, 0))
         if size is None:
-            raise Garbled("a packet holds no picture")
+            raise BitstreamError("a packet holds no picture")
         self.sizes.add(size)
         if not settings >= self._settings:
-            raise Doubt("a picture relies on the tables of an earlier one")
+            raise IndexUnreliable("a picture relies on the tables of an earlier one")
         self._settings = settings
-        return ENTRY | CLOSED | DISPOSABLE, self.count
+        return RANDOM_ACCESS | CLOSED_GOP | NON_REFERENCE, self.count
 
     @staticmethod
     def _segments(data: bytes) -> Iterator[tuple[int, bytes]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from sureframe.bitstream.base import Garbled, Inspector
+from sureframe.bitstream.base import BitstreamError, HeaderParser
 
 RECOVERY_POINT = 6
 # Buffering, timing, filler, user data and picture hashes: SEI messages that change no later picture.
@@ -46,7 +46,7 @@ def sized_units(data: bytes, at: int, count: int) -> tuple[list[bytes], int]:
     return units, at
 
 
-class NalInspector(Inspector):
+class NalParser(HeaderParser):
     def __init__(self, extradata: bytes) -> None:
         super().__init__(extradata)
         self._length_size = 0
@@ -77,7 +77,7 @@ class NalInspector(Inspector):
                 start = end + width
                 end = start + int.from_bytes(data[end:start])
                 if end > size or end == start:
-                    raise Garbled("a packet's units don't add up to its size")
+                    raise BitstreamError("a packet's units don't add up to its size")
                 units.append((start, end))
             return units
         found = data.find(_START)
@@ -102,7 +102,7 @@ class NalInspector(Inspector):
     def _order(self, count: int, width: int, *, anchors: bool) -> int:
         """Extend a picture order count from its low ``width`` bits to the value nearest the last anchor's."""
         if width > 16:
-            raise Garbled("a parameter set holds an impossible number")
+            raise BitstreamError("a parameter set holds an impossible number")
         wrap = 1 << width
         if self._anchor is not None:
             step = (count - self._anchor) % wrap

@@ -23,7 +23,7 @@ from sureframe.errors import Reason, SureframeError
 from sureframe.jobs.running import name_of
 from sureframe.jobs.store import Record
 from sureframe.sampling.listed import Indices
-from sureframe.sampling.request import Order
+from sureframe.sampling.request import SampleRequest
 from sureframe.sampling.uniform import Uniform
 from sureframe.version import __version__
 
@@ -99,11 +99,11 @@ def _state(engine: Engine, codec: str) -> Record:
     """By sampling a test clip in the usual way, self-test included."""
     backend = engine.settings.backends[0]
     try:
-        engine.sample(testclip.encoded(codec), Order(Indices(testclip.WANTED)))
+        engine.sample(testclip.encoded(codec), SampleRequest(Indices(testclip.WANTED)))
         fault = None
     except SureframeError as error:
         fault = error
-    found = engine.court.health.why_off(backend, codec) or fault
+    found = engine.court.breaker.why_off(backend, codec) or fault
     if found is None:
         return {"ok": True}
     needs_fixing = found.reason is not Reason.UNSUPPORTED_CODEC
@@ -121,9 +121,9 @@ def _milliseconds(engine: Engine, source: str, frames: int) -> float | str:
     # The first samples are compared with the CPU's, which would count against a GPU.
     while len(times) < _TIMED_ROUNDS:
         try:
-            is_checked = engine.court.health.needs_check(backend, engine.probe(source).codec)
+            is_checked = engine.court.breaker.needs_check(backend, engine.probe(source).codec)
             started = time.perf_counter()
-            if engine.sample(source, Order(Uniform(frames))).backend != backend.name:
+            if engine.sample(source, SampleRequest(Uniform(frames))).backend != backend.name:
                 return Reason.MISMATCH
         except SureframeError as error:
             return error.reason

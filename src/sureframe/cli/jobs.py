@@ -13,9 +13,9 @@ from typer import Argument, BadParameter, Context, Option
 
 from sureframe.cli import options as shared
 from sureframe.cli import terminal
-from sureframe.container.demuxer import Opening
+from sureframe.container.demuxer import StreamLimits
 from sureframe.jobs import preparing, scanning
-from sureframe.storage.retry import Patience
+from sureframe.storage.retry import RetryPolicy
 
 Input = Annotated[str, Argument(metavar="INPUT", help="A folder, a manifest or one video.")]
 
@@ -35,11 +35,11 @@ def scan(
     label: shared.LabelColumn = None,
     format: shared.ListFormat = None,
     workers: shared.Workers = None,
-    timeout: shared.Timeout = Patience.timeout,
+    timeout: shared.Timeout = RetryPolicy.timeout,
     on_damage: shared.OnDamage = "salvage",
     stream: shared.Stream = None,
-    max_pixels: shared.MaxPixels = Opening.max_pixels,
-    max_frames: shared.MaxFrames = Opening.max_frames,
+    max_pixels: shared.MaxPixels = StreamLimits.max_pixels,
+    max_frames: shared.MaxFrames = StreamLimits.max_frames,
     index_cache: shared.IndexCache = None,
     engine: shared.Engine = "local",
     address: shared.Address = None,
@@ -69,11 +69,11 @@ def prepare(
     label: shared.LabelColumn = None,
     format: shared.ListFormat = None,
     workers: shared.Workers = None,
-    timeout: shared.Timeout = Patience.timeout,
+    timeout: shared.Timeout = RetryPolicy.timeout,
     on_damage: shared.OnDamage = "salvage",
     stream: shared.Stream = None,
-    max_pixels: shared.MaxPixels = Opening.max_pixels,
-    max_frames: shared.MaxFrames = Opening.max_frames,
+    max_pixels: shared.MaxPixels = StreamLimits.max_pixels,
+    max_frames: shared.MaxFrames = StreamLimits.max_frames,
     index_cache: shared.IndexCache = None,
     engine: shared.Engine = "local",
     address: shared.Address = None,
@@ -85,9 +85,9 @@ def prepare(
         rate = None if fps is None else Fraction(fps)
     except (ValueError, ZeroDivisionError):
         raise BadParameter(f"{fps!r} is not a rate", param_hint="--fps") from None
-    recipe: dict[str, Any] = {"size": size, "fps": rate, "gop": gop, "crf": crf, "quarantine": quarantine}
+    encoding: dict[str, Any] = {"size": size, "fps": rate, "gop": gop, "crf": crf, "quarantine": quarantine}
     with contextlib.redirect_stdout(sys.stderr), terminal.progress("Preparing") as progress:
-        result = preparing.prepare(source, out, progress=progress, **recipe, **_common(context.params))
+        result = preparing.prepare(source, out, progress=progress, **encoding, **_common(context.params))
     _show(result, f"The new manifest is {os.path.join(out, preparing.MANIFEST)}", json=json, strict=strict)
 
 

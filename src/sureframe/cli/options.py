@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 
 from typer import BadParameter, Option
 
-from sureframe.manifests.manifest import Listing
-from sureframe.manifests.rows import Reading
+from sureframe.manifests.manifest import Manifest
+from sureframe.manifests.rows import ManifestOptions
 from sureframe.picture.geometry import Size
 
 _DECODING, _MANIFEST, _SPREAD = "Decoding", "Manifest", "Beyond one machine"
@@ -88,8 +88,8 @@ def expand(inputs: list[str]) -> list[str]:
 
     def sources(item: str) -> Iterator[str]:
         if os.path.isdir(item):
-            listing = Listing(item, Reading())
-            yield from map(listing.locate, listing)
+            manifest = Manifest(item, ManifestOptions())
+            yield from map(manifest.locate, manifest)
         else:
             yield item
 

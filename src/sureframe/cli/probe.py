@@ -12,15 +12,15 @@ from typer import Argument, Context, Exit, Option
 from sureframe import threads
 from sureframe.cli import options as shared
 from sureframe.cli import terminal
-from sureframe.container.demuxer import Opening
+from sureframe.container.demuxer import StreamLimits
 from sureframe.engine.engine import Engine
-from sureframe.engine.open_video import Circumstances
+from sureframe.engine.open_video import CallOptions
 from sureframe.engine.settings import settings
 from sureframe.errors import SureframeError
 from sureframe.jobs.examining import failure, success
 from sureframe.jobs.running import name_of
 from sureframe.jobs.store import Record
-from sureframe.storage.retry import Patience
+from sureframe.storage.retry import RetryPolicy
 
 
 def probe(
@@ -29,11 +29,11 @@ def probe(
     full: Annotated[bool, Option("--full", help="Decode every frame, to find damage.")] = False,
     strict: shared.Strict = False,
     json: shared.Json = False,
-    timeout: shared.Timeout = Patience.timeout,
+    timeout: shared.Timeout = RetryPolicy.timeout,
     on_damage: shared.OnDamage = "salvage",
     stream: shared.Stream = None,
-    max_pixels: shared.MaxPixels = Opening.max_pixels,
-    max_frames: shared.MaxFrames = Opening.max_frames,
+    max_pixels: shared.MaxPixels = StreamLimits.max_pixels,
+    max_frames: shared.MaxFrames = StreamLimits.max_frames,
     index_cache: shared.IndexCache = None,
 ) -> None:
     """Show what each video really holds, or why it can't be read."""
@@ -46,8 +46,8 @@ def probe(
 
     def one(source: str, cancelled: threading.Event) -> tuple[str, Record]:
         try:
-            with engine.trial(source, Circumstances(cancelled=cancelled, audit=full)) as trial:
-                index = trial.index
+            with engine.video(source, CallOptions(cancelled=cancelled, audit=full)) as video:
+                index = video.index
         except SureframeError as error:
             return source, failure(error)
         return source, success(index.info, index.damage) | vars(index.info)

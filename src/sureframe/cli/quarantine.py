@@ -14,19 +14,19 @@ from typer import Argument, BadParameter, Context, Exit, Option, Typer
 from sureframe import threads
 from sureframe.cli import options as shared
 from sureframe.cli import terminal
-from sureframe.container.demuxer import Opening
+from sureframe.container.demuxer import StreamLimits
 from sureframe.engine.engine import Engine, Sample
-from sureframe.engine.open_video import Circumstances
+from sureframe.engine.open_video import CallOptions
 from sureframe.engine.settings import settings
 from sureframe.jobs.examining import STATUSES, failure, success
 from sureframe.jobs.running import name_of, require_writable
 from sureframe.jobs.store import Record
 from sureframe.quarantine.entry import Entry
 from sureframe.quarantine.ledger import Quarantine
-from sureframe.sampling.request import Order
+from sureframe.sampling.request import SampleRequest
 from sureframe.sampling.uniform import Uniform
-from sureframe.storage.retry import Patience
-from sureframe.storage.sources import leads_back
+from sureframe.storage.retry import RetryPolicy
+from sureframe.storage.sources import is_reopenable
 
 app = Typer(help="List, retry and release the ledger's files.", no_args_is_help=True)
 
@@ -64,17 +64,17 @@ def retry(
     strict: shared.Strict = False,
     json: shared.Json = False,
     workers: shared.Workers = None,
-    timeout: shared.Timeout = Patience.timeout,
+    timeout: shared.Timeout = RetryPolicy.timeout,
     on_damage: shared.OnDamage = "salvage",
     stream: shared.Stream = None,
-    max_pixels: shared.MaxPixels = Opening.max_pixels,
-    max_frames: shared.MaxFrames = Opening.max_frames,
+    max_pixels: shared.MaxPixels = StreamLimits.max_pixels,
+    max_frames: shared.MaxFrames = StreamLimits.max_frames,
 ) -> None:
     """Decode quarantined and unreachable files in full. Those that pass leave the quarantine."""
     ledger = _open(folder)
     require_writable(folder)
     chosen = _chosen(ledger.entries(("quarantined", "unreachable")), sources, reason)
-    readable = [entry.source for entry in chosen if leads_back(entry.source)]
+    readable = [entry.source for entry in chosen if is_reopenable(entry.source)]
     if len(readable) < len(chosen):
         terminal.note(
             f"{len(chosen) - len(readable)} can't be read from their names alone; `release` them instead"
@@ -84,7 +84,7 @@ def retry(
 
     def one(source: str, cancelled: threading.Event) -> Record:
         found = engine.attempt(
-            source, Order(Uniform(8)), Circumstances(cancelled=cancelled, audit=True, retrial=True)
+            source, SampleRequest(Uniform(8)), CallOptions(cancelled=cancelled, audit=True, retrial=True)
         )
         verdict = (
             success(found.info, "; ".join(found.warnings)) if isinstance(found, Sample) else failure(found)

@@ -11,8 +11,8 @@ from typer import Argument, BadParameter, Exit, Option
 
 from sureframe.cli import options as shared
 from sureframe.cli import terminal
-from sureframe.manifests.manifest import Listing
-from sureframe.manifests.rows import Reading
+from sureframe.manifests.manifest import Manifest
+from sureframe.manifests.rows import ManifestOptions
 from sureframe.reports import exports
 from sureframe.reports.findings import Findings
 from sureframe.reports.page import write_page
@@ -44,8 +44,8 @@ def report(
     terminal.route_events()
     if json and csv:
         raise BadParameter("both print to stdout: choose one", param_hint="--json and --csv")
-    listing = None if input is None else Listing(input, Reading(root, path, label, format=format))
-    with closing(Findings(folder, listing)) as findings:
+    manifest = None if input is None else Manifest(input, ManifestOptions(root, path, label, format=format))
+    with closing(Findings(folder, manifest)) as findings:
         if clean_manifest is not None:
             _clean(findings, clean_manifest)
         if html is not None:
@@ -65,9 +65,9 @@ def report(
 def _clean(findings: Findings, path: str) -> None:
     kept, dropped = exports.write_clean_manifest(findings, path)
     terminal.note(f"Wrote {path}: {kept} rows kept, {dropped} quarantined or unreachable rows dropped")
-    listing = findings.listing()
-    if listing.is_manifest and os.path.dirname(os.path.abspath(path)) != listing.root:
-        terminal.note(f"Its paths are unchanged, so read it with root={listing.root!r}")
+    manifest = findings.manifest()
+    if manifest.is_manifest and os.path.dirname(os.path.abspath(path)) != manifest.root:
+        terminal.note(f"Its paths are unchanged, so read it with root={manifest.root!r}")
 
 
 def _show(summary: dict[str, Any], *, has_good_files: bool) -> None:

@@ -19,18 +19,18 @@ from sureframe import threads
 from sureframe.backends import registry
 from sureframe.cli import options as shared
 from sureframe.cli import terminal
-from sureframe.container.demuxer import Opening
+from sureframe.container.demuxer import StreamLimits
 from sureframe.engine.engine import Engine, Sample
-from sureframe.engine.open_video import Circumstances
+from sureframe.engine.open_video import CallOptions
 from sureframe.engine.settings import settings
 from sureframe.jobs.examining import STATUSES, failure, success
 from sureframe.jobs.running import name_of, require_writable
 from sureframe.jobs.store import Record
 from sureframe.quarantine.journal import Journal
 from sureframe.reports.sheets import contact_sheet, encode_image
-from sureframe.sampling.request import Order
+from sureframe.sampling.request import SampleRequest
 from sureframe.sampling.uniform import Uniform
-from sureframe.storage.retry import Patience
+from sureframe.storage.retry import RetryPolicy
 
 FORMAT_VERSION = 1
 
@@ -52,11 +52,11 @@ def sample(
     json: shared.Json = False,
     verbose: shared.Verbose = False,
     workers: shared.Workers = None,
-    timeout: shared.Timeout = Patience.timeout,
+    timeout: shared.Timeout = RetryPolicy.timeout,
     on_damage: shared.OnDamage = "salvage",
     stream: shared.Stream = None,
-    max_pixels: shared.MaxPixels = Opening.max_pixels,
-    max_frames: shared.MaxFrames = Opening.max_frames,
+    max_pixels: shared.MaxPixels = StreamLimits.max_pixels,
+    max_frames: shared.MaxFrames = StreamLimits.max_frames,
     index_cache: shared.IndexCache = None,
 ) -> None:
     """Write evenly spread frames from each video."""
@@ -81,10 +81,10 @@ def sample(
             os.makedirs(chosen.quarantine, exist_ok=True)
     owners = Journal(os.path.join(out, ".sureframe"), "outputs", FORMAT_VERSION)
     outputs = _output_names(list(sources), "npz" if format == "npz" else "png", owners)
-    engine, order = Engine(chosen), Order(Uniform(frames))
+    engine, order = Engine(chosen), SampleRequest(Uniform(frames))
 
     def one(name: str, cancelled: threading.Event) -> Record:
-        found = engine.attempt(sources[name], order, Circumstances(cancelled=cancelled))
+        found = engine.attempt(sources[name], order, CallOptions(cancelled=cancelled))
         if not isinstance(found, Sample):
             return {"source": name} | failure(found)
         path = Path(out, outputs[name])
@@ -113,7 +113,9 @@ def sample(
 
 def _output_names(names: list[str], suffix: str, owners: Journal) -> dict[str, str]:
     """Each video's own name, unless another source has that in this run or had it in an earlier one."""
-    earlier = {str(record.get("output")).casefold(): record.get("source") for record, _ in owners.news()}
+    earlier = {
+        str(record.get("output")).casefold(): record.get("source") for record, _ in owners.new_records()
+    }
     stems = {name: os.fsdecode(os.fsencode(Path(name).stem)[:180]) for name in names}
     wanted = Counter(stem.casefold() for stem in stems.values())
     outputs = {}
@@ -126,14 +128,14 @@ def _output_names(names: list[str], suffix: str, owners: Journal) -> dict[str, s
 
 
 def _npz(found: Sample, engine: Engine) -> bytes:
-    frames = np.ascontiguousarray(engine.settings.form.view(found.pixels, engine.settings.layout))
+    frames = np.ascontiguousarray(engine.settings.output_spec.view(found.pixels, engine.settings.layout))
     buffer = io.BytesIO()
     np.savez(buffer, frames=frames, indices=found.indices, timestamps=found.timestamps, mask=found.mask)
     return buffer.getvalue()
 
 
 def _sheet(found: Sample, engine: Engine) -> bytes:
-    frames = engine.settings.form.view(found.pixels, "THWC")
+    frames = engine.settings.output_spec.view(found.pixels, "THWC")
     columns = min(len(frames), math.ceil(math.sqrt(2 * len(frames))))
     return encode_image(contact_sheet(frames, found.indices, found.mask, columns), "png")
 

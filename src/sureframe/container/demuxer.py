@@ -16,7 +16,7 @@ from av.stream import Discard, Disposition
 from sureframe.container import sniff
 from sureframe.container.packets import Packet
 from sureframe.errors import Reason, VideoError
-from sureframe.storage.block_cache import BLOCK, Content, ContentFile
+from sureframe.storage.block_cache import BLOCK, BlockCache, BlockCacheFile
 
 # Demuxers that open other files, connections or devices, and those that draw text as pictures.
 _REFUSED = frozenset(
@@ -35,7 +35,7 @@ class NoSuchStream(ValueError):
 
 
 @dataclass(frozen=True)
-class Opening:
+class StreamLimits:
     """Which stream to read, and how large it may be."""
 
     stream: int | None = None
@@ -66,21 +66,21 @@ def ratio(value: Any) -> Fraction | None:
     )
 
 
-class Track:
+class Demuxer:
     """``quick`` opens MP4 and Matroska files without decoding a picture. Close it when done."""
 
     def __init__(
-        self, content: Content, opening: Opening, *, quick: bool, hwaccel: HWAccel | None = None
+        self, content: BlockCache, limits: StreamLimits, *, quick: bool, hwaccel: HWAccel | None = None
     ) -> None:
-        self.content, self.opening = content, opening
+        self.content, self.limits = content, limits
         self.demux_errors = 0
         self.quick = quick and sniff.lists_its_streams(content)
-        options = _WITHOUT_DECODERS if self.quick else opening.decoder_options
+        options = _WITHOUT_DECODERS if self.quick else limits.decoder_options
         self.container = _open(content, options, hwaccel)
-        if self.quick and opening.stream is None and len(_candidates(self.container)) != 1:
+        if self.quick and limits.stream is None and len(_candidates(self.container)) != 1:
             # Which stream is best depends on what probing finds.
             self.container.close()
-            self.container, self.quick = _open(content, opening.decoder_options, hwaccel), False
+            self.container, self.quick = _open(content, limits.decoder_options, hwaccel), False
         try:
             self.stream = self._choose()
             self._prepare()
@@ -89,7 +89,7 @@ class Track:
             raise
 
     def _choose(self) -> av.VideoStream:
-        streams, wanted = _candidates(self.container), self.opening.stream
+        streams, wanted = _candidates(self.container), self.limits.stream
         if not streams:
             raise self._why_no_stream()
         if wanted is None:
@@ -127,15 +127,16 @@ class Track:
             raise VideoError(
                 Reason.UNSUPPORTED_CODEC, "this FFmpeg build has no decoder for the video's codec"
             )
-        self.opening.allow_size(decoder.width, decoder.height)
+        self.limits.allow_size(decoder.width, decoder.height)
         self.decoder = decoder
         self.codec: str = decoder.codec.canonical_name
         self.format: str = self.container.format.name.split(",")[0]
         self.extradata = decoder.extradata or b""
         self.time_base = ratio(self.stream.time_base) or Fraction(1, 90000)
-        # Threads make concealment, and which packet an error belongs to, depend on timing. A Lane may allow them.
+        # Threads make concealment, and which packet an error belongs to, depend on timing.
+        # So the default is one thread, and only a PacketDecoder raises it.
         decoder.thread_count = 1
-        decoder.options = self.opening.decoder_options
+        decoder.options = self.limits.decoder_options
         if self.format in ("mov", "matroska"):
             for other in self.container.streams:
                 if other is not self.stream:
@@ -153,7 +154,7 @@ class Track:
 
     def read(self) -> Iterator[Packet]:
         """The stream's packets from the present position on, stepping over what the demuxer rejects."""
-        beat, failures = self.content.pulse.beat, 0
+        beat, failures = self.content.heartbeat.beat, 0
         while failures < _MOST_DEMUX_ERRORS:
             try:
                 for packet in self.container.demux(self.stream):
@@ -184,7 +185,7 @@ class Track:
         with _open(self.content, _WITHOUT_DECODING, None) as unlimited:
             for stream in _candidates(unlimited):
                 if stream.index == self.stream.index and stream.codec_context is not None:
-                    self.opening.allow_size(stream.codec_context.width, stream.codec_context.height)
+                    self.limits.allow_size(stream.codec_context.width, stream.codec_context.height)
         return sniff.why_unreadable(self.content, detail)
 
     def close(self) -> None:
@@ -222,8 +223,8 @@ def _guards() -> dict[str, str]:
     }
 
 
-def _open(content: Content, options: dict[str, str], hwaccel: HWAccel | None) -> InputContainer:
-    file: Any = ContentFile(content)
+def _open(content: BlockCache, options: dict[str, str], hwaccel: HWAccel | None) -> InputContainer:
+    file: Any = BlockCacheFile(content)
     try:
         container: InputContainer = av.open(
             file,

@@ -5,14 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from sureframe.container.packets import DEEPEST_REORDER, UNSET, Packets
-from sureframe.storage.block_cache import Content
+from sureframe.storage.block_cache import BlockCache
 
 _BLOCKS = (0xA3, 0xA1)
 _ENTERED = (0x1F43B675, 0xA0)
 """Cluster and BlockGroup. Every other element is stepped over."""
 
 
-def after_skips(content: Content, packets: Packets) -> list[int]:
+def after_skips(content: BlockCache, packets: Packets) -> list[int]:
     """The packets that no chain of elements leads to from the one before. Only gaps in time are examined."""
     timed = np.flatnonzero(packets.pts != UNSET)
     by_time = timed[np.argsort(packets.pts[timed])]
@@ -29,14 +29,14 @@ def after_skips(content: Content, packets: Packets) -> list[int]:
     ]
 
 
-def _leads_to(content: Content, block: int, target: int) -> bool:
+def _leads_to(content: BlockCache, block: int, target: int) -> bool:
     """Both are where a block's body starts, which is just after its one-byte id and its size."""
     before = content.read(max(0, block - 9), 9).rjust(9)
     widths = [n for n in range(1, 9) if before[-n - 1] in _BLOCKS and before[-n].bit_length() == 9 - n]
     return not widths or any(_walk(content, block - width - 1, target) for width in widths)
 
 
-def _walk(content: Content, at: int, target: int) -> bool:
+def _walk(content: BlockCache, at: int, target: int) -> bool:
     while at < target:
         header = content.read(at, 12).ljust(18, b"\0")
         id_width = 9 - header[0].bit_length()

@@ -8,33 +8,33 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from sureframe.bitstream.base import ENTRY, Doubt
-from sureframe.container.demuxer import Track, tagged
+from sureframe.bitstream.base import RANDOM_ACCESS, IndexUnreliable
+from sureframe.container.demuxer import Demuxer, tagged
 from sureframe.container.packets import UNSET, Packet, Packets
 
 _NEAR_PACKETS = 8
 _SEARCHED_PACKETS = 64
 
 
-class Feed:
-    """Owns ``track``. ``reopen`` gives a new one, for when only the start of the file is a sure place."""
+class PacketReader:
+    """Owns ``demuxer``. ``reopen`` gives a new one, for when only the start of the file is a sure place."""
 
     def __init__(
         self,
-        track: Track,
+        demuxer: Demuxer,
         packets: Packets,
-        reopen: Callable[[], Track],
+        reopen: Callable[[], Demuxer],
         kept: list[Packet] | None = None,
         *,
         fresh: bool,
     ) -> None:
-        self._tracks = [track]
+        self._demuxers = [demuxer]
         self._packets, self._reopen, self._kept = packets, reopen, kept
-        self._reader = track.read()
+        self._reader = demuxer.read()
         self._next: int | None = 0 if fresh else None
         self._recent: deque[Packet] = deque(maxlen=4)
         self._sought = False
-        self._has_own_stamps = track.format in ("mov", "matroska")
+        self._has_own_stamps = demuxer.format in ("mov", "matroska")
 
     def read(self, first: int, last: int) -> Iterator[Packet]:
         """Tagged packets. A seek flushes the track's decoder, so it happens only before the first."""
@@ -44,8 +44,8 @@ class Feed:
         return (self._packet(ordinal, may_seek=ordinal == first) for ordinal in ordinals)
 
     def close(self) -> None:
-        for track in self._tracks:
-            track.close()
+        for demuxer in self._demuxers:
+            demuxer.close()
 
     def _packet(self, ordinal: int, *, may_seek: bool) -> Packet:
         near = self._next is not None and -len(self._recent) <= ordinal - self._next <= _NEAR_PACKETS
@@ -59,7 +59,7 @@ class Feed:
             elif self._sought:
                 self._restart()
             else:
-                raise Doubt("the file's packets differ from its index")
+                raise IndexUnreliable("the file's packets differ from its index")
         return self._recent[ordinal - self._next]
 
     def _matches(self, packet: Packet, ordinal: int) -> bool:
@@ -78,13 +78,13 @@ class Feed:
 
     def _seek(self, target: int) -> bool:
         """Land at or before ``target``, trying earlier keyframes when a seek goes too far."""
-        track, packets = self._tracks[-1], self._packets
+        demuxer, packets = self._demuxers[-1], self._packets
         for ordinal in self._landings(target):
             by_pts = self._has_own_stamps or packets.dts.item(ordinal) == UNSET
             stamp = (packets.pts if by_pts else packets.dts).item(ordinal)
-            if stamp == UNSET or not track.seek(stamp):
+            if stamp == UNSET or not demuxer.seek(stamp):
                 continue
-            self._reader, self._sought = track.read(), True
+            self._reader, self._sought = demuxer.read(), True
             self._recent.clear()
             for packet in itertools.islice(self._reader, _SEARCHED_PACKETS):
                 found = (packets.position == packet.pos).nonzero()[0].tolist()
@@ -97,13 +97,13 @@ class Feed:
 
     def _landings(self, target: int) -> Iterator[int]:
         yield target
-        earlier = np.flatnonzero(self._packets.flags[:target] & ENTRY)[::-1]
+        earlier = np.flatnonzero(self._packets.flags[:target] & RANDOM_ACCESS)[::-1]
         yield from (int(earlier[step]) for step in (0, 1, 3, 15) if step < len(earlier))
 
     def _restart(self) -> None:
         # The first track stays open, since its decoder is in use.
-        for track in self._tracks[1:]:
-            track.close()
-        self._tracks[1:] = [self._reopen()]
-        self._reader, self._next, self._sought = self._tracks[-1].read(), 0, False
+        for demuxer in self._demuxers[1:]:
+            demuxer.close()
+        self._demuxers[1:] = [self._reopen()]
+        self._reader, self._next, self._sought = self._demuxers[-1].read(), 0, False
         self._recent.clear()

@@ -11,7 +11,7 @@ from typing import Final, TypeAlias
 import av
 import numpy as np
 
-from sureframe.bitstream.base import CUT
+from sureframe.bitstream.base import EDIT_LIST_DISCARD
 from sureframe.sampling.timeline import Ints
 
 Packet: TypeAlias = "av.Packet[av.VideoStream]"
@@ -50,7 +50,10 @@ class PacketLog:
 
     def extend(self, packets: Sequence[Packet], flags: Sequence[int]) -> None:
         self._facts += itertools.chain.from_iterable(map(_facts_of, packets))
-        self.flags += [found | CUT * packet.is_discard for packet, found in zip(packets, flags, strict=True)]
+        self.flags += [
+            found | EDIT_LIST_DISCARD * packet.is_discard
+            for packet, found in zip(packets, flags, strict=True)
+        ]
 
     def packets(self) -> tuple[Packets, Ints]:
         """With their durations."""

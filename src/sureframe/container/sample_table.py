@@ -6,13 +6,13 @@ import itertools
 
 import numpy as np
 
-from sureframe.bitstream import inspector_for
-from sureframe.bitstream.base import CUT, ENTRY, HIDDEN, Doubt
-from sureframe.container.demuxer import Track
+from sureframe.bitstream import header_parser_for
+from sureframe.bitstream.base import EDIT_LIST_DISCARD, HIDDEN, RANDOM_ACCESS, IndexUnreliable
+from sureframe.container.demuxer import Demuxer
 from sureframe.container.packets import Packets, rises
 from sureframe.container.sniff import boxes
 from sureframe.sampling.timeline import Ints
-from sureframe.storage.block_cache import Content
+from sureframe.storage.block_cache import BlockCache
 
 # An MP4 sample of these codecs is one picture to show, by the rules of their MP4 bindings.
 _CODECS = frozenset({"h264", "hevc", "av1", "vp9"})
@@ -20,38 +20,43 @@ _CHECKED_PACKETS = 24
 _Span = tuple[int, int]
 
 
-def is_worthwhile(track: Track) -> bool:
+def is_worthwhile(demuxer: Demuxer) -> bool:
     """A scan reads every header, so it is the better evidence wherever it is cheap."""
-    if track.format != "mov" or track.codec not in _CODECS:
+    if demuxer.format != "mov" or demuxer.codec not in _CODECS:
         return False
-    large = track.content.size >= (1 << 20 if track.content.remote else 32 << 20)
-    return large or len(track.stream.index_entries) >= 3000
+    large = demuxer.content.size >= (1 << 20 if demuxer.content.remote else 32 << 20)
+    return large or len(demuxer.stream.index_entries) >= 3000
 
 
-def read_table(track: Track) -> tuple[Packets, Ints]:
-    """The packets that FFmpeg will deliver, and their durations. Raises Doubt unless the two agree."""
+def read_table(demuxer: Demuxer) -> tuple[Packets, Ints]:
+    """The packets that FFmpeg will deliver, and their durations. Raises IndexUnreliable unless the two agree."""
     try:
-        table, durations = _as_delivered(track, *_samples(track))
+        table, durations = _as_delivered(demuxer, *_samples(demuxer))
     except (LookupError, ValueError) as error:
-        raise Doubt("the sample table can't be read") from error
-    inspector = inspector_for(track.codec, track.extradata)
-    if inspector is None:
-        raise Doubt("the stream's set-up can't be read")
+        raise IndexUnreliable("the sample table can't be read") from error
+    parser = header_parser_for(demuxer.codec, demuxer.extradata)
+    if parser is None:
+        raise IndexUnreliable("the stream's set-up can't be read")
     orders, shift = [], 0
-    for ordinal, packet in enumerate(itertools.islice(track.read(), _CHECKED_PACKETS)):
-        flags, order = inspector.read(bytes(packet))
+    for ordinal, packet in enumerate(itertools.islice(demuxer.read(), _CHECKED_PACKETS)):
+        flags, order = parser.read(bytes(packet))
         orders.append(order)
         shift = shift if ordinal else (packet.pts or 0) - int(table.pts[0])
-        found = packet.pos, packet.size, packet.pts, flags & (ENTRY | HIDDEN) | CUT * packet.is_discard
+        found = (
+            packet.pos,
+            packet.size,
+            packet.pts,
+            flags & (RANDOM_ACCESS | HIDDEN) | EDIT_LIST_DISCARD * packet.is_discard,
+        )
         if found != (
             table.position[ordinal],
             table.size[ordinal],
             table.pts[ordinal] + shift,
             table.flags[ordinal],
         ):
-            raise Doubt("the sample table disagrees with the packets")
-    if inspector.setup_changed or not agrees(table.pts[: len(orders)], orders):
-        raise Doubt("the sample table disagrees with the headers")
+            raise IndexUnreliable("the sample table disagrees with the packets")
+    if parser.setup_changed or not agrees(table.pts[: len(orders)], orders):
+        raise IndexUnreliable("the sample table disagrees with the headers")
     return Packets(table.position, table.size, table.pts + shift, table.dts + shift, table.flags), durations
 
 
@@ -61,11 +66,11 @@ def agrees(pts: Ints, orders: list[int] | Ints) -> bool:
     return rises(pts[by_time]) and rises(np.asarray(orders)[by_time])
 
 
-def _children(content: Content, span: _Span) -> dict[bytes, _Span]:
+def _children(content: BlockCache, span: _Span) -> dict[bytes, _Span]:
     return {kind: (start, end) for kind, start, end in boxes(content, *span)}
 
 
-def _numbers(content: Content, span: _Span, skip: int, columns: int, kind: str = ">u4") -> Ints:
+def _numbers(content: BlockCache, span: _Span, skip: int, columns: int, kind: str = ">u4") -> Ints:
     """The rows that follow a count, ``skip`` bytes into a box."""
     data = content.read(span[0] + skip, span[1] - span[0] - skip)
     return (
@@ -73,33 +78,33 @@ def _numbers(content: Content, span: _Span, skip: int, columns: int, kind: str =
     )
 
 
-def _samples(track: Track) -> tuple[Packets, Ints]:
-    content = track.content
+def _samples(demuxer: Demuxer) -> tuple[Packets, Ints]:
+    content = demuxer.content
     moov = next(
         ((start, end) for kind, start, end in boxes(content, 0, content.size) if kind == b"moov"), (0, 0)
     )
     parts = list(boxes(content, *moov))
     if any(kind == b"mvex" for kind, _, _ in parts):
-        raise Doubt("the file is fragmented")
+        raise IndexUnreliable("the file is fragmented")
     trak = _children(
-        content, [(start, end) for kind, start, end in parts if kind == b"trak"][track.stream.index]
+        content, [(start, end) for kind, start, end in parts if kind == b"trak"][demuxer.stream.index]
     )
     if b"edts" in trak:
         _require_one_edit(content, _children(content, trak[b"edts"])[b"elst"])
     stbl = _children(content, _children(content, _children(content, trak[b"mdia"])[b"minf"])[b"stbl"])
     if content.read(stbl[b"stsd"][0] + 4, 4) != b"\0\0\0\1":
-        raise Doubt("the track has several set-ups")
+        raise IndexUnreliable("the track has several set-ups")
     sizes = _numbers(content, stbl[b"stsz"], 8, 1)[:, 0]
-    track.opening.allow_frames(len(sizes))
+    demuxer.limits.allow_frames(len(sizes))
 
     def expanded(rows: Ints) -> Ints:
         if rows[:, 0].min() < 0 or rows[:, 0].sum() != len(sizes):
-            raise Doubt("the sample table's parts differ in length")
+            raise IndexUnreliable("the sample table's parts differ in length")
         return np.repeat(rows[:, 1], rows[:, 0])
 
     durations = expanded(_numbers(content, stbl[b"stts"], 4, 2, ">i4"))
     if durations[:-1].min(initial=1) <= 0:
-        raise Doubt("timestamps repeat")
+        raise IndexUnreliable("timestamps repeat")
     dts = np.cumsum(durations) - durations
     pts = dts + expanded(_numbers(content, stbl[b"ctts"], 4, 2, ">i4")) if b"ctts" in stbl else dts
     wide = b"co64" in stbl
@@ -110,22 +115,24 @@ def _samples(track: Track) -> tuple[Packets, Ints]:
     before = np.cumsum(sizes) - sizes
     positions = chunks[chunk_of] + before - before[(np.cumsum(counts) - counts)[chunk_of]]
     if sizes.min() <= 0 or (positions + sizes).max() > content.size:
-        raise Doubt("samples are empty or lie past the end of the file")
+        raise IndexUnreliable("samples are empty or lie past the end of the file")
     flags = np.zeros(len(sizes), np.int64)
-    flags[_numbers(content, stbl[b"stss"], 4, 1)[:, 0] - 1 if b"stss" in stbl else slice(None)] = ENTRY
+    flags[_numbers(content, stbl[b"stss"], 4, 1)[:, 0] - 1 if b"stss" in stbl else slice(None)] = (
+        RANDOM_ACCESS
+    )
     return Packets(positions, sizes, pts, dts, flags), durations
 
 
-def _require_one_edit(content: Content, elst: _Span) -> None:
+def _require_one_edit(content: BlockCache, elst: _Span) -> None:
     wide = content.read(elst[0], 1) == b"\1"
     edits = _numbers(content, elst, 4, 5 if wide else 3, ">i4")
     if (edits[:, -2] != -1).sum() > 1:
-        raise Doubt("the edit list has several parts")
+        raise IndexUnreliable("the edit list has several parts")
 
 
-def _as_delivered(track: Track, table: Packets, durations: Ints) -> tuple[Packets, Ints]:
+def _as_delivered(demuxer: Demuxer, table: Packets, durations: Ints) -> tuple[Packets, Ints]:
     """Apply the edit list as FFmpeg has: it drops samples at both ends, and hides some next to those."""
-    entries = track.stream.index_entries
+    entries = demuxer.stream.index_entries
     count = len(entries)
     first = int(np.flatnonzero(table.position == entries[0].pos)[0])
     span = slice(first, first + count)
@@ -137,8 +144,8 @@ def _as_delivered(track: Track, table: Packets, durations: Ints) -> tuple[Packet
         for ordinal in ordinals:
             entry = entries[ordinal]
             if (entry.pos, entry.size) != (kept.position[ordinal], kept.size[ordinal]):
-                raise Doubt("the sample table disagrees with the demuxer")
-            kept.flags[ordinal] |= CUT * entry.is_discard
+                raise IndexUnreliable("the sample table disagrees with the demuxer")
+            kept.flags[ordinal] |= EDIT_LIST_DISCARD * entry.is_discard
             quiet = 0 if entry.is_discard else quiet + 1
             if quiet > 2 * _CHECKED_PACKETS:
                 break

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from sureframe.errors import Reason, VideoError
-from sureframe.storage.block_cache import Content
+from sureframe.storage.block_cache import BlockCache
 
 _HEAD = 4096
 _MATROSKA = b"\x1aE\xdf\xa3"
@@ -43,13 +43,13 @@ def _is_avi(head: bytes) -> bool:
     return head[:4] == b"RIFF" and head[8:12] == b"AVI "
 
 
-def lists_its_streams(content: Content) -> bool:
+def lists_its_streams(content: BlockCache) -> bool:
     """Whether the header describes every stream, so that no picture need be decoded to open the file."""
     head = content.read(0, 8)
     return is_mp4(head) or head.startswith(_MATROSKA)
 
 
-def demuxer_for(content: Content) -> str | None:
+def demuxer_for(content: BlockCache) -> str | None:
     """FFmpeg's name for the format, where the first bytes leave it no need to try every one."""
     head = content.read(0, 12)
     if head[4:8] == b"ftyp":
@@ -59,7 +59,7 @@ def demuxer_for(content: Content) -> str | None:
     return "matroska" if head.startswith(_MATROSKA) else None
 
 
-def boxes(content: Content, at: int, end: int) -> Iterator[tuple[bytes, int, int]]:
+def boxes(content: BlockCache, at: int, end: int) -> Iterator[tuple[bytes, int, int]]:
     """Each MP4 box's type, and where its body starts and claims to end."""
     while at + 8 <= end:
         header = content.read(at, 16)
@@ -73,7 +73,7 @@ def boxes(content: Content, at: int, end: int) -> Iterator[tuple[bytes, int, int
         at += size
 
 
-def refuse_text(content: Content) -> None:
+def refuse_text(content: BlockCache) -> None:
     """Raise for what is plainly not media, before FFmpeg can guess a format for it."""
     if not content.size:
         raise VideoError(Reason.EMPTY, "the file is empty (0 bytes)")
@@ -88,7 +88,7 @@ def refuse_text(content: Content) -> None:
         raise VideoError(Reason.NOT_VIDEO, f"the file is {what}")
 
 
-def why_unreadable(content: Content, detail: str) -> VideoError:
+def why_unreadable(content: BlockCache, detail: str) -> VideoError:
     """The cause, for a file in which FFmpeg finds nothing to decode."""
     head = content.read(0, _HEAD)
     if not head.strip(b"\0"):
@@ -111,7 +111,7 @@ def why_unreadable(content: Content, detail: str) -> VideoError:
     return VideoError(Reason.NOT_VIDEO, f"the file is {what} (it starts with {head[:8].hex(' ')})")
 
 
-def is_cut_short(content: Content) -> bool:
+def is_cut_short(content: BlockCache) -> bool:
     """Whether a Matroska, AVI, ASF, FLV or MPEG stream file is shorter than its structure says."""
     head = content.read(0, _HEAD)
     if head.startswith(_MATROSKA):
@@ -151,7 +151,7 @@ def _transport_stride(head: bytes) -> int:
     return 0
 
 
-def lacks_index(content: Content) -> bool:
+def lacks_index(content: BlockCache) -> bool:
     """Whether this is an MP4 without a whole moov box."""
     return is_mp4(content.read(0, 8)) and not any(
         kind == b"moov" and end <= content.size for kind, _, end in boxes(content, 0, content.size)

@@ -16,13 +16,13 @@ from torch.utils.data import Dataset
 from sureframe import arguments
 from sureframe.api.decoder import Decoder
 from sureframe.api.results import each_tensor
-from sureframe.datasets.packed_rows import Catalogue
+from sureframe.datasets.packed_rows import PackedRows
 from sureframe.engine.engine import Sample
 from sureframe.forks import Locked
 from sureframe.manifests.labels import Classes
-from sureframe.manifests.rows import ListFormat, Reading
+from sureframe.manifests.rows import ListFormat, ManifestOptions
 from sureframe.picture.geometry import Size
-from sureframe.sampling.request import Order, Request, checked, shape_of
+from sureframe.sampling.request import Request, SampleRequest, checked, shape_of
 from sureframe.storage.redaction import redact
 
 _random_state = Locked()
@@ -58,23 +58,25 @@ class VideoDataset(Dataset[dict[str, Any]]):
         self.decoder = Decoder(**decoder_options)
         self.transform, self.seed = transform, arguments.integer("seed", seed, 0)
         self._request, self._on_error = checked(sampler), on_error
-        reading = Reading(None if root is None else os.fsdecode(root), path, label, start, end, format)
-        self._catalogue = Catalogue(source, reading, classes)
+        options = ManifestOptions(
+            None if root is None else os.fsdecode(root), path, label, start, end, format
+        )
+        self._packed_rows = PackedRows(source, options, classes)
         # Shared, so that set_epoch reaches a DataLoader's persistent workers.
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # type: ignore[no-untyped-call]
         if on_error == "mask":
             self._require_fixed_shape()
 
     def __len__(self) -> int:
-        return len(self._catalogue)
+        return len(self._packed_rows)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         row = range(len(self))[operator.index(index)]
-        source, order = self._catalogue.source(row), self._order(row, self.seed, int(self._epoch))
-        device, circumstances = self.decoder._whereabouts()
-        outcome = self.decoder._engine.attempt(source, order, circumstances)
+        source, order = self._packed_rows.source(row), self._order(row, self.seed, int(self._epoch))
+        device, call_options = self.decoder._device_and_options()
+        outcome = self.decoder._engine.attempt(source, order, call_options)
         if isinstance(outcome, Sample):
-            clip = self.decoder._finish.clip(outcome, device)
+            clip = self.decoder._converter.clip(outcome, device)
             frames = self._transformed(clip.frames, order.salt)
             indices, timestamps, mask = clip.indices, clip.timestamps, clip.mask
         elif self._on_error == "raise":
@@ -85,7 +87,7 @@ class VideoDataset(Dataset[dict[str, Any]]):
             timestamps = indices.double()
         return {
             "frames": frames,
-            "label": self._catalogue.labels[row].item(),
+            "label": self._packed_rows.labels[row].item(),
             "ok": isinstance(outcome, Sample),
             "mask": mask,
             "indices": indices,
@@ -106,19 +108,19 @@ class VideoDataset(Dataset[dict[str, Any]]):
     @property
     def classes(self) -> list[str]:
         """The class names in order of id. Empty when the labels are numbers."""
-        return sorted(self._catalogue.class_ids, key=self._catalogue.class_ids.__getitem__)
+        return sorted(self._packed_rows.class_ids, key=self._packed_rows.class_ids.__getitem__)
 
     @property
     def labels(self) -> NDArray[Any]:
         """Every row's label, with no decoding; -1 for a row that has none."""
-        return self._catalogue.labels
+        return self._packed_rows.labels
 
     def set_epoch(self, epoch: int) -> None:
         """With a plain DataLoader, call this before each epoch to get new random windows and transforms."""
         self._epoch.fill_(arguments.integer("epoch", epoch, 0))
 
-    def _order(self, row: int, seed: int, epoch: int) -> Order:
-        return Order(self._request, (seed, epoch, row), 0, self._catalogue.segment(row))
+    def _order(self, row: int, seed: int, epoch: int) -> SampleRequest:
+        return SampleRequest(self._request, (seed, epoch, row), 0, self._packed_rows.segment(row))
 
     def _transformed(self, frames: torch.Tensor, salt: tuple[int, ...]) -> Any:
         """Run the transform under random states that depend on ``salt`` alone, then restore the caller's."""
@@ -140,12 +142,13 @@ class VideoDataset(Dataset[dict[str, Any]]):
 
     def _blank(self, device: torch.device, shape: Size = (1, 1)) -> Any:
         """Zeros in the shape of a good item. ``shape`` stands in for the aspect ratio of a video."""
-        form, slots = self.decoder._engine.settings.form, shape_of(self._request) or (1,)
-        side = form.look.size if isinstance(form.look.size, int) else 512
+        output_spec, slots = self.decoder._engine.settings.output_spec, shape_of(self._request) or (1,)
+        side = output_spec.resize.size if isinstance(output_spec.resize.size, int) else 512
         pixels = np.zeros(
-            form.shape(slots, form.look.fixed_size or (side * shape[0], side * shape[1])), np.uint8
+            output_spec.shape(slots, output_spec.resize.fixed_size or (side * shape[0], side * shape[1])),
+            np.uint8,
         )
-        frames = self.decoder._finish.frames(pixels, np.full(slots, -1), device)
+        frames = self.decoder._converter.frames(pixels, np.full(slots, -1), device)
         return (
             frames
             if self.transform is None
@@ -156,7 +159,7 @@ class VideoDataset(Dataset[dict[str, Any]]):
         fix = None
         if shape_of(self._request) is None:
             fix = "use a sampler of fixed length, such as AtFps with max_frames="
-        elif self.decoder._engine.settings.form.look.fixed_size is None:
+        elif self.decoder._engine.settings.output_spec.resize.fixed_size is None:
             cpu = torch.device("cpu")
             wide, tall = (each_tensor(self._blank(cpu, shape), _shape) for shape in ((1, 2), (2, 1)))
             if repr(wide) != repr(tall):

@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 
 from sureframe.manifests.folders import empty_classes
 from sureframe.manifests.labels import UNLABELLED, Classes, label_text, number_labels
-from sureframe.manifests.manifest import Listing
-from sureframe.manifests.rows import Reading, Row, locate
+from sureframe.manifests.manifest import Manifest
+from sureframe.manifests.rows import ManifestOptions, Row, locate
 from sureframe.sampling.request import Segment
 from sureframe.storage.sources import SourceLike
 
@@ -49,17 +49,17 @@ def _mapped(handle: Any) -> _Packed:
         return _Packed(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
-class Catalogue:
-    def __init__(self, source: object, reading: Reading, classes: Classes | None) -> None:
+class PackedRows:
+    def __init__(self, source: object, options: ManifestOptions, classes: Classes | None) -> None:
         self._objects: dict[int, SourceLike] = {}
-        self._root: str | None = reading.root
+        self._root: str | None = options.root
         if isinstance(source, str | os.PathLike):
-            listing = Listing(source, reading)
-            self._root, name = listing.root, listing.path
-            spare = empty_classes(name) if listing.is_folder and classes is None else []
-            where = "{name}, line {row.lines[0]}" if listing.is_manifest else "{name}/{row.path}"
+            manifest = Manifest(source, options)
+            self._root, name = manifest.root, manifest.path
+            spare = empty_classes(name) if manifest.is_folder and classes is None else []
+            where = "{name}, line {row.lines[0]}" if manifest.is_manifest else "{name}/{row.path}"
             self._pack(
-                listing, lambda row: where.format(name=name, row=row), classes, spare, listing.is_folder
+                manifest, lambda row: where.format(name=name, row=row), classes, spare, manifest.is_folder
             )
         elif (
             isinstance(source, Iterable)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate
 
-from sureframe.api.batch_buffer import Outcome, Stack, indices_of, to_batch
+from sureframe.api.batch_buffer import BatchBuffer, Outcome, indices_of, to_batch
 from sureframe.api.results import Batch, each_tensor
 from sureframe.datasets.dataset import VideoDataset
 from sureframe.datasets.schedule import PADDING, Schedule
@@ -21,7 +21,7 @@ from sureframe.engine.engine import Allocate, Sample
 from sureframe.errors import Reason, SureframeError
 from sureframe.sampling.request import shape_of
 from sureframe.sampling.timeline import Ints
-from sureframe.threads import Hands
+from sureframe.threads import DaemonThreadPool
 
 PADDING_LABEL = -100
 """torch's losses ignore this class by default."""
@@ -46,18 +46,18 @@ class Prefetcher:
     ) -> None:
         self._dataset, self._schedule, self._seed, self._epoch = dataset, schedule, seed, epoch
         self._replacing = replacing
-        self._engine, self._finish = dataset.decoder._engine, dataset.decoder._finish
+        self._engine, self._converter = dataset.decoder._engine, dataset.decoder._converter
         self._slots = shape_of(dataset._request)
 
     def batches(self, order: Ints, depth: int) -> Generator[tuple[Batch, list[Slot]], None, None]:
         """At most ``depth`` batches are under way or waiting, besides the one in use."""
         size = self._schedule.batch_size
-        self._device, circumstances = self._dataset.decoder._whereabouts()
-        with Hands(1) as assembler, Hands(self._engine.workers) as hands:
-            self._circumstances = replace(circumstances, cancelled=hands.cancelled, may_spread=False)
+        self._device, call_options = self._dataset.decoder._device_and_options()
+        with DaemonThreadPool(1) as assembler, DaemonThreadPool(self._engine.workers) as hands:
+            self._call_options = replace(call_options, cancelled=hands.cancelled, may_spread=False)
 
             def start(rows: list[int]) -> Future[tuple[Batch | None, list[Slot]]]:
-                stack = Stack(self._engine.settings.form, len(rows), self._slots)
+                stack = BatchBuffer(self._engine.settings.output_spec, len(rows), self._slots)
                 places = [
                     stack.row(place) if self._dataset.transform is None else None
                     for place in range(len(rows))
@@ -84,34 +84,34 @@ class Prefetcher:
         if isinstance(outcome, Sample):
             return Slot(asked, asked, outcome)
         failures = Counter([outcome.reason])
-        for row in self._schedule.stand_ins(self._seed, self._epoch, asked) if self._replacing else ():
-            stand_in = self._try(row, allocate)
-            if isinstance(stand_in, Sample):
-                return Slot(asked, row, stand_in, outcome)
-            failures[stand_in.reason] += 1
-            if failures[stand_in.reason] == _GIVE_UP_AFTER.get(stand_in.reason) or self._is_cancelled:
+        for row in self._schedule.replacements(self._seed, self._epoch, asked) if self._replacing else ():
+            replacement = self._try(row, allocate)
+            if isinstance(replacement, Sample):
+                return Slot(asked, row, replacement, outcome)
+            failures[replacement.reason] += 1
+            if failures[replacement.reason] == _GIVE_UP_AFTER.get(replacement.reason) or self._is_cancelled:
                 break
         return Slot(asked, asked, outcome, outcome)
 
     @property
     def _is_cancelled(self) -> bool:
-        return self._circumstances.cancelled is not None and self._circumstances.cancelled.is_set()
+        return self._call_options.cancelled is not None and self._call_options.cancelled.is_set()
 
     def _try(self, row: int, allocate: Allocate | None) -> Sample | SureframeError:
         source, order = (
-            self._dataset._catalogue.source(row),
+            self._dataset._packed_rows.source(row),
             self._dataset._order(row, self._seed, self._epoch),
         )
-        return self._engine.attempt(source, order, self._circumstances, allocate)
+        return self._engine.attempt(source, order, self._call_options, allocate)
 
-    def _assemble(self, stack: Stack, slots: list[Slot]) -> tuple[Batch | None, list[Slot]]:
+    def _assemble(self, stack: BatchBuffer, slots: list[Slot]) -> tuple[Batch | None, list[Slot]]:
         """Transforms use the global random state, so a batch that has one is left to the caller's thread."""
         if self._dataset.transform is not None:
             return None, slots
         outcomes = [slot.outcome for slot in slots]
         pixels, shape = stack.close(outcomes)
         return self._batch(
-            self._finish.frames(pixels, indices_of(outcomes, shape), self._device), shape, slots
+            self._converter.frames(pixels, indices_of(outcomes, shape), self._device), shape, slots
         ), slots
 
     def _transformed(self, slots: list[Slot]) -> Batch:
@@ -119,7 +119,7 @@ class Prefetcher:
         good = {place: slot.outcome for place, slot in enumerate(slots) if isinstance(slot.outcome, Sample)}
         clips = {
             place: dataset._transformed(
-                self._finish.frames(sample.pixels, sample.indices, self._device),
+                self._converter.frames(sample.pixels, sample.indices, self._device),
                 (self._seed, self._epoch, slots[place].row),
             )
             for place, sample in good.items()
@@ -135,12 +135,12 @@ class Prefetcher:
         )
 
     def _batch(self, frames: Any, shape: tuple[int, ...], slots: list[Slot]) -> Batch:
-        catalogue, rows = self._dataset._catalogue, [slot.row for slot in slots]
-        sources = [None if row == PADDING else catalogue.source(row) for row in rows]
+        packed_rows, rows = self._dataset._packed_rows, [slot.row for slot in slots]
+        sources = [None if row == PADDING else packed_rows.source(row) for row in rows]
         ids = torch.tensor(rows)
         return replace(
             to_batch(frames, [slot.outcome for slot in slots], shape, sources),
-            labels=torch.from_numpy(catalogue.labels[rows]).masked_fill_(ids == PADDING, PADDING_LABEL),
+            labels=torch.from_numpy(packed_rows.labels[rows]).masked_fill_(ids == PADDING, PADDING_LABEL),
             ids=ids,
             errors=[slot.error for slot in slots],
             replaced=torch.tensor([-1 if slot.row == slot.asked else slot.asked for slot in slots]),

@@ -9,7 +9,7 @@ import numpy as np
 from sureframe.sampling.timeline import Ints
 
 PADDING = -1
-_MOST_STAND_INS = 64
+_MOST_REPLACEMENTS = 64
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,8 @@ class Schedule:
         )
         return np.concatenate((rows, np.full(self.ranks, PADDING)))[rank :: self.ranks][: self.per_rank]
 
-    def stand_ins(self, seed: int, epoch: int, row: int) -> list[int]:
+    def replacements(self, seed: int, epoch: int, row: int) -> list[int]:
         """Other rows, to try in turn. The ledger is not consulted, so what it knows changes nothing."""
         generator = np.random.default_rng([seed, epoch, row, 1])
-        others = generator.choice(self.rows - 1, min(self.rows - 1, _MOST_STAND_INS), replace=False)
+        others = generator.choice(self.rows - 1, min(self.rows - 1, _MOST_REPLACEMENTS), replace=False)
         return [int(other) + (int(other) >= row) for other in others]

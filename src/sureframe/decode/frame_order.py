@@ -6,12 +6,12 @@ from collections import deque
 
 import av
 
-from sureframe.bitstream.base import Doubt
+from sureframe.bitstream.base import IndexUnreliable
 from sureframe.container.demuxer import tag_of
 from sureframe.index.frame_index import FrameIndex
 
 
-class Turns:
+class FrameOrderChecker:
     """For the packets from ordinal ``first`` up to ``end``. ``wanted`` maps ordinals to rising frame numbers."""
 
     def __init__(self, index: FrameIndex, first: int, end: int, wanted: dict[int, int]) -> None:
@@ -39,7 +39,7 @@ class Turns:
             if pts is None and tag > self._first and self._pts[tag - self._first] < self._pts[0]:
                 continue
             if pts is None or pts < self._latest or frame.is_corrupt:
-                raise Doubt("a frame came out damaged or out of turn")
+                raise IndexUnreliable("a frame came out damaged or out of turn")
             self._latest = pts
             if tag in self._wanted:
                 held.append((tag, frame))
@@ -47,10 +47,10 @@ class Turns:
         while held and held[0][0] < next(iter(due), self._end):
             tag, frame = held.popleft()
             if tag != self._owed.popleft():
-                raise Doubt("a packet gave no frame")
+                raise IndexUnreliable("a packet gave no frame")
             ready.append((self._wanted[tag], frame))
         return ready
 
     def finish(self) -> None:
         if self._due or self._owed:
-            raise Doubt("a packet gave no frame")
+            raise IndexUnreliable("a packet gave no frame")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sureframe import arguments
-from sureframe.bitstream.base import DISPOSABLE
+from sureframe.bitstream.base import NON_REFERENCE
 from sureframe.index.frame_index import LOST, SOUND, FrameIndex
 from sureframe.sampling.slots import Slots
 from sureframe.sampling.timeline import Ints
@@ -48,21 +48,21 @@ def plan(index: FrameIndex, frames: Iterable[int]) -> tuple[Run, ...]:
 def cost(index: FrameIndex, run: Run) -> int:
     """Rough decoding work in pixels. A byte to parse costs about as much as a hundred pixels to predict."""
     span = slice(run.first, run.last + 1)
-    needed = index.packets.flags[span] & DISPOSABLE == 0
+    needed = index.packets.flags[span] & NON_REFERENCE == 0
     pictures = int(needed.sum()) + 2 * len(run.frames)
     return pictures * index.coded_size[0] * index.coded_size[1] + 100 * int(
         index.packets.size[span][needed].sum()
     )
 
 
-def share(index: FrameIndex, runs: tuple[Run, ...], hands: int) -> list[tuple[Run, ...]]:
-    """Deal runs into at most ``hands`` groups of about equal cost, each rising, the earliest group first."""
-    if hands == 1 or len(runs) == 1:
+def partition_runs(index: FrameIndex, runs: tuple[Run, ...], cpus: int) -> list[tuple[Run, ...]]:
+    """Deal runs into at most ``cpus`` groups of about equal cost, each rising, the earliest group first."""
+    if cpus == 1 or len(runs) == 1:
         return [runs]
     costs = {run.first: cost(index, run) for run in runs}
     # A thread opens the file again, which must be small beside its share of the work.
     worthwhile = 5_000_000 + 200 * len(index.packets)
-    loads = [0] * max(1, min(hands, len(runs), sum(costs.values()) // worthwhile))
+    loads = [0] * max(1, min(cpus, len(runs), sum(costs.values()) // worthwhile))
     groups: list[list[Run]] = [[] for _ in loads]
     for run in sorted(runs, key=lambda run: -costs[run.first]):
         lightest = loads.index(min(loads))
@@ -72,21 +72,21 @@ def share(index: FrameIndex, runs: tuple[Run, ...], hands: int) -> list[tuple[Ru
     return sorted(rising, key=lambda group: group[0].first)
 
 
-def threads_for(index: FrameIndex, groups: list[tuple[Run, ...]], hands: int) -> list[int]:
+def threads_for(index: FrameIndex, groups: list[tuple[Run, ...]], cpus: int) -> list[int]:
     """How many of FFmpeg's own threads each group may use. They take up hands that the groups leave idle."""
     pixels = index.coded_size[0] * index.coded_size[1]
-    if hands == 1 or index.counted or index.info.codec not in _THREADED or pixels < _LEAST_THREADED_PIXELS:
+    if cpus == 1 or index.counted or index.info.codec not in _THREADED or pixels < _LEAST_THREADED_PIXELS:
         return [1] * len(groups)
     loads = [sum(cost(index, run) for run in group) for group in groups]
     # Each run starts with one frame, which no other can be decoded beside.
     lengths = [sum(run.last + 1 - run.first for run in group) // len(group) for group in groups]
     return [
-        max(1, min(_MOST_THREADS, int(hands * load / sum(loads) + 0.6), length // _PACKETS_PER_THREAD))
+        max(1, min(_MOST_THREADS, int(cpus * load / sum(loads) + 0.6), length // _PACKETS_PER_THREAD))
         for load, length in zip(loads, lengths, strict=True)
     ]
 
 
-def moved(index: FrameIndex, slots: Slots, tolerance: float) -> Slots:
+def snap_to_cheapest(index: FrameIndex, slots: Slots, tolerance: float) -> Slots:
     """Move each frame by up to ``tolerance`` seconds to the cheapest one, keeping them distinct and in order."""
     if not tolerance or not len(asked := np.unique(slots.indices[slots.indices >= 0])):
         return slots
@@ -106,7 +106,7 @@ def moved(index: FrameIndex, slots: Slots, tolerance: float) -> Slots:
     return Slots(np.where(slots.indices < 0, -1, chosen[np.searchsorted(asked, slots.indices)]), slots.mask)
 
 
-def mended(index: FrameIndex, slots: Slots) -> Slots:
+def replace_lost(index: FrameIndex, slots: Slots) -> Slots:
     """Mask damaged frames, and put the nearest good frame in the place of one that gives no picture."""
     if not index.info.damaged_frames:
         return slots

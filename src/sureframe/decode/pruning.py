@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
 
-from sureframe.bitstream.base import DISPOSABLE, HIDDEN, Doubt, Part, References
+from sureframe.bitstream.base import HIDDEN, NON_REFERENCE, IndexUnreliable, Part, References
 from sureframe.container.demuxer import repacked
 from sureframe.container.packets import Packet
 
@@ -33,7 +33,7 @@ class Pruner:
         batch: list[Step] = []
         size, wanted = 0, self._wanted
         for ordinal, packet, flags in packets:
-            if flags & DISPOSABLE and ordinal not in wanted:
+            if flags & NON_REFERENCE and ordinal not in wanted:
                 continue
             if size > _BATCH_BYTES or len(batch) == _BATCH_PACKETS:
                 yield self._pruned(batch, is_last=False)
@@ -73,7 +73,7 @@ class Pruner:
         for _, packet, _ in batch:
             try:
                 parts = references.parts(bytes(packet))
-            except (Doubt, LookupError, ValueError):
+            except (IndexUnreliable, LookupError, ValueError):
                 self._references = None
                 break
             traced.append(parts)

@@ -12,79 +12,79 @@ import av
 import numpy as np
 from av.codec.hwaccel import HWAccel
 
-from sureframe.bitstream.base import Doubt
+from sureframe.bitstream.base import IndexUnreliable
 from sureframe.container import sample_table, sniff
-from sureframe.container.demuxer import Opening, Track
-from sureframe.container.packet_reader import Feed
+from sureframe.container.demuxer import Demuxer, StreamLimits
+from sureframe.container.packet_reader import PacketReader
 from sureframe.container.packets import Packet
-from sureframe.decode.packet_decoder import Frames, Lane
+from sureframe.decode.packet_decoder import Frames, PacketDecoder
 from sureframe.decode.plan import Run, plan
 from sureframe.index import counting, packet_scan
 from sureframe.index.frame_index import FrameIndex
-from sureframe.storage.block_cache import Content
+from sureframe.storage.block_cache import BlockCache
 
 
 class Video:
     """Indexes the content, unless given its ``index``. Threads may decode different runs at once."""
 
-    def __init__(self, content: Content, opening: Opening, index: FrameIndex | None = None) -> None:
-        self.content, self._opening = content, opening
+    def __init__(self, content: BlockCache, limits: StreamLimits, index: FrameIndex | None = None) -> None:
+        self.content, self._limits = content, limits
         # What indexing left behind, so that the first decode repeats none of its work.
-        self._ready: list[Lane] = []
+        self._ready: list[PacketDecoder] = []
         self._thread = threading.get_ident()
         self._packets: list[Packet] | None = None
         self._frames: list[av.VideoFrame] = []
         if index is None:
             sniff.refuse_text(content)
             index = self._build(may_use_table=True)
-        opening.allow_size(index.coded_size[1], index.coded_size[0])
-        opening.allow_frames(index.info.num_frames)
+        limits.allow_size(index.coded_size[1], index.coded_size[0])
+        limits.allow_frames(index.info.num_frames)
         self.index = index
 
     def frames(self, runs: Sequence[Run], hwaccel: HWAccel | None = None) -> Frames:
-        """Each wanted frame with its number, in order. On Doubt, call ``reindex`` and plan again."""
+        """Each wanted frame with its number, in order. On IndexUnreliable, call ``reindex`` and plan again."""
         if self._frames:
             yield from ((number, self._frames[number]) for run in runs for number in run.frames)
         elif self.index.counted:
             yield from self._recognised(runs)
         elif runs:
-            with self.lane(hwaccel) as lane:
+            with self.packet_decoder(hwaccel) as packet_decoder:
                 for run in runs:
-                    yield from lane.decode(self.index, run)
+                    yield from packet_decoder.decode(self.index, run)
 
     def frames_by_threads(self, runs: Sequence[Run], threads: int) -> Frames:
         """As ``frames``, of a video that isn't counted. Only a decoder without threads may judge a fault."""
         given = -1
-        with suppress(Doubt), self.lane(threads=threads) as lane:
+        with suppress(IndexUnreliable), self.packet_decoder(threads=threads) as packet_decoder:
             for run in runs:
-                for given, frame in lane.decode(self.index, run):
+                for given, frame in packet_decoder.decode(self.index, run):
                     yield given, frame
         yield from self.frames(plan(self.index, (n for run in runs for n in run.frames if n > given)))
 
     @contextmanager
-    def lane(self, hwaccel: HWAccel | None = None, threads: int = 1) -> Iterator[Lane]:
+    def packet_decoder(self, hwaccel: HWAccel | None = None, threads: int = 1) -> Iterator[PacketDecoder]:
         if self._ready and hwaccel is None and threads == 1 and threading.get_ident() == self._thread:
-            lane = self._ready.pop()
+            packet_decoder = self._ready.pop()
         else:
             index = self.index
-            opening = replace(self._opening, stream=index.info.stream)
+            limits = replace(self._limits, stream=index.info.stream)
 
-            def reopen() -> Track:
-                return Track(self.content, opening, quick=not index.counted)
+            def reopen() -> Demuxer:
+                return Demuxer(self.content, limits, quick=not index.counted)
 
-            track = Track(self.content, opening, quick=not index.counted, hwaccel=hwaccel)
+            demuxer = Demuxer(self.content, limits, quick=not index.counted, hwaccel=hwaccel)
             if not index.counted:
-                track.be_strict()
-            lane = Lane(
-                track,
-                Feed(track, index.packets, reopen, self._packets, fresh=True),
+                demuxer.be_strict()
+            packet_decoder = PacketDecoder(
+                demuxer,
+                PacketReader(demuxer, index.packets, reopen, self._packets, fresh=True),
                 index.reorder_depth,
                 threads,
             )
-        with closing(lane):
-            yield lane
+        with closing(packet_decoder):
+            yield packet_decoder
 
-    def reindex(self, doubt: Doubt) -> None:
+    def reindex(self, doubt: IndexUnreliable) -> None:
         """Number the frames by the next surer method, after decoding contradicted the index."""
         self.close()
         if self.index.info.numbering == "table":
@@ -108,52 +108,54 @@ class Video:
             self._ready.pop().close()
         self._packets, self._frames = None, []
 
-    def _open(self, *, quick: bool = True) -> Track:
-        return Track(self.content, self._opening, quick=quick)
+    def _open(self, *, quick: bool = True) -> Demuxer:
+        return Demuxer(self.content, self._limits, quick=quick)
 
     def _build(self, *, may_use_table: bool) -> FrameIndex:
-        track = self._open()
+        demuxer = self._open()
         try:
-            if counting.is_truncated(track):
-                raise Doubt("the file is cut off")
-            survey = None
-            if may_use_table and sample_table.is_worthwhile(track):
+            if counting.is_truncated(demuxer):
+                raise IndexUnreliable("the file is cut off")
+            scan = None
+            if may_use_table and sample_table.is_worthwhile(demuxer):
                 try:
-                    survey = packet_scan.by_table(track)
-                except Doubt:
-                    track.close()
-                    track = self._open()
-            survey = survey or packet_scan.by_scan(track)
-            track.be_strict()
-            lane = Lane(
-                track, Feed(track, survey.packets, self._open, survey.kept, fresh=False), survey.reorder_depth
+                    scan = packet_scan.by_table(demuxer)
+                except IndexUnreliable:
+                    demuxer.close()
+                    demuxer = self._open()
+            scan = scan or packet_scan.by_scan(demuxer)
+            demuxer.be_strict()
+            packet_decoder = PacketDecoder(
+                demuxer,
+                PacketReader(demuxer, scan.packets, self._open, scan.kept, fresh=False),
+                scan.reorder_depth,
             )
-            index = packet_scan.to_index(track, survey, lane.peek(len(survey.packets)))
-        except Doubt as doubt:
-            track.close()
+            index = packet_scan.to_index(demuxer, scan, packet_decoder.peek(len(scan.packets)))
+        except IndexUnreliable as doubt:
+            demuxer.close()
             return self._count(str(doubt))
         except BaseException:
-            track.close()
+            demuxer.close()
             raise
-        self._ready, self._packets = [lane], survey.kept
+        self._ready, self._packets = [packet_decoder], scan.kept
         return index
 
     def _count(self, doubt: str) -> FrameIndex:
-        with closing(self._open(quick=False)) as track:
-            index, self._frames = counting.count(track, lambda: self._open(quick=False), doubt)
+        with closing(self._open(quick=False)) as demuxer:
+            index, self._frames = counting.count(demuxer, lambda: self._open(quick=False), doubt)
         return index
 
     def _recognised(self, runs: Sequence[Run]) -> Frames:
         """Seek to each run. From the first frame that doesn't come out the same, decode from the start."""
         missed: deque[int] = deque()
-        with self.lane() as lane:
+        with self.packet_decoder() as packet_decoder:
             for run in runs:
                 searching = not missed
                 missed.extend(run.frames)
                 if searching:
-                    yield from lane.recognise(self.index, missed, run.first, run.last)
+                    yield from packet_decoder.recognise(self.index, missed, run.first, run.last)
         if missed:
-            with self.lane() as lane:
-                yield from lane.recognise(self.index, missed, 0, len(self.index.packets))
+            with self.packet_decoder() as packet_decoder:
+                yield from packet_decoder.recognise(self.index, missed, 0, len(self.index.packets))
         if missed:
-            raise Doubt("two sequential decodes differ")
+            raise IndexUnreliable("two sequential decodes differ")

@@ -34,7 +34,7 @@ class Attempt:
     message: str
 
 
-class Health(Locked):
+class CircuitBreaker(Locked):
     def __init__(self) -> None:
         super().__init__()
         self._off: dict[tuple[str, str | None], tuple[Attempt, float]] = {}

@@ -11,27 +11,27 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from sureframe.decode.plan import mended, moved
+from sureframe.decode.plan import replace_lost, snap_to_cheapest
 from sureframe.engine import cpus
-from sureframe.engine.breaker import ENVIRONMENT, Attempt, Health
-from sureframe.engine.open_video import Circumstances, Court, Rejected, Trial, no_backend
-from sureframe.engine.pool import Crew
+from sureframe.engine.breaker import ENVIRONMENT, Attempt, CircuitBreaker
+from sureframe.engine.open_video import CallOptions, Court, OpenVideo, Rejected, no_backend
+from sureframe.engine.pool import WorkerPool
 from sureframe.engine.settings import Settings
 from sureframe.errors import StorageError, SureframeError, VideoError
 from sureframe.events import emit
 from sureframe.info import VideoInfo
 from sureframe.picture.convert import Pixels
 from sureframe.quarantine.ledger import Quarantine
-from sureframe.quarantine.recorder import Clerk
-from sureframe.sampling.request import Order, choose
-from sureframe.sampling.slots import Draw, Slots, Unfit
+from sureframe.quarantine.recorder import LedgerRecorder
+from sureframe.sampling.request import SampleRequest, choose
+from sureframe.sampling.slots import SamplingContext, Slots, UnsatisfiableRequest
 from sureframe.sampling.timeline import Bools, Ints
 from sureframe.storage.sources import SourceLike, resolve
 
 Allocate = Callable[[tuple[int, ...]], Pixels]
 """Returns a contiguous array of that shape, for a sample's pixels."""
 
-USUAL = Circumstances()
+USUAL = CallOptions()
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,11 +47,11 @@ class Sample:
     warnings: tuple[str, ...]
 
     @classmethod
-    def of(cls, trial: Trial, pixels: Pixels, slots: Slots) -> Sample:
-        index, backend = trial.index, trial.backend or ""
+    def of(cls, video: OpenVideo, pixels: Pixels, slots: Slots) -> Sample:
+        index, backend = video.index, video.backend or ""
         times = index.timeline.seconds(slots.indices)
         return cls(
-            pixels, slots.indices, times, slots.mask, index.info, backend, trial.attempts, trial.warnings
+            pixels, slots.indices, times, slots.mask, index.info, backend, video.attempts, video.warnings
         )
 
 
@@ -66,12 +66,12 @@ class Engine:
     def __init__(
         self,
         settings: Settings,
-        crew: Crew | None = None,
-        health: Health | None = None,
+        pool: WorkerPool | None = None,
+        breaker: CircuitBreaker | None = None,
         ledger: Quarantine | None = None,
     ) -> None:
         self.settings = settings
-        self.court = Court(settings, crew or Crew(), health or Health())
+        self.court = Court(settings, pool or WorkerPool(), breaker or CircuitBreaker())
         self.ledger = ledger or Quarantine(settings.quarantine)
 
     @property
@@ -79,83 +79,91 @@ class Engine:
         return self.settings.workers or cpus.fair_share()
 
     def require_backend(self) -> None:
-        attempts = [self.court.health.why_off(backend) for backend in self.settings.backends]
+        attempts = [self.court.breaker.why_off(backend) for backend in self.settings.backends]
         if all(attempts):
             raise no_backend([attempt for attempt in attempts if attempt])
 
     def probe(self, source: SourceLike) -> VideoInfo:
-        with self.trial(source) as trial:
-            return trial.index.info
+        with self.video(source) as video:
+            return video.index.info
 
     def sample(
         self,
         source: SourceLike,
-        order: Order,
-        circumstances: Circumstances = USUAL,
+        order: SampleRequest,
+        call_options: CallOptions = USUAL,
         allocate: Allocate | None = None,
     ) -> Sample:
         self.require_backend()
-        with self.trial(source, replace(circumstances, will_decode=True)) as trial:
-            return self.draw(trial, order, allocate)
+        with self.video(source, replace(call_options, will_decode=True)) as video:
+            return self.draw(video, order, allocate)
 
     def attempt(
-        self, source: SourceLike, order: Order, circumstances: Circumstances, allocate: Allocate | None = None
+        self,
+        source: SourceLike,
+        order: SampleRequest,
+        call_options: CallOptions,
+        allocate: Allocate | None = None,
     ) -> Sample | SureframeError:
         """As ``sample``, but an error that concerns this sample alone is returned."""
         try:
-            return self.sample(source, order, circumstances, allocate)
+            return self.sample(source, order, call_options, allocate)
         except SureframeError as error:
             if not fails_one_sample(error):
                 raise
             # Its traceback would keep the whole batch's memory alive.
             return type(error)(error.reason, error.message, error.source)
 
-    def draw(self, trial: Trial, order: Order, allocate: Allocate | None = None) -> Sample:
-        settings, form = self.settings, self.settings.form
+    def draw(self, video: OpenVideo, order: SampleRequest, allocate: Allocate | None = None) -> Sample:
+        settings, output_spec = self.settings, self.settings.output_spec
         if order.entropy is None:
             order = replace(order, entropy=secrets.randbits(63))
         while True:
-            index, info = trial.index, trial.index.info
-            draw = Draw(index.timeline, settings.short, cut_off=info.truncated, most_slots=self.room(info))
-            slots = mended(index, moved(index, choose(order, info, draw), settings.tolerance))
-            shape = form.shape(slots.indices.shape, form.look.output(info))
+            index, info = video.index, video.index.info
+            context = SamplingContext(
+                index.timeline, settings.short, cut_off=info.truncated, most_slots=self.room(info)
+            )
+            slots = replace_lost(
+                index, snap_to_cheapest(index, choose(order, info, context), settings.tolerance)
+            )
+            shape = output_spec.shape(slots.indices.shape, output_spec.resize.output(info))
             pixels = np.empty(shape, np.uint8) if allocate is None else allocate(shape)
-            if trial.paint(slots.indices, pixels):
-                return Sample.of(trial, pixels, slots)
+            if video.decode_into(slots.indices, pixels):
+                return Sample.of(video, pixels, slots)
 
     def room(self, info: VideoInfo) -> int:
         """How many of the video's frames one result may hold."""
-        settings, look = self.settings, self.settings.form.look
+        settings, resize = self.settings, self.settings.output_spec.resize
         # A sliver of a video becomes huge when its short side is scaled up, however small the crop.
-        if math.prod(look.box(info)) > max(settings.opening.max_pixels, 1 << 26):
+        if math.prod(resize.box(info)) > max(settings.limits.max_pixels, 1 << 26):
             return 0
-        return settings.max_output_bytes // (3 * math.prod(look.output(info)) * settings.item_size)
+        return settings.max_output_bytes // (3 * math.prod(resize.output(info)) * settings.item_size)
 
     @contextmanager
-    def trial(
-        self, source: SourceLike, circumstances: Circumstances = USUAL, *, queue: bool = True
-    ) -> Iterator[Trial]:
+    def video(
+        self, source: SourceLike, call_options: CallOptions = USUAL, *, queue: bool = True
+    ) -> Iterator[OpenVideo]:
         """Open a video. What becomes of it is logged, counted and written to the ledger."""
         settings = self.settings
-        found = resolve(source, settings.patience, settings.storage_options)
-        clerk, tried = Clerk(self.ledger, found, settings.terms), False
+        found = resolve(source, settings.retry_policy, settings.storage_options)
+        recorder, tried = LedgerRecorder(self.ledger, found, settings.terms), False
         try:
-            clerk.consult(retrial=circumstances.retrial)
+            recorder.consult(retrial=call_options.retrial)
             tried = True
-            with self.court.crew.seat(isolate=settings.isolate, limit=self.workers, queue=queue) as seat:
-                trial = Trial(self.court, seat, found, circumstances, clerk.refused_by)
-                yield trial
+            with self.court.pool.worker(isolate=settings.isolate, limit=self.workers, queue=queue) as worker:
+                video = OpenVideo(self.court, worker, found, call_options, recorder.refused_by)
+                yield video
         except GeneratorExit:  # The caller left a stream of windows early.
-            self._account(trial, clerk, found.name)
+            self._account(video, recorder, found.name)
             raise
         except SureframeError as error:
             if error.source not in (None, found.name):
                 raise  # The caller's sampler met it on another video.
-            self.court.tally.failed(error.reason)
+            self.court.stats.failed(error.reason)
             if isinstance(error, StorageError):
-                clerk.unreachable(error)
-            elif tried and isinstance(error, VideoError) and not isinstance(error, Unfit):
-                clerk.quarantine(error, salvageable=isinstance(error, Rejected))
+                recorder.unreachable(error)
+            elif tried and isinstance(error, VideoError) and not isinstance(error, UnsatisfiableRequest):
+                recorder.quarantine(error, salvageable=isinstance(error, Rejected))
             elif tried and fails_one_sample(error):
                 emit(
                     "warning",
@@ -166,26 +174,26 @@ class Engine:
                 )
             public = VideoError if isinstance(error, VideoError) else type(error)
             raise public(error.reason, error.message, found.name) from error.__cause__
-        self._account(trial, clerk, found.name)
+        self._account(video, recorder, found.name)
 
-    def _account(self, trial: Trial, clerk: Clerk, name: str) -> None:
-        failures = trial.failures_on_sound_file
+    def _account(self, video: OpenVideo, recorder: LedgerRecorder, name: str) -> None:
+        failures = video.failures_on_sound_file
         for attempt in failures:
-            self.court.health.failed_on_sound_file(attempt)
-        clerk.usable(
-            trial.index, tuple(attempt.backend for attempt in failures), decoded=trial.backend is not None
+            self.court.breaker.failed_on_sound_file(attempt)
+        recorder.usable(
+            video.index, tuple(attempt.backend for attempt in failures), decoded=video.backend is not None
         )
-        if trial.backend is None:
+        if video.backend is None:
             return
-        self.court.tally.sampled(trial.backend, trial.attempts, trial.index.info.damage)
-        for attempt in trial.attempts:
+        self.court.stats.sampled(video.backend, video.attempts, video.index.info.damage)
+        for attempt in video.attempts:
             if attempt.reason not in ENVIRONMENT:  # Those were announced once, when the backend went off.
                 fields = {
                     "backend": attempt.backend,
                     "reason": str(attempt.reason),
                     "message": attempt.message,
                 }
-                emit("info", "fallback", source=name, **fields, used=trial.backend)
+                emit("info", "fallback", source=name, **fields, used=video.backend)
 
     def close(self) -> None:
-        self.court.crew.close()
+        self.court.pool.close()

@@ -17,19 +17,19 @@ from sureframe.backends.pyav import PyAV
 from sureframe.decode.plan import plan
 from sureframe.decode.video import Video
 from sureframe.engine import cpus
-from sureframe.engine.breaker import ENVIRONMENT, Attempt, Health
-from sureframe.engine.pool import Crew
-from sureframe.engine.process import Watch, WorkerLost
+from sureframe.engine.breaker import ENVIRONMENT, Attempt, CircuitBreaker
+from sureframe.engine.pool import WorkerPool
+from sureframe.engine.process import Deadlines, WorkerLost
 from sureframe.engine.settings import Settings
-from sureframe.engine.stats import Tally
-from sureframe.engine.workers import Call, Seat
+from sureframe.engine.stats import StatsRecorder
+from sureframe.engine.workers import Call, Worker
 from sureframe.errors import BackendError, Reason, StorageError, VideoError
 from sureframe.events import emit
 from sureframe.index.frame_index import FrameIndex
 from sureframe.picture.convert import Pixels
 from sureframe.sampling.timeline import Ints
 from sureframe.storage.sources import LocalFile, Source
-from sureframe.worker.session import Streak, Target, Task
+from sureframe.worker.session import DecodeRequest, OpenRequest, WindowBlock
 
 T = TypeVar("T")
 
@@ -44,13 +44,13 @@ class Court:
     """What all of an engine's trials share."""
 
     settings: Settings
-    crew: Crew
-    health: Health
-    tally: Tally = field(default_factory=Tally)
+    pool: WorkerPool
+    breaker: CircuitBreaker
+    stats: StatsRecorder = field(default_factory=StatsRecorder)
 
 
 @dataclass(frozen=True)
-class Circumstances:
+class CallOptions:
     """What a call knows that the options don't."""
 
     gpu: int = 0
@@ -69,36 +69,36 @@ class Rejected(VideoError):
     """A damaged file, under ``on_damage="reject"``."""
 
 
-class Trial:
+class OpenVideo:
     """Holds a seat, and the video open in it, while the caller's sampler runs."""
 
     def __init__(
         self,
         court: Court,
-        seat: Seat,
+        worker: Worker,
         source: Source,
-        circumstances: Circumstances,
+        call_options: CallOptions,
         refused_by: tuple[str, ...],
     ) -> None:
-        self._court, self._settings, self._health = court, court.settings, court.health
-        self._seat, self._source, self._circumstances = seat, source, circumstances
+        self._court, self._settings, self._breaker = court, court.settings, court.breaker
+        self._worker, self._source, self._call_options = worker, source, call_options
         self._known_refusals = refused_by
         self._failures: dict[str, Attempt] = {}
         self._reindexes = 0
         self._notes: list[str] = []
         self.backend: str | None = None
         self.attempts: tuple[Attempt, ...] = ()
-        self._target = Target(
+        self._target = OpenRequest(
             token=next(_tokens),
             key=source.cache_key,
-            stamp=None if isinstance(source, LocalFile) else source.stamp(),
-            opening=self._settings.opening,
+            version=None if isinstance(source, LocalFile) else source.version(),
+            limits=self._settings.limits,
             cache=self._settings.index_cache,
             # Otherwise a rejection would depend on which frames happened to be asked for.
-            audit=circumstances.audit or self._settings.on_damage == "reject",
-            will_decode=circumstances.will_decode,
+            audit=call_options.audit or self._settings.on_damage == "reject",
+            will_decode=call_options.will_decode,
         )
-        self._accept(self._persist(seat, seat.index))
+        self._accept(self._with_retries(worker, worker.index))
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -118,16 +118,16 @@ class Trial:
 
     def apply(self, job: Callable[[Video], T]) -> T:
         """Run a picklable function of the open video under supervision."""
-        return self._persist(self._seat, lambda call: self._seat.apply(call, self.index, job))
+        return self._with_retries(self._worker, lambda call: self._worker.apply(call, self.index, job))
 
-    def paint(self, indices: Ints, out: Pixels, streak: Streak | None = None) -> bool:
+    def decode_into(self, indices: Ints, out: Pixels, window_block: WindowBlock | None = None) -> bool:
         """Fill ``out`` by the first backend that can. False means that ``index`` changed: choose again."""
         attempts: list[Attempt] = []
         for backend in self._in_order(attempts):
-            attempt = self._why_not(backend, indices, streak)
+            attempt = self._why_not(backend, indices, window_block)
             if attempt is None:
                 try:
-                    surer = self._decode(backend, indices, out, streak)
+                    surer = self._decode(backend, indices, out, window_block)
                 except (BackendError, WorkerLost) as error:
                     attempt = self._failures[backend.name] = Attempt(
                         backend.name, error.reason, error.message
@@ -151,14 +151,14 @@ class Trial:
         if PyAV.name not in names and any(attempt.reason is Reason.MISMATCH for attempt in attempts):
             yield PyAV()  # The CPU's frames are known to be the right ones.
 
-    def _why_not(self, backend: Backend, indices: Ints, streak: Streak | None) -> Attempt | None:
-        found = self._failures.get(backend.name) or self._health.why_off(backend, self.index.info.codec)
+    def _why_not(self, backend: Backend, indices: Ints, window_block: WindowBlock | None) -> Attempt | None:
+        found = self._failures.get(backend.name) or self._breaker.why_off(backend, self.index.info.codec)
         if found is not None or type(backend) is PyAV:
             return found
         try:
             if backend.name in self._known_refusals and backend is not self._settings.backends[-1]:
                 raise BackendError(Reason.DECODE_FAILED, "it failed on this file before, and the CPU did not")
-            if streak is not None and backend.accelerated:
+            if window_block is not None and backend.accelerated:
                 raise BackendError(
                     Reason.UNSUPPORTED_FORMAT, "sliding windows are streamed by the CPU decoder"
                 )
@@ -168,46 +168,48 @@ class Trial:
         return None
 
     def _decode(
-        self, backend: Backend, indices: Ints, out: Pixels, streak: Streak | None
+        self, backend: Backend, indices: Ints, out: Pixels, window_block: WindowBlock | None
     ) -> FrameIndex | None:
-        settings, circumstances, codec = self._settings, self._circumstances, self.index.info.codec
+        settings, call_options, codec = self._settings, self._call_options, self.index.info.codec
         threads = 1
-        if circumstances.may_spread:
+        if call_options.may_spread:
             share = cpus.fair_share()
-            threads = max(1, min(share, settings.workers or share) // max(1, self._court.crew.busy))
-        with self._seat_for(backend) as seat:
+            threads = max(1, min(share, settings.workers or share) // max(1, self._court.pool.busy))
+        with self._seat_for(backend) as worker:
             # A sample that queued for the GPU must not use a backend that went off meanwhile.
-            if off := self._health.why_off(backend, codec):
+            if off := self._breaker.why_off(backend, codec):
                 raise BackendError(off.reason, off.message)
-            check = self._health.needs_check(backend, codec)
-            task = Task(backend, indices, settings.form, threads, circumstances.gpu, check, streak)
+            check = self._breaker.needs_check(backend, codec)
+            task = DecodeRequest(
+                backend, indices, settings.output_spec, threads, call_options.gpu, check, window_block
+            )
             started = time.perf_counter()
             try:
-                surer = self._persist(seat, lambda call: seat.decode(call, self.index, task, out))
+                surer = self._with_retries(worker, lambda call: worker.decode(call, self.index, task, out))
             except BackendError as error:
-                self._health.failed(backend, codec, error)
+                self._breaker.failed(backend, codec, error)
                 if error.reason in _ENDS_WORKER:
-                    seat.renew()
+                    worker.renew()
                 raise
             finally:
-                self._court.tally.spent(backend.name, time.perf_counter() - started)
-            self._health.succeeded(backend, codec)
+                self._court.stats.spent(backend.name, time.perf_counter() - started)
+            self._breaker.succeeded(backend, codec)
         return surer
 
-    def _seat_for(self, backend: Backend) -> AbstractContextManager[Seat]:
+    def _seat_for(self, backend: Backend) -> AbstractContextManager[Worker]:
         if not backend.accelerated:
-            return nullcontext(self._seat)
-        return self._court.crew.seat(isolate=self._settings.isolate, limit=1, gpu=self._circumstances.gpu)
+            return nullcontext(self._worker)
+        return self._court.pool.worker(isolate=self._settings.isolate, limit=1, gpu=self._call_options.gpu)
 
-    def _persist(self, seat: Seat, work: Callable[[Call], T]) -> T:
+    def _with_retries(self, worker: Worker, work: Callable[[Call], T]) -> T:
         """Retry storage faults, and give a crash or a hang one more try in a new worker."""
-        patience, name = self._settings.patience, self._source.name
+        retry_policy, name = self._settings.retry_policy, self._source.name
 
         def attempt(stall: float) -> T:
             call = Call(
                 self._target,
                 self._source.fetch,
-                Watch(patience.timeout, stall, self._circumstances.cancelled),
+                Deadlines(retry_policy.timeout, stall, self._call_options.cancelled),
             )
             try:
                 try:
@@ -218,10 +220,10 @@ class Trial:
                     )
                 return work(call)
             except StorageError:
-                seat.put_down()
+                worker.close_file()
                 raise
 
-        return patience.retry(name, attempt)
+        return retry_policy.retry(name, attempt)
 
     def _accept(self, index: FrameIndex) -> None:
         self.index = index

@@ -7,11 +7,11 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from sureframe.engine.workers import Inline, Isolated, Seat
+from sureframe.engine.workers import InProcessWorker, SubprocessWorker, Worker
 from sureframe.forks import Locked
 
 
-class Crew(Locked):
+class WorkerPool(Locked):
     """Workers start when first needed. After ``close``, or in a forked child, new ones do."""
 
     def __init__(self) -> None:
@@ -20,8 +20,8 @@ class Crew(Locked):
 
     def _reset(self) -> None:
         self._changed = threading.Condition(self._lock)
-        self._all: weakref.WeakSet[Isolated] = weakref.WeakSet()
-        self._idle: dict[int | None, list[Isolated]] = {}
+        self._all: weakref.WeakSet[SubprocessWorker] = weakref.WeakSet()
+        self._idle: dict[int | None, list[SubprocessWorker]] = {}
         self._holders: dict[int | None, list[int]] = {}
 
     def _after_fork(self) -> None:
@@ -34,9 +34,9 @@ class Crew(Locked):
         return len(self._holders.get(None, ()))
 
     @contextmanager
-    def seat(
+    def worker(
         self, *, isolate: bool, limit: int, gpu: int | None = None, queue: bool = True
-    ) -> Iterator[Seat]:
+    ) -> Iterator[Worker]:
         """Wait for one of ``limit`` seats. Each GPU has seats of its own.
 
         With ``queue=False`` the seat is an extra one, which may be held for as long as the caller likes.
@@ -48,15 +48,15 @@ class Crew(Locked):
                 # A sampler function may itself use the decoder.
                 changed.wait_for(lambda: len(holders) < limit or me in holders)
                 holders.append(me)
-            isolated = (idle.pop() if idle else Isolated()) if isolate else None
+            isolated = (idle.pop() if idle else SubprocessWorker()) if isolate else None
             if isolated is not None:
                 self._all.add(isolated)
-        seat = isolated or Inline()
+        worker = isolated or InProcessWorker()
         try:
-            yield seat
+            yield worker
         finally:
             try:
-                seat.put_down()
+                worker.close_file()
             finally:
                 with changed:
                     if queue:
@@ -70,10 +70,10 @@ class Crew(Locked):
 
     def close(self) -> None:
         with self._changed:
-            seats = list(self._all)
-            for seat in seats:
-                seat.retired = True
+            workers = list(self._all)
+            for worker in workers:
+                worker.retired = True
             for idle in self._idle.values():
                 idle.clear()
-        for seat in seats:
-            seat.retire()
+        for worker in workers:
+            worker.retire()

@@ -23,10 +23,10 @@ import numpy as np
 
 from sureframe.errors import BackendError, Reason, StorageError, VideoError
 from sureframe.ipc import channel
-from sureframe.ipc.ring import Berth
+from sureframe.ipc.ring import RingOffset
 from sureframe.picture.convert import Pixels
 from sureframe.storage.block_cache import Fetch
-from sureframe.storage.heartbeat import Pulse
+from sureframe.storage.heartbeat import Heartbeat
 from sureframe.storage.retry import transient
 
 _TICK = 0.1
@@ -58,7 +58,7 @@ class WorkerLost(VideoError):
 
 
 @dataclass(frozen=True)
-class Watch:
+class Deadlines:
     """How long a call may go without progress: in its own work, and waiting for storage."""
 
     timeout: float
@@ -85,7 +85,7 @@ class Process:
             ours.callback(os.close, self._memory)
             self._log = channel.scratch()
             ours.callback(os.close, self._log)
-            os.ftruncate(self._memory, channel.PULSE_BYTES)
+            os.ftruncate(self._memory, channel.HEARTBEAT_BYTES)
             ours.callback(self._mapped.clear)
             fcntl.fcntl(self._log, fcntl.F_SETFL, os.O_APPEND)
             passed = their_channel.fileno(), self._memory, their_lifeline
@@ -111,7 +111,9 @@ class Process:
                 process = cls()
                 announce(process)
                 with process._supervised():
-                    channel.receive(process._channel, process._watchdog(Watch(_LONGEST_START, 0, cancelled)))
+                    channel.receive(
+                        process._channel, process._watchdog(Deadlines(_LONGEST_START, 0, cancelled))
+                    )
                 return process
             except (WorkerLost, OSError) as error:
                 detail = getattr(error, "message", str(error))
@@ -121,12 +123,14 @@ class Process:
     def alive(self) -> bool:
         return self._release.alive and self._child.poll() is None
 
-    def call(self, request: object, fetch: Fetch, watch: Watch, out: Pixels | Berth | None = None) -> Any:
+    def call(
+        self, request: object, fetch: Fetch, deadlines: Deadlines, out: Pixels | RingOffset | None = None
+    ) -> Any:
         """Serve the worker's reads until it answers. If it answers None, its frames are then in ``out``."""
         with self._supervised():
-            watchdog = self._watchdog(watch)
+            watchdog = self._watchdog(deadlines)
             channel.send(self._channel, request, watchdog)
-            if isinstance(out, Berth):
+            if isinstance(out, RingOffset):
                 channel.send_descriptor(self._channel, out.descriptor, watchdog)
             while (reply := channel.receive(self._channel, watchdog))[0] == "read":
                 try:
@@ -146,16 +150,16 @@ class Process:
         if not self._mapped or len(self._mapped[0]) < out.size:
             flags = channel.MAPPED_AT_ONCE
             self._mapped[:] = [
-                mmap.mmap(self._memory, out.size, flags, mmap.PROT_READ, offset=channel.PULSE_BYTES)
+                mmap.mmap(self._memory, out.size, flags, mmap.PROT_READ, offset=channel.HEARTBEAT_BYTES)
             ]
         out[:] = np.ndarray(out.shape, np.uint8, self._mapped[0])
         if out.size > channel.KEPT_BYTES:
             self._mapped.clear()
 
-    def put_down(self) -> None:
+    def close_file(self) -> None:
         """Tell the worker to close its file, without waiting."""
         with contextlib.suppress(WorkerLost, Cancelled), self._supervised():
-            channel.send(self._channel, None, self._watchdog(Watch(1, 1)))
+            channel.send(self._channel, None, self._watchdog(Deadlines(1, 1)))
 
     def dismiss(self) -> None:
         """Kill it, from any thread. A call under way raises Cancelled."""
@@ -175,33 +179,33 @@ class Process:
                 try:
                     yield
                 except (EOFError, ConnectionError):
-                    raise self._obituary() from None
+                    raise self._exit_error() from None
             except BaseException:
                 self._release()
                 raise
 
-    def _watchdog(self, watch: Watch) -> Callable[[], None]:
+    def _watchdog(self, deadlines: Deadlines) -> Callable[[], None]:
         last, quiet, looked = None, 0.0, time.monotonic()
 
         def look() -> None:
             nonlocal last, quiet, looked
-            if watch.cancelled is not None and watch.cancelled.is_set():
+            if deadlines.cancelled is not None and deadlines.cancelled.is_set():
                 raise Cancelled("the batch was given up")
             if self._child.poll() is not None:
                 raise EOFError
-            beats, waiting, starting = struct.unpack("qqq", os.pread(self._memory, Pulse.BYTES, 0))
-            now, limit = time.monotonic(), max(watch.timeout, _LONGEST_START if starting else 0)
+            beats, waiting, starting = struct.unpack("qqq", os.pread(self._memory, Heartbeat.BYTES, 0))
+            now, limit = time.monotonic(), max(deadlines.timeout, _LONGEST_START if starting else 0)
             # Time in which this process was itself suspended, or reading for the worker, doesn't count.
             quiet = quiet + min(now - looked, 2 * _TICK) if beats == last else 0.0
             last, looked = beats, now
-            if waiting and quiet > watch.stall:
-                raise transient(f"storage gave nothing for {watch.stall:g} s")
+            if waiting and quiet > deadlines.stall:
+                raise transient(f"storage gave nothing for {deadlines.stall:g} s")
             if not waiting and quiet > limit:
                 raise WorkerLost(Reason.TIMEOUT, f"the decoder made no progress for {limit:g} s")
 
         return look
 
-    def _obituary(self) -> Exception:
+    def _exit_error(self) -> Exception:
         if self._dismissed:
             return Cancelled("the decoder was closed")
         try:

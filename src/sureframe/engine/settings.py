@@ -10,14 +10,14 @@ from typing import Any, Literal, get_args
 from sureframe import arguments
 from sureframe.backends import registry
 from sureframe.backends.protocol import Backend
-from sureframe.container.demuxer import Opening
+from sureframe.container.demuxer import StreamLimits
 from sureframe.index import cache
-from sureframe.picture.geometry import Fit, Look, Size
-from sureframe.picture.output import Form, Layout
-from sureframe.quarantine.entry import Terms
+from sureframe.picture.geometry import Fit, ResizeSpec, Size
+from sureframe.picture.output import Layout, OutputSpec
+from sureframe.quarantine.entry import VerdictOptions
 from sureframe.quarantine.ledger import Quarantine
 from sureframe.sampling.slots import Short
-from sureframe.storage.retry import Patience
+from sureframe.storage.retry import RetryPolicy
 
 OnDamage = Literal["salvage", "reject"]
 Folder = str | os.PathLike[str]
@@ -26,28 +26,28 @@ MAX_OUTPUT_BYTES = 8 << 30
 
 @dataclass(frozen=True)
 class Settings:
-    form: Form
+    output_spec: OutputSpec
     layout: Layout
     short: Short
     backends: tuple[Backend, ...]
     isolate: bool
     workers: int | None
-    patience: Patience
+    retry_policy: RetryPolicy
     on_damage: OnDamage
     tolerance: float
     quarantine: str | None
     index_cache: str | None
-    opening: Opening
+    limits: StreamLimits
     max_output_bytes: int
     storage_options: Mapping[str, Any] = field(repr=False)
     item_size: int = 1
     """Bytes that the caller will spend on each value."""
 
     @property
-    def terms(self) -> Terms:
-        opening = self.opening
-        return Terms(
-            opening.stream, self.patience.timeout, opening.max_pixels, opening.max_frames, self.on_damage
+    def terms(self) -> VerdictOptions:
+        limits = self.limits
+        return VerdictOptions(
+            limits.stream, self.retry_policy.timeout, limits.max_pixels, limits.max_frames, self.on_damage
         )
 
 
@@ -62,15 +62,15 @@ def settings(
     backends: Sequence[str | Backend] = registry.DEFAULT,
     isolate: bool = True,
     workers: int | None = None,
-    timeout: float = Patience.timeout,
-    retries: int = Patience.retries,
+    timeout: float = RetryPolicy.timeout,
+    retries: int = RetryPolicy.retries,
     on_damage: OnDamage = "salvage",
     tolerance: float = 0.0,
     quarantine: Folder | Quarantine | None = None,
     index_cache: bool | Folder | None = True,
     stream: int | None = None,
-    max_pixels: int = Opening.max_pixels,
-    max_frames: int = Opening.max_frames,
+    max_pixels: int = StreamLimits.max_pixels,
+    max_frames: int = StreamLimits.max_frames,
     max_output_bytes: int = MAX_OUTPUT_BYTES,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Settings:
@@ -83,18 +83,18 @@ def settings(
     if storage_options is not None and not isinstance(storage_options, Mapping):
         raise ValueError("storage_options is not a mapping: give a dict of fsspec options")
     scale, window = _size("size", size), _size("crop", crop)
-    look = Look(scale, (window, window) if isinstance(window, int) else window, fit, antialias)
+    resize = ResizeSpec(scale, (window, window) if isinstance(window, int) else window, fit, antialias)
     if isinstance(index_cache, bool):
         index_cache = cache.default_folder() if index_cache else None
     return Settings(
         # Splitting a full-size frame into planes would cost more than converting it.
-        form=Form(look, "THWC" if size is None and crop is None else layout),
+        output_spec=OutputSpec(resize, "THWC" if size is None and crop is None else layout),
         layout=layout,
         short=short,
         backends=registry.backends(backends, isolate=isolate),
         isolate=isolate,
         workers=None if workers is None else arguments.integer("workers", workers, 1),
-        patience=Patience(
+        retry_policy=RetryPolicy(
             arguments.integer("retries", retries, 0), arguments.number("timeout", timeout, above_zero=True)
         ),
         on_damage=on_damage,
@@ -103,7 +103,7 @@ def settings(
             "quarantine", quarantine.folder if isinstance(quarantine, Quarantine) else quarantine
         ),
         index_cache=_folder("index_cache", index_cache),
-        opening=Opening(
+        limits=StreamLimits(
             None if stream is None else arguments.integer("stream", stream, 0),
             arguments.integer("max_pixels", max_pixels, 1),
             arguments.integer("max_frames", max_frames, 1),

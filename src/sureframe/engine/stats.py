@@ -25,7 +25,7 @@ class Stats:
     """Samples from files with known damage, by reason."""
 
 
-class Tally(Locked):
+class StatsRecorder(Locked):
     def __init__(self) -> None:
         super().__init__()
         self._stats = Stats()

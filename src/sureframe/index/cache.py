@@ -16,8 +16,8 @@ from pathlib import Path
 import av
 import numpy as np
 
-from sureframe.bitstream import inspector_for
-from sureframe.bitstream.base import CLOSED, CUT, ENTRY
+from sureframe.bitstream import header_parser_for
+from sureframe.bitstream.base import CLOSED_GOP, EDIT_LIST_DISCARD, RANDOM_ACCESS
 from sureframe.container.packets import Packets
 from sureframe.forks import Locked
 from sureframe.index.counting import FILLER_SIZE
@@ -40,44 +40,44 @@ def default_folder() -> str:
 
 
 class IndexCache(Locked):
-    """``key`` names a source and stream. ``stamp`` changes whenever the source's content does."""
+    """``key`` names a source and stream. ``version`` changes whenever the source's content does."""
 
     def __init__(self) -> None:
         super().__init__()
         self._memory: OrderedDict[Path, tuple[str, FrameIndex]] = OrderedDict()
         self._rows = 0
 
-    def get(self, folder: str, key: str, stamp: str) -> FrameIndex | None:
+    def get(self, folder: str, key: str, version: str) -> FrameIndex | None:
         path = _path(folder, key)
         with self._lock:
             remembered = self._memory.get(path)
-        if remembered is not None and remembered[0] == stamp:
+        if remembered is not None and remembered[0] == version:
             index = remembered[1]
         else:
             try:
-                index = _parse(path.read_bytes(), stamp)
+                index = _parse(path.read_bytes(), version)
             except (OSError, ValueError, LookupError, TypeError, zlib.error):
                 return None
-        self._remember(path, stamp, index)
+        self._remember(path, version, index)
         return index
 
-    def put(self, folder: str, key: str, stamp: str, index: FrameIndex) -> None:
+    def put(self, folder: str, key: str, version: str, index: FrameIndex) -> None:
         path = _path(folder, key)
-        self._remember(path, stamp, index)
+        self._remember(path, version, index)
         draft = path.with_suffix(f".{secrets.token_hex(4)}.tmp")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_bytes(_serialise(index, stamp))
+            draft.write_bytes(_serialise(index, version))
             draft.replace(path)
         except OSError:
             with contextlib.suppress(OSError):
                 draft.unlink()
 
-    def _remember(self, path: Path, stamp: str, index: FrameIndex) -> None:
+    def _remember(self, path: Path, version: str, index: FrameIndex) -> None:
         with self._lock:
             if path in self._memory:
                 self._rows -= _ROWS_PER_ENTRY + len(self._memory.pop(path)[1].packets)
-            self._memory[path] = stamp, index
+            self._memory[path] = version, index
             self._rows += _ROWS_PER_ENTRY + len(index.packets)
             while self._rows > _MEMORY_ROWS:
                 self._rows -= _ROWS_PER_ENTRY + len(self._memory.popitem(last=False)[1][1].packets)
@@ -88,16 +88,16 @@ def _path(folder: str, key: str) -> Path:
     return Path(folder, name[:2], f"{name}.index")
 
 
-def _validity(stamp: str) -> dict[str, object]:
+def _validity(version: str) -> dict[str, object]:
     # Another FFmpeg may split packets differently.
-    return {"version": FORMAT_VERSION, "stamp": stamp, "av": av.__version__}
+    return {"version": FORMAT_VERSION, "stamp": version, "av": av.__version__}
 
 
-def _serialise(index: FrameIndex, stamp: str) -> bytes:
+def _serialise(index: FrameIndex, version: str) -> bytes:
     line = index.timeline
     arrays = [getattr(index.packets, column.name) for column in fields(Packets)]
     arrays += [line.ticks, index.packet_of, index.entry_of, index.state, index.checksums]
-    header = _validity(stamp) | {
+    header = _validity(version) | {
         "info": vars(index.info),
         "time_base": str(line.time_base),
         "duration": str(line.duration),
@@ -115,10 +115,10 @@ def _serialise(index: FrameIndex, stamp: str) -> bytes:
     return _MAGIC + b"".join(parts)
 
 
-def _parse(data: bytes, stamp: str) -> FrameIndex:
+def _parse(data: bytes, version: str) -> FrameIndex:
     text, _, body = zlib.decompress(data.removeprefix(_MAGIC)).partition(b"\n")
     header = json.loads(text)
-    if any(header[name] != value for name, value in _validity(stamp).items()):
+    if any(header[name] != value for name, value in _validity(version).items()):
         raise ValueError("the entry is for other content, or of another version")
     values = np.cumsum(np.frombuffer(body, "<i8"), dtype=np.int64)
     *columns, ticks, packet_of, entry_of, state, checksums = np.split(
@@ -148,7 +148,7 @@ def _may_leave_out_too_much(index: FrameIndex, rules: int) -> bool:
     if rules >= 4 or index.info.numbering != "scan":
         return False
     if index.info.codec == "h264":
-        return bool((index.packets.flags & (ENTRY | CLOSED) == ENTRY).any())
+        return bool((index.packets.flags & (RANDOM_ACCESS | CLOSED_GOP) == RANDOM_ACCESS).any())
     return index.info.codec == "mjpeg" or (index.info.codec == "mpeg4" and index.reorder_depth > 0)
 
 
@@ -158,11 +158,11 @@ def _may_hide_damage(index: FrameIndex, rules: int) -> bool:
         return False
     info, packets = index.info, index.packets
     # Damage was taken to end wherever the container lists a keyframe. Only some false ones can be told now.
-    keyframes = np.flatnonzero(packets.flags & (ENTRY | CUT) == ENTRY)
+    keyframes = np.flatnonzero(packets.flags & (RANDOM_ACCESS | EDIT_LIST_DISCARD) == RANDOM_ACCESS)
     if (
         not np.isin(keyframes, index.packet_of).all()
         or (packets.size[keyframes] < FILLER_SIZE).any()
-        or (info.damaged_frames and inspector_for(info.codec, b"") is None)
+        or (info.damaged_frames and header_parser_for(info.codec, b"") is None)
     ):
         return True
     # A packet that gave no frame may be a lost one, and damage to AV1 may start earlier.

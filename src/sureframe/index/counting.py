@@ -9,10 +9,19 @@ from dataclasses import dataclass, field, replace
 import av
 import numpy as np
 
-from sureframe.bitstream import inspector_for
-from sureframe.bitstream.base import CLOSED, CUT, DISPOSABLE, ENTRY, HIDDEN, Doubt, Garbled, Inspector
+from sureframe.bitstream import header_parser_for
+from sureframe.bitstream.base import (
+    CLOSED_GOP,
+    EDIT_LIST_DISCARD,
+    HIDDEN,
+    NON_REFERENCE,
+    RANDOM_ACCESS,
+    BitstreamError,
+    HeaderParser,
+    IndexUnreliable,
+)
 from sureframe.container import matroska, sniff
-from sureframe.container.demuxer import Track, tag_of, tagged
+from sureframe.container.demuxer import Demuxer, tag_of, tagged
 from sureframe.container.packets import UNSET, Packet, PacketLog, Packets, rises
 from sureframe.errors import Reason, VideoError
 from sureframe.index import timestamps
@@ -47,39 +56,41 @@ class _Pass:
     error: str = "it holds no picture"
 
 
-def is_truncated(track: Track) -> bool:
+def is_truncated(demuxer: Demuxer) -> bool:
     """Whether the container's own structure says that the end is missing."""
-    if track.format != "mov":
-        return sniff.is_cut_short(track.content)
-    entries = track.stream.index_entries
-    return len(entries) > 0 and entries[-1].pos + entries[-1].size > track.content.size
+    if demuxer.format != "mov":
+        return sniff.is_cut_short(demuxer.content)
+    entries = demuxer.stream.index_entries
+    return len(entries) > 0 and entries[-1].pos + entries[-1].size > demuxer.content.size
 
 
-def count(track: Track, reopen: Callable[[], Track], doubt: str) -> tuple[FrameIndex, list[av.VideoFrame]]:
+def count(
+    demuxer: Demuxer, reopen: Callable[[], Demuxer], doubt: str
+) -> tuple[FrameIndex, list[av.VideoFrame]]:
     """The index of a newly opened track, and all its frames if they are few and sound."""
-    seen = _decode_all(track)
+    seen = _decode_all(demuxer)
     if seen.first is None:
-        raise track.why_no_frames(seen.error)
-    if track.format.endswith("_pipe") and len(seen.tags) == 1:
+        raise demuxer.why_no_frames(seen.error)
+    if demuxer.format.endswith("_pipe") and len(seen.tags) == 1:
         raise VideoError(
-            Reason.NOT_VIDEO, f"the file is a still image ({track.format.removesuffix('_pipe')})"
+            Reason.NOT_VIDEO, f"the file is a still image ({demuxer.format.removesuffix('_pipe')})"
         )
-    if seen.failed and track.can_be_strict:
+    if seen.failed and demuxer.can_be_strict:
         # Strictness condemns no file. It finds where damage that is already known begins.
         with closing(reopen()) as again:
             again.be_strict()
             seen.failed |= _decode_all(again).failed
     (packets, durations), tags = seen.log.packets(), np.array(seen.tags, np.int64)
     last = len(packets) - 1
-    truncated = is_truncated(track) or (last in seen.flagged and track.format not in SPLICED)
+    truncated = is_truncated(demuxer) or (last in seen.flagged and demuxer.format not in SPLICED)
     stamps = packets.pts if 2 * (packets.pts != UNSET).sum() >= len(packets) else packets.dts
-    bad, lost = _damage(seen, packets, tags, is_framed=track.format in _FRAMED)
-    packets.flags[_unconfirmed(seen)] &= ~ENTRY
-    for ordinal in matroska.after_skips(track.content, packets) if track.format == "matroska" else ():
+    bad, lost = _damage(seen, packets, tags, is_framed=demuxer.format in _FRAMED)
+    packets.flags[_unconfirmed(seen)] &= ~RANDOM_ACCESS
+    for ordinal in matroska.after_skips(demuxer.content, packets) if demuxer.format == "matroska" else ():
         # What follows a skip lacks its references. A keyframe needs none, so the mark goes before it.
-        bad[ordinal - 1 if packets.flags[ordinal] & ENTRY else ordinal] = True
-        packets.flags[ordinal] &= ~DISPOSABLE
-    if truncated and track.format in SPLICED:
+        bad[ordinal - 1 if packets.flags[ordinal] & RANDOM_ACCESS else ordinal] = True
+        packets.flags[ordinal] &= ~NON_REFERENCE
+    if truncated and demuxer.format in SPLICED:
         bad[last] = True  # Such packets don't state their length, so a cut one looks whole.
     if truncated:
         lost = lost[lost < last]
@@ -101,12 +112,12 @@ def count(track: Track, reopen: Callable[[], Track], doubt: str) -> tuple[FrameI
 
     line = timestamps.timeline(
         np.where(packet_of < 0, UNSET, stamps[packet_of]),
-        track.time_base,
+        demuxer.time_base,
         int(durations[packet_of[-1]]),
-        nominal_rate(track),
-        spliced=track.format in SPLICED,
+        nominal_rate(demuxer),
+        spliced=demuxer.format in SPLICED,
     )
-    info, line = describe(track, seen.first, line, np.maximum(packet_of - entry_of, 0) + 1, "count")
+    info, line = describe(demuxer, seen.first, line, np.maximum(packet_of - entry_of, 0) + 1, "count")
     info = replace(
         info,
         variable_size=len(seen.sizes) > 1,
@@ -121,17 +132,17 @@ def count(track: Track, reopen: Callable[[], Track], doubt: str) -> tuple[FrameI
     return index, [] if bad.any() else seen.kept
 
 
-def _decode_all(track: Track) -> _Pass:
+def _decode_all(demuxer: Demuxer) -> _Pass:
     seen, pixels = _Pass(), 0
-    inspector = inspector_for(track.codec, track.extradata)
+    parser = header_parser_for(demuxer.codec, demuxer.extradata)
 
     def feed(packet: Packet | None, ordinal: int) -> None:
         nonlocal pixels
         try:
-            frames = track.decoder.decode(packet)
+            frames = demuxer.decoder.decode(packet)
         except av.FFmpegError as error:
             seen.failed.add(ordinal)
-            seen.error = f"the {track.codec} decoder says: {error.strerror}"
+            seen.error = f"the {demuxer.codec} decoder says: {error.strerror}"
             return
         for frame in frames:
             tag = tag_of(frame, ordinal)
@@ -139,9 +150,9 @@ def _decode_all(track: Track) -> _Pass:
                 seen.failed.add(ordinal if tag < 0 else tag)
             if frame.key_frame:
                 seen.keyframes.append(tag)
-            if tag >= 0 and seen.log.flags[tag] & CUT:
+            if tag >= 0 and seen.log.flags[tag] & EDIT_LIST_DISCARD:
                 continue
-            track.opening.allow_size(frame.width, frame.height)
+            demuxer.limits.allow_size(frame.width, frame.height)
             seen.first = seen.first or frame
             seen.tags.append(tag)
             seen.checksums.append(checksum(frame))
@@ -153,30 +164,30 @@ def _decode_all(track: Track) -> _Pass:
                 seen.kept.clear()
 
     ordinal = -1
-    for ordinal, packet in enumerate(track.read()):
-        kind, flags = _inspect(inspector, packet)
+    for ordinal, packet in enumerate(demuxer.read()):
+        kind, flags = _inspect(parser, packet)
         seen.kinds.append(kind)
         seen.log.extend([packet], [flags])
         if packet.is_corrupt:
             seen.flagged.append(ordinal)
         feed(tagged(packet, ordinal), ordinal)
-        track.opening.allow_frames(max(len(seen.tags), ordinal // 4))
+        demuxer.limits.allow_frames(max(len(seen.tags), ordinal // 4))
     if ordinal >= 0:
         feed(None, ordinal)
-    track.opening.allow_frames(len(seen.tags))
-    if track.format in SPLICED:
+    demuxer.limits.allow_frames(len(seen.tags))
+    if demuxer.format in SPLICED:
         seen.flagged = _gaps(seen)
     return seen
 
 
-def _inspect(inspector: Inspector | None, packet: Packet) -> tuple[int, int]:
+def _inspect(parser: HeaderParser | None, packet: Packet) -> tuple[int, int]:
     kind = _UNREAD
-    if inspector is not None:
+    if parser is not None:
         try:
-            return _PICTURE, inspector.read(bytes(packet))[0]
-        except Doubt as doubt:
-            kind = _GARBLED if isinstance(doubt, Garbled) else _ODD
-    return kind, ENTRY * packet.is_keyframe
+            return _PICTURE, parser.read(bytes(packet))[0]
+        except IndexUnreliable as doubt:
+            kind = _GARBLED if isinstance(doubt, BitstreamError) else _ODD
+    return kind, RANDOM_ACCESS * packet.is_keyframe
 
 
 def _gaps(seen: _Pass) -> list[int]:
@@ -188,7 +199,7 @@ def _gaps(seen: _Pass) -> list[int]:
     return [
         ordinal
         for marked in seen.flagged
-        if not any(value & ENTRY for value in flags[marked + 2 : marked + 3])
+        if not any(value & RANDOM_ACCESS for value in flags[marked + 2 : marked + 3])
         for ordinal in range(marked, min(marked + 2, len(flags)))
     ]
 
@@ -196,21 +207,25 @@ def _gaps(seen: _Pass) -> list[int]:
 def _damage(seen: _Pass, packets: Packets, tags: Ints, *, is_framed: bool) -> tuple[Bools, Ints]:
     """Which packets are damaged, and which of those should have shown a frame and did not."""
     kinds, ordinals = np.array(seen.kinds), np.arange(len(packets))
-    silent = ~np.isin(ordinals, tags) & (packets.flags & (HIDDEN | CUT) == 0) & bool((tags >= 0).all())
+    silent = (
+        ~np.isin(ordinals, tags)
+        & (packets.flags & (HIDDEN | EDIT_LIST_DISCARD) == 0)
+        & bool((tags >= 0).all())
+    )
     failed = np.isin(ordinals, list(seen.failed))
     failed &= ~(silent & (kinds == _ODD) & (packets.size < FILLER_SIZE))
     expected = failed | (kinds == _GARBLED) | ((kinds == _PICTURE) & (not (kinds == _ODD).any()))
     # A stream may start in mid-GOP. What lies before its first keyframe, or refers there, was never a frame.
-    start = min([*np.flatnonzero(packets.flags & ENTRY)[:1], *tags[tags >= 0][:1]], default=0)
+    start = min([*np.flatnonzero(packets.flags & RANDOM_ACCESS)[:1], *tags[tags >= 0][:1]], default=0)
     start = 0 if is_framed and kinds[0] == _GARBLED else start
     unreachable = ordinals < start
-    if kinds[start] != _GARBLED and not packets.flags[start] & CLOSED:
+    if kinds[start] != _GARBLED and not packets.flags[start] & CLOSED_GOP:
         # Timestamps may be in decode order, so B-frames that directly follow count as leading too.
-        follows = np.logical_and.accumulate((packets.flags & DISPOSABLE > 0) | (ordinals <= start))
+        follows = np.logical_and.accumulate((packets.flags & NON_REFERENCE > 0) | (ordinals <= start))
         unreachable |= (follows & (ordinals > start)) | (
             (packets.pts < packets.pts[start]) & (ordinals <= start + 16)
         )
-    unreachable &= silent | (packets.flags & CUT > 0)
+    unreachable &= silent | (packets.flags & EDIT_LIST_DISCARD > 0)
     lost = silent & expected & ~unreachable
     return (failed | lost | np.isin(ordinals, seen.flagged)) & ~unreachable, np.flatnonzero(lost)
 
@@ -227,7 +242,7 @@ def _unconfirmed(seen: _Pass) -> Bools:
 
 def _tainted(packet_of: Ints, flags: Ints, bad: Bools, shown_at: Ints) -> Bools:
     """Whether each frame's packet is damaged, or follows a damaged one that it may refer to."""
-    spreading = np.concatenate(([0], np.cumsum(bad & (flags & DISPOSABLE == 0))))
+    spreading = np.concatenate(([0], np.cumsum(bad & (flags & NON_REFERENCE == 0))))
     tainted: Bools = bad[packet_of] | (
         spreading[packet_of] > spreading[entries_for(packet_of, flags, shown_at)]
     )

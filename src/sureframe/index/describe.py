@@ -9,7 +9,7 @@ from fractions import Fraction
 import av
 import numpy as np
 
-from sureframe.container.demuxer import Track, ratio
+from sureframe.container.demuxer import Demuxer, ratio
 from sureframe.index import timestamps
 from sureframe.info import Numbering, VideoInfo
 from sureframe.picture.colour import FULL_RANGE, MATRICES
@@ -21,8 +21,8 @@ SPLICED = frozenset({"mpegts", "mpeg"})
 """Containers that are joined end to end, each part with its own clock."""
 
 
-def nominal_rate(track: Track) -> Fraction:
-    rates = map(ratio, (track.stream.guessed_rate, track.decoder.framerate, track.stream.average_rate))
+def nominal_rate(demuxer: Demuxer) -> Fraction:
+    rates = map(ratio, (demuxer.stream.guessed_rate, demuxer.decoder.framerate, demuxer.stream.average_rate))
     return next((rate for rate in rates if rate and rate <= 1000), Fraction(25))
 
 
@@ -37,14 +37,14 @@ def orientation(frame: av.VideoFrame) -> tuple[int, bool]:
 
 
 def describe(
-    track: Track, first: av.VideoFrame, line: Timeline, reach: Ints, numbering: Numbering
+    demuxer: Demuxer, first: av.VideoFrame, line: Timeline, reach: Ints, numbering: Numbering
 ) -> tuple[VideoInfo, Timeline]:
     """The info of a sound video of one size, and the timeline with its end settled.
 
     ``reach`` is how many packets must be read for each frame.
     """
-    stream, decoder = track.stream, track.decoder
-    track.opening.allow_size(first.width, first.height)
+    stream, decoder = demuxer.stream, demuxer.decoder
+    demuxer.limits.allow_size(first.width, first.height)
     aspect = ratio(stream.sample_aspect_ratio) or ratio(decoder.sample_aspect_ratio) or Fraction(1)
     if not Fraction(1, 8) <= aspect <= 8:
         aspect = Fraction(1)
@@ -58,19 +58,19 @@ def describe(
     ):
         line = replace(line, duration=len(line) / rate)
     if stream.duration:
-        header_duration = float(stream.duration * track.time_base)
+        header_duration = float(stream.duration * demuxer.time_base)
     else:
-        header_duration = (track.container.duration or 0) / av.time_base
+        header_duration = (demuxer.container.duration or 0) / av.time_base
     info = VideoInfo(
         num_frames=len(line),
         fps=float(rate or len(line) / line.duration),
         duration=float(line.duration),
         width=width,
         height=height,
-        codec=track.codec,
+        codec=demuxer.codec,
         profile=decoder.profile,
         pixel_format=first.format.name,
-        container=track.format,
+        container=demuxer.format,
         stream=stream.index,
         rotation=rotation,
         mirrored=mirrored,
@@ -81,7 +81,7 @@ def describe(
         variable_rate=rate is None,
         variable_size=False,
         longest_gop=int(reach.max()),
-        has_audio=bool(track.container.streams.audio),
+        has_audio=bool(demuxer.container.streams.audio),
         truncated=False,
         damaged_frames=0,
         numbering=numbering,

@@ -7,7 +7,7 @@ from typing import Final
 
 import numpy as np
 
-from sureframe.bitstream.base import ENTRY
+from sureframe.bitstream.base import RANDOM_ACCESS
 from sureframe.container.packets import Packets
 from sureframe.info import VideoInfo
 from sureframe.sampling.timeline import Ints, Timeline
@@ -67,8 +67,8 @@ def entries_for(packet_of: Ints, flags: Ints, shown_at: Ints) -> Ints:
 
     ``shown_at`` holds a display position for every packet. The stream's start is always an entry.
     """
-    is_entry = flags & ENTRY
-    is_entry[:1] = ENTRY
+    is_entry = flags & RANDOM_ACCESS
+    is_entry[:1] = RANDOM_ACCESS
     entries = np.flatnonzero(is_entry)
     place = np.maximum(0, np.searchsorted(entries, packet_of, side="right") - 1)
     while (leading := (place > 0) & (shown_at[entries[place]] > shown_at[packet_of])).any():

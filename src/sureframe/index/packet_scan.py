@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 import av
 import numpy as np
 
-from sureframe.bitstream import inspector_for
-from sureframe.bitstream.base import CLOSED, CUT, ENTRY, HIDDEN, Doubt
+from sureframe.bitstream import header_parser_for
+from sureframe.bitstream.base import CLOSED_GOP, EDIT_LIST_DISCARD, HIDDEN, RANDOM_ACCESS, IndexUnreliable
 from sureframe.container import matroska
-from sureframe.container.demuxer import Track
+from sureframe.container.demuxer import Demuxer
 from sureframe.container.packets import DEEPEST_REORDER, UNSET, Packet, PacketLog, Packets, rises
 from sureframe.container.sample_table import agrees, read_table
 from sureframe.index import timestamps
@@ -27,7 +27,7 @@ _TIMED = frozenset({"mov", "matroska", "avi", "mpegts", "mpeg", "flv", "asf", "i
 
 
 @dataclass(frozen=True)
-class Survey:
+class PacketScan:
     """A stream's packets, each known to hold one picture or none, with timestamps in display order."""
 
     packets: Packets
@@ -48,75 +48,77 @@ class Survey:
         return min(DEEPEST_REORDER, int(overtaken.max()))
 
 
-def by_table(track: Track) -> Survey:
-    return _checked(track, Survey(*read_table(track), "table"))
+def by_table(demuxer: Demuxer) -> PacketScan:
+    return _checked(demuxer, PacketScan(*read_table(demuxer), "table"))
 
 
-def by_scan(track: Track) -> Survey:
+def by_scan(demuxer: Demuxer) -> PacketScan:
     """Read every packet's headers."""
-    inspector = inspector_for(track.codec, track.extradata)
-    if inspector is None or track.format not in _TIMED:
-        raise Doubt(f"packets of {track.codec} in {track.format} don't prove how frames are numbered")
+    parser = header_parser_for(demuxer.codec, demuxer.extradata)
+    if parser is None or demuxer.format not in _TIMED:
+        raise IndexUnreliable(
+            f"packets of {demuxer.codec} in {demuxer.format} don't prove how frames are numbered"
+        )
     log, orders, setups = PacketLog(), list[int](), list[int]()
-    kept: list[Packet] | None = [] if track.content.size <= _KEPT_BYTES else None
-    reader = itertools.islice(track.read(), 2 * track.opening.max_frames + 2)
+    kept: list[Packet] | None = [] if demuxer.content.size <= _KEPT_BYTES else None
+    reader = itertools.islice(demuxer.read(), 2 * demuxer.limits.max_frames + 2)
     # Each step takes a batch at a time, which keeps its code in the CPU's caches.
     while batch := list(itertools.islice(reader, 4 if kept is None else 128)):
         if any(packet.is_corrupt or _changes_setup(packet) for packet in batch):
-            raise Doubt("a packet is incomplete, or the stream's set-up changes midway")
-        found = [(*inspector.read(bytes(packet)), inspector.setup_at) for packet in batch]
+            raise IndexUnreliable("a packet is incomplete, or the stream's set-up changes midway")
+        found = [(*parser.read(bytes(packet)), parser.setup_at) for packet in batch]
         flags, order, setup = zip(*found, strict=True)
         log.extend(batch, flags)
         orders += order
         setups += setup
         if kept is not None:
             kept += batch
-    track.opening.allow_frames(len(orders) // 2)
+    demuxer.limits.allow_frames(len(orders) // 2)
     packets, durations = log.packets()
-    skipped = track.format == "matroska" and matroska.after_skips(track.content, packets)
-    if track.demux_errors or skipped or not len(packets):
-        raise Doubt("the container can't be read through")
+    skipped = demuxer.format == "matroska" and matroska.after_skips(demuxer.content, packets)
+    if demuxer.demux_errors or skipped or not len(packets):
+        raise IndexUnreliable("the container can't be read through")
     pictures = packets.flags & HIDDEN == 0
     if (packets.pts[pictures] == UNSET).any() or not agrees(
         packets.pts[pictures], np.array(orders)[pictures]
     ):
-        raise Doubt("timestamps are missing, repeated or not in display order")
-    if inspector.setup_changed:
+        raise IndexUnreliable("timestamps are missing, repeated or not in display order")
+    if parser.setup_changed:
         # Start only where every later picture's parameter sets are still to come.
         earliest = np.minimum.accumulate(np.array(setups)[::-1])[::-1]
-        packets.flags[1:][(earliest < np.arange(len(packets)))[1:]] &= ~(ENTRY | CLOSED)
-    return _checked(track, Survey(packets, durations, "scan", len(inspector.sizes) > 1, kept))
+        packets.flags[1:][(earliest < np.arange(len(packets)))[1:]] &= ~(RANDOM_ACCESS | CLOSED_GOP)
+    return _checked(demuxer, PacketScan(packets, durations, "scan", len(parser.sizes) > 1, kept))
 
 
 def _changes_setup(packet: Packet) -> bool:
     return next(packet.iter_sidedata(), None) is not None and packet.has_sidedata("new_extradata")
 
 
-def _checked(track: Track, survey: Survey) -> Survey:
-    packets = survey.packets
-    shown = np.sort(packets.pts[packets.flags & (HIDDEN | CUT) == 0])
-    if not len(shown) or not packets.flags[0] & ENTRY or shown[0] < packets.pts[0]:
-        raise Doubt("the stream starts in the middle of a group of pictures")
-    if not rises(shown) or (track.format in SPLICED and timestamps.has_splice(shown, track.time_base)):
-        raise Doubt("timestamps repeat or jump")
-    track.opening.allow_frames(len(shown))
-    return survey
+def _checked(demuxer: Demuxer, scan: PacketScan) -> PacketScan:
+    packets = scan.packets
+    shown = np.sort(packets.pts[packets.flags & (HIDDEN | EDIT_LIST_DISCARD) == 0])
+    if not len(shown) or not packets.flags[0] & RANDOM_ACCESS or shown[0] < packets.pts[0]:
+        raise IndexUnreliable("the stream starts in the middle of a group of pictures")
+    if not rises(shown) or (demuxer.format in SPLICED and timestamps.has_splice(shown, demuxer.time_base)):
+        raise IndexUnreliable("timestamps repeat or jump")
+    demuxer.limits.allow_frames(len(shown))
+    return scan
 
 
-def to_index(track: Track, survey: Survey, first: av.VideoFrame) -> FrameIndex:
-    if track.codec == "mpeg4" and first.interlaced_frame and survey.reorder_depth:
-        raise Doubt("interlaced MPEG-4 times its B-frames by the first one that the decoder met")
-    packets = survey.packets
-    shown = np.flatnonzero(packets.flags & (HIDDEN | CUT) == 0)
+def to_index(demuxer: Demuxer, scan: PacketScan, first: av.VideoFrame) -> FrameIndex:
+    if demuxer.codec == "mpeg4" and first.interlaced_frame and scan.reorder_depth:
+        raise IndexUnreliable("interlaced MPEG-4 times its B-frames by the first one that the decoder met")
+    packets = scan.packets
+    shown = np.flatnonzero(packets.flags & (HIDDEN | EDIT_LIST_DISCARD) == 0)
     packet_of = shown[np.argsort(packets.pts[shown], kind="stable")]
     entry_of = entries_for(packet_of, packets.flags, packets.pts)
-    last = int(survey.durations[packet_of[-1]])
+    last = int(scan.durations[packet_of[-1]])
     line = timestamps.timeline(
-        packets.pts[packet_of], track.time_base, last, nominal_rate(track), spliced=False
+        packets.pts[packet_of], demuxer.time_base, last, nominal_rate(demuxer), spliced=False
     )
-    info, line = describe(track, first, line, packet_of - entry_of + 1, survey.numbering)
+    info, line = describe(demuxer, first, line, packet_of - entry_of + 1, scan.numbering)
     return FrameIndex(
-        info=replace(info, variable_size=survey.variable_size),
+        info=replace(info, variable_size=scan.variable_size),
         timeline=line,
         coded_size=(first.height, first.width),
         packets=packets,
@@ -124,5 +126,5 @@ def to_index(track: Track, survey: Survey, first: av.VideoFrame) -> FrameIndex:
         entry_of=entry_of,
         state=np.zeros(len(packet_of), np.int64),
         checksums=np.zeros(0, np.int64),
-        reorder_depth=survey.reorder_depth,
+        reorder_depth=scan.reorder_depth,
     )

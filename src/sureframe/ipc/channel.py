@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
-PULSE_BYTES = mmap.ALLOCATIONGRANULARITY
+HEARTBEAT_BYTES = mmap.ALLOCATIONGRANULARITY
 """The shared memory starts with the worker's pulse. Frames follow."""
 KEPT_BYTES = 64 << 20
 """Memory for more frames than this is given back after use."""

@@ -28,7 +28,7 @@ _forking = threading.local()
 
 
 @dataclass(frozen=True)
-class Berth:
+class RingOffset:
     """Where some frames start in a ring's file."""
 
     descriptor: int
@@ -63,13 +63,15 @@ class Ring:
 
     def lend(self, start: int, count: int) -> Pixels:
         # Its base is not an array, so every view of it keeps it alive.
-        block: Pixels = np.ndarray((count, *self._frame), np.uint8, self._space, self.berth(start).offset)
+        block: Pixels = np.ndarray(
+            (count, *self._frame), np.uint8, self._space, self.ring_offset(start).offset
+        )
         self._lent.append((start, weakref.ref(block)))
         _blocks[id(block)] = block
         return block
 
-    def berth(self, start: int) -> Berth:
-        return Berth(self._descriptor, start * math.prod(self._frame) % self._size)
+    def ring_offset(self, start: int) -> RingOffset:
+        return RingOffset(self._descriptor, start * math.prod(self._frame) % self._size)
 
 
 def _map_over(space: Any, start: int, size: int, flags: int, descriptor: int) -> None:

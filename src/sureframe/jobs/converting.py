@@ -8,40 +8,42 @@ import os
 from dataclasses import replace
 
 from sureframe.engine.engine import Engine
-from sureframe.engine.open_video import Circumstances
+from sureframe.engine.open_video import CallOptions
 from sureframe.errors import BackendError, Reason, SureframeError
-from sureframe.jobs.encoding import Recipe, encode
-from sureframe.jobs.examining import failure, stamp_of, success
+from sureframe.jobs.encoding import EncodeOptions, encode
+from sureframe.jobs.examining import failure, success, version_of
 from sureframe.jobs.store import Record
 from sureframe.picture.geometry import Size
 
 
-def convert(recipe: Recipe, out: str, engine: Engine, item: Record, circumstances: Circumstances) -> Record:
+def convert(
+    encoding: EncodeOptions, out: str, engine: Engine, item: Record, call_options: CallOptions
+) -> Record:
     """The file's record. If the item's ``previous`` one still holds, that is returned, marked ``unchanged``."""
     settings, previous = engine.settings, item["previous"]
     target = os.path.join(out, item["output"])
     folder = os.path.dirname(target)
     # The name is the same in each run, so what a killed run left is overwritten.
     draft = os.path.join(folder, f".{os.path.basename(target)[-200:]}.part")
-    terms = [str(value) for value in (*vars(recipe).values(), settings.opening.stream, settings.on_damage)]
+    terms = [str(value) for value in (*vars(encoding).values(), settings.limits.stream, settings.on_damage)]
     record: Record = {"source": item["name"], "output": item["output"], "recipe": terms}
     os.makedirs(folder, exist_ok=True)
-    record |= stamp_of(item["source"], settings)
+    record |= version_of(item["source"], settings)
     if previous is not None and "size" in record and _holds(previous, record, target):
         return {**previous, "unchanged": True}
     try:
         for audit in (False, True):
-            with engine.trial(item["source"], replace(circumstances, audit=audit)) as trial:
-                index = trial.index
-                frames = recipe.frames(index, settings.opening.max_frames)
-                written = trial.apply(functools.partial(encode, recipe, frames, draft))
+            with engine.video(item["source"], replace(call_options, audit=audit)) as video:
+                index = video.index
+                frames = encoding.frames(index, settings.limits.max_frames)
+                written = video.apply(functools.partial(encode, encoding, frames, draft))
             if isinstance(written, OSError):
                 raise written
             if written:
                 break
         else:
             raise BackendError(Reason.DECODE_FAILED, "it decodes differently when read by seeking")
-        _check(engine, draft, len(frames), recipe.output_size(index.info), circumstances)
+        _check(engine, draft, len(frames), encoding.output_size(index.info), call_options)
         with open(draft, "rb") as file:
             os.fsync(file.fileno())
         os.replace(draft, target)
@@ -58,13 +60,13 @@ def _holds(previous: Record, record: Record, target: str) -> bool:
     return is_whole and all(previous.get(name) == value for name, value in record.items())
 
 
-def _check(engine: Engine, draft: str, frames: int, size: Size, circumstances: Circumstances) -> None:
+def _check(engine: Engine, draft: str, frames: int, size: Size, call_options: CallOptions) -> None:
     """Decode the whole output. A fault in it is never the source's, so it has a ledger of its own."""
-    opening = replace(engine.settings.opening, stream=None, max_pixels=size[0] * size[1])
-    settings = replace(engine.settings, opening=opening, quarantine=None, index_cache=None)
+    limits = replace(engine.settings.limits, stream=None, max_pixels=size[0] * size[1])
+    settings = replace(engine.settings, limits=limits, quarantine=None, index_cache=None)
     try:
-        with Engine(settings, engine.court.crew).trial(draft, replace(circumstances, audit=True)) as trial:
-            info = trial.index.info
+        with Engine(settings, engine.court.pool).video(draft, replace(call_options, audit=True)) as video:
+            info = video.index.info
     except SureframeError as error:
         raise BackendError(
             Reason.DECODE_FAILED, f"the re-encoded file can't be read: {error.message}"

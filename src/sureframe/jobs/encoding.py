@@ -10,15 +10,15 @@ import av
 import numpy as np
 from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
 
-from sureframe.bitstream.base import Doubt
+from sureframe.bitstream.base import IndexUnreliable
 from sureframe.decode.plan import nearest, plan
 from sureframe.decode.video import Video
 from sureframe.errors import Reason
 from sureframe.index.frame_index import SOUND, FrameIndex
 from sureframe.info import VideoInfo
 from sureframe.picture import convert
-from sureframe.picture.geometry import Look, Size, place
-from sureframe.sampling.slots import Unfit
+from sureframe.picture.geometry import ResizeSpec, Size, place
+from sureframe.sampling.slots import UnsatisfiableRequest
 from sureframe.sampling.timeline import Ints
 
 # BT.601 is the one matrix that both GPU backends convert correctly.
@@ -30,7 +30,7 @@ _X264_PARAMETERS = "scenecut=0:bframes=3:b-pyramid=none:cpu-independent=1"
 
 
 @dataclass(frozen=True)
-class Recipe:
+class EncodeOptions:
     size: int | None
     fps: Fraction | None
     gop: int
@@ -38,7 +38,7 @@ class Recipe:
 
     def output_size(self, info: VideoInfo) -> Size:
         """Even, and within NVDEC's limits."""
-        box = Look(self.size).box(info)
+        box = ResizeSpec(self.size).box(info)
         scale = min(1.0, _LONGEST_SIDE / max(box))
         height, width = (
             max(least, int(side * scale) // 2 * 2) for side, least in zip(box, _LEAST_SIZE, strict=True)
@@ -53,33 +53,35 @@ class Recipe:
         rate, sound = self.rate(index.info), np.flatnonzero(index.state == SOUND)
         count = index.timeline.grid_length(rate)
         if count > most:
-            raise Unfit(Reason.TOO_LARGE, f"at {float(rate):g} fps it would have more than max_frames={most}")
+            raise UnsatisfiableRequest(
+                Reason.TOO_LARGE, f"at {float(rate):g} fps it would have more than max_frames={most}"
+            )
         if not len(sound):
-            raise Unfit(Reason.DAMAGED, "every frame is damaged")
+            raise UnsatisfiableRequest(Reason.DAMAGED, "every frame is damaged")
         return nearest(sound, index.timeline.on_grid(range(count), rate))
 
 
-def encode(recipe: Recipe, frames: Ints, target: str, video: Video) -> bool | OSError:
+def encode(encoding: EncodeOptions, frames: Ints, target: str, video: Video) -> bool | OSError:
     """True when written; False if the source proved damaged; or the error, if the target can't be written."""
     try:
-        _encode(recipe, frames, target, video)
-    except Doubt:
+        _encode(encoding, frames, target, video)
+    except IndexUnreliable:
         return False
     except OSError as error:
         return OSError(error.errno, error.strerror, target)
     return True
 
 
-def _encode(recipe: Recipe, frames: Ints, target: str, video: Video) -> None:
+def _encode(encoding: EncodeOptions, frames: Ints, target: str, video: Video) -> None:
     info, repeats = video.index.info, Counter(frames.tolist())
-    size, rate, converter = recipe.output_size(info), recipe.rate(info), VideoReformatter()
-    look, written = Look(size, fit="stretch"), 0
-    options = {"crf": str(recipe.crf), "preset": "fast", "x264-params": _X264_PARAMETERS}
+    size, rate, converter = encoding.output_size(info), encoding.rate(info), VideoReformatter()
+    resize, written = ResizeSpec(size, fit="stretch"), 0
+    options = {"crf": str(encoding.crf), "preset": "fast", "x264-params": _X264_PARAMETERS}
     with av.open(f"file:{target}", "w", format="mp4", options={"movflags": "+faststart"}) as output:
         stream = output.add_stream("libx264", rate, options)
         encoder = stream.codec_context
         encoder.height, encoder.width = size
-        encoder.pix_fmt, encoder.gop_size, encoder.thread_count = "yuv420p", recipe.gop, 1
+        encoder.pix_fmt, encoder.gop_size, encoder.thread_count = "yuv420p", encoding.gop, 1
         encoder.colorspace, encoder.color_range, encoder.sample_aspect_ratio = _BT601, _LIMITED, Fraction(1)
         for number, frame in video.frames(plan(video.index, repeats)):
             if (
@@ -87,7 +89,7 @@ def _encode(recipe: Recipe, frames: Ints, target: str, video: Video) -> None:
             ):  # The conversion changes neither primaries nor transfer, so their tags carry over.
                 encoder.color_primaries, encoder.color_trc = frame.color_primaries or 2, frame.color_trc or 2
             planes = np.empty((3, *size), np.uint8)
-            convert.paint(frame, place((frame.height, frame.width), info, look), True, planes)
+            convert.to_rgb(frame, place((frame.height, frame.width), info, resize), True, planes)
             rgb = av.VideoFrame.from_ndarray(np.ascontiguousarray(planes.transpose(1, 2, 0)), "rgb24")
             converted = converter.reformat(
                 rgb,
@@ -100,5 +102,5 @@ def _encode(recipe: Recipe, frames: Ints, target: str, video: Video) -> None:
             for _ in range(repeats[number]):
                 converted.pts, converted.time_base, written = written, 1 / rate, written + 1
                 output.mux(stream.encode(converted))
-                video.content.pulse.beat()
+                video.content.heartbeat.beat()
         output.mux(stream.encode(None))

@@ -8,14 +8,14 @@ from typing import Literal
 from sureframe.backends.dali import Dali
 from sureframe.backends.nvdec import Nvdec
 from sureframe.engine.engine import Engine, fails_one_sample
-from sureframe.engine.open_video import Circumstances
+from sureframe.engine.open_video import CallOptions
 from sureframe.engine.settings import Settings
 from sureframe.errors import BackendError, StorageError, SureframeError
 from sureframe.index.frame_index import FrameIndex
 from sureframe.info import VideoInfo
 from sureframe.jobs.store import Record
 from sureframe.quarantine.entry import DECODER
-from sureframe.sampling.request import Order
+from sureframe.sampling.request import SampleRequest
 from sureframe.sampling.uniform import Uniform
 from sureframe.storage.sources import resolve
 
@@ -44,7 +44,7 @@ INFO_FIELDS = [
     "damaged_frames",
     "numbering",
 ]
-_SAMPLED = Order(Uniform(8))
+_SAMPLED = SampleRequest(Uniform(8))
 
 
 def failure(error: SureframeError) -> Record:
@@ -59,31 +59,33 @@ def success(info: VideoInfo, message: str) -> Record:
     return {"status": "degraded" if info.damage else "ok", "reason": info.damage, "message": message}
 
 
-def stamp_of(source: str, settings: Settings) -> Record:
+def version_of(source: str, settings: Settings) -> Record:
     """Empty if storage fails: the trial that follows retries, and reports it."""
     try:
         return dict(
-            vars(resolve(source, replace(settings.patience, retries=0), settings.storage_options).stamp())
+            vars(
+                resolve(source, replace(settings.retry_policy, retries=0), settings.storage_options).version()
+            )
         )
     except StorageError:
         return {}
 
 
-def examine(depth: Depth, engine: Engine, item: Record, circumstances: Circumstances) -> Record:
+def examine(depth: Depth, engine: Engine, item: Record, call_options: CallOptions) -> Record:
     """The file's row. If the item's ``previous`` row still holds, that is returned, marked ``unchanged``."""
     settings, previous = engine.settings, item["previous"]
     row: Record = {"source": item["name"], "depth": depth, "decoder": DECODER, "terms": vars(settings.terms)}
     # Taken first: if the file changes during its trial, the next scan looks again.
-    row |= stamp_of(item["source"], settings)
+    row |= version_of(item["source"], settings)
     if previous is not None and _holds(previous, row, engine):
         return {**previous, "unchanged": True}
     try:
-        with engine.trial(item["source"], replace(circumstances, audit=depth == "full")) as trial:
+        with engine.video(item["source"], replace(call_options, audit=depth == "full")) as video:
             if depth != "index":
-                engine.draw(trial, _SAMPLED)
+                engine.draw(video, _SAMPLED)
     except SureframeError as error:
         return row | failure(error)
-    index = trial.index
+    index = video.index
     row |= {name: getattr(index.info, name) for name in INFO_FIELDS} | _nvdec(index)
     entry = engine.ledger.latest(item["name"])
     if not index.damage and entry is not None and entry.status == "degraded":  # A deeper look found it.

@@ -14,12 +14,12 @@ from sureframe import arguments
 from sureframe.engine.settings import Folder, settings
 from sureframe.jobs.converting import convert
 from sureframe.jobs.drafts import replacing
-from sureframe.jobs.encoding import Recipe
-from sureframe.jobs.running import EngineName, Progress, Spread, name_of, require_writable, run
+from sureframe.jobs.encoding import EncodeOptions
+from sureframe.jobs.running import EngineName, JobPlacement, Progress, name_of, require_writable, run
 from sureframe.jobs.scanning import Count, JobResult, after
 from sureframe.jobs.store import Store
-from sureframe.manifests.manifest import Listing
-from sureframe.manifests.rows import ListFormat, Reading, looks_like_video, readable
+from sureframe.manifests.manifest import Manifest
+from sureframe.manifests.rows import ListFormat, ManifestOptions, looks_like_video, readable
 from sureframe.quarantine.journal import Journal
 from sureframe.storage.sources import is_url
 
@@ -51,33 +51,35 @@ def prepare(
     """
     if fps is not None:
         arguments.number("fps", fps, above_zero=True)
-    recipe = Recipe(
+    encoding = EncodeOptions(
         None if size is None else arguments.integer("size", size, 1),
         None if fps is None else arguments.exact(fps),
         arguments.integer("gop", gop, 1),
         int(arguments.number("crf", arguments.integer("crf", crf, 1), most=51)),
     )
-    spread, chosen = Spread(engine, address, shard), settings(**{"backends": ("pyav",), **options})
-    listing = Listing(
-        source, Reading(None if root is None else os.fsdecode(root), path, label, format=format)
+    placement, chosen = JobPlacement(engine, address, shard), settings(**{"backends": ("pyav",), **options})
+    manifest = Manifest(
+        source, ManifestOptions(None if root is None else os.fsdecode(root), path, label, format=format)
     )
     folder = os.path.realpath(os.path.expanduser(out))
     journal = Journal(os.path.join(folder, ".sureframe"), "prepared", FORMAT_VERSION)
-    with closing(_outputs(listing, folder)) as files:
+    with closing(_outputs(manifest, folder)) as files:
         require_writable(journal.folder)
         with closing(Store.of(journal)) as done:
-            count = Count(sum(spread.takes(item["name"]) for item in files), progress)
+            count = Count(sum(placement.takes(item["name"]) for item in files), progress)
             items = (
-                {**item, "previous": done.get(item["name"])} for item in files if spread.takes(item["name"])
+                {**item, "previous": done.get(item["name"])}
+                for item in files
+                if placement.takes(item["name"])
             )
-            for record in run(functools.partial(convert, recipe, folder), items, chosen, spread):
+            for record in run(functools.partial(convert, encoding, folder), items, chosen, placement):
                 unchanged = record.pop("unchanged", False)
                 if not unchanged:
                     journal.append(record | {"time": after(done.get(record["source"]))})
                 count.add(record, examined=not unchanged)
     # Read afresh, so that the manifest has what other shards have finished too.
     with closing(Store.of(Journal(journal.folder, "prepared", FORMAT_VERSION))) as done:
-        _write_manifest(listing, done, os.path.join(folder, MANIFEST))
+        _write_manifest(manifest, done, os.path.join(folder, MANIFEST))
     return count.result()
 
 
@@ -85,16 +87,16 @@ def _within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip("/") + "/")
 
 
-def _outputs(listing: Listing, out: str) -> Store:
+def _outputs(manifest: Manifest, out: str) -> Store:
     """Each distinct source, with an output path of its own that keeps the folder layout."""
-    if listing.is_folder and _within(out, os.path.realpath(listing.path)):
+    if manifest.is_folder and _within(out, os.path.realpath(manifest.path)):
         raise ValueError(f"the output folder {out} is inside the input: choose another")
-    if os.path.realpath(listing.path) == os.path.join(out, MANIFEST):
-        raise ValueError(f"the new manifest would replace {listing.path}: choose another output folder")
+    if os.path.realpath(manifest.path) == os.path.join(out, MANIFEST):
+        raise ValueError(f"the new manifest would replace {manifest.path}: choose another output folder")
     files, base = Store(), None
     with closing(Store()) as sources, closing(Store()) as taken, closing(Store()) as originals:
-        for row in listing:
-            name = name_of(location := listing.locate(row))
+        for row in manifest:
+            name = name_of(location := manifest.locate(row))
             if not is_url(name):
                 base = os.path.commonpath([base or name, os.path.dirname(name)])
                 originals.add(real := os.path.realpath(name), {})
@@ -102,8 +104,8 @@ def _outputs(listing: Listing, out: str) -> Store:
                     raise ValueError(f"the source {name} is inside the output folder: choose another")
             sources.add(name, {"source": location, "name": name})
         if not len(sources):
-            raise ValueError(f"{listing.path} has no videos")
-        base = listing.root if base is None or _within(base, listing.root) else base
+            raise ValueError(f"{manifest.path} has no videos")
+        base = manifest.root if base is None or _within(base, manifest.root) else base
         # Files that are already called .mp4 choose first, so they keep their names.
         for wants_own_name in (True, False):
             for item in (item for item in sources if item["name"].endswith(".mp4") == wants_own_name):
@@ -125,13 +127,13 @@ def _names(name: str, base: str) -> list[str]:
     return [f"{stem}.mp4", f"{relative}.mp4", f"{stem}-{digest}.mp4"]
 
 
-def _write_manifest(listing: Listing, done: Store, path: str) -> None:
-    has_segments = any(row.segment for row in listing)
+def _write_manifest(manifest: Manifest, done: Store, path: str) -> None:
+    has_segments = any(row.segment for row in manifest)
     with replacing(path, "utf-8") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(["path", "label", *(["start", "end"] if has_segments else [])])
-        for row in listing:
-            record = done.get(name_of(listing.locate(row)))
+        for row in manifest:
+            record = done.get(name_of(manifest.locate(row)))
             if record is not None and "output_size" in record:
                 times = [] if not has_segments else row.segment[:2] if row.segment else ["", ""]
                 # "./" keeps a name from being read as a spreadsheet formula or a comment.

@@ -14,10 +14,10 @@ import numpy as np
 from sureframe import arguments
 from sureframe.api.shortcuts import shared_engine
 from sureframe.engine.engine import Sample
-from sureframe.engine.open_video import Circumstances
+from sureframe.engine.open_video import CallOptions
 from sureframe.engine.settings import settings
 from sureframe.errors import BackendError, Reason
-from sureframe.sampling.request import Order, Request, checked, shape_of
+from sureframe.sampling.request import Request, SampleRequest, checked, shape_of
 
 T = TypeVar("T")
 
@@ -70,12 +70,12 @@ class FrameSampler:
     def __init__(self, sampler: Request, *, column: str = "path", seed: int = 0, **options: Any) -> None:
         self._request, self._column, self._seed = checked(sampler), column, arguments.integer("seed", seed, 0)
         self._settings = settings(**{"workers": 1, **options})  # Ray gives a task one CPU.
-        slots, size = shape_of(self._request), self._settings.form.look.fixed_size
+        slots, size = shape_of(self._request), self._settings.output_spec.resize.fixed_size
         if slots is None or size is None:
             raise ValueError(
                 "a column needs a fixed shape: use a sampler of fixed length, and set crop= or size=(h, w)"
             )
-        self._slots, self._shape = slots, self._settings.form.shape(slots, size)
+        self._slots, self._shape = slots, self._settings.output_spec.shape(slots, size)
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         engine, sources = shared_engine(self._settings), list(batch[self._column])
@@ -89,14 +89,16 @@ class FrameSampler:
             salt = zlib.crc32(
                 source if isinstance(source, bytes) else str(source).encode(errors="surrogatepass")
             )
-            outcome = engine.attempt(source, Order(self._request, (self._seed, salt), 0), Circumstances())
+            outcome = engine.attempt(
+                source, SampleRequest(self._request, (self._seed, salt), 0), CallOptions()
+            )
             if isinstance(outcome, Sample):
                 frames[row], indices[row] = outcome.pixels, outcome.indices
                 timestamps[row], mask[row] = outcome.timestamps, outcome.mask
             reasons.append("" if isinstance(outcome, Sample) else str(outcome.reason))
         return {
             **batch,
-            "frames": np.ascontiguousarray(self._settings.form.view(frames, self._settings.layout)),
+            "frames": np.ascontiguousarray(self._settings.output_spec.view(frames, self._settings.layout)),
             "indices": indices,
             "timestamps": timestamps,
             "mask": mask,

@@ -15,26 +15,26 @@ from typing import Any, Literal, get_args
 
 from sureframe import arguments, threads
 from sureframe.engine import cpus
-from sureframe.engine.breaker import Health
+from sureframe.engine.breaker import CircuitBreaker
 from sureframe.engine.engine import Engine
-from sureframe.engine.open_video import Circumstances
-from sureframe.engine.pool import Crew
+from sureframe.engine.open_video import CallOptions
+from sureframe.engine.pool import WorkerPool
 from sureframe.engine.settings import Settings
 from sureframe.jobs.store import Record
 from sureframe.quarantine.entry import Entry
 from sureframe.quarantine.ledger import Quarantine
-from sureframe.storage.retry import Patience
+from sureframe.storage.retry import RetryPolicy
 from sureframe.storage.sources import resolve
 
 EngineName = Literal["local", "ray"]
-Work = Callable[[Engine, Record, Circumstances], Record]
+Work = Callable[[Engine, Record, CallOptions], Record]
 """Takes an item with a ``source`` and its ``name``. It must pickle."""
 Progress = Callable[[int, int], None]
 """Given the files done and the files in all."""
 
 
 @dataclass(frozen=True)
-class Spread:
+class JobPlacement:
     """Where a job runs, and which of the files this run takes."""
 
     engine: EngineName = "local"
@@ -54,7 +54,7 @@ class Spread:
 
 
 def name_of(source: str) -> str:
-    return resolve(source, Patience()).name
+    return resolve(source, RetryPolicy()).name
 
 
 def require_writable(folder: str) -> None:
@@ -67,19 +67,19 @@ def require_writable(folder: str) -> None:
         raise OSError(error.errno, f"can't write to the folder ({cause})", folder) from None
 
 
-def run(work: Work, items: Iterable[Record], settings: Settings, spread: Spread) -> Iterator[Record]:
+def run(work: Work, items: Iterable[Record], settings: Settings, placement: JobPlacement) -> Iterator[Record]:
     """Results in any order. Only this process writes the ledger, so Ray's nodes need not share its folder."""
     ledger = Quarantine(settings.quarantine)
     jobs = ((item, ledger.latest(item["name"])) for item in items)
-    with closing(Crew()) as crew:
-        if spread.engine == "ray":
+    with closing(WorkerPool()) as pool:
+        if placement.engine == "ray":
             from sureframe.jobs.ray_data import on_ray
 
             results = on_ray(
-                functools.partial(_on_node, work, replace(settings, workers=1)), jobs, spread.address
+                functools.partial(_on_node, work, replace(settings, workers=1)), jobs, placement.address
             )
         else:
-            one = functools.partial(_one, work, settings, crew)
+            one = functools.partial(_one, work, settings, pool)
             results = threads.unordered(one, jobs, settings.workers or cpus.fair_share())
         for result, entry in results:
             if entry is not None and ledger.folder is not None:
@@ -88,7 +88,7 @@ def run(work: Work, items: Iterable[Record], settings: Settings, spread: Spread)
 
 
 def _one(
-    work: Work, settings: Settings, crew: Crew, job: Any, cancelled: threading.Event | None = None
+    work: Work, settings: Settings, pool: WorkerPool, job: Any, cancelled: threading.Event | None = None
 ) -> tuple[Record, Entry | None]:
     """The result, and the file's ledger entry if that changed."""
     item, earlier = job
@@ -97,14 +97,14 @@ def _one(
         notebook.record(earlier)
     before = notebook.latest(item["name"])
     result = work(
-        Engine(settings, crew, _health, notebook), item, Circumstances(cancelled=cancelled, may_spread=False)
+        Engine(settings, pool, _breaker, notebook), item, CallOptions(cancelled=cancelled, may_spread=False)
     )
     after = notebook.latest(item["name"])
     return result, None if after == before else after
 
 
 def _on_node(work: Work, settings: Settings, job: Any) -> tuple[Record, Entry | None]:
-    return _one(work, settings, _node_crew, job)
+    return _one(work, settings, _node_pool, job)
 
 
-_node_crew, _health = Crew(), Health()
+_node_pool, _breaker = WorkerPool(), CircuitBreaker()

@@ -13,10 +13,10 @@ from typing import Any
 from sureframe import arguments
 from sureframe.engine.settings import Folder, settings
 from sureframe.jobs.examining import DEPTHS, STATUSES, Depth, examine
-from sureframe.jobs.running import EngineName, Progress, Spread, name_of, require_writable, run
+from sureframe.jobs.running import EngineName, JobPlacement, Progress, name_of, require_writable, run
 from sureframe.jobs.store import Record, Store
-from sureframe.manifests.manifest import Listing
-from sureframe.manifests.rows import ListFormat, Reading, readable
+from sureframe.manifests.manifest import Manifest
+from sureframe.manifests.rows import ListFormat, ManifestOptions, readable
 from sureframe.quarantine.journal import Journal
 from sureframe.storage.redaction import redact
 
@@ -90,35 +90,35 @@ def scan(
     ``options`` are the Decoder's that bear on a verdict, such as ``timeout``, ``workers`` and ``on_damage``.
     """
     arguments.one_of("depth", depth, DEPTHS)
-    spread = Spread(engine, address, shard)
+    placement = JobPlacement(engine, address, shard)
     chosen = settings(
         **{"backends": ("pyav",), "size": (32, 32), "fit": "stretch", **options}, quarantine=quarantine
     )
-    listing = Listing(
-        source, Reading(None if root is None else os.fsdecode(root), path, label, format=format)
+    manifest = Manifest(
+        source, ManifestOptions(None if root is None else os.fsdecode(root), path, label, format=format)
     )
-    folder, origin = chosen.quarantine, redact(listing.path)
+    folder, origin = chosen.quarantine, redact(manifest.path)
     if folder is None:
         raise ValueError("quarantine=None is not allowed: give the folder for the results")
     journal = scan_journal(folder)
     with closing(Store()) as files, closing(Store.of(journal)) as rows:
         # The whole input is read first, so that a bad line stops the job before any work.
         listed = 0
-        for row in listing:
-            location, listed = listing.locate(row), listed + 1
-            if spread.takes(name := name_of(location)):
+        for row in manifest:
+            location, listed = manifest.locate(row), listed + 1
+            if placement.takes(name := name_of(location)):
                 files.add(
                     name, {"source": location, "name": name, "label": row.label and readable(row.label)}
                 )
         if not listed:
             raise ValueError(f"{origin} has no videos")
         require_writable(journal.folder)
-        reading = replace(listing.reading, root=redact(listing.root))
+        reading = replace(manifest.options, root=redact(manifest.root))
         input_journal(folder).append({"source": origin, "time": time.time(), "reading": asdict(reading)})
 
         count = Count(len(files), progress)
         items = ({**item, "previous": rows.get(item["name"])} for item in files)
-        for found in run(functools.partial(examine, depth), items, chosen, spread):
+        for found in run(functools.partial(examine, depth), items, chosen, placement):
             unchanged, name = found.pop("unchanged", False), found["source"]
             place = {"input": origin, "label": (files.get(name) or {})["label"]}
             if not unchanged or any(found.get(key) != value for key, value in place.items()):
@@ -129,7 +129,7 @@ def scan(
             if (
                 old.get("input") == origin
                 and old.get("status") != "gone"
-                and spread.takes(name)
+                and placement.takes(name)
                 and not files.get(name)
             ):
                 journal.append({"source": name, "status": "gone", "input": origin, "time": after(old)})

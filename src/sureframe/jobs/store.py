@@ -28,7 +28,7 @@ class Store:
             "set time = excluded.time, body = excluded.body where excluded.time >= time",
             (
                 (_key(record["source"]), record["time"], line)
-                for record, line in journal.news()
+                for record, line in journal.new_records()
                 if isinstance(record.get("source"), str) and isinstance(record.get("time"), int | float)
             ),
         )

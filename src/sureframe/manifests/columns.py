@@ -10,7 +10,7 @@ import re
 import string
 from collections.abc import Callable, Sequence
 
-from sureframe.manifests.rows import BadLine, Reading, Row, looks_like_video
+from sureframe.manifests.rows import BadLine, ManifestOptions, Row, looks_like_video
 from sureframe.sampling.request import Segment
 
 Cells = Sequence[str]
@@ -40,12 +40,12 @@ def key(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 
 
-def recognised(cells: Cells, reading: Reading) -> int:
+def recognised(cells: Cells, options: ManifestOptions) -> int:
     """How many cells are the names of columns that would be used."""
     known = {name for groups in _NAMES.values() for group in groups for name in group.split()} | set(
         _KINETICS
     )
-    for template in (reading.path, reading.label, reading.start, reading.end):
+    for template in (options.path, options.label, options.start, options.end):
         known |= {key(field) for _, field, _ in _parts(template)} if template else set()
     return sum(bool(key(cell)) and (key(cell) in known or cell.endswith("_file_name")) for cell in cells)
 
@@ -53,9 +53,9 @@ def recognised(cells: Cells, reading: Reading) -> int:
 class Columns:
     """``sample`` is the first record. It settles which of several path-like columns holds the videos."""
 
-    def __init__(self, header: Cells, sample: Cells, reading: Reading, root: str, line: int) -> None:
+    def __init__(self, header: Cells, sample: Cells, options: ManifestOptions, root: str, line: int) -> None:
         self._header, self._keys, self._line = header, [key(name) for name in header], line
-        self._sample, self._reading, self._root = sample, reading, root
+        self._sample, self._options, self._root = sample, options, root
         is_kinetics = all(name in self._keys for name in _KINETICS)
         self._label = self._find("label")
         path = self._find("path") or (self._kinetics_path() if is_kinetics else None)
@@ -63,8 +63,8 @@ class Columns:
             raise BadLine(line, f"no column holds the path: name one of {list(header)} with path=")
         self._path = path
         # Kinetics times refer to the YouTube original, and the files are already cut to them.
-        self._start = self._find("start") if reading.start or not is_kinetics else None
-        self._end = self._find("end") if reading.end or not is_kinetics else None
+        self._start = self._find("start") if options.start or not is_kinetics else None
+        self._end = self._find("end") if options.end or not is_kinetics else None
 
     def row(self, cells: Cells, lines: tuple[int, int]) -> Row:
         try:
@@ -87,7 +87,7 @@ class Columns:
         return Row(path, label or None, segment, lines)
 
     def _find(self, role: str) -> Getter | None:
-        if template := getattr(self._reading, role):
+        if template := getattr(self._options, role):
             return self._template(role, template)
         for rank, group in enumerate(_NAMES[role]):
             found = [column for column, name in enumerate(self._keys) if name in group.split()]

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from sureframe.manifests.columns import to_segment
-from sureframe.manifests.rows import VIDEO_SUFFIX, BadLine, Reading, Row
+from sureframe.manifests.rows import VIDEO_SUFFIX, BadLine, ManifestOptions, Row
 
 # A path may hold spaces, so it ends at its last video extension or, failing that, before a last integer.
 _BY_SUFFIX = re.compile(rf"""(["']?)(.*{VIDEO_SUFFIX})\1(?:\s+(.*))?""")
@@ -16,11 +16,13 @@ _BY_NUMBER = re.compile(r"""(["']?)(.*\S)\1\s+(-?\d+)""")
 _NUMBER = re.compile(r"-?\d+(\.\d*)?")
 
 
-def list_rows(lines: Iterable[str], head: Sequence[str], reading: Reading, folder: str) -> Iterator[Row]:
-    if reading.path or reading.start or reading.end or reading.label not in (None, "{folder}"):
+def list_rows(
+    lines: Iterable[str], head: Sequence[str], options: ManifestOptions, folder: str
+) -> Iterator[Row]:
+    if options.path or options.start or options.end or options.label not in (None, "{folder}"):
         raise BadLine(1, "no header names the columns that were asked for")
     split_head = [_split(line.strip()) for line in head]
-    style = reading.format or ("dali" if any(len(fields) == 3 for _, fields, _ in split_head) else None)
+    style = options.format or ("dali" if any(len(fields) == 3 for _, fields, _ in split_head) else None)
     has_suffixes = any(is_video for _, _, is_video in split_head)
     class_ids, started = _class_ids(folder), False
     for number, line in enumerate(lines, 1):
@@ -32,9 +34,9 @@ def list_rows(lines: Iterable[str], head: Sequence[str], reading: Reading, folde
         if is_title or text.startswith("# ") or (text.startswith("#") and not is_video):
             continue
         started = True
-        if reading.label or (class_ids and not fields):
+        if options.label or (class_ids and not fields):
             name = os.path.basename(os.path.dirname(path.replace("\\", "/")))
-            yield Row(path, (name if reading.label else class_ids.get(name)) or None, None, (number, number))
+            yield Row(path, (name if options.label else class_ids.get(name)) or None, None, (number, number))
         elif len(fields) < 2:
             yield Row(path, fields[0] if fields else None, None, (number, number))
         else:

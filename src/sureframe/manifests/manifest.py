@@ -12,7 +12,7 @@ from typing import TextIO, get_args
 from sureframe import arguments
 from sureframe.manifests.folders import folder_rows
 from sureframe.manifests.lists import list_rows
-from sureframe.manifests.rows import BadLine, ListFormat, Reading, Row, locate, looks_like_video
+from sureframe.manifests.rows import BadLine, ListFormat, ManifestOptions, Row, locate, looks_like_video
 from sureframe.manifests.tables import delimited_rows, find_table, json_rows
 from sureframe.storage.redaction import redact
 from sureframe.storage.sources import is_url
@@ -27,13 +27,13 @@ _MARKS = (
 )
 
 
-class Listing:
+class Manifest:
     """Iterating reads the source again, in bounded memory. A line that can't be read raises ValueError."""
 
-    def __init__(self, source: str | os.PathLike[str], reading: Reading) -> None:
+    def __init__(self, source: str | os.PathLike[str], options: ManifestOptions) -> None:
         text = os.fsdecode(source)
-        if reading.format is not None:
-            arguments.one_of("format", reading.format, get_args(ListFormat))
+        if options.format is not None:
+            arguments.one_of("format", options.format, get_args(ListFormat))
         if is_url(text) and not looks_like_video(text):
             raise ValueError(
                 f"{redact(text)!r} is not local: download the manifest, and give the URL as root="
@@ -41,12 +41,12 @@ class Listing:
         self.path = text if is_url(text) else os.path.abspath(os.path.expanduser(text))
         if not is_url(text) and not os.path.exists(self.path):
             raise FileNotFoundError(errno.ENOENT, "there is no such folder or manifest", self.path)
-        self.reading = reading
+        self.options = options
         self.is_folder = os.path.isdir(self.path)
         self.is_manifest = not self.is_folder and not looks_like_video(self.path)
-        if self.is_manifest and reading.root is not None:
+        if self.is_manifest and options.root is not None:
             self.root = (
-                reading.root if is_url(reading.root) else os.path.abspath(os.path.expanduser(reading.root))
+                options.root if is_url(options.root) else os.path.abspath(os.path.expanduser(options.root))
             )
         else:
             self.root = self.path if self.is_folder else os.path.dirname(self.path)
@@ -92,11 +92,11 @@ class Listing:
                 lines = itertools.chain(head, file)
                 first = "".join(head).lstrip()
                 if first.startswith('{"') or self.path.endswith((".json", ".jsonl", ".ndjson")):
-                    yield from json_rows(lines, self.reading, self.root)
-                elif table := find_table(head, self.reading):
-                    yield from delimited_rows(lines, table, self.reading, self.root)
+                    yield from json_rows(lines, self.options, self.root)
+                elif table := find_table(head, self.options):
+                    yield from delimited_rows(lines, table, self.options, self.root)
                 else:
-                    yield from list_rows(lines, head, self.reading, os.path.dirname(self.path))
+                    yield from list_rows(lines, head, self.options, os.path.dirname(self.path))
         except BadLine as error:
             raise ValueError(f"{self.path}, {error}") from None
         except UnicodeError as error:

@@ -71,7 +71,7 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Reading:
+class ManifestOptions:
     """How to read a manifest. Each column is a name, or a template such as ``"{Class}/{FileName}"``."""
 
     root: str | None = None

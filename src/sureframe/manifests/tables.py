@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from sureframe.manifests.columns import Columns, recognised
-from sureframe.manifests.rows import BadLine, Reading, Row, looks_like_video
+from sureframe.manifests.rows import BadLine, ManifestOptions, Row, looks_like_video
 
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\x1f"
@@ -24,7 +24,7 @@ class Table:
     """Lines before the first record."""
 
 
-def find_table(head: Sequence[str], reading: Reading) -> Table | None:
+def find_table(head: Sequence[str], options: ManifestOptions) -> Table | None:
     """The shape of delimited text, from its first lines. None means a list with spaces between fields."""
     best, score = None, 0
     numbered = [(number, line) for number, line in enumerate(head, 1) if line.strip(_DELIMITERS + " \r\n")]
@@ -33,7 +33,7 @@ def find_table(head: Sequence[str], reading: Reading) -> Table | None:
         if any(map(looks_like_video, itertools.chain(line.split(), *splits.values()))):
             break
         for delimiter, cells in splits.items():
-            found = 2 * recognised(cells, reading) + (len(cells) > 1)
+            found = 2 * recognised(cells, options) + (len(cells) > 1)
             # Of two lines that could be the header, the first is a title.
             if found >= max(2, score) and (len(cells) > 1 or (delimiter == _NO_DELIMITER and cells[0] != "")):
                 best, score = Table(delimiter, cells, number), found
@@ -80,7 +80,7 @@ def _split(line: str, delimiter: str) -> list[str]:
         return [line]
 
 
-def delimited_rows(lines: Iterable[str], table: Table, reading: Reading, root: str) -> Iterator[Row]:
+def delimited_rows(lines: Iterable[str], table: Table, options: ManifestOptions, root: str) -> Iterator[Row]:
     records = csv.reader(
         itertools.islice(lines, table.skip, None), delimiter=table.delimiter, skipinitialspace=True
     )
@@ -100,7 +100,7 @@ def delimited_rows(lines: Iterable[str], table: Table, reading: Reading, root: s
             if len(cells) > width and "".join(cells[width:]).strip():
                 cause = f"it has {len(cells)} fields for {width} columns: quote a value that holds {table.delimiter!r}"
                 raise BadLine(span[0], cause)
-            columns = columns or Columns(table.header, cells, reading, root, max(1, table.skip))
+            columns = columns or Columns(table.header, cells, options, root, max(1, table.skip))
             if span[0] < span[1] and _swallows_rows(cells, table.delimiter):
                 raise BadLine(span[0], "a quote is not closed, so the lines after it would be lost")
             yield columns.row(cells, span)
@@ -113,7 +113,7 @@ def _swallows_rows(cells: list[str], delimiter: str) -> bool:
     return any(looks_like_video(part.strip('" ')) for line in further for part in line.split(delimiter))
 
 
-def json_rows(lines: Iterable[str], reading: Reading, root: str) -> Iterator[Row]:
+def json_rows(lines: Iterable[str], options: ManifestOptions, root: str) -> Iterator[Row]:
     shapes: dict[tuple[str, ...], Columns] = {}
     for number, line in enumerate(lines, 1):
         if not line.strip():
@@ -132,5 +132,5 @@ def json_rows(lines: Iterable[str], reading: Reading, root: str) -> Iterator[Row
         ]
         names = tuple(record)
         if names not in shapes:
-            shapes[names] = Columns(names, cells, reading, root, number)
+            shapes[names] = Columns(names, cells, options, root, number)
         yield shapes[names].row(cells, (number, number))

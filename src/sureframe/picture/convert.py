@@ -26,7 +26,7 @@ _STAND_INS = {3: 2, 10: 9}
 _scalers = threading.local()
 
 
-def paint(frame: av.VideoFrame, placement: Placement, antialias: bool, out: Pixels) -> None:
+def to_rgb(frame: av.VideoFrame, placement: Placement, antialias: bool, out: Pixels) -> None:
     """Write the frame to ``out``, which is 3 x H x W with any strides."""
     if frame.colorspace in _STAND_INS:
         frame.colorspace = _STAND_INS[frame.colorspace]

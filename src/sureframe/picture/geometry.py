@@ -12,7 +12,7 @@ Fit = Literal["crop", "pad", "stretch"]
 
 
 @dataclass(frozen=True)
-class Look:
+class ResizeSpec:
     """The picture that the caller wants."""
 
     size: int | Size | None = None
@@ -55,17 +55,17 @@ def displayed(stored: Size, pixel_aspect: float, rotation: int) -> Size:
     return (width, height) if rotation % 180 else (height, width)
 
 
-def place(stored: Size, info: VideoInfo, look: Look) -> Placement:
-    """A frame of another shape than the first is fitted to the first one's box by ``look.fit``."""
+def place(stored: Size, info: VideoInfo, resize: ResizeSpec) -> Placement:
+    """A frame of another shape than the first is fitted to the first one's box by ``resize.fit``."""
     height, width = displayed(stored, info.pixel_aspect, info.rotation)
-    scaled = box = look.box(info)
-    is_own_shape = not isinstance(look.size, tuple) and height * info.width == width * info.height
-    if look.fit != "stretch" and not is_own_shape:
-        if (box[0] * width >= box[1] * height) == (look.fit == "crop"):
+    scaled = box = resize.box(info)
+    is_own_shape = not isinstance(resize.size, tuple) and height * info.width == width * info.height
+    if resize.fit != "stretch" and not is_own_shape:
+        if (box[0] * width >= box[1] * height) == (resize.fit == "crop"):
             scaled = box[0], max(1, box[0] * width // height)
         else:
             scaled = max(1, box[1] * height // width), box[1]
-    output = look.output(info)
+    output = resize.output(info)
     (rows, to_rows), (columns, to_columns) = (
         _span(*sides) for sides in zip(scaled, box, output, strict=True)
     )

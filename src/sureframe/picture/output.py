@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from sureframe.picture.convert import Pixels
-from sureframe.picture.geometry import Look, Size
+from sureframe.picture.geometry import ResizeSpec, Size
 
 Layout = Literal["TCHW", "CTHW", "THWC"]
 
@@ -18,10 +18,10 @@ def axes(source: Layout, target: Layout, dimensions: int) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True)
-class Form:
+class OutputSpec:
     """How the pixels look, and how they lie in memory."""
 
-    look: Look
+    resize: ResizeSpec
     memory: Layout
 
     def shape(self, slots: tuple[int, ...], size: Size) -> tuple[int, ...]:

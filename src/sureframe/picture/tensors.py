@@ -39,7 +39,7 @@ def semiplanar_to_rgb(frame: av.VideoFrame) -> torch.Tensor:
     return torch.stack((red, green, blue), -1).round_().clamp_(0, 255).to(torch.uint8)
 
 
-def paint(picture: torch.Tensor, placement: Placement, antialias: bool, out: Pixels) -> None:
+def to_rgb(picture: torch.Tensor, placement: Placement, antialias: bool, out: Pixels) -> None:
     """As ``media.picture.paint``. Only the finished pixels leave the device."""
     planes = picture.permute(2, 0, 1)
     if tuple(planes.shape[1:]) != placement.scaled:

@@ -17,7 +17,7 @@ _REASONS: dict[object, Reason] = {reason.value: reason for reason in Reason}
 
 
 @dataclass(frozen=True)
-class Terms:
+class VerdictOptions:
     """The options that a verdict may depend on."""
 
     stream: int | None
@@ -55,14 +55,14 @@ class Entry:
 
     def describes(self, source: Source) -> bool:
         """Whether the source is unchanged. It is read only if its stamp can't tell. May raise StorageError."""
-        stamp = source.stamp()
-        if (stamp.size, stamp.mtime) != (self.size, self.mtime) or not source.is_stable:
+        version = source.version()
+        if (version.size, version.mtime) != (self.size, self.mtime) or not source.is_stable:
             return False
         return (
-            stamp.ctime == self.ctime and stamp.mtime is not None
+            version.ctime == self.ctime and version.mtime is not None
         ) or source.fingerprint() == self.fingerprint
 
-    def binds(self, terms: Terms) -> bool:
+    def applies_to(self, terms: VerdictOptions) -> bool:
         """Whether a run on these terms would reach this verdict again."""
         then = self.terms
         if self.status != "quarantined" or self.decoder != DECODER or then.get("stream") != terms.stream:

@@ -43,7 +43,7 @@ class Journal:
     def encode(self, record: Mapping[str, Any]) -> bytes:
         return json.dumps({"version": self._version, **record}, separators=(",", ":")).encode() + b"\n"
 
-    def news(self) -> Iterator[tuple[dict[str, Any], bytes]]:
+    def new_records(self) -> Iterator[tuple[dict[str, Any], bytes]]:
         """Each whole record not yet returned, with its line. What can't be read or parsed is passed over."""
         try:
             names = sorted(os.listdir(self.folder))

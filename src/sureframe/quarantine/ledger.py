@@ -15,8 +15,8 @@ from sureframe.events import emit
 from sureframe.forks import Locked
 from sureframe.quarantine.entry import Entry, Status
 from sureframe.quarantine.journal import Journal
-from sureframe.storage.retry import Patience
-from sureframe.storage.sources import SourceLike, leads_back, resolve
+from sureframe.storage.retry import RetryPolicy
+from sureframe.storage.sources import SourceLike, is_reopenable, resolve
 
 FORMAT_VERSION = 1
 _STATUSES = get_args(Status)
@@ -47,9 +47,9 @@ class Quarantine(Locked):
 
     def __contains__(self, source: SourceLike) -> bool:
         """Whether the source is quarantined and, if it can be reached, has not changed since."""
-        if isinstance(source, str) and not leads_back(source) and (entry := self.latest(source)):
+        if isinstance(source, str) and not is_reopenable(source) and (entry := self.latest(source)):
             return entry.status == "quarantined"  # Such a name comes from entries(), and can't be read.
-        found = resolve(source, Patience(retries=0))
+        found = resolve(source, RetryPolicy(retries=0))
         entry = self.latest(found.name)
         try:
             return entry is not None and entry.status == "quarantined" and entry.describes(found)
@@ -72,7 +72,7 @@ class Quarantine(Locked):
         with self._lock:
             self._refresh(surely=True)
             is_name = isinstance(source, str) and source in self._latest
-            name = str(source) if is_name else resolve(source, Patience()).name
+            name = str(source) if is_name else resolve(source, RetryPolicy()).name
             entry = self.latest(name)
             if entry is None or entry.status == "released":
                 return False
@@ -119,7 +119,7 @@ class Quarantine(Locked):
             return
         # A write in the same tick of the file system's clock would leave the mtime as it is.
         self._folder_mtime = None if abs(time.time() - mtime / 1e9) < _MTIME_GRAIN else mtime
-        for record, line in self._journal.news():
+        for record, line in self._journal.new_records():
             name, when = record.get("source"), record.get("time")
             is_whole = (
                 isinstance(name, str) and isinstance(when, int | float) and record.get("status") in _STATUSES

@@ -8,13 +8,13 @@ from dataclasses import replace
 from sureframe.errors import Reason, StorageError, VideoError
 from sureframe.events import emit
 from sureframe.index.frame_index import FrameIndex
-from sureframe.quarantine.entry import DECODER, Entry, Terms
+from sureframe.quarantine.entry import DECODER, Entry, VerdictOptions
 from sureframe.quarantine.ledger import Quarantine
 from sureframe.storage.sources import Source
 
 
-class Clerk:
-    def __init__(self, ledger: Quarantine, source: Source, terms: Terms) -> None:
+class LedgerRecorder:
+    def __init__(self, ledger: Quarantine, source: Source, terms: VerdictOptions) -> None:
         self._ledger, self._source, self._terms = ledger, source, terms
         self._name = source.name
         self._started = time.time_ns()
@@ -28,7 +28,7 @@ class Clerk:
         if entry is None or entry.size is None or not entry.describes(self._source):
             return
         self._standing = entry
-        if entry.binds(self._terms) and not retrial:
+        if entry.applies_to(self._terms) and not retrial:
             emit("debug", "skipped", source=self._name, reason=str(entry.reason))
             raise VideoError(
                 entry.reason if isinstance(entry.reason, Reason) else Reason.DAMAGED, entry.message
@@ -83,9 +83,9 @@ class Clerk:
 
     def _record(self, entry: Entry) -> None:
         try:
-            stamp, fingerprint = self._source.stamp(), self._source.fingerprint()
+            version, fingerprint = self._source.version(), self._source.fingerprint()
         except StorageError:
             return
-        if stamp.ctime is not None and self._started < stamp.ctime <= time.time_ns():
+        if version.ctime is not None and self._started < version.ctime <= time.time_ns():
             return  # It changed during the trial, as a download in progress does. The verdict is stale.
-        self._ledger.record(replace(entry, **vars(stamp), fingerprint=fingerprint, terms=vars(self._terms)))
+        self._ledger.record(replace(entry, **vars(version), fingerprint=fingerprint, terms=vars(self._terms)))

@@ -34,26 +34,26 @@ def write_csv(findings: Findings, file: TextIO) -> None:
 
 def write_clean_manifest(findings: Findings, path: str) -> tuple[int, int]:
     """Returns the rows kept and dropped. All else in a manifest stays byte for byte; a folder gives a CSV."""
-    listing = findings.listing()
-    if os.path.exists(path) and os.path.samefile(path, listing.path):
+    manifest = findings.manifest()
+    if os.path.exists(path) and os.path.samefile(path, manifest.path):
         raise ValueError(f"{path} is the input: write the clean manifest to another file")
     counts = [0, 0]
 
     def is_lost(row: Row) -> bool:
-        lost = findings.is_lost(listing.locate(row))
+        lost = findings.is_lost(manifest.locate(row))
         counts[lost] += 1
         return lost
 
-    if not listing.is_manifest:
+    if not manifest.is_manifest:
         with replacing(path, "utf-8") as file:
             writer = csv.writer(file, lineterminator="\n")
             writer.writerow(["path", "label"])
-            writer.writerows([listing.locate(row), row.label] for row in listing if not is_lost(row))
+            writer.writerows([manifest.locate(row), row.label] for row in manifest if not is_lost(row))
     else:
-        mark, codec = listing.encoding()
-        dropped = (row.lines for row in listing if is_lost(row))
+        mark, codec = manifest.encoding()
+        dropped = (row.lines for row in manifest if is_lost(row))
         span = next(dropped, None)
-        with listing.open() as lines, replacing(path, codec) as file:
+        with manifest.open() as lines, replacing(path, codec) as file:
             file.write("\ufeff" if mark else "")
             for number, line in enumerate(lines, 1):
                 if span is None or number < span[0]:

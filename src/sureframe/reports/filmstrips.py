@@ -11,15 +11,15 @@ import numpy as np
 
 from sureframe import threads
 from sureframe.engine.engine import Engine
-from sureframe.engine.open_video import Circumstances
+from sureframe.engine.open_video import CallOptions
 from sureframe.engine.settings import settings
 from sureframe.errors import SureframeError
 from sureframe.index.frame_index import FrameIndex
 from sureframe.jobs.store import Record
 from sureframe.reports.sheets import contact_sheet, encode_image
 from sureframe.sampling.listed import Indices
-from sureframe.sampling.request import Order
-from sureframe.storage.sources import leads_back
+from sureframe.sampling.request import SampleRequest
+from sureframe.storage.sources import is_reopenable
 
 _SLOTS = 8
 _MARKS = 200
@@ -30,17 +30,17 @@ def filmstrips(sources: Sequence[str]) -> dict[str, Record]:
     engine = Engine(settings(size=(72, 112), fit="pad", layout="THWC", backends=("pyav",), retries=0))
 
     def one(source: str, cancelled: threading.Event) -> tuple[str, Record]:
-        if not leads_back(source):
+        if not is_reopenable(source):
             return source, {"error": "it was given as bytes, a file object or a signed URL"}
         try:
-            with engine.trial(source, Circumstances(cancelled=cancelled, audit=True)) as trial:
-                sample = engine.draw(trial, Order(Indices(_telling_frames(trial.index))))
+            with engine.video(source, CallOptions(cancelled=cancelled, audit=True)) as video:
+                sample = engine.draw(video, SampleRequest(Indices(_telling_frames(video.index))))
         except SureframeError as error:
             return source, {"error": error.message}
         image = encode_image(contact_sheet(sample.pixels, sample.indices, sample.mask, _SLOTS), "mjpeg")
         return source, {
             "image": f"data:image/jpeg;base64,{base64.b64encode(image).decode()}",
-            "marks": _marks(trial.index),
+            "marks": _marks(video.index),
         }
 
     with closing(engine):

@@ -13,8 +13,8 @@ from sureframe.jobs.examining import STATUSES
 from sureframe.jobs.running import name_of
 from sureframe.jobs.scanning import input_journal, scan_journal
 from sureframe.jobs.store import Record, Store
-from sureframe.manifests.manifest import Listing
-from sureframe.manifests.rows import Reading, readable
+from sureframe.manifests.manifest import Manifest
+from sureframe.manifests.rows import ManifestOptions, readable
 from sureframe.quarantine.ledger import Quarantine
 from sureframe.reports.advice import advice_for
 
@@ -22,14 +22,14 @@ LOST = ("quarantined", "unreachable")
 
 
 class Findings:
-    """``listing`` gives a training run's ledger its labels, and the good files that it doesn't record."""
+    """``manifest`` gives a training run's ledger its labels, and the good files that it doesn't record."""
 
-    def __init__(self, folder: str, listing: Listing | None = None) -> None:
+    def __init__(self, folder: str, manifest: Manifest | None = None) -> None:
         if not os.path.isdir(folder):
             raise FileNotFoundError(errno.ENOENT, "no such quarantine folder; a clean run makes none", folder)
-        self.folder, self._listing = os.path.abspath(folder), listing
+        self.folder, self._manifest = os.path.abspath(folder), manifest
         self._rows = Store.of(scan_journal(folder))
-        self.has_good_files = listing is not None or len(self._rows) > 0
+        self.has_good_files = manifest is not None or len(self._rows) > 0
         for entry in Quarantine(folder).entries(None):
             row = self._rows.get(entry.source) or {"source": entry.source, "time": 0}
             if entry.time <= row["time"] or (entry.status == "released" and row.get("status") == "ok"):
@@ -41,8 +41,8 @@ class Findings:
                 "message": entry.message,
             }
             self._rows.put(entry.source, row | verdict | {"terms": entry.terms})
-        for listed in listing or ():
-            name = name_of(listing.locate(listed)) if listing else ""
+        for listed in manifest or ():
+            name = name_of(manifest.locate(listed)) if manifest else ""
             row = self._rows.get(name) or {"source": name, "status": "gone"}
             status = row["status"] if row["status"] in STATUSES else "ok"
             self._rows.put(name, row | {"status": status, "label": listed.label and readable(listed.label)})
@@ -53,17 +53,17 @@ class Findings:
     def is_lost(self, source: str) -> bool:
         return (self._rows.get(name_of(source)) or {}).get("status") in LOST
 
-    def listing(self) -> Listing:
+    def manifest(self) -> Manifest:
         """The dataset: the one given, or else the one scanned last."""
-        if self._listing is not None:
-            return self._listing
+        if self._manifest is not None:
+            return self._manifest
         with closing(Store.of(input_journal(self.folder))) as inputs:
             last = max(inputs, key=lambda record: float(record["time"]), default=None)
         if last is None:
             raise ValueError(
                 f"{self.folder} holds no scan, so it doesn't say what the dataset is: give --input"
             )
-        return Listing(last["source"], Reading(**last["reading"]))
+        return Manifest(last["source"], ManifestOptions(**last["reading"]))
 
     def summary(self) -> dict[str, Any]:
         problems: Counter[tuple[str, str]] = Counter()

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from sureframe import arguments
-from sureframe.sampling.slots import Draw, Sampler, Slots
+from sureframe.sampling.slots import Sampler, SamplingContext, Slots
 
 
 def _listed(name: str, values: Any) -> tuple[Any, ...]:
@@ -40,13 +40,13 @@ class Indices(Sampler):
     def shape(self) -> tuple[int, ...]:
         return (len(self.indices),)
 
-    def pick(self, draw: Draw) -> Slots:
-        count = len(draw.timeline)
+    def pick(self, context: SamplingContext) -> Slots:
+        count = len(context.timeline)
         for index in self.indices:
-            if index < -count or (index >= count and not draw.cut_off):
+            if index < -count or (index >= count and not context.cut_off):
                 raise IndexError(f"frame index {index} is out of range: the video has {count} frames")
         indices = np.array([min(index, count) for index in self.indices], np.int64)
-        return draw.fill(indices % count, indices < count, count - 1)
+        return context.fill(indices % count, indices < count, count - 1)
 
 
 @dataclass(frozen=True)
@@ -64,8 +64,8 @@ class Fractions(Sampler):
     def shape(self) -> tuple[int, ...]:
         return (len(self.positions),)
 
-    def pick(self, draw: Draw) -> Slots:
-        last = len(draw.timeline) - 1
+    def pick(self, context: SamplingContext) -> Slots:
+        last = len(context.timeline) - 1
         indices = [math.floor(arguments.exact(position) * last) for position in self.positions]
         return Slots(np.array(indices, np.int64), np.ones(len(indices), bool))
 
@@ -85,8 +85,8 @@ class Timestamps(Sampler):
     def shape(self) -> tuple[int, ...]:
         return (len(self.seconds),)
 
-    def pick(self, draw: Draw) -> Slots:
-        timeline = draw.timeline
+    def pick(self, context: SamplingContext) -> Slots:
+        timeline = context.timeline
         times = [arguments.exact(time) for time in self.seconds]
         present = np.array([not timeline.has_ended(time) for time in times])
-        return draw.fill(timeline.on_screen(times), present, len(timeline) - 1)
+        return context.fill(timeline.on_screen(times), present, len(timeline) - 1)

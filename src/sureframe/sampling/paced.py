@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from sureframe import arguments
-from sureframe.sampling.slots import Draw, Sampler, Slots
+from sureframe.sampling.slots import Sampler, SamplingContext, Slots
 
 
 @dataclass(frozen=True)
@@ -34,12 +34,14 @@ class AtFps(Sampler):
     def shape(self) -> tuple[int, ...] | None:
         return (self.max_frames,) if self.max_frames and self.pad else None
 
-    def pick(self, draw: Draw) -> Slots:
+    def pick(self, context: SamplingContext) -> Slots:
         fps = arguments.exact(self.fps)
-        count = draw.timeline.grid_length(fps)
+        count = context.timeline.grid_length(fps)
         count = min(count, self.max_frames or count)
-        draw.allow(count)
-        return draw.pad(draw.timeline.on_grid(range(count), fps), self.shape[0] if self.shape else count)
+        context.allow(count)
+        return context.pad(
+            context.timeline.on_grid(range(count), fps), self.shape[0] if self.shape else count
+        )
 
 
 @dataclass(frozen=True)
@@ -75,29 +77,33 @@ class Window(Sampler):
     def shape(self) -> tuple[int, ...]:
         return (self.n,)
 
-    def pick(self, draw: Draw) -> Slots:
+    def pick(self, context: SamplingContext) -> Slots:
         if self.at == "random":
             position = Fraction(
-                int(draw.random(self.seed).integers(self._room(draw) + 1)), self._room(draw) or 1
+                int(context.random(self.seed).integers(self._room(context) + 1)), self._room(context) or 1
             )
         else:
             position = Fraction(1, 2) if self.at == "center" else arguments.exact(self.at)
-        return self._place(draw, position)
+        return self._place(context, position)
 
-    def _length(self, draw: Draw) -> int:
+    def _length(self, context: SamplingContext) -> int:
         """The video's length in the frames that the stride counts."""
         return (
-            len(draw.timeline) if self.fps is None else draw.timeline.grid_length(arguments.exact(self.fps))
+            len(context.timeline)
+            if self.fps is None
+            else context.timeline.grid_length(arguments.exact(self.fps))
         )
 
-    def _room(self, draw: Draw) -> int:
-        return max(0, self._length(draw) - (self.n - 1) * self.stride - 1)
+    def _room(self, context: SamplingContext) -> int:
+        return max(0, self._length(context) - (self.n - 1) * self.stride - 1)
 
-    def _place(self, draw: Draw, position: Fraction) -> Slots:
-        steps = range(math.floor(position * self._room(draw)), self._length(draw), self.stride)[: self.n]
+    def _place(self, context: SamplingContext, position: Fraction) -> Slots:
+        steps = range(math.floor(position * self._room(context)), self._length(context), self.stride)[
+            : self.n
+        ]
         if self.fps is None:
-            return draw.pad(np.array(steps, np.int64), self.n)
-        return draw.pad(draw.timeline.on_grid(steps, arguments.exact(self.fps)), self.n)
+            return context.pad(np.array(steps, np.int64), self.n)
+        return context.pad(context.timeline.on_grid(steps, arguments.exact(self.fps)), self.n)
 
 
 @dataclass(frozen=True)
@@ -116,7 +122,7 @@ class Views(Sampler):
     def shape(self) -> tuple[int, ...]:
         return (self.k, self.window.n)
 
-    def pick(self, draw: Draw) -> Slots:
+    def pick(self, context: SamplingContext) -> Slots:
         positions = [Fraction(view, self.k - 1) for view in range(self.k)] if self.k > 1 else [Fraction(1, 2)]
-        views = [self.window._place(draw, position) for position in positions]
+        views = [self.window._place(context, position) for position in positions]
         return Slots(np.stack([view.indices for view in views]), np.stack([view.mask for view in views]))

@@ -13,7 +13,7 @@ from sureframe import arguments
 from sureframe.errors import Reason, SureframeError
 from sureframe.info import VideoInfo
 from sureframe.sampling.listed import Indices
-from sureframe.sampling.slots import Draw, Sampler, Slots
+from sureframe.sampling.slots import Sampler, SamplingContext, Slots
 from sureframe.sampling.uniform import Uniform
 
 Choice: TypeAlias = int | Sequence[int] | Sampler
@@ -30,10 +30,10 @@ class Segment(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Order:
+class SampleRequest:
     """One request, with all that its result may depend on besides the video."""
 
-    request: Sampler | Callable[[VideoInfo], Choice]
+    sampler: Sampler | Callable[[VideoInfo], Choice]
     salt: tuple[int, ...] = ()
     entropy: int | None = None
     """The seed of a sampler that has none. None asks for a fresh one."""
@@ -63,21 +63,23 @@ def shape_of(request: Sampler | Callable[[VideoInfo], Choice]) -> tuple[int, ...
     return request.shape if isinstance(request, Sampler) else None
 
 
-def choose(order: Order, info: VideoInfo, draw: Draw) -> Slots:
+def choose(request: SampleRequest, info: VideoInfo, context: SamplingContext) -> Slots:
     """Run the order's sampler. Indices are those of the whole video, even for a segment."""
-    draw, first = replace(draw, salt=order.salt, entropy=order.entropy or 0), 0
-    if order.segment is not None:
-        start, end, includes_end = order.segment
-        frames = draw.timeline.between(arguments.exact(start), None if end is None else arguments.exact(end))
+    context, first = replace(context, salt=request.salt, entropy=request.entropy or 0), 0
+    if request.segment is not None:
+        start, end, includes_end = request.segment
+        frames = context.timeline.between(
+            arguments.exact(start), None if end is None else arguments.exact(end)
+        )
         if not frames:
             message = f"the segment starts at {start:g} s, but the video ends at {info.duration:g} s"
             raise SureframeError(Reason.OUT_OF_RANGE, message)
-        frames = range(frames.start, min(len(draw.timeline), frames.stop + includes_end))
-        draw, first = replace(draw, timeline=draw.timeline.section(frames)), frames.start
-        info = replace(info, num_frames=len(frames), duration=float(draw.timeline.duration))
-    sampler = order.request if isinstance(order.request, Sampler) else as_sampler(order.request(info))
-    draw.allow(math.prod(sampler.shape or ()))
-    slots = sampler.pick(draw)
+        frames = range(frames.start, min(len(context.timeline), frames.stop + includes_end))
+        context, first = replace(context, timeline=context.timeline.section(frames)), frames.start
+        info = replace(info, num_frames=len(frames), duration=float(context.timeline.duration))
+    sampler = request.sampler if isinstance(request.sampler, Sampler) else as_sampler(request.sampler(info))
+    context.allow(math.prod(sampler.shape or ()))
+    slots = sampler.pick(context)
     return Slots(np.where(slots.indices < 0, -1, slots.indices + first), slots.mask)
 
 

@@ -15,7 +15,7 @@ from sureframe.sampling.timeline import Bools, Ints, Timeline
 Short = Literal["repeat", "edge", "loop", "zeros", "error"]
 
 
-class Unfit(VideoError):
+class UnsatisfiableRequest(VideoError):
     """The video can't meet this request. That fails the sample, but is no verdict on the file."""
 
 
@@ -28,7 +28,7 @@ class Slots:
 
 
 @dataclass(frozen=True)
-class Draw:
+class SamplingContext:
     """Everything that a sampler's choice depends on."""
 
     timeline: Timeline
@@ -47,7 +47,7 @@ class Draw:
     def allow(self, count: int) -> None:
         """Refuse a count of slots before any memory is taken for it."""
         if count > self.most_slots:
-            raise Unfit(
+            raise UnsatisfiableRequest(
                 Reason.TOO_LARGE,
                 f"{count} frames are over max_output_bytes, which allows {self.most_slots} at this size; "
                 "ask for fewer or smaller frames, or raise the limit",
@@ -81,5 +81,5 @@ class Sampler(ABC):
         """The shape of the slots, or None when it depends on the video."""
 
     @abstractmethod
-    def pick(self, draw: Draw) -> Slots:
+    def pick(self, context: SamplingContext) -> Slots:
         """Choose. Equal draws give equal slots."""

@@ -10,7 +10,7 @@ from typing import Literal, get_args
 import numpy as np
 
 from sureframe import arguments
-from sureframe.sampling.slots import Draw, Sampler, Slots
+from sureframe.sampling.slots import Sampler, SamplingContext, Slots
 from sureframe.sampling.timeline import Ints, Timeline
 
 Rule = Literal["linspace", "round", "start", "center", "random"]
@@ -49,19 +49,21 @@ class Uniform(Sampler):
     def shape(self) -> tuple[int, ...]:
         return (self.n,)
 
-    def pick(self, draw: Draw) -> Slots:
-        frames = self._range(draw.timeline)
+    def pick(self, context: SamplingContext) -> Slots:
+        frames = self._range(context.timeline)
         if not frames:
-            if draw.cut_off:
-                return draw.fill(np.zeros(self.n, np.int64), np.zeros(self.n, bool), len(draw.timeline) - 1)
+            if context.cut_off:
+                return context.fill(
+                    np.zeros(self.n, np.int64), np.zeros(self.n, bool), len(context.timeline) - 1
+                )
             raise IndexError(
-                f"start={self.start!r} is past the end of the video, which has {len(draw.timeline)} frames "
-                f"in {float(draw.timeline.duration):g} s"
+                f"start={self.start!r} is past the end of the video, which has {len(context.timeline)} frames "
+                f"in {float(context.timeline.duration):g} s"
             )
         too_few = len(frames) < self.n
-        if too_few and draw.short != "repeat":
-            return draw.pad(np.array(frames, np.int64), self.n)
-        indices = (self._by_time if self.by == "time" else self._by_index)(draw, frames)
+        if too_few and context.short != "repeat":
+            return context.pad(np.array(frames, np.int64), self.n)
+        indices = (self._by_time if self.by == "time" else self._by_index)(context, frames)
         return Slots(indices, np.diff(indices, prepend=-1) > 0 if too_few else np.ones(self.n, bool))
 
     def _range(self, timeline: Timeline) -> range:
@@ -71,10 +73,10 @@ class Uniform(Sampler):
         end = None if self.end is None else arguments.exact(self.end)
         return timeline.between(arguments.exact(self.start or 0), end)
 
-    def _by_index(self, draw: Draw, frames: range) -> Ints:
-        return frames.start + self._offsets(draw, len(frames))
+    def _by_index(self, context: SamplingContext, frames: range) -> Ints:
+        return frames.start + self._offsets(context, len(frames))
 
-    def _offsets(self, draw: Draw, count: int) -> Ints:
+    def _offsets(self, context: SamplingContext, count: int) -> Ints:
         n, slot = self.n, np.arange(self.n, dtype=np.int64)
         if self.rule == "linspace":
             return np.linspace(0, count - 1, n, dtype=np.int64)
@@ -85,10 +87,10 @@ class Uniform(Sampler):
         first = slot * count // n
         if self.rule == "start":
             return first
-        return draw.random(self.seed).integers(first, np.maximum(first + 1, (slot + 1) * count // n))
+        return context.random(self.seed).integers(first, np.maximum(first + 1, (slot + 1) * count // n))
 
-    def _by_time(self, draw: Draw, frames: range) -> Ints:
-        timeline, n = draw.timeline, self.n
+    def _by_time(self, context: SamplingContext, frames: range) -> Ints:
+        timeline, n = context.timeline, self.n
         start = arguments.exact(self.start or 0)
         if self.rule in ("linspace", "round"):
             span = max(Fraction(0), timeline.time_of(frames[-1]) - start)
@@ -99,7 +101,7 @@ class Uniform(Sampler):
             )
             within = np.full(n, 0.5 if self.rule == "center" else 0.0)
             if self.rule == "random":
-                within = draw.random(self.seed).random(n)
+                within = context.random(self.seed).random(n)
             times = [start + span * (slot + Fraction(within[slot])) / n for slot in range(n)]
         indices = np.clip(timeline.on_screen(times), frames[0], frames[-1])
         if self.rule == "round":

@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 
 from sureframe.errors import StorageError
-from sureframe.storage.heartbeat import Pulse
+from sureframe.storage.heartbeat import Heartbeat
 
 BLOCK = 32 * 1024
 _KEPT_BLOCKS = 512
@@ -19,12 +19,12 @@ Fetch = Callable[[int, int], bytes]
 """Returns exactly the bytes at an offset and of a length, or raises StorageError."""
 
 
-class Content:
+class BlockCache:
     """Safe across threads. After a read fails, all reads fail: a fault is never taken for the file's end."""
 
-    def __init__(self, fetch: Fetch, size: int, pulse: Pulse, *, remote: bool) -> None:
+    def __init__(self, fetch: Fetch, size: int, heartbeat: Heartbeat, *, remote: bool) -> None:
         self.size = size
-        self.pulse = pulse
+        self.heartbeat = heartbeat
         self.remote = remote
         self.fault: StorageError | None = None
         self._fetch = fetch
@@ -62,7 +62,7 @@ class Content:
         return self._blocks[number]
 
     def _load(self, number: int, count: int) -> None:
-        self.pulse.set_waiting(True)
+        self.heartbeat.set_waiting(True)
         try:
             data = self._fetch(number * BLOCK, min(count * BLOCK, self.size - number * BLOCK))
         except StorageError as error:
@@ -72,8 +72,8 @@ class Content:
             # A demuxer that reads the same bytes for ever is not making progress.
             self._fetched += count * BLOCK
             if self._fetched <= 16 * self.size:
-                self.pulse.beat()
-            self.pulse.set_waiting(False)
+                self.heartbeat.beat()
+            self.heartbeat.set_waiting(False)
         self._next = number + count
         for step in range(count):
             self._blocks[number + step] = data[step * BLOCK : (step + 1) * BLOCK]
@@ -81,13 +81,13 @@ class Content:
             self._blocks.popitem(last=False)
 
 
-class ContentFile:
+class BlockCacheFile:
     """The file object that FFmpeg reads. It has no name, so only the content decides the format.
 
-    It never raises: FFmpeg's callers must ask ``Content.check`` whether an end was the real one.
+    It never raises: FFmpeg's callers must ask ``BlockCache.check`` whether an end was the real one.
     """
 
-    def __init__(self, content: Content) -> None:
+    def __init__(self, content: BlockCache) -> None:
         self._content = content
         self._at = 0
 

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
-class Pulse:
+class Heartbeat:
     """Tells a supervisor that work goes on. The cells may be shared with another process."""
 
     BYTES = 24
     """Three 64-bit cells: a count of beats, whether storage is awaited, and whether a library is starting."""
 
     def __init__(self, cells: memoryview | None = None) -> None:
-        self._cells = memoryview(bytearray(Pulse.BYTES)).cast("q") if cells is None else cells
+        self._cells = memoryview(bytearray(Heartbeat.BYTES)).cast("q") if cells is None else cells
 
     def beat(self) -> None:
         self._cells[0] += 1

@@ -69,7 +69,7 @@ def within(seconds: float, call: Callable[[], T]) -> T:
 
 
 @dataclass(frozen=True)
-class Patience:
+class RetryPolicy:
     retries: int = 4
     timeout: float = 60.0
 

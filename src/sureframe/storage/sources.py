@@ -19,7 +19,7 @@ from typing import IO, Any, TypeAlias, TypeVar
 from sureframe.errors import BackendError, Reason, StorageError
 from sureframe.storage.block_cache import fingerprint
 from sureframe.storage.redaction import redact, scrub
-from sureframe.storage.retry import Patience, storage_error, transient, within
+from sureframe.storage.retry import RetryPolicy, storage_error, transient, within
 
 T = TypeVar("T")
 SourceLike: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]"
@@ -38,7 +38,7 @@ _VERSION_FIELDS = (
 
 
 @dataclass(frozen=True)
-class Stamp:
+class FileVersion:
     """Changes when the content does."""
 
     size: int
@@ -46,6 +46,11 @@ class Stamp:
     """Nanoseconds for a file, a server's tag for a URL, and None where nothing tells."""
     ctime: int | None = None
     """Shows a change that kept the size and put the old mtime back."""
+
+    @property
+    def cache_tag(self) -> str:
+        """The text by which the index cache stores this version. It is part of that stored format."""
+        return f"Stamp(size={self.size!r}, mtime={self.mtime!r}, ctime={self.ctime!r})"
 
 
 class Source(ABC):
@@ -55,13 +60,13 @@ class Source(ABC):
     """Whether the name stands for the same content next time, if the stamp is the same."""
 
     @abstractmethod
-    def stamp(self) -> Stamp: ...
+    def version(self) -> FileVersion: ...
 
     @abstractmethod
     def fetch(self, at: int, count: int) -> bytes: ...
 
     def fingerprint(self) -> str:
-        return fingerprint(self.fetch, self.stamp().size)
+        return fingerprint(self.fetch, self.version().size)
 
     @property
     def cache_key(self) -> str:
@@ -72,19 +77,25 @@ def is_url(text: str) -> bool:
     return _URL.match(text) is not None
 
 
-def leads_back(name: str) -> bool:
+def is_reopenable(name: str) -> bool:
     """Whether a source can be read from its name. Bytes, file objects and URLs that lost a secret can't."""
     return not name.startswith(("sha256:", "<")) and "=***" not in name
 
 
-def resolve(source: object, patience: Patience, storage_options: Mapping[str, Any] | None = None) -> Source:
+def resolve(
+    source: object, retry_policy: RetryPolicy, storage_options: Mapping[str, Any] | None = None
+) -> Source:
     """Does no I/O, except on a file object that can't seek, which is read whole."""
     if isinstance(source, os.PathLike):
         source = str(source) if is_url(str(source)) else os.fsdecode(source)
     if isinstance(source, str):
         if source.startswith("file://"):
-            return LocalFile(source.removeprefix("file://"), patience)
-        return Url(source, patience, storage_options or {}) if is_url(source) else LocalFile(source, patience)
+            return LocalFile(source.removeprefix("file://"), retry_policy)
+        return (
+            Url(source, retry_policy, storage_options or {})
+            if is_url(source)
+            else LocalFile(source, retry_policy)
+        )
     if isinstance(source, bytes | bytearray | memoryview):
         return Buffer(bytes(source))
     if isinstance(source, io.TextIOBase) or not hasattr(source, "read"):
@@ -96,19 +107,19 @@ def resolve(source: object, patience: Patience, storage_options: Mapping[str, An
     if type(source) is io.BytesIO:
         return Buffer(source.getvalue())
     if hasattr(source, "seek") and getattr(source, "seekable", lambda: True)():
-        return _named(source, patience) or FileObject(source, patience)
+        return _named(source, retry_policy) or FileObject(source, retry_policy)
     try:
         return Buffer(source.read())
     except OSError as error:
         raise StorageError(Reason.UNREACHABLE, storage_error(error).message, "<stream>") from error
 
 
-def _named(file: Any, patience: Patience) -> Source | None:
+def _named(file: Any, retry_policy: RetryPolicy) -> Source | None:
     """The path of what the built-in ``open`` returned, if it still leads there."""
     raw = file.raw if type(file) is io.BufferedReader else file
     try:
         if type(raw) is io.FileIO and os.path.samestat(os.fstat(raw.fileno()), os.stat(os.fspath(raw.name))):
-            return LocalFile(os.fsdecode(raw.name), patience)
+            return LocalFile(os.fsdecode(raw.name), retry_policy)
     except (OSError, TypeError):
         pass
     return None
@@ -124,7 +135,7 @@ class OpenFile:
         except (OSError, ValueError) as error:
             raise storage_error(error) from None
         try:
-            self.stamp = _stamp(self._descriptor)
+            self.version = _version(self._descriptor)
         except StorageError:
             self.close()
             raise
@@ -142,7 +153,7 @@ class OpenFile:
         os.close(self._descriptor)
 
 
-def _stamp(file: str | int) -> Stamp:
+def _version(file: str | int) -> FileVersion:
     try:
         found = os.stat(file)
     except (OSError, ValueError) as error:
@@ -150,24 +161,24 @@ def _stamp(file: str | int) -> Stamp:
     if not stat.S_ISREG(found.st_mode):
         what = "a folder" if stat.S_ISDIR(found.st_mode) else "a pipe or a device; pass its bytes"
         raise StorageError(Reason.MISSING, f"there is no such file: the path is {what}")
-    return Stamp(found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+    return FileVersion(found.st_size, found.st_mtime_ns, found.st_ctime_ns)
 
 
 class LocalFile(Source):
-    def __init__(self, path: str, patience: Patience) -> None:
+    def __init__(self, path: str, retry_policy: RetryPolicy) -> None:
         # Dropping ".." by text alone would name another file if a link comes before it.
         self.name = os.path.realpath(path) if ".." in path.split(os.sep) else os.path.abspath(path)
-        self._patience = patience
+        self._retry_policy = retry_policy
 
-    def stamp(self) -> Stamp:
-        return self._patience.retry(self.name, lambda stall: within(stall, lambda: _stamp(self.name)))
+    def version(self) -> FileVersion:
+        return self._retry_policy.retry(self.name, lambda stall: within(stall, lambda: _version(self.name)))
 
     def fetch(self, at: int, count: int) -> bytes:
         def read() -> bytes:
             with closing(OpenFile(self.name)) as file:
                 return file.fetch(at, count)
 
-        return self._patience.retry(self.name, lambda stall: within(stall, read))
+        return self._retry_policy.retry(self.name, lambda stall: within(stall, read))
 
 
 class Buffer(Source):
@@ -175,8 +186,8 @@ class Buffer(Source):
         self._data = data
         self.name = f"sha256:{hashlib.sha256(data).hexdigest()}"
 
-    def stamp(self) -> Stamp:
-        return Stamp(len(self._data), 0)
+    def version(self) -> FileVersion:
+        return FileVersion(len(self._data), 0)
 
     def fetch(self, at: int, count: int) -> bytes:
         return self._data[at : at + count]
@@ -197,18 +208,18 @@ class FileObject(Source):
 
     is_stable = False
 
-    def __init__(self, file: Any, patience: Patience) -> None:
+    def __init__(self, file: Any, retry_policy: RetryPolicy) -> None:
         label = getattr(file, "name", None) or getattr(file, "path", None)
         self.name = f"<{type(file).__name__} {redact(label)}>" if isinstance(label, str) else "<file object>"
-        self._file, self._patience = file, patience
+        self._file, self._retry_policy = file, retry_policy
         self._turn = _turns.setdefault(id(file), _Turn())
 
-    def stamp(self) -> Stamp:
+    def version(self) -> FileVersion:
         def size() -> int:
             self._file.seek(0, os.SEEK_END)
             return int(self._file.tell())
 
-        return Stamp(self._use(size), None)
+        return FileVersion(self._use(size), None)
 
     def fetch(self, at: int, count: int) -> bytes:
         def read() -> bytes:
@@ -237,15 +248,15 @@ class FileObject(Source):
             except Exception as error:
                 raise storage_error(error, redact) from None
 
-        return self._patience.retry(self.name, attempt)
+        return self._retry_policy.retry(self.name, attempt)
 
 
 class Url(Source):
-    def __init__(self, url: str, patience: Patience, options: Mapping[str, Any]) -> None:
+    def __init__(self, url: str, retry_policy: RetryPolicy, options: Mapping[str, Any]) -> None:
         self.name = redact(url)
-        self._url, self._patience, self._options = url, patience, options
+        self._url, self._retry_policy, self._options = url, retry_policy, options
         self._whole: bytes | None = None
-        self._stamp: Stamp | None = None
+        self._version: FileVersion | None = None
 
     @property
     def cache_key(self) -> str:
@@ -261,12 +272,12 @@ class Url(Source):
             raise BackendError(Reason.NOT_INSTALLED, scrub(str(error), self._url), self.name) from None
         return filesystem, path
 
-    def stamp(self) -> Stamp:
-        if self._stamp is None:
-            self._stamp = self._use(self._describe)
-        return self._stamp
+    def version(self) -> FileVersion:
+        if self._version is None:
+            self._version = self._use(self._describe)
+        return self._version
 
-    def _describe(self) -> Stamp:
+    def _describe(self) -> FileVersion:
         filesystem, path = self._location
         info = filesystem.info(path)
         if info.get("type") == "directory":
@@ -274,10 +285,10 @@ class Url(Source):
         version = next((str(info[field]) for field in _VERSION_FIELDS if info.get(field) is not None), None)
         if not info.get("size"):  # The server may not say.
             self._whole = filesystem.cat_file(path)
-        return Stamp(info["size"] if self._whole is None else len(self._whole), version)
+        return FileVersion(info["size"] if self._whole is None else len(self._whole), version)
 
     def fetch(self, at: int, count: int) -> bytes:
-        size = self.stamp().size
+        size = self.version().size
 
         def read() -> bytes:
             if self._whole is None:
@@ -303,4 +314,4 @@ class Url(Source):
             except Exception as error:
                 raise storage_error(error, lambda text: scrub(text, self._url)) from None
 
-        return self._patience.retry(self.name, attempt)
+        return self._retry_policy.retry(self.name, attempt)

@@ -25,7 +25,7 @@ from sureframe.container.demuxer import NoSuchStream
 from sureframe.errors import BackendError, Reason, StorageError, SureframeError
 from sureframe.ipc import channel, ring
 from sureframe.picture.convert import Pixels
-from sureframe.storage.heartbeat import Pulse
+from sureframe.storage.heartbeat import Heartbeat
 from sureframe.worker.session import Session
 
 _LONGEST_LOG = 1 << 20
@@ -43,8 +43,8 @@ class _Arena:
         size = math.prod(shape)
         if self._map is None or len(self._map) < size:
             try:
-                os.ftruncate(self._descriptor, channel.PULSE_BYTES + size)
-                self._map = mmap.mmap(self._descriptor, size, offset=channel.PULSE_BYTES)
+                os.ftruncate(self._descriptor, channel.HEARTBEAT_BYTES + size)
+                self._map = mmap.mmap(self._descriptor, size, offset=channel.HEARTBEAT_BYTES)
             except OSError as error:
                 raise BackendError(Reason.OUT_OF_MEMORY, f"no shared memory for frames: {error}") from error
         return np.frombuffer(self._map, np.uint8, size).reshape(shape)
@@ -66,7 +66,7 @@ class _Arena:
         self._borrowed = None
         if self._map is not None and len(self._map) > channel.KEPT_BYTES:
             self._map = None
-            os.ftruncate(self._descriptor, channel.PULSE_BYTES)
+            os.ftruncate(self._descriptor, channel.HEARTBEAT_BYTES)
 
 
 def main(channel_fd: int, memory_fd: int, lifeline_fd: int) -> None:
@@ -77,8 +77,8 @@ def main(channel_fd: int, memory_fd: int, lifeline_fd: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     connection, arena, turn = socket.socket(fileno=channel_fd), _Arena(memory_fd), threading.Lock()
     connection.setblocking(True)
-    pulse = Pulse(memoryview(mmap.mmap(memory_fd, Pulse.BYTES)).cast("q"))
-    session = Session(pulse, is_worker=True)
+    heartbeat = Heartbeat(memoryview(mmap.mmap(memory_fd, Heartbeat.BYTES)).cast("q"))
+    session = Session(heartbeat, is_worker=True)
 
     def fetch(at: int, count: int) -> bytes:
         with turn:
@@ -94,12 +94,12 @@ def main(channel_fd: int, memory_fd: int, lifeline_fd: int) -> None:
         if verb == "apply":
             return session.apply(target, fetch, index, rest[0])
         task, backend, path, shape = rest
-        if berth := task.streak and task.streak.berth:
-            out = arena.borrowed(channel.receive_descriptor(connection), berth.offset, shape)
+        if ring_offset := task.window_block and task.window_block.ring_offset:
+            out = arena.borrowed(channel.receive_descriptor(connection), ring_offset.offset, shape)
         else:
             out = arena.array(shape)
         sys.path += [folder for folder in path if folder not in sys.path]
-        with pulse.starting():
+        with heartbeat.starting():
             task = replace(task, backend=_backend(backend))
         return session.decode(target, fetch, index, task, out)
 
@@ -138,9 +138,9 @@ def _die_with_supervisor(lifeline: int) -> None:
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
         fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-        watch = select.poll()
-        watch.register(lifeline)
-        if watch.poll(0):
+        deadlines = select.poll()
+        deadlines.register(lifeline)
+        if deadlines.poll(0):
             os._exit(0)
     else:
         threading.Thread(target=lambda: os._exit(len(os.read(lifeline, 1))), daemon=True).start()

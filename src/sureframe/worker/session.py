@@ -16,21 +16,21 @@ from sureframe import threads
 from sureframe.backends import cuda, verify
 from sureframe.backends.protocol import Backend, Picture
 from sureframe.backends.pyav import PyAV
-from sureframe.bitstream.base import Doubt
-from sureframe.container.demuxer import NoSuchStream, Opening
-from sureframe.decode.plan import Run, plan, share, threads_for
+from sureframe.bitstream.base import IndexUnreliable
+from sureframe.container.demuxer import NoSuchStream, StreamLimits
+from sureframe.decode.plan import Run, partition_runs, plan, threads_for
 from sureframe.decode.video import Video
 from sureframe.errors import BackendError, Reason, SureframeError, VideoError
 from sureframe.index.cache import IndexCache
 from sureframe.index.frame_index import LOST, FrameIndex
-from sureframe.ipc.ring import Berth
+from sureframe.ipc.ring import RingOffset
 from sureframe.picture.convert import Pixels
-from sureframe.picture.output import Form
+from sureframe.picture.output import OutputSpec
 from sureframe.sampling.timeline import Ints
-from sureframe.storage.block_cache import Content, Fetch
-from sureframe.storage.heartbeat import Pulse
-from sureframe.storage.sources import OpenFile, Stamp
-from sureframe.worker.frame_writer import Canvas
+from sureframe.storage.block_cache import BlockCache, Fetch
+from sureframe.storage.heartbeat import Heartbeat
+from sureframe.storage.sources import FileVersion, OpenFile
+from sureframe.worker.frame_writer import FrameWriter
 
 T = TypeVar("T")
 
@@ -40,14 +40,14 @@ _proven: dict[tuple[str, str], Backend] = {}
 
 
 @dataclass(frozen=True)
-class Target:
+class OpenRequest:
     """A video to work on. Calls with the same ``token`` share one opening of it."""
 
     token: int
     key: str
-    """The path of a local file. Other sources have a ``stamp``, and are read through the caller."""
-    stamp: Stamp | None
-    opening: Opening
+    """The path of a local file. Other sources have a ``version``, and are read through the caller."""
+    version: FileVersion | None
+    limits: StreamLimits
     cache: str | None
     audit: bool
     will_decode: bool
@@ -55,26 +55,26 @@ class Target:
 
 
 @dataclass(frozen=True, eq=False)
-class Streak:
+class WindowBlock:
     """Says that a task is one block of sliding windows, so decoding carries on from the last block."""
 
     frames: Ints
     length: int
     step: int
     end: int
-    berth: Berth | None = None
+    ring_offset: RingOffset | None = None
     """Where the output lies, if a worker may write to it directly."""
 
 
 @dataclass(frozen=True, eq=False)
-class Task:
+class DecodeRequest:
     backend: Backend
     indices: Ints
-    form: Form
+    output_spec: OutputSpec
     threads: int = 1
     gpu: int = 0
     spot_check: bool = False
-    streak: Streak | None = None
+    window_block: WindowBlock | None = None
 
 
 @dataclass
@@ -94,26 +94,28 @@ class _Opened:
 class Session:
     """An ``index`` passed to a method replaces the session's own. None means that they are the same."""
 
-    def __init__(self, pulse: Pulse, *, is_worker: bool) -> None:
-        self._pulse, self._is_worker = pulse, is_worker
+    def __init__(self, heartbeat: Heartbeat, *, is_worker: bool) -> None:
+        self._heartbeat, self._is_worker = heartbeat, is_worker
         self._held = ExitStack()
         self._open: _Opened | None = None
         self._stream: Generator[tuple[int, Picture], None, None] | None = None
 
-    def index(self, target: Target, fetch: Fetch) -> FrameIndex:
+    def index(self, target: OpenRequest, fetch: Fetch) -> FrameIndex:
         with _classified(PyAV()):
             return self._opened(target, fetch, None).video.index
 
     def decode(
-        self, target: Target, fetch: Fetch, index: FrameIndex | None, task: Task, out: Pixels
+        self, target: OpenRequest, fetch: Fetch, index: FrameIndex | None, task: DecodeRequest, out: Pixels
     ) -> FrameIndex | None:
         """Fill ``out``. If decoding contradicts the index, return a surer one instead."""
         with _classified(task.backend):
             opened = self._opened(target, fetch, index)
             video = opened.video
             try:
-                self._paint(opened, task, Canvas(out, task.form, video.index.info, task.indices))
-            except Doubt as doubt:
+                self._write_frames(
+                    opened, task, FrameWriter(out, task.output_spec, video.index.info, task.indices)
+                )
+            except IndexUnreliable as doubt:
                 if task.backend.accelerated:
                     raise
                 self._end_stream()
@@ -122,7 +124,9 @@ class Session:
                 return video.index
         return None
 
-    def apply(self, target: Target, fetch: Fetch, index: FrameIndex | None, job: Callable[[Video], T]) -> T:
+    def apply(
+        self, target: OpenRequest, fetch: Fetch, index: FrameIndex | None, job: Callable[[Video], T]
+    ) -> T:
         with _classified(PyAV()):
             return job(self._opened(target, fetch, index).video)
 
@@ -131,49 +135,49 @@ class Session:
         self._end_stream()
         self._held.close()
 
-    def _opened(self, target: Target, fetch: Fetch, index: FrameIndex | None) -> _Opened:
+    def _opened(self, target: OpenRequest, fetch: Fetch, index: FrameIndex | None) -> _Opened:
         if self._open is not None and self._open.token == target.token and index is None:
             return self._open
         self.close()
-        stamp = target.stamp
-        if stamp is None:
-            self._pulse.set_waiting(True)
+        version = target.version
+        if version is None:
+            self._heartbeat.set_waiting(True)
             try:
                 file = OpenFile(target.key)
             finally:
-                self._pulse.set_waiting(False)
+                self._heartbeat.set_waiting(False)
             self._held.callback(file.close)
-            fetch, stamp = file.fetch, file.stamp
-        content = Content(fetch, stamp.size, self._pulse, remote=target.stamp is not None)
-        folder = target.cache if stamp.mtime is not None else None
-        key = f"{target.opening.stream}:{target.key}"
+            fetch, version = file.fetch, file.version
+        content = BlockCache(fetch, version.size, self._heartbeat, remote=target.version is not None)
+        folder = target.cache if version.mtime is not None else None
+        key = f"{target.limits.stream}:{target.key}"
         if index is None and folder is not None:
-            index = _cache.get(folder, key, repr(stamp))
-        video = Video(content, target.opening, index)
+            index = _cache.get(folder, key, version.cache_tag)
+        video = Video(content, target.limits, index)
         self._held.callback(video.close)
         if target.audit:
             video.audit()
-        store = None if folder is None else functools.partial(_cache.put, folder, key, repr(stamp))
+        store = None if folder is None else functools.partial(_cache.put, folder, key, version.cache_tag)
         self._open = _Opened(target.token, video, store, index)
         self._held.callback(self._open.save)
         if not target.will_decode:
             self._open.save()
         return self._open
 
-    def _paint(self, opened: _Opened, task: Task, canvas: Canvas) -> None:
+    def _write_frames(self, opened: _Opened, task: DecodeRequest, writer: FrameWriter) -> None:
         backend, video, index = task.backend, opened.video, opened.video.index
         wanted = set(task.indices.ravel().tolist())
-        hands = task.threads if type(backend) is PyAV else 1
+        cpus = task.threads if type(backend) is PyAV else 1
         # FFmpeg's threads can outlive a call, and a forked child that frees their decoder waits for them for ever.
-        native = hands if self._is_worker else 1
+        native = cpus if self._is_worker else 1
 
         def take(pictures: Iterator[tuple[int, Picture]], numbers: Sequence[int]) -> Picture | None:
             last = None
             for number, found in itertools.zip_longest(numbers, pictures):
                 if found is None or found[0] != number:
                     raise BackendError(Reason.DECODE_FAILED, "it returned other frames than it was asked for")
-                canvas.put(*found)
-                self._pulse.beat()
+                writer.put(*found)
+                self._heartbeat.beat()
                 last = found[1]
             return last
 
@@ -188,9 +192,9 @@ class Session:
             decode(runs, count)
             opened.save()
 
-        if task.streak is not None and len(task.streak.frames):
-            numbers = task.streak.frames.tolist()
-            self._stream = self._stream or _streamed(video, task, task.streak, native)
+        if task.window_block is not None and len(task.window_block.frames):
+            numbers = task.window_block.frames.tolist()
+            self._stream = self._stream or _streamed(video, task, task.window_block, native)
             try:
                 take(itertools.islice(self._stream, len(numbers)), numbers)
             except BaseException:
@@ -198,11 +202,11 @@ class Session:
                 raise
             wanted -= set(numbers)
         if backend.accelerated and _proven.get((backend.name, index.info.codec)) is not backend:
-            with self._pulse.starting():
-                verify.self_test(backend, index.info.codec, task.gpu, self._pulse)
+            with self._heartbeat.starting():
+                verify.self_test(backend, index.info.codec, task.gpu, self._heartbeat)
             _proven[backend.name, index.info.codec] = backend
         if runs := plan(index, wanted):
-            groups = share(index, runs, hands)
+            groups = partition_runs(index, runs, cpus)
             first, *others = zip(groups, threads_for(index, groups, native), strict=True)
             threads.together(
                 [functools.partial(lead, *first), *(functools.partial(decode, *one) for one in others)]
@@ -214,17 +218,19 @@ class Session:
             stream.close()
 
 
-def _pictures(video: Video, task: Task, runs: Sequence[Run], count: int) -> Iterator[tuple[int, Picture]]:
+def _pictures(
+    video: Video, task: DecodeRequest, runs: Sequence[Run], count: int
+) -> Iterator[tuple[int, Picture]]:
     return task.backend.decode(video, runs, task.gpu) if count == 1 else video.frames_by_threads(runs, count)
 
 
 def _streamed(
-    video: Video, task: Task, streak: Streak, hands: int
+    video: Video, task: DecodeRequest, window_block: WindowBlock, cpus: int
 ) -> Generator[tuple[int, Picture], None, None]:
-    frames = np.arange(streak.frames[0], streak.end)
-    frames = frames[(frames % streak.step < streak.length) & (video.index.state[frames] != LOST)]
+    frames = np.arange(window_block.frames[0], window_block.end)
+    frames = frames[(frames % window_block.step < window_block.length) & (video.index.state[frames] != LOST)]
     runs = plan(video.index, frames.tolist())
-    pictures = _pictures(video, task, runs, *threads_for(video.index, [runs], hands))
+    pictures = _pictures(video, task, runs, *threads_for(video.index, [runs], cpus))
     # Reads through the caller are served only during a call, so only a local file can be read ahead.
     may_read_ahead = task.threads > 1 and not video.content.remote
     yield from threads.ahead(pictures, _FRAMES_AHEAD) if may_read_ahead else pictures
