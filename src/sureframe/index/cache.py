@@ -6,7 +6,6 @@ import contextlib
 import hashlib
 import json
 import os
-import secrets
 import zlib
 from collections import OrderedDict
 from dataclasses import fields
@@ -24,6 +23,7 @@ from sureframe.index.counting import FILLER_SIZE
 from sureframe.index.frame_index import FrameIndex
 from sureframe.info import VideoInfo
 from sureframe.sampling.timeline import Timeline
+from sureframe.storage.atomic import atomic_path
 
 FORMAT_VERSION = 1
 _RULES = 4
@@ -64,14 +64,8 @@ class IndexCache(Locked):
     def put(self, folder: str, key: str, version: str, index: FrameIndex) -> None:
         path = _path(folder, key)
         self._remember(path, version, index)
-        draft = path.with_suffix(f".{secrets.token_hex(4)}.tmp")
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_bytes(_serialise(index, version))
-            draft.replace(path)
-        except OSError:
-            with contextlib.suppress(OSError):
-                draft.unlink()
+        with contextlib.suppress(OSError), atomic_path(path) as temporary:
+            Path(temporary).write_bytes(_serialise(index, version))
 
     def _remember(self, path: Path, version: str, index: FrameIndex) -> None:
         with self._lock:

@@ -13,7 +13,6 @@ from typing import Any
 from sureframe import arguments
 from sureframe.engine.settings import Folder, settings
 from sureframe.jobs.converting import convert
-from sureframe.jobs.drafts import replacing
 from sureframe.jobs.encoding import EncodeOptions
 from sureframe.jobs.running import EngineName, JobPlacement, Progress, name_of, require_writable, run
 from sureframe.jobs.scanning import Count, JobResult, after
@@ -21,6 +20,7 @@ from sureframe.jobs.store import Store
 from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import ListFormat, ManifestOptions, looks_like_video, readable
 from sureframe.quarantine.journal import Journal
+from sureframe.storage.atomic import atomic_text
 from sureframe.storage.sources import is_url
 
 FORMAT_VERSION = 1
@@ -129,7 +129,7 @@ def _names(name: str, base: str) -> list[str]:
 
 def _write_manifest(manifest: Manifest, done: Store, path: str) -> None:
     has_segments = any(row.segment for row in manifest)
-    with replacing(path, "utf-8") as file:
+    with atomic_text(path, "utf-8") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(["path", "label", *(["start", "end"] if has_segments else [])])
         for row in manifest:

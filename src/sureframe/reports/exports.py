@@ -6,11 +6,11 @@ import csv
 import os
 from typing import TextIO
 
-from sureframe.jobs.drafts import replacing
 from sureframe.jobs.examining import INFO_FIELDS
 from sureframe.manifests.rows import Row
 from sureframe.reports.findings import Findings
 from sureframe.reports.text import spreadsheet_safe
+from sureframe.storage.atomic import atomic_text
 
 COLUMNS = (
     "source",
@@ -45,7 +45,7 @@ def write_clean_manifest(findings: Findings, path: str) -> tuple[int, int]:
         return lost
 
     if not manifest.is_manifest:
-        with replacing(path, "utf-8") as file:
+        with atomic_text(path, "utf-8") as file:
             writer = csv.writer(file, lineterminator="\n")
             writer.writerow(["path", "label"])
             writer.writerows([manifest.locate(row), row.label] for row in manifest if not is_lost(row))
@@ -53,7 +53,7 @@ def write_clean_manifest(findings: Findings, path: str) -> tuple[int, int]:
         mark, codec = manifest.encoding()
         dropped = (row.lines for row in manifest if is_lost(row))
         span = next(dropped, None)
-        with manifest.open() as lines, replacing(path, codec) as file:
+        with manifest.open() as lines, atomic_text(path, codec) as file:
             file.write("\ufeff" if mark else "")
             for number, line in enumerate(lines, 1):
                 if span is None or number < span[0]:

@@ -6,12 +6,12 @@ import os
 
 import jinja2
 
-from sureframe.jobs.drafts import replacing
 from sureframe.reports.advice import command_for
 from sureframe.reports.charts import charts
 from sureframe.reports.filmstrips import filmstrips
 from sureframe.reports.findings import Findings
 from sureframe.reports.text import printable
+from sureframe.storage.atomic import atomic_text
 
 _MOST_CLASSES = 1000
 
@@ -57,5 +57,5 @@ def write_page(findings: Findings, path: str, most_strips: int) -> None:
             for source, *rest in problems
         ],
     )
-    with replacing(path, "utf-8") as file:
+    with atomic_text(path, "utf-8") as file:
         file.writelines(page)

@@ -1,0 +1,37 @@
+"""Writes a file under a hidden name and renames it into place, so that it appears whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+from collections.abc import Iterator
+from typing import TextIO
+
+
+@contextlib.contextmanager
+def atomic_path(path: str | os.PathLike[str], *, sole_writer: bool = False) -> Iterator[str]:
+    """Yield a temporary path beside ``path``. It replaces ``path`` unless the block raises.
+
+    A ``sole_writer`` gets the same temporary path in each run, and so overwrites what a killed run left.
+    """
+    folder, name = os.path.split(os.path.abspath(path))
+    os.makedirs(folder, exist_ok=True)
+    temporary = os.path.join(folder, f".{name[-200:] if sole_writer else secrets.token_hex(4)}.part")
+    try:
+        yield temporary
+        os.replace(temporary, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
+        raise
+
+
+@contextlib.contextmanager
+def atomic_text(path: str, encoding: str) -> Iterator[TextIO]:
+    """As ``atomic_path``, but yield an open text file that leaves line endings and stray bytes as they are."""
+    with (
+        atomic_path(path) as temporary,
+        open(temporary, "w", encoding=encoding, errors="surrogateescape", newline="") as file,
+    ):
+        yield file
