@@ -19,7 +19,11 @@ from faults import MESSAGES, Faulty
 from truth import BROKEN, GOOD, numbers, python, run, shown
 
 H264, HEVC = GOOD / "h264.mp4", GOOD / "hevc.mp4"
-LASTING = [fault for fault, (_, reason) in MESSAGES.items() if reason in breaker.LASTING]
+LASTING = [
+    fault
+    for fault, (_, reason) in MESSAGES.items()
+    if reason in ("no_gpu", "no_nvcuvid", "cuda_in_worker", "poisoned_context")
+]
 
 
 @pytest.fixture

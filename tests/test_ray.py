@@ -18,7 +18,7 @@ def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ray")
     class_folders(folder / "data", 37, bad={1, 20, 39})
     command = on_loopback([sys.executable, Path(__file__).with_name("ray_job.py"), folder])
-    run(command, env={**os.environ, "PYTHONPATH": str(REPO / "fixtures")})
+    run(command, env={**os.environ, "PYTHONPATH": f"{REPO}/src:{REPO}/fixtures"})
     return folder, json.loads((folder / "results.json").read_text())
 
 

@@ -4,6 +4,7 @@ import errno
 import io
 import os
 import socket
+import tarfile
 
 import fsspec
 import numpy as np
@@ -12,10 +13,13 @@ from moto.server import ThreadedMotoServer
 
 import sureframe
 from sureframe.storage.redaction import redact
+from sureframe.storage.retry import RetryPolicy
+from sureframe.storage.sources import LocalFile
 
+import kinds
 import numbered
 from servers import Server
-from truth import BROKEN, GOOD, numbers, python, run, write
+from truth import BROKEN, GOOD, numbers, python, run, shown, write
 
 H264 = (GOOD / "h264.mp4").read_bytes()
 
@@ -203,3 +207,16 @@ def test_s3(large, tmp_path):
             assert numbers(decoder.sample(urls[1], 2).frames) == [0, 39], "a changed object gets a new trial"
     finally:
         moto.stop()
+
+
+def test_a_worker_reads_a_byte_range_of_a_file_and_blames_only_that_range(tmp_path):
+    with tarfile.open(archive := tmp_path / "shard.tar", "w") as tar:
+        for path in (GOOD / "h264.mp4", BROKEN / "zeros.mp4", GOOD / "hevc.mp4"):
+            tar.add(path, path.name)
+    with tarfile.open(archive) as tar:
+        members = [LocalFile(str(archive), RetryPolicy(), one.offset_data, one.size) for one in tar]
+    with sureframe.Decoder(size=(72, 128)) as decoder:
+        batch = decoder.sample_batch(members, [7])
+        assert [entry.source for entry in decoder.quarantine.entries()] == [members[1].key]
+    assert shown(batch.frames[batch.ok][:, 0]) == [(7, kinds.clip_id(n)) for n in ("h264.mp4", "hevc.mp4")]
+    assert batch.errors[1].source == f"{archive} at byte {members[1].local.offset}"

@@ -1,4 +1,4 @@
-"""What can go wrong, and whose fault it is: the file's, the storage's or the environment's."""
+"""The errors that sureframe raises, and their reasons. faults.py says what follows from each reason."""
 
 from __future__ import annotations
 
@@ -7,9 +7,19 @@ from typing import Any
 
 
 class Reason(StrEnum):
-    """Why a sample failed or a backend was passed over. Compares equal to its text."""
+    """Why a sample failed or a backend was passed over. A member compares equal to its text.
 
-    # The file.
+    Args:
+        value: A member's text, such as ``"not_video"``.
+
+    Raises:
+        ValueError: No member has that text.
+
+    Example:
+        >>> sureframe.Reason("not_video") is sureframe.Reason.NOT_VIDEO
+        True
+    """
+
     EMPTY = "empty"
     NOT_VIDEO = "not_video"
     NO_VIDEO_STREAM = "no_video_stream"
@@ -19,10 +29,8 @@ class Reason(StrEnum):
     TOO_LARGE = "too_large"
     TIMEOUT = "timeout"
     CRASH = "crash"
-    # The storage.
     MISSING = "missing"
     UNREACHABLE = "unreachable"
-    # The environment.
     NOT_INSTALLED = "not_installed"
     NO_GPU = "no_gpu"
     NO_NVCUVID = "no_nvcuvid"
@@ -32,20 +40,37 @@ class Reason(StrEnum):
     MISMATCH = "mismatch"
     CIRCUIT_OPEN = "circuit_open"
     WORKER_FAILED = "worker_failed"
-    # One backend on one file.
     UNSUPPORTED_FORMAT = "unsupported_format"
     UNSUPPORTED_SIZE = "unsupported_size"
     UNSUPPORTED_COLOR = "unsupported_color"
     SIZE_CHANGE = "size_change"
     UNTRUSTED_TIMESTAMPS = "untrusted_timestamps"
     DECODE_FAILED = "decode_failed"
-    # A dataset.
+    BUSY = "busy"
     OUT_OF_RANGE = "out_of_range"
     FAILURE_BUDGET = "failure_budget"
 
 
 class SureframeError(Exception):
-    """Base of every error that sureframe raises for a fault other than the caller's."""
+    """The base of every error that sureframe raises, apart from ValueError and IndexError for a bad call.
+
+    Each of these errors pickles, and keeps its arguments as attributes of the same names.
+
+    Args:
+        reason: A ``Reason``, or its text.
+        message: The cause, in words.
+        source: The name of the video, if the error concerns one.
+
+    Raises:
+        ValueError: ``reason`` is not a ``Reason``.
+
+    Example:
+        >>> try:
+        ...     sureframe.sample("broken.mp4", 8)
+        ... except sureframe.SureframeError as error:
+        ...     print(error.reason)
+        not_video
+    """
 
     def __init__(self, reason: Reason | str, message: str, source: str | None = None) -> None:
         super().__init__(reason, message)
@@ -62,19 +87,60 @@ class SureframeError(Exception):
 
 
 class VideoError(SureframeError):
-    """The file is at fault. Only this kind is quarantined."""
+    """The file is bad, or can't meet the request. No other kind of error leads to quarantine.
+
+    Args:
+        reason, message, source: As for ``SureframeError``.
+
+    Example:
+        >>> sureframe.probe(b"")
+        Traceback (most recent call last):
+        sureframe.errors.VideoError: ...: the file is empty (0 bytes) [empty]
+    """
 
 
 class StorageError(SureframeError):
-    """The source is missing, or stayed unreadable through every retry."""
+    """The source is missing, or stayed unreadable through every retry.
+
+    Args:
+        reason, message, source: As for ``SureframeError``.
+
+    Example:
+        >>> sureframe.probe("absent.mp4")
+        Traceback (most recent call last):
+        sureframe.errors.StorageError: ...: there is no such file [missing]
+    """
 
     transient = False
     """Whether another try is still worth making."""
 
 
 class BackendError(SureframeError):
-    """The environment is at fault, or no configured backend takes this video."""
+    """A device or the machine is at fault, or no listed backend takes this video.
+
+    A backend of your own raises it to pass a video on to the next backend.
+
+    Args:
+        reason, message, source: As for ``SureframeError``.
+
+    Example:
+        >>> print(sureframe.BackendError("unsupported_codec", "it decodes only H.264"))
+        it decodes only H.264 [unsupported_codec]
+    """
 
 
 class FailureBudgetExceeded(SureframeError):
-    """A loader met more failed samples than ``max_failures`` allows."""
+    """A loader met more failed samples than ``max_failures`` allows.
+
+    Args:
+        reason, message, source: As for ``SureframeError``.
+
+    Example:
+        >>> list(sureframe.VideoLoader(sureframe.VideoDataset(["broken.mp4"], 8, crop=96)))
+        Traceback (most recent call last):
+        sureframe.errors.FailureBudgetExceeded: 1 of 1 samples failed, ...
+    """
+
+
+class UnsatisfiableRequest(SureframeError):
+    """A usable video can't meet this request. The caller sees a VideoError, but the file is not blamed."""

@@ -16,6 +16,7 @@ from sureframe.backends import cuda
 from sureframe.engine.engine import Sample
 from sureframe.errors import BackendError, Reason
 from sureframe.events import emit
+from sureframe.faults import FAULTS
 from sureframe.picture.convert import Pixels
 from sureframe.picture.output import Layout, axes
 from sureframe.sampling.timeline import Ints
@@ -51,7 +52,7 @@ class TensorConverter:
         if loader is not None or cuda.in_bad_fork():
             if not self._warned and (loader is None or loader.id == 0):
                 reason = Reason.CUDA_IN_WORKER
-                emit("warning", "frames_stay_on_cpu", reason=str(reason), fix=cuda.FIXES[reason])
+                emit("warning", "frames_stay_on_cpu", reason=str(reason), fix=FAULTS[reason].fix)
             self._warned = True
             return torch.device("cpu")
         index: int | None = self._device.index

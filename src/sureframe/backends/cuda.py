@@ -30,17 +30,6 @@ _MESSAGES = (
     (Reason.UNSUPPORTED_SIZE, r"Video is too (?:small|large)"),
     (Reason.UNSUPPORTED_FORMAT, r"not supported on this GPU|no stream is compatible"),
 )
-FIXES = {
-    Reason.NO_GPU: "Install the NVIDIA driver, or start the container with --gpus. "
-    "On a machine without a GPU, set backends=('pyav',) to silence this.",
-    Reason.NO_NVCUVID: "In a container, add 'video' to NVIDIA_DRIVER_CAPABILITIES. "
-    "Elsewhere, install the driver's decode library.",
-    Reason.CUDA_IN_WORKER: "Use sureframe.VideoLoader in place of DataLoader to decode on the GPU.",
-    Reason.OUT_OF_MEMORY: "It will be tried again later. Free GPU memory, or set backends=('pyav',).",
-    Reason.POISONED_CONTEXT: "Restart the job to use the GPU decoder again, and look for Xid errors in dmesg.",
-    Reason.MISMATCH: "Update the NVIDIA driver and DALI, then run `sureframe doctor`.",
-    Reason.CIRCUIT_OPEN: "It will be tried again later. Run `sureframe doctor` on the files.",
-}
 
 _parent_used_cuda = False
 _inherited_cuda = False

@@ -13,18 +13,19 @@ from typing import Annotated
 import av
 from typer import Argument, Option
 
-from sureframe.backends import cuda, registry, testclip
+from sureframe.backends import registry, testclip
 from sureframe.cli import options as shared
 from sureframe.cli import terminal
 from sureframe.engine import cpus
 from sureframe.engine.engine import Engine
 from sureframe.engine.settings import settings
 from sureframe.errors import Reason, SureframeError
-from sureframe.jobs.running import name_of
+from sureframe.faults import FAULTS
 from sureframe.jobs.store import Record
 from sureframe.sampling.listed import Indices
 from sureframe.sampling.request import SampleRequest
 from sureframe.sampling.uniform import Uniform
+from sureframe.storage.sources import key_of
 from sureframe.version import __version__
 
 _PACKAGES = ("av", "numpy", "torch", "nvidia-dali-cuda120", "nvidia-dali-cuda130", "ray")
@@ -56,7 +57,7 @@ def doctor(
                     timings[source][name] = _milliseconds(engine, source, frames)
     versions = dict(_versions())
     if json:
-        timed = [{"source": name_of(source), "milliseconds": found} for source, found in timings.items()]
+        timed = [{"source": key_of(source), "milliseconds": found} for source, found in timings.items()]
         terminal.show_json(
             {"versions": versions, "cpus": cpus.fair_share(), "backends": states, "timings": timed}
         )
@@ -80,7 +81,7 @@ def doctor(
         return
     timed_backends = list(timings[sources[0]])
     terminal.say(f"Milliseconds for {frames} frames, best of {_TIMED_ROUNDS}:")
-    times = ([os.path.basename(name_of(source)), *found.values()] for source, found in timings.items())
+    times = ([os.path.basename(key_of(source)), *found.values()] for source, found in timings.items())
     terminal.show_table(("file", *timed_backends), times)
 
 
@@ -107,7 +108,7 @@ def _state(engine: Engine, codec: str) -> Record:
     if found is None:
         return {"ok": True}
     needs_fixing = found.reason is not Reason.UNSUPPORTED_CODEC
-    fix = cuda.FIXES.get(found.reason, "") if needs_fixing else None
+    fix = FAULTS[found.reason].fix if needs_fixing else None
     return {"ok": False, "reason": found.reason, "message": found.message, "fix": fix}
 
 

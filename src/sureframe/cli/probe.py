@@ -18,9 +18,9 @@ from sureframe.engine.open_video import CallOptions
 from sureframe.engine.settings import settings
 from sureframe.errors import SureframeError
 from sureframe.jobs.examining import failure, success
-from sureframe.jobs.running import name_of
 from sureframe.jobs.store import Record
 from sureframe.storage.retry import RetryPolicy
+from sureframe.storage.sources import key_of
 
 
 def probe(
@@ -54,7 +54,7 @@ def probe(
 
     with closing(engine):
         found = dict(threads.unordered(one, sources, engine.workers))
-    results = [{"source": name_of(source), **found[source]} for source in sources]
+    results = [{"source": key_of(source), **found[source]} for source in sources]
     if json:
         # One file gives an object; a folder or several inputs, a list.
         terminal.show_json(results[0] if sources == inputs[:1] and len(inputs) == 1 else results)

@@ -19,14 +19,14 @@ from sureframe.engine.engine import Engine, Sample
 from sureframe.engine.open_video import CallOptions
 from sureframe.engine.settings import settings
 from sureframe.jobs.examining import STATUSES, failure, success
-from sureframe.jobs.running import name_of, require_writable
+from sureframe.jobs.running import require_writable
 from sureframe.jobs.store import Record
 from sureframe.quarantine.entry import Entry
 from sureframe.quarantine.ledger import Quarantine
 from sureframe.sampling.request import SampleRequest
 from sureframe.sampling.uniform import Uniform
 from sureframe.storage.retry import RetryPolicy
-from sureframe.storage.sources import is_reopenable
+from sureframe.storage.sources import is_reopenable, key_of
 
 app = Typer(help="List, retry and release the ledger's files.", no_args_is_help=True)
 
@@ -138,7 +138,7 @@ def _open(folder: str) -> Quarantine:
 def _chosen(entries: list[Entry], sources: list[str] | None, reason: str | None) -> list[Entry]:
     if sources:
         known = {entry.source: entry for entry in entries}
-        names = [source if source in known else name_of(source) for source in sources]
+        names = [source if source in known else key_of(source) for source in sources]
         if unknown := [name for name in names if name not in known]:
             raise ValueError(f"the ledger has no verdict on {unknown[0]}")
         entries = [known[name] for name in dict.fromkeys(names)]

@@ -24,13 +24,14 @@ from sureframe.engine.engine import Engine, Sample
 from sureframe.engine.open_video import CallOptions
 from sureframe.engine.settings import settings
 from sureframe.jobs.examining import STATUSES, failure, success
-from sureframe.jobs.running import name_of, require_writable
+from sureframe.jobs.running import require_writable
 from sureframe.jobs.store import Record
 from sureframe.quarantine.journal import Journal
 from sureframe.reports.sheets import contact_sheet, encode_image
 from sureframe.sampling.request import SampleRequest
 from sureframe.sampling.uniform import Uniform
 from sureframe.storage.retry import RetryPolicy
+from sureframe.storage.sources import key_of
 
 FORMAT_VERSION = 1
 
@@ -71,7 +72,7 @@ def sample(
         quarantine=quarantine,
         **shared.decoder_options(context.params),
     )
-    sources = {name_of(source): source for source in shared.expand(inputs)}
+    sources = {key_of(source): source for source in shared.expand(inputs)}
     if not sources:
         terminal.note("error: the input has no videos")
         raise Exit(1)

@@ -1,4 +1,4 @@
-"""When a loader has met too many failures to go on."""
+"""Decides when a loader has met too many failures to go on."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from sureframe.errors import FailureBudgetExceeded, Reason
+from sureframe.faults import FAULTS, Owner
 
-_STORAGE = (Reason.MISSING, Reason.UNREACHABLE)
+_STORAGE = [reason for reason, fault in FAULTS.items() if fault.owner is Owner.STORAGE]
 _ENOUGH = 20
 _ENOUGH_IN_ORDER = 256
 """Bad files come in runs, such as one class folder, so an unshuffled epoch is judged later."""
@@ -18,7 +19,7 @@ _EVIDENCE = math.log(1e6)
 
 @dataclass
 class Budget:
-    """One epoch's account, over all ranks."""
+    """Counts one epoch's samples and failures, over all ranks."""
 
     share: float
     samples: int

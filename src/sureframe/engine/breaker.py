@@ -11,17 +11,11 @@ from sureframe.backends import cuda
 from sureframe.backends.protocol import Backend
 from sureframe.errors import BackendError, Reason, SureframeError
 from sureframe.events import emit
+from sureframe.faults import FAULTS, Lifetime, Scope, fault_of
 from sureframe.forks import Locked
-
-LASTING = frozenset(
-    {Reason.NOT_INSTALLED, Reason.NO_GPU, Reason.NO_NVCUVID, Reason.CUDA_IN_WORKER, Reason.POISONED_CONTEXT}
-)
-ENVIRONMENT = LASTING | {Reason.OUT_OF_MEMORY, Reason.MISMATCH, Reason.CIRCUIT_OPEN, Reason.WORKER_FAILED}
-"""Faults that have nothing to do with the file at hand."""
 
 _FIRST_CHECKS, _CHECK_EVERY = 4, 50
 _FAILURES_TO_OPEN = 8
-_PAUSES = {Reason.OUT_OF_MEMORY: 2.0, Reason.CIRCUIT_OPEN: 30.0, Reason.WORKER_FAILED: 30.0}
 _LONGEST_PAUSE = 600.0
 
 
@@ -78,11 +72,11 @@ class CircuitBreaker(Locked):
 
     def failed(self, backend: Backend, codec: str, error: SureframeError) -> None:
         """Act on a fault of the environment's."""
-        attempt = Attempt(backend.name, error.reason, error.message)
+        attempt, fault = Attempt(backend.name, error.reason, error.message), fault_of(error)
         with self._lock:
-            if error.reason in LASTING or error.reason is Reason.MISMATCH:
-                self._turn_off(attempt, codec if error.reason is Reason.MISMATCH else None, math.inf)
-            elif error.reason in _PAUSES and backend.accelerated and not self.why_off(backend):
+            if fault.lifetime is Lifetime.DECODER:
+                self._turn_off(attempt, codec if fault.scope is Scope.CODEC_ON_BACKEND else None, math.inf)
+            elif fault.lifetime is Lifetime.PAUSE and backend.accelerated and not self.why_off(backend):
                 self._pause(attempt)
 
     def failed_on_sound_file(self, attempt: Attempt) -> None:
@@ -95,7 +89,9 @@ class CircuitBreaker(Locked):
                 self._pause(Attempt(attempt.backend, Reason.CIRCUIT_OPEN, message))
 
     def _pause(self, attempt: Attempt) -> None:
-        seconds = min(_LONGEST_PAUSE, _PAUSES[attempt.reason] * 2 ** min(10, self._pauses[attempt.backend]))
+        seconds = min(
+            _LONGEST_PAUSE, FAULTS[attempt.reason].pause * 2 ** min(10, self._pauses[attempt.backend])
+        )
         self._pauses[attempt.backend] += 1
         self._turn_off(attempt, None, time.monotonic() + seconds)
 
@@ -106,7 +102,7 @@ class CircuitBreaker(Locked):
         if (*key, attempt.reason) not in self._warned:
             self._warned.add((*key, attempt.reason))
             loader = cuda.loader_worker()
-            extras = {"codec": codec, "fix": cuda.FIXES.get(attempt.reason)}
+            extras = {"codec": codec, "fix": FAULTS[attempt.reason].fix}
             emit(
                 "warning" if loader is None or loader.id == 0 or codec else "debug",
                 "backend_off",

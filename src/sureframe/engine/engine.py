@@ -13,18 +13,20 @@ from numpy.typing import NDArray
 
 from sureframe.decode.plan import replace_lost, snap_to_cheapest
 from sureframe.engine import cpus
-from sureframe.engine.breaker import ENVIRONMENT, Attempt, CircuitBreaker
+from sureframe.engine.breaker import Attempt, CircuitBreaker
 from sureframe.engine.open_video import CallOptions, Court, OpenVideo, Rejected, no_backend
 from sureframe.engine.pool import WorkerPool
+from sureframe.engine.process import WorkerLost
 from sureframe.engine.settings import Settings
-from sureframe.errors import StorageError, SureframeError, VideoError
+from sureframe.errors import SureframeError, UnsatisfiableRequest, VideoError
 from sureframe.events import emit
+from sureframe.faults import Owner, backend_fault, fails_one_sample, fault_of
 from sureframe.info import VideoInfo
 from sureframe.picture.convert import Pixels
 from sureframe.quarantine.ledger import Quarantine
 from sureframe.quarantine.recorder import LedgerRecorder
 from sureframe.sampling.request import SampleRequest, choose
-from sureframe.sampling.slots import SamplingContext, Slots, UnsatisfiableRequest
+from sureframe.sampling.slots import SamplingContext, Slots
 from sureframe.sampling.timeline import Bools, Ints
 from sureframe.storage.sources import SourceLike, resolve
 
@@ -53,11 +55,6 @@ class Sample:
         return cls(
             pixels, slots.indices, times, slots.mask, index.info, backend, video.attempts, video.warnings
         )
-
-
-def fails_one_sample(error: BaseException) -> bool:
-    """Whether a batch goes on after this error. The caller's mistakes and a broken environment stop it."""
-    return isinstance(error, SureframeError) and error.reason not in ENVIRONMENT
 
 
 class Engine:
@@ -148,33 +145,37 @@ class Engine:
         found = resolve(source, settings.retry_policy, settings.storage_options)
         recorder, tried = LedgerRecorder(self.ledger, found, settings.terms), False
         try:
-            recorder.consult(retrial=call_options.retrial)
+            recorder.check(ignore_quarantine=call_options.retrial)
             tried = True
             with self.court.pool.worker(isolate=settings.isolate, limit=self.workers, queue=queue) as worker:
                 video = OpenVideo(self.court, worker, found, call_options, recorder.refused_by)
                 yield video
         except GeneratorExit:  # The caller left a stream of windows early.
-            self._account(video, recorder, found.name)
+            self._account(video, recorder, found.display_name)
             raise
         except SureframeError as error:
-            if error.source not in (None, found.name):
+            if error.source not in (None, found.display_name):
                 raise  # The caller's sampler met it on another video.
             self.court.stats.failed(error.reason)
-            if isinstance(error, StorageError):
+            if fault_of(error).owner is Owner.STORAGE:
                 recorder.unreachable(error)
-            elif tried and isinstance(error, VideoError) and not isinstance(error, UnsatisfiableRequest):
+            elif tried and fault_of(error).owner is Owner.FILE:
                 recorder.quarantine(error, salvageable=isinstance(error, Rejected))
             elif tried and fails_one_sample(error):
                 emit(
                     "warning",
                     "sample_failed",
-                    source=found.name,
+                    source=found.display_name,
                     reason=str(error.reason),
                     message=error.message,
                 )
-            public = VideoError if isinstance(error, VideoError) else type(error)
-            raise public(error.reason, error.message, found.name) from error.__cause__
-        self._account(video, recorder, found.name)
+            public = (
+                VideoError
+                if isinstance(error, VideoError | UnsatisfiableRequest | WorkerLost)
+                else type(error)
+            )
+            raise public(error.reason, error.message, found.display_name) from error.__cause__
+        self._account(video, recorder, found.display_name)
 
     def _account(self, video: OpenVideo, recorder: LedgerRecorder, name: str) -> None:
         failures = video.failures_on_sound_file
@@ -187,7 +188,9 @@ class Engine:
             return
         self.court.stats.sampled(video.backend, video.attempts, video.index.info.damage)
         for attempt in video.attempts:
-            if attempt.reason not in ENVIRONMENT:  # Those were announced once, when the backend went off.
+            if not backend_fault(
+                attempt.reason
+            ).disables_backend:  # Those were announced once, when the backend went off.
                 fields = {
                     "backend": attempt.backend,
                     "reason": str(attempt.reason),

@@ -17,7 +17,7 @@ from sureframe.backends.pyav import PyAV
 from sureframe.decode.plan import plan
 from sureframe.decode.video import Video
 from sureframe.engine import cpus
-from sureframe.engine.breaker import ENVIRONMENT, Attempt, CircuitBreaker
+from sureframe.engine.breaker import Attempt, CircuitBreaker
 from sureframe.engine.pool import WorkerPool
 from sureframe.engine.process import Deadlines, WorkerLost
 from sureframe.engine.settings import Settings
@@ -25,17 +25,16 @@ from sureframe.engine.stats import StatsRecorder
 from sureframe.engine.workers import Call, Worker
 from sureframe.errors import BackendError, Reason, StorageError, VideoError
 from sureframe.events import emit
+from sureframe.faults import backend_fault
 from sureframe.index.frame_index import FrameIndex
 from sureframe.picture.convert import Pixels
 from sureframe.sampling.timeline import Ints
-from sureframe.storage.sources import LocalFile, Source
+from sureframe.storage.sources import Source
 from sureframe.worker.session import DecodeRequest, OpenRequest, WindowBlock
 
 T = TypeVar("T")
 
 _MOST_REINDEXES = 3
-# Only the end of the worker frees what its CUDA context holds.
-_ENDS_WORKER = (Reason.POISONED_CONTEXT, Reason.OUT_OF_MEMORY, Reason.NO_GPU, Reason.NO_NVCUVID)
 _tokens = itertools.count()
 
 
@@ -91,7 +90,8 @@ class OpenVideo:
         self._target = OpenRequest(
             token=next(_tokens),
             key=source.cache_key,
-            version=None if isinstance(source, LocalFile) else source.version(),
+            local=source.local,
+            version=None if source.local else source.version(),
             limits=self._settings.limits,
             cache=self._settings.index_cache,
             # Otherwise a rejection would depend on which frames happened to be asked for.
@@ -113,7 +113,7 @@ class OpenVideo:
         return [
             one
             for one in self._failures.values()
-            if one.backend in accelerated and one.reason not in ENVIRONMENT
+            if one.backend in accelerated and not backend_fault(one.reason).disables_backend
         ]
 
     def apply(self, job: Callable[[Video], T]) -> T:
@@ -188,7 +188,7 @@ class OpenVideo:
                 surer = self._with_retries(worker, lambda call: worker.decode(call, self.index, task, out))
             except BackendError as error:
                 self._breaker.failed(backend, codec, error)
-                if error.reason in _ENDS_WORKER:
+                if backend_fault(error.reason).ends_worker:
                     worker.renew()
                 raise
             finally:
@@ -203,7 +203,7 @@ class OpenVideo:
 
     def _with_retries(self, worker: Worker, work: Callable[[Call], T]) -> T:
         """Retry storage faults, and give a crash or a hang one more try in a new worker."""
-        retry_policy, name = self._settings.retry_policy, self._source.name
+        retry_policy, name = self._settings.retry_policy, self._source.display_name
 
         def attempt(stall: float) -> T:
             call = Call(
@@ -240,14 +240,15 @@ class OpenVideo:
                 f"then, {surer.info.num_frames} now), so earlier samples of this file may be off"
             )
             self._notes.append(note)
-            emit("warning", "renumbered", source=self._source.name, message=note)
+            emit("warning", "renumbered", source=self._source.display_name, message=note)
         self._accept(surer)
 
 
 def no_backend(attempts: list[Attempt]) -> BackendError:
     """Its reason is one of the environment's only if no backend got as far as judging the file."""
     telling = next(
-        (attempt for attempt in reversed(attempts) if attempt.reason not in ENVIRONMENT), attempts[-1]
+        (attempt for attempt in reversed(attempts) if not backend_fault(attempt.reason).disables_backend),
+        attempts[-1],
     )
     causes = "; ".join(f"{attempt.backend}: {attempt.message}" for attempt in attempts)
     return BackendError(telling.reason, f"no backend can decode it ({causes})")

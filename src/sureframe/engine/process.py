@@ -21,7 +21,7 @@ from typing import Any
 
 import numpy as np
 
-from sureframe.errors import BackendError, Reason, StorageError, VideoError
+from sureframe.errors import BackendError, Reason, StorageError, SureframeError
 from sureframe.ipc import channel
 from sureframe.ipc.ring import RingOffset
 from sureframe.picture.convert import Pixels
@@ -53,7 +53,7 @@ class Cancelled(RuntimeError):
     """The decoder was closed, or the batch given up, while this sample was under way."""
 
 
-class WorkerLost(VideoError):
+class WorkerLost(SureframeError):
     """A worker crashed or hung. The file is blamed only if it happens again."""
 
 

@@ -8,11 +8,10 @@ import math
 import numpy as np
 
 from sureframe.engine.engine import Engine
-from sureframe.errors import Reason
+from sureframe.errors import Reason, UnsatisfiableRequest
 from sureframe.info import VideoInfo
 from sureframe.ipc.ring import Ring, RingOffset
 from sureframe.picture.convert import Pixels
-from sureframe.sampling.slots import UnsatisfiableRequest
 
 _BLOCK_BYTES = 24 << 20
 _MOST_NEW_FRAMES = 64

@@ -13,12 +13,11 @@ from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
 from sureframe.bitstream.base import IndexUnreliable
 from sureframe.decode.plan import nearest, plan
 from sureframe.decode.video import Video
-from sureframe.errors import Reason
+from sureframe.errors import Reason, UnsatisfiableRequest
 from sureframe.index.frame_index import SOUND, FrameIndex
 from sureframe.info import VideoInfo
 from sureframe.picture import convert
 from sureframe.picture.geometry import ResizeSpec, Size, place
-from sureframe.sampling.slots import UnsatisfiableRequest
 from sureframe.sampling.timeline import Ints
 
 # BT.601 is the one matrix that both GPU backends convert correctly.

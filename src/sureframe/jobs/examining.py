@@ -7,10 +7,11 @@ from typing import Literal
 
 from sureframe.backends.dali import Dali
 from sureframe.backends.nvdec import Nvdec
-from sureframe.engine.engine import Engine, fails_one_sample
+from sureframe.engine.engine import Engine
 from sureframe.engine.open_video import CallOptions
 from sureframe.engine.settings import Settings
 from sureframe.errors import BackendError, StorageError, SureframeError
+from sureframe.faults import fails_one_sample
 from sureframe.index.frame_index import FrameIndex
 from sureframe.info import VideoInfo
 from sureframe.jobs.store import Record

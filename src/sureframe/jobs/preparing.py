@@ -14,14 +14,14 @@ from sureframe import arguments
 from sureframe.engine.settings import Folder, settings
 from sureframe.jobs.converting import convert
 from sureframe.jobs.encoding import EncodeOptions
-from sureframe.jobs.running import EngineName, JobPlacement, Progress, name_of, require_writable, run
+from sureframe.jobs.running import EngineName, JobPlacement, Progress, require_writable, run
 from sureframe.jobs.scanning import Count, JobResult, after
 from sureframe.jobs.store import Store
 from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import ListFormat, ManifestOptions, looks_like_video, readable
 from sureframe.quarantine.journal import Journal
 from sureframe.storage.atomic import atomic_text
-from sureframe.storage.sources import is_url
+from sureframe.storage.sources import is_url, key_of
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.csv"
@@ -96,7 +96,7 @@ def _outputs(manifest: Manifest, out: str) -> Store:
     files, base = Store(), None
     with closing(Store()) as sources, closing(Store()) as taken, closing(Store()) as originals:
         for row in manifest:
-            name = name_of(location := manifest.locate(row))
+            name = key_of(location := manifest.locate(row))
             if not is_url(name):
                 base = os.path.commonpath([base or name, os.path.dirname(name)])
                 originals.add(real := os.path.realpath(name), {})
@@ -133,7 +133,7 @@ def _write_manifest(manifest: Manifest, done: Store, path: str) -> None:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(["path", "label", *(["start", "end"] if has_segments else [])])
         for row in manifest:
-            record = done.get(name_of(manifest.locate(row)))
+            record = done.get(key_of(manifest.locate(row)))
             if record is not None and "output_size" in record:
                 times = [] if not has_segments else row.segment[:2] if row.segment else ["", ""]
                 # "./" keeps a name from being read as a spreadsheet formula or a comment.

@@ -23,8 +23,6 @@ from sureframe.engine.settings import Settings
 from sureframe.jobs.store import Record
 from sureframe.quarantine.entry import Entry
 from sureframe.quarantine.ledger import Quarantine
-from sureframe.storage.retry import RetryPolicy
-from sureframe.storage.sources import resolve
 
 EngineName = Literal["local", "ray"]
 Work = Callable[[Engine, Record, CallOptions], Record]
@@ -51,10 +49,6 @@ class JobPlacement:
     def takes(self, name: str) -> bool:
         """By a hash of the name, so that shards agree even if files come and go between their starts."""
         return zlib.crc32(name.encode(errors="surrogatepass")) % self.shard[1] == self.shard[0]
-
-
-def name_of(source: str) -> str:
-    return resolve(source, RetryPolicy()).name
 
 
 def require_writable(folder: str) -> None:

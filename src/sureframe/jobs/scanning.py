@@ -13,12 +13,13 @@ from typing import Any
 from sureframe import arguments
 from sureframe.engine.settings import Folder, settings
 from sureframe.jobs.examining import DEPTHS, STATUSES, Depth, examine
-from sureframe.jobs.running import EngineName, JobPlacement, Progress, name_of, require_writable, run
+from sureframe.jobs.running import EngineName, JobPlacement, Progress, require_writable, run
 from sureframe.jobs.store import Record, Store
 from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import ListFormat, ManifestOptions, readable
 from sureframe.quarantine.journal import Journal
 from sureframe.storage.redaction import redact
+from sureframe.storage.sources import key_of
 
 FORMAT_VERSION = 1
 
@@ -106,7 +107,7 @@ def scan(
         listed = 0
         for row in manifest:
             location, listed = manifest.locate(row), listed + 1
-            if placement.takes(name := name_of(location)):
+            if placement.takes(name := key_of(location)):
                 files.add(
                     name, {"source": location, "name": name, "label": row.label and readable(row.label)}
                 )

@@ -1,4 +1,4 @@
-"""A verdict on one source, and when it lapses."""
+"""A ledger entry: the verdict on one source, and the rules for when it lapses."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any, Literal
 import av
 
 from sureframe.errors import Reason
+from sureframe.faults import FAULTS
 from sureframe.storage.sources import Source
 from sureframe.version import __version__
 
@@ -42,9 +43,9 @@ class Entry:
     decoder: str = DECODER
     terms: dict[str, Any] = field(default_factory=dict)
     salvageable: bool = False
-    """It was quarantined only because ``on_damage`` was ``"reject"``."""
+    """The file was quarantined only because ``on_damage`` was ``"reject"``."""
     refused_by: tuple[str, ...] = ()
-    """Accelerated backends that failed on it though the CPU did not."""
+    """Accelerated backends that failed on the file though the CPU did not."""
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> Entry:
@@ -54,7 +55,7 @@ class Entry:
         return cls(**known)
 
     def describes(self, source: Source) -> bool:
-        """Whether the source is unchanged. It is read only if its stamp can't tell. May raise StorageError."""
+        """Whether the source is unchanged. It is read only if its times can't tell. May raise StorageError."""
         version = source.version()
         if (version.size, version.mtime) != (self.size, self.mtime) or not source.is_stable:
             return False
@@ -63,14 +64,12 @@ class Entry:
         ) or source.fingerprint() == self.fingerprint
 
     def applies_to(self, terms: VerdictOptions) -> bool:
-        """Whether a run on these terms would reach this verdict again."""
+        """Whether a run with these options would quarantine the file again."""
         then = self.terms
         if self.status != "quarantined" or self.decoder != DECODER or then.get("stream") != terms.stream:
             return False
-        if self.reason == Reason.TIMEOUT:
-            return bool(terms.timeout <= then.get("timeout", 0))
-        if self.reason == Reason.TOO_LARGE:
-            return all(getattr(terms, limit) <= then.get(limit, 0) for limit in ("max_pixels", "max_frames"))
+        if isinstance(self.reason, Reason) and (limits := FAULTS[self.reason].limits):
+            return all(getattr(terms, limit) <= then.get(limit, 0) for limit in limits)
         return not self.salvageable or terms.on_damage == "reject"
 
 

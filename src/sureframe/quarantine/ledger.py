@@ -16,7 +16,7 @@ from sureframe.forks import Locked
 from sureframe.quarantine.entry import Entry, Status
 from sureframe.quarantine.journal import Journal
 from sureframe.storage.retry import RetryPolicy
-from sureframe.storage.sources import SourceLike, is_reopenable, resolve
+from sureframe.storage.sources import SourceLike, is_reopenable, key_of, resolve
 
 FORMAT_VERSION = 1
 _STATUSES = get_args(Status)
@@ -50,7 +50,7 @@ class Quarantine(Locked):
         if isinstance(source, str) and not is_reopenable(source) and (entry := self.latest(source)):
             return entry.status == "quarantined"  # Such a name comes from entries(), and can't be read.
         found = resolve(source, RetryPolicy(retries=0))
-        entry = self.latest(found.name)
+        entry = self.latest(found.key)
         try:
             return entry is not None and entry.status == "quarantined" and entry.describes(found)
         except StorageError:
@@ -72,7 +72,7 @@ class Quarantine(Locked):
         with self._lock:
             self._refresh(surely=True)
             is_name = isinstance(source, str) and source in self._latest
-            name = str(source) if is_name else resolve(source, RetryPolicy()).name
+            name = str(source) if is_name else key_of(source)
             entry = self.latest(name)
             if entry is None or entry.status == "released":
                 return False

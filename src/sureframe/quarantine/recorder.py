@@ -1,11 +1,11 @@
-"""Reads and writes one source's verdict around a trial."""
+"""Reads one source's verdict before a sample, and records what the sample showed."""
 
 from __future__ import annotations
 
 import time
 from dataclasses import replace
 
-from sureframe.errors import Reason, StorageError, VideoError
+from sureframe.errors import Reason, StorageError, SureframeError, VideoError
 from sureframe.events import emit
 from sureframe.index.frame_index import FrameIndex
 from sureframe.quarantine.entry import DECODER, Entry, VerdictOptions
@@ -16,19 +16,19 @@ from sureframe.storage.sources import Source
 class LedgerRecorder:
     def __init__(self, ledger: Quarantine, source: Source, terms: VerdictOptions) -> None:
         self._ledger, self._source, self._terms = ledger, source, terms
-        self._name = source.name
+        self._key, self._name = source.key, source.display_name
         self._started = time.time_ns()
-        self._earlier = ledger.latest(source.name)
-        self._standing: Entry | None = None
+        self._earlier = ledger.latest(source.key)
+        self._current: Entry | None = None
         """The earlier entry, if the source has not changed since."""
 
-    def consult(self, *, retrial: bool) -> None:
-        """Raise for a file that is known to be bad, without opening it."""
+    def check(self, *, ignore_quarantine: bool) -> None:
+        """Raise VideoError for a file that is known to be bad, without opening it."""
         entry = self._earlier
         if entry is None or entry.size is None or not entry.describes(self._source):
             return
-        self._standing = entry
-        if entry.applies_to(self._terms) and not retrial:
+        self._current = entry
+        if entry.applies_to(self._terms) and not ignore_quarantine:
             emit("debug", "skipped", source=self._name, reason=str(entry.reason))
             raise VideoError(
                 entry.reason if isinstance(entry.reason, Reason) else Reason.DAMAGED, entry.message
@@ -36,50 +36,45 @@ class LedgerRecorder:
 
     @property
     def refused_by(self) -> tuple[str, ...]:
-        entry = self._standing
+        entry = self._current
         return entry.refused_by if entry is not None and entry.decoder == DECODER else ()
 
-    def quarantine(self, error: VideoError, *, salvageable: bool) -> None:
+    def quarantine(self, error: SureframeError, *, salvageable: bool) -> None:
         emit("warning", "quarantined", source=self._name, reason=str(error.reason), message=error.message)
-        entry = Entry(source=self._name, status="quarantined", reason=error.reason, message=error.message)
+        entry = Entry(source=self._key, status="quarantined", reason=error.reason, message=error.message)
         self._record(replace(entry, salvageable=salvageable))
 
-    def unreachable(self, error: StorageError) -> None:
+    def unreachable(self, error: SureframeError) -> None:
         earlier, reason, message = self._earlier, error.reason, error.message
-        is_news = earlier is None or (earlier.status, earlier.reason) != ("unreachable", reason)
+        is_new = earlier is None or (earlier.status, earlier.reason) != ("unreachable", reason)
         emit(
-            "warning" if is_news else "info",
+            "warning" if is_new else "info",
             "unreachable",
             source=self._name,
             reason=str(reason),
             message=message,
         )
-        # A verdict on the content outlasts a storage fault.
-        if is_news and (earlier is None or earlier.status != "quarantined"):
-            self._ledger.record(
-                Entry(source=self._name, status="unreachable", reason=reason, message=message)
-            )
+        # A storage fault says nothing about the content, so it never replaces a quarantine.
+        if is_new and (earlier is None or earlier.status != "quarantined"):
+            self._ledger.record(Entry(source=self._key, status="unreachable", reason=reason, message=message))
 
     def usable(self, index: FrameIndex, refused_by: tuple[str, ...], *, decoded: bool) -> None:
-        """Good files get no entry, unless it corrects an earlier one."""
-        standing, reason = self._standing, index.info.damage
-        if standing is not None and standing.status == "quarantined":
-            # It may still hold for the runs that it was made for, or this trial may not have tested it.
-            is_for_others = standing.salvageable and bool(reason or not index.audited)
-            if (
-                is_for_others
-                or standing.terms.get("stream") != self._terms.stream
-                or not (decoded or index.audited)
-            ):
+        """Record a file that opened. A sound one gets no entry, unless that corrects an earlier one."""
+        current, reason = self._current, index.info.damage
+        if current is not None and current.status == "quarantined":
+            # The quarantine stays if it still holds for runs with other options, or was not put to the test.
+            holds_under_reject = current.salvageable and bool(reason or not index.audited)
+            is_other_stream = current.terms.get("stream") != self._terms.stream
+            if holds_under_reject or is_other_stream or not (decoded or index.audited):
                 return
         if reason is not None:
-            if standing is None or (standing.status, standing.message) != ("degraded", index.damage):
+            if current is None or (current.status, current.message) != ("degraded", index.damage):
                 emit("warning", "degraded", source=self._name, reason=str(reason), message=index.damage)
-                self._record(Entry(source=self._name, status="degraded", reason=reason, message=index.damage))
-        elif standing is not None and standing.status == "degraded" and not index.audited:
+                self._record(Entry(source=self._key, status="degraded", reason=reason, message=index.damage))
+        elif current is not None and current.status == "degraded" and not index.audited:
             return  # This sample didn't meet the damage.
         elif refused_by or (self._earlier is not None and self._earlier.status not in ("ok", "released")):
-            self._record(Entry(source=self._name, status="ok", refused_by=(*self.refused_by, *refused_by)))
+            self._record(Entry(source=self._key, status="ok", refused_by=(*self.refused_by, *refused_by)))
 
     def _record(self, entry: Entry) -> None:
         try:
@@ -87,5 +82,5 @@ class LedgerRecorder:
         except StorageError:
             return
         if version.ctime is not None and self._started < version.ctime <= time.time_ns():
-            return  # It changed during the trial, as a download in progress does. The verdict is stale.
+            return  # The file changed while it was read, as a download in progress does.
         self._ledger.record(replace(entry, **vars(version), fingerprint=fingerprint, terms=vars(self._terms)))

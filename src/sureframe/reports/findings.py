@@ -10,13 +10,13 @@ from contextlib import closing
 from typing import Any
 
 from sureframe.jobs.examining import STATUSES
-from sureframe.jobs.running import name_of
 from sureframe.jobs.scanning import input_journal, scan_journal
 from sureframe.jobs.store import Record, Store
 from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import ManifestOptions, readable
 from sureframe.quarantine.ledger import Quarantine
 from sureframe.reports.advice import advice_for
+from sureframe.storage.sources import key_of
 
 LOST = ("quarantined", "unreachable")
 
@@ -42,7 +42,7 @@ class Findings:
             }
             self._rows.put(entry.source, row | verdict | {"terms": entry.terms})
         for listed in manifest or ():
-            name = name_of(manifest.locate(listed)) if manifest else ""
+            name = key_of(manifest.locate(listed)) if manifest else ""
             row = self._rows.get(name) or {"source": name, "status": "gone"}
             status = row["status"] if row["status"] in STATUSES else "ok"
             self._rows.put(name, row | {"status": status, "label": listed.label and readable(listed.label)})
@@ -51,7 +51,7 @@ class Findings:
         return (row for row in self._rows.by_name() if row.get("status") in STATUSES)
 
     def is_lost(self, source: str) -> bool:
-        return (self._rows.get(name_of(source)) or {}).get("status") in LOST
+        return (self._rows.get(key_of(source)) or {}).get("status") in LOST
 
     def manifest(self) -> Manifest:
         """The dataset: the one given, or else the one scanned last."""

@@ -9,14 +9,10 @@ from typing import Literal
 
 import numpy as np
 
-from sureframe.errors import Reason, VideoError
+from sureframe.errors import Reason, UnsatisfiableRequest
 from sureframe.sampling.timeline import Bools, Ints, Timeline
 
 Short = Literal["repeat", "edge", "loop", "zeros", "error"]
-
-
-class UnsatisfiableRequest(VideoError):
-    """The video can't meet this request. That fails the sample, but is no verdict on the file."""
 
 
 @dataclass(frozen=True, eq=False)

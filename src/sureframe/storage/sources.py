@@ -1,4 +1,4 @@
-"""Paths, bytes, file objects and URLs, as one kind of thing that has a name and can be read by range."""
+"""Gives paths, bytes, file objects and URLs one interface: a key, a version, and reads by range."""
 
 from __future__ import annotations
 
@@ -6,18 +6,17 @@ import hashlib
 import io
 import os
 import re
-import stat
 import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from dataclasses import dataclass
 from functools import cached_property
 from typing import IO, Any, TypeAlias, TypeVar
 
 from sureframe.errors import BackendError, Reason, StorageError
 from sureframe.storage.block_cache import fingerprint
+from sureframe.storage.local_file import FileRange, FileVersion, OpenFile
 from sureframe.storage.redaction import redact, scrub
 from sureframe.storage.retry import RetryPolicy, storage_error, transient, within
 
@@ -37,27 +36,15 @@ _VERSION_FIELDS = (
 )
 
 
-@dataclass(frozen=True)
-class FileVersion:
-    """Changes when the content does."""
-
-    size: int
-    mtime: int | str | None
-    """Nanoseconds for a file, a server's tag for a URL, and None where nothing tells."""
-    ctime: int | None = None
-    """Shows a change that kept the size and put the old mtime back."""
-
-    @property
-    def cache_tag(self) -> str:
-        """The text by which the index cache stores this version. It is part of that stored format."""
-        return f"Stamp(size={self.size!r}, mtime={self.mtime!r}, ctime={self.ctime!r})"
-
-
 class Source(ABC):
-    name: str
-    """An absolute path, a URL without its credentials, or a hash. The ledger is keyed on it."""
+    key: str
+    """Identifies the source in the ledger and in a job's records. It is stored, so it holds no credentials."""
+    display_name: str
+    """Names the source in logs and errors."""
+    local: FileRange | None = None
+    """Where a worker can read the source by itself. The caller reads any other source for the worker."""
     is_stable = True
-    """Whether the name stands for the same content next time, if the stamp is the same."""
+    """Whether the same key and version always mean the same content."""
 
     @abstractmethod
     def version(self) -> FileVersion: ...
@@ -70,22 +57,29 @@ class Source(ABC):
 
     @property
     def cache_key(self) -> str:
-        return self.name
+        """Identifies the source in the index cache, which stores only a hash of it."""
+        return self.key
 
 
 def is_url(text: str) -> bool:
     return _URL.match(text) is not None
 
 
-def is_reopenable(name: str) -> bool:
-    """Whether a source can be read from its name. Bytes, file objects and URLs that lost a secret can't."""
-    return not name.startswith(("sha256:", "<")) and "=***" not in name
+def is_reopenable(key: str) -> bool:
+    """Whether a source can be read from its key. Bytes, file objects and URLs that lost a secret can't."""
+    return not key.startswith(("sha256:", "<")) and "=***" not in key
+
+
+def key_of(source: object) -> str:
+    return resolve(source, RetryPolicy()).key
 
 
 def resolve(
     source: object, retry_policy: RetryPolicy, storage_options: Mapping[str, Any] | None = None
 ) -> Source:
-    """Does no I/O, except on a file object that can't seek, which is read whole."""
+    """Wrap what the caller gave. This does no I/O, except that a file object that can't seek is read whole."""
+    if isinstance(source, Source):
+        return source
     if isinstance(source, os.PathLike):
         source = str(source) if is_url(str(source)) else os.fsdecode(source)
     if isinstance(source, str):
@@ -107,15 +101,15 @@ def resolve(
     if type(source) is io.BytesIO:
         return Buffer(source.getvalue())
     if hasattr(source, "seek") and getattr(source, "seekable", lambda: True)():
-        return _named(source, retry_policy) or FileObject(source, retry_policy)
+        return _as_local_file(source, retry_policy) or FileObject(source, retry_policy)
     try:
         return Buffer(source.read())
     except OSError as error:
         raise StorageError(Reason.UNREACHABLE, storage_error(error).message, "<stream>") from error
 
 
-def _named(file: Any, retry_policy: RetryPolicy) -> Source | None:
-    """The path of what the built-in ``open`` returned, if it still leads there."""
+def _as_local_file(file: Any, retry_policy: RetryPolicy) -> Source | None:
+    """The source for a file that the built-in ``open`` returned, if its path still leads to that file."""
     raw = file.raw if type(file) is io.BufferedReader else file
     try:
         if type(raw) is io.FileIO and os.path.samestat(os.fstat(raw.fileno()), os.stat(os.fspath(raw.name))):
@@ -125,66 +119,38 @@ def _named(file: Any, retry_policy: RetryPolicy) -> Source | None:
     return None
 
 
-class OpenFile:
-    """A local file, open for reading from any thread."""
-
-    def __init__(self, path: str) -> None:
-        try:
-            # Without O_NONBLOCK, opening a named pipe would wait for a writer.
-            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        except (OSError, ValueError) as error:
-            raise storage_error(error) from None
-        try:
-            self.version = _version(self._descriptor)
-        except StorageError:
-            self.close()
-            raise
-
-    def fetch(self, at: int, count: int) -> bytes:
-        try:
-            data = os.pread(self._descriptor, count, at)
-        except OSError as error:
-            raise storage_error(error) from None
-        if len(data) < count:
-            raise transient("the file shrank while it was being read")
-        return data
-
-    def close(self) -> None:
-        os.close(self._descriptor)
-
-
-def _version(file: str | int) -> FileVersion:
-    try:
-        found = os.stat(file)
-    except (OSError, ValueError) as error:
-        raise storage_error(error) from None
-    if not stat.S_ISREG(found.st_mode):
-        what = "a folder" if stat.S_ISDIR(found.st_mode) else "a pipe or a device; pass its bytes"
-        raise StorageError(Reason.MISSING, f"there is no such file: the path is {what}")
-    return FileVersion(found.st_size, found.st_mtime_ns, found.st_ctime_ns)
-
-
 class LocalFile(Source):
-    def __init__(self, path: str, retry_policy: RetryPolicy) -> None:
+    local: FileRange
+
+    def __init__(
+        self, path: str, retry_policy: RetryPolicy, offset: int = 0, length: int | None = None
+    ) -> None:
         # Dropping ".." by text alone would name another file if a link comes before it.
-        self.name = os.path.realpath(path) if ".." in path.split(os.sep) else os.path.abspath(path)
-        self._retry_policy = retry_policy
+        path = os.path.realpath(path) if ".." in path.split(os.sep) else os.path.abspath(path)
+        self.local, self._retry_policy = FileRange(path, offset, length), retry_policy
+        self.key = self.display_name = path
+        if (offset, length) != (0, None):
+            # No file's key ends in a slash, so a range can't be taken for a file.
+            self.key, self.display_name = f"{path}/{offset}+{length}/", f"{path} at byte {offset}"
 
     def version(self) -> FileVersion:
-        return self._retry_policy.retry(self.name, lambda stall: within(stall, lambda: _version(self.name)))
+        return self._with_retries(self.local.version)
 
     def fetch(self, at: int, count: int) -> bytes:
         def read() -> bytes:
-            with closing(OpenFile(self.name)) as file:
+            with closing(OpenFile(self.local)) as file:
                 return file.fetch(at, count)
 
-        return self._retry_policy.retry(self.name, lambda stall: within(stall, read))
+        return self._with_retries(read)
+
+    def _with_retries(self, call: Callable[[], T]) -> T:
+        return self._retry_policy.retry(self.display_name, lambda stall: within(stall, call))
 
 
 class Buffer(Source):
     def __init__(self, data: bytes) -> None:
         self._data = data
-        self.name = f"sha256:{hashlib.sha256(data).hexdigest()}"
+        self.key = self.display_name = f"sha256:{hashlib.sha256(data).hexdigest()}"
 
     def version(self) -> FileVersion:
         return FileVersion(len(self._data), 0)
@@ -193,14 +159,14 @@ class Buffer(Source):
         return self._data[at : at + count]
 
 
-class _Turn:
+class _PositionLock:
     """Keeps two samples of one file object from moving its position under each other."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
 
 
-_turns: weakref.WeakValueDictionary[int, _Turn] = weakref.WeakValueDictionary()
+_position_locks: weakref.WeakValueDictionary[int, _PositionLock] = weakref.WeakValueDictionary()
 
 
 class FileObject(Source):
@@ -210,9 +176,10 @@ class FileObject(Source):
 
     def __init__(self, file: Any, retry_policy: RetryPolicy) -> None:
         label = getattr(file, "name", None) or getattr(file, "path", None)
-        self.name = f"<{type(file).__name__} {redact(label)}>" if isinstance(label, str) else "<file object>"
+        self.key = f"<{type(file).__name__} {redact(label)}>" if isinstance(label, str) else "<file object>"
+        self.display_name = self.key
         self._file, self._retry_policy = file, retry_policy
-        self._turn = _turns.setdefault(id(file), _Turn())
+        self._position = _position_locks.setdefault(id(file), _PositionLock())
 
     def version(self) -> FileVersion:
         def size() -> int:
@@ -237,7 +204,7 @@ class FileObject(Source):
     def _use(self, call: Callable[[], T]) -> T:
         def attempt(_: float) -> T:
             try:
-                with self._turn.lock:
+                with self._position.lock:
                     position = self._file.tell()
                     try:
                         return call()
@@ -248,12 +215,12 @@ class FileObject(Source):
             except Exception as error:
                 raise storage_error(error, redact) from None
 
-        return self._retry_policy.retry(self.name, attempt)
+        return self._retry_policy.retry(self.display_name, attempt)
 
 
 class Url(Source):
     def __init__(self, url: str, retry_policy: RetryPolicy, options: Mapping[str, Any]) -> None:
-        self.name = redact(url)
+        self.key = self.display_name = redact(url)
         self._url, self._retry_policy, self._options = url, retry_policy, options
         self._whole: bytes | None = None
         self._version: FileVersion | None = None
@@ -269,7 +236,9 @@ class Url(Source):
         try:
             filesystem, path = fsspec.core.url_to_fs(self._url, **self._options)
         except ImportError as error:
-            raise BackendError(Reason.NOT_INSTALLED, scrub(str(error), self._url), self.name) from None
+            raise BackendError(
+                Reason.NOT_INSTALLED, scrub(str(error), self._url), self.display_name
+            ) from None
         return filesystem, path
 
     def version(self) -> FileVersion:
@@ -283,7 +252,7 @@ class Url(Source):
         if info.get("type") == "directory":
             raise StorageError(Reason.MISSING, "there is no such file: the path is a folder")
         version = next((str(info[field]) for field in _VERSION_FIELDS if info.get(field) is not None), None)
-        if not info.get("size"):  # The server may not say.
+        if not info.get("size"):  # Some servers give no size.
             self._whole = filesystem.cat_file(path)
         return FileVersion(info["size"] if self._whole is None else len(self._whole), version)
 
@@ -298,7 +267,7 @@ class Url(Source):
                     return data
                 if len(data) != size:
                     raise transient(f"the server sent {len(data)} bytes for a range of {count}")
-                self._whole = data  # It ignores ranges.
+                self._whole = data  # The server ignores ranges.
             return self._whole[at : at + count]
 
         return self._use(read)
@@ -306,7 +275,7 @@ class Url(Source):
     def _use(self, call: Callable[[], T]) -> T:
         def attempt(stall: float) -> T:
             try:
-                # Setting up a client imports a lot, which is no stall.
+                # Setting up a client imports a lot, so that time must not count as a stall.
                 _ = self._location
                 return within(stall, call)
             except (StorageError, BackendError):
@@ -314,4 +283,4 @@ class Url(Source):
             except Exception as error:
                 raise storage_error(error, lambda text: scrub(text, self._url)) from None
 
-        return self._retry_policy.retry(self.name, attempt)
+        return self._retry_policy.retry(self.display_name, attempt)

@@ -29,7 +29,7 @@ from sureframe.picture.output import OutputSpec
 from sureframe.sampling.timeline import Ints
 from sureframe.storage.block_cache import BlockCache, Fetch
 from sureframe.storage.heartbeat import Heartbeat
-from sureframe.storage.sources import FileVersion, OpenFile
+from sureframe.storage.local_file import FileRange, FileVersion, OpenFile
 from sureframe.worker.frame_writer import FrameWriter
 
 T = TypeVar("T")
@@ -46,6 +46,7 @@ class OpenRequest:
     token: int
     key: str
     """The path of a local file. Other sources have a ``version``, and are read through the caller."""
+    local: FileRange | None
     version: FileVersion | None
     limits: StreamLimits
     cache: str | None
@@ -143,7 +144,7 @@ class Session:
         if version is None:
             self._heartbeat.set_waiting(True)
             try:
-                file = OpenFile(target.key)
+                file = OpenFile(target.local or FileRange(target.key))
             finally:
                 self._heartbeat.set_waiting(False)
             self._held.callback(file.close)
