@@ -16,6 +16,7 @@ import torch
 from av.video.reformatter import VideoReformatter
 
 import sureframe
+from sureframe.api.decoder import reader_of
 from sureframe.bitstream import references_for
 from sureframe.container.demuxer import tagged
 from sureframe.decode.plan import plan
@@ -83,8 +84,8 @@ def routes_that_finish(path, count, size, length):
 
 
 def case(path, count, cores, decoder):
-    with decoder._engine.trial(path) as trial:
-        index = trial.index
+    engine = reader_of(decoder).engine
+    index = engine.run(engine.index(path))
     indices, size = spread(index.info.num_frames, count), tuple(decoder.sample(path, 1).frames.shape[2:])
     _, expected = plain_pyav(path, count, size, cores, index.info.num_frames)
 

@@ -145,13 +145,11 @@ def test_gpu_backends_pass_on_what_they_cant_do_exactly(name, by_dali, by_nvdec)
 
     def refusal(backend):
         try:
-            backend.check(
-                index, plan(index, [5, index.info.num_frames - 1] + [15] * (index.info.num_frames > 15))
-            )
+            backend.check(index, [5, index.info.num_frames - 1] + [15] * (index.info.num_frames > 15))
         except sureframe.BackendError as error:
             return error.reason
 
-    assert (refusal(dali.Dali(on_gpu=True)), refusal(Nvdec())) == (by_dali, by_nvdec)
+    assert (refusal(dali.Dali("dali")), refusal(Nvdec())) == (by_dali, by_nvdec)
 
 
 @pytest.mark.parametrize("codec", testclip.CODECS)
@@ -160,7 +158,7 @@ def test_the_self_test_clip_has_b_frames_and_passes_dalis_checks(codec):
     assert (index.reorder_depth > 0) == (codec in ("h264", "hevc", "mpeg4", "mpeg2video"))
     assert len(plan(index, testclip.WANTED)) == (len(testclip.WANTED) if codec == "mjpeg" else 2)
     if codec in dali.GPU_CODECS:
-        dali.Dali(on_gpu=True).check(index, plan(index, testclip.WANTED))
+        dali.Dali("dali").check(index, testclip.WANTED)
 
 
 def test_a_forked_child_builds_its_own_pipeline_and_exits_cleanly():

@@ -9,8 +9,8 @@ import pytest
 
 import sureframe
 from sureframe.decode.video import Video
+from sureframe.engine import workers
 from sureframe.index import cache, counting
-from sureframe.worker import session
 
 import kinds
 from truth import DEGRADED, GOOD, needs_dali, numbers, shown, with_false_keyframe, write
@@ -21,7 +21,7 @@ def builds(monkeypatch):
     """A list that grows by one whenever an index is built in this process."""
     built, build = [], Video._build
     monkeypatch.setattr(Video, "_build", lambda video, **options: built.append(1) or build(video, **options))
-    monkeypatch.setattr(session, "_cache", cache.IndexCache())
+    monkeypatch.setattr(workers._state, "indexes", cache.IndexCache())
     return built
 
 
@@ -85,7 +85,7 @@ def test_an_entry_from_the_second_rules_is_rebuilt_only_if_it_lists_a_false_keyf
         earlier.setattr(counting, "_unconfirmed", lambda *_: [])
         sureframe.probe(path, index_cache=tmp_path, isolate=False)
     as_by_rules(tmp_path, b'"rules": 2, ')
-    monkeypatch.setattr(session, "_cache", cache.IndexCache())
+    monkeypatch.setattr(workers._state, "indexes", cache.IndexCache())
     sureframe.probe(path, index_cache=tmp_path, isolate=False)
     assert len(builds) == 1 + has_placeholder
 
@@ -141,7 +141,7 @@ def test_a_sample_stores_its_index_once_whoever_decodes_and_even_if_nobody_does(
     options = {"index_cache": tmp_path, "isolate": False, "backends": first}
     with contextlib.suppress(IndexError):
         sureframe.sample(GOOD / "vp9.webm", request_, **options)
-    monkeypatch.setattr(session, "_cache", cache.IndexCache())
+    monkeypatch.setattr(workers._state, "indexes", cache.IndexCache())
     builds.clear()
     assert sureframe.probe(GOOD / "vp9.webm", **options).num_frames == 40
     assert (stored, builds) == ([1], [])

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import sureframe
-from sureframe.engine.workers import SubprocessWorker
+from sureframe.engine.open_video import OpenVideo
 from sureframe.quarantine import entry as entry_module
 from sureframe.reports.findings import Findings
 
@@ -30,8 +30,8 @@ def reason(source, folder, **options):
 @pytest.fixture
 def opened(monkeypatch):
     """A list that grows by one whenever a worker is asked to open a file."""
-    calls, index = [], SubprocessWorker.index
-    monkeypatch.setattr(SubprocessWorker, "index", lambda seat, call: calls.append(1) or index(seat, call))
+    calls, index = [], OpenVideo.build_index
+    monkeypatch.setattr(OpenVideo, "build_index", lambda video: calls.append(1) or index(video))
     return calls
 
 
@@ -52,7 +52,7 @@ def test_a_relative_path_and_an_absolute_one_share_a_verdict(tmp_path, monkeypat
     assert BROKEN / "empty.mp4" in sureframe.Quarantine(tmp_path)
 
 
-def test_a_changed_file_gets_a_new_trial_even_with_its_old_size_and_mtime(tmp_path, opened):
+def test_a_changed_file_is_tried_again_even_with_its_old_size_and_mtime(tmp_path, opened):
     video = (GOOD / "h264.mp4").read_bytes()
     path, ledger = write(tmp_path / "a.mp4", bytes(len(video))), sureframe.Quarantine(tmp_path / "q")
     assert reason(path, ledger) == "not_video"

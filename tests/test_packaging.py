@@ -41,6 +41,10 @@ def test_it_runs_the_main_job_when_installed_without_dali(tmp_path, origin):
     done = sureframe(
         "sample", VIDEOS / "degraded", VIDEOS / "broken", "--out", "out", "--quarantine", "q", "--json"
     )
-    assert (json.loads(done.stdout)["counts"]["degraded"], "not_installed" in done.stderr) == (5, True)
+    report = json.loads(done.stdout)
+    assert report["counts"]["degraded"] == 5
+    assert {file["attempts"][0]["reason"] for file in report["files"] if "attempts" in file} == {
+        "not_installed"
+    }
     sureframe("report", "q", "--html", "report.html")
     assert (tmp_path / "report.html").read_text().count("data:image/jpeg") == 5

@@ -26,18 +26,18 @@ if TYPE_CHECKING:
     from sureframe.backends.protocol import Backend
     from sureframe.datasets.dataset import VideoDataset
     from sureframe.datasets.loader import VideoLoader
+    from sureframe.jobs.frame_sampler import FrameSampler
     from sureframe.jobs.preparing import prepare
-    from sureframe.jobs.ray_data import FrameSampler
     from sureframe.jobs.scanning import scan
     from sureframe.quarantine.ledger import Quarantine
 
-# Loaded on first use, so that importing sureframe loads neither torch nor FFmpeg.
-_HOMES = {
+# These names are loaded on first use, so that importing sureframe loads neither torch nor FFmpeg.
+_MODULES = {
     "Backend": "backends.protocol",
     "Batch": "api.results",
     "Clip": "api.results",
     "Decoder": "api.decoder",
-    "FrameSampler": "jobs.ray_data",
+    "FrameSampler": "jobs.frame_sampler",
     "Quarantine": "quarantine.ledger",
     "VideoDataset": "datasets.dataset",
     "VideoLoader": "datasets.loader",
@@ -78,9 +78,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'sureframe' has no attribute {name!r}")
-    return globals().setdefault(name, getattr(importlib.import_module(f"sureframe.{_HOMES[name]}"), name))
+    return globals().setdefault(name, getattr(importlib.import_module(f"sureframe.{_MODULES[name]}"), name))
 
 
 def __dir__() -> list[str]:

@@ -19,6 +19,12 @@ class Locked:
 
 
 _living: weakref.WeakSet[Locked] = weakref.WeakSet()
+_fork_guard = Locked()
+
+
+def no_fork() -> threading.RLock:
+    """Hold this lock to delay a fork, whose child must not inherit descriptors that no object owns yet."""
+    return _fork_guard._lock
 
 
 def _reset_all() -> None:
@@ -26,4 +32,6 @@ def _reset_all() -> None:
         item._after_fork()
 
 
-os.register_at_fork(after_in_child=_reset_all)
+os.register_at_fork(
+    before=lambda: no_fork().acquire(), after_in_parent=lambda: no_fork().release(), after_in_child=_reset_all
+)

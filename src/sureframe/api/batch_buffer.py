@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
 from sureframe.api.results import Batch
-from sureframe.engine.engine import Allocate, Sample
+from sureframe.engine.engine import Sample
 from sureframe.errors import SureframeError
+from sureframe.ipc.frame_buffer import Destination, FrameBuffer, NewArray
 from sureframe.picture.convert import Pixels
-from sureframe.picture.output import OutputSpec
+from sureframe.picture.output import ArraySpec, OutputSpec
 from sureframe.sampling.timeline import Ints
 
 Shape = tuple[int, ...]
@@ -29,39 +31,37 @@ def different_lengths(one: Shape, other: Shape) -> ValueError:
 
 
 class BatchBuffer:
-    """The first sample to ask settles the shape. ``slots`` shapes a batch in which every sample failed."""
+    """The first sample to allocate settles the shape. ``slots`` shapes a batch in which every sample failed."""
 
-    def __init__(self, output_spec: OutputSpec, rows: int, slots: Shape | None) -> None:
-        self._output_spec, self._rows, self._slots = output_spec, rows, slots
+    def __init__(self, output: OutputSpec, rows: int, slots: Shape | None) -> None:
+        self._output, self._rows, self._slots = output, rows, slots
         self._lock = threading.Lock()
         self._pixels: Pixels | None = None
 
-    def row(self, number: int) -> Allocate:
-        def allocate(shape: Shape) -> Pixels:
-            with self._lock:
-                if self._pixels is None:
-                    self._pixels = np.empty((self._rows, *shape), np.uint8)
-                row: Pixels = self._pixels[number]
-            # Another shape is no error yet: this sample, or the one that settled the shape, may still fail.
-            return row if row.shape == shape else np.empty(shape, np.uint8)
+    def row(self, number: int) -> FrameBuffer:
+        return _Row(self, number)
 
-        return allocate
+    def allocate_row(self, number: int, spec: ArraySpec) -> Destination:
+        with self._lock:
+            if self._pixels is None:
+                self._pixels = np.empty((self._rows, *spec.shape), spec.dtype)
+            row: Pixels = self._pixels[number]
+        # Another shape is no error yet: this sample, or the one that settled the shape, may still fail.
+        return Destination(row) if row.shape == spec.shape else NewArray().allocate(spec)
 
-    def close(self, outcomes: Sequence[Outcome]) -> tuple[Pixels, Shape]:
+    def finish(self, outcomes: Sequence[Outcome]) -> tuple[Pixels, Shape]:
         """All the pixels, with failed rows zeroed, and the shape of a row's slots."""
         good = {row: outcome for row, outcome in enumerate(outcomes) if isinstance(outcome, Sample)}
         first = next(iter(good.values()), None)
         if first is None:
             slots = self._slots or (0,)
-            shape = self._output_spec.shape(slots, self._output_spec.resize.fixed_size or (0, 0))
-            return np.zeros((self._rows, *shape), np.uint8), slots
+            return self._output.zeros((self._rows, *slots), self._output.resize.fixed_size or (0, 0)), slots
         for sample in good.values():
             if sample.indices.shape != first.indices.shape:
                 raise different_lengths(first.indices.shape, sample.indices.shape)
             if sample.pixels.shape != first.pixels.shape:
                 sizes = (
-                    "x".join(map(str, self._output_spec.view(s.pixels).shape[:-3:-1]))
-                    for s in (first, sample)
+                    "x".join(map(str, self._output.view(s.pixels).shape[:-3:-1])) for s in (first, sample)
                 )
                 raise ValueError(
                     f"a batch needs frames of one size, but two videos give {' and '.join(sizes)}: "
@@ -69,11 +69,20 @@ class BatchBuffer:
                 )
         pixels = self._pixels
         if pixels is None or pixels.shape[1:] != first.pixels.shape:
-            pixels = np.empty((self._rows, *first.pixels.shape), np.uint8)
+            pixels = np.empty((self._rows, *first.pixels.shape), first.pixels.dtype)
             for row, sample in good.items():
                 pixels[row] = sample.pixels
         pixels[[row for row in range(self._rows) if row not in good]] = 0
         return pixels, first.indices.shape
+
+
+@dataclass(frozen=True)
+class _Row:
+    batch: BatchBuffer
+    number: int
+
+    def allocate(self, spec: ArraySpec) -> Destination:
+        return self.batch.allocate_row(self.number, spec)
 
 
 def indices_of(outcomes: Sequence[Outcome], slots: Shape) -> Ints:

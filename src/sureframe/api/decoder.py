@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self, overload
+from typing import Any, Self, Unpack, overload
 
 import torch
 
 from sureframe import arguments
 from sureframe.api.batch_buffer import BatchBuffer, different_lengths, indices_of, to_batch
+from sureframe.api.reader import Reader
 from sureframe.api.results import Batch, Clip
-from sureframe.api.tensor_converter import Channels, TensorConverter
+from sureframe.api.tensor_converter import TensorConverter
 from sureframe.api.window_slicer import WindowSlicer
-from sureframe.backends import cuda, registry
+from sureframe.backends import registry
 from sureframe.backends.protocol import Backend
 from sureframe.container.demuxer import StreamLimits
-from sureframe.engine import windows
 from sureframe.engine.engine import Engine
-from sureframe.engine.open_video import CallOptions
-from sureframe.engine.settings import MAX_OUTPUT_BYTES, Folder, OnDamage, settings
+from sureframe.engine.options import Channels, DecoderOptions, EngineOptions, Folder, OnDamage, Schedule
+from sureframe.engine.settings import MAX_OUTPUT_BYTES, make_settings
 from sureframe.engine.stats import Stats
+from sureframe.engine.windows import window_blocks
 from sureframe.info import VideoInfo
 from sureframe.picture.geometry import Fit
 from sureframe.picture.output import Layout
@@ -31,14 +31,52 @@ from sureframe.sampling.request import Request, SampleRequest, checked, per_sour
 from sureframe.sampling.slots import Short
 from sureframe.storage.retry import RetryPolicy
 from sureframe.storage.sources import SourceLike
-from sureframe.threads import DaemonThreadPool
 
 
 class Decoder:
-    """Samples frames from videos. It is safe across threads, pickles, and survives a fork.
+    """Samples frames from videos as torch tensors. It is safe across threads, pickles, and survives a fork.
 
-    Workers start when first needed and end with ``close``, with the ``with`` block, or with the process.
-    docs/api.md describes each option.
+    Workers start when first needed. They end with ``close``, with the ``with`` block, or with the process.
+
+    Args:
+        size: An int scales the short side to that length. ``(height, width)`` is exact.
+        crop: A centre crop after scaling, as an int or ``(height, width)``.
+        fit: How an exact ``size`` is reached: ``"crop"``, ``"pad"`` or ``"stretch"``.
+        antialias: False gives the plain bilinear resize of SlowFast and pytorchvideo.
+        layout: The axes of ``frames``: ``"TCHW"``, ``"CTHW"`` or ``"THWC"``.
+        dtype: ``torch.uint8``, or a float type for values from 0 to 1.
+        mean: Subtracted from float frames: one number, or three for red, green and blue.
+        std: Divides float frames, after ``mean``.
+        short: What fills slots when frames are too few: ``"repeat"``, ``"edge"``, ``"loop"``, ``"zeros"``
+            or ``"error"``.
+        device: Where frames land, whichever backend decoded them.
+        backends: Names, or objects of the ``Backend`` protocol, in order of preference.
+        schedule: With ``"fastest"``, a sample takes the first backend that can decode it unless a later one
+            would finish clearly sooner. With ``"ordered"`` it always waits, so pixels repeat from run to run.
+            None means ``"fastest"`` with the default backends, and ``"ordered"`` when ``backends`` is given.
+        gpu_sessions: How many samples each accelerated backend decodes at once. None means two for each NVDEC
+            engine, or 4 where that is unknown.
+        isolate: False decodes in this process, with no protection from hangs and crashes.
+        workers: How many samples the CPU decodes at once. None means this process's share of the CPUs.
+        timeout: Seconds without progress before a worker is killed.
+        retries: Further tries after a storage fault.
+        on_damage: ``"salvage"`` masks the damaged frames of a file, and ``"reject"`` quarantines it.
+        tolerance: Seconds by which a slot may move to a frame that is cheaper to decode.
+        quarantine: The folder of the ledger of bad files. With None, verdicts last as long as the decoder.
+        index_cache: True keeps frame indexes in your cache folder. Also a folder, or False.
+        stream: The stream's index in the file. None means the best video stream that isn't cover art.
+        max_pixels: A video with larger frames is refused as ``too_large``.
+        max_frames: So is a video with more frames.
+        max_output_bytes: A sample that would be larger fails, without blaming its file.
+        storage_options: Passed to fsspec for URLs.
+
+    Raises:
+        ValueError: An option is not allowed. The message names it.
+
+    Example:
+        >>> with sureframe.Decoder(size=128, crop=112, backends=["pyav"]) as decoder:
+        ...     decoder.sample("video.mp4", 8).frames.shape
+        torch.Size([8, 3, 112, 112])
     """
 
     def __init__(
@@ -55,6 +93,8 @@ class Decoder:
         short: Short = "repeat",
         device: str | torch.device = "cpu",
         backends: Sequence[str | Backend] = registry.DEFAULT,
+        schedule: Schedule | None = None,
+        gpu_sessions: int | None = None,
         isolate: bool = True,
         workers: int | None = None,
         timeout: float = RetryPolicy.timeout,
@@ -69,36 +109,10 @@ class Decoder:
         max_output_bytes: int = MAX_OUTPUT_BYTES,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        chosen = settings(
-            size=size,
-            crop=crop,
-            fit=fit,
-            antialias=antialias,
-            layout=layout,
-            short=short,
-            backends=backends,
-            isolate=isolate,
-            workers=workers,
-            timeout=timeout,
-            retries=retries,
-            on_damage=on_damage,
-            tolerance=tolerance,
-            quarantine=quarantine,
-            index_cache=index_cache,
-            stream=stream,
-            max_pixels=max_pixels,
-            max_frames=max_frames,
-            max_output_bytes=max_output_bytes,
-            storage_options=storage_options,
-        )
-        self._converter = TensorConverter(chosen.output_spec.memory, layout, dtype, mean, std, device)
-        self._engine = Engine(replace(chosen, item_size=dtype.itemsize))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"settings": self._engine.settings, "finish": self._converter}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self._engine, self._converter = Engine(state["settings"]), state["finish"]
+        given = locals()
+        settings = make_settings(**{name: given[name] for name in EngineOptions.__annotations__})
+        converter = TensorConverter(settings.output.memory, layout, dtype, mean, std, device)
+        self._reader = Reader(Engine(replace(settings, item_size=dtype.itemsize)), converter)
 
     def __enter__(self) -> Self:
         return self
@@ -107,56 +121,99 @@ class Decoder:
         self.close()
 
     def close(self) -> None:
-        """End the workers. Using the decoder again starts new ones."""
-        self._engine.close()
+        """End the workers. Using the decoder again starts new ones.
+
+        A call that is under way in another thread raises RuntimeError.
+        """
+        self._reader.engine.close()
 
     @property
     def stats(self) -> Stats:
-        """A snapshot of this process's counts."""
-        return self._engine.court.stats.snapshot()
+        """A snapshot of this process's ``samples``, ``seconds``, ``fallbacks``, ``failures`` and ``degraded``."""
+        return self._reader.engine.stats.snapshot()
 
     @property
     def quarantine(self) -> Quarantine:
-        return self._engine.ledger
+        """The ledger that this decoder reads and writes."""
+        return self._reader.engine.ledger
 
     def probe(self, source: SourceLike) -> VideoInfo:
-        return self._engine.probe(source)
+        """Say what a video holds.
+
+        Args:
+            source: A path, bytes, a binary file object or an fsspec URL.
+
+        Raises:
+            VideoError: The file is bad.
+            StorageError: The source is missing or can't be read.
+
+        Example:
+            >>> sureframe.Decoder().probe("video.mp4").num_frames
+            40
+        """
+        engine = self._reader.engine
+        return engine.run(engine.index(source)).info
 
     def sample(self, source: SourceLike, sampler: Request) -> Clip:
-        """Raises VideoError for a bad file, and StorageError for one that can't be read."""
-        order = SampleRequest(checked(sampler))
-        device, call_options = self._device_and_options()
-        return self._converter.clip(self._engine.sample(source, order, call_options), device)
+        """Sample frames from one video.
+
+        Args:
+            source: A path, bytes, a binary file object or an fsspec URL.
+            sampler: A count, a list of frame numbers, a sampler, or a function from ``VideoInfo`` to one of those.
+
+        Raises:
+            VideoError: The file is bad.
+            StorageError: The source is missing or can't be read.
+            BackendError: No listed backend can decode it here.
+            ValueError: The sampler is not allowed, or frames are too few under ``short="error"``.
+            IndexError: A frame number is past the end of the video.
+
+        Example:
+            >>> sureframe.Decoder().sample("video.mp4", [0, 20, -1]).indices.tolist()
+            [0, 20, 39]
+        """
+        request, engine = SampleRequest(checked(sampler)), self._reader.engine
+        device, options = self._reader.device_and_options()
+        return self._reader.converter.clip(engine.run(engine.sample(source, request, options)), device)
 
     def sample_batch(self, sources: Iterable[SourceLike], sampler: Request | Sequence[Request]) -> Batch:
-        """Decode in parallel. A bad or unreadable file gives a row with ``ok=False``, and never raises.
+        """Sample several videos in parallel. A bad or unreadable file gives a row with ``ok=False``.
 
-        ``sampler`` serves every source, or is a list of one sampler or index list for each.
+        Args:
+            sources: Each is a path, bytes, a binary file object or an fsspec URL.
+            sampler: One for all sources, as in ``sample``, or a list with a sampler or frame list for each.
+
+        Raises:
+            BackendError: No listed backend works on this machine.
+            ValueError: An argument is not allowed, or the clips differ in shape.
+            IndexError: A frame number is past the end of a video.
+
+        Example:
+            >>> sureframe.Decoder(crop=96).sample_batch(["video.mp4", "broken.mp4"], 8).ok.tolist()
+            [True, False]
         """
         if isinstance(sources, str | bytes | os.PathLike) or hasattr(sources, "read"):
             raise ValueError("sources is a single source: give a list, or call sample()")
         listed = list(sources)
-        requests = per_source(sampler, len(listed))
-        shapes = list(dict.fromkeys(filter(None, map(shape_of, requests))))
+        samplers = per_source(sampler, len(listed))
+        shapes = list(dict.fromkeys(filter(None, map(shape_of, samplers))))
         if len(shapes) > 1:
             raise different_lengths(*shapes[:2])
-        engine, (device, call_options) = self._engine, self._device_and_options()
-        stack = BatchBuffer(engine.settings.output_spec, len(listed), shapes[0] if shapes else None)
-        with DaemonThreadPool(engine.workers) as hands:
-            shared = replace(call_options, cancelled=hands.cancelled, may_spread=len(listed) < engine.workers)
+        engine, (device, options) = self._reader.engine, self._reader.device_and_options()
+        buffer = BatchBuffer(engine.settings.output, len(listed), shapes[0] if shapes else None)
+        has_idle_cpus = len(listed) < engine.settings.cpu_claim().capacity
+        with engine.group() as group:
+            options = replace(options, cancelled=group.cancelled, may_use_idle_cpus=has_idle_cpus)
             pending = [
-                hands.submit(
-                    functools.partial(
-                        engine.attempt, source, SampleRequest(requests[row]), shared, stack.row(row)
-                    )
+                group.submit(
+                    engine.try_sample(source, SampleRequest(samplers[row]), options, buffer.row(row))
                 )
                 for row, source in enumerate(listed)
             ]
             outcomes = [future.result() for future in pending]
-        pixels, slots = stack.close(outcomes)
-        return to_batch(
-            self._converter.frames(pixels, indices_of(outcomes, slots), device), outcomes, slots, listed
-        )
+        pixels, slots = buffer.finish(outcomes)
+        frames = self._reader.converter.frames(pixels, indices_of(outcomes, slots), device)
+        return to_batch(frames, outcomes, slots, listed)
 
     @overload
     def windows(
@@ -171,19 +228,40 @@ class Decoder:
     def windows(
         self, source: SourceLike, length: int, step: int = 1, *, batch_size: int | None = None
     ) -> Iterator[Clip] | Iterator[Batch]:
-        """Every whole window of ``length`` frames that starts at a multiple of ``step``, in one pass.
+        """Slide a window along a video, decoding each frame once.
 
         Overlapping windows are views of the same memory, so clone one before writing to it.
+
+        Args:
+            source: A path, bytes, a binary file object or an fsspec URL.
+            length: The frames in a window. A shorter video gives one padded window.
+            step: Windows start at the multiples of this.
+            batch_size: Yield a ``Batch`` of that many windows in place of each ``Clip``.
+
+        Raises:
+            ValueError: An argument is not allowed.
+            VideoError, StorageError, BackendError: As for ``sample``, while iterating.
+
+        Example:
+            >>> [clip.indices.tolist() for clip in sureframe.Decoder().windows("video.mp4", 2, step=15)]
+            [[0, 1], [15, 16], [30, 31]]
         """
         length, step = arguments.integer("length", length, 1), arguments.integer("step", step, 1)
         group = 1 if batch_size is None else arguments.integer("batch_size", batch_size, 1)
-        device, call_options = self._device_and_options()
-        is_copied = device.type != "cpu" or self._engine.settings.item_size > 1
-        blocks = windows.blocks(self._engine, source, length, step, group, call_options, is_copied=is_copied)
-        clips = (self._converter.clip(block, device) for block in blocks)
-        slicer = WindowSlicer(self._engine.settings.layout.index("T"), length, min(step, length))
+        engine, (device, options) = self._reader.engine, self._reader.device_and_options()
+        is_copied = device.type != "cpu" or engine.settings.item_size > 1
+        blocks = window_blocks(engine, source, length, step, group, options, is_copied=is_copied)
+        clips = (self._reader.converter.clip(block, device) for block in blocks)
+        slicer = WindowSlicer(engine.settings.layout.index("T"), length, min(step, length))
         return slicer.clips(clips) if batch_size is None else slicer.batches(clips, group, source)
 
-    def _device_and_options(self) -> tuple[torch.device, CallOptions]:
-        device = self._converter.device()
-        return device, CallOptions(gpu=device.index if device.type == "cuda" else cuda.current_gpu())
+
+def reader_of(decoder: Decoder) -> Reader:
+    """The engine and converter behind a decoder, for the datasets."""
+    return decoder._reader
+
+
+def on_shared_workers(**options: Unpack[DecoderOptions]) -> Decoder:
+    decoder = Decoder(**options)
+    decoder._reader = replace(decoder._reader, engine=Engine.shared(decoder._reader.engine.settings))
+    return decoder

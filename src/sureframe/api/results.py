@@ -15,15 +15,28 @@ from sureframe.info import VideoInfo
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Clip:
-    """Frames from one video. ``indices``, ``timestamps`` and ``mask`` have a value a slot, on the CPU."""
+    """Frames from one video. ``indices``, ``timestamps`` and ``mask`` have one value for each slot, on the CPU.
+
+    Attributes:
+        frames: The pixels, in the decoder's ``layout``.
+        indices: The frame that each slot really shows, or -1 for none.
+        timestamps: Each frame's seconds from the first frame, as float64, or -1 for none.
+        mask: False for padding, a repeat made for lack of frames, a damaged frame or a substitute.
+        info: The video's ``VideoInfo``.
+        backend: The name of the backend that decoded the frames.
+        attempts: Each backend that failed or was passed over, with its ``backend``, ``reason`` and ``message``.
+        warnings: What is wrong with the file.
+
+    Example:
+        >>> clip = sureframe.sample("video.mp4", sureframe.Timestamps([0, 1, 9]))
+        >>> clip.indices.tolist(), clip.mask.tolist()
+        ([0, 25, 39], [True, True, False])
+    """
 
     frames: torch.Tensor
     indices: torch.Tensor
-    """The source frame really shown; -1 for none."""
     timestamps: torch.Tensor
-    """Seconds from the first frame, as float64; -1 where the index is."""
     mask: torch.Tensor
-    """False for a repeat made for lack of frames, padding, a damaged frame or a substitute."""
     info: VideoInfo
     backend: str
     attempts: tuple[Attempt, ...]
@@ -39,7 +52,23 @@ class Clip:
 # Not frozen: Lightning and DistributedDataParallel walk a batch's fields and refuse frozen dataclasses.
 @dataclass(eq=False, repr=False)
 class Batch:
-    """Clips stacked along a first axis. A failed row has ``ok=False``, zero frames, and indices of -1."""
+    """Clips stacked along a first axis. A failed row has ``ok=False``, zero frames, and indices of -1.
+
+    Attributes:
+        frames, indices, timestamps, mask: As in ``Clip``, with a first axis for the row.
+        ok: False for a row that failed or is padding.
+        labels: Each row's label, or None unless the batch comes from a dataset.
+        ids: The dataset row that each clip is from, or else its place in the call. Padding has -1.
+        sources: Each row's source.
+        backends: The backend that decoded each row, or None.
+        errors: Why the row failed or, if it is ``ok``, why the row that it replaces did. Otherwise None.
+        replaced: The dataset row that this one replaces, or -1.
+
+    Example:
+        >>> batch = sureframe.Decoder(crop=96).sample_batch(["video.mp4", "broken.mp4"], 8)
+        >>> batch.frames.shape, batch.errors[1].reason.value
+        (torch.Size([2, 8, 3, 96, 96]), 'not_video')
+    """
 
     frames: torch.Tensor
     indices: torch.Tensor
@@ -47,15 +76,11 @@ class Batch:
     mask: torch.Tensor
     ok: torch.Tensor
     labels: torch.Tensor | None
-    """None unless the batch comes from a dataset."""
     ids: torch.Tensor
-    """The dataset row that each clip is from, or its place in the call; -1 for padding."""
     sources: list[Any]
     backends: list[str | None]
     errors: list[SureframeError | None]
-    """Why the row failed or, if it is ``ok``, why the sample that it replaces did."""
     replaced: torch.Tensor
-    """The dataset row that this one stands in for; -1 for none."""
 
     def __len__(self) -> int:
         return len(self.ok)
@@ -64,14 +89,24 @@ class Batch:
         return f"Batch(frames={_brief(self.frames)}, ok={int(self.ok.sum())}/{len(self)})"
 
     def to(self, *args: Any, **kwargs: Any) -> Batch:
-        """As ``Tensor.to``. Every tensor moves, but only ``frames`` changes dtype."""
+        """Return a batch with every tensor moved. Only ``frames`` changes dtype.
+
+        Args:
+            *args, **kwargs: As for ``Tensor.to``, whose errors it also raises.
+
+        Example:
+            >>> import torch
+            >>> batch = sureframe.Decoder(crop=96).sample_batch(["video.mp4"], 8).to(torch.float32)
+            >>> batch.frames.dtype, batch.indices.dtype
+            (torch.float32, torch.int64)
+        """
         device = torch.empty(0, device=self.ok.device).to(*args, **kwargs).device
         non_blocking = bool(kwargs.get("non_blocking", False))
         frames = each_tensor(self.frames, lambda tensor: tensor.to(*args, **kwargs))
         return self._mapped(frames, lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
     def pin_memory(self) -> Batch:
-        """Page-lock what is on the CPU. With no GPU there is nothing to pin for, and nothing changes."""
+        """Return a batch whose CPU tensors are page-locked. Without a GPU, nothing changes."""
 
         def pin(tensor: torch.Tensor) -> torch.Tensor:
             return tensor.pin_memory() if tensor.is_cpu and torch.cuda.is_available() else tensor
@@ -85,7 +120,7 @@ class Batch:
 
 
 def each_tensor(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    """A dataset's transform may return several tensors, as SlowFast's two pathways are."""
+    """Change each tensor in what a transform returned, which may be a list or a dict, as for SlowFast."""
     if isinstance(value, dict):
         return {key: each_tensor(item, change) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -1,44 +1,64 @@
-"""One-call sampling and probing. Calls share their workers, whatever their options."""
+"""Sampling and probing in one call. All such calls share their workers, whatever their options."""
 
 from __future__ import annotations
 
-import functools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
-from sureframe.engine.breaker import CircuitBreaker
 from sureframe.engine.engine import Engine
-from sureframe.engine.pool import WorkerPool
-from sureframe.engine.settings import Settings, settings
+from sureframe.engine.options import DecoderOptions, TensorOptions
+from sureframe.engine.settings import make_settings
 from sureframe.info import VideoInfo
-from sureframe.quarantine.ledger import Quarantine
 from sureframe.sampling.request import Request
 from sureframe.storage.sources import SourceLike
 
 if TYPE_CHECKING:
     from sureframe.api.results import Clip
 
-_pool, _breaker = WorkerPool(), CircuitBreaker()
-_TENSOR_OPTIONS = ("dtype", "mean", "std", "device")
+
+def sample(source: SourceLike, sampler: Request, **options: Unpack[DecoderOptions]) -> Clip:
+    """Sample frames from one video, as ``Decoder(**options).sample`` does, but on shared workers.
+
+    Args:
+        source: A path, bytes, a binary file object or an fsspec URL.
+        sampler: A count, a list of frame numbers, a sampler, or a function from ``VideoInfo`` to one of those.
+        **options: Any option of ``Decoder``.
+
+    Raises:
+        VideoError: The file is bad.
+        StorageError: The source is missing or can't be read.
+        BackendError: No listed backend can decode it here.
+        ValueError: An argument is not allowed.
+        IndexError: A frame number is past the end of the video.
+
+    Example:
+        >>> clip = sureframe.sample("video.mp4", 4, size=128, crop=112)
+        >>> clip.frames.shape, clip.indices.tolist()
+        (torch.Size([4, 3, 112, 112]), [0, 13, 26, 39])
+    """
+    from sureframe.api.decoder import on_shared_workers
+
+    return on_shared_workers(**options).sample(source, sampler)
 
 
-def sample(source: SourceLike, sampler: Request, **options: Any) -> Clip:
-    """``Decoder(**options).sample(source, sampler)``, without starting workers for each call."""
-    from sureframe.api.decoder import Decoder
+def probe(source: SourceLike, **options: Unpack[DecoderOptions]) -> VideoInfo:
+    """Say what a video holds, without loading torch.
 
-    decoder = Decoder(**options)
-    decoder._engine = shared_engine(decoder._engine.settings)
-    return decoder.sample(source, sampler)
+    Args:
+        source: A path, bytes, a binary file object or an fsspec URL.
+        **options: Any option of ``Decoder``. Those that concern tensors are ignored.
 
+    Raises:
+        VideoError: The file is bad.
+        StorageError: The source is missing or can't be read.
+        ValueError: An option is not allowed.
 
-def probe(source: SourceLike, **options: Any) -> VideoInfo:
-    """What a video holds. It takes a Decoder's options, and doesn't load torch."""
-    chosen = settings(**{name: value for name, value in options.items() if name not in _TENSOR_OPTIONS})
-    return shared_engine(chosen).probe(source)
-
-
-def shared_engine(chosen: Settings) -> Engine:
-    # Without a folder, calls remember no verdicts, so none can surprise a later call.
-    return Engine(chosen, _pool, _breaker, _ledger(chosen.quarantine) if chosen.quarantine else None)
-
-
-_ledger = functools.lru_cache(maxsize=8)(Quarantine)
+    Example:
+        >>> info = sureframe.probe("video.mp4")
+        >>> info.num_frames, info.fps, info.codec
+        (40, 25.0, 'h264')
+    """
+    kept: dict[str, Any] = {
+        name: value for name, value in options.items() if name not in TensorOptions.__annotations__
+    }
+    engine = Engine.shared(make_settings(**kept))
+    return engine.run(engine.index(source)).info

@@ -1,4 +1,4 @@
-"""From uint8 pixels to the tensor that the caller asked for: device, dtype, normalisation and layout."""
+"""Turns a worker's pixels into the tensor that the caller asked for: device, dtype, normalisation and layout."""
 
 from __future__ import annotations
 
@@ -8,12 +8,14 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from sureframe import arguments
 from sureframe.api.results import Clip
 from sureframe.backends import cuda
 from sureframe.engine.engine import Sample
+from sureframe.engine.options import Channels
 from sureframe.errors import BackendError, Reason
 from sureframe.events import emit
 from sureframe.faults import FAULTS
@@ -21,7 +23,6 @@ from sureframe.picture.convert import Pixels
 from sureframe.picture.output import Layout, axes
 from sureframe.sampling.timeline import Ints
 
-Channels = float | Sequence[float] | None
 _DTYPES = (torch.uint8, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -45,7 +46,7 @@ class TensorConverter:
         self._warned = False
 
     def device(self) -> torch.device:
-        """Where frames land. Ask in the caller's thread, since each thread has its own current GPU."""
+        """Where frames land. Call this in the user's thread, since each thread has its own current GPU."""
         if self._device.type == "cpu":
             return self._device
         loader = cuda.loader_worker()
@@ -66,7 +67,7 @@ class TensorConverter:
         if self._dtype == torch.uint8:
             return frames
         working = torch.float64 if self._dtype == torch.float64 else torch.float32
-        frames = frames.to(working, memory_format=torch.contiguous_format).div_(255)
+        frames = frames.to(working, memory_format=torch.contiguous_format).div_(np.iinfo(pixels.dtype).max)
         if (self._mean, self._std) != ((0, 0, 0), (1, 1, 1)):
             by_slot = frames.permute(axes(self._layout, "TCHW", pixels.ndim))
             mean, std = frames.new_tensor((self._mean, self._std))[..., None, None]

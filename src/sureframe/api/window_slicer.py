@@ -15,6 +15,7 @@ class WindowSlicer:
     time_axis: int
     length: int
     pitch: int
+    """How many frames apart the windows start within a block."""
 
     def clips(self, blocks: Iterator[Clip]) -> Iterator[Clip]:
         for block in blocks:

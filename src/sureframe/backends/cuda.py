@@ -1,4 +1,4 @@
-"""Tells apart the ways in which a GPU can be unavailable. Only ``start`` initialises CUDA."""
+"""Tells apart the ways in which a GPU can be unavailable. CUDA is initialised only through ``start``."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import os
 import re
+import struct
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 _DRIVER, _NVCUVID = "libcuda.so.1", "libnvcuvid.so.1"
 _NOT_INITIALISED = 3
+_H264, _CHROMA_420 = 4, 1
 _STICKY_CODES = "214|226|700|702|710|71[4-9]|721|810|911|999"
 _MESSAGES = (
     (Reason.CUDA_IN_WORKER, r"re-initialize CUDA|initialization error|InitializationError|NOT_INITIALIZED"),
@@ -46,11 +48,17 @@ def refuse_loader_worker() -> None:
         raise BackendError(Reason.CUDA_IN_WORKER, "the GPU is not used inside a DataLoader worker")
 
 
-def require_driver() -> None:
+def has_driver() -> bool:
     try:
         ctypes.CDLL(_DRIVER)
     except OSError:
-        raise BackendError(Reason.NO_GPU, f"there is no NVIDIA driver ({_DRIVER} was not found)") from None
+        return False
+    return True
+
+
+def require_driver() -> None:
+    if not has_driver():
+        raise BackendError(Reason.NO_GPU, f"there is no NVIDIA driver ({_DRIVER} was not found)")
 
 
 def in_bad_fork() -> bool:
@@ -88,6 +96,21 @@ def start(gpu: int) -> torch.device:
             Reason.NOT_INSTALLED, "torch can't use CUDA; install a build that matches the driver"
         )
     return torch.device("cuda", gpu % torch.cuda.device_count())
+
+
+def nvdec_engines(gpu: int) -> int | None:
+    """How many NVDEC engines decode H.264 on that GPU. None if the driver doesn't say, as older ones don't."""
+    import torch
+
+    with torch.cuda.device(device := start(gpu)):
+        torch.zeros(1, device=device)  # The query needs a current context.
+        return query_engines()
+
+
+def query_engines() -> int | None:
+    # CUVIDDECODECAPS takes the codec and the chroma format first, and gives nNumNVDECs in byte 25 of its 88.
+    caps = ctypes.create_string_buffer(struct.pack("ii", _H264, _CHROMA_420), 88)
+    return None if ctypes.CDLL(_NVCUVID).cuvidGetDecoderCaps(caps) else caps.raw[25] or None
 
 
 def classify(error: Exception) -> BackendError:

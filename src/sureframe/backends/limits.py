@@ -1,4 +1,4 @@
-"""What hardware decoders can't be trusted with, judged from the index alone."""
+"""Refuses, from the index alone, the videos that a hardware decoder would not decode exactly."""
 
 from __future__ import annotations
 

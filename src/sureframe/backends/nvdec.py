@@ -1,14 +1,16 @@
-"""NVDEC through FFmpeg's CUDA hwaccel. The plan, and the checks on each frame, are the CPU's."""
+"""NVDEC through FFmpeg's CUDA hwaccel. It uses the same plan, and the same checks on each frame, as the CPU."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from av.codec.hwaccel import HWAccel
 
 from sureframe.backends import cuda, limits
 from sureframe.backends.protocol import Picture
+from sureframe.backends.spec import BackendSpec, Device
 from sureframe.decode.plan import Run
 from sureframe.decode.video import Video
 from sureframe.errors import BackendError, Reason
@@ -18,7 +20,8 @@ from sureframe.index.frame_index import FrameIndex
 CODECS = frozenset({"h264", "hevc", "vp8", "vp9", "mpeg4", "mpeg2video"})
 
 
-class Nvdec:
+@dataclass(frozen=True)
+class Nvdec(BackendSpec):
     name = "nvdec"
     accelerated = True
 
@@ -26,15 +29,26 @@ class Nvdec:
         cuda.refuse_loader_worker()
         cuda.require_driver()
 
-    def check(self, index: FrameIndex, runs: Sequence[Run]) -> None:
+    def check(self, index: FrameIndex, frames: Sequence[int]) -> None:
         limits.require_codec(index.info, CODECS)
         limits.require_sound(index)
         limits.require_nvdec_picture(index, limits.EIGHT_BIT | limits.DEEP)
         if index.info.color_matrix in ("rgb", "other"):
             raise BackendError(Reason.UNSUPPORTED_COLOR, "the colour matrix has no conversion on the GPU")
 
-    def decode(self, video: Video, runs: Sequence[Run], gpu: int) -> Iterator[tuple[int, Picture]]:
-        device = cuda.start(gpu)
+    def open(self, gpu: int) -> Device:
+        return NvdecDevice(gpu)
+
+
+@dataclass(frozen=True)
+class NvdecDevice(Device):
+    gpu: int
+
+    def engines(self) -> int | None:
+        return cuda.nvdec_engines(self.gpu)
+
+    def decode(self, video: Video, runs: Sequence[Run], threads: int = 1) -> Iterator[tuple[int, Picture]]:
+        device = cuda.start(self.gpu)
         import torch
 
         from sureframe.picture.tensors import semiplanar_to_rgb

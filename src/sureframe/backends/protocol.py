@@ -1,4 +1,4 @@
-"""What a backend provides. Provisional: the types that it is given may change."""
+"""The protocol for a user's own backend."""
 
 from __future__ import annotations
 
@@ -19,17 +19,49 @@ Picture: TypeAlias = "av.VideoFrame | torch.Tensor"
 
 @runtime_checkable
 class Backend(Protocol):
-    """A backend raises BackendError, whose reason says whether the fault lasts or concerns one video."""
+    """A decoder of your own, for ``backends=``. The types that its methods receive are provisional.
+
+    A worker must be able to import its class. With ``isolate=True`` each session gets its own copy of the
+    object. With ``isolate=False`` several threads may call the one object at once.
+
+    Attributes:
+        name: Shown in ``clip.backend``, ``clip.attempts`` and the statistics.
+        accelerated: True if it decodes on a device. It then gets ``gpu_sessions`` sessions in the GPU's worker,
+            must pass a self-test, is spot-checked against the CPU, and never gets a file blamed.
+
+    Raises:
+        BackendError: Any method may raise this. The reason says whether the fault lasts or concerns one video.
+
+    Example:
+        >>> class Plain:
+        ...     name, accelerated = "plain", False
+        ...     def preflight(self): ...
+        ...     def check(self, index, runs): ...
+        ...     def decode(self, video, runs, gpu):
+        ...         yield from video.frames(runs)
+        >>> sureframe.sample("video.mp4", 2, backends=[Plain()], isolate=False).backend
+        'plain'
+    """
 
     name: str
     accelerated: bool
-    """It runs in the GPU's worker, must pass a self-test, is spot-checked, and never gets a file blamed."""
 
     def preflight(self) -> None:
-        """Refuse if the machine lacks something. Runs once in the caller's process: don't start CUDA."""
+        """Raise BackendError if the machine lacks something. Runs once in the caller's process: don't start CUDA."""
 
     def check(self, index: FrameIndex, runs: Sequence[Run]) -> None:
-        """Refuse what can't be decoded exactly. Runs in the caller's process for each sample."""
+        """Raise BackendError to pass this video on. Runs in the caller's process.
+
+        Args:
+            index: The video's frame index. ``index.info`` is its ``VideoInfo``.
+            runs: The spans of packets to decode. Each has ``first``, ``last`` and the wanted ``frames``.
+        """
 
     def decode(self, video: Video, runs: Sequence[Run], gpu: int) -> Iterator[tuple[int, Picture]]:
-        """Yield each frame of each run with its number, in order. Runs in a worker."""
+        """Yield each wanted frame with its number, in order. Runs in a worker.
+
+        Args:
+            video: The open video. ``video.frames(runs)`` decodes on the CPU.
+            runs: As for ``check``.
+            gpu: The number of the GPU to use.
+        """

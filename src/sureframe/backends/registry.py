@@ -1,26 +1,30 @@
-"""From what the caller lists in ``backends=`` to backend objects."""
+"""Turns what the caller lists in ``backends=`` into backend specs."""
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 import pkgutil
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from sureframe.backends.dali import Dali
 from sureframe.backends.nvdec import Nvdec
 from sureframe.backends.protocol import Backend
-from sureframe.backends.pyav import PyAV
-
-DEFAULT = ("dali", "nvdec", "pyav")
-_BUILT_IN: dict[str, Callable[[], Backend]] = {
-    "dali": lambda: Dali(on_gpu=True),
-    "dali-cpu": lambda: Dali(on_gpu=False),
-    "nvdec": Nvdec,
-    "pyav": PyAV,
-}
+from sureframe.backends.pyav import PyAV, PyAVSpec
+from sureframe.backends.spec import BackendSpec
+from sureframe.backends.user import UserBackend
 
 
-def backends(listed: object, *, isolate: bool) -> tuple[Backend, ...]:
+class DefaultBackends(tuple[str, ...]):
+    """Tells the default apart from the same names given by the caller, for which the schedule differs."""
+
+
+DEFAULT = DefaultBackends(("dali", "nvdec", "pyav"))
+ON_GPU = ("dali", "nvdec")
+_BUILT_IN = {spec.name: spec for spec in (Dali("dali"), Dali("dali-cpu"), Nvdec(), PyAVSpec())}
+
+
+def resolve_backends(listed: object, *, isolate: bool) -> tuple[BackendSpec, ...]:
     items = list(listed) if isinstance(listed, Iterable) and not isinstance(listed, str) else [listed]
     found = tuple(_backend(item, isolate) for item in items)
     if not found or len({backend.name for backend in found}) < len(found):
@@ -28,9 +32,9 @@ def backends(listed: object, *, isolate: bool) -> tuple[Backend, ...]:
     return found
 
 
-def _backend(item: object, isolate: bool) -> Backend:
+def _backend(item: object, isolate: bool) -> BackendSpec:
     if isinstance(item, str) and item in _BUILT_IN:
-        return _BUILT_IN[item]()
+        return _BUILT_IN[item]
     try:
         found = pkgutil.resolve_name(item) if isinstance(item, str) and ":" in item else item
     except (ImportError, AttributeError) as error:
@@ -41,15 +45,16 @@ def _backend(item: object, isolate: bool) -> Backend:
             f"backend {item!r} is not allowed: choose from {', '.join(map(repr, _BUILT_IN))}, "
             "or give an object of the Backend protocol"
         )
-    if isolate:
-        try:
-            pickle.dumps(found)
-            importable = type(found).__module__ != "__main__"
-        except (pickle.PicklingError, AttributeError, TypeError):
-            importable = False
-        if not importable:
-            raise ValueError(
-                f"backend {found.name!r} can't reach a worker: define it at the top level of a module "
-                "other than the main script, or set isolate=False"
-            )
-    return found
+    if type(found) is PyAV and not vars(found):
+        return PyAVSpec()
+    return UserBackend(found, _pickled(found) if isolate else None)
+
+
+def _pickled(backend: Backend) -> bytes:
+    with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):
+        if type(backend).__module__ != "__main__":
+            return pickle.dumps(backend)
+    raise ValueError(
+        f"backend {backend.name!r} can't reach a worker: define it at the top level of a module "
+        "other than the main script, or set isolate=False"
+    )

@@ -19,7 +19,7 @@ _TICK = Fraction(1, 25)
 
 
 def remux(packet_decoder: PacketDecoder, index: FrameIndex, runs: Sequence[Run]) -> tuple[bytes, list[int]]:
-    """A Matroska file of the runs, and the number in it of each wanted frame.
+    """Returns a Matroska file of the runs, and the number that each wanted frame has in that file.
 
     Pictures that an edit list hides are ordinary frames there. They are numbered and not asked for.
     """

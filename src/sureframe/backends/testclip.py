@@ -1,21 +1,22 @@
-"""A tiny clip whose every frame shows its own number, for a backend to prove itself on."""
+"""A tiny clip whose every frame shows its own number, for a backend's self-test."""
 
 from __future__ import annotations
 
 import functools
 import io
-from concurrent.futures import ThreadPoolExecutor
 
 import av
 import numpy as np
 
 from sureframe.container.demuxer import StreamLimits
 from sureframe.decode.video import Video
+from sureframe.forks import Locked
 from sureframe.storage.block_cache import BlockCache
 from sureframe.storage.heartbeat import Heartbeat
+from sureframe.threads import in_thread
 
 WANTED = (0, 1, 2, 7, 13, 14, 19)
-"""Keyframes, B-frames, and a run that stops short of its GOP's end."""
+"""The frames to test: keyframes, B-frames, and a run that stops short of its GOP's end."""
 _FRAMES, _SIDE = 24, 256
 _COLOURS = np.array([(200, 40, 40), (40, 200, 40), (40, 40, 200), (128, 128, 128)], np.uint8)
 _CLOSED_GOPS = {"bf": "2", "flags": "+cgop", "sc_threshold": "1000000000"}
@@ -33,6 +34,7 @@ _ENCODERS: dict[str, tuple[str, dict[str, str]]] = {
     "mjpeg": ("mjpeg", {}),
 }
 CODECS = tuple(_ENCODERS)
+_encoding = Locked()
 
 
 def open_clip(codec: str, heartbeat: Heartbeat) -> Video:
@@ -43,11 +45,15 @@ def open_clip(codec: str, heartbeat: Heartbeat) -> Video:
     )
 
 
-@functools.cache
 def encoded(codec: str) -> bytes:
+    with _encoding._lock:  # Sessions start together, and one encode serves them all.
+        return _encoded(codec)
+
+
+@functools.cache
+def _encoded(codec: str) -> bytes:
     # Under root, SVT-AV1 gives the thread that opens it real-time priority for good.
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(_encode, codec).result()
+    return in_thread(lambda: _encode(codec)).result()
 
 
 def _encode(codec: str) -> bytes:

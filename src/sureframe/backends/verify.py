@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from contextlib import closing
 
 import numpy as np
@@ -9,7 +10,8 @@ from numpy.typing import NDArray
 
 from sureframe.backends import testclip
 from sureframe.backends.pictures import stored_size, to_rgb
-from sureframe.backends.protocol import Backend, Picture
+from sureframe.backends.protocol import Picture
+from sureframe.backends.spec import Device
 from sureframe.decode.plan import plan
 from sureframe.decode.video import Video
 from sureframe.errors import BackendError, Reason
@@ -18,39 +20,50 @@ from sureframe.picture.geometry import ResizeSpec, place
 from sureframe.storage.heartbeat import Heartbeat
 
 _SIDE, _CELL = 128, 8
-# In levels of 255, between means over cells, which even out the decoders' chroma filters.
+# The limits are in levels of 255. They apply to means over cells, which even out the decoders' chroma filters.
 _MEAN_LIMIT, _CELL_LIMIT = 6, 40
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
-def self_test(backend: Backend, codec: str, gpu: int, heartbeat: Heartbeat) -> None:
+def self_test(device: Device, codec: str, heartbeat: Heartbeat) -> None:
     """Raise BackendError unless the backend gets a numbered clip right."""
     if codec not in testclip.CODECS:
         raise BackendError(Reason.UNSUPPORTED_CODEC, f"there is no test clip to prove it on {codec}")
     with closing(testclip.open_clip(codec, heartbeat)) as video:
         info, runs = video.index.info, plan(video.index, testclip.WANTED)
-        expected = {number: _sketch(frame, info) for number, frame in video.frames(runs)}
-        found = [(number, _sketch(picture, info)) for number, picture in backend.decode(video, runs, gpu)]
+        expected = {number: _thumbnail(frame, info) for number, frame in video.frames(runs)}
+        found = [(number, _thumbnail(picture, info)) for number, picture in device.decode(video, runs)]
     if [number for number, _ in found] != list(expected):
         raise BackendError(Reason.MISMATCH, f"it returned other frames than asked of the {codec} test clip")
-    for number, sketch in found:
-        _require_alike(sketch, expected[number], f"frame {number} of the {codec} test clip")
+    for number, thumbnail in found:
+        _require_alike(thumbnail, expected[number], f"frame {number} of the {codec} test clip")
+
+
+def time_one_frame(device: Device, codec: str, heartbeat: Heartbeat) -> float:
+    """Seconds for the first frame of the test clip, which is about the least that any sample will cost."""
+    with closing(testclip.open_clip(codec, heartbeat)) as video:
+        started = time.perf_counter()
+        list(device.decode(video, plan(video.index, [0])))
+        return time.perf_counter() - started
 
 
 def spot_check(video: Video, number: int, picture: Picture) -> None:
+    """Raise BackendError unless the picture is like the CPU's frame, and more like it than its neighbours."""
     info = video.index.info
-    found = _sketch(picture, info)
+    found = _thumbnail(picture, info)
     nearby = range(max(0, number - 1), min(info.num_frames, number + 2))
-    expected = {near: _sketch(frame, info) for near, frame in video.frames(plan(video.index, nearby))}
+    expected = {near: _thumbnail(frame, info) for near, frame in video.frames(plan(video.index, nearby))}
     _require_alike(found, expected[number], f"frame {number}")
     # In slow footage the next frame is within the limits too, but the right one is the closest.
-    spread = {near: float(np.tensordot(_LUMA, found - sketch, 1).std()) for near, sketch in expected.items()}
+    spread = {
+        near: float(np.tensordot(_LUMA, found - thumbnail, 1).std()) for near, thumbnail in expected.items()
+    }
     closest = min(spread, key=spread.__getitem__)
     if spread[closest] < min(0.6 * spread[number], spread[number] - 0.5):
         raise BackendError(Reason.MISMATCH, f"asked for frame {number}, it gave what looks like {closest}")
 
 
-def _sketch(picture: Picture, info: VideoInfo) -> NDArray[np.float32]:
+def _thumbnail(picture: Picture, info: VideoInfo) -> NDArray[np.float32]:
     height, width = (min(_SIDE, max(_CELL, side // _CELL * _CELL)) for side in (info.height, info.width))
     out = np.empty((3, height, width), np.uint8)
     to_rgb(picture, place(stored_size(picture), info, ResizeSpec((height, width), fit="stretch")), True, out)

@@ -18,7 +18,7 @@ from sureframe.cli import options as shared
 from sureframe.cli import terminal
 from sureframe.engine import cpus
 from sureframe.engine.engine import Engine
-from sureframe.engine.settings import settings
+from sureframe.engine.settings import make_settings
 from sureframe.errors import Reason, SureframeError
 from sureframe.faults import FAULTS
 from sureframe.jobs.store import Record
@@ -44,13 +44,17 @@ def doctor(
 ) -> None:
     """Show which backends work here, for which codecs, and how fast they are on your files."""
     terminal.route_events(quiet=True)
-    os.environ.setdefault("SVT_LOG", "0")  # The AV1 encoder, which makes a test clip, is talkative.
+    os.environ.setdefault(
+        "SVT_LOG", "0"
+    )  # The AV1 encoder, which makes a test clip, would print its settings.
     sources = shared.expand(inputs or [])
     sources = sources[:: -(-len(sources) // _MOST_TIMED) or 1]
     states: dict[str, dict[str, Record]] = {}
     timings: dict[str, dict[str, float | str]] = {source: {} for source in sources}
     for name in (name.strip() for name in backends.split(",")):
-        with contextlib.closing(Engine(settings(size=size, backends=(name,), index_cache=False))) as engine:
+        with contextlib.closing(
+            Engine(make_settings(size=size, backends=(name,), index_cache=False))
+        ) as engine:
             states[name] = {codec: _state(engine, codec) for codec in testclip.CODECS}
             if any(state["ok"] for state in states[name].values()):
                 for source in sources:
@@ -97,14 +101,14 @@ def _versions() -> Iterator[tuple[str, str]]:
 
 
 def _state(engine: Engine, codec: str) -> Record:
-    """By sampling a test clip in the usual way, self-test included."""
+    """Whether the backend decodes the codec, found by sampling a test clip in the usual way."""
     backend = engine.settings.backends[0]
     try:
-        engine.sample(testclip.encoded(codec), SampleRequest(Indices(testclip.WANTED)))
+        engine.run(engine.sample(testclip.encoded(codec), SampleRequest(Indices(testclip.WANTED))))
         fault = None
     except SureframeError as error:
         fault = error
-    found = engine.court.breaker.why_off(backend, codec) or fault
+    found = engine.runtime.breaker.why_off(backend, codec) or fault
     if found is None:
         return {"ok": True}
     needs_fixing = found.reason is not Reason.UNSUPPORTED_CODEC
@@ -122,9 +126,11 @@ def _milliseconds(engine: Engine, source: str, frames: int) -> float | str:
     # The first samples are compared with the CPU's, which would count against a GPU.
     while len(times) < _TIMED_ROUNDS:
         try:
-            is_checked = engine.court.breaker.needs_check(backend, engine.probe(source).codec)
+            is_checked = engine.runtime.breaker.is_check_due(
+                backend, engine.run(engine.index(source)).info.codec
+            )
             started = time.perf_counter()
-            if engine.sample(source, SampleRequest(Uniform(frames))).backend != backend.name:
+            if engine.run(engine.sample(source, SampleRequest(Uniform(frames)))).backend != backend.name:
                 return Reason.MISMATCH
         except SureframeError as error:
             return error.reason

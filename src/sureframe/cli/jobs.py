@@ -15,6 +15,7 @@ from sureframe.cli import options as shared
 from sureframe.cli import terminal
 from sureframe.container.demuxer import StreamLimits
 from sureframe.jobs import preparing, scanning
+from sureframe.jobs.outcomes import JobResult
 from sureframe.storage.retry import RetryPolicy
 
 Input = Annotated[str, Argument(metavar="INPUT", help="A folder, a manifest or one video.")]
@@ -96,7 +97,7 @@ def _common(given: dict[str, Any]) -> dict[str, Any]:
     return same | shared.decoder_options(given) | {"shard": shared.parse_shard(given["shard"])}
 
 
-def _show(result: scanning.JobResult, last_line: str, *, json: bool, strict: bool) -> None:
+def _show(result: JobResult, last_line: str, *, json: bool, strict: bool) -> None:
     if json:
         terminal.show_json(vars(result))
     else:

@@ -59,7 +59,7 @@ _DECODER_OPTIONS = ("workers", "timeout", "on_damage", "stream", "max_pixels", "
 
 
 def decoder_options(given: dict[str, Any]) -> dict[str, Any]:
-    """Those of a command's parameters that are a Decoder's."""
+    """Pick the Decoder's options out of a command's parameters."""
     cache = given.get("index_cache")
     found = {name: given[name] for name in _DECODER_OPTIONS if given.get(name) is not None}
     return found | {"index_cache": cache is None or (cache != "off" and cache)}

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import threading
-from collections import Counter
 from contextlib import closing
+from dataclasses import replace
 from typing import Annotated
 
 from typer import Argument, Context, Exit, Option
 
-from sureframe import threads
 from sureframe.cli import options as shared
 from sureframe.cli import terminal
 from sureframe.container.demuxer import StreamLimits
 from sureframe.engine.engine import Engine
 from sureframe.engine.open_video import CallOptions
-from sureframe.engine.settings import settings
+from sureframe.engine.scheduler import Stages
+from sureframe.engine.settings import make_settings
 from sureframe.errors import SureframeError
-from sureframe.jobs.examining import failure, success
+from sureframe.jobs.outcomes import OutcomeCounts, failure, success
 from sureframe.jobs.store import Record
 from sureframe.storage.retry import RetryPolicy
 from sureframe.storage.sources import key_of
@@ -38,30 +37,31 @@ def probe(
 ) -> None:
     """Show what each video really holds, or why it can't be read."""
     terminal.route_events()
-    engine = Engine(settings(**shared.decoder_options(context.params)))
+    engine = Engine(make_settings(**shared.decoder_options(context.params)))
     sources = shared.expand(inputs)
     if not sources:
         terminal.note("error: the input has no videos")
         raise Exit(1)
 
-    def one(source: str, cancelled: threading.Event) -> tuple[str, Record]:
+    def one(source: str, options: CallOptions) -> Stages[tuple[str, Record]]:
         try:
-            with engine.video(source, CallOptions(cancelled=cancelled, audit=full)) as video:
-                index = video.index
+            index = yield from engine.index(source, replace(options, audit=full))
         except SureframeError as error:
-            return source, failure(error)
-        return source, success(index.info, index.damage) | vars(index.info)
+            return source, {**failure(error)}
+        return source, {**success(index.info, index.damage), **vars(index.info)}
 
     with closing(engine):
-        found = dict(threads.unordered(one, sources, engine.workers))
-    results = [{"source": key_of(source), **found[source]} for source in sources]
+        found = dict(engine.map(one, sources))
+    results, counts = [{"source": key_of(source), **found[source]} for source in sources], OutcomeCounts()
+    for result in results:
+        counts.add(result)
     if json:
         # One file gives an object; a folder or several inputs, a list.
         terminal.show_json(results[0] if sources == inputs[:1] and len(inputs) == 1 else results)
     else:
         for result in results:
             _describe(result)
-    terminal.finish(Counter(result["status"] for result in results), strict=strict)
+    terminal.finish(counts.statuses, strict=strict)
 
 
 def _describe(found: Record) -> None:

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import errno
 import os
-import threading
-from collections import Counter
 from contextlib import closing
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Context, Exit, Option, Typer
 
-from sureframe import threads
 from sureframe.cli import options as shared
 from sureframe.cli import terminal
 from sureframe.container.demuxer import StreamLimits
 from sureframe.engine.engine import Engine, Sample
 from sureframe.engine.open_video import CallOptions
-from sureframe.engine.settings import settings
-from sureframe.jobs.examining import STATUSES, failure, success
+from sureframe.engine.scheduler import Stages
+from sureframe.engine.settings import make_settings
+from sureframe.jobs.outcomes import OutcomeCounts, failure, success
 from sureframe.jobs.running import require_writable
 from sureframe.jobs.store import Record
 from sureframe.quarantine.entry import Entry
@@ -80,24 +79,25 @@ def retry(
             f"{len(chosen) - len(readable)} can't be read from their names alone; `release` them instead"
         )
     options: dict[str, Any] = shared.decoder_options(context.params) | {"index_cache": False}
-    engine = Engine(settings(size=(32, 32), backends=("pyav",), quarantine=folder, **options), ledger=ledger)
+    engine = Engine(
+        make_settings(size=(32, 32), backends=("pyav",), quarantine=folder, **options), ledger=ledger
+    )
 
-    def one(source: str, cancelled: threading.Event) -> Record:
-        found = engine.attempt(
-            source, SampleRequest(Uniform(8)), CallOptions(cancelled=cancelled, audit=True, retrial=True)
-        )
+    def one(source: str, call: CallOptions) -> Stages[Record]:
+        call = replace(call, audit=True, ignore_quarantine=True)
+        found = yield from engine.try_sample(source, SampleRequest(Uniform(8)), call)
         verdict = (
             success(found.info, "; ".join(found.warnings)) if isinstance(found, Sample) else failure(found)
         )
-        return {"source": source} | verdict
+        return {"source": source, **verdict}
 
     results = []
     with closing(engine), terminal.progress("Retrying") as progress:
-        for result in threads.unordered(one, readable, engine.workers):
+        outcomes = OutcomeCounts(len(readable), progress)
+        for result in engine.map(one, readable):
             results.append(result)
-            progress(len(results), len(readable))
-    found = Counter(result["status"] for result in results)
-    counts = {status: found[status] for status in STATUSES}
+            outcomes.add(result)
+    counts = outcomes.statuses
     if json:
         terminal.show_json(
             {"counts": counts, "files": sorted(results, key=lambda result: str(result["source"]))}

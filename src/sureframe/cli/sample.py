@@ -6,30 +6,30 @@ import hashlib
 import io
 import math
 import os
-import threading
 from collections import Counter
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import numpy as np
 from typer import Argument, Context, Exit, Option
 
-from sureframe import threads
 from sureframe.backends import registry
 from sureframe.cli import options as shared
 from sureframe.cli import terminal
 from sureframe.container.demuxer import StreamLimits
 from sureframe.engine.engine import Engine, Sample
 from sureframe.engine.open_video import CallOptions
-from sureframe.engine.settings import settings
-from sureframe.jobs.examining import STATUSES, failure, success
+from sureframe.engine.scheduler import Stages
+from sureframe.engine.settings import make_settings
+from sureframe.jobs.outcomes import OutcomeCounts, failure, success
 from sureframe.jobs.running import require_writable
 from sureframe.jobs.store import Record
 from sureframe.quarantine.journal import Journal
 from sureframe.reports.sheets import contact_sheet, encode_image
 from sureframe.sampling.request import SampleRequest
 from sureframe.sampling.uniform import Uniform
+from sureframe.storage.atomic import atomic_path
 from sureframe.storage.retry import RetryPolicy
 from sureframe.storage.sources import key_of
 
@@ -47,7 +47,16 @@ def sample(
     layout: Annotated[Literal["TCHW", "CTHW", "THWC"], Option(help="The axes of `frames`.")] = "TCHW",
     format: Annotated[Literal["npz", "sheet"], Option(help="NumPy arrays, or a contact sheet PNG.")] = "npz",
     tolerance: Annotated[float, Option(help="Seconds that a slot may move to a cheaper frame.")] = 0.0,
-    backends: Annotated[str, Option(help="Tried in order.")] = ",".join(registry.DEFAULT),
+    backends: Annotated[str, Option(help="In order of preference.")] = ",".join(registry.DEFAULT),
+    schedule: Annotated[
+        Literal["fastest", "ordered"] | None,
+        Option(
+            help="Skip a busy backend, or wait for it. Default: ordered if --backends is given, else fastest."
+        ),
+    ] = None,
+    gpu_sessions: Annotated[
+        int | None, Option(help="Samples at once on each GPU backend. Default: two for each NVDEC engine.")
+    ] = None,
     quarantine: shared.QuarantineFolder = None,
     strict: shared.Strict = False,
     json: shared.Json = False,
@@ -62,13 +71,16 @@ def sample(
 ) -> None:
     """Write evenly spread frames from each video."""
     terminal.route_events(verbose=verbose)
-    chosen = settings(
+    is_default = getattr(context.get_parameter_source("backends"), "name", None) == "DEFAULT"
+    chosen = make_settings(
         size=shared.parse_size("--size", size),
         crop=shared.parse_size("--crop", crop),
         fit=fit,
         layout=layout,
         tolerance=tolerance,
-        backends=[name.strip() for name in backends.split(",")],
+        backends=registry.DEFAULT if is_default else [name.strip() for name in backends.split(",")],
+        schedule=schedule,
+        gpu_sessions=gpu_sessions,
         quarantine=quarantine,
         **shared.decoder_options(context.params),
     )
@@ -82,16 +94,14 @@ def sample(
             os.makedirs(chosen.quarantine, exist_ok=True)
     owners = Journal(os.path.join(out, ".sureframe"), "outputs", FORMAT_VERSION)
     outputs = _output_names(list(sources), "npz" if format == "npz" else "png", owners)
-    engine, order = Engine(chosen), SampleRequest(Uniform(frames))
+    engine, request = Engine(chosen), SampleRequest(Uniform(frames))
 
-    def one(name: str, cancelled: threading.Event) -> Record:
-        found = engine.attempt(sources[name], order, CallOptions(cancelled=cancelled))
+    def one(name: str, options: CallOptions) -> Stages[Record]:
+        found = yield from engine.try_sample(sources[name], request, options)
         if not isinstance(found, Sample):
-            return {"source": name} | failure(found)
-        path = Path(out, outputs[name])
-        draft = path.with_name(f".{path.name}.part")
-        draft.write_bytes(_npz(found, engine) if format == "npz" else _sheet(found, engine))
-        draft.replace(path)
+            return {"source": name, **failure(found)}
+        with atomic_path(path := Path(out, outputs[name]), sole_writer=True) as temporary:
+            Path(temporary).write_bytes(_npz(found, engine) if format == "npz" else _sheet(found, engine))
         return {
             "source": name,
             **success(found.info, "; ".join(found.warnings)),
@@ -104,16 +114,18 @@ def sample(
     with closing(engine):
         engine.require_backend()
         with terminal.progress("Sampling") as progress:
-            for result in threads.unordered(one, sources, engine.workers):
+            counts = OutcomeCounts(len(sources), progress)
+            for result in engine.map(one, sources):
                 results[result["source"]] = result
                 if "output" in result:
                     owners.append({"source": result["source"], "output": outputs[result["source"]]})
-                progress(len(results), len(sources))
-    _report([results[name] for name in sources], out, json=json, strict=strict)
+                counts.add(result)
+    _report([results[name] for name in sources], counts, out, json=json)
+    terminal.finish(counts.statuses, strict=strict)
 
 
 def _output_names(names: list[str], suffix: str, owners: Journal) -> dict[str, str]:
-    """Each video's own name, unless another source has that in this run or had it in an earlier one."""
+    """An output takes its video's name, with a hash added if another source has or had that name."""
     earlier = {
         str(record.get("output")).casefold(): record.get("source") for record, _ in owners.new_records()
     }
@@ -129,33 +141,40 @@ def _output_names(names: list[str], suffix: str, owners: Journal) -> dict[str, s
 
 
 def _npz(found: Sample, engine: Engine) -> bytes:
-    frames = np.ascontiguousarray(engine.settings.output_spec.view(found.pixels, engine.settings.layout))
+    frames = np.ascontiguousarray(engine.settings.output.view(found.pixels, engine.settings.layout))
     buffer = io.BytesIO()
     np.savez(buffer, frames=frames, indices=found.indices, timestamps=found.timestamps, mask=found.mask)
     return buffer.getvalue()
 
 
 def _sheet(found: Sample, engine: Engine) -> bytes:
-    frames = engine.settings.output_spec.view(found.pixels, "THWC")
+    frames = engine.settings.output.view(found.pixels, "THWC")
     columns = min(len(frames), math.ceil(math.sqrt(2 * len(frames))))
     return encode_image(contact_sheet(frames, found.indices, found.mask, columns), "png")
 
 
-def _report(results: list[Record], out: str, *, json: bool, strict: bool) -> None:
-    counts = {status: sum(result["status"] == status for result in results) for status in STATUSES}
-    decoded = Counter(result["backend"] for result in results if "backend" in result)
-    problems = [result for result in results if result["status"] != "ok"]
+def _report(results: list[Record], counts: OutcomeCounts, out: str, *, json: bool) -> None:
+    written = Counter(result["backend"] for result in results if "backend" in result)
     if json:
-        reasons = Counter(result["reason"] for result in problems)
-        terminal.show_json({"counts": counts, "backends": decoded, "reasons": reasons, "files": results})
-    else:
-        rows: list[Any] = [("decoded", backend, count, "") for backend, count in decoded.most_common()]
-        groups: dict[tuple[str, str], list[str]] = {}
-        for result in problems:
-            groups.setdefault((result["status"], result["reason"]), []).append(
-                os.path.basename(result["source"])
-            )
-        rows += [(*kind, len(names), names[0]) for kind, names in sorted(groups.items())]
-        terminal.show_table(("result", "backend or reason", "files", "for example"), rows)
-        terminal.say(f"Wrote {decoded.total()} of {len(results)} to {out}")
-    terminal.finish(counts, strict=strict)
+        terminal.show_json(
+            {"counts": counts.statuses, "backends": written, "reasons": counts.reasons, "files": results}
+        )
+        return
+    # Each file is in one row, so the rows add up to the total.
+    groups: dict[tuple[str, str], list[str]] = {}
+    for result in results:
+        row = (
+            ("decoded", result["backend"])
+            if result["status"] == "ok"
+            else (result["status"], result["reason"])
+        )
+        groups.setdefault(row, []).append(os.path.basename(result["source"]))
+    rows = [(*row, len(names), names[0]) for row, names in sorted(groups.items())]
+    terminal.show_table(
+        ("result", "backend or reason", "files", "for example"), [*rows, ("total", "", len(results), "")]
+    )
+    whole, degraded = counts.statuses["ok"], counts.statuses["degraded"]
+    terminal.say(
+        f"Wrote {written.total()} of {len(results)} to {out}: {whole} whole and {degraded} degraded. "
+        f"{len(results) - written.total()} gave no frames."
+    )

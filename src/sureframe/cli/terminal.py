@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,7 +16,8 @@ from rich.table import Table
 from rich.text import Text
 from structlog.typing import EventDict
 
-from sureframe.jobs.running import Progress
+from sureframe.backends import cuda, registry
+from sureframe.jobs.outcomes import Progress
 from sureframe.reports.text import printable
 
 _LOG_EVERY = 10.0
@@ -49,12 +51,21 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 
 def route_events(*, verbose: bool = False, quiet: bool = False) -> None:
+    """Send log events to stderr: all of them, none, or by default those that the results don't cover."""
+
+    @functools.cache
+    def note_no_gpu() -> None:
+        note("This machine has no NVIDIA GPU driver, so GPU decoding is off.")
+
     def write(_: object, __: str, event: EventDict) -> EventDict:
         name = event.pop("event")
         if verbose:
             note(" ".join([name, *(f"{key}={value!r}" for key, value in event.items())]))
         elif name == "backend_off" and not quiet:
-            note(f"{event['backend']} is off ({event['reason']}): {event['message']}.")
+            if event["backend"] in registry.ON_GPU and not cuda.has_driver():
+                note_no_gpu()
+            else:
+                note(f"{event['backend']} is off ({event['reason']}): {event['message']}.")
         elif name in _ANNOUNCED and not quiet:
             note(f"warning: {name}: {'; '.join(map(str, event.values()))}")
         raise structlog.DropEvent
@@ -69,7 +80,7 @@ class _Rate(bars.ProgressColumn):
 
 @contextmanager
 def progress(verb: str) -> Iterator[Progress]:
-    """A bar on a terminal; in a log, a line every ten seconds and one at the end."""
+    """Show a bar on a terminal. In a log, write a line every ten seconds and one at the end."""
     console = Console(stderr=True)
     columns = (
         bars.TextColumn(verb),

@@ -6,7 +6,7 @@ import operator
 import os
 import random
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, Unpack
 
 import numpy as np
 import torch
@@ -14,10 +14,11 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from sureframe import arguments
-from sureframe.api.decoder import Decoder
+from sureframe.api.decoder import Decoder, reader_of
 from sureframe.api.results import each_tensor
 from sureframe.datasets.packed_rows import PackedRows
 from sureframe.engine.engine import Sample
+from sureframe.engine.options import DecoderOptions
 from sureframe.forks import Locked
 from sureframe.manifests.labels import Classes
 from sureframe.manifests.rows import ListFormat, ManifestOptions
@@ -29,10 +30,33 @@ _random_state = Locked()
 
 
 class VideoDataset(Dataset[dict[str, Any]]):
-    """Clips from a folder of class folders, a manifest, or a list of sources or (source, label) pairs.
+    """A map-style torch Dataset of clips, for ``VideoLoader`` or a plain DataLoader.
 
-    An item is a dict that default collation takes. One that fails has ``ok=False`` and zero frames,
-    unless ``on_error="raise"``. Other keyword arguments are the Decoder's.
+    An item is a dict of ``frames``, ``label``, ``ok``, ``mask``, ``indices``, ``timestamps``, ``id`` and
+    ``source``, which default collation takes.
+
+    Args:
+        source: A folder of class folders, a manifest file, or a list of sources or (source, label) pairs.
+        sampler: A count, a list of frame numbers, a sampler, or a function from ``VideoInfo`` to one of those.
+        root: The folder or URL that paths are relative to. By default, the manifest's folder.
+        path: The manifest's column of paths, or a template such as ``"{Class}/{FileName}"``. By default it is
+            found by its name.
+        label, start, end: Likewise, for the label and for the seconds to which a video is narrowed.
+        format: ``"dali"`` or ``"slowfast"``, for a list with three fields in a line.
+        classes: The class names in order of id, or a dict from names to ids. By default, the sorted labels.
+        transform: A function of a clip's frames. Its random state follows the seed, the epoch and the row.
+        seed: Seeds random samplers and the transform.
+        on_error: ``"mask"`` gives a bad row ``ok=False`` and zero frames. ``"raise"`` raises its error.
+        **decoder_options: Any option of ``Decoder``.
+
+    Raises:
+        FileNotFoundError: The folder or manifest doesn't exist.
+        ValueError: An argument is not allowed, the manifest is ambiguous, or masking has no fixed shape.
+
+    Example:
+        >>> with sureframe.VideoDataset("train.csv", 8, size=128, crop=112) as dataset:
+        ...     dataset.classes, dataset[0]["frames"].shape
+        (['cat', 'dog'], torch.Size([8, 3, 112, 112]))
     """
 
     def __init__(
@@ -50,14 +74,14 @@ class VideoDataset(Dataset[dict[str, Any]]):
         transform: Callable[[torch.Tensor], Any] | None = None,
         seed: int = 0,
         on_error: Literal["mask", "raise"] = "mask",
-        **decoder_options: Any,
+        **decoder_options: Unpack[DecoderOptions],
     ) -> None:
         arguments.one_of("on_error", on_error, ("mask", "raise"))
         if transform is not None and not callable(transform):
             raise ValueError(f"transform={transform!r} is not allowed: give a function of the frames")
         self.decoder = Decoder(**decoder_options)
         self.transform, self.seed = transform, arguments.integer("seed", seed, 0)
-        self._request, self._on_error = checked(sampler), on_error
+        self._sampler, self._on_error = checked(sampler), on_error
         options = ManifestOptions(
             None if root is None else os.fsdecode(root), path, label, start, end, format
         )
@@ -72,17 +96,18 @@ class VideoDataset(Dataset[dict[str, Any]]):
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         row = range(len(self))[operator.index(index)]
-        source, order = self._packed_rows.source(row), self._order(row, self.seed, int(self._epoch))
-        device, call_options = self.decoder._device_and_options()
-        outcome = self.decoder._engine.attempt(source, order, call_options)
+        source, request = self._packed_rows.source(row), self._request_for(row, self.seed, int(self._epoch))
+        reader = reader_of(self.decoder)
+        device, options = reader.device_and_options()
+        outcome = reader.engine.run(reader.engine.try_sample(source, request, options))
         if isinstance(outcome, Sample):
-            clip = self.decoder._converter.clip(outcome, device)
-            frames = self._transformed(clip.frames, order.salt)
+            clip = reader.converter.clip(outcome, device)
+            frames = self._transformed(clip.frames, request.salt)
             indices, timestamps, mask = clip.indices, clip.timestamps, clip.mask
         elif self._on_error == "raise":
             raise outcome
         else:
-            frames, slots = self._blank(device), shape_of(self._request) or ()
+            frames, slots = self._blank(device), shape_of(self._sampler) or ()
             indices, mask = torch.full(slots, -1), torch.zeros(slots, dtype=torch.bool)
             timestamps = indices.double()
         return {
@@ -103,6 +128,7 @@ class VideoDataset(Dataset[dict[str, Any]]):
         self.close()
 
     def close(self) -> None:
+        """End the decoder's workers. Using the dataset again starts new ones."""
         self.decoder.close()
 
     @property
@@ -116,11 +142,21 @@ class VideoDataset(Dataset[dict[str, Any]]):
         return self._packed_rows.labels
 
     def set_epoch(self, epoch: int) -> None:
-        """With a plain DataLoader, call this before each epoch to get new random windows and transforms."""
+        """With a plain DataLoader, call this before each epoch to get new random windows and transforms.
+
+        Args:
+            epoch: The epoch's number, from 0.
+
+        Raises:
+            ValueError: ``epoch`` is not such a number.
+
+        Example:
+            >>> sureframe.VideoDataset("train.csv", sureframe.Window(8), crop=112).set_epoch(1)
+        """
         self._epoch.fill_(arguments.integer("epoch", epoch, 0))
 
-    def _order(self, row: int, seed: int, epoch: int) -> SampleRequest:
-        return SampleRequest(self._request, (seed, epoch, row), 0, self._packed_rows.segment(row))
+    def _request_for(self, row: int, seed: int, epoch: int) -> SampleRequest:
+        return SampleRequest(self._sampler, (seed, epoch, row), 0, self._packed_rows.segment(row))
 
     def _transformed(self, frames: torch.Tensor, salt: tuple[int, ...]) -> Any:
         """Run the transform under random states that depend on ``salt`` alone, then restore the caller's."""
@@ -141,14 +177,12 @@ class VideoDataset(Dataset[dict[str, Any]]):
                 np.random.set_state(states[1])
 
     def _blank(self, device: torch.device, shape: Size = (1, 1)) -> Any:
-        """Zeros in the shape of a good item. ``shape`` stands in for the aspect ratio of a video."""
-        output_spec, slots = self.decoder._engine.settings.output_spec, shape_of(self._request) or (1,)
-        side = output_spec.resize.size if isinstance(output_spec.resize.size, int) else 512
-        pixels = np.zeros(
-            output_spec.shape(slots, output_spec.resize.fixed_size or (side * shape[0], side * shape[1])),
-            np.uint8,
-        )
-        frames = self.decoder._converter.frames(pixels, np.full(slots, -1), device)
+        """Zeros in the shape of a good item. ``shape`` is the aspect ratio to assume for the video."""
+        reader, slots = reader_of(self.decoder), shape_of(self._sampler) or (1,)
+        output = reader.engine.settings.output
+        side = output.resize.size if isinstance(output.resize.size, int) else 512
+        pixels = output.zeros(slots, output.resize.fixed_size or (side * shape[0], side * shape[1]))
+        frames = reader.converter.frames(pixels, np.full(slots, -1), device)
         return (
             frames
             if self.transform is None
@@ -157,9 +191,9 @@ class VideoDataset(Dataset[dict[str, Any]]):
 
     def _require_fixed_shape(self) -> None:
         fix = None
-        if shape_of(self._request) is None:
+        if shape_of(self._sampler) is None:
             fix = "use a sampler of fixed length, such as AtFps with max_frames="
-        elif self.decoder._engine.settings.output_spec.resize.fixed_size is None:
+        elif reader_of(self.decoder).engine.settings.output.resize.fixed_size is None:
             cpu = torch.device("cpu")
             wide, tall = (each_tensor(self._blank(cpu, shape), _shape) for shape in ((1, 2), (2, 1)))
             if repr(wide) != repr(tall):

@@ -13,7 +13,7 @@ from sureframe import arguments
 from sureframe.api.results import Batch
 from sureframe.datasets.budget import Budget
 from sureframe.datasets.dataset import VideoDataset
-from sureframe.datasets.prefetch import Prefetcher, Slot
+from sureframe.datasets.prefetch import Prefetcher, RowResult
 from sureframe.datasets.ranks import Ranks
 from sureframe.datasets.schedule import PADDING, Schedule
 from sureframe.datasets.summary import Summary, merged
@@ -25,10 +25,32 @@ _SHARED_COUNTS = ["seen", "fatal", *map(str, Reason)]
 
 
 class VideoLoader:
-    """Yields Batches, decoding ahead in the dataset's workers. They depend on the seed and epoch alone.
+    """Yields ``Batch`` objects, decoding ahead in the dataset's workers. They depend on the seed and epoch alone.
 
-    Under torch.distributed each rank gets its own share, and all must iterate together. For a loader
-    that one rank uses alone, pass ``distributed=False``.
+    Under torch.distributed each rank gets its own share, and all ranks must iterate together.
+
+    Args:
+        dataset: A ``VideoDataset``.
+        batch_size: The rows in each batch, on each rank.
+        shuffle: Take the rows in a new order for each epoch. Call ``set_epoch`` before each.
+        seed: Seeds the order, the replacements, random samplers and the transform. None means the dataset's.
+        drop_last: Leave out the rows that don't fill a batch on every rank.
+        on_error: A bad row is replaced by another (``"replace"``), given ``ok=False`` (``"mask"``), or raises
+            (``"raise"``). None means ``"replace"`` when shuffling, and otherwise ``"mask"``.
+        max_failures: The share of an epoch's samples that may fail. 1.0 allows all.
+        prefetch: How many batches are decoded ahead. None means 2, or enough to fill every worker twice.
+        distributed: False for a loader that one rank uses alone.
+
+    Raises:
+        ValueError: An argument is not allowed.
+        FailureBudgetExceeded: While iterating, more samples failed than ``max_failures`` allows.
+        SureframeError: While iterating, no backend works, or a row failed under ``on_error="raise"``.
+
+    Example:
+        >>> dataset = sureframe.VideoDataset("train.csv", 8, crop=112)
+        >>> with sureframe.VideoLoader(dataset, batch_size=3, max_failures=0.5) as loader:
+        ...     [batch.ok.tolist() for batch in loader]
+        [[True, False, True]]
     """
 
     batch_sampler = None
@@ -77,6 +99,7 @@ class VideoLoader:
         self.close()
 
     def close(self) -> None:
+        """End the dataset's workers. Iterating again starts new ones."""
         self.dataset.close()
 
     @property
@@ -85,13 +108,26 @@ class VideoLoader:
         return self
 
     def set_epoch(self, epoch: int) -> None:
-        """Call before each epoch. Setting the epoch that a loaded state is in keeps its place."""
+        """Choose the epoch's order and random draws. Setting the epoch of a loaded state keeps its place.
+
+        Args:
+            epoch: The epoch's number, from 0.
+
+        Raises:
+            ValueError: ``epoch`` is not such a number.
+
+        Example:
+            >>> loader = sureframe.VideoLoader(sureframe.VideoDataset("train.csv", 8, crop=112), shuffle=True)
+            >>> loader.set_epoch(3)
+            >>> loader.state_dict()["epoch"]
+            3
+        """
         if arguments.integer("epoch", epoch, 0) != self.epoch:
             self.epoch, self._step, self._resuming = int(epoch), 0, False
             self._budget = self._new_budget()
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data, the same on every rank: the place after the last batch that was yielded."""
+        """The place after the last batch that was yielded, as plain data that is the same on every rank."""
         budget = self._budget
         return {
             "version": STATE_VERSION,
@@ -104,7 +140,22 @@ class VideoLoader:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next iteration carry on from that place."""
+        """Make the next iteration carry on from a saved place.
+
+        Args:
+            state: What ``state_dict`` returned.
+
+        Raises:
+            ValueError: The state is of another version, or is from the middle of an epoch that had other rows,
+                another batch size or another number of ranks.
+
+        Example:
+            >>> loader = sureframe.VideoLoader(sureframe.VideoDataset(["video.mp4"] * 3, 8, crop=112))
+            >>> _ = next(iter(loader))
+            >>> loader.load_state_dict(loader.state_dict())
+            >>> len(list(loader))
+            2
+        """
         if state.get("version") != STATE_VERSION:
             raise ValueError(
                 f"the state is of version {state.get('version')!r}; this release reads {STATE_VERSION}"
@@ -125,26 +176,25 @@ class VideoLoader:
         first = self._begin(schedule)
         budget, example = self._budget, None
         order = schedule.order(self.seed, epoch, ranks.rank)[first * self.batch_size :]
-        depth = self._prefetch or max(2, -(-2 * self.dataset.decoder._engine.workers // self.batch_size))
         prefetcher = Prefetcher(
             self.dataset, schedule, self.seed, epoch, replacing=self.on_error == "replace"
         )
-        with closing(prefetcher.batches(order, depth)) as batches:
+        with closing(prefetcher.batches(order, self._prefetch)) as batches:
             for step in range(first, schedule.steps):
                 started = time.perf_counter()
-                slots: list[Slot] = []
+                results: list[RowResult] = []
                 try:
-                    batch, slots = next(batches)
-                    errors = [slot.error for slot in slots if slot.error is not None]
+                    batch, results = next(batches)
+                    errors = [result.error for result in results if result.error is not None]
                     fatal: Exception | None = errors[0] if errors and self.on_error == "raise" else None
                 except Exception as error:
                     errors, fatal = [], error
                 summary.waited += time.perf_counter() - started
-                summary.add(slots)
+                summary.add(results)
                 example = errors[0] if errors else example
 
                 own = Counter(str(error.reason) for error in errors)
-                own.update(seen=sum(slot.asked != PADDING for slot in slots), fatal=fatal is not None)
+                own.update(seen=sum(result.asked != PADDING for result in results), fatal=fatal is not None)
                 counts = ranks.total(own, _SHARED_COUNTS)
                 if counts.pop("fatal", 0):
                     _raise_together(ranks, fatal)
@@ -152,7 +202,7 @@ class VideoLoader:
                 if budget.exceeded:
                     raise budget.error(next(filter(None, ranks.gather(example)), None))
                 if step == schedule.steps - 1:
-                    # Before the last batch, since a trainer that knows the length may not ask for another.
+                    # This comes before the last batch, since a trainer that knows the length asks for no more.
                     self.summary = {"epoch": epoch, **merged(ranks.gather(summary))}
                     emit("info", "epoch_end", rank=ranks.rank, **self.summary)
                 self._step = step + 1
@@ -168,7 +218,7 @@ class VideoLoader:
         return self._step
 
     def _ranks(self) -> Ranks:
-        # Asked each time, since a trainer may start torch.distributed after the loader is built.
+        # The ranks are looked up each time, since a trainer may start torch.distributed after the loader is built.
         return Ranks.current() if self._distributed else Ranks()
 
     def _schedule(self) -> Schedule:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections import Counter, deque
 from collections.abc import Generator
@@ -14,23 +13,27 @@ import torch
 from torch.utils.data import default_collate
 
 from sureframe.api.batch_buffer import BatchBuffer, Outcome, indices_of, to_batch
+from sureframe.api.decoder import reader_of
 from sureframe.api.results import Batch, each_tensor
 from sureframe.datasets.dataset import VideoDataset
 from sureframe.datasets.schedule import PADDING, Schedule
-from sureframe.engine.engine import Allocate, Sample
+from sureframe.engine.engine import Sample
+from sureframe.engine.process import raise_if_set
+from sureframe.engine.scheduler import Stages
+from sureframe.engine.task_group import TaskGroup
 from sureframe.errors import Reason, SureframeError
+from sureframe.ipc.frame_buffer import FrameBuffer, NewArray
 from sureframe.sampling.request import shape_of
 from sureframe.sampling.timeline import Ints
-from sureframe.threads import DaemonThreadPool
 
 PADDING_LABEL = -100
 """torch's losses ignore this class by default."""
-# Trying stand-in after stand-in on storage that is gone would only put off the failure budget.
+# When storage is gone, trying many replacements would only delay the failure budget's error.
 _GIVE_UP_AFTER = {Reason.MISSING: 8, Reason.UNREACHABLE: 3}
 
 
 @dataclass(frozen=True)
-class Slot:
+class RowResult:
     """What became of one place in a batch."""
 
     asked: int
@@ -46,102 +49,108 @@ class Prefetcher:
     ) -> None:
         self._dataset, self._schedule, self._seed, self._epoch = dataset, schedule, seed, epoch
         self._replacing = replacing
-        self._engine, self._converter = dataset.decoder._engine, dataset.decoder._converter
-        self._slots = shape_of(dataset._request)
+        self._reader = reader_of(dataset.decoder)
+        self._engine, self._converter = self._reader.engine, self._reader.converter
+        self._slots = shape_of(dataset._sampler)
 
-    def batches(self, order: Ints, depth: int) -> Generator[tuple[Batch, list[Slot]], None, None]:
+    def batches(self, order: Ints, depth: int | None) -> Generator[tuple[Batch, list[RowResult]], None, None]:
         """At most ``depth`` batches are under way or waiting, besides the one in use."""
         size = self._schedule.batch_size
-        self._device, call_options = self._dataset.decoder._device_and_options()
-        with DaemonThreadPool(1) as assembler, DaemonThreadPool(self._engine.workers) as hands:
-            self._call_options = replace(call_options, cancelled=hands.cancelled, may_spread=False)
+        self._device, options = self._reader.device_and_options()
+        with self._engine.group() as group:
+            self._options = replace(options, cancelled=group.cancelled, may_use_idle_cpus=False)
+            started = (
+                self._start(group, order[at : at + size].tolist()) for at in range(0, len(order), size)
+            )
+            ahead: deque[Future[tuple[Batch | None, list[RowResult]]]] = deque()
 
-            def start(rows: list[int]) -> Future[tuple[Batch | None, list[Slot]]]:
-                stack = BatchBuffer(self._engine.settings.output_spec, len(rows), self._slots)
-                places = [
-                    stack.row(place) if self._dataset.transform is None else None
-                    for place in range(len(rows))
-                ]
-                pending = [
-                    hands.submit(functools.partial(self._fill, *job))
-                    for job in zip(rows, places, strict=True)
-                ]
-                return assembler.submit(
-                    lambda: self._assemble(stack, [future.result() for future in pending])
-                )
+            def top_up() -> None:
+                # The capacity changes as devices start up or are turned off.
+                wanted = depth or max(2, -(-2 * self._engine.capacity(options.gpu) // size))
+                ahead.extend(itertools.islice(started, max(0, wanted - len(ahead))))
 
-            started = (start(order[at : at + size].tolist()) for at in range(0, len(order), size))
-            ahead = deque(itertools.islice(started, depth))
+            top_up()
             while ahead:
-                batch, slots = ahead.popleft().result()
-                ahead.extend(itertools.islice(started, 1))
-                yield self._transformed(slots) if batch is None else batch, slots
+                batch, results = ahead.popleft().result()
+                top_up()
+                yield self._transformed(results) if batch is None else batch, results
 
-    def _fill(self, asked: int, allocate: Allocate | None) -> Slot:
+    def _start(self, group: TaskGroup, rows: list[int]) -> Future[tuple[Batch | None, list[RowResult]]]:
+        buffer = BatchBuffer(self._engine.settings.output, len(rows), self._slots)
+        has_transform = self._dataset.transform is not None
+        pending = [
+            group.submit(self._fill(row, NewArray() if has_transform else buffer.row(place)))
+            for place, row in enumerate(rows)
+        ]
+        return group.when_done(
+            pending, lambda: self._assemble(buffer, [future.result() for future in pending])
+        )
+
+    def _fill(self, asked: int, buffer: FrameBuffer) -> Stages[RowResult]:
+        """Decode the row that was asked for or, if that fails, its replacements in turn."""
         if asked == PADDING:
-            return Slot(asked, asked)
-        outcome = self._try(asked, allocate)
+            return RowResult(asked, asked)
+        outcome = yield from self._try_row(asked, buffer)
         if isinstance(outcome, Sample):
-            return Slot(asked, asked, outcome)
+            return RowResult(asked, asked, outcome)
         failures = Counter([outcome.reason])
         for row in self._schedule.replacements(self._seed, self._epoch, asked) if self._replacing else ():
-            replacement = self._try(row, allocate)
+            raise_if_set(self._options.cancelled)
+            replacement = yield from self._try_row(row, buffer)
             if isinstance(replacement, Sample):
-                return Slot(asked, row, replacement, outcome)
+                return RowResult(asked, row, replacement, outcome)
             failures[replacement.reason] += 1
-            if failures[replacement.reason] == _GIVE_UP_AFTER.get(replacement.reason) or self._is_cancelled:
+            if failures[replacement.reason] == _GIVE_UP_AFTER.get(replacement.reason):
                 break
-        return Slot(asked, asked, outcome, outcome)
+        return RowResult(asked, asked, outcome, outcome)
 
-    @property
-    def _is_cancelled(self) -> bool:
-        return self._call_options.cancelled is not None and self._call_options.cancelled.is_set()
+    def _try_row(self, row: int, buffer: FrameBuffer) -> Stages[Sample | SureframeError]:
+        request = self._dataset._request_for(row, self._seed, self._epoch)
+        return self._engine.try_sample(self._dataset._packed_rows.source(row), request, self._options, buffer)
 
-    def _try(self, row: int, allocate: Allocate | None) -> Sample | SureframeError:
-        source, order = (
-            self._dataset._packed_rows.source(row),
-            self._dataset._order(row, self._seed, self._epoch),
-        )
-        return self._engine.attempt(source, order, self._call_options, allocate)
-
-    def _assemble(self, stack: BatchBuffer, slots: list[Slot]) -> tuple[Batch | None, list[Slot]]:
+    def _assemble(
+        self, buffer: BatchBuffer, results: list[RowResult]
+    ) -> tuple[Batch | None, list[RowResult]]:
         """Transforms use the global random state, so a batch that has one is left to the caller's thread."""
         if self._dataset.transform is not None:
-            return None, slots
-        outcomes = [slot.outcome for slot in slots]
-        pixels, shape = stack.close(outcomes)
-        return self._batch(
-            self._converter.frames(pixels, indices_of(outcomes, shape), self._device), shape, slots
-        ), slots
+            return None, results
+        outcomes = [result.outcome for result in results]
+        pixels, shape = buffer.finish(outcomes)
+        frames = self._converter.frames(pixels, indices_of(outcomes, shape), self._device)
+        return self._batch(frames, shape, results), results
 
-    def _transformed(self, slots: list[Slot]) -> Batch:
+    def _transformed(self, results: list[RowResult]) -> Batch:
         dataset = self._dataset
-        good = {place: slot.outcome for place, slot in enumerate(slots) if isinstance(slot.outcome, Sample)}
+        good = {
+            place: result.outcome
+            for place, result in enumerate(results)
+            if isinstance(result.outcome, Sample)
+        }
         clips = {
             place: dataset._transformed(
                 self._converter.frames(sample.pixels, sample.indices, self._device),
-                (self._seed, self._epoch, slots[place].row),
+                (self._seed, self._epoch, results[place].row),
             )
             for place, sample in good.items()
         }
         blank = None
-        if len(clips) < len(slots):
+        if len(clips) < len(results):
             blank = (
                 each_tensor(clips[min(clips)], torch.zeros_like) if clips else dataset._blank(self._device)
             )
         shape = good[min(good)].indices.shape if good else self._slots or (0,)
         return self._batch(
-            default_collate([clips.get(place, blank) for place in range(len(slots))]), shape, slots
+            default_collate([clips.get(place, blank) for place in range(len(results))]), shape, results
         )
 
-    def _batch(self, frames: Any, shape: tuple[int, ...], slots: list[Slot]) -> Batch:
-        packed_rows, rows = self._dataset._packed_rows, [slot.row for slot in slots]
+    def _batch(self, frames: Any, shape: tuple[int, ...], results: list[RowResult]) -> Batch:
+        packed_rows, rows = self._dataset._packed_rows, [result.row for result in results]
         sources = [None if row == PADDING else packed_rows.source(row) for row in rows]
         ids = torch.tensor(rows)
         return replace(
-            to_batch(frames, [slot.outcome for slot in slots], shape, sources),
+            to_batch(frames, [result.outcome for result in results], shape, sources),
             labels=torch.from_numpy(packed_rows.labels[rows]).masked_fill_(ids == PADDING, PADDING_LABEL),
             ids=ids,
-            errors=[slot.error for slot in slots],
-            replaced=torch.tensor([-1 if slot.row == slot.asked else slot.asked for slot in slots]),
+            errors=[result.error for result in results],
+            replaced=torch.tensor([-1 if result.row == result.asked else result.asked for result in results]),
         )

@@ -1,4 +1,4 @@
-"""What an epoch's log event says."""
+"""Counts what became of an epoch's rows, for the ``epoch_end`` event."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sureframe.datasets.prefetch import Slot
+from sureframe.datasets.prefetch import RowResult
 from sureframe.engine.engine import Sample
 from sureframe.errors import StorageError, VideoError
 
@@ -22,19 +22,19 @@ class Summary:
     totals: Counter[str] = field(default_factory=Counter)
     waited: float = 0.0
 
-    def add(self, slots: Sequence[Slot]) -> None:
-        for slot in slots:
-            if isinstance(slot.outcome, Sample):
-                self.samples[slot.outcome.backend] += 1
+    def add(self, results: Sequence[RowResult]) -> None:
+        for result in results:
+            if isinstance(result.outcome, Sample):
+                self.samples[result.outcome.backend] += 1
                 self.fallbacks.update(
-                    f"{attempt.backend}:{attempt.reason}" for attempt in slot.outcome.attempts
+                    f"{attempt.backend}:{attempt.reason}" for attempt in result.outcome.attempts
                 )
-                self.totals["degraded"] += slot.outcome.info.damage is not None
-            if slot.error is not None:
-                self.failures[str(slot.error.reason)] += 1
-                self.totals["quarantined"] += isinstance(slot.error, VideoError)
-                self.totals["unreachable"] += isinstance(slot.error, StorageError)
-                self.totals["replaced"] += slot.row != slot.asked
+                self.totals["degraded"] += result.outcome.info.damage is not None
+            if result.error is not None:
+                self.failures[str(result.error.reason)] += 1
+                self.totals["quarantined"] += isinstance(result.error, VideoError)
+                self.totals["unreachable"] += isinstance(result.error, StorageError)
+                self.totals["replaced"] += result.row != result.asked
 
 
 def merged(ranks: Sequence[Summary]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Which backends are worth trying, and which samples to check against the CPU."""
+"""Turns off backends that fail, and says which samples to check against the CPU."""
 
 from __future__ import annotations
 
@@ -8,15 +8,18 @@ from collections import Counter
 from dataclasses import dataclass
 
 from sureframe.backends import cuda
-from sureframe.backends.protocol import Backend
+from sureframe.backends.spec import BackendSpec
 from sureframe.errors import BackendError, Reason, SureframeError
 from sureframe.events import emit
-from sureframe.faults import FAULTS, Lifetime, Scope, fault_of
+from sureframe.faults import FAULTS, Lifetime, Scope, backend_fault
 from sureframe.forks import Locked
 
 _FIRST_CHECKS, _CHECK_EVERY = 4, 50
 _FAILURES_TO_OPEN = 8
 _LONGEST_PAUSE = 600.0
+
+_Key = tuple[str, str | None]
+"""A backend's name, with a codec or with None for all codecs."""
 
 
 @dataclass(frozen=True)
@@ -31,53 +34,66 @@ class Attempt:
 class CircuitBreaker(Locked):
     def __init__(self) -> None:
         super().__init__()
-        self._off: dict[tuple[str, str | None], tuple[Attempt, float]] = {}
-        self._warned: set[tuple[str, str | None, Reason]] = set()
+        self._off: dict[_Key, tuple[Attempt, float]] = {}
+        """Why each is off, and until when."""
+        self._warned: set[tuple[_Key, Reason]] = set()
         self._reset()
 
     def _reset(self) -> None:
-        self._flown: set[str] = set()
-        self._pauses: Counter[str] = Counter()
+        self._preflight_done: set[str] = set()
+        self._pauses: Counter[_Key] = Counter()
         self._failures: Counter[str] = Counter()
-        self._successes: Counter[tuple[str, str]] = Counter()
+        self._starts: Counter[_Key] = Counter()
+        self._successes: Counter[_Key] = Counter()
 
     def _after_fork(self) -> None:
-        # What a child can use differs, but a backend that gave wrong frames would give them there too.
+        # A child may lack what its parent had, or the reverse. But wrong frames would be wrong there too.
         super()._after_fork()
         self._off = {key: off for key, off in self._off.items() if key[1] is not None}
         self._reset()
 
-    def why_off(self, backend: Backend, codec: str | None = None) -> Attempt | None:
+    def why_off(self, backend: BackendSpec, codec: str | None = None) -> Attempt | None:
+        """None if the backend may be used. The first call runs its preflight."""
         with self._lock:
-            if backend.name not in self._flown:
+            if backend.name not in self._preflight_done:
                 try:
                     backend.preflight()
                 except Exception as error:
-                    fault = error if isinstance(error, BackendError) else cuda.classify(error)
-                    self._turn_off(Attempt(backend.name, fault.reason, fault.message), None, math.inf)
-                self._flown.add(backend.name)
-            for key in ((backend.name, None), (backend.name, codec)):
-                if key in self._off and time.monotonic() < self._off[key][1]:
-                    return self._off[key][0]
-        return None
+                    known = error if isinstance(error, BackendError) else cuda.classify(error)
+                    self._turn_off(Attempt(backend.name, known.reason, known.message), None, math.inf)
+                self._preflight_done.add(backend.name)
+            return self._off_for(backend.name, None) or self._off_for(backend.name, codec)
 
-    def needs_check(self, backend: Backend, codec: str) -> bool:
-        done = self._successes[backend.name, codec]
-        return backend.accelerated and (done < _FIRST_CHECKS or done % _CHECK_EVERY == 0)
+    def is_check_due(self, backend: BackendSpec, codec: str) -> bool:
+        """Whether the backend's next sample of that codec will be compared with the CPU's."""
+        key = backend.name, codec
+        is_due = self._successes[key] < _FIRST_CHECKS or self._starts[key] % _CHECK_EVERY == 0
+        return backend.accelerated and is_due
 
-    def succeeded(self, backend: Backend, codec: str) -> None:
+    def start_sample(self, backend: BackendSpec, codec: str) -> bool:
+        """Count a sample, and say whether to check it. Counting at the start lets no session skip a check."""
+        with self._lock:
+            is_due = self.is_check_due(backend, codec)
+            self._starts[backend.name, codec] += 1
+        return is_due
+
+    def succeeded(self, backend: BackendSpec, codec: str) -> None:
         with self._lock:
             self._successes[backend.name, codec] += 1
-            self._failures[backend.name] = self._pauses[backend.name] = 0
+            self._failures[backend.name] = self._pauses[backend.name, None] = self._pauses[
+                backend.name, codec
+            ] = 0
 
-    def failed(self, backend: Backend, codec: str, error: SureframeError) -> None:
-        """Act on a fault of the environment's."""
-        attempt, fault = Attempt(backend.name, error.reason, error.message), fault_of(error)
+    def failed(self, backend: BackendSpec, codec: str, error: SureframeError, *, in_self_test: bool) -> None:
+        """Turn the backend off, if the fault table says that this error would recur on other files."""
+        attempt, fault = Attempt(backend.name, error.reason, error.message), backend_fault(error.reason)
         with self._lock:
             if fault.lifetime is Lifetime.DECODER:
                 self._turn_off(attempt, codec if fault.scope is Scope.CODEC_ON_BACKEND else None, math.inf)
-            elif fault.lifetime is Lifetime.PAUSE and backend.accelerated and not self.why_off(backend):
-                self._pause(attempt)
+            elif fault.lifetime is Lifetime.PAUSE and backend.accelerated:
+                self._pause(attempt, None, fault.pause)
+            elif in_self_test:  # The test clip is sound, so no file of its codec would fare better.
+                self._pause(attempt, codec, FAULTS[Reason.CIRCUIT_OPEN].pause)
 
     def failed_on_sound_file(self, attempt: Attempt) -> None:
         with self._lock:
@@ -86,21 +102,26 @@ class CircuitBreaker(Locked):
                 message = (
                     f"it failed on {_FAILURES_TO_OPEN} sound files in a row, last with: {attempt.message}"
                 )
-                self._pause(Attempt(attempt.backend, Reason.CIRCUIT_OPEN, message))
+                opened = Attempt(attempt.backend, Reason.CIRCUIT_OPEN, message)
+                self._pause(opened, None, FAULTS[Reason.CIRCUIT_OPEN].pause)
 
-    def _pause(self, attempt: Attempt) -> None:
-        seconds = min(
-            _LONGEST_PAUSE, FAULTS[attempt.reason].pause * 2 ** min(10, self._pauses[attempt.backend])
-        )
-        self._pauses[attempt.backend] += 1
-        self._turn_off(attempt, None, time.monotonic() + seconds)
+    def _off_for(self, backend: str, codec: str | None) -> Attempt | None:
+        attempt, until = self._off.get((backend, codec), (None, -math.inf))
+        return attempt if time.monotonic() < until else None
+
+    def _pause(self, attempt: Attempt, codec: str | None, first_pause: float) -> None:
+        key = attempt.backend, codec
+        if self._off_for(*key) is None:  # Samples that were in flight together count as one failure.
+            seconds = min(_LONGEST_PAUSE, first_pause * 2 ** min(10, self._pauses[key]))
+            self._pauses[key] += 1
+            self._turn_off(attempt, codec, time.monotonic() + seconds)
 
     def _turn_off(self, attempt: Attempt, codec: str | None, until: float) -> None:
         key = attempt.backend, codec
         if key not in self._off or until > self._off[key][1]:
             self._off[key] = attempt, until
-        if (*key, attempt.reason) not in self._warned:
-            self._warned.add((*key, attempt.reason))
+        if (key, attempt.reason) not in self._warned:
+            self._warned.add((key, attempt.reason))
             loader = cuda.loader_worker()
             extras = {"codec": codec, "fix": FAULTS[attempt.reason].fix}
             emit(

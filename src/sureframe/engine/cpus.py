@@ -14,7 +14,7 @@ _RANKS_ON_NODE = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_STEP_
 
 
 def fair_share() -> int:
-    """Those that affinity and the cgroup allow, shared among the node's ranks and a DataLoader's workers."""
+    """The CPUs that affinity and the cgroup allow, divided among the node's ranks and a DataLoader's workers."""
     machine = _machine()
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
     counts = (re.match(r"[1-9]\d*", text) for name in _RANKS_ON_NODE if (text := os.environ.get(name)))

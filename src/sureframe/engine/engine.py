@@ -1,27 +1,33 @@
-"""From a source and a request to frames in a NumPy array. The Decoder, the CLI and the jobs all use this."""
+"""From a source and a request to frames in a NumPy array. The Decoder, the loader, the jobs and the CLI use this."""
 
 from __future__ import annotations
 
+import functools
 import math
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sureframe.decode.plan import replace_lost, snap_to_cheapest
-from sureframe.engine import cpus
-from sureframe.engine.breaker import Attempt, CircuitBreaker
-from sureframe.engine.open_video import CallOptions, Court, OpenVideo, Rejected, no_backend
-from sureframe.engine.pool import WorkerPool
-from sureframe.engine.process import WorkerLost
+from sureframe.engine.breaker import Attempt
+from sureframe.engine.open_video import CallOptions, OpenVideo, Rejected, no_backend
+from sureframe.engine.router import Router
+from sureframe.engine.runtime import SHARED, Runtime
+from sureframe.engine.scheduler import Stages
 from sureframe.engine.settings import Settings
-from sureframe.errors import SureframeError, UnsatisfiableRequest, VideoError
+from sureframe.engine.stats import StatsRecorder
+from sureframe.engine.task_group import TaskGroup
+from sureframe.errors import Reason, SureframeError, UnsatisfiableRequest, VideoError
 from sureframe.events import emit
 from sureframe.faults import Owner, backend_fault, fails_one_sample, fault_of
+from sureframe.index.frame_index import FrameIndex
 from sureframe.info import VideoInfo
+from sureframe.ipc.frame_buffer import FrameBuffer, NewArray
 from sureframe.picture.convert import Pixels
 from sureframe.quarantine.ledger import Quarantine
 from sureframe.quarantine.recorder import LedgerRecorder
@@ -30,16 +36,17 @@ from sureframe.sampling.slots import SamplingContext, Slots
 from sureframe.sampling.timeline import Bools, Ints
 from sureframe.storage.sources import SourceLike, resolve
 
-Allocate = Callable[[tuple[int, ...]], Pixels]
-"""Returns a contiguous array of that shape, for a sample's pixels."""
+T = TypeVar("T")
+Item = TypeVar("Item")
 
-USUAL = CallOptions()
+DEFAULT_CALL = CallOptions()
+_NEW_ARRAY = NewArray()
 
 
 @dataclass(frozen=True, eq=False)
 class Sample:
     pixels: Pixels
-    """In the memory layout of the settings' form."""
+    """In the memory layout of the settings' ``OutputSpec``."""
     indices: Ints
     timestamps: NDArray[np.float64]
     mask: Bools
@@ -58,139 +65,158 @@ class Sample:
 
 
 class Engine:
-    """Safe across threads and forks. Engines may share a crew, a ledger and what is known of backends."""
+    """Safe across threads and forks.
+
+    A method that returns ``Stages`` only describes work. Pass the result to ``run``, or to a group's ``submit``.
+    """
 
     def __init__(
-        self,
-        settings: Settings,
-        pool: WorkerPool | None = None,
-        breaker: CircuitBreaker | None = None,
-        ledger: Quarantine | None = None,
+        self, settings: Settings, runtime: Runtime | None = None, ledger: Quarantine | None = None
     ) -> None:
-        self.settings = settings
-        self.court = Court(settings, pool or WorkerPool(), breaker or CircuitBreaker())
+        self.settings, self.runtime, self.stats = settings, runtime or Runtime(), StatsRecorder()
         self.ledger = ledger or Quarantine(settings.quarantine)
 
-    @property
-    def workers(self) -> int:
-        return self.settings.workers or cpus.fair_share()
+    @classmethod
+    def shared(cls, settings: Settings) -> Engine:
+        """An engine on this process's shared workers. Without a ledger's folder, it remembers no verdict."""
+        return cls(settings, SHARED, _shared_ledger(settings.quarantine) if settings.quarantine else None)
+
+    def run(self, stages: Stages[T]) -> T:
+        return self.runtime.scheduler.run(stages)
+
+    def group(self) -> TaskGroup:
+        return TaskGroup(self.runtime.scheduler, self.settings.cpu_claim())
+
+    def map(
+        self, task: Callable[[Item, CallOptions], Stages[T]], items: Iterable[Item]
+    ) -> Generator[T, None, None]:
+        """Run a task for each item, and yield the results as they finish."""
+        with self.group() as group:
+            options = CallOptions(cancelled=group.cancelled)
+            yield from group.unordered((task(item, options) for item in items), 4 * self.capacity())
+
+    def capacity(self, gpu: int = 0) -> int:
+        """How many samples can be decoded at once, on the CPU and on the backends that are on."""
+        router = Router(self.settings, self.runtime, self.settings.cpu_claim(), gpu)
+        devices = (
+            one for one in self.settings.backends if one.accelerated and not self.runtime.breaker.why_off(one)
+        )
+        return router.cpu.capacity + sum(router.claim(backend).capacity for backend in devices)
+
+    def close(self) -> None:
+        self.runtime.scheduler.close()
 
     def require_backend(self) -> None:
-        attempts = [self.court.breaker.why_off(backend) for backend in self.settings.backends]
+        attempts = [self.runtime.breaker.why_off(backend) for backend in self.settings.backends]
         if all(attempts):
             raise no_backend([attempt for attempt in attempts if attempt])
 
-    def probe(self, source: SourceLike) -> VideoInfo:
-        with self.video(source) as video:
-            return video.index.info
+    def index(self, source: SourceLike, options: CallOptions = DEFAULT_CALL) -> Stages[FrameIndex]:
+        with self.open(source, options) as video:
+            return (yield from video.build_index())
 
     def sample(
         self,
         source: SourceLike,
-        order: SampleRequest,
-        call_options: CallOptions = USUAL,
-        allocate: Allocate | None = None,
-    ) -> Sample:
+        request: SampleRequest,
+        options: CallOptions = DEFAULT_CALL,
+        buffer: FrameBuffer = _NEW_ARRAY,
+    ) -> Stages[Sample]:
         self.require_backend()
-        with self.video(source, replace(call_options, will_decode=True)) as video:
-            return self.draw(video, order, allocate)
+        with self.open(source, replace(options, will_decode=True)) as video:
+            yield from video.build_index()
+            return (yield from self.sample_from(video, request, buffer))
 
-    def attempt(
+    def try_sample(
         self,
         source: SourceLike,
-        order: SampleRequest,
-        call_options: CallOptions,
-        allocate: Allocate | None = None,
-    ) -> Sample | SureframeError:
+        request: SampleRequest,
+        options: CallOptions,
+        buffer: FrameBuffer = _NEW_ARRAY,
+    ) -> Stages[Sample | SureframeError]:
         """As ``sample``, but an error that concerns this sample alone is returned."""
         try:
-            return self.sample(source, order, call_options, allocate)
+            return (yield from self.sample(source, request, options, buffer))
         except SureframeError as error:
             if not fails_one_sample(error):
                 raise
-            # Its traceback would keep the whole batch's memory alive.
+            # A copy has no traceback, which would keep the whole batch's memory alive.
             return type(error)(error.reason, error.message, error.source)
 
-    def draw(self, video: OpenVideo, order: SampleRequest, allocate: Allocate | None = None) -> Sample:
-        settings, output_spec = self.settings, self.settings.output_spec
-        if order.entropy is None:
-            order = replace(order, entropy=secrets.randbits(63))
+    def sample_from(
+        self, video: OpenVideo, request: SampleRequest, buffer: FrameBuffer = _NEW_ARRAY
+    ) -> Stages[Sample]:
+        """Run the sampler on an indexed video and decode its frames, again if decoding corrects the index."""
+        settings = self.settings
+        if request.entropy is None:
+            request = replace(request, entropy=secrets.randbits(63))
         while True:
             index, info = video.index, video.index.info
             context = SamplingContext(
-                index.timeline, settings.short, cut_off=info.truncated, most_slots=self.room(info)
+                index.timeline, settings.short, cut_off=info.truncated, most_slots=self.most_slots(info)
             )
             slots = replace_lost(
-                index, snap_to_cheapest(index, choose(order, info, context), settings.tolerance)
+                index, snap_to_cheapest(index, choose(request, info, context), settings.tolerance)
             )
-            shape = output_spec.shape(slots.indices.shape, output_spec.resize.output(info))
-            pixels = np.empty(shape, np.uint8) if allocate is None else allocate(shape)
-            if video.decode_into(slots.indices, pixels):
+            if (pixels := (yield from video.decode_into(slots.indices, buffer))) is not None:
                 return Sample.of(video, pixels, slots)
 
-    def room(self, info: VideoInfo) -> int:
+    def most_slots(self, info: VideoInfo) -> int:
         """How many of the video's frames one result may hold."""
-        settings, resize = self.settings, self.settings.output_spec.resize
-        # A sliver of a video becomes huge when its short side is scaled up, however small the crop.
+        settings, resize = self.settings, self.settings.output.resize
+        # A very thin video becomes huge when its short side is scaled up, however small the crop.
         if math.prod(resize.box(info)) > max(settings.limits.max_pixels, 1 << 26):
             return 0
         return settings.max_output_bytes // (3 * math.prod(resize.output(info)) * settings.item_size)
 
     @contextmanager
-    def video(
-        self, source: SourceLike, call_options: CallOptions = USUAL, *, queue: bool = True
-    ) -> Iterator[OpenVideo]:
-        """Open a video. What becomes of it is logged, counted and written to the ledger."""
+    def open(self, source: SourceLike, options: CallOptions) -> Iterator[OpenVideo]:
+        """Skip a quarantined source. Otherwise log, count and record whatever becomes of it in the block."""
         settings = self.settings
         found = resolve(source, settings.retry_policy, settings.storage_options)
-        recorder, tried = LedgerRecorder(self.ledger, found, settings.terms), False
+        name, recorder, is_skipped = (
+            found.display_name,
+            LedgerRecorder(self.ledger, found, settings.terms),
+            True,
+        )
         try:
-            recorder.check(ignore_quarantine=call_options.retrial)
-            tried = True
-            with self.court.pool.worker(isolate=settings.isolate, limit=self.workers, queue=queue) as worker:
-                video = OpenVideo(self.court, worker, found, call_options, recorder.refused_by)
-                yield video
-        except GeneratorExit:  # The caller left a stream of windows early.
-            self._account(video, recorder, found.display_name)
+            recorder.check(ignore_quarantine=options.ignore_quarantine)
+            is_skipped = False
+            video = OpenVideo(settings, self.runtime, self.stats, found, options, recorder.refused_by)
+            yield video
+        except GeneratorExit:
+            if video.backend is not None:  # The caller left a stream of windows early.
+                self._record_success(video, recorder, name)
             raise
         except SureframeError as error:
-            if error.source not in (None, found.display_name):
-                raise  # The caller's sampler met it on another video.
-            self.court.stats.failed(error.reason)
-            if fault_of(error).owner is Owner.STORAGE:
+            if error.source not in (None, name):
+                raise  # The caller's sampler met this error on another video.
+            self.stats.failed(error.reason)
+            owner = fault_of(error).owner
+            if owner is Owner.STORAGE:
                 recorder.unreachable(error)
-            elif tried and fault_of(error).owner is Owner.FILE:
+            elif owner is Owner.FILE and not is_skipped:
                 recorder.quarantine(error, salvageable=isinstance(error, Rejected))
-            elif tried and fails_one_sample(error):
-                emit(
-                    "warning",
-                    "sample_failed",
-                    source=found.display_name,
-                    reason=str(error.reason),
-                    message=error.message,
-                )
-            public = (
-                VideoError
-                if isinstance(error, VideoError | UnsatisfiableRequest | WorkerLost)
-                else type(error)
-            )
-            raise public(error.reason, error.message, found.display_name) from error.__cause__
-        self._account(video, recorder, found.display_name)
+            elif fails_one_sample(error) and not is_skipped:
+                emit("warning", "sample_failed", source=name, reason=str(error.reason), message=error.message)
+            is_about_video = owner is Owner.FILE or isinstance(error, UnsatisfiableRequest)
+            public = VideoError if is_about_video else type(error)
+            raise public(error.reason, error.message, name) from error.__cause__
+        self._record_success(video, recorder, name)
 
-    def _account(self, video: OpenVideo, recorder: LedgerRecorder, name: str) -> None:
+    def _record_success(self, video: OpenVideo, recorder: LedgerRecorder, name: str) -> None:
         failures = video.failures_on_sound_file
         for attempt in failures:
-            self.court.breaker.failed_on_sound_file(attempt)
+            self.runtime.breaker.failed_on_sound_file(attempt)
         recorder.usable(
-            video.index, tuple(attempt.backend for attempt in failures), decoded=video.backend is not None
+            video.index, tuple(one.backend for one in failures), decoded=video.backend is not None
         )
         if video.backend is None:
             return
-        self.court.stats.sampled(video.backend, video.attempts, video.index.info.damage)
+        self.stats.sampled(video.backend, video.attempts, video.index.info.damage)
         for attempt in video.attempts:
-            if not backend_fault(
-                attempt.reason
-            ).disables_backend:  # Those were announced once, when the backend went off.
+            # A backend that is off was announced once, and a busy one is routine.
+            if not backend_fault(attempt.reason).disables_backend and attempt.reason is not Reason.BUSY:
                 fields = {
                     "backend": attempt.backend,
                     "reason": str(attempt.reason),
@@ -198,5 +224,5 @@ class Engine:
                 }
                 emit("info", "fallback", source=name, **fields, used=video.backend)
 
-    def close(self) -> None:
-        self.court.pool.close()
+
+_shared_ledger = functools.lru_cache(maxsize=8)(Quarantine)

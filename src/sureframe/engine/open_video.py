@@ -1,36 +1,48 @@
-"""One video's way through the backends."""
+"""One video's stages: indexing on a CPU worker, then decoding by the first backend that succeeds."""
 
 from __future__ import annotations
 
 import itertools
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
 
-from sureframe.backends.protocol import Backend
-from sureframe.backends.pyav import PyAV
-from sureframe.decode.plan import plan
+from sureframe.backends.pyav import PyAVSpec
+from sureframe.backends.spec import BackendSpec
 from sureframe.decode.video import Video
 from sureframe.engine import cpus
-from sureframe.engine.breaker import Attempt, CircuitBreaker
-from sureframe.engine.pool import WorkerPool
-from sureframe.engine.process import Deadlines, WorkerLost
+from sureframe.engine.breaker import Attempt
+from sureframe.engine.connection import Deadlines
+from sureframe.engine.pool import Claim
+from sureframe.engine.process import WorkerLost
+from sureframe.engine.router import BackendOff, Choice, Router
+from sureframe.engine.runtime import Runtime
+from sureframe.engine.scheduler import Stages
 from sureframe.engine.settings import Settings
 from sureframe.engine.stats import StatsRecorder
-from sureframe.engine.workers import Call, Worker
+from sureframe.engine.workers import Worker
 from sureframe.errors import BackendError, Reason, StorageError, VideoError
 from sureframe.events import emit
-from sureframe.faults import backend_fault
+from sureframe.faults import Scope, backend_fault
 from sureframe.index.frame_index import FrameIndex
+from sureframe.ipc.frame_buffer import Destination, FrameBuffer
+from sureframe.ipc.messages import (
+    ApplyRequest,
+    Decoded,
+    DecodeRequest,
+    IndexRequest,
+    OpenRequest,
+    Reindexed,
+    Request,
+    WindowBlock,
+)
 from sureframe.picture.convert import Pixels
 from sureframe.sampling.timeline import Ints
 from sureframe.storage.sources import Source
-from sureframe.worker.session import DecodeRequest, OpenRequest, WindowBlock
 
 T = TypeVar("T")
 
@@ -39,29 +51,19 @@ _tokens = itertools.count()
 
 
 @dataclass(frozen=True)
-class Court:
-    """What all of an engine's trials share."""
-
-    settings: Settings
-    pool: WorkerPool
-    breaker: CircuitBreaker
-    stats: StatsRecorder = field(default_factory=StatsRecorder)
-
-
-@dataclass(frozen=True)
 class CallOptions:
-    """What a call knows that the options don't."""
+    """What differs from one call to the next, unlike the settings."""
 
     gpu: int = 0
     cancelled: threading.Event | None = None
-    may_spread: bool = True
-    """Whether one sample may use the CPUs that others leave idle."""
+    may_use_idle_cpus: bool = True
     audit: bool = False
     """Decode every frame, to find all the damage."""
-    retrial: bool = False
-    """Try the file even if it is quarantined."""
+    ignore_quarantine: bool = False
     will_decode: bool = False
     """Frames will be asked for as soon as the file is indexed."""
+    worker: Worker | None = None
+    """A dedicated worker, which is used in place of the pool's CPU workers."""
 
 
 class Rejected(VideoError):
@@ -69,36 +71,38 @@ class Rejected(VideoError):
 
 
 class OpenVideo:
-    """Holds a seat, and the video open in it, while the caller's sampler runs."""
+    """Call ``build_index`` first. The video stays open in its worker until the task claims another."""
+
+    index: FrameIndex
 
     def __init__(
         self,
-        court: Court,
-        worker: Worker,
+        settings: Settings,
+        runtime: Runtime,
+        stats: StatsRecorder,
         source: Source,
-        call_options: CallOptions,
+        options: CallOptions,
         refused_by: tuple[str, ...],
     ) -> None:
-        self._court, self._settings, self._breaker = court, court.settings, court.breaker
-        self._worker, self._source, self._call_options = worker, source, call_options
-        self._known_refusals = refused_by
+        self._settings, self._runtime, self._stats = settings, runtime, stats
+        self._source, self._options, self._refused_by = source, options, refused_by
+        self._router = Router(settings, runtime, settings.cpu_claim(), options.gpu)
         self._failures: dict[str, Attempt] = {}
+        """The backends that tried this file and failed."""
         self._reindexes = 0
         self._notes: list[str] = []
         self.backend: str | None = None
         self.attempts: tuple[Attempt, ...] = ()
-        self._target = OpenRequest(
+        self._open_request = OpenRequest(
             token=next(_tokens),
-            key=source.cache_key,
-            local=source.local,
-            version=None if source.local else source.version(),
-            limits=self._settings.limits,
-            cache=self._settings.index_cache,
+            cache_key=source.cache_key,
+            location=source.local or source.version(),
+            limits=settings.limits,
+            cache_folder=settings.index_cache,
             # Otherwise a rejection would depend on which frames happened to be asked for.
-            audit=call_options.audit or self._settings.on_damage == "reject",
-            will_decode=call_options.will_decode,
+            audit=options.audit or settings.on_damage == "reject",
+            will_decode=options.will_decode,
         )
-        self._accept(self._with_retries(worker, worker.index))
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -109,128 +113,178 @@ class OpenVideo:
         """Accelerated backends that failed where a later one found nothing wrong."""
         if self.backend is None or self.index.counted:
             return []
-        accelerated = {backend.name for backend in self._settings.backends if backend.accelerated}
-        return [
-            one
-            for one in self._failures.values()
-            if one.backend in accelerated and not backend_fault(one.reason).disables_backend
-        ]
+        failures = (self._failures.get(one.name) for one in self._settings.backends if one.accelerated)
+        return [one for one in failures if one and backend_fault(one.reason).scope is Scope.FILE_ON_BACKEND]
 
-    def apply(self, job: Callable[[Video], T]) -> T:
-        """Run a picklable function of the open video under supervision."""
-        return self._with_retries(self._worker, lambda call: self._worker.apply(call, self.index, job))
+    def build_index(self) -> Stages[FrameIndex]:
+        self._set_index((yield from self._on_cpu(IndexRequest(self._open_request))))
+        return self.index
 
-    def decode_into(self, indices: Ints, out: Pixels, window_block: WindowBlock | None = None) -> bool:
-        """Fill ``out`` by the first backend that can. False means that ``index`` changed: choose again."""
-        attempts: list[Attempt] = []
-        for backend in self._in_order(attempts):
-            attempt = self._why_not(backend, indices, window_block)
-            if attempt is None:
-                try:
-                    surer = self._decode(backend, indices, out, window_block)
-                except (BackendError, WorkerLost) as error:
-                    attempt = self._failures[backend.name] = Attempt(
-                        backend.name, error.reason, error.message
-                    )
-                else:
-                    if surer is not None:
-                        self._reindexed(surer)
-                        return False
-                    self.backend, self.attempts = backend.name, tuple(attempts)
-                    return True
-            attempts.append(attempt)
-        on_cpu = {backend.name for backend in self._settings.backends if not backend.accelerated}
-        last = next((attempt for attempt in reversed(attempts) if attempt.backend in on_cpu), None)
-        if last is not None and last.reason in (Reason.CRASH, Reason.TIMEOUT):
-            raise VideoError(last.reason, last.message)
-        raise no_backend(attempts)
+    def apply(self, function: Callable[[Video], T]) -> Stages[T]:
+        """Run a picklable function of the open video in a CPU worker."""
+        return self._on_cpu(ApplyRequest(self._open_request, self.index, function))
 
-    def _in_order(self, attempts: list[Attempt]) -> Iterator[Backend]:
-        yield from self._settings.backends
-        names = [attempt.backend for attempt in attempts]
-        if PyAV.name not in names and any(attempt.reason is Reason.MISMATCH for attempt in attempts):
-            yield PyAV()  # The CPU's frames are known to be the right ones.
+    def decode_into(
+        self, indices: Ints, buffer: FrameBuffer, block: WindowBlock | None = None
+    ) -> Stages[Pixels | None]:
+        """The frames, from the first backend that succeeds. None means that ``index`` changed: choose again."""
+        frames, ruled_out = indices.ravel().tolist(), dict(self._failures)
+        while able := self._able_backends(frames, block, ruled_out):
+            choice = self._router.choose(able, self.index, frames)
+            name, worker = choice.backend.name, (yield from self._worker(choice.claim))
+            if choice.needs_ready_session and not worker.is_ready(choice.backend, self.index.info.codec):
+                continue  # The device's worker ended while this sample was queued.
+            try:
+                answer, pixels = self._decode(worker, choice, indices, buffer, block)
+            except (BackendError, WorkerLost) as error:
+                ruled_out[name] = Attempt(name, error.reason, error.message)
+                if not isinstance(error, BackendOff):
+                    self._failures[name] = ruled_out[name]
+                continue
+            if isinstance(answer, Reindexed):
+                self._renumber(answer.index)
+                return None
+            self.backend, self.attempts = name, self._attempts_before(name, choice.busy | ruled_out)
+            return pixels
+        raise self._no_backend_error(ruled_out)
 
-    def _why_not(self, backend: Backend, indices: Ints, window_block: WindowBlock | None) -> Attempt | None:
-        found = self._failures.get(backend.name) or self._breaker.why_off(backend, self.index.info.codec)
-        if found is not None or type(backend) is PyAV:
-            return found
+    def _able_backends(
+        self, frames: list[int], block: WindowBlock | None, ruled_out: dict[str, Attempt]
+    ) -> list[BackendSpec]:
+        """The backends to choose among, which under ``"ordered"`` is just the first. Refusals are noted."""
+        able = []
+        for backend in self._settings.backends:
+            if backend.name not in ruled_out:
+                if refusal := self._refusal(backend, frames, block):
+                    ruled_out[backend.name] = refusal
+                    continue
+                able.append(backend)
+                if self._settings.schedule == "ordered":
+                    break
+        has_mismatch = any(attempt.reason is Reason.MISMATCH for attempt in ruled_out.values())
+        if not able and has_mismatch and PyAVSpec.name not in ruled_out:
+            return [PyAVSpec()]  # A mismatch shows that the CPU can decode the file, even if it isn't listed.
+        return able
+
+    def _refusal(self, backend: BackendSpec, frames: list[int], block: WindowBlock | None) -> Attempt | None:
+        if off := self._runtime.breaker.why_off(backend, self.index.info.codec):
+            return off
         try:
-            if backend.name in self._known_refusals and backend is not self._settings.backends[-1]:
+            if backend.name in self._refused_by and backend is not self._settings.backends[-1]:
                 raise BackendError(Reason.DECODE_FAILED, "it failed on this file before, and the CPU did not")
-            if window_block is not None and backend.accelerated:
+            if block is not None and backend.accelerated:
                 raise BackendError(
                     Reason.UNSUPPORTED_FORMAT, "sliding windows are streamed by the CPU decoder"
                 )
-            backend.check(self.index, plan(self.index, indices.ravel().tolist()))
+            backend.check(self.index, frames)
         except BackendError as error:
             return Attempt(backend.name, error.reason, error.message)
         return None
 
+    def _attempts_before(self, used: str, attempts: dict[str, Attempt]) -> tuple[Attempt, ...]:
+        """In the order listed: every backend before the one used, and any later one that failed."""
+        names = [backend.name for backend in self._settings.backends]
+        earlier = names[: names.index(used)] if used in names else names
+        return tuple(attempts[name] for name in names if name in earlier or name in self._failures)
+
+    def _no_backend_error(self, ruled_out: dict[str, Attempt]) -> VideoError | BackendError:
+        """The file is blamed only if it crashed or hung the last backend on the CPU."""
+        on_cpu = [ruled_out[backend.name] for backend in self._settings.backends if not backend.accelerated]
+        if on_cpu and on_cpu[-1].reason in (Reason.CRASH, Reason.TIMEOUT):
+            return VideoError(on_cpu[-1].reason, on_cpu[-1].message)
+        listed = [ruled_out.pop(backend.name) for backend in self._settings.backends]
+        return no_backend([*listed, *ruled_out.values()])
+
     def _decode(
-        self, backend: Backend, indices: Ints, out: Pixels, window_block: WindowBlock | None
-    ) -> FrameIndex | None:
-        settings, call_options, codec = self._settings, self._call_options, self.index.info.codec
-        threads = 1
-        if call_options.may_spread:
-            share = cpus.fair_share()
-            threads = max(1, min(share, settings.workers or share) // max(1, self._court.pool.busy))
-        with self._seat_for(backend) as worker:
-            # A sample that queued for the GPU must not use a backend that went off meanwhile.
-            if off := self._breaker.why_off(backend, codec):
-                raise BackendError(off.reason, off.message)
-            check = self._breaker.needs_check(backend, codec)
-            task = DecodeRequest(
-                backend, indices, settings.output_spec, threads, call_options.gpu, check, window_block
-            )
+        self, worker: Worker, choice: Choice, indices: Ints, buffer: FrameBuffer, block: WindowBlock | None
+    ) -> tuple[Decoded | Reindexed, Pixels]:
+        backend, info, output, breaker = (
+            choice.backend,
+            self.index.info,
+            self._settings.output,
+            self._runtime.breaker,
+        )
+        array = output.array(indices.shape, output.resize.output(info))
+        destination: Destination = buffer.allocate(array)
+        request = DecodeRequest(
+            video=self._open_request,
+            index=self.index,
+            backend=backend,
+            gpu=self._options.gpu,
+            indices=indices,
+            output=output,
+            array=array,
+            shared=destination.shared,
+            threads=self._threads(),
+            spot_check=breaker.start_sample(backend, info.codec),
+            window_block=block,
+        )
+
+        def attempt(deadlines: Deadlines) -> Decoded | Reindexed:
+            self._router.prepare(worker, backend, info.codec, deadlines)
             started = time.perf_counter()
             try:
-                surer = self._with_retries(worker, lambda call: worker.decode(call, self.index, task, out))
+                answer = worker.call(request, self._source.fetch, deadlines, destination.pixels)
             except BackendError as error:
-                self._breaker.failed(backend, codec, error)
-                if backend_fault(error.reason).ends_worker:
-                    worker.renew()
+                self._router.report_failure(worker, backend, info.codec, error, in_self_test=False)
                 raise
             finally:
-                self._court.stats.spent(backend.name, time.perf_counter() - started)
-            self._breaker.succeeded(backend, codec)
-        return surer
+                self._stats.spent(backend.name, seconds := time.perf_counter() - started)
+            if choice.workload is not None and isinstance(answer, Decoded):
+                self._runtime.costs.record(backend.name, choice.workload, seconds - answer.check_seconds)
+            return answer
 
-    def _seat_for(self, backend: Backend) -> AbstractContextManager[Worker]:
-        if not backend.accelerated:
-            return nullcontext(self._worker)
-        return self._court.pool.worker(isolate=self._settings.isolate, limit=1, gpu=self._call_options.gpu)
+        answer = self._with_retries(worker, attempt)
+        # Another session may have shown meanwhile that this backend gives wrong frames.
+        if (
+            backend.accelerated
+            and (off := breaker.why_off(backend, info.codec))
+            and off.reason is Reason.MISMATCH
+        ):
+            raise BackendOff(off.reason, off.message)
+        breaker.succeeded(backend, info.codec)
+        return answer, destination.pixels
 
-    def _with_retries(self, worker: Worker, work: Callable[[Call], T]) -> T:
-        """Retry storage faults, and give a crash or a hang one more try in a new worker."""
-        retry_policy, name = self._settings.retry_policy, self._source.display_name
+    def _threads(self) -> int:
+        """This sample's share of the CPUs."""
+        if not self._options.may_use_idle_cpus:
+            return 1
+        cpu = self._router.cpu
+        allowed = min(cpu.capacity, cpus.fair_share()) if self._settings.workers else cpu.capacity
+        return max(1, allowed // max(1, self._runtime.scheduler.busy(cpu.resource)))
+
+    def _worker(self, claim: Claim) -> Stages[Worker]:
+        if self._options.worker is not None and claim is self._router.cpu:
+            return self._options.worker
+        return (yield claim)
+
+    def _on_cpu(self, request: Request[T]) -> Stages[T]:
+        worker = yield from self._worker(self._router.cpu)
+        return self._with_retries(
+            worker, lambda deadlines: worker.call(request, self._source.fetch, deadlines)
+        )
+
+    def _with_retries(self, worker: Worker, work: Callable[[Deadlines], T]) -> T:
+        """Retry storage faults, and give a crash or a hang one more try in a new worker process."""
+        policy, name = self._settings.retry_policy, self._source.display_name
 
         def attempt(stall: float) -> T:
-            call = Call(
-                self._target,
-                self._source.fetch,
-                Deadlines(retry_policy.timeout, stall, self._call_options.cancelled),
-            )
             try:
-                try:
-                    return work(call)
-                except WorkerLost as error:
-                    emit(
-                        "warning", "worker_lost", source=name, reason=str(error.reason), message=error.message
-                    )
-                return work(call)
+                return worker.with_second_try(
+                    work, Deadlines(policy.timeout, stall, self._options.cancelled), name
+                )
             except StorageError:
                 worker.close_file()
                 raise
 
-        return retry_policy.retry(name, attempt)
+        return policy.retry(name, attempt)
 
-    def _accept(self, index: FrameIndex) -> None:
+    def _set_index(self, index: FrameIndex) -> None:
         self.index = index
         if index.info.damage is not None and self._settings.on_damage == "reject":
             raise Rejected(index.info.damage, f"{index.damage} (on_damage='reject')")
 
-    def _reindexed(self, surer: FrameIndex) -> None:
+    def _renumber(self, surer: FrameIndex) -> None:
         self._reindexes += 1
         if self._reindexes > _MOST_REINDEXES:
             raise VideoError(Reason.DAMAGED, "the file decodes differently each time")
@@ -241,14 +295,11 @@ class OpenVideo:
             )
             self._notes.append(note)
             emit("warning", "renumbered", source=self._source.display_name, message=note)
-        self._accept(surer)
+        self._set_index(surer)
 
 
 def no_backend(attempts: list[Attempt]) -> BackendError:
-    """Its reason is one of the environment's only if no backend got as far as judging the file."""
-    telling = next(
-        (attempt for attempt in reversed(attempts) if not backend_fault(attempt.reason).disables_backend),
-        attempts[-1],
-    )
+    """The error takes the reason of the last backend that judged the file, or else of the last backend."""
+    about_file = [attempt for attempt in attempts if not backend_fault(attempt.reason).disables_backend]
     causes = "; ".join(f"{attempt.backend}: {attempt.message}" for attempt in attempts)
-    return BackendError(telling.reason, f"no backend can decode it ({causes})")
+    return BackendError((about_file or attempts)[-1].reason, f"no backend can decode it ({causes})")

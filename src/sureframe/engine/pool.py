@@ -1,79 +1,121 @@
-"""Lends workers to one sample at a time."""
+"""The workers of one resource, and the queue for them. The scheduler's lock guards a pool."""
 
 from __future__ import annotations
 
-import threading
-import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+import heapq
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
 
-from sureframe.engine.workers import InProcessWorker, SubprocessWorker, Worker
-from sureframe.forks import Locked
+from sureframe.engine.routing import Load
+from sureframe.engine.workers import Worker
+
+T = TypeVar("T")
 
 
-class WorkerPool(Locked):
-    """Workers start when first needed. After ``close``, or in a forked child, new ones do."""
+class Resource(NamedTuple):
+    """The CPU, or one accelerated backend on one GPU."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._reset()
+    isolate: bool
+    backend: str | None = None
+    gpu: int = 0
 
-    def _reset(self) -> None:
-        self._changed = threading.Condition(self._lock)
-        self._all: weakref.WeakSet[SubprocessWorker] = weakref.WeakSet()
-        self._idle: dict[int | None, list[SubprocessWorker]] = {}
-        self._holders: dict[int | None, list[int]] = {}
 
-    def _after_fork(self) -> None:
-        super()._after_fork()
-        self._reset()
+class Claim(NamedTuple):
+    """What a stage asks the scheduler for: one worker of a resource."""
+
+    resource: Resource
+    capacity: int
+    """The claim waits while this many workers are in use."""
+    seconds: float | None = None
+    """How long the worker is expected to be needed, if that is known."""
+    worker: Worker | None = None
+    """The claim waits for this very worker."""
+
+
+@dataclass(frozen=True, eq=False)
+class Lease(Generic[T]):
+    """A claim that has been granted."""
+
+    pool: WorkerPool[T]
+    claim: Claim
+    worker: Worker
+    started: float
+
+
+class WorkerPool(Generic[T]):
+    """Serves the oldest task first, so a sample that falls back doesn't queue behind newer ones."""
+
+    def __init__(self, new_worker: Callable[[], Worker]) -> None:
+        self._new_worker = new_worker
+        self.workers: list[Worker] = []
+        self._in_use: set[Worker] = set()
+        self._running: set[Lease[T]] = set()
+        self._waiting: list[tuple[int, T, Claim]] = []
+        self.is_closed = False
 
     @property
     def busy(self) -> int:
-        """How many samples are on the CPU workers."""
-        return len(self._holders.get(None, ()))
+        return len(self._running)
 
-    @contextmanager
-    def worker(
-        self, *, isolate: bool, limit: int, gpu: int | None = None, queue: bool = True
-    ) -> Iterator[Worker]:
-        """Wait for one of ``limit`` seats. Each GPU has seats of its own.
+    def first_workers(self, count: int) -> list[Worker]:
+        """The workers that claims of that capacity are given. Making one starts no process."""
+        self.workers += [self._new_worker() for _ in range(count - len(self.workers))]
+        return self.workers[:count]
 
-        With ``queue=False`` the seat is an extra one, which may be held for as long as the caller likes.
-        """
-        me = threading.get_ident()
-        with (changed := self._changed):
-            holders, idle = self._holders.setdefault(gpu, []), self._idle.setdefault(gpu, [])
-            if queue:
-                # A sampler function may itself use the decoder.
-                changed.wait_for(lambda: len(holders) < limit or me in holders)
-                holders.append(me)
-            isolated = (idle.pop() if idle else SubprocessWorker()) if isolate else None
-            if isolated is not None:
-                self._all.add(isolated)
-        worker = isolated or InProcessWorker()
-        try:
-            yield worker
-        finally:
-            try:
-                worker.close_file()
-            finally:
-                with changed:
-                    if queue:
-                        holders.remove(me)
-                    if isolated is not None and not isolated.retired and len(idle) < limit:
-                        idle.append(isolated)
-                        isolated = None
-                    changed.notify_all()
-                if isolated is not None:
-                    isolated.retire()
+    def enqueue(self, age: int, task: T, claim: Claim) -> None:
+        heapq.heappush(self._waiting, (age, task, claim))
 
-    def close(self) -> None:
-        with self._changed:
-            workers = list(self._all)
-            for worker in workers:
-                worker.retired = True
-            for idle in self._idle.values():
-                idle.clear()
-        for worker in workers:
-            worker.retire()
+    def grant(self) -> list[tuple[T, Lease[T]]]:
+        """Give workers to the tasks at the head of the queue, as far as capacity allows."""
+        granted = []
+        while self._waiting and not self.is_closed:
+            _, task, claim = self._waiting[0]
+            if self.busy >= claim.capacity or claim.worker in self._in_use:
+                break
+            heapq.heappop(self._waiting)
+            self._running.add(lease := Lease(self, claim, self.take(claim.worker), time.perf_counter()))
+            granted.append((task, lease))
+        return granted
+
+    def take(self, worker: Worker | None = None) -> Worker:
+        """Mark a worker as in use: by default the first idle one, which is the likeliest to be warm."""
+        if worker is None:
+            worker = next(one for one in self.first_workers(len(self._in_use) + 1) if one not in self._in_use)
+        self._in_use.add(worker)
+        return worker
+
+    def put_back(self, worker: Worker) -> None:
+        self._in_use.discard(worker)
+
+    def release(self, lease: Lease[T]) -> None:
+        self._running.remove(lease)
+        self.put_back(lease.worker)
+
+    def drop_waiting(self, is_dropped: Callable[[T], bool]) -> list[T]:
+        dropped = [task for _, task, _ in self._waiting if is_dropped(task)]
+        if dropped:
+            gone = set(dropped)
+            self._waiting = sorted(entry for entry in self._waiting if entry[1] not in gone)
+        return dropped
+
+    def drop_surplus(self, capacity: int) -> list[Worker]:
+        """Remove the idle workers beyond that capacity, and return them to be closed."""
+        surplus = [worker for worker in self.workers if worker not in self._in_use][capacity:]
+        self.workers = [worker for worker in self.workers if worker not in surplus]
+        return surplus
+
+    def load(self, capacity: int, default_seconds: float, leave_out: Lease[T] | None) -> Load:
+        def expected(claim: Claim) -> float:
+            return default_seconds if claim.seconds is None else claim.seconds
+
+        now = time.perf_counter()
+        # A sample that is overdue is taken to need as long again as it is late, so a hang repels work.
+        running = tuple(
+            abs(expected(lease.claim) - (now - lease.started))
+            for lease in self._running
+            if lease is not leave_out
+        )
+        some = [expected(claim) for _, _, claim in self._waiting[:32]]
+        return Load(capacity, running, len(self._waiting), sum(some) / max(1, len(some)))

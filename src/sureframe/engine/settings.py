@@ -1,16 +1,20 @@
-"""A decoder's options, checked. Nothing here needs torch."""
+"""Checks a decoder's options, and gives them the form that the engine uses. Nothing here needs torch."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 from sureframe import arguments
 from sureframe.backends import registry
 from sureframe.backends.protocol import Backend
+from sureframe.backends.spec import BackendSpec
 from sureframe.container.demuxer import StreamLimits
+from sureframe.engine import cpus
+from sureframe.engine.options import Folder, OnDamage, Schedule
+from sureframe.engine.pool import Claim, Resource
 from sureframe.index import cache
 from sureframe.picture.geometry import Fit, ResizeSpec, Size
 from sureframe.picture.output import Layout, OutputSpec
@@ -19,17 +23,17 @@ from sureframe.quarantine.ledger import Quarantine
 from sureframe.sampling.slots import Short
 from sureframe.storage.retry import RetryPolicy
 
-OnDamage = Literal["salvage", "reject"]
-Folder = str | os.PathLike[str]
 MAX_OUTPUT_BYTES = 8 << 30
 
 
 @dataclass(frozen=True)
 class Settings:
-    output_spec: OutputSpec
+    output: OutputSpec
     layout: Layout
     short: Short
-    backends: tuple[Backend, ...]
+    backends: tuple[BackendSpec, ...]
+    schedule: Schedule
+    gpu_sessions: int | None
     isolate: bool
     workers: int | None
     retry_policy: RetryPolicy
@@ -50,8 +54,12 @@ class Settings:
             limits.stream, self.retry_policy.timeout, limits.max_pixels, limits.max_frames, self.on_damage
         )
 
+    def cpu_claim(self) -> Claim:
+        """The default capacity is worked out for each call, since a fork or a launcher may change it."""
+        return Claim(Resource(self.isolate), self.workers or cpus.fair_share())
 
-def settings(
+
+def make_settings(
     *,
     size: int | Sequence[int] | None = None,
     crop: int | Sequence[int] | None = None,
@@ -60,6 +68,8 @@ def settings(
     layout: Layout = "TCHW",
     short: Short = "repeat",
     backends: Sequence[str | Backend] = registry.DEFAULT,
+    schedule: Schedule | None = None,
+    gpu_sessions: int | None = None,
     isolate: bool = True,
     workers: int | None = None,
     timeout: float = RetryPolicy.timeout,
@@ -80,6 +90,9 @@ def settings(
     arguments.one_of("short", short, get_args(Short))
     arguments.one_of("isolate", isolate, (True, False))
     arguments.one_of("on_damage", on_damage, get_args(OnDamage))
+    if schedule is None:
+        schedule = "fastest" if isinstance(backends, registry.DefaultBackends) else "ordered"
+    arguments.one_of("schedule", schedule, get_args(Schedule))
     if storage_options is not None and not isinstance(storage_options, Mapping):
         raise ValueError("storage_options is not a mapping: give a dict of fsspec options")
     scale, window = _size("size", size), _size("crop", crop)
@@ -88,10 +101,12 @@ def settings(
         index_cache = cache.default_folder() if index_cache else None
     return Settings(
         # Splitting a full-size frame into planes would cost more than converting it.
-        output_spec=OutputSpec(resize, "THWC" if size is None and crop is None else layout),
+        output=OutputSpec(resize, "THWC" if size is None and crop is None else layout),
         layout=layout,
         short=short,
-        backends=registry.backends(backends, isolate=isolate),
+        backends=registry.resolve_backends(backends, isolate=isolate),
+        schedule=schedule,
+        gpu_sessions=None if gpu_sessions is None else arguments.integer("gpu_sessions", gpu_sessions, 1),
         isolate=isolate,
         workers=None if workers is None else arguments.integer("workers", workers, 1),
         retry_policy=RetryPolicy(

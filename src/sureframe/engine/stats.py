@@ -16,7 +16,7 @@ class Stats:
     samples: Counter[str] = field(default_factory=Counter)
     """Decoded samples, by backend."""
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
-    """Time in each backend, failed tries included."""
+    """Time spent decoding in each backend, failed tries included."""
     fallbacks: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     """How often each backend failed or was passed over, by reason."""
     failures: Counter[str] = field(default_factory=Counter)

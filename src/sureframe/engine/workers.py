@@ -1,123 +1,148 @@
-"""The two places where a session can run: in the caller's process, or in a worker."""
+"""A worker serves one sample at a time, through a session in the caller's process or in a worker process."""
 
 from __future__ import annotations
 
-import pickle
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any, TypeVar
 
-from sureframe.backends.pyav import PyAV
-from sureframe.decode.video import Video
-from sureframe.engine.process import Cancelled, Deadlines, Process, import_path
+from sureframe.backends.spec import BackendSpec
+from sureframe.engine.connection import Connection, Deadlines
+from sureframe.engine.process import WorkerLost
+from sureframe.engine.supervisor import Supervisor
+from sureframe.events import emit
 from sureframe.index.frame_index import FrameIndex
-from sureframe.ipc.ring import RingOffset
+from sureframe.ipc.messages import ApplyRequest, DecodeRequest, Reindexed, Request, SelfTestRequest
 from sureframe.picture.convert import Pixels
 from sureframe.storage.block_cache import Fetch
 from sureframe.storage.heartbeat import Heartbeat
-from sureframe.worker.session import DecodeRequest, OpenRequest, Session
+from sureframe.worker.session import ProcessState, Session
 
-T = TypeVar("T")
+R = TypeVar("R")
 
-
-@dataclass(frozen=True)
-class Call:
-    target: OpenRequest
-    fetch: Fetch
-    deadlines: Deadlines
+_state = ProcessState()
+"""For sessions in the caller's process. DALI caches decoders for a whole process, so there must be one."""
 
 
-class InProcessWorker:
-    """Methods are a Session's. ``index`` is the one that the caller is working from."""
+class Worker(ABC):
+    def __init__(self) -> None:
+        self.start_ups: dict[tuple[str, str], Future[None]] = {}
+        """The latest self-test that was run in the background, by backend and codec."""
+        self._self_tested: dict[tuple[str, str], BackendSpec] = {}
+        self._index: FrameIndex | None = None
+        """The index of the video that the session has open."""
+
+    def call(self, request: Request[R], fetch: Fetch, deadlines: Deadlines, out: Pixels | None = None) -> R:
+        self._connect(deadlines)
+        known, self._index, index = self._index, None, None
+        sent: Any = request
+        if isinstance(request, DecodeRequest | ApplyRequest) and (index := request.index) is known:
+            sent = replace(request, index=None)
+        answer: R = self._send(sent, fetch, deadlines, out)
+        if isinstance(request, SelfTestRequest):
+            self._self_tested[request.backend.name, request.codec] = request.backend
+        found = answer.index if isinstance(answer, Reindexed) else answer
+        self._index = found if isinstance(found, FrameIndex) else index
+        return answer
+
+    def is_ready(self, backend: BackendSpec, codec: str) -> bool:
+        """Whether the backend has passed its self-test for that codec in this session."""
+        tested = self._self_tested.get((backend.name, codec))
+        return tested is not None and tested.identity == backend.identity
+
+    def with_second_try(self, work: Callable[[Deadlines], R], deadlines: Deadlines, name: str) -> R:
+        """Do the work. After a crash or a hang, do it once more with no other sample in the process."""
+        return work(deadlines)
+
+    @abstractmethod
+    def close_file(self) -> None: ...
+
+    @abstractmethod
+    def restart(self) -> None:
+        """Free what the session holds, as far as is possible. The next request starts afresh."""
+
+    def close(self) -> None:  # noqa: B027 (a session in the caller's process has nothing to end)
+        """End the worker for good. Any thread may call this."""
+
+    def _connect(self, deadlines: Deadlines) -> None:  # noqa: B027 (nor anything to start)
+        """Start the session if it isn't running."""
+
+    @abstractmethod
+    def _send(self, request: Request[R], fetch: Fetch, deadlines: Deadlines, out: Pixels | None) -> R: ...
+
+
+class InProcessWorker(Worker):
+    """For ``isolate=False``. Nothing enforces deadlines, and a crash ends the caller."""
 
     def __init__(self) -> None:
-        self._session = Session(Heartbeat(), is_worker=False)
-        self._index: FrameIndex | None = None
-
-    def index(self, call: Call) -> FrameIndex:
-        self._index = self._session.index(call.target, call.fetch)
-        return self._index
-
-    def decode(self, call: Call, index: FrameIndex, task: DecodeRequest, out: Pixels) -> FrameIndex | None:
-        surer = self._session.decode(
-            call.target, call.fetch, None if index is self._index else index, task, out
-        )
-        self._index = surer or index
-        return surer
-
-    def apply(self, call: Call, index: FrameIndex, job: Callable[[Video], T]) -> T:
-        return self._session.apply(call.target, call.fetch, None if index is self._index else index, job)
+        super().__init__()
+        self._session = Session(_state, Heartbeat(), is_subprocess=False)
 
     def close_file(self) -> None:
-        """Close the file."""
         self._index = None
         self._session.close()
 
-    def renew(self) -> None:
-        """Start afresh, as far as is possible."""
+    def restart(self) -> None:
         self.close_file()
 
+    def _send(self, request: Request[R], fetch: Fetch, deadlines: Deadlines, out: Pixels | None) -> R:
+        return self._session.handle(request, fetch, out)
 
-class SubprocessWorker:
-    """As Inline. It starts a process when it has none, so a call after a crash runs in a new one."""
 
-    def __init__(self) -> None:
-        self._process: Process | None = None
-        self._index: FrameIndex | None = None
-        self.retired = False
+class SubprocessWorker(Worker):
+    """It connects when first used, and again after its process has ended."""
 
-    def index(self, call: Call) -> FrameIndex:
-        index: FrameIndex = self._call("index", call, None)
-        self._index = index
-        return index
+    def __init__(self, supervisor: Supervisor) -> None:
+        super().__init__()
+        self._supervisor = supervisor
+        self._connection: Connection | None = None
 
-    def decode(self, call: Call, index: FrameIndex, task: DecodeRequest, out: Pixels) -> FrameIndex | None:
-        # The backend travels as bytes, so that the worker can keep one instance and report a failed import.
-        path = [] if type(task.backend).__module__.startswith("sureframe.") else import_path()
-        rest = replace(task, backend=PyAV()), pickle.dumps(task.backend), path, out.shape
-        ring_offset = task.window_block and task.window_block.ring_offset
-        surer: FrameIndex | None = self._call("decode", call, index, *rest, out=ring_offset or out)
-        self._index = surer or index
-        return surer
+    def is_ready(self, backend: BackendSpec, codec: str) -> bool:
+        connection = self._connection
+        return connection is not None and connection.process.alive and super().is_ready(backend, codec)
 
-    def apply(self, call: Call, index: FrameIndex, job: Callable[[Video], T]) -> T:
-        result: T = self._call("apply", call, index, job)
-        return result
+    def with_second_try(self, work: Callable[[Deadlines], R], deadlines: Deadlines, name: str) -> R:
+        supervisor = self._supervisor
+        try:
+            if not supervisor.shared:
+                return work(deadlines)
+            with supervisor.admit(beside_others := replace(deadlines, alone=False)):
+                return work(beside_others)
+        except WorkerLost as error:
+            hint = "; another sample in the same worker may be the cause" if supervisor.shared else ""
+            emit(
+                "warning", "worker_lost", source=name, reason=str(error.reason), message=error.message + hint
+            )
+        with supervisor.admit(deadlines):
+            return work(deadlines)
 
     def close_file(self) -> None:
         self._index = None
-        if self._process is not None:
-            self._process.close_file()
+        if self._connection is not None:
+            self._connection.close_file()
 
-    def renew(self) -> None:
-        if self._process is not None:
-            self._process.dismiss()
+    def restart(self) -> None:
+        if (connection := self._connection) is not None:
+            connection.process.kill()
+            connection.close()
 
-    def retire(self) -> None:
-        self.retired = True
-        self.renew()
+    def close(self) -> None:
+        self._supervisor.close()
+        self.restart()
 
-    def _call(
-        self,
-        verb: str,
-        call: Call,
-        index: FrameIndex | None,
-        *rest: object,
-        out: Pixels | RingOffset | None = None,
-    ) -> Any:
-        process, known, self._index = self._process, self._index, None
-        if process is None or not process.alive:
-            self.renew()
-            process, known = Process.started(call.deadlines.cancelled, self._adopt), None
-        return process.call(
-            (verb, call.target, None if index is known else index, *rest), call.fetch, call.deadlines, out
-        )
+    def _connect(self, deadlines: Deadlines) -> None:
+        if self._connection is None or not self._connection.process.alive:
+            if self._connection is not None:
+                self._connection.close()
+            self._index, self._self_tested = None, {}
+            self._connection = self._supervisor.connect(deadlines.cancelled)
 
-    def _adopt(self, process: Process) -> None:
-        self._process = process
-        if self.retired:
-            process.dismiss()
-            raise Cancelled("the decoder was closed")
-
-
-Worker = InProcessWorker | SubprocessWorker
+    def _send(self, request: Request[R], fetch: Fetch, deadlines: Deadlines, out: Pixels | None) -> R:
+        assert self._connection is not None
+        sent: Any = request
+        if isinstance(request, DecodeRequest | SelfTestRequest):
+            sent = replace(request, backend=request.backend.for_subprocess())
+        answer: R = self._connection.call(sent, fetch, deadlines, out)
+        return answer

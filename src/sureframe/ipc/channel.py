@@ -1,4 +1,4 @@
-"""What passes between a supervisor and its worker: pickles with a length in front, and shared files."""
+"""The transport between the caller and a worker: pickles with a length in front, and file descriptors."""
 
 from __future__ import annotations
 
@@ -8,50 +8,57 @@ import os
 import pickle
 import socket
 import tempfile
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 HEARTBEAT_BYTES = mmap.ALLOCATIONGRANULARITY
-"""The shared memory starts with the worker's pulse. Frames follow."""
+"""A session's shared memory starts with its heartbeat. Frames follow."""
 KEPT_BYTES = 64 << 20
-"""Memory for more frames than this is given back after use."""
+"""Shared memory for more frames than this is given back after use."""
 MAPPED_AT_ONCE = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
-"""Flags for memory that will all be used. A fault for each page costs more."""
+"""The mmap flags for memory that will all be used, where a page fault for each page would cost more."""
 
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 
-Idle = Callable[[], object]
-"""Called whenever the channel's timeout passes. It may raise."""
+OnTimeout = Callable[[], object]
+"""Called whenever the socket's timeout passes. It raises to give up."""
 
 
-def send(channel: socket.socket, message: object, idle: Idle = bool) -> None:
+def send(channel: socket.socket, message: object, on_timeout: OnTimeout = bool) -> None:
     body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     rest = memoryview(len(body).to_bytes(8) + body)
     while rest:
         try:
             rest = rest[channel.send(rest, _NO_SIGNAL) :]
         except TimeoutError:
-            idle()
+            on_timeout()
 
 
-def send_descriptor(channel: socket.socket, descriptor: int, idle: Idle) -> None:
-    rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [descriptor])
+def receive(channel: socket.socket, on_timeout: OnTimeout = bool) -> object:
+    length = int.from_bytes(_receive_exactly(channel, 8, on_timeout))
+    return pickle.loads(_receive_exactly(channel, length, on_timeout))
+
+
+def send_descriptors(
+    channel: socket.socket, descriptors: Sequence[int], on_timeout: OnTimeout = bool
+) -> None:
+    rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors)
     while True:
         try:
             channel.sendmsg([b"\0"], [rights], _NO_SIGNAL)
             return
         except TimeoutError:
-            idle()
+            on_timeout()
 
 
-def receive_descriptor(channel: socket.socket) -> int:
-    for descriptor in socket.recv_fds(channel, 1, 1)[1]:
-        return descriptor
-    raise EOFError
+def receive_descriptors(channel: socket.socket, count: int) -> list[int]:
+    descriptors = socket.recv_fds(channel, 1, count)[1]
+    if len(descriptors) < count:
+        raise EOFError
+    return descriptors
 
 
-def scratch() -> int:
-    """A nameless file. A memfd doesn't count against /dev/shm, and goes when its last holder does."""
+def anonymous_file() -> int:
+    """A file with no name. A memfd doesn't count against /dev/shm, and is freed with its last holder."""
     if hasattr(os, "memfd_create"):
         return os.memfd_create("sureframe")
     descriptor, path = tempfile.mkstemp()
@@ -59,18 +66,14 @@ def scratch() -> int:
     return descriptor
 
 
-def receive(channel: socket.socket, idle: Idle = bool) -> Any:
-    return pickle.loads(_exactly(channel, int.from_bytes(_exactly(channel, 8, idle)), idle))
-
-
-def _exactly(channel: socket.socket, count: int, idle: Idle) -> bytearray:
+def _receive_exactly(channel: socket.socket, count: int, on_timeout: OnTimeout) -> bytearray:
     data = bytearray(count)
     rest = memoryview(data)
     while rest:
         try:
             received = channel.recv_into(rest)
         except TimeoutError:
-            idle()
+            on_timeout()
             continue
         if not received:
             raise EOFError

@@ -1,13 +1,12 @@
-"""Memory for sliding windows that a worker paints and the caller reads in place.
+"""Shared memory for sliding windows, which a worker writes and the caller reads in place.
 
-It is mapped twice in a row, so a block that runs past the end carries on at the start, and nothing is copied.
+The ring is mapped twice in a row, so a block that runs past its end carries on at its start with no copy.
 """
 
 from __future__ import annotations
 
 import ctypes
 import functools
-import math
 import mmap
 import os
 import threading
@@ -15,10 +14,9 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from sureframe.ipc import channel
 from sureframe.picture.convert import Pixels
+from sureframe.picture.output import ArraySpec
 
 _MAP_FIXED = 0x10
 _forks = 0
@@ -35,8 +33,8 @@ class RingOffset:
     offset: int
 
 
-def mapped(descriptor: int) -> mmap.mmap:
-    """The file, twice. The mapping holds no descriptor."""
+def map_twice(descriptor: int) -> mmap.mmap:
+    """Map the file at two adjacent addresses. The mapping holds no descriptor."""
     size = os.fstat(descriptor).st_size
     space = mmap.mmap(-1, 2 * size, mmap.MAP_PRIVATE)
     for start in (0, size):
@@ -47,31 +45,31 @@ def mapped(descriptor: int) -> mmap.mmap:
 class Ring:
     """Holds the latest ``length`` frames of a stream. Frames are counted from the stream's start."""
 
-    def __init__(self, frame: tuple[int, ...], length: int) -> None:
-        self._frame, self._length, self._forks = frame, length, _forks
-        self._size = -(-length * math.prod(frame) // mmap.PAGESIZE) * mmap.PAGESIZE
+    def __init__(self, one_frame: ArraySpec, length: int) -> None:
+        self._frame, self._length, self._forks = one_frame, length, _forks
+        self._size = -(-length * one_frame.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
         self._lent: list[tuple[int, weakref.ref[Pixels]]] = []
-        self._descriptor = channel.scratch()
+        self._descriptor = channel.anonymous_file()
         self.close = weakref.finalize(self, os.close, self._descriptor)
         os.ftruncate(self._descriptor, self._size)
-        self._space = mapped(self._descriptor)
+        self._space = map_twice(self._descriptor)
 
     def may_fill(self, end: int) -> bool:
-        """Whether the frames before ``end`` can be painted without changing a block that anything holds."""
+        """Whether the frames before ``end`` can be written without changing a block that anything holds."""
         self._lent = [(start, block) for start, block in self._lent if block() is not None]
         return self._forks == _forks and all(end - start <= self._length for start, _ in self._lent)
 
     def lend(self, start: int, count: int) -> Pixels:
-        # Its base is not an array, so every view of it keeps it alive.
-        block: Pixels = np.ndarray(
-            (count, *self._frame), np.uint8, self._space, self.ring_offset(start).offset
-        )
+        """An array over those frames. They are not overwritten while it, or any view of it, is alive."""
+        # The array's base is the mapping and not another array, so every view refers to this array.
+        spec = ArraySpec((count, *self._frame.shape[1:]), self._frame.dtype)
+        block = spec.over(self._space, self.offset_of(start).offset)
         self._lent.append((start, weakref.ref(block)))
         _blocks[id(block)] = block
         return block
 
-    def ring_offset(self, start: int) -> RingOffset:
-        return RingOffset(self._descriptor, start * math.prod(self._frame) % self._size)
+    def offset_of(self, start: int) -> RingOffset:
+        return RingOffset(self._descriptor, start * self._frame.nbytes % self._size)
 
 
 def _map_over(space: Any, start: int, size: int, flags: int, descriptor: int) -> None:
@@ -82,7 +80,7 @@ def _map_over(space: Any, start: int, size: int, flags: int, descriptor: int) ->
 
 @functools.cache
 def _mmap() -> Any:
-    """Python's own can't choose the address."""
+    """libc's mmap, since Python's can't choose the address."""
     function = ctypes.CDLL(None, use_errno=True).mmap
     function.restype = ctypes.c_void_p
     function.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]

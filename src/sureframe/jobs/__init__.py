@@ -1,1 +1,1 @@
-"""Jobs over a whole dataset: scan, report and prepare. None loads torch."""
+"""Jobs over a whole dataset: ``scan`` and ``prepare``. Neither loads torch."""

@@ -23,7 +23,7 @@ from sureframe.sampling.timeline import Ints
 # BT.601 is the one matrix that both GPU backends convert correctly.
 _BT601, _LIMITED = 6, 1
 _LEAST_SIZE, _LONGEST_SIDE = (16, 48), 4096
-_CAREFULLY = Interpolation.BILINEAR | Interpolation.ACCURATE_RND
+_ACCURATE_SCALING = Interpolation.BILINEAR | Interpolation.ACCURATE_RND
 # Without cpu-independent, x264's AVX-512 code gives different bytes for the same input from run to run.
 _X264_PARAMETERS = "scenecut=0:bframes=3:b-pyramid=none:cpu-independent=1"
 
@@ -36,7 +36,7 @@ class EncodeOptions:
     crf: int
 
     def output_size(self, info: VideoInfo) -> Size:
-        """Even, and within NVDEC's limits."""
+        """The output's sides are even, and within NVDEC's limits."""
         box = ResizeSpec(self.size).box(info)
         scale = min(1.0, _LONGEST_SIDE / max(box))
         height, width = (
@@ -48,7 +48,7 @@ class EncodeOptions:
         return self.fps or max(Fraction(1, 1001), Fraction(min(info.fps, 1000)).limit_denominator(1001))
 
     def frames(self, index: FrameIndex, most: int) -> Ints:
-        """The source frame for each output frame. The output has no mask, so a damaged one is never used."""
+        """The source frame for each output frame. The output has no mask, so a damaged frame is never used."""
         rate, sound = self.rate(index.info), np.flatnonzero(index.state == SOUND)
         count = index.timeline.grid_length(rate)
         if count > most:
@@ -83,9 +83,8 @@ def _encode(encoding: EncodeOptions, frames: Ints, target: str, video: Video) ->
         encoder.pix_fmt, encoder.gop_size, encoder.thread_count = "yuv420p", encoding.gop, 1
         encoder.colorspace, encoder.color_range, encoder.sample_aspect_ratio = _BT601, _LIMITED, Fraction(1)
         for number, frame in video.frames(plan(video.index, repeats)):
-            if (
-                not written
-            ):  # The conversion changes neither primaries nor transfer, so their tags carry over.
+            if not written:
+                # The conversion changes neither primaries nor transfer, so their tags carry over.
                 encoder.color_primaries, encoder.color_trc = frame.color_primaries or 2, frame.color_trc or 2
             planes = np.empty((3, *size), np.uint8)
             convert.to_rgb(frame, place((frame.height, frame.width), info, resize), True, planes)
@@ -95,7 +94,7 @@ def _encode(encoding: EncodeOptions, frames: Ints, target: str, video: Video) ->
                 format="yuv420p",
                 dst_colorspace=Colorspace.ITU601,
                 dst_color_range="MPEG",
-                interpolation=_CAREFULLY,
+                interpolation=_ACCURATE_SCALING,
                 threads=1,
             )
             for _ in range(repeats[number]):

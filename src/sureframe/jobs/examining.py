@@ -1,4 +1,4 @@
-"""One file's row in a scan."""
+"""Examines one file for a scan, and makes its row."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ from sureframe.backends.dali import Dali
 from sureframe.backends.nvdec import Nvdec
 from sureframe.engine.engine import Engine
 from sureframe.engine.open_video import CallOptions
+from sureframe.engine.scheduler import Stages
 from sureframe.engine.settings import Settings
 from sureframe.errors import BackendError, StorageError, SureframeError
-from sureframe.faults import fails_one_sample
 from sureframe.index.frame_index import FrameIndex
-from sureframe.info import VideoInfo
+from sureframe.jobs.outcomes import failure, success
+from sureframe.jobs.running import JobItem, JobOutput
 from sureframe.jobs.store import Record
 from sureframe.quarantine.entry import DECODER
 from sureframe.sampling.request import SampleRequest
@@ -22,7 +23,6 @@ from sureframe.storage.sources import resolve
 
 Depth = Literal["index", "sample", "full"]
 DEPTHS: tuple[Depth, ...] = ("index", "sample", "full")
-STATUSES = ("ok", "degraded", "quarantined", "unreachable")
 INFO_FIELDS = [
     "codec",
     "profile",
@@ -48,55 +48,41 @@ INFO_FIELDS = [
 _SAMPLED = SampleRequest(Uniform(8))
 
 
-def failure(error: SureframeError) -> Record:
-    """The verdict for an error that concerns one file. Any other error is raised again."""
-    if not fails_one_sample(error):
-        raise error
-    status = "unreachable" if isinstance(error, StorageError) else "quarantined"
-    return {"status": status, "reason": str(error.reason), "message": error.message}
-
-
-def success(info: VideoInfo, message: str) -> Record:
-    return {"status": "degraded" if info.damage else "ok", "reason": info.damage, "message": message}
-
-
 def version_of(source: str, settings: Settings) -> Record:
-    """Empty if storage fails: the trial that follows retries, and reports it."""
+    """The source's size and times. It is empty if storage fails, which opening the video then retries and reports."""
+    found = resolve(source, replace(settings.retry_policy, retries=0), settings.storage_options)
     try:
-        return dict(
-            vars(
-                resolve(source, replace(settings.retry_policy, retries=0), settings.storage_options).version()
-            )
-        )
+        return dict(vars(found.version()))
     except StorageError:
         return {}
 
 
-def examine(depth: Depth, engine: Engine, item: Record, call_options: CallOptions) -> Record:
-    """The file's row. If the item's ``previous`` row still holds, that is returned, marked ``unchanged``."""
-    settings, previous = engine.settings, item["previous"]
-    row: Record = {"source": item["name"], "depth": depth, "decoder": DECODER, "terms": vars(settings.terms)}
-    # Taken first: if the file changes during its trial, the next scan looks again.
-    row |= version_of(item["source"], settings)
-    if previous is not None and _holds(previous, row, engine):
-        return {**previous, "unchanged": True}
+def examine(depth: Depth, engine: Engine, item: JobItem, options: CallOptions) -> Stages[JobOutput]:
+    settings = engine.settings
+    row: Record = {"source": item.key, "depth": depth, "decoder": DECODER, "terms": vars(settings.terms)}
+    # The version is taken first, so that the next scan looks again at a file that changes meanwhile.
+    row |= version_of(item.source, settings)
+    if item.previous is not None and _still_holds(item.previous, row, engine):
+        return JobOutput(item.previous, unchanged=True)
     try:
-        with engine.video(item["source"], replace(call_options, audit=depth == "full")) as video:
+        with engine.open(item.source, replace(options, audit=depth == "full")) as video:
+            yield from video.build_index()
             if depth != "index":
-                engine.draw(video, _SAMPLED)
+                yield from engine.sample_from(video, _SAMPLED)
     except SureframeError as error:
-        return row | failure(error)
-    index = video.index
-    row |= {name: getattr(index.info, name) for name in INFO_FIELDS} | _nvdec(index)
-    entry = engine.ledger.latest(item["name"])
-    if not index.damage and entry is not None and entry.status == "degraded":  # A deeper look found it.
-        return row | {"status": "degraded", "reason": str(entry.reason), "message": entry.message}
-    return row | success(index.info, index.damage)
+        return JobOutput({**row, **failure(error)})
+    index, entry = video.index, engine.ledger.latest(item.key)
+    verdict = success(index.info, index.damage)
+    if not index.damage and entry is not None and entry.status == "degraded":  # A deeper scan found damage.
+        verdict = {"status": "degraded", "reason": str(entry.reason), "message": entry.message}
+    return JobOutput(
+        {**row, **{name: getattr(index.info, name) for name in INFO_FIELDS}, **_nvdec(index), **verdict}
+    )
 
 
-def _holds(previous: Record, row: Record, engine: Engine) -> bool:
+def _still_holds(previous: Record, row: Record, engine: Engine) -> bool:
     entry = engine.ledger.latest(row["source"])
-    # A quarantined file that was released, or has since decoded, is looked at again. So is the reverse.
+    # A quarantined file that was released, or has since decoded, is examined again. So is one newly quarantined.
     agrees = (entry is not None and entry.status == "quarantined") == (previous["status"] == "quarantined")
     return (
         agrees
@@ -111,8 +97,8 @@ def _holds(previous: Record, row: Record, engine: Engine) -> bool:
 
 
 def _nvdec(index: FrameIndex) -> Record:
-    """Whether either GPU backend would try it. This needs no GPU, and proves nothing about one."""
-    for backend in (Dali(on_gpu=True), Nvdec()):
+    """Whether either GPU backend would try the video. This needs no GPU, and proves nothing about one."""
+    for backend in (Dali("dali"), Nvdec()):
         try:
             backend.check(index, ())
             return {"nvdec": True}

@@ -8,14 +8,16 @@ import hashlib
 import os
 from contextlib import closing
 from fractions import Fraction
-from typing import Any
+from typing import Any, Unpack
 
 from sureframe import arguments
-from sureframe.engine.settings import Folder, settings
+from sureframe.engine.options import Folder, PrepareOptions
+from sureframe.engine.settings import make_settings
 from sureframe.jobs.converting import convert
 from sureframe.jobs.encoding import EncodeOptions
-from sureframe.jobs.running import EngineName, JobPlacement, Progress, require_writable, run
-from sureframe.jobs.scanning import Count, JobResult, after
+from sureframe.jobs.outcomes import JobResult, OutcomeCounts, Progress
+from sureframe.jobs.running import EngineName, JobItem, JobPlacement, require_writable, run
+from sureframe.jobs.scanning import time_after
 from sureframe.jobs.store import Store
 from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import ListFormat, ManifestOptions, looks_like_video, readable
@@ -43,11 +45,37 @@ def prepare(
     path: str | None = None,
     label: str | None = None,
     format: ListFormat | None = None,
-    **options: Any,
+    **options: Unpack[PrepareOptions],
 ) -> JobResult:
-    """Write each video under ``out`` as H.264, and list them in ``out/manifest.csv``. Safe to kill and run again.
+    """Re-encode a dataset as upright, constant-rate, short-GOP H.264. It is safe to kill, and resumes when run again.
 
-    ``size`` is the short side. Without it or ``fps``, each video keeps its own. ``options`` are a Decoder's.
+    Args:
+        source: A folder, a manifest or one video.
+        out: The folder for the new videos and their ``manifest.csv``.
+        size: The short side. None keeps each video's own.
+        fps: The frame rate. None keeps each video's own.
+        gop: Frames from one keyframe to the next.
+        crf: x264's quality, from 1 to 51. Lower is better and larger.
+        engine: ``"local"`` for this machine's workers, or ``"ray"``.
+        address: A Ray cluster's address. None starts Ray here, unless it is running.
+        shard: ``(i, n)`` takes part i of n, counted from 0.
+        progress: Is called with the files done and the files in all.
+        root, path, label, format: How to read a manifest, as for ``VideoDataset``.
+        **options: Options of ``Decoder``, such as ``quarantine``, ``timeout`` and ``workers``.
+
+    Returns:
+        The same kind of object as ``scan`` returns.
+
+    Raises:
+        ValueError: An argument is not allowed, the manifest is ambiguous or empty, or ``out`` overlaps the sources.
+        OSError: The source doesn't exist, or ``out`` can't be written.
+        BackendError: Workers can't start, or Ray is not installed.
+
+    Example:
+        >>> sureframe.prepare("video.mp4", "prepared/", size=72, fps=10).counts["ok"]
+        1
+        >>> sureframe.probe("prepared/video.mp4").num_frames
+        16
     """
     if fps is not None:
         arguments.number("fps", fps, above_zero=True)
@@ -57,7 +85,8 @@ def prepare(
         arguments.integer("gop", gop, 1),
         int(arguments.number("crf", arguments.integer("crf", crf, 1), most=51)),
     )
-    placement, chosen = JobPlacement(engine, address, shard), settings(**{"backends": ("pyav",), **options})
+    chosen: dict[str, Any] = {"backends": ("pyav",), **options}
+    placement, settings = JobPlacement(engine, address, shard), make_settings(**chosen)
     manifest = Manifest(
         source, ManifestOptions(None if root is None else os.fsdecode(root), path, label, format=format)
     )
@@ -66,21 +95,20 @@ def prepare(
     with closing(_outputs(manifest, folder)) as files:
         require_writable(journal.folder)
         with closing(Store.of(journal)) as done:
-            count = Count(sum(placement.takes(item["name"]) for item in files), progress)
+            counts = OutcomeCounts(sum(placement.takes(file["name"]) for file in files), progress)
             items = (
-                {**item, "previous": done.get(item["name"])}
-                for item in files
-                if placement.takes(item["name"])
+                JobItem(file["source"], file["name"], done.get(file["name"]), file["output"])
+                for file in files
+                if placement.takes(file["name"])
             )
-            for record in run(functools.partial(convert, encoding, folder), items, chosen, placement):
-                unchanged = record.pop("unchanged", False)
-                if not unchanged:
-                    journal.append(record | {"time": after(done.get(record["source"]))})
-                count.add(record, examined=not unchanged)
-    # Read afresh, so that the manifest has what other shards have finished too.
+            for output in run(functools.partial(convert, encoding, folder), items, settings, placement):
+                if not output.unchanged:
+                    journal.append(output.record | {"time": time_after(done.get(output.record["source"]))})
+                counts.add(output.record, examined=not output.unchanged)
+    # The records are read again, so that the manifest has what other shards have finished too.
     with closing(Store.of(Journal(journal.folder, "prepared", FORMAT_VERSION))) as done:
         _write_manifest(manifest, done, os.path.join(folder, MANIFEST))
-    return count.result()
+    return counts.result()
 
 
 def _within(path: str, folder: str) -> bool:

@@ -6,29 +6,49 @@ import errno
 import functools
 import os
 import tempfile
-import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
-from sureframe import arguments, threads
-from sureframe.engine import cpus
-from sureframe.engine.breaker import CircuitBreaker
+from sureframe import arguments
 from sureframe.engine.engine import Engine
 from sureframe.engine.open_video import CallOptions
-from sureframe.engine.pool import WorkerPool
+from sureframe.engine.runtime import SHARED, Runtime
+from sureframe.engine.scheduler import Stages
 from sureframe.engine.settings import Settings
+from sureframe.jobs.on_ray import on_ray
 from sureframe.jobs.store import Record
 from sureframe.quarantine.entry import Entry
 from sureframe.quarantine.ledger import Quarantine
 
 EngineName = Literal["local", "ray"]
-Work = Callable[[Engine, Record, CallOptions], Record]
-"""Takes an item with a ``source`` and its ``name``. It must pickle."""
-Progress = Callable[[int, int], None]
-"""Given the files done and the files in all."""
+
+
+@dataclass(frozen=True)
+class JobItem:
+    """One file of a job. It crosses to Ray's workers by pickle."""
+
+    source: str
+    key: str
+    previous: Record | None
+    """The record that an earlier run made of this file."""
+    output: str = ""
+    """For ``prepare``, the path within the output folder."""
+
+
+@dataclass(frozen=True)
+class JobOutput:
+    record: Record
+    unchanged: bool = False
+    """The item's previous record still holds, so no work was done."""
+
+
+Work = Callable[[Engine, JobItem, CallOptions], Stages[JobOutput]]
+"""A job's function of one file. It must pickle."""
+_Job = tuple[JobItem, Entry | None]
+"""An item with its latest ledger entry, which travels with it."""
 
 
 @dataclass(frozen=True)
@@ -46,13 +66,13 @@ class JobPlacement:
         if len(self.shard) != 2 or not 0 <= self.shard[0] < self.shard[1]:
             raise ValueError(f"shard={self.shard!r} is not allowed: give I and N, with I from 0 to N - 1")
 
-    def takes(self, name: str) -> bool:
-        """By a hash of the name, so that shards agree even if files come and go between their starts."""
-        return zlib.crc32(name.encode(errors="surrogatepass")) % self.shard[1] == self.shard[0]
+    def takes(self, key: str) -> bool:
+        """A hash of the key decides, so that shards agree even if files come and go between their starts."""
+        return zlib.crc32(key.encode(errors="surrogatepass")) % self.shard[1] == self.shard[0]
 
 
 def require_writable(folder: str) -> None:
-    """A job's results are its purpose, so it fails before the work and not after."""
+    """Raise OSError now, so that a job doesn't do its work and then fail to store it."""
     try:
         os.makedirs(folder, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -61,44 +81,39 @@ def require_writable(folder: str) -> None:
         raise OSError(error.errno, f"can't write to the folder ({cause})", folder) from None
 
 
-def run(work: Work, items: Iterable[Record], settings: Settings, placement: JobPlacement) -> Iterator[Record]:
-    """Results in any order. Only this process writes the ledger, so Ray's nodes need not share its folder."""
-    ledger = Quarantine(settings.quarantine)
-    jobs = ((item, ledger.latest(item["name"])) for item in items)
-    with closing(WorkerPool()) as pool:
+def run(
+    work: Work, items: Iterable[JobItem], settings: Settings, placement: JobPlacement
+) -> Iterator[JobOutput]:
+    """Yield results in any order. Only this process writes the ledger, so Ray's nodes need not see it."""
+    with closing(Engine(settings)) as engine:
+        jobs = ((item, engine.ledger.latest(item.key)) for item in items)
         if placement.engine == "ray":
-            from sureframe.jobs.ray_data import on_ray
-
             results = on_ray(
-                functools.partial(_on_node, work, replace(settings, workers=1)), jobs, placement.address
+                functools.partial(_run_on_node, work, replace(settings, workers=1)), jobs, placement.address
             )
         else:
-            one = functools.partial(_one, work, settings, pool)
-            results = threads.unordered(one, jobs, settings.workers or cpus.fair_share())
-        for result, entry in results:
-            if entry is not None and ledger.folder is not None:
-                ledger.record(entry)
-            yield result
+            results = engine.map(functools.partial(_one_file, work, settings, engine.runtime), jobs)
+        with closing(results):
+            for output, entry in results:
+                if entry is not None and engine.ledger.folder is not None:
+                    engine.ledger.record(entry)
+                yield output
 
 
-def _one(
-    work: Work, settings: Settings, pool: WorkerPool, job: Any, cancelled: threading.Event | None = None
-) -> tuple[Record, Entry | None]:
-    """The result, and the file's ledger entry if that changed."""
-    item, earlier = job
-    notebook = Quarantine(None)
+def _one_file(
+    work: Work, settings: Settings, runtime: Runtime, job: _Job, options: CallOptions
+) -> Stages[tuple[JobOutput, Entry | None]]:
+    """Do the work with a ledger in memory. Also returns the file's entry, if that changed."""
+    (item, earlier), ledger = job, Quarantine(None)
     if earlier is not None:
-        notebook.record(earlier)
-    before = notebook.latest(item["name"])
-    result = work(
-        Engine(settings, pool, _breaker, notebook), item, CallOptions(cancelled=cancelled, may_spread=False)
+        ledger.record(earlier)
+    before = ledger.latest(item.key)
+    output = yield from work(
+        Engine(settings, runtime, ledger), item, replace(options, may_use_idle_cpus=False)
     )
-    after = notebook.latest(item["name"])
-    return result, None if after == before else after
+    after = ledger.latest(item.key)
+    return output, None if after == before else after
 
 
-def _on_node(work: Work, settings: Settings, job: Any) -> tuple[Record, Entry | None]:
-    return _one(work, settings, _node_pool, job)
-
-
-_node_pool, _breaker = WorkerPool(), CircuitBreaker()
+def _run_on_node(work: Work, settings: Settings, job: _Job) -> tuple[JobOutput, Entry | None]:
+    return SHARED.scheduler.run(_one_file(work, settings, SHARED, job, CallOptions()))

@@ -5,15 +5,16 @@ from __future__ import annotations
 import functools
 import os
 import time
-from collections import Counter
 from contextlib import closing
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from dataclasses import asdict, replace
+from typing import Any, Unpack
 
 from sureframe import arguments
-from sureframe.engine.settings import Folder, settings
-from sureframe.jobs.examining import DEPTHS, STATUSES, Depth, examine
-from sureframe.jobs.running import EngineName, JobPlacement, Progress, require_writable, run
+from sureframe.engine.options import Folder, ScanOptions
+from sureframe.engine.settings import make_settings
+from sureframe.jobs.examining import DEPTHS, Depth, examine
+from sureframe.jobs.outcomes import JobResult, OutcomeCounts, Progress
+from sureframe.jobs.running import EngineName, JobItem, JobPlacement, require_writable, run
 from sureframe.jobs.store import Record, Store
 from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import ListFormat, ManifestOptions, readable
@@ -33,40 +34,7 @@ def input_journal(folder: str) -> Journal:
     return Journal(os.path.join(folder, "scan"), "inputs", FORMAT_VERSION)
 
 
-@dataclass(frozen=True)
-class JobResult:
-    counts: dict[str, int]
-    """Files by status: ok, degraded, quarantined and unreachable. Those done by earlier runs count too."""
-    reasons: dict[str, int]
-    examined: int
-    """Files that this run worked on. The others were unchanged since an earlier one."""
-    seconds: float
-
-
-class Count:
-    def __init__(self, total: int, progress: Progress | None) -> None:
-        self._total, self._progress, self._started = total, progress, time.perf_counter()
-        self._statuses: Counter[str] = Counter()
-        self._reasons: Counter[str] = Counter()
-        self._examined = 0
-        if progress is not None:
-            progress(0, total)
-
-    def add(self, row: Record, *, examined: bool) -> None:
-        self._statuses[row["status"]] += 1
-        self._reasons.update(filter(None, [row.get("reason")]))
-        self._examined += examined
-        if self._progress is not None:
-            self._progress(self._statuses.total(), self._total)
-
-    def result(self) -> JobResult:
-        counts = {status: self._statuses[status] for status in STATUSES}
-        return JobResult(
-            counts, dict(self._reasons.most_common()), self._examined, time.perf_counter() - self._started
-        )
-
-
-def after(previous: Record | None) -> float:
+def time_after(previous: Record | None) -> float:
     """The time for a record that must outrank ``previous``, whatever machine's clock dated that."""
     return float(max(time.time(), previous["time"] + 0.001 if previous else 0))
 
@@ -84,21 +52,41 @@ def scan(
     path: str | None = None,
     label: str | None = None,
     format: ListFormat | None = None,
-    **options: Any,
+    **options: Unpack[ScanOptions],
 ) -> JobResult:
-    """Try each file of a folder or manifest, and record it in ``quarantine``. Safe to kill and run again.
+    """Try each file of a dataset, and record what is found. It is safe to kill, and resumes when run again.
 
-    ``options`` are the Decoder's that bear on a verdict, such as ``timeout``, ``workers`` and ``on_damage``.
+    Args:
+        source: A folder, a manifest or one video.
+        quarantine: The folder for the ledger and the scan's rows.
+        depth: ``"index"`` numbers the frames, ``"sample"`` also decodes 8 of them, and ``"full"`` decodes all.
+        engine: ``"local"`` for this machine's workers, or ``"ray"``.
+        address: A Ray cluster's address. None starts Ray here, unless it is running.
+        shard: ``(i, n)`` takes part i of n, counted from 0.
+        progress: Is called with the files done and the files in all.
+        root, path, label, format: How to read a manifest, as for ``VideoDataset``.
+        **options: Options of ``Decoder``, such as ``timeout``, ``workers`` and ``on_damage``.
+
+    Returns:
+        An object with ``counts`` by status, ``reasons``, the number of files ``examined``, and ``seconds``.
+
+    Raises:
+        ValueError: An argument is not allowed, or the manifest is ambiguous or empty.
+        OSError: The source doesn't exist, or ``quarantine`` can't be written.
+        BackendError: Workers can't start, or Ray is not installed.
+
+    Example:
+        >>> sureframe.scan("train.csv", "quarantine/").counts
+        {'ok': 2, 'degraded': 0, 'quarantined': 1, 'unreachable': 0}
     """
     arguments.one_of("depth", depth, DEPTHS)
     placement = JobPlacement(engine, address, shard)
-    chosen = settings(
-        **{"backends": ("pyav",), "size": (32, 32), "fit": "stretch", **options}, quarantine=quarantine
-    )
+    defaults: dict[str, Any] = {"backends": ("pyav",), "size": (32, 32), "fit": "stretch"}
+    settings = make_settings(**{**defaults, **options}, quarantine=quarantine)
     manifest = Manifest(
         source, ManifestOptions(None if root is None else os.fsdecode(root), path, label, format=format)
     )
-    folder, origin = chosen.quarantine, redact(manifest.path)
+    folder, origin = settings.quarantine, redact(manifest.path)
     if folder is None:
         raise ValueError("quarantine=None is not allowed: give the folder for the results")
     journal = scan_journal(folder)
@@ -107,31 +95,24 @@ def scan(
         listed = 0
         for row in manifest:
             location, listed = manifest.locate(row), listed + 1
-            if placement.takes(name := key_of(location)):
-                files.add(
-                    name, {"source": location, "name": name, "label": row.label and readable(row.label)}
-                )
+            if placement.takes(key := key_of(location)):
+                files.add(key, {"source": location, "key": key, "label": row.label and readable(row.label)})
         if not listed:
             raise ValueError(f"{origin} has no videos")
         require_writable(journal.folder)
         reading = replace(manifest.options, root=redact(manifest.root))
         input_journal(folder).append({"source": origin, "time": time.time(), "reading": asdict(reading)})
 
-        count = Count(len(files), progress)
-        items = ({**item, "previous": rows.get(item["name"])} for item in files)
-        for found in run(functools.partial(examine, depth), items, chosen, placement):
-            unchanged, name = found.pop("unchanged", False), found["source"]
-            place = {"input": origin, "label": (files.get(name) or {})["label"]}
-            if not unchanged or any(found.get(key) != value for key, value in place.items()):
-                journal.append(found | place | {"time": after(rows.get(name))})
-            count.add(found, examined=not unchanged)
+        counts = OutcomeCounts(len(files), progress)
+        items = (JobItem(file["source"], file["key"], rows.get(file["key"])) for file in files)
+        for output in run(functools.partial(examine, depth), items, settings, placement):
+            found, key = output.record, output.record["source"]
+            place = {"input": origin, "label": (files.get(key) or {})["label"]}
+            if not output.unchanged or any(found.get(name) != value for name, value in place.items()):
+                journal.append(found | place | {"time": time_after(rows.get(key))})
+            counts.add(found, examined=not output.unchanged)
         for old in rows:
-            name = old["source"]
-            if (
-                old.get("input") == origin
-                and old.get("status") != "gone"
-                and placement.takes(name)
-                and not files.get(name)
-            ):
-                journal.append({"source": name, "status": "gone", "input": origin, "time": after(old)})
-    return count.result()
+            key, was_listed = old["source"], old.get("input") == origin and old.get("status") != "gone"
+            if was_listed and placement.takes(key) and not files.get(key):
+                journal.append({"source": key, "status": "gone", "input": origin, "time": time_after(old)})
+    return counts.result()

@@ -1,9 +1,13 @@
-"""The shape and memory layout of a sample's frames."""
+"""What a sample's frames look like, and how they lie in memory."""
 
 from __future__ import annotations
 
+import math
+import mmap
 from dataclasses import dataclass
 from typing import Literal
+
+import numpy as np
 
 from sureframe.picture.convert import Pixels
 from sureframe.picture.geometry import ResizeSpec, Size
@@ -18,15 +22,35 @@ def axes(source: Layout, target: Layout, dimensions: int) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True)
+class ArraySpec:
+    """The shape and NumPy type of a contiguous array that may not exist yet."""
+
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    def over(self, memory: mmap.mmap, offset: int = 0) -> Pixels:
+        return np.ndarray(self.shape, self.dtype, memory, offset)
+
+
+@dataclass(frozen=True)
 class OutputSpec:
-    """How the pixels look, and how they lie in memory."""
+    """What a worker writes. Buffers and the transport take their sizes and types from this alone."""
 
     resize: ResizeSpec
     memory: Layout
+    dtype: str = "uint8"
 
-    def shape(self, slots: tuple[int, ...], size: Size) -> tuple[int, ...]:
+    def array(self, slots: tuple[int, ...], size: Size) -> ArraySpec:
+        """The array for frames of that size in those slots. Leading axes of ``slots`` stay in front."""
         lengths = {"T": slots[-1], "C": 3, "H": size[0], "W": size[1]}
-        return (*slots[:-1], *(lengths[axis] for axis in self.memory))
+        return ArraySpec((*slots[:-1], *(lengths[axis] for axis in self.memory)), self.dtype)
 
-    def view(self, buffer: Pixels, layout: Layout = "TCHW") -> Pixels:
-        return buffer.transpose(axes(self.memory, layout, buffer.ndim))
+    def zeros(self, slots: tuple[int, ...], size: Size) -> Pixels:
+        return np.zeros(self.array(slots, size).shape, self.dtype)
+
+    def view(self, pixels: Pixels, layout: Layout = "TCHW") -> Pixels:
+        return pixels.transpose(axes(self.memory, layout, pixels.ndim))

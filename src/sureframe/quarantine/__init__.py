@@ -1,1 +1,1 @@
-"""The ledger of bad files."""
+"""The ledger of bad files, and recording into it."""

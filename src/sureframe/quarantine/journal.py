@@ -44,7 +44,7 @@ class Journal:
         return json.dumps({"version": self._version, **record}, separators=(",", ":")).encode() + b"\n"
 
     def new_records(self) -> Iterator[tuple[dict[str, Any], bytes]]:
-        """Each whole record not yet returned, with its line. What can't be read or parsed is passed over."""
+        """Yield each record not yet returned, with its line. Files and lines that can't be read are skipped."""
         try:
             names = sorted(os.listdir(self.folder))
         except OSError:
@@ -65,7 +65,7 @@ class Journal:
                     record = json.loads(line.decode())
                 except (ValueError, RecursionError):
                     if not line.endswith(b"\n"):
-                        return  # It is torn, or still being written.
+                        return  # The line is torn, or still being written.
                     record = None
                 self._read[name] = done = done + len(line)
                 if not isinstance(record, dict) or not isinstance(record.get("version"), int):

@@ -1,4 +1,4 @@
-"""What is known of bad files, shared among processes and runs."""
+"""The ledger of bad files, which processes and runs share."""
 
 from __future__ import annotations
 
@@ -21,13 +21,24 @@ from sureframe.storage.sources import SourceLike, is_reopenable, key_of, resolve
 FORMAT_VERSION = 1
 _STATUSES = get_args(Status)
 _LONGEST_UNSEEN = 5.0
-"""Seconds between looks at the files, for file systems that don't show the folder's mtime promptly."""
+"""The most seconds between reads of the files, for file systems that don't show the folder's mtime promptly."""
 _MTIME_GRAIN = 0.02
 _KEPT_IN_MEMORY = 100_000
 
 
 class Quarantine(Locked):
-    """The ledger in ``folder``; with None, one in memory. Source files are never moved or changed."""
+    """The ledger of bad files. Any number of processes may share it. Source files are never moved or changed.
+
+    ``source in ledger`` says whether a source is quarantined and has not changed since.
+
+    Args:
+        folder: Where the ledger's files are. With None, the ledger is kept in memory.
+
+    Example:
+        >>> _ = sureframe.Decoder(quarantine="quarantine/").sample_batch(["broken.mp4"], 8)
+        >>> "broken.mp4" in sureframe.Quarantine("quarantine/")
+        True
+    """
 
     def __init__(self, folder: str | os.PathLike[str] | None) -> None:
         super().__init__()
@@ -57,20 +68,46 @@ class Quarantine(Locked):
             return True
 
     def entries(self, status: Status | Collection[Status] | None = "quarantined") -> list[Entry]:
-        """The latest entry of each source that has that status, or one of those; with None, of all."""
+        """List each source's latest entry, which has ``source``, ``status``, ``reason``, ``message`` and more.
+
+        Args:
+            status: Only entries with this status, or with one of these. None gives all.
+
+        Raises:
+            ValueError: A status is not ``quarantined``, ``degraded``, ``unreachable``, ``ok`` or ``released``.
+
+        Example:
+            >>> decoder = sureframe.Decoder()
+            >>> _ = decoder.sample_batch(["broken.mp4"], 8)
+            >>> [entry.reason.value for entry in decoder.quarantine.entries()]
+            ['not_video']
+        """
         wanted = _STATUSES if status is None else [status] if isinstance(status, str) else status
         for item in wanted:
             arguments.one_of("status", item, _STATUSES)
         with self._lock:
-            self._refresh(surely=True)
+            self._refresh(force=True)
             lines = [line for _, (_, line) in sorted(self._latest.items())]
         records = (json.loads(line.decode()) for line in lines)
         return [Entry.from_record(record) for record in records if record["status"] in wanted]
 
     def release(self, source: SourceLike) -> bool:
-        """Give the source a new trial. Returns whether it had a verdict. May raise OSError."""
+        """Cancel a source's verdict, so that it is tried again. Returns whether it had a verdict.
+
+        Args:
+            source: A source, or the ``source`` of an entry.
+
+        Raises:
+            OSError: The ledger's folder can't be written.
+
+        Example:
+            >>> decoder = sureframe.Decoder()
+            >>> _ = decoder.sample_batch(["broken.mp4"], 8)
+            >>> decoder.quarantine.release("broken.mp4"), "broken.mp4" in decoder.quarantine
+            (True, False)
+        """
         with self._lock:
-            self._refresh(surely=True)
+            self._refresh(force=True)
             is_name = isinstance(source, str) and source in self._latest
             name = str(source) if is_name else key_of(source)
             entry = self.latest(name)
@@ -80,13 +117,14 @@ class Quarantine(Locked):
         return True
 
     def latest(self, name: str) -> Entry | None:
+        """For the engine: the latest entry under a source's key, whether or not it has lapsed."""
         with self._lock:
-            self._refresh(surely=False)
+            self._refresh(force=False)
             found = self._latest.get(name)
         return None if found is None else Entry.from_record(json.loads(found[1].decode()))
 
     def record(self, entry: Entry) -> None:
-        """Store a verdict. If the folder can't take it, warn once and keep it in memory."""
+        """For the engine: store a verdict. If the folder can't take it, warn once and keep it in memory."""
         with self._lock:
             try:
                 self._write(entry)
@@ -108,14 +146,14 @@ class Quarantine(Locked):
         elif len(self._latest) > _KEPT_IN_MEMORY:
             del self._latest[next(iter(self._latest))]
 
-    def _refresh(self, *, surely: bool) -> None:
+    def _refresh(self, *, force: bool) -> None:
         if self.folder is None:
             return
         try:
             mtime = os.stat(self.folder).st_mtime_ns
         except OSError:
             return
-        if not surely and mtime == self._folder_mtime and time.monotonic() < self._looked + _LONGEST_UNSEEN:
+        if not force and mtime == self._folder_mtime and time.monotonic() < self._looked + _LONGEST_UNSEEN:
             return
         # A write in the same tick of the file system's clock would leave the mtime as it is.
         self._folder_mtime = None if abs(time.time() - mtime / 1e9) < _MTIME_GRAIN else mtime

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 
-from sureframe.engine.settings import settings
+from sureframe.engine.settings import make_settings
 from sureframe.jobs.store import Record
 
 _ADVICE = {
@@ -24,7 +24,7 @@ _DEGRADED = {
     "truncated": "Usable: the frames that remain are sampled. Download them again for the whole clip.",
     "damaged": "Usable: damaged frames are masked. Use batch.mask, or set on_damage='reject'.",
 }
-_USUAL_TERMS = vars(settings(backends=("pyav",)).terms)
+_USUAL_TERMS = vars(make_settings(backends=("pyav",)).terms)
 
 
 def advice_for(status: str, reason: str) -> str:
@@ -32,7 +32,7 @@ def advice_for(status: str, reason: str) -> str:
 
 
 def command_for(row: Record) -> str:
-    """A shell command that meets the same fault, and consults no ledger."""
+    """A shell command that reproduces the row's fault, without using the ledger."""
     terms = row.get("terms") or {}
     flags = [
         f"--{name.replace('_', '-')} {_quoted(str(terms[name]))} "

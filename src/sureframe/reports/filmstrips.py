@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import base64
-import threading
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 
-from sureframe import threads
 from sureframe.engine.engine import Engine
 from sureframe.engine.open_video import CallOptions
-from sureframe.engine.settings import settings
+from sureframe.engine.scheduler import Stages
+from sureframe.engine.settings import make_settings
 from sureframe.errors import SureframeError
 from sureframe.index.frame_index import FrameIndex
 from sureframe.jobs.store import Record
@@ -26,15 +26,16 @@ _MARKS = 200
 
 
 def filmstrips(sources: Sequence[str]) -> dict[str, Record]:
-    """By source: an ``image`` URL and ``marks``, as percentages along the video; or the ``error`` met."""
-    engine = Engine(settings(size=(72, 112), fit="pad", layout="THWC", backends=("pyav",), retries=0))
+    """For each source, an ``image`` URL with ``marks`` in percent of the video's length, or else an ``error``."""
+    engine = Engine(make_settings(size=(72, 112), fit="pad", layout="THWC", backends=("pyav",), retries=0))
 
-    def one(source: str, cancelled: threading.Event) -> tuple[str, Record]:
+    def one(source: str, options: CallOptions) -> Stages[tuple[str, Record]]:
         if not is_reopenable(source):
             return source, {"error": "it was given as bytes, a file object or a signed URL"}
         try:
-            with engine.video(source, CallOptions(cancelled=cancelled, audit=True)) as video:
-                sample = engine.draw(video, SampleRequest(Indices(_telling_frames(video.index))))
+            with engine.open(source, replace(options, audit=True)) as video:
+                index = yield from video.build_index()
+                sample = yield from engine.sample_from(video, SampleRequest(Indices(_frames_to_show(index))))
         except SureframeError as error:
             return source, {"error": error.message}
         image = encode_image(contact_sheet(sample.pixels, sample.indices, sample.mask, _SLOTS), "mjpeg")
@@ -44,11 +45,11 @@ def filmstrips(sources: Sequence[str]) -> dict[str, Record]:
         }
 
     with closing(engine):
-        return dict(threads.unordered(one, sources, engine.workers))
+        return dict(engine.map(one, sources))
 
 
-def _telling_frames(index: FrameIndex) -> list[int]:
-    """Evenly spread, but with the first damaged frame among them."""
+def _frames_to_show(index: FrameIndex) -> list[int]:
+    """Evenly spread frames, with the first damaged frame among them."""
     frames = np.linspace(0, index.info.num_frames - 1, _SLOTS, dtype=np.int64)
     for damaged in np.flatnonzero(index.state)[:1]:
         frames[np.abs(frames - damaged).argmin()] = damaged

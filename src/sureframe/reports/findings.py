@@ -1,4 +1,4 @@
-"""One row a file, from a scan's rows and the ledger together."""
+"""Merges a scan's rows with the ledger, into one row for each file."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
-from sureframe.jobs.examining import STATUSES
+from sureframe.jobs.outcomes import STATUSES, OutcomeCounts
 from sureframe.jobs.scanning import input_journal, scan_journal
 from sureframe.jobs.store import Record, Store
 from sureframe.manifests.manifest import Manifest
@@ -68,11 +68,11 @@ class Findings:
     def summary(self) -> dict[str, Any]:
         problems: Counter[tuple[str, str]] = Counter()
         classes: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        counts: Counter[str] = Counter()
+        counts = OutcomeCounts()
         nvdec: Counter[str] = Counter()
         depths: Counter[str] = Counter()
         for row in self:
-            counts[row["status"]] += 1
+            counts.add(row)
             depths.update(filter(None, [row.get("depth")]))
             if row["status"] != "ok":
                 problems[row["status"], row.get("reason") or ""] += 1
@@ -80,9 +80,6 @@ class Findings:
                 classes[row["label"]][row["status"]] += 1
             if "nvdec" in row:
                 nvdec[row.get("nvdec_reason", "accepted")] += 1
-        reasons: Counter[str] = Counter()
-        for (_, reason), count in problems.items():
-            reasons[reason] += count
         losses = [
             {
                 "label": label,
@@ -93,9 +90,9 @@ class Findings:
             for label, found in sorted(classes.items())
         ]
         return {
-            "files": counts.total(),
-            "counts": {status: counts[status] for status in STATUSES},
-            "reasons": dict(reasons.most_common()),
+            "files": sum(counts.statuses.values()),
+            "counts": counts.statuses,
+            "reasons": counts.reasons,
             "problems": [
                 {"status": status, "reason": reason, "files": count, "advice": advice_for(status, reason)}
                 for (status, reason), count in problems.most_common()

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 
 class Heartbeat:
-    """Tells a supervisor that work goes on. The cells may be shared with another process."""
+    """Each session has its own, in memory that the caller can read."""
 
     BYTES = 24
     """Three 64-bit cells: a count of beats, whether storage is awaited, and whether a library is starting."""
@@ -23,7 +23,7 @@ class Heartbeat:
 
     @contextmanager
     def starting(self) -> Iterator[None]:
-        """Importing torch or starting CUDA is slow, and no fault of the file's."""
+        """Allow a longer deadline in the block, since importing torch or starting CUDA is slow."""
         self._cells[2] = True
         try:
             yield

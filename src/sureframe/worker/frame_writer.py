@@ -1,23 +1,35 @@
-"""The output buffer: its shape, and painting decoded frames into their slots."""
+"""Converts decoded frames and writes each to the slots that asked for it."""
 
 from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from sureframe.backends.pictures import stored_size, to_rgb
 from sureframe.backends.protocol import Picture
+from sureframe.errors import BackendError, Reason
 from sureframe.info import VideoInfo
 from sureframe.picture.convert import Pixels
 from sureframe.picture.geometry import Placement, Size, place
 from sureframe.picture.output import OutputSpec
 from sureframe.sampling.timeline import Ints
+from sureframe.storage.heartbeat import Heartbeat
 
 
 class FrameWriter:
-    """Threads may put different frames at once."""
+    """Several threads may write different frames at once. Slots with an index of -1 are zeroed."""
 
-    def __init__(self, buffer: Pixels, output_spec: OutputSpec, info: VideoInfo, indices: Ints) -> None:
-        self._view, self._resize, self._info = output_spec.view(buffer), output_spec.resize, info
+    def __init__(
+        self, out: Pixels, output: OutputSpec, info: VideoInfo, indices: Ints, heartbeat: Heartbeat
+    ) -> None:
+        self._view, self._resize, self._info, self._heartbeat = (
+            output.view(out),
+            output.resize,
+            info,
+            heartbeat,
+        )
         self._placements: dict[Size, Placement] = {}
         self._slots: dict[int, list[tuple[int, ...]]] = {}
         for slot, frame in zip(np.ndindex(indices.shape), indices.ravel().tolist(), strict=True):
@@ -25,7 +37,18 @@ class FrameWriter:
         for slot in self._slots.pop(-1, []):
             self._view[slot] = 0
 
-    def put(self, number: int, picture: Picture) -> None:
+    def write(self, pictures: Iterable[tuple[int, Picture]], numbers: Sequence[int]) -> Picture | None:
+        """Write a backend's pictures, which must be just those of ``numbers``. Returns the last one."""
+        last = None
+        for number, found in itertools.zip_longest(numbers, pictures):
+            if found is None or found[0] != number:
+                raise BackendError(Reason.DECODE_FAILED, "it returned other frames than it was asked for")
+            self._write_one(*found)
+            self._heartbeat.beat()
+            last = found[1]
+        return last
+
+    def _write_one(self, number: int, picture: Picture) -> None:
         size = stored_size(picture)
         if size not in self._placements:
             self._placements[size] = place(size, self._info, self._resize)

@@ -4,88 +4,74 @@ from __future__ import annotations
 
 import functools
 import itertools
+import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import av
 import numpy as np
 
 from sureframe import threads
 from sureframe.backends import cuda, verify
-from sureframe.backends.protocol import Backend, Picture
-from sureframe.backends.pyav import PyAV
+from sureframe.backends.protocol import Picture
+from sureframe.backends.spec import BackendSpec, Device
 from sureframe.bitstream.base import IndexUnreliable
-from sureframe.container.demuxer import NoSuchStream, StreamLimits
+from sureframe.container.demuxer import NoSuchStream
 from sureframe.decode.plan import Run, partition_runs, plan, threads_for
 from sureframe.decode.video import Video
 from sureframe.errors import BackendError, Reason, SureframeError, VideoError
+from sureframe.forks import Locked
 from sureframe.index.cache import IndexCache
 from sureframe.index.frame_index import LOST, FrameIndex
-from sureframe.ipc.ring import RingOffset
+from sureframe.ipc.messages import (
+    ApplyRequest,
+    Decoded,
+    DecodeRequest,
+    IndexRequest,
+    OpenRequest,
+    Reindexed,
+    Request,
+    SelfTestPassed,
+    SelfTestRequest,
+    WindowBlock,
+)
 from sureframe.picture.convert import Pixels
-from sureframe.picture.output import OutputSpec
-from sureframe.sampling.timeline import Ints
 from sureframe.storage.block_cache import BlockCache, Fetch
 from sureframe.storage.heartbeat import Heartbeat
-from sureframe.storage.local_file import FileRange, FileVersion, OpenFile
+from sureframe.storage.local_file import FileRange, OpenFile
 from sureframe.worker.frame_writer import FrameWriter
 
-T = TypeVar("T")
+R = TypeVar("R")
+Pictures = Generator[tuple[int, Picture], None, None]
 
 _FRAMES_AHEAD = 8
-_cache = IndexCache()
-_proven: dict[tuple[str, str], Backend] = {}
 
 
-@dataclass(frozen=True)
-class OpenRequest:
-    """A video to work on. Calls with the same ``token`` share one opening of it."""
+class ProcessState(Locked):
+    """What all the sessions in one process share: recent indexes, and the built-in backends' devices."""
 
-    token: int
-    key: str
-    """The path of a local file. Other sources have a ``version``, and are read through the caller."""
-    local: FileRange | None
-    version: FileVersion | None
-    limits: StreamLimits
-    cache: str | None
-    audit: bool
-    will_decode: bool
-    """Storing a new index may then wait until other threads are decoding."""
+    def __init__(self) -> None:
+        super().__init__()
+        self.indexes = IndexCache()
+        self._devices: dict[tuple[BackendSpec, int], Device] = {}
 
-
-@dataclass(frozen=True, eq=False)
-class WindowBlock:
-    """Says that a task is one block of sliding windows, so decoding carries on from the last block."""
-
-    frames: Ints
-    length: int
-    step: int
-    end: int
-    ring_offset: RingOffset | None = None
-    """Where the output lies, if a worker may write to it directly."""
-
-
-@dataclass(frozen=True, eq=False)
-class DecodeRequest:
-    backend: Backend
-    indices: Ints
-    output_spec: OutputSpec
-    threads: int = 1
-    gpu: int = 0
-    spot_check: bool = False
-    window_block: WindowBlock | None = None
+    def device(self, backend: BackendSpec, gpu: int) -> Device:
+        with self._lock:
+            if (backend, gpu) not in self._devices:
+                self._devices[backend, gpu] = backend.open(gpu)
+            return self._devices[backend, gpu]
 
 
 @dataclass
-class _Opened:
+class _OpenedVideo:
     token: int
     video: Video
     store: Callable[[FrameIndex], None] | None
     stored: FrameIndex | None
 
-    def save(self) -> None:
+    def save_index(self) -> None:
         """Put the index in the cache, if it is new."""
         if self.store is not None and self.video.index is not self.stored:
             self.stored = self.video.index
@@ -93,162 +79,161 @@ class _Opened:
 
 
 class Session:
-    """An ``index`` passed to a method replaces the session's own. None means that they are the same."""
+    """Serves one request at a time, and keeps the latest video open between requests."""
 
-    def __init__(self, heartbeat: Heartbeat, *, is_worker: bool) -> None:
-        self._heartbeat, self._is_worker = heartbeat, is_worker
-        self._held = ExitStack()
-        self._open: _Opened | None = None
-        self._stream: Generator[tuple[int, Picture], None, None] | None = None
+    def __init__(self, state: ProcessState, heartbeat: Heartbeat, *, is_subprocess: bool) -> None:
+        self._state, self._heartbeat, self._is_subprocess = state, heartbeat, is_subprocess
+        self._own_device = functools.lru_cache(maxsize=16)(lambda backend, gpu: backend.open(gpu))
+        self._cleanup = ExitStack()
+        self._opened: _OpenedVideo | None = None
+        self._window_stream: Pictures | None = None
 
-    def index(self, target: OpenRequest, fetch: Fetch) -> FrameIndex:
-        with _classified(PyAV()):
-            return self._opened(target, fetch, None).video.index
-
-    def decode(
-        self, target: OpenRequest, fetch: Fetch, index: FrameIndex | None, task: DecodeRequest, out: Pixels
-    ) -> FrameIndex | None:
-        """Fill ``out``. If decoding contradicts the index, return a surer one instead."""
-        with _classified(task.backend):
-            opened = self._opened(target, fetch, index)
-            video = opened.video
-            try:
-                self._write_frames(
-                    opened, task, FrameWriter(out, task.output_spec, video.index.info, task.indices)
-                )
-            except IndexUnreliable as doubt:
-                if task.backend.accelerated:
-                    raise
-                self._end_stream()
-                video.reindex(doubt)
-                opened.save()
-                return video.index
-        return None
-
-    def apply(
-        self, target: OpenRequest, fetch: Fetch, index: FrameIndex | None, job: Callable[[Video], T]
-    ) -> T:
-        with _classified(PyAV()):
-            return job(self._opened(target, fetch, index).video)
+    def handle(self, request: Request[R], fetch: Fetch, out: Pixels | None) -> R:
+        """Answer a request. ``fetch`` reads a source that isn't a local file, and ``out`` takes frames."""
+        has_backend = isinstance(request, DecodeRequest | SelfTestRequest)
+        answer: Any
+        with _classified(accelerated=has_backend and request.backend.accelerated):  # type: ignore[attr-defined]
+            if isinstance(request, IndexRequest):
+                answer = self._open(request.video, fetch, None).video.index
+            elif isinstance(request, ApplyRequest):
+                answer = request.function(self._open(request.video, fetch, request.index).video)
+            elif isinstance(request, SelfTestRequest):
+                answer = self._self_test(request)
+            else:
+                assert isinstance(request, DecodeRequest) and out is not None
+                answer = self._decode(request, self._open(request.video, fetch, request.index), out)
+        return answer  # type: ignore[no-any-return]
 
     def close(self) -> None:
-        self._open = None
-        self._end_stream()
-        self._held.close()
+        self._opened = None
+        self._end_window_stream()
+        self._cleanup.close()
 
-    def _opened(self, target: OpenRequest, fetch: Fetch, index: FrameIndex | None) -> _Opened:
-        if self._open is not None and self._open.token == target.token and index is None:
-            return self._open
+    def _open(self, request: OpenRequest, fetch: Fetch, index: FrameIndex | None) -> _OpenedVideo:
+        """The video that is already open, unless the request is for another or brings its own ``index``."""
+        if self._opened is not None and self._opened.token == request.token and index is None:
+            return self._opened
         self.close()
-        version = target.version
-        if version is None:
+        version = request.location
+        if isinstance(version, FileRange):
             self._heartbeat.set_waiting(True)
             try:
-                file = OpenFile(target.local or FileRange(target.key))
+                file = OpenFile(version)
             finally:
                 self._heartbeat.set_waiting(False)
-            self._held.callback(file.close)
+            self._cleanup.callback(file.close)
             fetch, version = file.fetch, file.version
-        content = BlockCache(fetch, version.size, self._heartbeat, remote=target.version is not None)
-        folder = target.cache if version.mtime is not None else None
-        key = f"{target.limits.stream}:{target.key}"
-        if index is None and folder is not None:
-            index = _cache.get(folder, key, version.cache_tag)
-        video = Video(content, target.limits, index)
-        self._held.callback(video.close)
-        if target.audit:
+        content = BlockCache(fetch, version.size, self._heartbeat, remote=version is request.location)
+        store = None
+        if request.cache_folder is not None and version.mtime is not None:
+            entry = request.cache_folder, f"{request.limits.stream}:{request.cache_key}", version.cache_tag
+            index = index or self._state.indexes.get(*entry)
+            store = functools.partial(self._state.indexes.put, *entry)
+        video = Video(content, request.limits, index)
+        self._cleanup.callback(video.close)
+        if request.audit:
             video.audit()
-        store = None if folder is None else functools.partial(_cache.put, folder, key, version.cache_tag)
-        self._open = _Opened(target.token, video, store, index)
-        self._held.callback(self._open.save)
-        if not target.will_decode:
-            self._open.save()
-        return self._open
+        self._opened = _OpenedVideo(request.token, video, store, index)
+        self._cleanup.callback(self._opened.save_index)
+        if not request.will_decode:
+            self._opened.save_index()
+        return self._opened
 
-    def _write_frames(self, opened: _Opened, task: DecodeRequest, writer: FrameWriter) -> None:
-        backend, video, index = task.backend, opened.video, opened.video.index
-        wanted = set(task.indices.ravel().tolist())
-        cpus = task.threads if type(backend) is PyAV else 1
-        # FFmpeg's threads can outlive a call, and a forked child that frees their decoder waits for them for ever.
-        native = cpus if self._is_worker else 1
+    def _device(self, backend: BackendSpec, gpu: int) -> Device:
+        with self._heartbeat.starting():
+            return (self._state.device if backend.is_thread_safe else self._own_device)(backend, gpu)
 
-        def take(pictures: Iterator[tuple[int, Picture]], numbers: Sequence[int]) -> Picture | None:
-            last = None
-            for number, found in itertools.zip_longest(numbers, pictures):
-                if found is None or found[0] != number:
-                    raise BackendError(Reason.DECODE_FAILED, "it returned other frames than it was asked for")
-                writer.put(*found)
-                self._heartbeat.beat()
-                last = found[1]
-            return last
+    def _self_test(self, request: SelfTestRequest) -> SelfTestPassed:
+        device = self._device(request.backend, request.gpu)
+        with self._heartbeat.starting():
+            verify.self_test(device, request.codec, self._heartbeat)
+            overhead = (
+                verify.time_one_frame(device, request.codec, self._heartbeat) if request.timed else None
+            )
+            return SelfTestPassed(device.engines(), overhead)
 
-        def decode(runs: Sequence[Run], count: int) -> None:
+    def _decode(self, request: DecodeRequest, opened: _OpenedVideo, out: Pixels) -> Decoded | Reindexed:
+        video = opened.video
+        writer = FrameWriter(out, request.output, video.index.info, request.indices, self._heartbeat)
+        try:
+            return self._write_frames(request, opened, writer)
+        except IndexUnreliable as error:
+            if request.backend.accelerated:
+                raise
+            self._end_window_stream()
+            video.reindex(error)
+            opened.save_index()
+            return Reindexed(video.index)
+
+    def _write_frames(self, request: DecodeRequest, opened: _OpenedVideo, writer: FrameWriter) -> Decoded:
+        device, video, index = self._device(request.backend, request.gpu), opened.video, opened.video.index
+        wanted = set(request.indices.ravel().tolist())
+        cpus = request.threads if request.backend.uses_threads else 1
+        # FFmpeg's threads can outlive a call, and a forked child that frees their decoder waits for them for
+        # ever. So they are never started in the caller's process.
+        ffmpeg_cpus = cpus if self._is_subprocess else 1
+        check_seconds = 0.0
+
+        def decode_group(runs: Sequence[Run], ffmpeg_threads: int) -> None:
+            nonlocal check_seconds
             numbers = [frame for run in runs for frame in run.frames]
-            last = take(_pictures(video, task, runs, count), numbers)
-            if task.spot_check and last is not None:
+            last = writer.write(device.decode(video, runs, ffmpeg_threads), numbers)
+            if request.spot_check and last is not None:
+                started = time.perf_counter()
                 verify.spot_check(video, numbers[-1], last)
+                check_seconds += time.perf_counter() - started
 
-        def lead(runs: Sequence[Run], count: int) -> None:
-            # The other threads must open the file again, which gives this one time to spare.
-            decode(runs, count)
-            opened.save()
+        def decode_first_group(runs: Sequence[Run], ffmpeg_threads: int) -> None:
+            # The other threads must open the file again, so this one has time to spare for the cache.
+            decode_group(runs, ffmpeg_threads)
+            opened.save_index()
 
-        if task.window_block is not None and len(task.window_block.frames):
-            numbers = task.window_block.frames.tolist()
-            self._stream = self._stream or _streamed(video, task, task.window_block, native)
+        if (block := request.window_block) is not None and len(block.frames):
+            numbers = block.frames.tolist()
+            if self._window_stream is None:
+                self._window_stream = _window_frames(device, video, block, request.threads, ffmpeg_cpus)
             try:
-                take(itertools.islice(self._stream, len(numbers)), numbers)
+                writer.write(itertools.islice(self._window_stream, len(numbers)), numbers)
             except BaseException:
-                self._end_stream()
+                self._end_window_stream()
                 raise
             wanted -= set(numbers)
-        if backend.accelerated and _proven.get((backend.name, index.info.codec)) is not backend:
-            with self._heartbeat.starting():
-                verify.self_test(backend, index.info.codec, task.gpu, self._heartbeat)
-            _proven[backend.name, index.info.codec] = backend
         if runs := plan(index, wanted):
             groups = partition_runs(index, runs, cpus)
-            first, *others = zip(groups, threads_for(index, groups, native), strict=True)
-            threads.together(
-                [functools.partial(lead, *first), *(functools.partial(decode, *one) for one in others)]
-            )
+            first, *others = zip(groups, threads_for(index, groups, ffmpeg_cpus), strict=True)
+            calls = [functools.partial(decode_group, *other) for other in others]
+            threads.run_together([functools.partial(decode_first_group, *first), *calls])
+        return Decoded(check_seconds)
 
-    def _end_stream(self) -> None:
-        stream, self._stream = self._stream, None
+    def _end_window_stream(self) -> None:
+        stream, self._window_stream = self._window_stream, None
         if stream is not None:
             stream.close()
 
 
-def _pictures(
-    video: Video, task: DecodeRequest, runs: Sequence[Run], count: int
-) -> Iterator[tuple[int, Picture]]:
-    return task.backend.decode(video, runs, task.gpu) if count == 1 else video.frames_by_threads(runs, count)
-
-
-def _streamed(
-    video: Video, task: DecodeRequest, window_block: WindowBlock, cpus: int
-) -> Generator[tuple[int, Picture], None, None]:
-    frames = np.arange(window_block.frames[0], window_block.end)
-    frames = frames[(frames % window_block.step < window_block.length) & (video.index.state[frames] != LOST)]
+def _window_frames(device: Device, video: Video, block: WindowBlock, cpus: int, ffmpeg_cpus: int) -> Pictures:
+    """Every frame that a window needs, from this block to the end of the stream."""
+    frames = np.arange(block.frames[0], block.end)
+    frames = frames[(frames % block.step < block.length) & (video.index.state[frames] != LOST)]
     runs = plan(video.index, frames.tolist())
-    pictures = _pictures(video, task, runs, *threads_for(video.index, [runs], cpus))
-    # Reads through the caller are served only during a call, so only a local file can be read ahead.
-    may_read_ahead = task.threads > 1 and not video.content.remote
-    yield from threads.ahead(pictures, _FRAMES_AHEAD) if may_read_ahead else pictures
+    pictures = device.decode(video, runs, *threads_for(video.index, [runs], ffmpeg_cpus))
+    # The caller serves reads only during a request, so only a local file can be decoded ahead.
+    may_read_ahead = cpus > 1 and not video.content.remote
+    yield from threads.read_ahead(pictures, _FRAMES_AHEAD) if may_read_ahead else pictures
 
 
 @contextmanager
-def _classified(backend: Backend) -> Iterator[None]:
-    """Give every fault an owner. One that nothing foresaw fails its sample, but blames no file."""
+def _classified(*, accelerated: bool) -> Iterator[None]:
+    """Give every error a reason. An error that nothing foresaw fails its sample, but blames no file."""
     try:
         yield
     except VideoError as error:
-        if backend.accelerated:
+        if accelerated:
             raise BackendError(Reason.DECODE_FAILED, error.message) from error
         raise
     except (SureframeError, NoSuchStream):
         raise
     except Exception as error:
-        if backend.accelerated or (isinstance(error, MemoryError) and not isinstance(error, av.FFmpegError)):
+        if accelerated or (isinstance(error, MemoryError) and not isinstance(error, av.FFmpegError)):
             raise cuda.classify(error) from error
         raise BackendError(Reason.DECODE_FAILED, f"it raised {type(error).__name__}: {error}") from error

@@ -1,0 +1,74 @@
+"""The Decoder's options as typed keyword arguments, so that editors can show them on every function that takes them.
+
+``Decoder``'s docstring describes each option. This module imports neither torch nor FFmpeg.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
+
+if TYPE_CHECKING:
+    import torch
+
+    from sureframe.backends.protocol import Backend
+    from sureframe.picture.geometry import Fit
+    from sureframe.picture.output import Layout
+    from sureframe.quarantine.ledger import Quarantine
+    from sureframe.sampling.slots import Short
+
+Folder: TypeAlias = str | os.PathLike[str]
+Channels: TypeAlias = float | Sequence[float] | None
+OnDamage = Literal["salvage", "reject"]
+Schedule = Literal["fastest", "ordered"]
+
+
+class _CommonOptions(TypedDict, total=False):
+    crop: int | Sequence[int] | None
+    fit: Fit
+    antialias: bool
+    layout: Layout
+    short: Short
+    backends: Sequence[str | Backend]
+    schedule: Schedule | None
+    gpu_sessions: int | None
+    isolate: bool
+    workers: int | None
+    timeout: float
+    retries: int
+    on_damage: OnDamage
+    tolerance: float
+    index_cache: bool | Folder | None
+    stream: int | None
+    max_pixels: int
+    max_frames: int
+    max_output_bytes: int
+    storage_options: Mapping[str, Any] | None
+
+
+class ScanOptions(_CommonOptions, total=False):
+    """``scan`` has a ``quarantine`` argument of its own."""
+
+    size: int | Sequence[int] | None
+
+
+class PrepareOptions(_CommonOptions, total=False):
+    """``prepare`` has a ``size`` argument of its own."""
+
+    quarantine: Folder | Quarantine | None
+
+
+class EngineOptions(ScanOptions, PrepareOptions, total=False):
+    """Every option that needs no torch."""
+
+
+class TensorOptions(TypedDict, total=False):
+    dtype: torch.dtype
+    mean: Channels
+    std: Channels
+    device: str | torch.device
+
+
+class DecoderOptions(EngineOptions, TensorOptions, total=False):
+    """Every option."""

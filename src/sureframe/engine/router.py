@@ -1,0 +1,137 @@
+"""Turns the choice among backends into a claim, and starts devices up. It runs in the caller's process."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from sureframe.backends.spec import BackendSpec
+from sureframe.decode.plan import cost, plan
+from sureframe.engine.breaker import Attempt
+from sureframe.engine.connection import Deadlines
+from sureframe.engine.costs import Workload
+from sureframe.engine.pool import Claim, Resource
+from sureframe.engine.process import WorkerLost
+from sureframe.engine.routing import Candidate, route
+from sureframe.engine.runtime import Runtime
+from sureframe.engine.scheduler import Stages
+from sureframe.engine.settings import Settings
+from sureframe.engine.workers import Worker
+from sureframe.errors import BackendError, Reason, SureframeError
+from sureframe.faults import backend_fault
+from sureframe.index.frame_index import FrameIndex
+from sureframe.ipc.messages import SelfTestRequest
+
+_SESSIONS_PER_ENGINE, _SESSIONS_IF_UNKNOWN = 2, 4
+
+
+class BackendOff(BackendError):
+    """The backend is off, or has just failed its self-test. That says nothing about the file at hand."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    backend: BackendSpec
+    claim: Claim
+    busy: dict[str, Attempt] = field(default_factory=dict)
+    """The earlier backends that were passed over for speed."""
+    workload: Workload | None = None
+    """Set if the backend was compared with others, and so must be timed."""
+    needs_ready_session: bool = False
+    """The sample would take another backend rather than wait for this one to start."""
+
+
+class Router:
+    def __init__(self, settings: Settings, runtime: Runtime, cpu: Claim, gpu: int) -> None:
+        self._settings, self._runtime, self.cpu, self._gpu = settings, runtime, cpu, gpu
+
+    def claim(self, backend: BackendSpec, seconds: float | None = None) -> Claim:
+        if not backend.accelerated:
+            return self.cpu
+        engines = self._runtime.engines.get((backend.name, self._gpu))
+        default = _SESSIONS_PER_ENGINE * engines if engines else _SESSIONS_IF_UNKNOWN
+        resource = Resource(self._settings.isolate, backend.name, self._gpu)
+        return Claim(resource, self._settings.gpu_sessions or default, seconds)
+
+    def choose(self, able: Sequence[BackendSpec], index: FrameIndex, frames: Sequence[int]) -> Choice:
+        """Choose among the backends that are ``able`` to decode these frames."""
+        if len(able) == 1:
+            return Choice(able[0], self.claim(able[0]))
+        costs, codec = self._runtime.costs, index.info.codec
+        ready = [backend for backend in able if not backend.accelerated or self._start_up(backend, codec)]
+        if not ready:
+            return Choice(able[0], self.claim(able[0]))
+        workload = Workload(codec, sum(cost(index, run) for run in plan(index, frames)))
+        candidates = {backend.name: self._candidate(backend, workload) for backend in ready}
+        chosen = ready[route(list(candidates.values()))]
+        winner = candidates[chosen.name]
+        for name in candidates.keys() - {chosen.name}:
+            costs.passed_over(name, workload, winner.seconds / winner.load.capacity)
+        costs.chosen(chosen.name, workload, was_stale=winner.is_stale)
+        busy = {}
+        for backend in able[: able.index(chosen)]:
+            why = f"{chosen.name} would finish sooner" if backend in ready else "it is still starting up"
+            busy[backend.name] = Attempt(backend.name, Reason.BUSY, why)
+        return Choice(chosen, self.claim(chosen, winner.seconds), busy, workload, chosen.accelerated)
+
+    def prepare(self, worker: Worker, backend: BackendSpec, codec: str, deadlines: Deadlines) -> None:
+        """Raise BackendOff unless the backend is on and, if accelerated, passes its self-test in this session."""
+        if off := self._runtime.breaker.why_off(backend, codec):
+            raise BackendOff(off.reason, off.message)
+        if not backend.accelerated or worker.is_ready(backend, codec):
+            return
+        request = SelfTestRequest(backend, self._gpu, codec, timed=self._settings.schedule == "fastest")
+        try:
+            passed = worker.call(request, _no_source, deadlines)
+        except (BackendError, WorkerLost) as error:
+            if isinstance(error, WorkerLost) and not deadlines.alone:
+                raise
+            self.report_failure(worker, backend, codec, error, in_self_test=True)
+            raise BackendOff(error.reason, error.message) from error
+        if passed.engines:
+            self._runtime.engines[backend.name, self._gpu] = passed.engines
+        if passed.overhead is not None:
+            self._runtime.costs.record_overhead(backend.name, codec, passed.overhead)
+
+    def report_failure(
+        self, worker: Worker, backend: BackendSpec, codec: str, error: SureframeError, *, in_self_test: bool
+    ) -> None:
+        self._runtime.breaker.failed(backend, codec, error, in_self_test=in_self_test)
+        if backend_fault(error.reason).ends_worker:
+            worker.restart()
+
+    def _candidate(self, backend: BackendSpec, workload: Workload) -> Candidate:
+        estimate = self._runtime.costs.estimate(backend.name, workload)
+        typical = self._runtime.costs.typical(backend.name, estimate.seconds)
+        load = self._runtime.scheduler.load(self.claim(backend), typical)
+        return Candidate(
+            estimate.seconds, load, not backend.accelerated, estimate.is_guess, estimate.is_stale
+        )
+
+    def _start_up(self, backend: BackendSpec, codec: str) -> bool:
+        """Whether all of the backend's sessions are ready. Those that aren't are started in the background."""
+        scheduler, claim = self._runtime.scheduler, self.claim(backend)
+        unready = [worker for worker in scheduler.workers(claim) if not worker.is_ready(backend, codec)]
+        for worker in unready:
+            if (earlier := worker.start_ups.get((backend.name, codec))) is None or earlier.done():
+                stages = self._self_test(claim._replace(worker=worker), backend, codec)
+                # With isolate=False, Python must not exit while one of its own threads is starting CUDA.
+                worker.start_ups[backend.name, codec] = scheduler.submit(
+                    stages, daemon=self._settings.isolate
+                )
+        return not unready
+
+    def _self_test(self, claim: Claim, backend: BackendSpec, codec: str) -> Stages[None]:
+        worker = yield claim
+        timeout = self._settings.retry_policy.timeout
+        with contextlib.suppress(BackendOff):
+            worker.with_second_try(
+                lambda deadlines: self.prepare(worker, backend, codec, deadlines),
+                Deadlines(timeout, timeout),
+                f"<the {codec} test clip>",
+            )
+
+
+def _no_source(offset: int, length: int) -> bytes:
+    raise AssertionError("a self-test reads no source")

@@ -1,0 +1,139 @@
+"""Everything that crosses the process boundary.
+
+The caller sends one ``Request`` at a time. The worker answers with ``Done`` or ``Failed``. Until then it may
+send any number of ``ReadRange`` messages, each of which the caller answers with ``Done`` or ``Failed``.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from sureframe.backends.spec import BackendSpec
+from sureframe.container.demuxer import StreamLimits
+from sureframe.decode.video import Video
+from sureframe.index.frame_index import FrameIndex
+from sureframe.ipc.ring import RingOffset
+from sureframe.picture.output import ArraySpec, OutputSpec
+from sureframe.sampling.timeline import Ints
+from sureframe.storage.local_file import FileRange, FileVersion
+
+R = TypeVar("R")
+
+
+class Request(Generic[R]):
+    """A message to a worker. ``R`` is the type of the answer."""
+
+
+@dataclass(frozen=True)
+class OpenRequest:
+    """Says how to open a video. A worker keeps it open for later requests with the same ``token``."""
+
+    token: int
+    cache_key: str
+    location: FileRange | FileVersion
+    """A local file that the worker reads by itself, or the version of a source that it asks the caller for."""
+    limits: StreamLimits
+    cache_folder: str | None
+    audit: bool
+    """Decode every frame, to find all the damage."""
+    will_decode: bool
+    """Frames will be asked for next, so storing a new index can wait until other threads are decoding."""
+
+
+@dataclass(frozen=True)
+class IndexRequest(Request[FrameIndex]):
+    video: OpenRequest
+
+
+@dataclass(frozen=True, eq=False)
+class WindowBlock:
+    """One block of a stream of sliding windows. Decoding carries on from the block before."""
+
+    frames: Ints
+    """The frames that this block takes from the stream."""
+    length: int
+    step: int
+    end: int
+    """The number of the frame after the stream's last."""
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """The frames have been written."""
+
+    check_seconds: float
+    """The time that went on comparing a frame with the CPU's."""
+
+
+@dataclass(frozen=True, eq=False)
+class Reindexed:
+    """Decoding contradicted the index, so the frames must be chosen again from this surer one."""
+
+    index: FrameIndex
+
+
+@dataclass(frozen=True, eq=False)
+class DecodeRequest(Request[Decoded | Reindexed]):
+    video: OpenRequest
+    index: FrameIndex | None
+    """None if the worker has this very index already."""
+    backend: BackendSpec
+    gpu: int
+    indices: Ints
+    output: OutputSpec
+    array: ArraySpec
+    shared: RingOffset | None
+    """The caller's memory to write to. Its descriptor follows the message."""
+    threads: int
+    spot_check: bool
+    window_block: WindowBlock | None
+
+
+@dataclass(frozen=True, eq=False)
+class ApplyRequest(Request[R]):
+    """Run a picklable function of the open video."""
+
+    video: OpenRequest
+    index: FrameIndex | None
+    function: Callable[[Video], R]
+
+
+@dataclass(frozen=True)
+class SelfTestPassed:
+    engines: int | None
+    """How many hardware decoders the device has, if that is known."""
+    overhead: float | None
+    """Seconds that the warm backend took for one tiny frame, if it was timed."""
+
+
+@dataclass(frozen=True)
+class SelfTestRequest(Request[SelfTestPassed]):
+    backend: BackendSpec
+    gpu: int
+    codec: str
+    timed: bool
+
+
+@dataclass(frozen=True)
+class CloseFile:
+    """Tells the worker to close its video. The worker doesn't answer."""
+
+
+@dataclass(frozen=True)
+class ReadRange:
+    """Asks the caller for bytes of the source."""
+
+    offset: int
+    length: int
+
+
+@dataclass(frozen=True, eq=False)
+class Done(Generic[R]):
+    value: R
+
+
+@dataclass(frozen=True)
+class Failed:
+    error: Exception

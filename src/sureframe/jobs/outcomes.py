@@ -1,0 +1,73 @@
+"""What became of each file of a job or command, and the counts of that."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from sureframe.errors import SureframeError
+from sureframe.faults import Owner, fails_one_sample, fault_of
+from sureframe.info import VideoInfo
+
+STATUSES = ("ok", "degraded", "quarantined", "unreachable")
+Progress = Callable[[int, int], None]
+"""Is given how many files are done, and how many there are in all."""
+
+
+class Verdict(TypedDict):
+    """The fields that every row of a job's results has."""
+
+    status: str
+    reason: str | None
+    message: str
+
+
+def failure(error: SureframeError) -> Verdict:
+    """The verdict for an error that concerns one file. Any other error is raised again."""
+    if not fails_one_sample(error):
+        raise error
+    status = "unreachable" if fault_of(error).owner is Owner.STORAGE else "quarantined"
+    return {"status": status, "reason": str(error.reason), "message": error.message}
+
+
+def success(info: VideoInfo, message: str) -> Verdict:
+    return {"status": "degraded" if info.damage else "ok", "reason": info.damage, "message": message}
+
+
+@dataclass(frozen=True)
+class JobResult:
+    counts: dict[str, int]
+    """Files by status: ok, degraded, quarantined and unreachable. Those done by earlier runs count too."""
+    reasons: dict[str, int]
+    examined: int
+    """Files that this run worked on. The others were unchanged since an earlier one."""
+    seconds: float
+
+
+class OutcomeCounts:
+    """Counts rows by status and by reason, and reports progress towards ``total``."""
+
+    def __init__(self, total: int = 0, progress: Progress | None = None) -> None:
+        self._total, self._progress, self._started = total, progress, time.perf_counter()
+        self.statuses = dict.fromkeys(STATUSES, 0)
+        self._reasons: Counter[str] = Counter()
+        self._examined = 0
+        if progress is not None:
+            progress(0, total)
+
+    @property
+    def reasons(self) -> dict[str, int]:
+        return dict(self._reasons.most_common())
+
+    def add(self, row: Mapping[str, Any], *, examined: bool = True) -> None:
+        self.statuses[row["status"]] += 1
+        self._reasons.update(filter(None, [row.get("reason")]))
+        self._examined += examined
+        if self._progress is not None:
+            self._progress(sum(self.statuses.values()), self._total)
+
+    def result(self) -> JobResult:
+        return JobResult(self.statuses, self.reasons, self._examined, time.perf_counter() - self._started)
