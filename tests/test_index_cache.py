@@ -2,18 +2,16 @@
 
 import contextlib
 import os
-import zlib
-from pathlib import Path
 
 import pytest
 
 import sureframe
 from sureframe.decode.video import Video
 from sureframe.engine import workers
-from sureframe.index import cache, counting
+from sureframe.index import cache
 
 import kinds
-from truth import DEGRADED, GOOD, needs_dali, numbers, shown, with_false_keyframe, write
+from truth import DEGRADED, GOOD, needs_dali, numbers, shown, write
 
 
 @pytest.fixture
@@ -62,56 +60,15 @@ def test_a_damaged_entry_is_rebuilt(tmp_path, builds, spoil):
     assert (builds, entry.read_bytes()) == ([1], sound)
 
 
-def test_a_version_1_entry_opens_whole(monkeypatch):
-    monkeypatch.setattr(cache.av, "__version__", "18.1.1")
-    index = cache._parse((Path(__file__).with_name("stored") / "v1.index").read_bytes(), "stamp")
-    assert (index.info.num_frames, index.info.codec, len(index.checksums)) == (40, "h264", 40)
-    assert index.state.nonzero()[0].tolist() == list(range(14, 20))
-    assert index.timeline.seconds(index.packet_of).tolist() == [number / 25 for number in range(40)]
-
-
-def as_by_rules(folder, rules):
-    (entry,) = folder.rglob("*.index")
-    magic, _, body = entry.read_bytes().partition(b"\n")
-    entry.write_bytes(magic + b"\n" + zlib.compress(zlib.decompress(body).replace(b'"rules": 4, ', rules)))
-
-
-@pytest.mark.parametrize("has_placeholder", [False, True])
-def test_an_entry_from_the_second_rules_is_rebuilt_only_if_it_lists_a_false_keyframe(
-    tmp_path, monkeypatch, builds, has_placeholder
-):
-    path = write(tmp_path / "a", with_false_keyframe()) if has_placeholder else GOOD / "h264_mid_gop.ts"
-    with monkeypatch.context() as earlier:
-        earlier.setattr(counting, "_unconfirmed", lambda *_: [])
-        sureframe.probe(path, index_cache=tmp_path, isolate=False)
-    as_by_rules(tmp_path, b'"rules": 2, ')
+@pytest.mark.parametrize("change", [-1, 1])
+def test_an_entry_with_other_rules_is_rebuilt(tmp_path, monkeypatch, builds, change):
+    with monkeypatch.context() as other:
+        other.setattr(cache, "_RULES", cache._RULES + change)
+        expected = sureframe.probe(GOOD / "h264.mp4", index_cache=tmp_path, isolate=False)
     monkeypatch.setattr(workers._state, "indexes", cache.IndexCache())
-    sureframe.probe(path, index_cache=tmp_path, isolate=False)
-    assert len(builds) == 1 + has_placeholder
-
-
-@pytest.mark.parametrize(
-    ("rules", "name", "rebuilt"),
-    [
-        (None, "h264.mp4", 0),
-        (None, "h264_raw.h264", 0),
-        (None, "h264_mid_gop.ts", 1),  # A packet gave no frame.
-        (3, "h264_mid_gop.ts", 0),
-        (3, "mjpeg.avi", 1),
-        (3, "mpeg4_b_frames.mp4", 1),
-        (3, "h264_open_gop.mp4", 1),
-        (3, "mpeg4.avi", 0),
-        (3, "h264.mp4", 0),
-        (3, "hevc_open_gop.mkv", 0),
-    ],
-)
-def test_an_entry_from_earlier_rules_is_rebuilt_only_if_they_may_have_missed_something(
-    tmp_path, builds, rules, name, rebuilt
-):
-    expected = sureframe.probe(GOOD / name, index_cache=tmp_path)
-    as_by_rules(tmp_path, b'"rules": %d, ' % rules if rules else b"")
-    assert sureframe.probe(GOOD / name, index_cache=tmp_path, isolate=False) == expected
-    assert len(builds) == rebuilt
+    builds.clear()
+    assert sureframe.probe(GOOD / "h264.mp4", index_cache=tmp_path, isolate=False) == expected
+    assert builds == [1]
 
 
 def test_an_unwritable_cache_still_serves_from_memory(tmp_path, builds):

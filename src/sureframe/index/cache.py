@@ -15,11 +15,8 @@ from pathlib import Path
 import av
 import numpy as np
 
-from sureframe.bitstream import header_parser_for
-from sureframe.bitstream.base import CLOSED_GOP, EDIT_LIST_DISCARD, RANDOM_ACCESS
 from sureframe.container.packets import Packets
 from sureframe.forks import Locked
-from sureframe.index.counting import FILLER_SIZE
 from sureframe.index.frame_index import FrameIndex
 from sureframe.info import VideoInfo
 from sureframe.sampling.timeline import Timeline
@@ -27,7 +24,7 @@ from sureframe.storage.atomic import atomic_path
 
 FORMAT_VERSION = 1
 _RULES = 4
-"""Rises when indexing learns to notice something more."""
+"""The version of the indexing logic. Raise it when indexing detects more: other entries are then rebuilt."""
 _MAGIC = b"sureframe index\n"
 _MEMORY_ROWS = 400_000
 """About 32 MB."""
@@ -114,11 +111,13 @@ def _parse(data: bytes, version: str) -> FrameIndex:
     header = json.loads(text)
     if any(header[name] != value for name, value in _validity(version).items()):
         raise ValueError("the entry is for other content, or of another version")
+    if header["rules"] != _RULES:
+        raise ValueError("the entry was built by other indexing rules")
     values = np.cumsum(np.frombuffer(body, "<i8"), dtype=np.int64)
     *columns, ticks, packet_of, entry_of, state, checksums = np.split(
         values, np.cumsum(header["lengths"])[:-1]
     )
-    index = FrameIndex(
+    return FrameIndex(
         info=VideoInfo(**header["info"]),
         timeline=Timeline(ticks, Fraction(header["time_base"]), Fraction(header["duration"])),
         coded_size=(header["coded_size"][0], header["coded_size"][1]),
@@ -131,33 +130,3 @@ def _parse(data: bytes, version: str) -> FrameIndex:
         audited=header["audited"],
         doubt=header["doubt"],
     )
-    rules = header.get("rules", 1)
-    if _may_hide_damage(index, rules) if index.counted else _may_leave_out_too_much(index, rules):
-        raise ValueError("the entry may have missed something that would now be noticed")
-    return index
-
-
-def _may_leave_out_too_much(index: FrameIndex, rules: int) -> bool:
-    """Whether a scan by those rules may have missed that a frame depends on what a seek skips."""
-    if rules >= 4 or index.info.numbering != "scan":
-        return False
-    if index.info.codec == "h264":
-        return bool((index.packets.flags & (RANDOM_ACCESS | CLOSED_GOP) == RANDOM_ACCESS).any())
-    return index.info.codec == "mjpeg" or (index.info.codec == "mpeg4" and index.reorder_depth > 0)
-
-
-def _may_hide_damage(index: FrameIndex, rules: int) -> bool:
-    """Whether a count by those rules may have missed what today's would notice."""
-    if rules >= 3:
-        return False
-    info, packets = index.info, index.packets
-    # Damage was taken to end wherever the container lists a keyframe. Only some false ones can be told now.
-    keyframes = np.flatnonzero(packets.flags & (RANDOM_ACCESS | EDIT_LIST_DISCARD) == RANDOM_ACCESS)
-    if (
-        not np.isin(keyframes, index.packet_of).all()
-        or (packets.size[keyframes] < FILLER_SIZE).any()
-        or (info.damaged_frames and header_parser_for(info.codec, b"") is None)
-    ):
-        return True
-    # A packet that gave no frame may be a lost one, and damage to AV1 may start earlier.
-    return rules < 2 and (info.num_frames < len(packets) or (info.codec == "av1" and info.damaged_frames > 0))

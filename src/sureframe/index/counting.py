@@ -31,7 +31,7 @@ from sureframe.picture.convert import checksum
 from sureframe.sampling.timeline import Bools, Ints
 
 _KEPT_PIXELS = 64 << 20
-FILLER_SIZE = 64
+_FILLER_SIZE = 64
 """Decoders may complain of a legal packet this small that holds no picture."""
 _FRAMED = frozenset({"mov", "matroska", "flv"})
 """They keep the set-up in the header, so a first packet that can't be read is damaged, not merely early."""
@@ -213,7 +213,7 @@ def _damage(seen: _Pass, packets: Packets, tags: Ints, *, is_framed: bool) -> tu
         & bool((tags >= 0).all())
     )
     failed = np.isin(ordinals, list(seen.failed))
-    failed &= ~(silent & (kinds == _ODD) & (packets.size < FILLER_SIZE))
+    failed &= ~(silent & (kinds == _ODD) & (packets.size < _FILLER_SIZE))
     expected = failed | (kinds == _GARBLED) | ((kinds == _PICTURE) & (not (kinds == _ODD).any()))
     # A stream may start in mid-GOP. What lies before its first keyframe, or refers there, was never a frame.
     start = min([*np.flatnonzero(packets.flags & RANDOM_ACCESS)[:1], *tags[tags >= 0][:1]], default=0)
