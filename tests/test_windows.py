@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import sureframe
-from sureframe.decode.packet_decoder import _HURRY, PacketDecoder
+from sureframe.decode.packet_decoder import _END_OF_SEQUENCE, PacketDecoder
 
 import kinds
 import numbered
@@ -37,7 +37,7 @@ def test_each_packet_is_decoded_once(monkeypatch):
     fed, decode = [], PacketDecoder._decode
 
     def counting(self, packet, **options):
-        fed.extend([packet.pts] if packet and bytes(packet) != _HURRY else [])
+        fed.extend([packet.pts] if packet and bytes(packet) != _END_OF_SEQUENCE else [])
         return decode(self, packet, **options)
 
     monkeypatch.setattr(PacketDecoder, "_decode", counting)

@@ -1,4 +1,4 @@
-"""Just enough of each codec's headers to tell, without decoding, what a packet holds."""
+"""Parses just enough of each codec's headers to tell, without decoding, what a packet holds."""
 
 from __future__ import annotations
 
@@ -27,26 +27,27 @@ _HEADER_PARSERS: dict[str, Callable[[bytes], HeaderParser]] = {
     "mpeg4": Mpeg4,
     "vp8": Vp8,
     "vp9": Vp9,
-    # Every frame stands alone. FFmpeg's intra-only mark is no guide: some codecs with it repeat frames.
+    # Intra-only codecs. FFmpeg's intra-only flag is no guide: some codecs that have it repeat frames.
     **dict.fromkeys(("dnxhd", "dvvideo", "ffvhuff", "huffyuv", "prores", "utvideo", "v210"), HeaderParser),
 }
-# H.264 counts its reference frames, and a decoder conceals any gap. A VP9 frame inherits motion vectors and
-# probabilities from the frame before it, even one that refreshes no reference.
-_REFERENCES: dict[str, Callable[[bytes], References]] = {"av1": Av1References, "hevc": HevcReferences}
+# H.264 is left out because frame_num counts its reference frames, and a decoder conceals any gap. VP9 is left
+# out because a frame inherits motion vectors and probabilities from the frame before it, even from one that
+# refreshes no reference.
+_REFERENCE_PARSERS: dict[str, Callable[[bytes], References]] = {"av1": Av1References, "hevc": HevcReferences}
 
 
 def header_parser_for(codec: str, extradata: bytes) -> HeaderParser | None:
-    """None when the codec is not one of those above, or its set-up can't be read."""
-    return _reader(_HEADER_PARSERS, codec, extradata)
+    """A parser for the codec's packets, or None if there is none or the extradata can't be parsed."""
+    return _parser_from(_HEADER_PARSERS, codec, extradata)
 
 
 def references_for(codec: str, extradata: bytes) -> References | None:
-    """None unless frames of this codec can be left out on the strength of what later frames refer to."""
-    return _reader(_REFERENCES, codec, extradata)
+    """A parser of reference lists, or None unless this codec's unreferenced frames can safely be skipped."""
+    return _parser_from(_REFERENCE_PARSERS, codec, extradata)
 
 
-def _reader(readers: dict[str, Callable[[bytes], T]], codec: str, extradata: bytes) -> T | None:
+def _parser_from(parsers: dict[str, Callable[[bytes], T]], codec: str, extradata: bytes) -> T | None:
     try:
-        return readers[codec](extradata)
+        return parsers[codec](extradata)
     except (IndexUnreliable, LookupError, ValueError):
         return None

@@ -8,24 +8,24 @@ from sureframe.bitstream.base import CLOSED_GOP, RANDOM_ACCESS, BitstreamError, 
 
 SEQUENCE, FRAME_HEADER, FRAME = 1, 3, 6
 _DELIMITER, _METADATA, _PADDING = 2, 5, 15
-_LEAST_HEADER = 3
+_MIN_HEADER_BYTES = 3
 
 
-def units(data: bytes) -> Iterator[tuple[int, int, int]]:
-    """Each open bitstream unit's type, and where its body starts and ends."""
+def obus(data: bytes) -> Iterator[tuple[int, int, int]]:
+    """Each OBU's obu_type, and where its payload starts and ends."""
     at = 0
     while at < len(data):
         header = data[at]
-        at += 2 if header & 4 else 1
+        at += 2 if header & 4 else 1  # obu_extension_flag
         size = len(data) - at
-        if header & 2:
+        if header & 2:  # obu_has_size_field, then obu_size as leb128()
             size = 0
             for shift in range(0, 56, 7):
                 size |= (data[at] & 127) << shift
                 at += 1
                 if data[at - 1] < 128:
                     break
-        if header & 128 or at + size > len(data):
+        if header & 128 or at + size > len(data):  # obu_forbidden_bit
             raise BitstreamError("a packet's units don't add up to its size")
         yield header >> 3 & 15, at, at + size
         at += size
@@ -37,25 +37,28 @@ class Av1(HeaderParser):
         self._sequence: bytes | None = None
 
     def _read(self, data: bytes) -> tuple[int, int]:
-        shown, frames, flags, has_sequence, is_strange = 0, 0, 0, False, False
-        for kind, start, end in units(data):
+        shown, frames, flags, has_sequence, has_other_obus = 0, 0, 0, False, False
+        for kind, start, end in obus(data):
             if kind == SEQUENCE:
                 sequence, has_sequence = data[start:end], True
-                if sequence != (self._sequence or sequence) or sequence[0] & 8:
+                if (
+                    sequence != (self._sequence or sequence) or sequence[0] & 8
+                ):  # reduced_still_picture_header
                     raise IndexUnreliable("the stream's set-up changes midway, or is that of a still picture")
                 self._sequence = sequence
             elif kind in (FRAME_HEADER, FRAME):
                 head = data[start]
-                if head < 128 and end - start < _LEAST_HEADER:
+                if head < 128 and end - start < _MIN_HEADER_BYTES:
                     raise BitstreamError("a header ends early")
-                repeats, is_key, is_shown = head >> 7, not head & 0x60, head >> 4 & 1
-                shown += repeats or is_shown
-                if has_sequence and not frames and not repeats and is_key and is_shown:
+                # show_existing_frame, frame_type, show_frame
+                shows_existing, is_key, is_shown = head >> 7, not head & 0x60, head >> 4 & 1
+                shown += shows_existing or is_shown
+                if has_sequence and not frames and not shows_existing and is_key and is_shown:
                     flags = RANDOM_ACCESS | CLOSED_GOP
                 frames += 1
             elif kind not in (_METADATA, _PADDING) and (kind != _DELIMITER or end > start):
-                is_strange = True
-        if is_strange and not frames:
+                has_other_obus = True
+        if has_other_obus and not frames:
             raise BitstreamError("a packet holds neither a frame nor filler")
         if shown != 1:
             raise IndexUnreliable("a packet shows no picture, or several")

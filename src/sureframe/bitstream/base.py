@@ -1,21 +1,21 @@
-"""What every codec's header reader shares."""
+"""The packet flags, errors, bit reader and interfaces that every codec's header parser shares."""
 
 from __future__ import annotations
 
 from collections.abc import Set
 from typing import Final, NamedTuple, Protocol
 
-# What a packet's headers can say of it.
+# Packet flags.
 RANDOM_ACCESS: Final = 1
-"""Decoding may start here, and is exact for every frame that is shown no earlier than this one."""
+"""A random access point: decoding from here is exact for this frame and all that are shown after it."""
 NON_REFERENCE: Final = 2
-"""No other picture depends on it, so it may be left out."""
+"""No other picture depends on this one, so the packet may be skipped."""
 HIDDEN: Final = 4
-"""It shows no picture."""
+"""The packet shows no picture."""
 CLOSED_GOP: Final = 8
-"""An entry from which even the frames shown before it decode."""
+"""A random access point from which even the leading pictures (those shown before it) decode."""
 EDIT_LIST_DISCARD: Final = 16
-"""An edit list hides its picture. The container says this, not the headers."""
+"""An edit list hides the packet's picture. This flag comes from the container, not the headers."""
 
 
 class IndexUnreliable(Exception):
@@ -23,7 +23,7 @@ class IndexUnreliable(Exception):
 
 
 class BitstreamError(IndexUnreliable):
-    """A header breaks its codec's syntax. Other doubts are about streams that are odd but legal."""
+    """A header breaks its codec's syntax. A plain IndexUnreliable is for streams that are unusual but legal."""
 
 
 class Bits:
@@ -35,18 +35,18 @@ class Bits:
         self._value = int.from_bytes(data)
         self.left = 8 * len(data)
 
-    def take(self, count: int) -> int:
+    def read(self, count: int) -> int:
         self.left -= count
         if self.left < 0:
             raise BitstreamError("a header ends early")
         return (self._value >> self.left) & ((1 << count) - 1)
 
-    def golomb(self) -> int:
-        """An unsigned Exp-Golomb code. Signed ones have the same length, so this skips them too."""
+    def read_ue(self) -> int:
+        """Read ue(v), an unsigned Exp-Golomb code. se(v) and AV1's uvlc() are as long, so this skips them too."""
         zeros = self.left - (self._value & ((1 << self.left) - 1)).bit_length()
         if zeros > 32:
             raise BitstreamError("a header holds an impossible number")
-        return self.take(2 * zeros + 1) - 1
+        return self.read(2 * zeros + 1) - 1
 
 
 class HeaderParser:
@@ -54,12 +54,13 @@ class HeaderParser:
 
     def __init__(self, extradata: bytes) -> None:
         self.sizes: set[tuple[int, ...]] = set()
-        """The picture sizes met, in any unit: more than one means that the size changes."""
-        self.setup_changed = False
+        """The picture sizes seen, in any unit. More than one means that the size changes."""
+        self.parameter_sets_changed = False
         """Whether packets carried parameter sets that differ from the container's."""
-        self.setup_at = 0
-        """The earliest packet that holds a parameter set which the latest picture uses."""
+        self.parameter_sets_at = 0
+        """The ordinal of the earliest packet that holds a parameter set which the latest picture uses."""
         self.count = -1
+        """The ordinal of the latest packet."""
 
     def read(self, data: bytes) -> tuple[int, int]:
         """A packet's flags, and a number that sorts its picture into display order.
@@ -76,24 +77,24 @@ class HeaderParser:
         return RANDOM_ACCESS | CLOSED_GOP | NON_REFERENCE, self.count
 
 
-class Part(NamedTuple):
-    """One coded frame of a packet. ``reads`` and ``writes`` name pictures that the decoder holds."""
+class CodedFrame(NamedTuple):
+    """One coded frame of a packet. ``reads`` and ``writes`` name pictures in the DPB, or AV1 reference slots."""
 
     reads: Set[int]
     writes: Set[int]
     shows: bool = True
     essential: bool = False
-    """It changes the decoder in some other way too."""
+    """The frame changes other decoder state too, so it is never skipped."""
     start: int = 0
-    """Where its bytes start. They end where the next part starts."""
+    """The frame's offset in the packet. Its bytes end where the next frame starts."""
 
 
 class References(Protocol):
     """Reads what each frame of one run depends on, in decode order."""
 
     @property
-    def held(self) -> Set[int]:
-        """All that later frames may read."""
+    def dpb(self) -> Set[int]:
+        """The pictures in the DPB, which later frames may refer to."""
 
-    def parts(self, data: bytes) -> list[Part]:
-        """Raises IndexUnreliable, and leaves ``held`` as it was, at anything that it has no rule for."""
+    def coded_frames(self, data: bytes) -> list[CodedFrame]:
+        """The packet's frames. Unsupported syntax raises IndexUnreliable and leaves ``dpb`` as it was."""

@@ -16,7 +16,7 @@ from sureframe.bitstream.nal import (
     INERT_SEI,
     RECOVERY_POINT,
     NalParser,
-    is_whole,
+    has_stop_bit,
     sei_messages,
     sized_units,
     unescaped,
@@ -25,180 +25,179 @@ from sureframe.bitstream.nal import (
 _SLICE, _IDR, _SEI, _SPS, _PPS, _DELIMITER, _FILLER = 1, 5, 6, 7, 8, 9, 12
 _B_SLICE, _I_SLICE = 1, 2
 _HEAD_BYTES = 8
-_OPENING_BITS = 8 + 9
-"""The unit's header, then room for the usual slice type and parameter set number."""
-_AFTER_OPENING = 8 * _HEAD_BYTES - _OPENING_BITS
+_PREFIX_BITS = 8 + 9
+"""The NAL unit header, then room for the usual first_mb_in_slice, slice_type and pic_parameter_set_id."""
+_AFTER_PREFIX = 8 * _HEAD_BYTES - _PREFIX_BITS
 _HIGH_PROFILES = frozenset({44, 83, 86, 100, 110, 118, 122, 128, 134, 135, 138, 139, 144, 244})
 
 
-class _Sequence(NamedTuple):
+class _Sps(NamedTuple):
     bits_before_field_flag: int
-    order_type: int
-    order_bits: int
+    poc_type: int
+    poc_bits: int
     frames_only: bool
     size: tuple[int, ...]
 
 
-class _Shortcut(NamedTuple):
-    """What holds for every slice that opens with the same bits, until a parameter set arrives."""
+class _CachedSlice(NamedTuple):
+    """A parsed slice header, valid for all slices with the same prefix until a parameter set arrives."""
 
     flags: int
-    bits_after_order: int
-    order_bits: int
-    setup_at: int
+    bits_after_poc: int
+    poc_bits: int
+    parameter_sets_at: int
 
 
 def _skip_scaling_list(bits: Bits, length: int) -> None:
     scale = 8
     for _ in range(length):
-        code = bits.golomb()
+        code = bits.read_ue()  # delta_scale
         scale = (scale + ((code + 1) // 2 if code & 1 else -(code // 2))) % 256
         if scale == 0:
             return
 
 
-def _sequence(bits: Bits) -> tuple[int, _Sequence]:
-    profile = bits.take(24) >> 16
-    identity, plane_bits = bits.golomb(), 0
+def _parse_sps(bits: Bits) -> tuple[int, _Sps]:
+    profile = bits.read(24) >> 16  # profile_idc, then the constraint_set flags and level_idc
+    sps_id, plane_bits = bits.read_ue(), 0
     if profile in _HIGH_PROFILES:
-        chroma = bits.golomb()
-        plane_bits = 2 * bits.take(1) if chroma == 3 else 0
-        bits.golomb(), bits.golomb(), bits.take(1)
-        if bits.take(1):
+        chroma = bits.read_ue()  # chroma_format_idc
+        plane_bits = 2 * bits.read(1) if chroma == 3 else 0  # separate_colour_plane_flag
+        bits.read_ue()  # bit_depth_luma_minus8
+        bits.read_ue()  # bit_depth_chroma_minus8
+        bits.read(1)  # qpprime_y_zero_transform_bypass_flag
+        if bits.read(1):  # seq_scaling_matrix_present_flag
             for matrix in range(12 if chroma == 3 else 8):
-                if bits.take(1):
+                if bits.read(1):  # seq_scaling_list_present_flag
                     _skip_scaling_list(bits, 16 if matrix < 6 else 64)
-    frame_number_bits = bits.golomb() + 4
-    order_type = bits.golomb()
-    order_bits = bits.golomb() + 4 if order_type == 0 else 0
-    if order_type == 1:
-        bits.take(1), bits.golomb(), bits.golomb()
-        for _ in range(bits.golomb()):
-            bits.golomb()
-    bits.golomb(), bits.take(1)
-    size = [bits.golomb(), bits.golomb()]
-    frames_only = bool(bits.take(1))
-    bits.take(1 if frames_only else 2)
-    size += [bits.golomb() for _ in range(4)] if bits.take(1) else [0] * 4
-    return identity, _Sequence(
-        plane_bits + frame_number_bits, order_type, order_bits, frames_only, tuple(size)
-    )
+    frame_num_bits = bits.read_ue() + 4  # log2_max_frame_num_minus4
+    poc_type = bits.read_ue()  # pic_order_cnt_type
+    poc_bits = bits.read_ue() + 4 if poc_type == 0 else 0  # log2_max_pic_order_cnt_lsb_minus4
+    if poc_type == 1:
+        bits.read(1)  # delta_pic_order_always_zero_flag
+        bits.read_ue()  # offset_for_non_ref_pic
+        bits.read_ue()  # offset_for_top_to_bottom_field
+        for _ in range(bits.read_ue()):  # num_ref_frames_in_pic_order_cnt_cycle
+            bits.read_ue()  # offset_for_ref_frame
+    bits.read_ue()  # max_num_ref_frames
+    bits.read(1)  # gaps_in_frame_num_value_allowed_flag
+    size = [bits.read_ue(), bits.read_ue()]  # pic_width_in_mbs_minus1, pic_height_in_map_units_minus1
+    frames_only = bool(bits.read(1))  # frame_mbs_only_flag
+    bits.read(1 if frames_only else 2)  # mb_adaptive_frame_field_flag if present, direct_8x8_inference_flag
+    size += [bits.read_ue() for _ in range(4)] if bits.read(1) else [0] * 4  # frame_cropping_flag, offsets
+    return sps_id, _Sps(plane_bits + frame_num_bits, poc_type, poc_bits, frames_only, tuple(size))
 
 
 def _is_filler(unit: bytes) -> bool:
-    """Whether a sound packet with no picture may hold it."""
+    """Whether an undamaged packet with no picture may hold this NAL unit."""
     kind = unit[0] & 31
-    if unit[0] & 128:
+    if unit[0] & 128:  # forbidden_zero_bit
         return False
     if kind in (_SEI, _FILLER):
-        return is_whole(unit)
+        return has_stop_bit(unit)
     if _DELIMITER <= kind < _FILLER:
         return len(unit.rstrip(b"\0")) <= 2
-    # Parameter sets, further views, and private data.
+    # Parameter sets, auxiliary pictures, SVC and MVC extensions, and unspecified types.
     return kind in (_SPS, _PPS, 13, 14, 15, 19, 20, 21) or kind >= 24
 
 
 class H264(NalParser):
     def __init__(self, extradata: bytes) -> None:
-        self._sequences: dict[int, _Sequence] = {}
-        self._sequence_of: dict[int, int] = {}
-        self._shortcuts: dict[int, _Shortcut] = {}
+        self._sps_by_id: dict[int, _Sps] = {}
+        self._sps_id_of_pps: dict[int, int] = {}
+        self._slice_cache: dict[int, _CachedSlice] = {}
         super().__init__(extradata)
 
-    def _record(self, extradata: bytes) -> tuple[int, list[bytes]]:
-        sequences, at = sized_units(extradata, 6, extradata[5] & 31)
-        pictures, _ = sized_units(extradata, at + 1, extradata[at])
-        return (extradata[4] & 3) + 1, sequences + pictures
+    def _parse_record(self, extradata: bytes) -> tuple[int, list[bytes]]:
+        sps_units, at = sized_units(extradata, 6, extradata[5] & 31)
+        pps_units, _ = sized_units(extradata, at + 1, extradata[at])
+        return (extradata[4] & 3) + 1, sps_units + pps_units
 
-    def _parameter_set(self, unit: bytes) -> None:
+    def _parse_parameter_set(self, unit: bytes) -> None:
         kind, bits = unit[0] & 31, Bits(unescaped(unit[1:1024]))
-        self._shortcuts.clear()
+        self._slice_cache.clear()
         if kind == _SPS:
-            identity, sequence = _sequence(bits)
-            self._sequences[identity] = sequence
-            self._remember((kind, identity), unit[1:])
+            set_id, sps = _parse_sps(bits)
+            self._sps_by_id[set_id] = sps
+            self._store_parameter_set((kind, set_id), unit[1:])
         elif kind == _PPS:
-            identity = bits.golomb()
-            self._sequence_of[identity] = bits.golomb()
-            self._remember((kind, identity), unit[1:])
+            set_id = bits.read_ue()  # pic_parameter_set_id
+            self._sps_id_of_pps[set_id] = bits.read_ue()  # seq_parameter_set_id
+            self._store_parameter_set((kind, set_id), unit[1:])
 
     def _read(self, data: bytes) -> tuple[int, int]:
         start = self._length_size
         is_one_unit = start and start + int.from_bytes(data[:start]) == len(data)
-        if is_one_unit and (picture := self._familiar(unescaped(data[start : start + 16]))):
+        if is_one_unit and (picture := self._cached_slice(unescaped(data[start : start + 16]))):
             return picture
         picture = None
-        allowed, recovers, is_exact = ~0, False, True
-        units = self._units(data)
+        flag_mask, recovers, is_exact = ~0, False, True
+        units = self._nal_units(data)
         for start, end in units:
             kind = data[start] & 31
             if kind in (_SLICE, _IDR):
-                if data[start + 1] & 128:  # The slice starts at the first macroblock.
+                if data[start + 1] & 128:  # first_mb_in_slice is 0, so a picture starts here.
                     if picture is not None:
                         raise IndexUnreliable("a packet holds two pictures")
                     head = unescaped(data[start : start + 16])
-                    picture = (not recovers and self._familiar(head)) or self._picture(head, recovers)
+                    picture = (not recovers and self._cached_slice(head)) or self._parse_slice(head, recovers)
             elif kind == _SEI:
                 for message, body in sei_messages(data[start + 1 : end]):
-                    # A recovery point whose count is zero. Intra refresh sends larger counts.
+                    # recovery_frame_cnt is 0. Intra refresh sends larger counts.
                     if message == RECOVERY_POINT and body[:1] >= b"\x80":
-                        recovers, is_exact = True, bool(body[0] & 64)
+                        recovers, is_exact = True, bool(body[0] & 64)  # exact_match_flag
                     if message not in INERT_SEI:
-                        allowed = ~NON_REFERENCE
+                        flag_mask = ~NON_REFERENCE
             elif kind not in (_DELIMITER, _FILLER):
-                self._parameter_set(data[start:end])
-                allowed = ~NON_REFERENCE
+                self._parse_parameter_set(data[start:end])
+                flag_mask = ~NON_REFERENCE
         if picture is None:
             if not all(_is_filler(data[start:end]) for start, end in units):
                 raise BitstreamError("a packet holds neither a picture nor filler")
             raise IndexUnreliable("a packet holds no picture")
         if not is_exact and picture[0] == RANDOM_ACCESS:
             raise IndexUnreliable("a keyframe says that decoding from it is only approximate")
-        return picture[0] & allowed, picture[1]
+        return picture[0] & flag_mask, picture[1]
 
-    def _familiar(self, head: bytes) -> tuple[int, int] | None:
-        """As ``_picture``, if the unit is a slice that opens as an earlier one did."""
+    def _cached_slice(self, head: bytes) -> tuple[int, int] | None:
+        """A fast ``_parse_slice`` for a slice with an earlier one's prefix. None for other NAL units."""
         value = int.from_bytes(head[:_HEAD_BYTES])
-        known = self._shortcuts.get(value >> _AFTER_OPENING) if len(head) >= _HEAD_BYTES else None
-        if known is None:
+        cached = self._slice_cache.get(value >> _AFTER_PREFIX) if len(head) >= _HEAD_BYTES else None
+        if cached is None:
             return None
-        flags, after, width, self.setup_at = known
-        return flags, self._order(value >> after & (1 << width) - 1, width, anchors=not flags)
+        flags, after, width, self.parameter_sets_at = cached
+        return flags, self._extend_poc(value >> after & (1 << width) - 1, width, anchors=not flags)
 
-    def _picture(self, head: bytes, recovers: bool) -> tuple[int, int]:
+    def _parse_slice(self, head: bytes, recovers: bool) -> tuple[int, int]:
+        """The flags and display order of a picture, from the first bytes of its first slice."""
         header, bits = head[0], Bits(head[1:])
-        bits.take(1)
-        slice_type, pps = bits.golomb() % 5, bits.golomb()
-        is_in_opening = len(head) >= _HEAD_BYTES and 8 * len(head) - bits.left <= _OPENING_BITS
-        sps = self._sequence_of[pps]
-        sequence = self._sequences[sps]
-        self._uses((_SPS, sps), (_PPS, pps))
-        self.sizes.add(sequence.size)
-        bits.take(sequence.bits_before_field_flag)
-        if not sequence.frames_only and bits.take(1):
+        bits.read(1)  # first_mb_in_slice, known to be 0
+        slice_type, pps_id = bits.read_ue() % 5, bits.read_ue()  # slice_type, pic_parameter_set_id
+        fits_prefix = len(head) >= _HEAD_BYTES and 8 * len(head) - bits.left <= _PREFIX_BITS
+        sps_id = self._sps_id_of_pps[pps_id]
+        sps = self._sps_by_id[sps_id]
+        self._note_active_sets((_SPS, sps_id), (_PPS, pps_id))
+        self.sizes.add(sps.size)
+        bits.read(sps.bits_before_field_flag)  # colour_plane_id if present, frame_num
+        if not sps.frames_only and bits.read(1):  # field_pic_flag
             raise IndexUnreliable("pictures are coded as separate fields")
-        is_reference = bool(header & 0x60)
+        is_reference = bool(header & 0x60)  # nal_ref_idc
         if header & 31 == _IDR:
-            bits.golomb()
-            self._restart_order()
+            bits.read_ue()  # idr_pic_id
+            self._restart_poc()
             flags = RANDOM_ACCESS | CLOSED_GOP
         elif recovers and slice_type == _I_SLICE and is_reference:
             flags = RANDOM_ACCESS
         else:
             flags = 0 if is_reference else NON_REFERENCE
-        if sequence.order_type == 0:
-            width = sequence.order_bits
-            order = self._order(bits.take(width), width, anchors=is_reference)
+        if sps.poc_type == 0:
+            width = sps.poc_bits
+            order = self._extend_poc(bits.read(width), width, anchors=is_reference)  # pic_order_cnt_lsb
             after = bits.left - 8 * (len(head) - _HEAD_BYTES)
-            if (
-                is_in_opening
-                and sequence.frames_only
-                and not (flags & RANDOM_ACCESS or recovers)
-                and after >= 0
-            ):
-                opening = int.from_bytes(head[:_HEAD_BYTES]) >> _AFTER_OPENING
-                self._shortcuts[opening] = _Shortcut(flags, after, width, self.setup_at)
+            if fits_prefix and sps.frames_only and not (flags & RANDOM_ACCESS or recovers) and after >= 0:
+                prefix = int.from_bytes(head[:_HEAD_BYTES]) >> _AFTER_PREFIX
+                self._slice_cache[prefix] = _CachedSlice(flags, after, width, self.parameter_sets_at)
             return flags, order
-        if sequence.order_type == 1 and slice_type == _B_SLICE:
+        if sps.poc_type == 1 and slice_type == _B_SLICE:
             raise IndexUnreliable("the display order of the B-frames is only implied")
-        return flags, self._epoch + self.count
+        return flags, self._poc_base + self.count

@@ -14,11 +14,11 @@ from sureframe.bitstream.base import (
     IndexUnreliable,
 )
 
-_FRAMES, _HUFFMAN, _SCAN, _QUANTISERS, _COMMENT = range(0xC0, 0xC4), 0xC4, 0xDA, 0xDB, 0xFE
+_SOF, _DHT, _SOS, _DQT, _COM = range(0xC0, 0xC4), 0xC4, 0xDA, 0xDB, 0xFE
 
 
 class Mjpeg(HeaderParser):
-    """A decoder keeps tables, and what some comments say, until another picture replaces them."""
+    """Checks that no picture inherits a table or a comment's setting, which a decoder keeps until replaced."""
 
     def __init__(self, extradata: bytes) -> None:
         super().__init__(extradata)
@@ -27,12 +27,12 @@ class Mjpeg(HeaderParser):
     def _read(self, data: bytes) -> tuple[int, int]:
         settings, size = set(), None
         for marker, body in self._segments(data):
-            if marker in _FRAMES:
-                bits = Bits(body[1:5])
-                size = size or (bits.take(16), bits.take(16))
-            elif marker in (_HUFFMAN, _QUANTISERS):
+            if marker in _SOF:
+                bits = Bits(body[1:5])  # Skips P, the sample precision.
+                size = size or (bits.read(16), bits.read(16))  # Y (lines), X (samples per line)
+            elif marker in (_DHT, _DQT):
                 settings |= {(marker, table) for table in self._tables(marker, body)}
-            elif marker == _COMMENT:
+            elif marker == _COM:
                 settings.add((marker, 0))
         if size is None:
             raise BitstreamError("a packet holds no picture")
@@ -44,20 +44,21 @@ class Mjpeg(HeaderParser):
 
     @staticmethod
     def _segments(data: bytes) -> Iterator[tuple[int, bytes]]:
-        """The marker and body of each, up to the first scan."""
+        """The marker and body of each marker segment, from SOI up to the first SOS."""
         at = data.find(b"\xff\xd8") + 2
-        while at + 1 < len(data) and data[at] == 0xFF and (marker := data[at + 1]) != _SCAN:
+        while at + 1 < len(data) and data[at] == 0xFF and (marker := data[at + 1]) != _SOS:
             end = at + (1 if marker == 0xFF else 2 + int.from_bytes(data[at + 2 : at + 4]))
             yield marker, data[at + 4 : end]
             at = end
 
     @staticmethod
     def _tables(marker: int, body: bytes) -> Iterator[int]:
+        """The identifier of each table in a DHT or DQT segment."""
         at = 0
         while at < len(body):
-            if marker == _HUFFMAN:
+            if marker == _DHT:
                 yield body[at]
-                at += 17 + sum(body[at + 1 : at + 17])
+                at += 17 + sum(body[at + 1 : at + 17])  # Tc and Th, 16 code counts, then the values
             else:
                 yield body[at] & 15
-                at += 129 if body[at] >> 4 else 65
+                at += 129 if body[at] >> 4 else 65  # Pq and Tq, then 64 values of 16 or 8 bits

@@ -12,27 +12,28 @@ from sureframe.bitstream.base import (
     IndexUnreliable,
 )
 
-# A start code and a header that says "not coded", with a little room.
+# A start code and a VOP header with vop_coded = 0 (an N-VOP), with a little room.
 _LONGEST_PLACEHOLDER = 10
-# A pattern searches a whole packet faster than bytes.find does.
-_PICTURE, _PLANE = re.compile(b"\0\0\1\0"), re.compile(b"\0\0\1\xb6")
+# picture_start_code and vop_start_code. A regex searches a whole packet faster than bytes.find does.
+_PICTURE, _VOP = re.compile(b"\0\0\1\0"), re.compile(b"\0\0\1\xb6")
 
 
-class _Anchored(HeaderParser):
-    """B-frames are shown at once and never referred to. Other frames wait for the next of their kind."""
+class _MpegParser(HeaderParser):
+    """B-frames are shown at once and are never references. An I- or P-frame waits for the next I or P."""
 
     def __init__(self, extradata: bytes) -> None:
         super().__init__(extradata)
         self._anchor = 0
 
-    def _place(self, *, is_b: bool, is_entry: bool, has_headers: bool) -> tuple[int, int]:
+    def _flags_and_order(self, *, is_b: bool, is_random_access: bool, has_headers: bool) -> tuple[int, int]:
         if is_b:
             return (0 if has_headers else NON_REFERENCE), ((self._anchor - 1) << 32) + self.count + 1
         self._anchor += 1
-        return (RANDOM_ACCESS if is_entry else 0), self._anchor << 32
+        return (RANDOM_ACCESS if is_random_access else 0), self._anchor << 32
 
     @staticmethod
-    def _only(code: re.Pattern[bytes], data: bytes) -> int:
+    def _find_picture(code: re.Pattern[bytes], data: bytes) -> int:
+        """The offset of the packet's one picture start code."""
         at = data.find(code.pattern)
         if at < 0 and len(data) > 16 and b"\0\0\1" not in data[:4]:
             raise BitstreamError("a packet lacks its start code")
@@ -41,41 +42,48 @@ class _Anchored(HeaderParser):
         return at
 
 
-class Mpeg2(_Anchored):
+class Mpeg2(_MpegParser):
     def _read(self, data: bytes) -> tuple[int, int]:
-        at = self._only(_PICTURE, data)
-        sequence = data.find(b"\0\0\1\xb3", 0, at)
+        at = self._find_picture(_PICTURE, data)
+        sequence = data.find(b"\0\0\1\xb3", 0, at)  # sequence_header_code
         if sequence >= 0:
-            self.sizes.add(tuple(data[sequence + 4 : sequence + 7]))
+            self.sizes.add(
+                tuple(data[sequence + 4 : sequence + 7])
+            )  # horizontal_size_value, vertical_size_value
         extensions = data[at : max(at, data.find(b"\0\0\1\1", at))].split(b"\0\0\1\xb5")[1:]
+        # A picture_coding_extension whose picture_structure is not "frame".
         if any(body[0] >> 4 == 8 and body[2] & 3 != 3 for body in extensions):
             raise IndexUnreliable("pictures are coded as separate fields")
-        kind = data[at + 5] >> 3 & 7
+        kind = data[at + 5] >> 3 & 7  # picture_coding_type: I, P or B
         if kind not in (1, 2, 3):
             raise BitstreamError("a picture is of an unknown type")
-        # Quantiser matrices last until the next sequence header, so they can't be left out or entered after.
+        # A quant_matrix_extension lasts until the next sequence header. So its picture can't be skipped, and
+        # decoding can start only at a sequence header.
         has_matrices = any(body[0] >> 4 == 3 for body in extensions)
-        return self._place(
-            is_b=kind == 3, is_entry=kind == 1 and sequence >= 0, has_headers=sequence >= 0 or has_matrices
+        return self._flags_and_order(
+            is_b=kind == 3,
+            is_random_access=kind == 1 and sequence >= 0,
+            has_headers=sequence >= 0 or has_matrices,
         )
 
 
-class Mpeg4(_Anchored):
+class Mpeg4(_MpegParser):
     def __init__(self, extradata: bytes) -> None:
         super().__init__(extradata)
-        self._layer = self._layer_header(extradata)
+        self._vol = self._vol_header(extradata)
 
     @staticmethod
-    def _layer_header(headers: bytes) -> bytes | None:
+    def _vol_header(headers: bytes) -> bytes | None:
+        """The video object layer (VOL) header, if there is one."""
         return next((part for part in headers.split(b"\0\0\1")[1:] if part[:1] and part[0] >> 4 == 2), None)
 
     def _read(self, data: bytes) -> tuple[int, int]:
-        at = self._only(_PLANE, data)
+        at = self._find_picture(_VOP, data)
         if len(data) - at < 64 and len(data[at:].rstrip(b"\0\x7f")) <= _LONGEST_PLACEHOLDER:
             raise IndexUnreliable("a packet may be a placeholder that shows no picture")
-        if at and (layer := self._layer_header(data[:at])) is not None:
-            if layer != (self._layer or layer):
+        if at and (vol := self._vol_header(data[:at])) is not None:
+            if vol != (self._vol or vol):
                 raise IndexUnreliable("the stream's set-up changes midway")
-            self._layer = layer
-        kind = data[at + 4] >> 6
-        return self._place(is_b=kind == 2, is_entry=kind == 0, has_headers=at > 0)
+            self._vol = vol
+        kind = data[at + 4] >> 6  # vop_coding_type: I, P, B or S
+        return self._flags_and_order(is_b=kind == 2, is_random_access=kind == 0, has_headers=at > 0)

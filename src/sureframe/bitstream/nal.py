@@ -1,4 +1,4 @@
-"""The NAL units, parameter sets and picture order counts that H.264 and HEVC have in common."""
+"""The NAL units, parameter sets and picture order counts (POC) that H.264 and HEVC have in common."""
 
 from __future__ import annotations
 
@@ -9,15 +9,16 @@ from sureframe.bitstream.base import BitstreamError, HeaderParser
 RECOVERY_POINT = 6
 # Buffering, timing, filler, user data and picture hashes: SEI messages that change no later picture.
 INERT_SEI = frozenset({0, 1, 3, 4, 5, 132})
-_START = b"\0\0\1"
+_START_CODE = b"\0\0\1"
 
 
 def unescaped(data: bytes) -> bytes:
+    """Remove the emulation prevention bytes."""
     return data.replace(b"\0\0\3", b"\0\0")
 
 
 def sei_messages(payload: bytes) -> Iterator[tuple[int, bytes]]:
-    """The type and body of each message, as far as they can be read."""
+    """The payloadType and payload of each SEI message, as far as they can be read."""
     data, at = unescaped(payload), 0
     while at + 2 < len(data):
         fields = [0, 0]
@@ -31,13 +32,13 @@ def sei_messages(payload: bytes) -> Iterator[tuple[int, bytes]]:
         at += fields[1]
 
 
-def is_whole(unit: bytes) -> bool:
-    """Whether a unit of whole bytes, such as a message, ends in its stop bit."""
+def has_stop_bit(unit: bytes) -> bool:
+    """Whether a byte-aligned NAL unit, such as an SEI, ends in its rbsp_stop_one_bit."""
     return unit.rstrip(b"\0").endswith(b"\x80")
 
 
 def sized_units(data: bytes, at: int, count: int) -> tuple[list[bytes], int]:
-    """``count`` units with 16-bit lengths, as avcC and hvcC records list them, and where they end."""
+    """Read ``count`` NAL units with 16-bit lengths, as avcC and hvcC list them. Also returns their end offset."""
     units = []
     for _ in range(count):
         end = at + 2 + int.from_bytes(data[at : at + 2])
@@ -50,26 +51,26 @@ class NalParser(HeaderParser):
     def __init__(self, extradata: bytes) -> None:
         super().__init__(extradata)
         self._length_size = 0
-        self._sets: dict[tuple[int, int], tuple[bytes, int]] = {}
-        self._epoch = 0
+        self._parameter_sets: dict[tuple[int, int], tuple[bytes, int]] = {}
+        self._poc_base = 0
         self._anchor: int | None = None
-        if extradata and not extradata.startswith((_START, b"\0" + _START)):
-            self._length_size, units = self._record(extradata)
+        if extradata and not extradata.startswith((_START_CODE, b"\0" + _START_CODE)):
+            self._length_size, units = self._parse_record(extradata)
         else:
-            units = [extradata[start:end] for start, end in self._units(extradata)]
+            units = [extradata[start:end] for start, end in self._nal_units(extradata)]
         for unit in units:
-            self._parameter_set(unit)
-        self.setup_changed = False
+            self._parse_parameter_set(unit)
+        self.parameter_sets_changed = False
 
-    def _record(self, extradata: bytes) -> tuple[int, list[bytes]]:
-        """The size of a unit's length field, and the parameter sets, from the container's record."""
+    def _parse_record(self, extradata: bytes) -> tuple[int, list[bytes]]:
+        """Parse the avcC or hvcC record: the size of a NAL unit's length field, and the parameter sets."""
         raise NotImplementedError
 
-    def _parameter_set(self, unit: bytes) -> None:
+    def _parse_parameter_set(self, unit: bytes) -> None:
         raise NotImplementedError
 
-    def _units(self, data: bytes) -> list[tuple[int, int]]:
-        """Where each unit starts and ends."""
+    def _nal_units(self, data: bytes) -> list[tuple[int, int]]:
+        """Where each NAL unit starts and ends, by length fields or by Annex B start codes."""
         width, size, units = self._length_size, len(data), []
         if width:
             end = 0
@@ -80,27 +81,31 @@ class NalParser(HeaderParser):
                     raise BitstreamError("a packet's units don't add up to its size")
                 units.append((start, end))
             return units
-        found = data.find(_START)
+        found = data.find(_START_CODE)
         while 0 <= found < size - 3:
-            start, found = found + 3, data.find(_START, found + 3)
+            start, found = found + 3, data.find(_START_CODE, found + 3)
             units.append((start, size if found < 0 else found))
         return units
 
-    def _remember(self, key: tuple[int, int], unit: bytes) -> None:
+    def _store_parameter_set(self, key: tuple[int, int], unit: bytes) -> None:
         unit = unit.rstrip(b"\0")
-        if key not in self._sets or self._sets[key][0] != unit:
-            self.setup_changed = True
-        self._sets[key] = unit, self.count
+        if key not in self._parameter_sets or self._parameter_sets[key][0] != unit:
+            self.parameter_sets_changed = True
+        self._parameter_sets[key] = unit, self.count
 
-    def _uses(self, sps: tuple[int, int], pps: tuple[int, int]) -> None:
-        self.setup_at = min(self._sets[sps][1], self._sets[pps][1])
+    def _note_active_sets(self, sps: tuple[int, int], pps: tuple[int, int]) -> None:
+        self.parameter_sets_at = min(self._parameter_sets[sps][1], self._parameter_sets[pps][1])
 
-    def _restart_order(self) -> None:
-        self._epoch += 1 << 33
+    def _restart_poc(self) -> None:
+        """Start a new POC range, as an IDR picture does, that sorts after all earlier pictures."""
+        self._poc_base += 1 << 33
         self._anchor = None
 
-    def _order(self, count: int, width: int, *, anchors: bool) -> int:
-        """Extend a picture order count from its low ``width`` bits to the value nearest the last anchor's."""
+    def _extend_poc(self, count: int, width: int, *, anchors: bool) -> int:
+        """Extend a POC from its low ``width`` bits to the value nearest the anchor's, as a display order key.
+
+        The anchor is the previous reference picture in H.264, and prevTid0Pic in HEVC.
+        """
         if width > 16:
             raise BitstreamError("a parameter set holds an impossible number")
         wrap = 1 << width
@@ -109,4 +114,4 @@ class NalParser(HeaderParser):
             count = self._anchor + (step - wrap if step > wrap // 2 else step)
         if anchors:
             self._anchor = count
-        return self._epoch + count
+        return self._poc_base + count

@@ -16,10 +16,10 @@ from sureframe.bitstream.base import (
 class Vp8(HeaderParser):
     def _read(self, data: bytes) -> tuple[int, int]:
         tag = int.from_bytes(data[:3], "little")
-        if tag >> 5 > len(data) - 3:
+        if tag >> 5 > len(data) - 3:  # first_part_size
             raise BitstreamError("a frame is shorter than its header says")
-        flags = 0 if tag & 16 else HIDDEN
-        if not tag & 1:
+        flags = 0 if tag & 16 else HIDDEN  # show_frame
+        if not tag & 1:  # key_frame, which is 0 for a keyframe
             if data[3:6] != b"\x9d\x01\x2a":
                 raise BitstreamError("a keyframe lacks its start code")
             self.sizes.add(tuple(data[6:10]))
@@ -29,7 +29,9 @@ class Vp8(HeaderParser):
 
 class Vp9(HeaderParser):
     def _read(self, data: bytes) -> tuple[int, int]:
-        frames = [self._frame(Bits(data[start : start + 16])) for start in self._starts(data)]
+        frames = [
+            self._parse_frame_header(Bits(data[start : start + 16])) for start in self._frame_offsets(data)
+        ]
         shown = [is_shown for _, is_shown in frames]
         if any(shown[:-1]):
             raise IndexUnreliable("a packet shows several pictures")
@@ -38,7 +40,7 @@ class Vp9(HeaderParser):
         return (RANDOM_ACCESS | CLOSED_GOP if frames[0][0] else 0), self.count
 
     @staticmethod
-    def _starts(data: bytes) -> list[int]:
+    def _frame_offsets(data: bytes) -> list[int]:
         """Where each frame of a superframe starts."""
         marker = data[-1]
         count, width = (marker & 7) + 1, (marker >> 3 & 3) + 1
@@ -48,26 +50,30 @@ class Vp9(HeaderParser):
         sizes = [int.from_bytes(data[at : at + width], "little") for at in range(table, len(data) - 1, width)]
         return [sum(sizes[:frame]) for frame in range(count)]
 
-    def _frame(self, bits: Bits) -> tuple[bool, bool]:
-        """Whether it is a keyframe, and whether it is shown."""
-        if bits.take(2) != 2:
+    def _parse_frame_header(self, bits: Bits) -> tuple[bool, bool]:
+        """Parse uncompressed_header(): whether the frame is a keyframe, and whether it is shown."""
+        if bits.read(2) != 2:  # frame_marker
             raise BitstreamError("a frame lacks its marker")
-        profile = bits.take(1) + 2 * bits.take(1)
-        bits.take(profile == 3)
-        if bits.take(1):  # It shows an earlier frame again.
+        profile = bits.read(1) + 2 * bits.read(1)  # profile_low_bit, profile_high_bit
+        bits.read(profile == 3)  # reserved_zero
+        if bits.read(1):  # show_existing_frame
             return False, True
-        is_key, is_shown, resilient = not bits.take(1), bool(bits.take(1)), bits.take(1)
+        # frame_type, show_frame, error_resilient_mode
+        is_key, is_shown, resilient = not bits.read(1), bool(bits.read(1)), bits.read(1)
         if is_key:
-            if bits.take(24) != 0x498342:
+            if bits.read(24) != 0x498342:  # frame_sync_code()
                 raise BitstreamError("a keyframe lacks its start code")
-            bits.take(profile >= 2)
-            is_rgb = bits.take(3) == 7
-            bits.take(profile & 1 if is_rgb else 1 + 3 * (profile & 1))
+            bits.read(profile >= 2)  # ten_or_twelve_bit
+            is_rgb = bits.read(3) == 7  # color_space
+            # color_range unless RGB. Profiles 1 and 3 add subsampling_x and subsampling_y unless RGB, and
+            # reserved_zero.
+            bits.read(profile & 1 if is_rgb else 1 + 3 * (profile & 1))
         else:
-            if not is_shown and bits.take(1):
+            if not is_shown and bits.read(1):  # intra_only
                 raise IndexUnreliable("the stream has intra-only frames, which reach back past keyframes")
-            bits.take((0 if resilient else 2) + 8 + 12)
-            if bits.take(1) or bits.take(1) or bits.take(1):  # It has the size of a reference.
+            # reset_frame_context, refresh_frame_flags, then ref_frame_idx and ref_frame_sign_bias three times
+            bits.read((0 if resilient else 2) + 8 + 12)
+            if bits.read(1) or bits.read(1) or bits.read(1):  # found_ref: the size is that of a reference
                 return False, is_shown
-        self.sizes.add((bits.take(16), bits.take(16)))
+        self.sizes.add((bits.read(16), bits.read(16)))  # frame_width_minus_1, frame_height_minus_1
         return is_key, is_shown

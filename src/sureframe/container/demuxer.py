@@ -53,7 +53,7 @@ class StreamLimits:
 
     @property
     def decoder_options(self) -> dict[str, str]:
-        # FFmpeg counts row padding against its limit, so it gets some room; allow_size is exact.
+        # FFmpeg counts row padding against its limit, so this one is loose. allow_size is the exact check.
         return {"max_pixels": str(min(2**31 - 1, self.max_pixels * 5 // 4 + 2**18))}
 
 
@@ -67,7 +67,10 @@ def ratio(value: Any) -> Fraction | None:
 
 
 class Demuxer:
-    """``quick`` opens MP4 and Matroska files without decoding a picture. Close it when done."""
+    """Opens a container and chooses its video stream. The caller must close it.
+
+    With ``quick``, MP4 and Matroska files are opened without decoding a picture.
+    """
 
     def __init__(
         self, content: BlockCache, limits: StreamLimits, *, quick: bool, hwaccel: HWAccel | None = None
@@ -77,19 +80,19 @@ class Demuxer:
         self.quick = quick and sniff.lists_its_streams(content)
         options = _WITHOUT_DECODERS if self.quick else limits.decoder_options
         self.container = _open(content, options, hwaccel)
-        if self.quick and limits.stream is None and len(_candidates(self.container)) != 1:
+        if self.quick and limits.stream is None and len(_video_streams(self.container)) != 1:
             # Which stream is best depends on what probing finds.
             self.container.close()
             self.container, self.quick = _open(content, limits.decoder_options, hwaccel), False
         try:
-            self.stream = self._choose()
-            self._prepare()
+            self.stream = self._choose_stream()
+            self._configure_decoder()
         except BaseException:
             self.container.close()
             raise
 
-    def _choose(self) -> av.VideoStream:
-        streams, wanted = _candidates(self.container), self.limits.stream
+    def _choose_stream(self) -> av.VideoStream:
+        streams, wanted = _video_streams(self.container), self.limits.stream
         if not streams:
             raise self._why_no_stream()
         if wanted is None:
@@ -119,7 +122,7 @@ class Demuxer:
         kinds = sorted({"cover art" if s.type == "video" else str(s.type) for s in self.container.streams})
         return VideoError(Reason.NO_VIDEO_STREAM, f"the file has no video stream, only {' and '.join(kinds)}")
 
-    def _prepare(self) -> None:
+    def _configure_decoder(self) -> None:
         decoder = self.stream.codec_context
         if decoder is None:
             if sniff.lacks_index(self.content):
@@ -143,17 +146,20 @@ class Demuxer:
                     other.discard = Discard.all
 
     @property
-    def can_be_strict(self) -> bool:
-        """dav1d can check that each tile ends where it should. Otherwise it fails only at a later frame."""
+    def has_strict_mode(self) -> bool:
+        """Whether the decoder is dav1d, which can check that each tile ends where it should."""
         return self.codec == "av1"
 
-    def be_strict(self) -> None:
-        """Call it before decoding. Some of what the decoder then refuses is harmless."""
-        if self.can_be_strict:
+    def enable_strict_mode(self) -> None:
+        """Make the decoder strict, which also rejects some harmless streams. Call this before decoding.
+
+        Without strict mode, dav1d reports damage only at a later frame.
+        """
+        if self.has_strict_mode:
             self.decoder.options = {**self.decoder.options, "strict": "strict"}
 
     def read(self) -> Iterator[Packet]:
-        """The stream's packets from the present position on, stepping over what the demuxer rejects."""
+        """The stream's packets from the current position on, skipping data that the demuxer rejects."""
         beat, failures = self.content.heartbeat.beat, 0
         while failures < _MOST_DEMUX_ERRORS:
             try:
@@ -172,18 +178,18 @@ class Demuxer:
                 failures += 1
         self.content.check()
 
-    def seek(self, stamp: int) -> bool:
+    def seek(self, timestamp: int) -> bool:
         try:
-            self.container.seek(stamp, stream=self.stream)
+            self.container.seek(timestamp, stream=self.stream)
         except (av.FFmpegError, OverflowError):
             self.content.check()
             return False
         return True
 
     def why_no_frames(self, detail: str) -> VideoError:
-        """The cause, once decoding has given nothing."""
+        """The error to raise when decoding has given no frame."""
         with _open(self.content, _WITHOUT_DECODING, None) as unlimited:
-            for stream in _candidates(unlimited):
+            for stream in _video_streams(unlimited):
                 if stream.index == self.stream.index and stream.codec_context is not None:
                     self.limits.allow_size(stream.codec_context.width, stream.codec_context.height)
         return sniff.why_unreadable(self.content, detail)
@@ -201,7 +207,7 @@ def tagged(packet: Packet, ordinal: int) -> Packet:
 
 
 def repacked(data: bytes, like: Packet) -> Packet:
-    """A packet of other bytes. FFmpeg allocates it, since decoders read into the padding that it adds."""
+    """A copy of ``like`` that holds ``data``. FFmpeg allocates it, since decoders read into FFmpeg's padding."""
     packet: Any = av.Packet(len(data))
     packet.update(data)
     packet.pts, packet.is_keyframe = like.pts, like.is_keyframe
@@ -211,12 +217,13 @@ def repacked(data: bytes, like: Packet) -> Packet:
 
 
 def tag_of(frame: av.VideoFrame, latest: int) -> int:
-    """The ordinal that ``tagged`` gave the frame's packet; -1 unless it is one of those fed so far."""
+    """The ordinal that ``tagged`` gave the frame's packet, or -1 if it is not from 0 to ``latest``."""
     return frame.pts if frame.pts is not None and 0 <= frame.pts <= latest else -1
 
 
 @functools.cache
-def _guards() -> dict[str, str]:
+def _whitelists() -> dict[str, str]:
+    """FFmpeg options that keep a file from opening other files, connections or devices."""
     return {
         "format_whitelist": ",".join(sorted(name for name in av.formats_available if name not in _REFUSED)),
         "protocol_whitelist": "none",
@@ -231,7 +238,7 @@ def _open(content: BlockCache, options: dict[str, str], hwaccel: HWAccel | None)
             "r",
             sniff.demuxer_for(content),
             options=options,
-            container_options=_guards(),
+            container_options=_whitelists(),
             buffer_size=BLOCK,
             hwaccel=hwaccel,
             **_TAG_OPTIONS,
@@ -247,7 +254,7 @@ def _open(content: BlockCache, options: dict[str, str], hwaccel: HWAccel | None)
     return container
 
 
-def _candidates(container: InputContainer) -> list[av.VideoStream]:
+def _video_streams(container: InputContainer) -> list[av.VideoStream]:
     return [stream for stream in container.streams.video if not stream.disposition & Disposition.attached_pic]
 
 

@@ -17,7 +17,11 @@ _SEARCHED_PACKETS = 64
 
 
 class PacketReader:
-    """Owns ``demuxer``. ``reopen`` gives a new one, for when only the start of the file is a sure place."""
+    """Reads packets from ``demuxer``, and closes it.
+
+    ``reopen`` gives a new demuxer, to read from the start when a seek fails. ``kept`` is all the packets, if
+    they are in memory already. ``fresh`` says that ``demuxer`` has read nothing yet.
+    """
 
     def __init__(
         self,
@@ -33,11 +37,11 @@ class PacketReader:
         self._reader = demuxer.read()
         self._next: int | None = 0 if fresh else None
         self._recent: deque[Packet] = deque(maxlen=4)
-        self._sought = False
-        self._has_own_stamps = demuxer.format in ("mov", "matroska")
+        self._has_seeked = False
+        self._has_exact_timestamps = demuxer.format in ("mov", "matroska")
 
     def read(self, first: int, last: int) -> Iterator[Packet]:
-        """Tagged packets. A seek flushes the track's decoder, so it happens only before the first."""
+        """The packets, with ordinals as pts. Only the first may cause a seek, which flushes the decoder."""
         ordinals = range(first, last + 1)
         if self._kept:
             return map(tagged, self._kept[first : last + 1], ordinals)
@@ -55,8 +59,8 @@ class PacketReader:
         while self._next <= ordinal:
             packet = next(self._reader, None)
             if packet is not None and self._matches(packet, self._next):
-                self._take(packet, self._next)
-            elif self._sought:
+                self._accept(packet, self._next)
+            elif self._has_seeked:
                 self._restart()
             else:
                 raise IndexUnreliable("the file's packets differ from its index")
@@ -67,43 +71,44 @@ class PacketReader:
         if packet.size != packets.size.item(ordinal):
             return False
         # Program streams give most packets no position, and guess their timestamps.
-        if not self._has_own_stamps:
+        if not self._has_exact_timestamps:
             return True
         pts = UNSET if packet.pts is None else packet.pts
         return (packet.pos, pts) == (packets.position.item(ordinal), packets.pts.item(ordinal))
 
-    def _take(self, packet: Packet, ordinal: int) -> None:
+    def _accept(self, packet: Packet, ordinal: int) -> None:
         self._recent.append(tagged(packet, ordinal))
         self._next = ordinal + 1
 
     def _seek(self, target: int) -> bool:
         """Land at or before ``target``, trying earlier keyframes when a seek goes too far."""
         demuxer, packets = self._demuxers[-1], self._packets
-        for ordinal in self._landings(target):
-            by_pts = self._has_own_stamps or packets.dts.item(ordinal) == UNSET
-            stamp = (packets.pts if by_pts else packets.dts).item(ordinal)
-            if stamp == UNSET or not demuxer.seek(stamp):
+        for ordinal in self._seek_candidates(target):
+            by_pts = self._has_exact_timestamps or packets.dts.item(ordinal) == UNSET
+            timestamp = (packets.pts if by_pts else packets.dts).item(ordinal)
+            if timestamp == UNSET or not demuxer.seek(timestamp):
                 continue
-            self._reader, self._sought = demuxer.read(), True
+            self._reader, self._has_seeked = demuxer.read(), True
             self._recent.clear()
             for packet in itertools.islice(self._reader, _SEARCHED_PACKETS):
                 found = (packets.position == packet.pos).nonzero()[0].tolist()
                 if len(found) == 1 and self._matches(packet, found[0]):
                     if found[0] > target:
                         break
-                    self._take(packet, found[0])
+                    self._accept(packet, found[0])
                     return True
         return False
 
-    def _landings(self, target: int) -> Iterator[int]:
+    def _seek_candidates(self, target: int) -> Iterator[int]:
+        """The packets to try seeking to: ``target``, then ever earlier random access points."""
         yield target
         earlier = np.flatnonzero(self._packets.flags[:target] & RANDOM_ACCESS)[::-1]
         yield from (int(earlier[step]) for step in (0, 1, 3, 15) if step < len(earlier))
 
     def _restart(self) -> None:
-        # The first track stays open, since its decoder is in use.
+        # The first demuxer stays open, since its decoder is in use.
         for demuxer in self._demuxers[1:]:
             demuxer.close()
         self._demuxers[1:] = [self._reopen()]
-        self._reader, self._next, self._sought = self._demuxers[-1].read(), 0, False
+        self._reader, self._next, self._has_seeked = self._demuxers[-1].read(), 0, False
         self._recent.clear()

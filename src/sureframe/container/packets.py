@@ -20,11 +20,11 @@ UNSET: Final = -(2**63)
 """Stands for a missing timestamp."""
 
 DEEPEST_REORDER: Final = 16
-"""No codec holds back more frames than this to put them in display order."""
+"""No codec's DPB holds back more frames than this to put them in display order."""
 
-_facts_of = attrgetter("pos", "size", "pts", "dts", "duration")
+_columns_of = attrgetter("pos", "size", "pts", "dts", "duration")
 
-_BLANKS = -1, 0, UNSET, UNSET, 0
+_DEFAULTS = -1, 0, UNSET, UNSET, 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,29 +46,31 @@ class PacketLog:
 
     def __init__(self) -> None:
         self.flags: list[int] = []
-        self._facts: list[int | None] = []
+        self._cells: list[int | None] = []
 
     def extend(self, packets: Sequence[Packet], flags: Sequence[int]) -> None:
-        self._facts += itertools.chain.from_iterable(map(_facts_of, packets))
+        self._cells += itertools.chain.from_iterable(map(_columns_of, packets))
         self.flags += [
             found | EDIT_LIST_DISCARD * packet.is_discard
             for packet, found in zip(packets, flags, strict=True)
         ]
 
     def packets(self) -> tuple[Packets, Ints]:
-        """With their durations."""
+        """The packets collected so far, and their durations."""
         position, size, pts, dts, durations = (
-            _filled(self._facts[column :: len(_BLANKS)], blank) for column, blank in enumerate(_BLANKS)
+            _to_array(self._cells[column :: len(_DEFAULTS)], default)
+            for column, default in enumerate(_DEFAULTS)
         )
-        return Packets(position, size, pts, dts, _filled(self.flags, 0)), durations
+        return Packets(position, size, pts, dts, _to_array(self.flags, 0)), durations
 
 
-def _filled(column: Sequence[int | None], blank: int) -> Ints:
+def _to_array(column: Sequence[int | None], default: int) -> Ints:
     try:
         return np.fromiter(column, np.int64, len(column))
     except TypeError:
-        return np.array([blank if value is None else value for value in column], np.int64)
+        return np.array([default if value is None else value for value in column], np.int64)
 
 
 def rises(values: Ints) -> bool:
+    """Whether the values are strictly increasing."""
     return bool((values[1:] > values[:-1]).all())

@@ -21,7 +21,7 @@ _Span = tuple[int, int]
 
 
 def is_worthwhile(demuxer: Demuxer) -> bool:
-    """A scan reads every header, so it is the better evidence wherever it is cheap."""
+    """Whether to index from the sample table. A packet scan reads every header, so it is preferred if cheap."""
     if demuxer.format != "mov" or demuxer.codec not in _CODECS:
         return False
     large = demuxer.content.size >= (1 << 20 if demuxer.content.remote else 32 << 20)
@@ -31,7 +31,7 @@ def is_worthwhile(demuxer: Demuxer) -> bool:
 def read_table(demuxer: Demuxer) -> tuple[Packets, Ints]:
     """The packets that FFmpeg will deliver, and their durations. Raises IndexUnreliable unless the two agree."""
     try:
-        table, durations = _as_delivered(demuxer, *_samples(demuxer))
+        table, durations = _apply_edit_list(demuxer, *_samples(demuxer))
     except (LookupError, ValueError) as error:
         raise IndexUnreliable("the sample table can't be read") from error
     parser = header_parser_for(demuxer.codec, demuxer.extradata)
@@ -55,7 +55,7 @@ def read_table(demuxer: Demuxer) -> tuple[Packets, Ints]:
             table.flags[ordinal],
         ):
             raise IndexUnreliable("the sample table disagrees with the packets")
-    if parser.setup_changed or not agrees(table.pts[: len(orders)], orders):
+    if parser.parameter_sets_changed or not agrees(table.pts[: len(orders)], orders):
         raise IndexUnreliable("the sample table disagrees with the headers")
     return Packets(table.position, table.size, table.pts + shift, table.dts + shift, table.flags), durations
 
@@ -70,8 +70,8 @@ def _children(content: BlockCache, span: _Span) -> dict[bytes, _Span]:
     return {kind: (start, end) for kind, start, end in boxes(content, *span)}
 
 
-def _numbers(content: BlockCache, span: _Span, skip: int, columns: int, kind: str = ">u4") -> Ints:
-    """The rows that follow a count, ``skip`` bytes into a box."""
+def _read_rows(content: BlockCache, span: _Span, skip: int, columns: int, kind: str = ">u4") -> Ints:
+    """Read a table of integers from a box. Its entry count is ``skip`` bytes in, and its rows follow."""
     data = content.read(span[0] + skip, span[1] - span[0] - skip)
     return (
         np.frombuffer(data, kind, int.from_bytes(data[:4]) * columns, 4).astype(np.int64).reshape(-1, columns)
@@ -79,6 +79,7 @@ def _numbers(content: BlockCache, span: _Span, skip: int, columns: int, kind: st
 
 
 def _samples(demuxer: Demuxer) -> tuple[Packets, Ints]:
+    """Every sample that the track's stbl box lists, before the edit list is applied, and their durations."""
     content = demuxer.content
     moov = next(
         ((start, end) for kind, start, end in boxes(content, 0, content.size) if kind == b"moov"), (0, 0)
@@ -94,7 +95,7 @@ def _samples(demuxer: Demuxer) -> tuple[Packets, Ints]:
     stbl = _children(content, _children(content, _children(content, trak[b"mdia"])[b"minf"])[b"stbl"])
     if content.read(stbl[b"stsd"][0] + 4, 4) != b"\0\0\0\1":
         raise IndexUnreliable("the track has several set-ups")
-    sizes = _numbers(content, stbl[b"stsz"], 8, 1)[:, 0]
+    sizes = _read_rows(content, stbl[b"stsz"], 8, 1)[:, 0]
     demuxer.limits.allow_frames(len(sizes))
 
     def expanded(rows: Ints) -> Ints:
@@ -102,14 +103,14 @@ def _samples(demuxer: Demuxer) -> tuple[Packets, Ints]:
             raise IndexUnreliable("the sample table's parts differ in length")
         return np.repeat(rows[:, 1], rows[:, 0])
 
-    durations = expanded(_numbers(content, stbl[b"stts"], 4, 2, ">i4"))
+    durations = expanded(_read_rows(content, stbl[b"stts"], 4, 2, ">i4"))
     if durations[:-1].min(initial=1) <= 0:
         raise IndexUnreliable("timestamps repeat")
     dts = np.cumsum(durations) - durations
-    pts = dts + expanded(_numbers(content, stbl[b"ctts"], 4, 2, ">i4")) if b"ctts" in stbl else dts
+    pts = dts + expanded(_read_rows(content, stbl[b"ctts"], 4, 2, ">i4")) if b"ctts" in stbl else dts
     wide = b"co64" in stbl
-    chunks = _numbers(content, stbl[b"co64" if wide else b"stco"], 4, 1, ">u8" if wide else ">u4")[:, 0]
-    layout = _numbers(content, stbl[b"stsc"], 4, 3)
+    chunks = _read_rows(content, stbl[b"co64" if wide else b"stco"], 4, 1, ">u8" if wide else ">u4")[:, 0]
+    layout = _read_rows(content, stbl[b"stsc"], 4, 3)
     counts = layout[np.searchsorted(layout[:, 0], np.arange(1, len(chunks) + 1), side="right") - 1, 1]
     chunk_of = expanded(np.stack([counts, np.arange(len(chunks))], axis=1))
     before = np.cumsum(sizes) - sizes
@@ -117,7 +118,7 @@ def _samples(demuxer: Demuxer) -> tuple[Packets, Ints]:
     if sizes.min() <= 0 or (positions + sizes).max() > content.size:
         raise IndexUnreliable("samples are empty or lie past the end of the file")
     flags = np.zeros(len(sizes), np.int64)
-    flags[_numbers(content, stbl[b"stss"], 4, 1)[:, 0] - 1 if b"stss" in stbl else slice(None)] = (
+    flags[_read_rows(content, stbl[b"stss"], 4, 1)[:, 0] - 1 if b"stss" in stbl else slice(None)] = (
         RANDOM_ACCESS
     )
     return Packets(positions, sizes, pts, dts, flags), durations
@@ -125,13 +126,13 @@ def _samples(demuxer: Demuxer) -> tuple[Packets, Ints]:
 
 def _require_one_edit(content: BlockCache, elst: _Span) -> None:
     wide = content.read(elst[0], 1) == b"\1"
-    edits = _numbers(content, elst, 4, 5 if wide else 3, ">i4")
+    edits = _read_rows(content, elst, 4, 5 if wide else 3, ">i4")
     if (edits[:, -2] != -1).sum() > 1:
         raise IndexUnreliable("the edit list has several parts")
 
 
-def _as_delivered(demuxer: Demuxer, table: Packets, durations: Ints) -> tuple[Packets, Ints]:
-    """Apply the edit list as FFmpeg has: it drops samples at both ends, and hides some next to those."""
+def _apply_edit_list(demuxer: Demuxer, table: Packets, durations: Ints) -> tuple[Packets, Ints]:
+    """Apply the edit list as FFmpeg did: it drops samples at both ends, and marks some next to those discard."""
     entries = demuxer.stream.index_entries
     count = len(entries)
     first = int(np.flatnonzero(table.position == entries[0].pos)[0])
@@ -140,13 +141,13 @@ def _as_delivered(demuxer: Demuxer, table: Packets, durations: Ints) -> tuple[Pa
         table.position[span], table.size[span], table.pts[span], table.dts[span], table.flags[span]
     )
     for ordinals in (range(count), range(count - 1, -1, -1)):
-        quiet = 0
+        shown_in_a_row = 0
         for ordinal in ordinals:
             entry = entries[ordinal]
             if (entry.pos, entry.size) != (kept.position[ordinal], kept.size[ordinal]):
                 raise IndexUnreliable("the sample table disagrees with the demuxer")
             kept.flags[ordinal] |= EDIT_LIST_DISCARD * entry.is_discard
-            quiet = 0 if entry.is_discard else quiet + 1
-            if quiet > 2 * _CHECKED_PACKETS:
+            shown_in_a_row = 0 if entry.is_discard else shown_in_a_row + 1
+            if shown_in_a_row > 2 * _CHECKED_PACKETS:
                 break
     return kept, durations[span]

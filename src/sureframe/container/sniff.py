@@ -50,7 +50,7 @@ def lists_its_streams(content: BlockCache) -> bool:
 
 
 def demuxer_for(content: BlockCache) -> str | None:
-    """FFmpeg's name for the format, where the first bytes leave it no need to try every one."""
+    """FFmpeg's name for the format, if the first bytes identify it. FFmpeg then need not probe every format."""
     head = content.read(0, 12)
     if head[4:8] == b"ftyp":
         return "mov"
@@ -74,7 +74,7 @@ def boxes(content: BlockCache, at: int, end: int) -> Iterator[tuple[bytes, int, 
 
 
 def refuse_text(content: BlockCache) -> None:
-    """Raise for what is plainly not media, before FFmpeg can guess a format for it."""
+    """Raise VideoError for an empty file or for text, before FFmpeg can guess a format for it."""
     if not content.size:
         raise VideoError(Reason.EMPTY, "the file is empty (0 bytes)")
     head = content.read(0, _HEAD)
@@ -89,7 +89,7 @@ def refuse_text(content: BlockCache) -> None:
 
 
 def why_unreadable(content: BlockCache, detail: str) -> VideoError:
-    """The cause, for a file in which FFmpeg finds nothing to decode."""
+    """The error to raise for a file in which FFmpeg finds nothing to decode."""
     head = content.read(0, _HEAD)
     if not head.strip(b"\0"):
         return VideoError(Reason.NOT_VIDEO, "the file is a run of zeros, as an unfinished download leaves")
@@ -145,6 +145,7 @@ def is_cut_short(content: BlockCache) -> bool:
 
 
 def _transport_stride(head: bytes) -> int:
+    """The packet size if this is an MPEG transport stream, or else 0."""
     for stride, first in ((188, 0), (192, 4), (204, 0)):
         if head[first::stride][:3] == b"GGG":
             return stride

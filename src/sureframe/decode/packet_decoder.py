@@ -25,17 +25,18 @@ Frames = Iterator[tuple[int, av.VideoFrame]]
 _LOOK_AHEAD = 2
 _LONGEST_HEAD = 64
 _PACKED_DELAY = 4
-# These decoders learn from the first packet which encoder's bugs to work around.
-_PRIMED = frozenset({"h264", "mpeg4"})
-# H.264's end of sequence, after a start code or a four-byte length. FFmpeg answers it with a frame that it
-# was holding back, and keeps its references, as it would not if drained.
-_HURRY = b"\0\0\0\1\x0a"
+# These decoders learn from the stream's first packet which encoder's bugs to work around.
+_NEEDS_FIRST_PACKET = frozenset({"h264", "mpeg4"})
+# H.264's end-of-sequence NAL unit, after a start code or a four-byte length. It makes FFmpeg output a frame
+# that is waiting in the DPB. Unlike draining, it keeps the reference pictures.
+_END_OF_SEQUENCE = b"\0\0\0\1\x0a"
 
 
 class PacketDecoder:
-    """Runs must rise: a decoder that has seen later parameter sets can't be trusted with earlier packets.
+    """Decodes runs, which must come in stream order.
 
-    Methods raise IndexUnreliable when anything differs from what the index says.
+    A decoder that has seen later parameter sets can't be trusted with earlier packets. Methods raise
+    IndexUnreliable when anything differs from what the index says.
     """
 
     def __init__(self, demuxer: Demuxer, reader: PacketReader, reorder_depth: int, threads: int = 1) -> None:
@@ -44,24 +45,24 @@ class PacketDecoder:
         self._threads = max(1, min(threads, DEEPEST_REORDER - reorder_depth))
         if self._threads > 1:
             demuxer.decoder.thread_type, demuxer.decoder.thread_count = "FRAME", self._threads
-            # H.264 loses a frame's mark of damage if its turn comes while a thread is still decoding it.
-            # Holding back one more frame for each thread rules that out.
+            # The H.264 decoder loses a frame's corrupt flag if it outputs the frame while a thread is still
+            # decoding it. Holding back one more frame for each thread rules that out.
             self._reorder_depth += self._threads
-            self._deepen()
-        # The packets that ``peek`` fed, and the frames that the last of them gave.
+            self._set_reorder_depth()
+        # The packets that ``first_frame`` decoded, and the frames that the last of them gave.
         self._head: list[Packet] = []
         self._head_frames: list[av.VideoFrame] = []
-        self._primed = False
+        self._has_started = False
 
-    def peek(self, packets: int) -> av.VideoFrame:
-        """The first picture of a stream of that many packets. A first run from the start carries on from here."""
+    def first_frame(self, packets: int) -> av.VideoFrame:
+        """Decode the first picture of a stream of that many packets. A run from packet 0 resumes from here."""
         self._reset()
-        self._primed = True
+        self._has_started = True
         for packet in self.reader.read(0, min(packets, _LONGEST_HEAD) - 1):
             self._head.append(packet)
             self._head_frames = self._decode(packet)
             if not self._head_frames and len(self._head) == 1 and self.demuxer.codec == "h264":
-                self._head_frames = self._decode(repacked(_HURRY, packet), may_fail=True)
+                self._head_frames = self._decode(repacked(_END_OF_SEQUENCE, packet), may_fail=True)
             if self._head_frames:
                 return self._head_frames[0]
         self._head = []
@@ -70,14 +71,14 @@ class PacketDecoder:
         raise IndexUnreliable("the first packets give no picture")
 
     def packets(self, index: FrameIndex, run: Run, skip: int = 0) -> Iterator[tuple[int, Packet, int]]:
-        """Each packet's ordinal, itself and its flags. Those that only a table vouches for are inspected now."""
+        """The run's (ordinal, packet, flags). If the index came from a sample table, headers are checked here."""
         first = run.first + skip
         if index.info.numbering == "table":
-            return self._inspected(index, first, run)
+            return self._checked_packets(index, first, run)
         flags = index.packets.flags[first : run.last + 1].tolist()
         return zip(range(first, run.last + 1), self.reader.read(first, run.last), flags, strict=True)
 
-    def _inspected(self, index: FrameIndex, first: int, run: Run) -> Iterator[tuple[int, Packet, int]]:
+    def _checked_packets(self, index: FrameIndex, first: int, run: Run) -> Iterator[tuple[int, Packet, int]]:
         flags = index.packets.flags
         parser = header_parser_for(self.demuxer.codec, self.demuxer.extradata) or HeaderParser(b"")
         # B-frames that follow the run would show that its last picture is not where the table says.
@@ -87,12 +88,13 @@ class PacketDecoder:
             orders.append(order)
             if found & HIDDEN or (ordinal == run.first and not found & RANDOM_ACCESS):
                 raise IndexUnreliable("the sample table disagrees with the headers")
-            if parser.setup_changed or len(parser.sizes) > 1:
+            if parser.parameter_sets_changed or len(parser.sizes) > 1:
                 raise IndexUnreliable("the stream's set-up changes midway")
             recent = orders[-_LOOK_AHEAD - 1 :]
             pts = index.packets.pts[ordinal + 1 - len(recent) : ordinal + 1].tolist()
             if any(
-                (pts[-1] > stamp) != (order > other) for stamp, other in zip(pts, recent[:-1], strict=False)
+                (pts[-1] > other_pts) != (order > other_order)
+                for other_pts, other_order in zip(pts, recent[:-1], strict=False)
             ):
                 raise IndexUnreliable("timestamps are not in display order")
             if ordinal <= run.last:
@@ -101,7 +103,7 @@ class PacketDecoder:
             raise IndexUnreliable("timestamps are not in display order")
 
     def decode(self, index: FrameIndex, run: Run) -> Frames:
-        """The run's frames in order, leaving out what none of them depends on."""
+        """The run's frames in order. Packets that none of them depends on are skipped."""
         wanted = dict(zip(index.packet_of[list(run.frames)].tolist(), run.frames, strict=True))
         head, replay = (self._head, self._head_frames) if run.first == 0 else ([], [])
         self._head, self._head_frames = [], []
@@ -121,19 +123,20 @@ class PacketDecoder:
                 if frames := self._decode(packet, may_fail=is_leading):
                     yield from order_checker.accept(frames)
         if self._threads > 1 and self.demuxer.codec == "h264":
-            # Draining gives out every frame at once, so each thread must first have finished its own.
-            with self._skipping():
+            # Draining outputs every frame at once, so first make each thread finish its frame, by sending
+            # packets that the decoder skips.
+            with self._headers_only():
                 idle = [frame for _ in range(self._threads) for frame in self._decode(packet)]
             yield from order_checker.accept(idle)
         yield from order_checker.accept(self._decode(None))
         order_checker.finish()
 
-    def recognise(self, index: FrameIndex, frames: deque[int], first: int, last: int) -> Frames:
-        """Of a counted video: take from ``frames`` each whose pixels equal those of the sequential decode."""
-        from_start = first == 0 and not self._primed
+    def decode_by_checksum(self, index: FrameIndex, frames: deque[int], first: int, last: int) -> Frames:
+        """Decode packets of a counted video, and yield and pop each of ``frames`` whose checksum matches."""
+        from_start = first == 0 and not self._has_started
         if not from_start:
             self._start(first)
-        self._primed = True
+        self._has_started = True
         wanted: dict[int, list[int]] = {}
         for number in frames:
             wanted.setdefault(int(index.packet_of[number]), []).append(number)
@@ -144,7 +147,8 @@ class PacketDecoder:
                 numbers = wanted.get(tag_of(frame, ordinal), [])
                 value = checksum(frame) if numbers else None
                 for number in numbers:
-                    # Concealment may draw on memory that the decoder never wrote.
+                    # Error concealment may use uninitialised memory, so a concealed frame's checksum can
+                    # vary.
                     if value == index.checksums[number] or (from_start and index.state[number] == CONCEALED):
                         numbers.remove(number)
                         found[number] = frame
@@ -153,7 +157,8 @@ class PacketDecoder:
                 yield frames[0], found.pop(frames.popleft())
 
         ordinal = first
-        # Going a little past the last wanted packet gives frames that come out late as the count saw them.
+        # Decode a little past the last wanted packet, so that delayed frames (such as packed B-frames) come
+        # out as they did in the sequential decode.
         last = min(last + _PACKED_DELAY, len(index.packets) - 1)
         for ordinal, packet in enumerate(self.reader.read(first, last), first):
             yield from accept(self._decode(packet, may_fail=True), ordinal)
@@ -165,27 +170,27 @@ class PacketDecoder:
         self.reader.close()
 
     def _start(self, first: int) -> None:
-        if first and not self._primed and self.demuxer.codec in _PRIMED:
-            with self._skipping():
+        if first and not self._has_started and self.demuxer.codec in _NEEDS_FIRST_PACKET:
+            with self._headers_only():
                 for packet in self.reader.read(0, 0):
                     self._decode(packet, may_fail=True)
-        self._primed = True
+        self._has_started = True
         self._reset()
 
     @contextmanager
-    def _skipping(self) -> Iterator[None]:
-        """The decoder reads the packets' headers, and makes no picture of them."""
+    def _headers_only(self) -> Iterator[None]:
+        """Within this block, the decoder reads packets' headers but decodes no picture."""
         self.demuxer.decoder.skip_frame = "ALL"
         yield
         self.demuxer.decoder.skip_frame = "DEFAULT"
 
     def _reset(self) -> None:
         self.demuxer.decoder.flush_buffers()
-        self._deepen()
+        self._set_reorder_depth()
 
-    def _deepen(self) -> None:
+    def _set_reorder_depth(self) -> None:
         decoder = self.demuxer.decoder
-        # Left to guess the depth, the H.264 decoder drops the frame that proves its guess too low.
+        # If the H.264 decoder has to guess the depth, it drops the frame that proves its guess too low.
         if self.demuxer.codec == "h264" and decoder.reorder_depth < self._reorder_depth:
             decoder.reorder_depth = self._reorder_depth
 

@@ -21,7 +21,7 @@ _PACKETS_PER_THREAD = 8
 
 @dataclass(frozen=True)
 class Run:
-    """Decode the packets from ordinal ``first`` to ``last`` to get ``frames``, which rise."""
+    """The packets from ordinal ``first`` to ``last``, which decode to give ``frames`` (in increasing order)."""
 
     first: int
     last: int
@@ -29,7 +29,7 @@ class Run:
 
 
 def plan(index: FrameIndex, frames: Iterable[int]) -> tuple[Run, ...]:
-    """The fewest packets that give these frames, as runs that rise and don't overlap."""
+    """The fewest packets that give these frames, as runs in stream order that don't overlap."""
     wanted = np.array(sorted(set(frames) - {-1}), np.int64)
     ends = np.where(index.packet_of[wanted] < 0, len(index.packets) - 1, index.packet_of[wanted])
     spans: list[tuple[int, int, list[int]]] = []
@@ -56,11 +56,11 @@ def cost(index: FrameIndex, run: Run) -> int:
 
 
 def partition_runs(index: FrameIndex, runs: tuple[Run, ...], cpus: int) -> list[tuple[Run, ...]]:
-    """Deal runs into at most ``cpus`` groups of about equal cost, each rising, the earliest group first."""
+    """Split runs into at most ``cpus`` groups of about equal cost. Groups and their runs are in stream order."""
     if cpus == 1 or len(runs) == 1:
         return [runs]
     costs = {run.first: cost(index, run) for run in runs}
-    # A thread opens the file again, which must be small beside its share of the work.
+    # Each thread opens the file again, so its share of the work must be large enough to repay that.
     worthwhile = 5_000_000 + 200 * len(index.packets)
     loads = [0] * max(1, min(cpus, len(runs), sum(costs.values()) // worthwhile))
     groups: list[list[Run]] = [[] for _ in loads]
@@ -68,17 +68,17 @@ def partition_runs(index: FrameIndex, runs: tuple[Run, ...], cpus: int) -> list[
         lightest = loads.index(min(loads))
         loads[lightest] += costs[run.first]
         groups[lightest].append(run)
-    rising = [tuple(sorted(group, key=lambda run: run.first)) for group in groups]
-    return sorted(rising, key=lambda group: group[0].first)
+    ordered = [tuple(sorted(group, key=lambda run: run.first)) for group in groups]
+    return sorted(ordered, key=lambda group: group[0].first)
 
 
 def threads_for(index: FrameIndex, groups: list[tuple[Run, ...]], cpus: int) -> list[int]:
-    """How many of FFmpeg's own threads each group may use. They take up hands that the groups leave idle."""
+    """How many FFmpeg frame threads each group may use. They get the CPUs that parallel groups leave idle."""
     pixels = index.coded_size[0] * index.coded_size[1]
     if cpus == 1 or index.counted or index.info.codec not in _THREADED or pixels < _LEAST_THREADED_PIXELS:
         return [1] * len(groups)
     loads = [sum(cost(index, run) for run in group) for group in groups]
-    # Each run starts with one frame, which no other can be decoded beside.
+    # A run's first frame can't be decoded in parallel with any other, so short runs get fewer threads.
     lengths = [sum(run.last + 1 - run.first for run in group) // len(group) for group in groups]
     return [
         max(1, min(_MOST_THREADS, int(cpus * load / sum(loads) + 0.6), length // _PACKETS_PER_THREAD))
@@ -91,9 +91,9 @@ def snap_to_cheapest(index: FrameIndex, slots: Slots, tolerance: float) -> Slots
     if not tolerance or not len(asked := np.unique(slots.indices[slots.indices >= 0])):
         return slots
     ticks = index.timeline.ticks
-    reach = min(int(ticks[-1]), int(arguments.exact(tolerance) / index.timeline.time_base))
-    lows = np.searchsorted(ticks, ticks[asked] - reach)
-    highs = np.searchsorted(ticks, ticks[asked] + reach, side="right") - 1
+    max_shift = min(int(ticks[-1]), int(arguments.exact(tolerance) / index.timeline.time_base))
+    lows = np.searchsorted(ticks, ticks[asked] - max_shift)
+    highs = np.searchsorted(ticks, ticks[asked] + max_shift, side="right") - 1
     # Each frame leaves room for those after it.
     rank = np.arange(len(asked))
     highs = np.minimum.accumulate((highs - rank)[::-1])[::-1] + rank
@@ -117,7 +117,7 @@ def replace_lost(index: FrameIndex, slots: Slots) -> Slots:
 
 
 def nearest(usable: Ints, frames: Ints) -> Ints:
-    """For each frame, the closest of the ``usable`` ones, which rise. A tie goes to the earlier."""
+    """For each frame, the closest of the sorted ``usable`` ones. A tie goes to the earlier."""
     after = np.searchsorted(usable, frames)
     earlier, later = usable[np.maximum(after - 1, 0)], usable[np.minimum(after, len(usable) - 1)]
     return np.where(np.abs(frames - earlier) <= np.abs(later - frames), earlier, later)

@@ -1,10 +1,10 @@
-"""Leaves out of a run what no wanted frame depends on."""
+"""Drops from a run the packets, or coded frames within them, that no wanted frame depends on."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
 
-from sureframe.bitstream.base import HIDDEN, NON_REFERENCE, IndexUnreliable, Part, References
+from sureframe.bitstream.base import HIDDEN, NON_REFERENCE, CodedFrame, IndexUnreliable, References
 from sureframe.container.demuxer import repacked
 from sureframe.container.packets import Packet
 
@@ -16,20 +16,20 @@ _LONGEST_CHAIN = 12
 
 
 Step = tuple[int, Packet, bool]
-"""A packet to decode, after its ordinal, and whether it shows a picture."""
+"""A packet's ordinal, the packet to decode, and whether it shows a picture."""
 
 
 class Pruner:
-    """Serves one run. ``head`` is those of its packets that the decoder has already had."""
+    """Prunes one run. ``head`` is the run's first packets, if the decoder has already had them."""
 
     def __init__(self, wanted: Collection[int], references: References | None, head: list[Packet]) -> None:
         self._wanted, self._references = wanted, references
-        self._latest: Part | None = None
+        self._latest: CodedFrame | None = None
         self._chain = 0
-        self._traced([(-1, packet, True) for packet in head])
+        self._parse_references([(-1, packet, True) for packet in head])
 
     def batches(self, packets: Iterable[tuple[int, Packet, int]]) -> Iterator[list[Step]]:
-        """Takes each packet with its ordinal and flags."""
+        """Turn the run's (ordinal, packet, flags) into batches of the packets that must be decoded."""
         batch: list[Step] = []
         size, wanted = 0, self._wanted
         for ordinal, packet, flags in packets:
@@ -43,44 +43,47 @@ class Pruner:
         yield self._pruned(batch, is_last=True)
 
     def _pruned(self, batch: list[Step], *, is_last: bool) -> list[Step]:
-        """Walk backwards, keeping each frame that leaves behind something that a kept one reads."""
-        traced, held = self._traced(batch)
-        live = set() if is_last and len(traced) == len(batch) else set(held)
+        """Walk backwards, keeping each wanted or essential frame, and each that a kept frame refers to."""
+        parsed, dpb = self._parse_references(batch)
+        live = set() if is_last and len(parsed) == len(batch) else set(dpb)
         steps = []
-        for step, parts in zip(reversed(batch[: len(traced)]), reversed(traced), strict=True):
+        for step, frames in zip(reversed(batch[: len(parsed)]), reversed(parsed), strict=True):
             ordinal, packet, _ = step
             spans, end, shows = [], packet.size, False
-            for part in reversed(parts):
-                is_wanted = part.shows and ordinal in self._wanted
-                if is_wanted or part.essential or not live.isdisjoint(part.writes):
-                    live -= part.writes
-                    live |= part.reads
-                    spans.append(slice(part.start, end))
-                    shows |= part.shows
-                end = part.start
-            if len(spans) == len(parts):
+            for frame in reversed(frames):
+                is_wanted = frame.shows and ordinal in self._wanted
+                if is_wanted or frame.essential or not live.isdisjoint(frame.writes):
+                    live -= frame.writes
+                    live |= frame.reads
+                    spans.append(slice(frame.start, end))
+                    shows |= frame.shows
+                end = frame.start
+            if len(spans) == len(frames):
                 steps.append(step)
             elif spans:
                 data = memoryview(packet)
                 steps.append((ordinal, repacked(b"".join(data[span] for span in spans[::-1]), packet), shows))
-        return steps[::-1] + batch[len(traced) :]
+        return steps[::-1] + batch[len(parsed) :]
 
-    def _traced(self, batch: list[Step]) -> tuple[list[list[Part]], Collection[int]]:
-        """The frames in the first packets, and what later packets may read. After any doubt, all is kept."""
-        references, traced = self._references, list[list[Part]]()
+    def _parse_references(self, batch: list[Step]) -> tuple[list[list[CodedFrame]], Collection[int]]:
+        """Parse the coded frames of each packet. Also returns the DPB, which later packets may refer to.
+
+        Parsing stops for good at an error or a long chain of references. All later packets are then kept.
+        """
+        references, parsed = self._references, list[list[CodedFrame]]()
         if references is None:
-            return traced, ()
+            return parsed, ()
         for _, packet, _ in batch:
             try:
-                parts = references.parts(bytes(packet))
+                frames = references.coded_frames(bytes(packet))
             except (IndexUnreliable, LookupError, ValueError):
                 self._references = None
                 break
-            traced.append(parts)
-            for part in parts:
-                follows = self._latest is not None and not part.reads.isdisjoint(self._latest.writes)
-                self._latest, self._chain = part, self._chain + 1 if follows else 0
+            parsed.append(frames)
+            for frame in frames:
+                follows = self._latest is not None and not frame.reads.isdisjoint(self._latest.writes)
+                self._latest, self._chain = frame, self._chain + 1 if follows else 0
             if self._chain >= _LONGEST_CHAIN:
                 self._references = None
                 break
-        return traced, references.held
+        return parsed, references.dpb

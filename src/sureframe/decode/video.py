@@ -29,7 +29,7 @@ class Video:
 
     def __init__(self, content: BlockCache, limits: StreamLimits, index: FrameIndex | None = None) -> None:
         self.content, self._limits = content, limits
-        # What indexing left behind, so that the first decode repeats none of its work.
+        # The decoder, packets and frames left from indexing, so that the first decode repeats no work.
         self._ready: list[PacketDecoder] = []
         self._thread = threading.get_ident()
         self._packets: list[Packet] | None = None
@@ -46,20 +46,23 @@ class Video:
         if self._frames:
             yield from ((number, self._frames[number]) for run in runs for number in run.frames)
         elif self.index.counted:
-            yield from self._recognised(runs)
+            yield from self._frames_by_checksum(runs)
         elif runs:
             with self.packet_decoder(hwaccel) as packet_decoder:
                 for run in runs:
                     yield from packet_decoder.decode(self.index, run)
 
     def frames_by_threads(self, runs: Sequence[Run], threads: int) -> Frames:
-        """As ``frames``, of a video that isn't counted. Only a decoder without threads may judge a fault."""
-        given = -1
+        """Like ``frames``, with FFmpeg's frame threads. The video must not be counted.
+
+        On an error, decode the rest again on one thread, since threads make errors depend on timing.
+        """
+        last_yielded = -1
         with suppress(IndexUnreliable), self.packet_decoder(threads=threads) as packet_decoder:
             for run in runs:
-                for given, frame in packet_decoder.decode(self.index, run):
-                    yield given, frame
-        yield from self.frames(plan(self.index, (n for run in runs for n in run.frames if n > given)))
+                for last_yielded, frame in packet_decoder.decode(self.index, run):
+                    yield last_yielded, frame
+        yield from self.frames(plan(self.index, (n for run in runs for n in run.frames if n > last_yielded)))
 
     @contextmanager
     def packet_decoder(self, hwaccel: HWAccel | None = None, threads: int = 1) -> Iterator[PacketDecoder]:
@@ -74,7 +77,7 @@ class Video:
 
             demuxer = Demuxer(self.content, limits, quick=not index.counted, hwaccel=hwaccel)
             if not index.counted:
-                demuxer.be_strict()
+                demuxer.enable_strict_mode()
             packet_decoder = PacketDecoder(
                 demuxer,
                 PacketReader(demuxer, index.packets, reopen, self._packets, fresh=True),
@@ -84,13 +87,13 @@ class Video:
         with closing(packet_decoder):
             yield packet_decoder
 
-    def reindex(self, doubt: IndexUnreliable) -> None:
+    def reindex(self, error: IndexUnreliable) -> None:
         """Number the frames by the next surer method, after decoding contradicted the index."""
         self.close()
         if self.index.info.numbering == "table":
             self.index = self._build(may_use_table=False)
         else:
-            self.index = self._count(str(doubt))
+            self.index = self._count(str(error))
 
     def audit(self) -> None:
         """Decode every frame, so that all damage that can be noticed is known."""
@@ -124,38 +127,38 @@ class Video:
                     demuxer.close()
                     demuxer = self._open()
             scan = scan or packet_scan.by_scan(demuxer)
-            demuxer.be_strict()
+            demuxer.enable_strict_mode()
             packet_decoder = PacketDecoder(
                 demuxer,
                 PacketReader(demuxer, scan.packets, self._open, scan.kept, fresh=False),
                 scan.reorder_depth,
             )
-            index = packet_scan.to_index(demuxer, scan, packet_decoder.peek(len(scan.packets)))
-        except IndexUnreliable as doubt:
+            index = packet_scan.to_index(demuxer, scan, packet_decoder.first_frame(len(scan.packets)))
+        except IndexUnreliable as error:
             demuxer.close()
-            return self._count(str(doubt))
+            return self._count(str(error))
         except BaseException:
             demuxer.close()
             raise
         self._ready, self._packets = [packet_decoder], scan.kept
         return index
 
-    def _count(self, doubt: str) -> FrameIndex:
+    def _count(self, reason: str) -> FrameIndex:
         with closing(self._open(quick=False)) as demuxer:
-            index, self._frames = counting.count(demuxer, lambda: self._open(quick=False), doubt)
+            index, self._frames = counting.count(demuxer, lambda: self._open(quick=False), reason)
         return index
 
-    def _recognised(self, runs: Sequence[Run]) -> Frames:
-        """Seek to each run. From the first frame that doesn't come out the same, decode from the start."""
+    def _frames_by_checksum(self, runs: Sequence[Run]) -> Frames:
+        """Decode a counted video by seeking to each run. After a checksum mismatch, decode from the start."""
         missed: deque[int] = deque()
         with self.packet_decoder() as packet_decoder:
             for run in runs:
                 searching = not missed
                 missed.extend(run.frames)
                 if searching:
-                    yield from packet_decoder.recognise(self.index, missed, run.first, run.last)
+                    yield from packet_decoder.decode_by_checksum(self.index, missed, run.first, run.last)
         if missed:
             with self.packet_decoder() as packet_decoder:
-                yield from packet_decoder.recognise(self.index, missed, 0, len(self.index.packets))
+                yield from packet_decoder.decode_by_checksum(self.index, missed, 0, len(self.index.packets))
         if missed:
             raise IndexUnreliable("two sequential decodes differ")

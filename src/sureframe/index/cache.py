@@ -1,4 +1,4 @@
-"""Keeps frame indexes in memory and on disk. No fault of the cache's ever fails a sample."""
+"""Keeps frame indexes in memory and on disk. An error in the cache never fails a sample."""
 
 from __future__ import annotations
 
@@ -85,13 +85,13 @@ def _validity(version: str) -> dict[str, object]:
 
 
 def _serialise(index: FrameIndex, version: str) -> bytes:
-    line = index.timeline
+    timeline = index.timeline
     arrays = [getattr(index.packets, column.name) for column in fields(Packets)]
-    arrays += [line.ticks, index.packet_of, index.entry_of, index.state, index.checksums]
+    arrays += [timeline.ticks, index.packet_of, index.entry_of, index.state, index.checksums]
     header = _validity(version) | {
         "info": vars(index.info),
-        "time_base": str(line.time_base),
-        "duration": str(line.duration),
+        "time_base": str(timeline.time_base),
+        "duration": str(timeline.duration),
         "coded_size": index.coded_size,
         "reorder_depth": index.reorder_depth,
         "audited": index.audited,

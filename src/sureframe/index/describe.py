@@ -18,7 +18,7 @@ from sureframe.sampling.timeline import Ints, Timeline
 
 _HDR_TRANSFERS = (16, 18)
 SPLICED = frozenset({"mpegts", "mpeg"})
-"""Containers that are joined end to end, each part with its own clock."""
+"""Containers whose files may be concatenated, so that timestamps jump between the parts."""
 
 
 def nominal_rate(demuxer: Demuxer) -> Fraction:
@@ -37,11 +37,11 @@ def orientation(frame: av.VideoFrame) -> tuple[int, bool]:
 
 
 def describe(
-    demuxer: Demuxer, first: av.VideoFrame, line: Timeline, reach: Ints, numbering: Numbering
+    demuxer: Demuxer, first: av.VideoFrame, timeline: Timeline, packets_needed: Ints, numbering: Numbering
 ) -> tuple[VideoInfo, Timeline]:
-    """The info of a sound video of one size, and the timeline with its end settled.
+    """The VideoInfo, assuming no damage and one frame size, and the timeline with its final duration.
 
-    ``reach`` is how many packets must be read for each frame.
+    ``packets_needed`` is how many packets must be read to reach each frame.
     """
     stream, decoder = demuxer.stream, demuxer.decoder
     demuxer.limits.allow_size(first.width, first.height)
@@ -51,20 +51,22 @@ def describe(
     rotation, mirrored = orientation(first)
     height, width = displayed((first.height, first.width), float(aspect), rotation)
     header_rate = ratio(stream.average_rate)
-    rate = timestamps.constant_rate(line, (header_rate, ratio(decoder.framerate)))
+    rate = timestamps.constant_rate(timeline, (header_rate, ratio(decoder.framerate)))
     if (
         rate is not None
-        and line.time_of(len(line) - 1) < len(line) / rate > line.duration - Fraction(1, 2) / rate
+        and timeline.time_of(len(timeline) - 1)
+        < len(timeline) / rate
+        > timeline.duration - Fraction(1, 2) / rate
     ):
-        line = replace(line, duration=len(line) / rate)
+        timeline = replace(timeline, duration=len(timeline) / rate)
     if stream.duration:
         header_duration = float(stream.duration * demuxer.time_base)
     else:
         header_duration = (demuxer.container.duration or 0) / av.time_base
     info = VideoInfo(
-        num_frames=len(line),
-        fps=float(rate or len(line) / line.duration),
-        duration=float(line.duration),
+        num_frames=len(timeline),
+        fps=float(rate or len(timeline) / timeline.duration),
+        duration=float(timeline.duration),
         width=width,
         height=height,
         codec=demuxer.codec,
@@ -80,7 +82,7 @@ def describe(
         hdr=first.color_trc in _HDR_TRANSFERS,
         variable_rate=rate is None,
         variable_size=False,
-        longest_gop=int(reach.max()),
+        longest_gop=int(packets_needed.max()),
         has_audio=bool(demuxer.container.streams.audio),
         truncated=False,
         damaged_frames=0,
@@ -89,4 +91,4 @@ def describe(
         header_fps=float(header_rate) if header_rate else None,
         header_duration=header_duration or None,
     )
-    return info, line
+    return info, timeline

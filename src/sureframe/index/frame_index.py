@@ -12,17 +12,17 @@ from sureframe.container.packets import Packets
 from sureframe.info import VideoInfo
 from sureframe.sampling.timeline import Ints, Timeline
 
-# What decoding has shown of a frame.
+# The state of a frame, as far as decoding has revealed it.
 SOUND: Final = 0
 CONCEALED: Final = 1
-"""It decodes, but it or a frame that it may depend on is damaged."""
+"""The frame decodes, but it or a frame that it may depend on is damaged."""
 LOST: Final = 2
-"""It is in the file but gives no picture."""
+"""The frame is in the file but gives no picture."""
 
 
 @dataclass(frozen=True, eq=False)
 class FrameIndex:
-    """Plain data: it pickles, and holds nothing open."""
+    """A video's frames and packets. This is plain data: it pickles, and holds nothing open."""
 
     info: VideoInfo
     timeline: Timeline
@@ -32,7 +32,7 @@ class FrameIndex:
     packet_of: Ints
     """For each frame, the ordinal of its packet; -1 if the decoder didn't say."""
     entry_of: Ints
-    """For each frame, the ordinal at which to start decoding."""
+    """For each frame, the ordinal of the random access point at which to start decoding."""
     state: Ints
     """For each frame: SOUND, CONCEALED or LOST."""
     checksums: Ints
@@ -46,6 +46,7 @@ class FrameIndex:
 
     @property
     def counted(self) -> bool:
+        """Whether the frames were numbered by a full sequential decode."""
         return self.info.numbering == "count"
 
     @property
@@ -62,15 +63,17 @@ class FrameIndex:
         return "; ".join(parts)
 
 
-def entries_for(packet_of: Ints, flags: Ints, shown_at: Ints) -> Ints:
-    """For each packet in ``packet_of``, the last entry that neither follows it nor is shown after it.
+def random_access_points_for(packet_of: Ints, flags: Ints, shown_at: Ints) -> Ints:
+    """For each packet in ``packet_of``, the ordinal of the random access point to decode it from.
 
-    ``shown_at`` holds a display position for every packet. The stream's start is always an entry.
+    That is the last one that neither follows the packet nor is shown after it, so a leading picture (such as
+    a RASL picture after a CRA) starts from the previous GOP. ``shown_at`` holds a display position for every
+    packet. The first packet always counts as a random access point.
     """
-    is_entry = flags & RANDOM_ACCESS
-    is_entry[:1] = RANDOM_ACCESS
-    entries = np.flatnonzero(is_entry)
-    place = np.maximum(0, np.searchsorted(entries, packet_of, side="right") - 1)
-    while (leading := (place > 0) & (shown_at[entries[place]] > shown_at[packet_of])).any():
+    is_start = flags & RANDOM_ACCESS
+    is_start[:1] = RANDOM_ACCESS
+    starts = np.flatnonzero(is_start)
+    place = np.maximum(0, np.searchsorted(starts, packet_of, side="right") - 1)
+    while (leading := (place > 0) & (shown_at[starts[place]] > shown_at[packet_of])).any():
         place -= leading
-    return entries[place].astype(np.int64)
+    return starts[place].astype(np.int64)

@@ -17,12 +17,12 @@ from sureframe.container.packets import DEEPEST_REORDER, UNSET, Packet, PacketLo
 from sureframe.container.sample_table import agrees, read_table
 from sureframe.index import timestamps
 from sureframe.index.describe import SPLICED, describe, nominal_rate
-from sureframe.index.frame_index import FrameIndex, entries_for
+from sureframe.index.frame_index import FrameIndex, random_access_points_for
 from sureframe.info import Numbering
 from sureframe.sampling.timeline import Ints
 
 _KEPT_BYTES = 48 << 20
-# Raw streams and still pictures have no timestamps of their own: FFmpeg makes them up.
+# Containers that store timestamps. For raw streams and still pictures, FFmpeg makes them up.
 _TIMED = frozenset({"mov", "matroska", "avi", "mpegts", "mpeg", "flv", "asf", "ivf", "nut", "mxf", "dv"})
 
 
@@ -49,28 +49,29 @@ class PacketScan:
 
 
 def by_table(demuxer: Demuxer) -> PacketScan:
-    return _checked(demuxer, PacketScan(*read_table(demuxer), "table"))
+    """Scan the stream from the MP4 sample table, reading only its first packets."""
+    return _validated(demuxer, PacketScan(*read_table(demuxer), "table"))
 
 
 def by_scan(demuxer: Demuxer) -> PacketScan:
-    """Read every packet's headers."""
+    """Scan the stream by parsing every packet's headers."""
     parser = header_parser_for(demuxer.codec, demuxer.extradata)
     if parser is None or demuxer.format not in _TIMED:
         raise IndexUnreliable(
             f"packets of {demuxer.codec} in {demuxer.format} don't prove how frames are numbered"
         )
-    log, orders, setups = PacketLog(), list[int](), list[int]()
+    log, orders, sets_at = PacketLog(), list[int](), list[int]()
     kept: list[Packet] | None = [] if demuxer.content.size <= _KEPT_BYTES else None
     reader = itertools.islice(demuxer.read(), 2 * demuxer.limits.max_frames + 2)
     # Each step takes a batch at a time, which keeps its code in the CPU's caches.
     while batch := list(itertools.islice(reader, 4 if kept is None else 128)):
-        if any(packet.is_corrupt or _changes_setup(packet) for packet in batch):
+        if any(packet.is_corrupt or _has_new_extradata(packet) for packet in batch):
             raise IndexUnreliable("a packet is incomplete, or the stream's set-up changes midway")
-        found = [(*parser.read(bytes(packet)), parser.setup_at) for packet in batch]
-        flags, order, setup = zip(*found, strict=True)
+        found = [(*parser.read(bytes(packet)), parser.parameter_sets_at) for packet in batch]
+        flags, order, set_at = zip(*found, strict=True)
         log.extend(batch, flags)
         orders += order
-        setups += setup
+        sets_at += set_at
         if kept is not None:
             kept += batch
     demuxer.limits.allow_frames(len(orders) // 2)
@@ -83,18 +84,18 @@ def by_scan(demuxer: Demuxer) -> PacketScan:
         packets.pts[pictures], np.array(orders)[pictures]
     ):
         raise IndexUnreliable("timestamps are missing, repeated or not in display order")
-    if parser.setup_changed:
-        # Start only where every later picture's parameter sets are still to come.
-        earliest = np.minimum.accumulate(np.array(setups)[::-1])[::-1]
+    if parser.parameter_sets_changed:
+        # A packet stays a random access point only if no later picture uses a parameter set sent before it.
+        earliest = np.minimum.accumulate(np.array(sets_at)[::-1])[::-1]
         packets.flags[1:][(earliest < np.arange(len(packets)))[1:]] &= ~(RANDOM_ACCESS | CLOSED_GOP)
-    return _checked(demuxer, PacketScan(packets, durations, "scan", len(parser.sizes) > 1, kept))
+    return _validated(demuxer, PacketScan(packets, durations, "scan", len(parser.sizes) > 1, kept))
 
 
-def _changes_setup(packet: Packet) -> bool:
+def _has_new_extradata(packet: Packet) -> bool:
     return next(packet.iter_sidedata(), None) is not None and packet.has_sidedata("new_extradata")
 
 
-def _checked(demuxer: Demuxer, scan: PacketScan) -> PacketScan:
+def _validated(demuxer: Demuxer, scan: PacketScan) -> PacketScan:
     packets = scan.packets
     shown = np.sort(packets.pts[packets.flags & (HIDDEN | EDIT_LIST_DISCARD) == 0])
     if not len(shown) or not packets.flags[0] & RANDOM_ACCESS or shown[0] < packets.pts[0]:
@@ -111,15 +112,15 @@ def to_index(demuxer: Demuxer, scan: PacketScan, first: av.VideoFrame) -> FrameI
     packets = scan.packets
     shown = np.flatnonzero(packets.flags & (HIDDEN | EDIT_LIST_DISCARD) == 0)
     packet_of = shown[np.argsort(packets.pts[shown], kind="stable")]
-    entry_of = entries_for(packet_of, packets.flags, packets.pts)
+    entry_of = random_access_points_for(packet_of, packets.flags, packets.pts)
     last = int(scan.durations[packet_of[-1]])
-    line = timestamps.timeline(
+    timeline = timestamps.build_timeline(
         packets.pts[packet_of], demuxer.time_base, last, nominal_rate(demuxer), spliced=False
     )
-    info, line = describe(demuxer, first, line, packet_of - entry_of + 1, scan.numbering)
+    info, timeline = describe(demuxer, first, timeline, packet_of - entry_of + 1, scan.numbering)
     return FrameIndex(
         info=replace(info, variable_size=scan.variable_size),
-        timeline=line,
+        timeline=timeline,
         coded_size=(first.height, first.width),
         packets=packets,
         packet_of=packet_of,
