@@ -198,7 +198,7 @@ def test_swscale_is_called_directly_if_it_can_be_loaded(monkeypatch, is_loadable
 
     used, convert = [], swscale.convert
     monkeypatch.setattr(swscale, "convert", lambda *args: used.append(convert(*args)) or used[-1])
-    monkeypatch.setattr(swscale, "_is_proven", swscale._is_proven.__wrapped__)
+    monkeypatch.setattr(swscale, "_passes_self_test", swscale._passes_self_test.__wrapped__)
     if not is_loadable:
         monkeypatch.setattr(swscale, "_library", missing)
     clip = sureframe.sample(GOOD / "h264.mp4", [0], layout="THWC", backends="pyav", isolate=False)

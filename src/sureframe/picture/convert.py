@@ -18,18 +18,18 @@ from sureframe.picture.geometry import Placement, Size
 
 Pixels = NDArray[np.uint8]
 
-# For these, converting and scaling in one call stays close to converting first. Deeper and interlaced
-# pictures drift further than the documented tolerance.
+# For these formats, converting and scaling in one call stays close to converting first. Pictures of more than
+# 8 bits, and interlaced ones, drift further than the documented tolerance.
 _ONE_STEP = frozenset({"yuv420p", "yuvj420p", "yuv422p", "yuvj422p", "yuv444p", "yuvj444p"})
-# swscale refuses a reserved tag and constant-luminance BT.2020. Players use these in their place.
-_STAND_INS = {3: 2, 10: 9}
+# swscale refuses the reserved matrix and constant-luminance BT.2020. Players substitute these.
+_MATRIX_SUBSTITUTES = {3: 2, 10: 9}
 _scalers = threading.local()
 
 
 def to_rgb(frame: av.VideoFrame, placement: Placement, antialias: bool, out: Pixels) -> None:
     """Write the frame to ``out``, which is 3 x H x W with any strides."""
-    if frame.colorspace in _STAND_INS:
-        frame.colorspace = _STAND_INS[frame.colorspace]
+    if frame.colorspace in _MATRIX_SUBSTITUTES:
+        frame.colorspace = _MATRIX_SUBSTITUTES[frame.colorspace]
     if placement.padded:
         out[:] = 0
         out = out[:, placement.target[0], placement.target[1]]
@@ -46,10 +46,10 @@ def to_rgb(frame: av.VideoFrame, placement: Placement, antialias: bool, out: Pix
         )
         raise VideoError(Reason.UNSUPPORTED_CODEC, message) from None
     if isinstance(planes, np.ndarray):
-        out[:] = _arranged(planes, placement)
+        out[:] = _orient_and_crop(planes, placement)
     else:
         for channel, plane in enumerate(planes):
-            out[channel] = _arranged(plane, placement)
+            out[channel] = _orient_and_crop(plane, placement)
 
 
 def checksum(frame: av.VideoFrame) -> int:
@@ -63,7 +63,7 @@ def checksum(frame: av.VideoFrame) -> int:
     return zlib.crc32(frame.planes[1], value) if layout.has_palette else value
 
 
-def _arranged(picture: Pixels, placement: Placement) -> Pixels:
+def _orient_and_crop(picture: Pixels, placement: Placement) -> Pixels:
     if placement.turns:
         picture = np.rot90(picture, placement.turns, axes=(-2, -1))
     if placement.mirrored:
@@ -72,7 +72,7 @@ def _arranged(picture: Pixels, placement: Placement) -> Pixels:
 
 
 def _scaled(frame: av.VideoFrame, size: Size, antialias: bool) -> Pixels | list[Pixels]:
-    """Red, green and blue, as one array or one each."""
+    """The scaled red, green and blue planes, as one array or as one array each."""
     stored = frame.height, frame.width
     if size == stored or not antialias or frame.format.name not in _ONE_STEP or frame.interlaced_frame:
         # Unscaled, swscale's planar output is wrong in the last columns of some widths. Packed is right.
@@ -107,14 +107,14 @@ def _bilinear(picture: Pixels, size: Size) -> Pixels:
     across = np.repeat(across, 3)
     left, right = ((3 * side[:, None] + np.arange(3)).ravel() for side in (left, right))
 
-    def line(rows: NDArray[np.intp]) -> NDArray[np.float32]:
+    def interpolate_rows(rows: NDArray[np.intp]) -> NDArray[np.float32]:
         part = picture[rows].reshape(size[0], -1)
         first = part.take(left, axis=1).astype(np.float32)
         first += (part.take(right, axis=1) - first) * across
         return first
 
-    result = line(above)
-    result += (line(below) - result) * down[:, None] + np.float32(0.5)
+    result = interpolate_rows(above)
+    result += (interpolate_rows(below) - result) * down[:, None] + np.float32(0.5)
     return result.astype(np.uint8).reshape(*size, 3)
 
 

@@ -40,10 +40,11 @@ class ResizeSpec:
 
 @dataclass(frozen=True)
 class Placement:
-    """Scale the stored picture, turn it, mirror it, then copy ``source`` to ``target`` in the output."""
+    """Scale the stored picture, rotate it, mirror it, then copy ``source`` to ``target`` in the output."""
 
     scaled: Size
     turns: int
+    """Quarter turns counter-clockwise."""
     mirrored: bool
     source: tuple[slice, slice]
     target: tuple[slice, slice]
@@ -56,7 +57,7 @@ def displayed(stored: Size, pixel_aspect: float, rotation: int) -> Size:
 
 
 def place(stored: Size, info: VideoInfo, resize: ResizeSpec) -> Placement:
-    """A frame of another shape than the first is fitted to the first one's box by ``resize.fit``."""
+    """Place a frame in the output. If its shape isn't the first frame's, ``resize.fit`` fits it to that box."""
     height, width = displayed(stored, info.pixel_aspect, info.rotation)
     scaled = box = resize.box(info)
     is_own_shape = not isinstance(resize.size, tuple) and height * info.width == width * info.height

@@ -1,7 +1,7 @@
 """Converts 8-bit 4:2:0 frames to RGB at their own size, straight into the caller's memory.
 
 PyAV always converts a whole frame into a new one. This calls the libswscale that PyAV has loaded, for just the
-part that is wanted. It is used only where a trial shows that both give the same bytes.
+part that is wanted. It is used only where a self-test shows that both give the same bytes.
 """
 
 from __future__ import annotations
@@ -47,25 +47,25 @@ class _Colours(NamedTuple):
 
 
 def convert(frame: av.VideoFrame, rows: slice, columns: slice, out: Pixels) -> bool:
-    """Write that part of the frame to ``out``, 3 x H x W with any strides. False if this way won't do."""
+    """Write that part of the frame to ``out``, 3 x H x W with any strides. False if the frame is unsupported."""
     colours = _Colours(frame.format.name, frame.colorspace, frame.color_range)
     if colours.format not in _FORMATS or frame.interlaced_frame or (frame.height | frame.width) & 1:
         return False
-    # Each colour sample covers two rows and two columns.
+    # Each chroma sample covers two rows and two columns.
     top, left = rows.start & ~1, columns.start & ~1
     height, width = rows.stop + (rows.stop & 1) - top, columns.stop + (columns.stop & 1) - left
     is_packed = out.strides[0] == 1 and out.strides[2] == 3
-    if width < _STEP or not height or not _is_proven(colours, is_packed):
+    if width < _STEP or not height or not _passes_self_test(colours, is_packed):
         return False
     if out.shape[1:] == (height, width) and (is_packed or out.strides[2] == 1) and out.strides[1] >= width:
         _write(frame, colours, top, left, out, is_packed)
     else:
-        whole = _write(frame, colours, top, left, _blank(height, width, is_packed), is_packed)
+        whole = _write(frame, colours, top, left, _empty_rgb(height, width, is_packed), is_packed)
         out[:] = whole[:, rows.start - top : rows.stop - top, columns.start - left : columns.stop - left]
     return True
 
 
-def _blank(height: int, width: int, is_packed: bool) -> Pixels:
+def _empty_rgb(height: int, width: int, is_packed: bool) -> Pixels:
     if is_packed:
         return np.empty((height, width, 3), np.uint8).transpose(2, 0, 1)
     return np.empty((3, height, width), np.uint8)
@@ -76,9 +76,9 @@ def _write(
 ) -> Pixels:
     (_, height, width), (channel, row, pixel) = out.shape, out.strides
     planes, start = frame.planes, out.__array_interface__["data"][0]
-    lines = _Strides(*(plane.line_size for plane in planes))
-    y = planes[0].buffer_ptr + top * lines[0] + left
-    u, v = (planes[n].buffer_ptr + top // 2 * lines[n] + left // 2 for n in (1, 2))
+    line_sizes = _Strides(*(plane.line_size for plane in planes))
+    y = planes[0].buffer_ptr + top * line_sizes[0] + left
+    u, v = (planes[n].buffer_ptr + top // 2 * line_sizes[n] + left // 2 for n in (1, 2))
     spans = [(0, width - width % _STEP)] + [(width - _STEP, _STEP)] * bool(width % _STEP)
     for at, length in spans:
         red = start + at * pixel
@@ -86,7 +86,9 @@ def _write(
         source = _Pointers(y + at, u + at // 2, v + at // 2)
         context = _context(colours, height, length, is_packed)
         if (
-            _library().sws_scale(context.address, source, lines, 0, height, target, _Strides(row, row, row))
+            _library().sws_scale(
+                context.address, source, line_sizes, 0, height, target, _Strides(row, row, row)
+            )
             != height
         ):
             raise RuntimeError("swscale refused a frame")
@@ -109,7 +111,7 @@ class _Context:
 
 
 def _context(colours: _Colours, height: int, width: int, is_packed: bool) -> _Context:
-    """Each thread has its own."""
+    """A cached SwsContext. Each thread has its own cache."""
     if not hasattr(_local, "contexts"):
         _local.contexts = functools.lru_cache(_MOST_CONTEXTS)(_Context)
     context: _Context = _local.contexts(colours, height, width, is_packed)
@@ -118,7 +120,7 @@ def _context(colours: _Colours, height: int, width: int, is_packed: bool) -> _Co
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    # A name is looked up in the libraries that the module links to as well.
+    # Symbol lookup also searches the libraries that PyAV's module links to, such as libswscale.
     library = ctypes.CDLL(av.video.reformatter.__file__)
     for name, (result, *parameters) in _SIGNATURES.items():
         function = getattr(library, name)
@@ -127,14 +129,14 @@ def _library() -> ctypes.CDLL:
 
 
 @functools.cache
-def _is_proven(colours: _Colours, is_packed: bool) -> bool:
-    """Whether noise converts as PyAV converts it, and nothing beside it is touched."""
+def _passes_self_test(colours: _Colours, is_packed: bool) -> bool:
+    """Whether a frame of noise converts as PyAV converts it, with no write outside the target."""
     for width in (4 * _STEP, 4 * _STEP + 6):
         frame = av.VideoFrame(width, 8, colours.format)
         frame.colorspace, frame.color_range = colours.matrix, colours.range
         for number, plane in enumerate(frame.planes):
             plane.update(hashlib.shake_128(bytes([number])).digest(plane.buffer_size))
-        found = _blank(16, 2 * width, is_packed)
+        found = _empty_rgb(16, 2 * width, is_packed)
         found[:] = 0
         expected = found.copy()
         try:

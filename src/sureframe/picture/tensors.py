@@ -1,4 +1,4 @@
-"""The picture step for frames that arrive as tensors. It runs on whichever device holds them."""
+"""Colour conversion and scaling for frames that arrive as tensors, on whichever device holds them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from sureframe.picture.colour import FULL_RANGE, MATRICES
 from sureframe.picture.convert import Pixels
 from sureframe.picture.geometry import Placement
 
-# The shares of red and blue in luma (ITU-T H.273, table 4).
+# Kr and Kb, the weights of red and blue in luma (ITU-T H.273, table 4).
 _WEIGHTS = {
     "bt601": (0.299, 0.114),
     "bt709": (0.2126, 0.0722),
@@ -25,22 +25,22 @@ def semiplanar_to_rgb(frame: av.VideoFrame) -> torch.Tensor:
     """An NV12 or P010 frame, on the CPU or a GPU, as H x W x 3 uint8 on the same device."""
     # Given the plane and not its capsule, torch passes a stream, which PyAV refuses.
     luma, chroma = (from_dlpack(plane.__dlpack__()) for plane in frame.planes)
-    deep, full = luma.element_size() == 2, frame.color_range == FULL_RANGE
-    if deep:  # Samples fill the high bits. torch can do little with uint16, so they are read as int16.
+    is_10_bit, full = luma.element_size() == 2, frame.color_range == FULL_RANGE
+    if is_10_bit:  # Samples fill the high bits. torch can do little with uint16, so they are read as int16.
         luma, chroma = ((plane.view(torch.int16).int() & 0xFFFF) / 256 for plane in (luma, chroma))
-    top = 1023 / 4 if deep else 255
+    top = 1023 / 4 if is_10_bit else 255
     y = luma.float() * (255 / top) if full else (luma.float() - 16) * (255 / 219)
     chroma = (chroma.float() - 128) * (255 / (top if full else 224))
     chroma = chroma.repeat_interleave(2, 0).repeat_interleave(2, 1)[: y.shape[0], : y.shape[1]]
-    red_share, blue_share = _WEIGHTS[MATRICES.get(frame.colorspace, "bt601")]
-    red = y + 2 * (1 - red_share) * chroma[..., 1]
-    blue = y + 2 * (1 - blue_share) * chroma[..., 0]
-    green = (y - red_share * red - blue_share * blue) / (1 - red_share - blue_share)
+    kr, kb = _WEIGHTS[MATRICES.get(frame.colorspace, "bt601")]
+    red = y + 2 * (1 - kr) * chroma[..., 1]
+    blue = y + 2 * (1 - kb) * chroma[..., 0]
+    green = (y - kr * red - kb * blue) / (1 - kr - kb)
     return torch.stack((red, green, blue), -1).round_().clamp_(0, 255).to(torch.uint8)
 
 
 def to_rgb(picture: torch.Tensor, placement: Placement, antialias: bool, out: Pixels) -> None:
-    """As ``media.picture.paint``. Only the finished pixels leave the device."""
+    """Scale, rotate and crop an RGB tensor as ``convert.to_rgb`` does. Only the result leaves the device."""
     planes = picture.permute(2, 0, 1)
     if tuple(planes.shape[1:]) != placement.scaled:
         scaled = functional.interpolate(

@@ -1,4 +1,4 @@
-"""A source's bytes, read by range and remembered in blocks."""
+"""A source's bytes, read by range and cached in blocks."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ Fetch = Callable[[int, int], bytes]
 
 
 class BlockCache:
-    """Safe across threads. After a read fails, all reads fail: a fault is never taken for the file's end."""
+    """A thread-safe LRU cache with read-ahead.
+
+    After one fetch fails, all later fetches fail, so that an error is never taken for the end of the file.
+    """
 
     def __init__(self, fetch: Fetch, size: int, heartbeat: Heartbeat, *, remote: bool) -> None:
         self.size = size
@@ -47,6 +50,7 @@ class BlockCache:
             )
 
     def check(self) -> None:
+        """Raise the error of the fetch that failed, if one did."""
         if self.fault is not None:
             raise self.fault
 
@@ -84,7 +88,7 @@ class BlockCache:
 class BlockCacheFile:
     """The file object that FFmpeg reads. It has no name, so only the content decides the format.
 
-    It never raises: FFmpeg's callers must ask ``BlockCache.check`` whether an end was the real one.
+    A failed read looks like the end of the file. Callers must use ``BlockCache.check`` to tell the two apart.
     """
 
     def __init__(self, content: BlockCache) -> None:
@@ -111,7 +115,7 @@ class BlockCacheFile:
 
 
 def fingerprint(fetch: Fetch, size: int) -> str:
-    """A hash of the head and the tail."""
+    """A hash of the source's first and last 16 KiB."""
     span = min(size, _FINGERPRINT_SPAN)
     ends = fetch(0, span) + fetch(size - span, span) if span else b""
     return hashlib.sha256(ends).hexdigest()[:32]

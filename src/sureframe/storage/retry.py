@@ -15,7 +15,7 @@ from sureframe.events import emit
 T = TypeVar("T")
 
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.ELOOP)
-_LONGEST_STALL = 30.0
+_MAX_TIMEOUT = 30.0
 
 
 def transient(message: str) -> StorageError:
@@ -25,7 +25,7 @@ def transient(message: str) -> StorageError:
 
 
 def storage_error(error: Exception, scrub: Callable[[str], str] = str) -> StorageError:
-    """Class a failed read. fsspec reports any failed HTTP request as FileNotFoundError, so causes count."""
+    """Classify a failed read by its causes, since fsspec reports any HTTP failure as FileNotFoundError."""
     chain = list(_causes(error))
     status = next((code for cause in chain if isinstance(code := getattr(cause, "status", None), int)), None)
     if status is not None and status >= 400:
@@ -53,7 +53,7 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def within(seconds: float, call: Callable[[], T]) -> T:
-    """Give up on a call that blocks. It is left to finish in a thread that won't delay exit."""
+    """Run ``call`` with a timeout. If it blocks, it is left to finish in a thread that won't delay exit."""
     result: futures.Future[T] = futures.Future()
 
     def run() -> None:
@@ -73,14 +73,14 @@ class RetryPolicy:
     retries: int = 4
     timeout: float = 60.0
 
-    def _stall(self, tries: int) -> float:
-        return min(_LONGEST_STALL, max(self.timeout, 1.0) * tries)
+    def _timeout_for(self, tries: int) -> float:
+        return min(_MAX_TIMEOUT, max(self.timeout, 1.0) * tries)
 
     def retry(self, name: str, call: Callable[[float], T]) -> T:
-        """Call with the seconds that storage may stall, which grow from try to try."""
+        """Run ``call``, retrying transient errors. It is passed the seconds it may stall, more on each try."""
         tries, first_error = 1, None
         try:  # Nearly every call ends here, without the cost of setting up retries.
-            return call(self._stall(1))
+            return call(self._timeout_for(1))
         except StorageError as error:
             if not error.transient:
                 raise
@@ -93,7 +93,7 @@ class RetryPolicy:
                 replayed, first_error = first_error, None
                 raise replayed
             tries += 1
-            return call(self._stall(tries))
+            return call(self._timeout_for(tries))
 
         def log(state: tenacity.RetryCallState) -> None:
             error = state.outcome and state.outcome.exception()
