@@ -12,15 +12,49 @@ Numbering = Literal["table", "scan", "count"]
 
 @dataclass(frozen=True, kw_only=True)
 class VideoInfo:
-    """Facts read from a video's content. The ``header_`` fields alone repeat what its header claims."""
+    """Facts about a video, as ``probe`` returns them.
+
+    They are read from the video's content. Only the ``header_`` fields repeat what its header claims.
+
+    Attributes:
+        num_frames: How many frames the video has.
+        fps: Frames a second. This is the mean when the rate varies.
+        duration: Seconds from the start of the first frame to the end of the last.
+        width: The first frame's width as displayed, after pixel aspect and rotation.
+        height: The first frame's height as displayed.
+        codec: FFmpeg's name for the codec, such as ``"h264"``.
+        profile: FFmpeg's name for the codec's profile, or None.
+        pixel_format: FFmpeg's name for the first frame's pixel format, such as ``"yuv420p"``.
+        container: FFmpeg's name for the container, such as ``"mov"`` for an MP4.
+        stream: The video stream's index in the file.
+        rotation: Degrees counter-clockwise that the stored picture is rotated for display: 0, 90, 180 or 270.
+        mirrored: Whether the picture is flipped left to right after the rotation.
+        pixel_aspect: A stored pixel's width over its height (the sample aspect ratio).
+        color_matrix: The YUV matrix, such as ``"bt709"``. None when untagged, which is converted as BT.601.
+        full_range: Whether the video is tagged as full range rather than limited range.
+        hdr: Whether the transfer function is PQ or HLG. Such frames are not tone-mapped.
+        variable_rate: Whether no constant frame rate explains the timestamps.
+        variable_size: Whether the frame size is known to change within the video.
+        longest_gop: The most packets that must be read to reach one frame.
+        has_audio: Whether the file has an audio stream.
+        truncated: Whether the end of the file is missing.
+        damaged_frames: How many frames are known to be damaged. Frames not yet decoded may hide more damage.
+        numbering: How the frames were numbered: ``"table"`` from the MP4 sample table, ``"scan"`` from every
+            packet's headers, or ``"count"`` by decoding them all.
+        header_num_frames: The frame count that the header claims, or None.
+        header_fps: The mean frame rate that the header claims, or None.
+        header_duration: The seconds that the header claims, or None.
+
+    Example:
+        >>> info = sureframe.probe("video.mp4")
+        >>> info.num_frames, info.fps, info.width, info.height
+        (40, 25.0, 256, 144)
+    """
 
     num_frames: int
     fps: float
-    """The mean rate, when it varies."""
     duration: float
-    """Seconds from the start of the first frame to the end of the last."""
     width: int
-    """Of the first frame as displayed: after pixel aspect and rotation."""
     height: int
     codec: str
     profile: str | None
@@ -28,25 +62,18 @@ class VideoInfo:
     container: str
     stream: int
     rotation: int
-    """Degrees counter-clockwise by which the stored picture is turned for display: 0, 90, 180 or 270."""
     mirrored: bool
-    """Whether the picture is flipped left to right after that turn."""
     pixel_aspect: float
     color_matrix: str | None
-    """None when untagged, which is converted as BT.601."""
     full_range: bool
     hdr: bool
-    """PQ or HLG. Such frames are not tone-mapped."""
     variable_rate: bool
     variable_size: bool
     longest_gop: int
-    """The most packets that must be read to reach one frame."""
     has_audio: bool
     truncated: bool
     damaged_frames: int
-    """How many are known to be damaged. Damage in frames that nothing has decoded yet is not known."""
     numbering: Numbering
-    """How the frames were numbered: from the MP4 sample table, by a packet scan, or by decoding all."""
     header_num_frames: int | None
     header_fps: float | None
     header_duration: float | None

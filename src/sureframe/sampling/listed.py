@@ -51,7 +51,19 @@ class Indices(Sampler):
 
 @dataclass(frozen=True)
 class Fractions(Sampler):
-    """Frames at relative positions from 0 to 1: frame ``floor(position * (N - 1))``."""
+    """Frames at relative positions in the video.
+
+    Args:
+        positions: Numbers from 0 (the first frame) to 1 (the last), in any order and with repeats.
+            Of N frames, each picks frame ``floor(position * (N - 1))``.
+
+    Raises:
+        ValueError: If there is no position, or one is not a number from 0 to 1.
+
+    Example:
+        >>> sureframe.sample("video.mp4", sureframe.Fractions([0, 0.5, 1])).indices.tolist()
+        [0, 19, 39]
+    """
 
     positions: Sequence[float | Fraction]
 
@@ -72,7 +84,20 @@ class Fractions(Sampler):
 
 @dataclass(frozen=True)
 class Timestamps(Sampler):
-    """The frame on screen at each time, in seconds from the first frame. Times past the end are padding."""
+    """The frame on screen at each of a list of times.
+
+    Args:
+        seconds: Times from the first frame, in any order and with repeats. A time past the end is
+            padding: its slot is filled as the ``short`` option says, and its ``mask`` is False.
+
+    Raises:
+        ValueError: If there is no time, or one is negative or not a finite number.
+
+    Example:
+        >>> clip = sureframe.sample("video.mp4", sureframe.Timestamps([0, 1.5, 60]))
+        >>> clip.indices.tolist(), clip.mask.tolist()
+        ([0, 37, 39], [True, True, False])
+    """
 
     seconds: Sequence[float | Fraction]
 

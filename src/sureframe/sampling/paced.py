@@ -1,4 +1,4 @@
-"""Frames at a fixed pace: through the whole video, or in windows."""
+"""Frames at a fixed rate or stride: through the whole video, or in windows."""
 
 from __future__ import annotations
 
@@ -17,7 +17,18 @@ from sureframe.sampling.slots import Sampler, SamplingContext, Slots
 class AtFps(Sampler):
     """The frames on screen at 0, 1/fps, 2/fps... seconds, whatever the source's rate.
 
-    With ``max_frames``, the first that many, padded at the end to that length unless ``pad=False``.
+    Args:
+        fps: Frames to take for each second. Above the source's rate, frames repeat.
+        max_frames: Take only the first that many. With None, the count depends on the video.
+        pad: Whether a shorter result is padded at the end to ``max_frames``, as the ``short`` option says.
+
+    Raises:
+        ValueError: If ``fps`` is not above 0, ``max_frames`` is below 1, or an argument has the wrong type.
+
+    Example:
+        >>> clip = sureframe.sample("video.mp4", sureframe.AtFps(2, max_frames=5))
+        >>> clip.indices.tolist(), clip.mask.tolist()
+        ([0, 12, 25, 37, 37], [True, True, True, True, False])
     """
 
     fps: float | Fraction
@@ -48,8 +59,22 @@ class AtFps(Sampler):
 class Window(Sampler):
     """A dense clip: ``n`` frames, ``stride`` apart.
 
-    With ``fps`` the stride counts frames of that rate, so it spans the same time in every video.
-    ``at`` is ``"random"``, ``"center"``, or from 0 (the earliest place) to 1 (the latest that fits).
+    Args:
+        n: How many frames. If the video is too short, the ``short`` option fills the rest.
+        stride: The step from one frame to the next.
+        fps: If given, the stride counts frames of this rate, so the clip spans the same time in every video.
+        at: Where the clip lies: ``"random"``, ``"center"``, or a number from 0 (the earliest place) to 1
+            (the latest that fits).
+        seed: The seed for ``at="random"``. With None each call differs, except in a ``VideoDataset``,
+            where the place follows the dataset's seed, the epoch and the row.
+
+    Raises:
+        ValueError: If ``n`` or ``stride`` is below 1, ``fps`` is not above 0, ``at`` is none of the above,
+            ``seed`` is negative, or an argument has the wrong type.
+
+    Example:
+        >>> sureframe.sample("video.mp4", sureframe.Window(4, stride=2, at="center")).indices.tolist()
+        [16, 18, 20, 22]
     """
 
     n: int
@@ -80,7 +105,8 @@ class Window(Sampler):
     def pick(self, context: SamplingContext) -> Slots:
         if self.at == "random":
             position = Fraction(
-                int(context.random(self.seed).integers(self._room(context) + 1)), self._room(context) or 1
+                int(context.random(self.seed).integers(self._latest_start(context) + 1)),
+                self._latest_start(context) or 1,
             )
         else:
             position = Fraction(1, 2) if self.at == "center" else arguments.exact(self.at)
@@ -94,11 +120,11 @@ class Window(Sampler):
             else context.timeline.grid_length(arguments.exact(self.fps))
         )
 
-    def _room(self, context: SamplingContext) -> int:
+    def _latest_start(self, context: SamplingContext) -> int:
         return max(0, self._length(context) - (self.n - 1) * self.stride - 1)
 
     def _place(self, context: SamplingContext, position: Fraction) -> Slots:
-        steps = range(math.floor(position * self._room(context)), self._length(context), self.stride)[
+        steps = range(math.floor(position * self._latest_start(context)), self._length(context), self.stride)[
             : self.n
         ]
         if self.fps is None:
@@ -108,7 +134,21 @@ class Window(Sampler):
 
 @dataclass(frozen=True)
 class Views(Sampler):
-    """``k`` windows placed evenly from the start to the end (one is centred). Results gain a leading K."""
+    """Several windows, placed evenly from the start of the video to its end.
+
+    Results gain a leading dimension of size ``k``.
+
+    Args:
+        window: The window to repeat. Its ``at`` and ``seed`` are ignored.
+        k: How many windows. A single one is centred.
+
+    Raises:
+        ValueError: If ``window`` is not a ``Window``, or ``k`` is not an integer of at least 1.
+
+    Example:
+        >>> sureframe.sample("video.mp4", sureframe.Views(sureframe.Window(2), 3)).indices.tolist()
+        [[0, 1], [19, 20], [38, 39]]
+    """
 
     window: Window
     k: int

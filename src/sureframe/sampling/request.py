@@ -21,7 +21,7 @@ Request: TypeAlias = Choice | Callable[[VideoInfo], Choice]
 
 
 class Segment(NamedTuple):
-    """Seconds to which a video is narrowed before the sampler sees it."""
+    """The span, in seconds, to which a video is narrowed before the sampler sees it."""
 
     start: float
     end: float | None
@@ -64,7 +64,7 @@ def shape_of(request: Sampler | Callable[[VideoInfo], Choice]) -> tuple[int, ...
 
 
 def choose(request: SampleRequest, info: VideoInfo, context: SamplingContext) -> Slots:
-    """Run the order's sampler. Indices are those of the whole video, even for a segment."""
+    """Run the request's sampler. Indices are those of the whole video, even for a segment."""
     context, first = replace(context, salt=request.salt, entropy=request.entropy or 0), 0
     if request.segment is not None:
         start, end, includes_end = request.segment

@@ -34,7 +34,7 @@ class SamplingContext:
     entropy: int = 0
     """Stands in for the seed of a sampler that has none."""
     cut_off: bool = False
-    """The file lost its end, so an index beyond the last frame is not the caller's mistake."""
+    """The file is truncated, so an index beyond the last frame is not the caller's mistake."""
     most_slots: int = sys.maxsize
 
     def random(self, seed: int | None) -> np.random.Generator:
@@ -50,7 +50,7 @@ class SamplingContext:
             )
 
     def fill(self, indices: Ints, present: Bools, edge: int) -> Slots:
-        """Give the slots that aren't ``present`` what ``short`` says. ``edge`` is the frame to repeat."""
+        """Fill the slots that aren't ``present`` as ``short`` says. ``edge`` is the frame to repeat."""
         lacking = int((~present).sum())
         if lacking and self.short == "error":
             raise ValueError(
@@ -78,4 +78,4 @@ class Sampler(ABC):
 
     @abstractmethod
     def pick(self, context: SamplingContext) -> Slots:
-        """Choose. Equal draws give equal slots."""
+        """Choose the frames. Equal contexts give equal slots."""

@@ -42,7 +42,7 @@ class Timeline:
         return int(self.ticks[frame]) * self.time_base
 
     def seconds(self, frames: Ints) -> NDArray[np.float64]:
-        """Each frame's timestamp; -1 where the index is."""
+        """Each frame's timestamp in seconds, or -1 for a frame number of -1."""
         times = self.ticks[frames].astype(np.float64) * self.time_base.numerator / self.time_base.denominator
         return np.where(frames < 0, -1.0, times)
 
@@ -75,7 +75,7 @@ class Timeline:
         return range(first, max(first, last) + 1)
 
     def section(self, frames: range) -> Timeline:
-        """Those frames as a video of their own."""
+        """The timeline of a range of frames, as if they were a video of their own."""
         end = self.time_of(frames.stop) if frames.stop < len(self) else self.duration
         ticks = self.ticks[frames.start : frames.stop]
         return Timeline(ticks - ticks[0], self.time_base, end - self.time_of(frames.start))

@@ -18,12 +18,31 @@ Rule = Literal["linspace", "round", "start", "center", "random"]
 
 @dataclass(frozen=True)
 class Uniform(Sampler):
-    """``n`` frames spread over the video, or from ``start`` up to, but not including, ``end``.
+    """``n`` frames spread evenly over the video, or over a part of it.
 
-    ``rule="linspace"`` equals ``np.linspace(0, N - 1, n, dtype=int)`` and ``"round"`` rounds the same
-    points. ``"start"``, ``"center"`` and ``"random"`` take one frame from each of ``n`` equal segments.
+    Args:
+        n: How many frames. If the video has fewer, the ``short`` option fills the rest.
+        rule: The formula, for N frames. ``"linspace"`` equals ``np.linspace(0, N - 1, n, dtype=int)``, and
+            ``"round"`` rounds the same points. ``"start"``, ``"center"`` and ``"random"`` take one frame
+            from each of ``n`` equal segments.
+        by: ``"index"`` spreads the frames by number. ``"time"`` spreads them in seconds, which suits
+            a variable frame rate.
+        start: Where the part begins. The bounds are frame numbers when ``by="index"`` and they are ints.
+            Otherwise they are seconds.
+        end: Where the part ends. It is not included.
+        seed: The seed for ``rule="random"``. With None each call differs, except in a ``VideoDataset``,
+            where the frames follow the dataset's seed, the epoch and the row.
 
-    The bounds are frame numbers when ``by="index"`` and they are ints. Otherwise they are seconds.
+    Raises:
+        ValueError: If ``n`` is below 1, ``rule`` or ``by`` is unknown, ``start`` or ``seed`` is negative,
+            ``end`` is not after ``start``, or an argument has the wrong type.
+        IndexError: When sampling, if ``start`` is past the end of a video that is not truncated.
+
+    Example:
+        >>> sureframe.sample("video.mp4", sureframe.Uniform(4)).indices.tolist()
+        [0, 13, 26, 39]
+        >>> sureframe.sample("video.mp4", sureframe.Uniform(4, "center", end=20)).indices.tolist()
+        [2, 7, 12, 17]
     """
 
     n: int
