@@ -1,7 +1,9 @@
 """Folders and manifests as people really have them."""
 
+import codecs
 import csv
 import json
+import os
 
 import pytest
 from hypothesis import given
@@ -38,6 +40,10 @@ def read(tmp_path):
             for text in (CSV, LIST)
             for codec in ("utf-8-sig", "utf-16", "utf-16-be", "cp1252")
         ),
+        *(f"\ufeff{CSV}".encode(codec) for codec in ("utf-16-be", "utf-32-le", "utf-32-be")),
+        *(f"视频\n{CSV}".encode(codec) for codec in ("utf-16-le", "utf-16-be")),
+        f"{'视频' * 200}\n{CSV}".encode("utf-16"),
+        codecs.BOM_UTF8 + CSV.encode("cp1252"),
         *(text.replace("\n", ending) for text in (CSV, LIST) for ending in ("\r\n", "\r", "\n\n", "  \n")),
         *(text.replace("/", "\\") for text in (CSV, LIST)),
         *(f"Training set, spring export\n\n{text}" for text in (CSV, LIST)),
@@ -84,12 +90,33 @@ def test_a_manifest_as_people_save_it_reads_like_a_clean_one(read, text):
         ('{"path": "a.mp4", "label": [1, 2]}\n', "line 1: .* is several labels"),
         ("path,label\n", "has no videos"),
         (b"PAR1\0\0\0\0\1\2", "not text"),
+        (b"PAR1\x15\0\x15\x20a.mp4", "not text"),
+        (b"\0\0\0\x20ftypisom", "not text"),
+        (CSV.encode("utf-16")[:-1], "cut short"),
     ],
     ids=lambda text: "",
 )
 def test_an_ambiguous_manifest_gets_the_line_and_the_cause(read, text, says):
     with pytest.raises(ValueError, match=rf"m\.csv.*{says}"):
         read(text)
+
+
+@pytest.mark.parametrize("name", ["é.mp4", "½±§€.mp4", "ÀÉÎÕÜ.mp4"])
+@pytest.mark.parametrize("ascii_lines", [0, 2000])
+def test_windows_1252_is_read_however_short_or_late(read, name, ascii_lines):
+    text = "a.mp4 1\n" * ascii_lines + f"{name} 0"
+    assert read(text.encode("cp1252"))[-1] == (name, 0)
+
+
+def test_lines_in_utf_8_and_windows_1252_can_be_mixed(read):
+    text = "é.mp4 été\n"
+    assert read(text.encode() + text.encode("cp1252")) == [("é.mp4", 0), ("é.mp4", 0)]
+
+
+def test_a_path_that_is_not_utf_8_finds_the_file_with_those_bytes(read, tmp_path):
+    name = os.fsdecode(b"caf\xe9.mp4")
+    write(tmp_path / name, b"")
+    assert read(b"caf\xe9.mp4 1\n") == [(name, 1)]
 
 
 @given(

@@ -74,6 +74,10 @@ def test_the_command_for_a_file_reproduces_its_fault(tmp_path, name):
         ),
         ("path,label\n", "bad.mp4,é\nabsent.mp4,b\n", "good.mp4,é\n", "cp1252"),
         ("good.mp4 0\n", "bad.mp4 1\n", "# the end\n", "utf-8-sig"),
+        ("", "bad.mp4 1\n", "good.mp4 0\n", "utf-8-sig"),
+        ("\ufeff", "bad.mp4 😀\n", "good.mp4 é\n", "utf-16-be"),
+        ("\ufeffgood.mp4 é\r", "bad.mp4 b\r", "cut.mp4 c", "utf-32-be"),
+        ("good.mp4 é\n", "bad.mp4 b\n", "", "utf-16-le"),
         ('{"video":  "good.mp4"}\n', '{"video": "bad.mp4"}', "", "utf-8"),
     ],
 )

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import codecs
 import errno
 import itertools
+import json
 import os
 from collections.abc import Iterator
 from typing import TextIO, get_args
@@ -18,13 +18,6 @@ from sureframe.storage.redaction import redact
 from sureframe.storage.sources import is_url
 
 _HEAD_LINES = 200
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
 
 
 class Manifest:
@@ -59,30 +52,29 @@ class Manifest:
     def locate(self, row: Row) -> str:
         return locate(self.root, row.path)
 
-    def encoding(self) -> tuple[bytes, str]:
-        """The manifest's byte order mark, if it has one, and its codec."""
+    def encoding(self) -> tuple[bool, str]:
+        """Return whether the manifest has a byte order mark, and a codec that names its byte order."""
         with open(self.path, "rb") as file:
             head = file.read(512)
-        for mark, codec in _MARKS:
-            if head.startswith(mark):
-                return mark, codec
-        if b"\0" not in head:
-            return b"", "utf-8"
-        for nulls, others, codec in (
-            (head[1::2], head[::2], "utf-16-le"),
-            (head[::2], head[1::2], "utf-16-be"),
-        ):
-            if 2 * nulls.count(0) > len(nulls) and not others.count(0):
-                return b"", codec
+        codec = json.detect_encoding(head)
+        if codec in ("utf-16", "utf-32"):
+            return True, codec + ("-le" if head[0] == 0xFF else "-be")
+        if codec == "utf-8-sig" or 0 not in head:
+            return codec == "utf-8-sig", "utf-8"  # Windows-1252 too: see rows.readable.
+        # detect_encoding sees four bytes: too few for binary files, or UTF-16 with a non-Latin start.
+        even, odd = head[::2], head[1::2]
+        for high, low, codec in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
+            if 2 * high.count(0) > len(high) and 0 not in low:
+                return False, codec
         raise ValueError(
             f"{self.path}: this is not text; a manifest is CSV, TSV, JSON Lines or a list of paths"
         )
 
     def open(self) -> TextIO:
-        """The manifest's lines with their endings, past the mark. Bytes that aren't UTF-8 are kept."""
-        mark, codec = self.encoding()
+        """Open the manifest as text, after its mark. Line endings and bytes that aren't UTF-8 are kept."""
+        has_mark, codec = self.encoding()
         file = open(self.path, encoding=codec, errors="surrogateescape", newline="")  # noqa: SIM115
-        file.read(len(mark) > 0)
+        file.read(int(has_mark))
         return file
 
     def _manifest_rows(self) -> Iterator[Row]:

@@ -50,11 +50,11 @@ def write_clean_manifest(findings: Findings, path: str) -> tuple[int, int]:
             writer.writerow(["path", "label"])
             writer.writerows([manifest.locate(row), row.label] for row in manifest if not is_lost(row))
     else:
-        mark, codec = manifest.encoding()
+        has_mark, codec = manifest.encoding()
         dropped = (row.lines for row in manifest if is_lost(row))
         span = next(dropped, None)
         with manifest.open() as lines, atomic_text(path, codec) as file:
-            file.write("\ufeff" if mark else "")
+            file.write("\ufeff" if has_mark else "")
             for number, line in enumerate(lines, 1):
                 if span is None or number < span[0]:
                     file.write(line)
