@@ -1,4 +1,4 @@
-"""A dataset's rows, packed into one buffer that worker processes share."""
+"""Packs a dataset's rows into flat buffers, so that worker processes share them without copying."""
 
 from __future__ import annotations
 
@@ -23,43 +23,52 @@ from sureframe.manifests.rows import ManifestOptions, Row, locate
 from sureframe.sampling.request import Segment
 from sureframe.storage.sources import SourceLike
 
-_SHARED_FROM = 1 << 20
+_MIN_MAPPED_BYTES = 1 << 20
 
 
-class _Packed:
-    """Bytes that a fork leaves shared, having no reference counts in them, and that spawn passes as a file."""
+class _SharedBytes:
+    """A buffer that worker processes share.
+
+    It holds no reference counts, so a fork never copies its pages. Spawn passes a large one as a mapped file.
+    """
 
     def __init__(self, data: bytes | mmap.mmap) -> None:
         self.data = data
         self._descriptor: int | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if len(self.data) < _SHARED_FROM or multiprocessing.context.get_spawning_popen() is None:
-            return _Packed, (bytes(self.data),)
+        if len(self.data) < _MIN_MAPPED_BYTES or multiprocessing.context.get_spawning_popen() is None:
+            return _SharedBytes, (bytes(self.data),)
         if self._descriptor is None:
             with tempfile.TemporaryFile() as file:
                 file.write(self.data)
                 self._descriptor = os.dup(file.fileno())
             weakref.finalize(self, os.close, self._descriptor)
-        return _mapped, (multiprocessing.reduction.DupFd(self._descriptor),)
+        return _map_file, (multiprocessing.reduction.DupFd(self._descriptor),)
 
 
-def _mapped(handle: Any) -> _Packed:
+def _map_file(handle: Any) -> _SharedBytes:
     with open(handle.detach(), "rb") as file:
-        return _Packed(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        return _SharedBytes(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
 class PackedRows:
+    """The source, label and segment of each row of a folder, a manifest or a Python list."""
+
     def __init__(self, source: object, options: ManifestOptions, classes: Classes | None) -> None:
         self._objects: dict[int, SourceLike] = {}
         self._root: str | None = options.root
         if isinstance(source, str | os.PathLike):
             manifest = Manifest(source, options)
             self._root, name = manifest.root, manifest.path
-            spare = empty_classes(name) if manifest.is_folder and classes is None else []
+            empty_folders = empty_classes(name) if manifest.is_folder and classes is None else []
             where = "{name}, line {row.lines[0]}" if manifest.is_manifest else "{name}/{row.path}"
             self._pack(
-                manifest, lambda row: where.format(name=name, row=row), classes, spare, manifest.is_folder
+                manifest,
+                lambda row: where.format(name=name, row=row),
+                classes,
+                empty_folders,
+                manifest.is_folder,
             )
         elif (
             isinstance(source, Iterable)
@@ -67,7 +76,9 @@ class PackedRows:
             and not hasattr(source, "columns")
         ):
             name = "the list of sources"
-            self._pack(self._listed(source), lambda row: f"item {row.lines[0]}", classes, [], are_names=False)
+            self._pack(
+                self._rows_of_items(source), lambda row: f"item {row.lines[0]}", classes, [], are_names=False
+            )
         else:
             raise ValueError(
                 f"a {type(source).__name__} is not a dataset: give a folder, a manifest, "
@@ -100,7 +111,7 @@ class PackedRows:
             else Segment(start, None if math.isnan(end) else end, bool(includes_end))
         )
 
-    def _listed(self, items: Iterable[Any]) -> Iterator[Row]:
+    def _rows_of_items(self, items: Iterable[Any]) -> Iterator[Row]:
         for number, item in enumerate(items):
             source, label = item if isinstance(item, tuple | list) and len(item) == 2 else (item, None)
             if isinstance(source, str | os.PathLike):
@@ -116,7 +127,7 @@ class PackedRows:
         rows: Iterable[Row],
         where: Callable[[Row], str],
         classes: Classes | None,
-        spare: list[str],
+        empty_folders: list[str],
         are_names: bool,
     ) -> None:
         paths, offsets, codes, segments = (
@@ -140,10 +151,10 @@ class PackedRows:
         if segments:
             segments.extend([math.nan] * (3 * len(codes) - len(segments)))
         values, self.class_ids = number_labels(
-            first_seen | dict.fromkeys(spare, ""), classes, are_names=are_names
+            first_seen | dict.fromkeys(empty_folders, ""), classes, are_names=are_names
         )
         self._label_type = np.float32 if any(isinstance(value, float) for value in values) else np.int64
         labels = np.array([*values, UNLABELLED], self._label_type)[np.array(codes, np.int64)]
         self._count = len(codes)
-        self._paths, self._offsets = _Packed(bytes(paths)), _Packed(offsets.tobytes())
-        self._labels, self._segments = _Packed(labels.tobytes()), _Packed(segments.tobytes())
+        self._paths, self._offsets = _SharedBytes(bytes(paths)), _SharedBytes(offsets.tobytes())
+        self._labels, self._segments = _SharedBytes(labels.tobytes()), _SharedBytes(segments.tobytes())

@@ -1,4 +1,4 @@
-"""Agreement among the ranks of a torch.distributed job."""
+"""Sums and gathers values across the ranks of a torch.distributed job."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from torch import distributed
 
 T = TypeVar("T")
 
-_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+_cpu_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
 class Ranks:
-    """With more than one rank, every rank must make the same calls in the same order."""
+    """This process's place in the job. Every rank must make the same calls in the same order."""
 
     rank: int = 0
     count: int = 1
@@ -32,19 +32,19 @@ class Ranks:
     def total(self, counts: Mapping[str, int], names: list[str]) -> Counter[str]:
         values = torch.tensor([counts.get(name, 0) for name in names])
         if self.count > 1:
-            distributed.all_reduce(values, group=_group())
+            distributed.all_reduce(values, group=_cpu_group())
         return +Counter(dict(zip(names, values.tolist(), strict=True)))
 
     def gather(self, value: T) -> list[T]:
         values = [value] * self.count
         if self.count > 1:
-            distributed.all_gather_object(values, value, group=_group())
+            distributed.all_gather_object(values, value, group=_cpu_group())
         return values
 
 
-def _group() -> Any:
-    """A CPU group of our own, so that this traffic neither waits for the GPU nor mixes with gradients."""
+def _cpu_group() -> Any:
+    """Return a separate CPU group, so that these calls neither wait for the GPU nor mix with gradients."""
     world = distributed.group.WORLD
-    if world not in _groups:
-        _groups[world] = distributed.new_group(backend="gloo")
-    return _groups[world]
+    if world not in _cpu_groups:
+        _cpu_groups[world] = distributed.new_group(backend="gloo")
+    return _cpu_groups[world]

@@ -1,4 +1,4 @@
-"""Which rows each rank gets at each step, and which stand in for a bad one. Pure functions of the seed."""
+"""Chooses each rank's rows for each step, and replacements for a bad row, as pure functions of the seed."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 from sureframe.sampling.timeline import Ints
 
 PADDING = -1
-_MOST_REPLACEMENTS = 64
+_MAX_REPLACEMENTS = 64
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,11 @@ class Schedule:
 
     @property
     def samples(self) -> int:
-        """In an epoch, over all ranks, not counting padding."""
+        """The number of samples in an epoch, over all ranks, without padding."""
         return min(self.rows, self.per_rank * self.ranks)
 
     def order(self, seed: int, epoch: int, rank: int) -> Ints:
-        """The rank's rows. It is padded, not filled with repeats, so that no row counts twice."""
+        """Return the rank's rows. A short rank gets PADDING, not repeats, so that no row counts twice."""
         rows = (
             np.random.default_rng([seed, epoch]).permutation(self.rows)
             if self.shuffle
@@ -45,7 +45,7 @@ class Schedule:
         return np.concatenate((rows, np.full(self.ranks, PADDING)))[rank :: self.ranks][: self.per_rank]
 
     def replacements(self, seed: int, epoch: int, row: int) -> list[int]:
-        """Other rows, to try in turn. The ledger is not consulted, so what it knows changes nothing."""
+        """Return the rows to try, in order, in place of a bad one. They don't depend on the ledger."""
         generator = np.random.default_rng([seed, epoch, row, 1])
-        others = generator.choice(self.rows - 1, min(self.rows - 1, _MOST_REPLACEMENTS), replace=False)
+        others = generator.choice(self.rows - 1, min(self.rows - 1, _MAX_REPLACEMENTS), replace=False)
         return [int(other) + (int(other) >= row) for other in others]

@@ -1,4 +1,4 @@
-"""Finds a table's path, label, start and end, and turns its records into rows."""
+"""Finds a table's path, label, start and end columns, and turns its records into rows."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from sureframe.sampling.request import Segment
 Cells = Sequence[str]
 Getter = Callable[[Cells], str]
 
-# For each role, groups of usual names. A later group counts only if no name of an earlier one is there.
+# The usual column names for each role, in groups. The first group that matches a column is used.
 _NAMES = {
     "path": (
         "path filepath videopath filename file videofile videofilename clippath relativepath relpath",
@@ -35,26 +35,32 @@ _KINETICS = ("youtubeid", "timestart", "timeend")
 _BLANKS = frozenset({"", "nan", "NaN", "NA", "N/A", "null", "NULL"})
 
 
-def key(name: str) -> str:
-    """A column's name without case, spaces or punctuation."""
+def _normalise(name: str) -> str:
+    """Return a column's name without case, spaces or punctuation."""
     return re.sub(r"[\W_]", "", name.casefold())
 
 
-def recognised(cells: Cells, options: ManifestOptions) -> int:
-    """How many cells are the names of columns that would be used."""
+def count_known_names(cells: Cells, options: ManifestOptions) -> int:
+    """Count the cells that hold a usual column name, or one that the options ask for."""
     known = {name for groups in _NAMES.values() for group in groups for name in group.split()} | set(
         _KINETICS
     )
     for template in (options.path, options.label, options.start, options.end):
-        known |= {key(field) for _, field, _ in _parts(template)} if template else set()
-    return sum(bool(key(cell)) and (key(cell) in known or cell.endswith("_file_name")) for cell in cells)
+        known |= {_normalise(field) for _, field, _ in _parse_template(template)} if template else set()
+    return sum(
+        bool(_normalise(cell)) and (_normalise(cell) in known or cell.endswith("_file_name"))
+        for cell in cells
+    )
 
 
 class Columns:
-    """``sample`` is the first record. It settles which of several path-like columns holds the videos."""
+    """Turns a table's records into rows.
+
+    ``sample`` is the first record. If several columns could be the path, the one with a video in it is used.
+    """
 
     def __init__(self, header: Cells, sample: Cells, options: ManifestOptions, root: str, line: int) -> None:
-        self._header, self._keys, self._line = header, [key(name) for name in header], line
+        self._header, self._keys, self._line = header, [_normalise(name) for name in header], line
         self._sample, self._options, self._root = sample, options, root
         is_kinetics = all(name in self._keys for name in _KINETICS)
         self._label = self._find("label")
@@ -110,9 +116,9 @@ class Columns:
     def _column(column: int) -> Getter:
         return lambda cells: cells[column].strip()
 
-    def _named(self, role: str, name: str) -> Getter:
+    def _by_name(self, role: str, name: str) -> Getter:
         found = [column for column, other in enumerate(self._header) if other.strip() == name]
-        found = found or [column for column, other in enumerate(self._keys) if other == key(name)]
+        found = found or [column for column, other in enumerate(self._keys) if other == _normalise(name)]
         if len(found) == 1:
             return self._column(found[0])
         if not found and name == "folder" and role != "path":
@@ -124,8 +130,8 @@ class Columns:
 
     def _template(self, role: str, template: str) -> Getter:
         parts = [
-            (text, self._named(role, field) if field else None, spec)
-            for text, field, spec in _parts(template)
+            (text, self._by_name(role, field) if field else None, spec)
+            for text, field, spec in _parse_template(template)
         ]
 
         def fill(cells: Cells) -> str:
@@ -140,9 +146,9 @@ class Columns:
         return fill
 
     def _kinetics_path(self) -> Getter:
-        """Clips lie in the root or a folder for the split, directly or in folders for their labels."""
+        """Find Kinetics clips in the root or the split's folder, either directly or in label folders."""
         name = self._template("path", "{youtube_id}_{time_start:06d}_{time_end:06d}.mp4")
-        split = self._named("path", "split") if "split" in self._keys else None
+        split = self._by_name("path", "split") if "split" in self._keys else None
 
         @functools.cache
         def folder(split: str, label: str) -> str:
@@ -156,21 +162,21 @@ class Columns:
         )
 
 
-def _parts(template: str) -> list[tuple[str, str, str]]:
+def _parse_template(template: str) -> list[tuple[str, str, str]]:
     if "{" not in template:
         return [("", template, "")]
     return [(text, field or "", spec or "") for text, field, spec, _ in string.Formatter().parse(template)]
 
 
 def to_segment(start: str, end: str, *, includes_end: bool = False) -> Segment | None:
-    first, last = _seconds(start), _seconds(end)
+    first, last = _parse_seconds(start), _parse_seconds(end)
     if last is not None and last <= (first or 0):
         raise ValueError(f"the end ({end}) is not after the start ({start or 0})")
     return None if not first and last is None else Segment(first or 0.0, last, includes_end)
 
 
-def _seconds(text: str) -> float | None:
-    """Seconds, with a point or a comma, or as [H:]M:S."""
+def _parse_seconds(text: str) -> float | None:
+    """Parse seconds, with a decimal point or comma, or [H:]M:S. A blank gives None."""
     if text in _BLANKS:
         return None
     with contextlib.suppress(ValueError):

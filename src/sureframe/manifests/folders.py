@@ -1,4 +1,4 @@
-"""The videos under a folder, labelled by the subfolder that they are in."""
+"""Lists the videos under a folder, each labelled with its top-level subfolder."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from sureframe.manifests.rows import Row, looks_like_video
 
 
 def folder_rows(root: str) -> Iterator[Row]:
-    """In name order. Hidden files and folders are left out, and links are followed."""
+    """Yield the videos in name order. Hidden files and folders are skipped, and links are followed."""
     for path in _walk(root, "", frozenset()):
         folder, separator, _ = path.partition(os.sep)
         yield Row(path, folder if separator else None)
 
 
 def empty_classes(root: str) -> list[str]:
-    """Subfolders with nothing in them. They keep their ids, so that removing bad files shifts none."""
+    """Return the empty subfolders. They count as classes, so that removing bad files changes no class id."""
     with os.scandir(root) as entries:
         folders = [entry for entry in entries if entry.is_dir() and not entry.name.startswith(".")]
     return [folder.name for folder in folders if not os.listdir(folder)]
@@ -39,7 +39,7 @@ def _walk(root: str, within: str, ancestors: frozenset[str]) -> Iterator[str]:
 def _is_folder(entry: os.DirEntry[str]) -> bool:
     try:
         return entry.is_dir()
-    except OSError:  # A link that leads in a circle.
+    except OSError:  # The entry is a symbolic link that loops.
         return False
 
 

@@ -1,4 +1,4 @@
-"""From labels as written to numbers."""
+"""Turns the labels written in a manifest into numbers."""
 
 from __future__ import annotations
 
@@ -19,11 +19,12 @@ _REAL = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 def number_labels(
     first_seen: Mapping[str, str], classes: Classes | None, *, are_names: bool
 ) -> tuple[list[float], dict[str, int]]:
-    """The value of each distinct label, and the ids of the class names.
+    """Return the number for each distinct label, and the id of each class name.
 
-    ``first_seen`` says where each label first stands, for error messages. Folders' labels ``are_names``.
+    ``first_seen`` maps each label to where it first appears, for error messages. With ``are_names``, as for
+    folders, a label that looks like a number is still a class name.
     """
-    texts = [_composed(readable(label)) for label in first_seen]
+    texts = [_nfc(readable(label)) for label in first_seen]
     places = dict(zip(texts, first_seen.values(), strict=True))
     for text in texts:
         if text.startswith("[") and text.endswith("]") and not are_names:
@@ -31,7 +32,7 @@ def number_labels(
                 f"{places[text]}: {text} is several labels; give one, and look others up by `id`"
             )
     if classes is not None:
-        ids = _ids(classes)
+        ids = _class_ids(classes)
         for text in texts:
             if text not in ids and (are_names or not _INTEGER.fullmatch(text)):
                 raise ValueError(f"{places[text]}: the label {text!r} is not in classes=")
@@ -54,12 +55,12 @@ def number_labels(
                 f"{places[text]}: the labels {other!r} and {text!r} look like one class: "
                 "spell them alike, or list both in classes="
             )
-    ids = _ids(sorted(set(texts)))
+    ids = _class_ids(sorted(set(texts)))
     return [ids[text] for text in texts], ids
 
 
 def label_text(label: object) -> str | None:
-    """A label given in Python, as a manifest would hold it."""
+    """Convert a label given in Python to the text that a manifest would hold."""
     plain = label.item() if hasattr(label, "item") and not getattr(label, "ndim", 0) else label
     if plain is None or (isinstance(plain, float) and math.isnan(plain)):
         return None
@@ -68,8 +69,8 @@ def label_text(label: object) -> str | None:
     return str(int(plain) if isinstance(plain, int) else plain)
 
 
-def _composed(text: str) -> str:
-    """macOS writes an accent as a character of its own."""
+def _nfc(text: str) -> str:
+    """Join accents to their letters, because macOS writes them as separate characters."""
     return unicodedata.normalize("NFC", text)
 
 
@@ -77,12 +78,12 @@ def _integer(text: str) -> int:
     return int(text.partition(".")[0])
 
 
-def _ids(classes: Classes) -> dict[str, int]:
+def _class_ids(classes: Classes) -> dict[str, int]:
     if isinstance(classes, Mapping):
         if all(map(arguments.is_integer, classes.values())):
-            return {_composed(str(name)): int(number) for name, number in classes.items()}
+            return {_nfc(str(name)): int(number) for name, number in classes.items()}
     elif isinstance(classes, Iterable) and not isinstance(classes, str | set | frozenset):
-        names = [_composed(str(name)) for name in classes]
+        names = [_nfc(str(name)) for name in classes]
         if len(set(names)) == len(names):
             return {name: number for number, name in enumerate(names)}
     raise ValueError(

@@ -1,4 +1,4 @@
-"""``path label`` lists, as SlowFast, VideoMAE and UCF101 have them, and DALI's ``file_list``."""
+"""Reads the ``path label`` lists of SlowFast, VideoMAE and UCF101, and DALI's ``file_list``."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def list_rows(
     split_head = [_split(line.strip()) for line in head]
     style = options.format or ("dali" if any(len(fields) == 3 for _, fields, _ in split_head) else None)
     has_suffixes = any(is_video for _, _, is_video in split_head)
-    class_ids, started = _class_ids(folder), False
+    class_ids, started = _ucf101_class_ids(folder), False
     for number, line in enumerate(lines, 1):
         text = line.strip().lstrip("\ufeff")
         if not text:
@@ -40,22 +40,22 @@ def list_rows(
         elif len(fields) < 2:
             yield Row(path, fields[0] if fields else None, None, (number, number))
         else:
-            yield _long_row(path, fields, style, number)
+            yield _row_with_extra_fields(path, fields, style, number)
 
 
 def _split(text: str) -> tuple[str, list[str], bool]:
-    """The path, the fields after it, and whether the path has a video's extension."""
+    """Split a line into the path, the fields after it, and whether the path has a video's extension."""
     if found := _BY_SUFFIX.fullmatch(text):
         rest = found[3] or ""
         fields = rest.split("\t" if "\t" in rest else None)
         if len(fields) > 1 and "\t" not in rest and not _NUMBER.fullmatch(fields[-1]):
-            fields = [rest]  # A label of several words.
+            fields = [rest]  # The words form one label.
         return found[2], [field.strip() for field in fields], True
     found = _BY_NUMBER.fullmatch(text)
     return (found[2], [found[3]], False) if found else (text, [], False)
 
 
-def _long_row(path: str, fields: list[str], style: str | None, number: int) -> Row:
+def _row_with_extra_fields(path: str, fields: list[str], style: str | None, number: int) -> Row:
     if style == "slowfast" and len(fields) == 2:
         return Row(path, fields[1], None, (number, number))
     if style != "dali" and len(fields) == 2:
@@ -68,7 +68,7 @@ def _long_row(path: str, fields: list[str], style: str | None, number: int) -> R
         raise BadLine(
             number, f"it has {len(fields)} fields after the path; a list has 'path label [start end]'"
         )
-    # To DALI, an end of zero is the end of the video.
+    # In DALI's lists, an end of zero means the end of the video.
     end = fields[2] if len(fields) == 3 and fields[2].strip("0.") else ""
     try:
         return Row(path, fields[0], to_segment(fields[1], end, includes_end=True), (number, number))
@@ -76,8 +76,8 @@ def _long_row(path: str, fields: list[str], style: str | None, number: int) -> R
         raise BadLine(number, str(error)) from None
 
 
-def _class_ids(folder: str) -> dict[str, str]:
-    """UCF101's test lists have no labels. classInd.txt gives each folder the id that its train lists use."""
+def _ucf101_class_ids(folder: str) -> dict[str, str]:
+    """Read each folder's id from classInd.txt. UCF101's train lists use these; its test lists have none."""
     with (
         contextlib.suppress(OSError, UnicodeError),
         open(os.path.join(folder, "classInd.txt"), encoding="utf-8-sig") as file,

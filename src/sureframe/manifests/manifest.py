@@ -1,4 +1,4 @@
-"""A folder, a manifest or one video, as a stream of rows."""
+"""Reads a folder, a manifest file or one video as a stream of rows."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _HEAD_LINES = 200
 
 
 class Manifest:
-    """Iterating reads the source again, in bounded memory. A line that can't be read raises ValueError."""
+    """A dataset's rows. Each iteration rereads the source in bounded memory; a bad line raises ValueError."""
 
     def __init__(self, source: str | os.PathLike[str], options: ManifestOptions) -> None:
         text = os.fsdecode(source)

@@ -1,4 +1,4 @@
-"""What every kind of listing yields, and how its paths are found on disk."""
+"""Defines the rows that every manifest reader yields, and finds their paths on disk."""
 
 from __future__ import annotations
 
@@ -11,51 +11,11 @@ from typing import Literal, NamedTuple
 from sureframe.sampling.request import Segment
 from sureframe.storage.sources import is_url
 
-EXTENSIONS = [
-    "264",
-    "265",
-    "3g2",
-    "3gp",
-    "asf",
-    "av1",
-    "avi",
-    "divx",
-    "dv",
-    "f4v",
-    "flv",
-    "gif",
-    "h264",
-    "h265",
-    "hevc",
-    "ivf",
-    "m2t",
-    "m2ts",
-    "m2v",
-    "m4v",
-    "mjpeg",
-    "mjpg",
-    "mkv",
-    "mov",
-    "mp4",
-    "mpeg",
-    "mpg",
-    "mts",
-    "mxf",
-    "nut",
-    "obu",
-    "ogg",
-    "ogv",
-    "ps",
-    "qt",
-    "rm",
-    "rmvb",
-    "ts",
-    "vob",
-    "webm",
-    "wmv",
-    "y4m",
-]
-VIDEO_SUFFIX = rf"\.(?i:{'|'.join(EXTENSIONS)})(?:\?\S*)?"
+_EXTENSIONS = (
+    "264|265|3g2|3gp|asf|av1|avi|divx|dv|f4v|flv|gif|h264|h265|hevc|ivf|m2t|m2ts|m2v|m4v|mjpeg|mjpg|mkv|"
+    "mov|mp4|mpeg|mpg|mts|mxf|nut|obu|ogg|ogv|ps|qt|rm|rmvb|ts|vob|webm|wmv|y4m"
+)
+VIDEO_SUFFIX = rf"\.(?i:{_EXTENSIONS})(?:\?\S*)?"
 _VIDEO_NAME = re.compile(rf"{VIDEO_SUFFIX}$")
 
 ListFormat = Literal["dali", "slowfast"]
@@ -63,16 +23,16 @@ ListFormat = Literal["dali", "slowfast"]
 
 class Row(NamedTuple):
     path: str
-    """As written: see ``locate``."""
+    """The path as the manifest spells it. ``locate`` turns it into a source."""
     label: str | None = None
     segment: Segment | None = None
     lines: tuple[int, int] = (0, 0)
-    """The first and last line of the manifest that it takes up, from 1."""
+    """The row's first and last line in the manifest, counted from 1."""
 
 
 @dataclass(frozen=True)
 class ManifestOptions:
-    """How to read a manifest. Each column is a name, or a template such as ``"{Class}/{FileName}"``."""
+    """Options for a manifest. A column is given by name, or by a template such as ``{Class}/{FileName}``."""
 
     root: str | None = None
     path: str | None = None
@@ -83,7 +43,7 @@ class ManifestOptions:
 
 
 class BadLine(ValueError):
-    """Raised by readers, which don't know the manifest's name."""
+    """An error in one line. The readers don't know the file's name, so ``Manifest`` adds it."""
 
     def __init__(self, line: int, cause: str) -> None:
         super().__init__(f"line {line}: {cause}")
@@ -94,7 +54,10 @@ def looks_like_video(name: str) -> bool:
 
 
 def locate(root: str, path: str) -> str:
-    """The source that a row names. A spelling from another system is tried when the literal one is absent."""
+    """Return the file or URL that a row's path names.
+
+    If no file has the literal name, try it as Windows-1252, with forward slashes, and in NFC and NFD.
+    """
     if is_url(path):
         return path
     if is_url(root):
@@ -109,7 +72,10 @@ def locate(root: str, path: str) -> str:
 
 
 def readable(text: str) -> str:
-    """Bytes that weren't UTF-8 are taken for Windows-1252, which is what Excel saves."""
+    """Decode a field as Windows-1252, which Excel saves, if its bytes aren't UTF-8.
+
+    Each field is judged alone, because a file may mix both, and a path's raw bytes may name a real file.
+    """
     try:
         text.encode()
     except UnicodeEncodeError:

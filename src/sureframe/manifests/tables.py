@@ -1,4 +1,4 @@
-"""Manifests with columns: delimited text and JSON Lines."""
+"""Reads manifests that have columns: delimited text and JSON Lines."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from sureframe.manifests.columns import Columns, recognised
+from sureframe.manifests.columns import Columns, count_known_names
 from sureframe.manifests.rows import BadLine, ManifestOptions, Row, looks_like_video
 
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\x1f"
-_MOST_TITLE_LINES = 12
+_MAX_TITLE_LINES = 12
 
 
 @dataclass(frozen=True)
@@ -21,26 +21,26 @@ class Table:
     delimiter: str
     header: Sequence[str]
     skip: int
-    """Lines before the first record."""
+    """The number of lines before the first record."""
 
 
 def find_table(head: Sequence[str], options: ManifestOptions) -> Table | None:
-    """The shape of delimited text, from its first lines. None means a list with spaces between fields."""
+    """Find the delimiter and header in a file's first lines. Return None for a space-separated list."""
     best, score = None, 0
     numbered = [(number, line) for number, line in enumerate(head, 1) if line.strip(_DELIMITERS + " \r\n")]
-    for number, line in numbered[:_MOST_TITLE_LINES]:
+    for number, line in numbered[:_MAX_TITLE_LINES]:
         splits = {delimiter: _split(line, delimiter) for delimiter in (*_DELIMITERS, _NO_DELIMITER)}
         if any(map(looks_like_video, itertools.chain(line.split(), *splits.values()))):
             break
         for delimiter, cells in splits.items():
-            found = 2 * recognised(cells, options) + (len(cells) > 1)
-            # Of two lines that could be the header, the first is a title.
+            found = 2 * count_known_names(cells, options) + (len(cells) > 1)
+            # If two lines score alike, the later one is the header and the earlier one a title.
             if found >= max(2, score) and (len(cells) > 1 or (delimiter == _NO_DELIMITER and cells[0] != "")):
                 best, score = Table(delimiter, cells, number), found
-    return best or _headless(numbered)
+    return best or _table_from_records(numbered)
 
 
-def _headless(numbered: list[tuple[int, str]]) -> Table | None:
+def _table_from_records(numbered: list[tuple[int, str]]) -> Table | None:
     for delimiter in _DELIMITERS:
         records = [(number, _split(line, delimiter)) for number, line in numbered]
         videos = [
@@ -52,10 +52,10 @@ def _headless(numbered: list[tuple[int, str]]) -> Table | None:
             continue
         number, cells = videos[0]
         if delimiter == "\t" and looks_like_video(cells[0]) and number == records[0][0]:
-            return None  # A tab serves a list as well as a space does.
+            return None  # The list reader handles tabs as well as spaces.
         column = [looks_like_video(cell) for cell in cells].index(True)
         if column and any(len(other) == 1 and looks_like_video(other[0]) for _, other in records):
-            continue  # These are paths with a comma in them.
+            continue  # The delimiter is part of the paths.
         above = next((other for line, other in reversed(records) if line < number), [])
         if sum(map(bool, above)) > 1:
             return Table(delimiter, above, number - 1)
@@ -96,19 +96,19 @@ def delimited_rows(lines: Iterable[str], table: Table, options: ManifestOptions,
                 cells[0].strip("\ufeff ") == table.header[0]
                 and [c.strip() for c in cells[1:]] == table.header[1:]
             ):
-                continue  # The header again, where files were joined.
+                continue  # Concatenated files repeat the header.
             if len(cells) > width and "".join(cells[width:]).strip():
                 cause = f"it has {len(cells)} fields for {width} columns: quote a value that holds {table.delimiter!r}"
                 raise BadLine(span[0], cause)
             columns = columns or Columns(table.header, cells, options, root, max(1, table.skip))
-            if span[0] < span[1] and _swallows_rows(cells, table.delimiter):
+            if span[0] < span[1] and _holds_other_rows(cells, table.delimiter):
                 raise BadLine(span[0], "a quote is not closed, so the lines after it would be lost")
             yield columns.row(cells, span)
     except csv.Error as error:
         raise BadLine(last + 1, f"{error}; is a quote left open?") from None
 
 
-def _swallows_rows(cells: list[str], delimiter: str) -> bool:
+def _holds_other_rows(cells: list[str], delimiter: str) -> bool:
     further = (line for cell in cells for line in cell.splitlines()[1:])
     return any(looks_like_video(part.strip('" ')) for line in further for part in line.split(delimiter))
 

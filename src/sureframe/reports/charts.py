@@ -1,4 +1,4 @@
-"""How codec, resolution, rate and duration are spread over a dataset."""
+"""Counts a dataset's files by codec, resolution, frame rate and duration, for the report's bar charts."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from collections.abc import Iterable
 
 from sureframe.jobs.store import Record
 
-_MOST_BARS = 10
-_RARE = 0.05
-_DURATIONS = (1, 2, 5, 10, 30, 60, 300, 1800)
+_MAX_BARS = 10
+_RARE_SHARE = 0.05
+_DURATION_EDGES = (1, 2, 5, 10, 30, 60, 300, 1800)
 _DURATION_NAMES = (
     "under 1 s",
     "1 to 2 s",
@@ -25,7 +25,7 @@ _DURATION_NAMES = (
 
 
 def charts(rows: Iterable[Record]) -> list[Record]:
-    """Each chart has a ``title`` and ``bars``. A rare value is marked, with a file that has it."""
+    """Return each chart's ``title`` and ``bars``. A bar has an example file, and is marked if it is rare."""
     counts: dict[str, Counter[str]] = {
         title: Counter() for title in ("Codec", "Resolution", "FPS", "Duration")
     }
@@ -36,7 +36,7 @@ def charts(rows: Iterable[Record]) -> list[Record]:
                 row["codec"],
                 f"{row['width']}x{row['height']}",
                 "variable" if row["variable_rate"] else f"{round(row['fps'], 2):g}",
-                _DURATION_NAMES[bisect.bisect_right(_DURATIONS, row["duration"])],
+                _DURATION_NAMES[bisect.bisect_right(_DURATION_EDGES, row["duration"])],
             )
             for title, value in zip(counts, values, strict=True):
                 counts[title][value] += 1
@@ -45,14 +45,14 @@ def charts(rows: Iterable[Record]) -> list[Record]:
 
 
 def _chart(title: str, count: Counter[str], examples: dict[tuple[str, str], str]) -> Record:
-    shown = count.most_common(_MOST_BARS)
+    shown = count.most_common(_MAX_BARS)
     if title == "Duration":
         shown = [(name, count[name]) for name in _DURATION_NAMES if count[name]]
     bars: list[Record] = [
         {
             "name": name,
             "files": files,
-            "rare": files < _RARE * count.total(),
+            "rare": files < _RARE_SHARE * count.total(),
             "example": examples[title, name],
         }
         for name, files in shown

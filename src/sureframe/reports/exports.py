@@ -1,4 +1,4 @@
-"""The findings as a spreadsheet, and the dataset's manifest without its bad rows."""
+"""Writes the findings as CSV, and a copy of the dataset's manifest without its bad rows."""
 
 from __future__ import annotations
 
@@ -33,7 +33,10 @@ def write_csv(findings: Findings, file: TextIO) -> None:
 
 
 def write_clean_manifest(findings: Findings, path: str) -> tuple[int, int]:
-    """Returns the rows kept and dropped. All else in a manifest stays byte for byte; a folder gives a CSV."""
+    """Write the manifest without its lost files, and return how many rows were kept and dropped.
+
+    The rest of a manifest file is copied byte for byte. A folder is written as a CSV.
+    """
     manifest = findings.manifest()
     if os.path.exists(path) and os.path.samefile(path, manifest.path):
         raise ValueError(f"{path} is the input: write the clean manifest to another file")

@@ -1,4 +1,4 @@
-"""The report as one HTML page that needs no network."""
+"""Writes the report as one HTML page that needs no network."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from sureframe.reports.findings import Findings
 from sureframe.reports.text import printable
 from sureframe.storage.atomic import atomic_text
 
-_MOST_CLASSES = 1000
+_MAX_CLASSES = 1000
 
 
 def write_page(findings: Findings, path: str, most_strips: int) -> None:
@@ -46,7 +46,7 @@ def write_page(findings: Findings, path: str, most_strips: int) -> None:
         base=base,
         summary=summary,
         has_good_files=findings.has_good_files,
-        classes=[found for found in summary["classes"] if found["lost"] or found["degraded"]][:_MOST_CLASSES],
+        classes=[found for found in summary["classes"] if found["lost"] or found["degraded"]][:_MAX_CLASSES],
         charts=charts(findings),
         strips=[
             {"name": source.removeprefix(base), "message": message, **strips[source]}

@@ -1,4 +1,4 @@
-"""Contact sheets: frames in a grid, each with its number, and a red border where the mask is False."""
+"""Draws contact sheets: frames in a grid, each with its number, and a red border where the mask is False."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 from sureframe.picture.convert import Pixels
 from sureframe.sampling.timeline import Bools, Ints
 
-# Three by five pixels, as one octal digit a row.
+# Each glyph is 3 pixels wide and 5 high. One octal digit holds the pixels of one row.
 _GLYPHS = dict(
     zip(
         "0123456789-",
@@ -24,24 +24,24 @@ _RED = (230, 40, 40)
 
 
 def contact_sheet(frames: Pixels, indices: Ints, mask: Bools, columns: int) -> Pixels:
-    """``frames`` are T x H x W x 3."""
+    """Lay out ``frames``, which are T x H x W x 3, as one RGB image."""
     count, height, width, _ = frames.shape
     scale = max(1, min(height, width) // 32 // 2 + 1)
     sheet = np.full(
         (-(-count // columns) * (height + _GAP) - _GAP, columns * (width + _GAP) - _GAP, 3), 24, np.uint8
     )
-    for slot in range(count):
-        top, left = slot // columns * (height + _GAP), slot % columns * (width + _GAP)
+    for position in range(count):
+        top, left = position // columns * (height + _GAP), position % columns * (width + _GAP)
         cell = sheet[top : top + height, left : left + width]
-        cell[:] = frames[slot]
-        if not mask[slot]:
+        cell[:] = frames[position]
+        if not mask[position]:
             cell[: scale + 1] = cell[-scale - 1 :] = cell[:, : scale + 1] = cell[:, -scale - 1 :] = _RED
-        label = _label(str(indices[slot])).repeat(scale, 0).repeat(scale, 1)[:height, :width]
+        label = _draw_number(str(indices[position])).repeat(scale, 0).repeat(scale, 1)[:height, :width]
         cell[height - len(label) :, : label.shape[1]] = label[..., None]
     return sheet
 
 
-def _label(text: str) -> Pixels:
+def _draw_number(text: str) -> Pixels:
     glyphs = [
         np.array([[int(row) >> bit & 1 for bit in (2, 1, 0, 3)] for row in _GLYPHS[char]]) for char in text
     ]

@@ -1,10 +1,10 @@
-"""Keeps users' text from acting as anything else."""
+"""Escapes file names and labels, so that a terminal or a spreadsheet shows them and runs nothing."""
 
 from __future__ import annotations
 
 
 def printable(text: object) -> str:
-    """Control characters, and bytes that aren't text, spelled out as escapes."""
+    """Replace control characters, and bytes that aren't text, with backslash escapes."""
     found = str(text)
     if found.isprintable():
         return found
@@ -12,7 +12,7 @@ def printable(text: object) -> str:
 
 
 def spreadsheet_safe(value: object) -> object:
-    """A cell that starts like a formula gets an apostrophe in front."""
+    """Make a text cell printable, and put an apostrophe in front if it starts like a formula."""
     if not isinstance(value, str):
         return value
     text = printable(value)
