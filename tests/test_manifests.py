@@ -1,4 +1,4 @@
-"""Folders and manifests as people really have them."""
+"""Tests that folders and manifests are read in the forms that people save them in."""
 
 import codecs
 import csv
@@ -22,9 +22,9 @@ LIST = "a/one two.mp4 1\nb/café, au lait.avi 0\nb/3.mp4 1\n"
 
 @pytest.fixture
 def read(tmp_path):
-    def rows(text, name="m.csv", classes=None, **reading):
+    def rows(text, name="m.csv", classes=None, **options):
         manifest = write(tmp_path / name, text if isinstance(text, bytes) else text.encode())
-        found = PackedRows(manifest, ManifestOptions(**reading), classes)
+        found = PackedRows(manifest, ManifestOptions(**options), classes)
         return [(found.source(n).removeprefix(f"{tmp_path}/"), found.labels[n]) for n in range(len(found))]
 
     return rows
@@ -163,7 +163,8 @@ def test_kinetics_files_are_found_and_not_trimmed_again(tmp_path, folder):
     write(tmp_path / f"{folder}-a_b_000012_000022.mp4", GOOD / "h264.mp4")
     text = b"label,youtube_id,time_start,time_end,split\npassing ball (in game),-a_b,12,22,train\n"
     with sureframe.VideoDataset(write(tmp_path / "k.csv", text), 2, size=(72, 128)) as dataset:
-        assert (numbers(dataset[0]["frames"]), dataset.classes) == ([0, 39], ["passing ball (in game)"])
+        assert numbers(dataset[0]["frames"]) == [0, 39]
+        assert dataset.classes == ["passing ball (in game)"]
 
 
 def test_ucf101_test_lists_get_the_ids_of_its_train_lists(read, tmp_path):
@@ -216,4 +217,5 @@ def test_a_folders_subfolders_are_its_classes(tmp_path):
     (tmp_path / "a" / "loop").symlink_to(tmp_path)
     (tmp_path / "aa").mkdir()
     dataset = sureframe.VideoDataset(tmp_path, 1, crop=8)
-    assert (dataset.classes, dataset.labels.tolist()) == (["a", "aa", "b"], [0, 2, 2])
+    assert dataset.classes == ["a", "aa", "b"]
+    assert dataset.labels.tolist() == [0, 2, 2]

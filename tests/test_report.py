@@ -1,4 +1,4 @@
-"""Reports in the terminal, as JSON and CSV, and as a clean manifest."""
+"""Tests the report in the terminal, as JSON and CSV, and as a clean manifest."""
 
 import csv
 import io
@@ -49,7 +49,9 @@ def test_json_has_all_four_counts_and_losses_by_class(scanned, tmp_path):
 def test_csv_has_one_row_a_file_and_no_formula(scanned):
     printed = cli("report", scanned, "--csv").stdout
     rows = list(csv.DictReader(io.StringIO(printed)))
-    assert (len(rows), printed.count("\n"), rows[0]["label"]) == (13, 14, "'=cmd|calc")
+    assert len(rows) == 13
+    assert printed.count("\n") == 14
+    assert rows[0]["label"] == "'=cmd|calc"
     assert "\x1b" not in printed + cli("quarantine", "list", scanned).stdout
 
 
@@ -60,7 +62,8 @@ def test_the_command_for_a_file_reproduces_its_fault(tmp_path, name):
     (row,) = Findings(tmp_path / "q")
     path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
     done = run(["bash", "-c", command_for(row)], 1, cwd=tmp_path, env={**os.environ, "PATH": path})
-    assert ("too_large" in done.stdout, (tmp_path / "x").exists()) == (True, False)
+    assert "too_large" in done.stdout
+    assert not (tmp_path / "x").exists()
 
 
 @pytest.mark.parametrize(
