@@ -1,0 +1,268 @@
+"""Devices beside the CPU: queues, sessions, start-up, and samples that take a shared worker down."""
+
+import ctypes
+import types
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+import sureframe
+from sureframe.api.decoder import reader_of
+from sureframe.backends import cuda, user
+
+import numbered
+from gated import Gated
+from truth import eventually, numbers, python, run, shown
+
+SOUND, OTHER, BAD = 10, 11, 12
+VIDEOS = {
+    frames: numbered.encode(frames=frames, clip=frames, size=(72, 128)) for frames in (SOUND, OTHER, BAD)
+}
+both_ways = pytest.mark.parametrize("isolate", [True, False])
+
+
+@pytest.fixture
+def background():
+    pool = ThreadPoolExecutor(4)
+    yield pool.submit
+    pool.shutdown(wait=False)
+
+
+def batch_of(decoder, kinds):
+    """The backend of each sample, after checking that its frames are right."""
+    batch = decoder.sample_batch([VIDEOS[kind] for kind in kinds], [3, 7])
+    assert [shown(frames) for frames in batch.frames] == [[(3, kind), (7, kind)] for kind in kinds]
+    return batch.backends
+
+
+@pytest.mark.parametrize(
+    ("options", "schedule"),
+    [
+        ({}, "fastest"),
+        ({"backends": ("dali", "nvdec", "pyav")}, "ordered"),
+        ({"backends": ["nvdec", "pyav"], "schedule": "fastest"}, "fastest"),
+        ({"schedule": "ordered"}, "ordered"),
+    ],
+)
+def test_the_schedule_is_ordered_when_backends_are_given(options, schedule):
+    assert reader_of(sureframe.Decoder(**options)).engine.settings.schedule == schedule
+
+
+@both_ways
+def test_samples_that_wait_for_a_device_hold_no_cpu_worker(tmp_path, background, isolate):
+    device = Gated(tmp_path, refuses=[OTHER])
+    device.close_gate()
+    with sureframe.Decoder(backends=[device, "pyav"], workers=1, gpu_sessions=1, isolate=isolate) as decoder:
+        batch = background(batch_of, decoder, [SOUND] * 20 + [OTHER] * 3)
+        eventually(lambda: decoder.stats.samples["pyav"] == 3)
+        device.open_gate()
+        assert batch.result() == ["device"] * 20 + ["pyav"] * 3
+
+
+@both_ways
+@pytest.mark.parametrize(("gpu_sessions", "at_once"), [(None, 4), (1, 1), (6, 6)])
+def test_a_device_decodes_as_many_samples_at_once_as_it_has_sessions(
+    tmp_path, background, isolate, gpu_sessions, at_once
+):
+    device = Gated(tmp_path, refuses=[OTHER])
+    device.close_gate()
+    options = {"workers": 1, "gpu_sessions": gpu_sessions, "isolate": isolate}
+    with sureframe.Decoder(backends=[device, "pyav"], **options) as decoder:
+        batch = background(batch_of, decoder, [SOUND] * 9 + [OTHER])
+        # Once the CPU has done the last sample, all the others have been queued for the device.
+        eventually(lambda: decoder.stats.samples["pyav"] and len(device.arrivals()) >= at_once)
+        processes, objects, _ = zip(*device.arrivals(), strict=True)
+        device.open_gate()
+        batch.result()
+    assert len(processes) == at_once
+    assert len(set(processes)) == 1
+    assert len(set(objects)) == (at_once if isolate else 1)
+
+
+def test_a_device_gets_two_sessions_for_each_engine(tmp_path, background, monkeypatch):
+    monkeypatch.setattr(user._UserDevice, "engines", lambda device: 3)
+    device = Gated(tmp_path, refuses=[OTHER])
+    with sureframe.Decoder(backends=[device, "pyav"], workers=1, isolate=False) as decoder:
+        batch_of(decoder, [SOUND])
+        device.close_gate()
+        batch = background(batch_of, decoder, [SOUND] * 9 + [OTHER])
+        eventually(lambda: decoder.stats.samples["pyav"] and len(device.arrivals()) >= 1 + 6)
+        at_once = len(device.arrivals()) - 1
+        device.open_gate()
+        batch.result()
+    assert at_once == 6
+
+
+@pytest.mark.parametrize(("status", "engines", "expected"), [(0, 7, 7), (0, 0, None), (201, 7, None)])
+def test_the_driver_is_asked_for_its_number_of_engines(monkeypatch, status, engines, expected):
+    class Caps(ctypes.Structure):
+        """The start of CUVIDDECODECAPS, as NVIDIA's cuviddec.h declares it."""
+
+        _fields_ = (
+            *((name, ctypes.c_int) for name in ("eCodecType", "eChromaFormat", "nBitDepthMinus8")),
+            ("reserved1", ctypes.c_uint * 3),
+            ("bIsSupported", ctypes.c_ubyte),
+            ("nNumNVDECs", ctypes.c_ubyte),
+        )
+
+    def get_caps(buffer):
+        caps = Caps.from_buffer(buffer)
+        assert (caps.eCodecType, caps.eChromaFormat) == (4, 1), "H.264 in 4:2:0"
+        caps.bIsSupported, caps.nNumNVDECs = 1, engines
+        return status
+
+    monkeypatch.setattr(ctypes, "CDLL", lambda name: types.SimpleNamespace(cuvidGetDecoderCaps=get_caps))
+    assert cuda.query_engines() == expected
+
+
+@both_ways
+def test_the_cpu_serves_while_a_device_starts_up(tmp_path, isolate):
+    device = Gated(tmp_path)
+    device.close_gate("self-test")
+    with sureframe.Decoder(
+        backends=[device, "pyav"], schedule="fastest", workers=1, isolate=isolate
+    ) as decoder:
+        clip = decoder.sample(VIDEOS[SOUND], [3])
+        assert [(attempt.backend, attempt.reason) for attempt in clip.attempts] == [("device", "busy")]
+        eventually(lambda: len(device.arrivals("self-test")) == 4)
+        assert batch_of(decoder, [SOUND] * 8) == ["pyav"] * 8
+        assert decoder.stats.fallbacks["device"] == {"busy": 9}
+        device.open_gate("self-test")
+        eventually(lambda: "device" in batch_of(decoder, [SOUND] * 8))
+        assert decoder.quarantine.entries(None) == []
+
+
+@both_ways
+def test_the_cpu_takes_the_samples_that_a_stuck_device_has_no_room_for(tmp_path, background, isolate):
+    device = Gated(tmp_path)
+    options = {"schedule": "fastest", "workers": 1, "gpu_sessions": 2, "isolate": isolate}
+    with sureframe.Decoder(backends=[device, "pyav"], **options) as decoder:
+        eventually(lambda: "device" in batch_of(decoder, [SOUND] * 8))
+        before = decoder.stats.samples["pyav"]
+        device.close_gate()
+        batch = background(batch_of, decoder, [SOUND] * 60)
+        eventually(lambda: decoder.stats.samples["pyav"] >= before + 40)
+        device.open_gate()
+        batch.result()
+
+
+def test_a_lone_device_is_waited_for_under_either_schedule(tmp_path):
+    with sureframe.Decoder(backends=[Gated(tmp_path)], schedule="fastest", isolate=False) as decoder:
+        assert batch_of(decoder, [SOUND] * 6) == ["device"] * 6
+
+
+def test_a_sample_goes_back_to_a_busy_device_if_the_cpu_backend_fails(tmp_path):
+    backends = [Gated(tmp_path), Gated(tmp_path, "cpu", accelerated=False, faults={SOUND: "error"})]
+    with sureframe.Decoder(backends=backends, schedule="fastest", isolate=False) as decoder:
+        clip = decoder.sample(VIDEOS[SOUND], [3])
+    assert clip.backend == "device"
+    assert [(attempt.backend, attempt.reason) for attempt in clip.attempts] == [("cpu", "decode_failed")]
+
+
+@pytest.mark.parametrize(("fault", "reason"), [("crash", "crash"), ("hang", "timeout"), ("spin", "timeout")])
+def test_a_sample_that_takes_the_devices_worker_down_gets_no_neighbour_blamed(
+    tmp_path, background, fault, reason
+):
+    device = Gated(tmp_path, faults={BAD: fault})
+    device.close_gate()
+    with sureframe.Decoder(backends=[device, "pyav"], timeout=2, quarantine=tmp_path / "q") as decoder:
+        batch = background(batch_of, decoder, [SOUND, OTHER, BAD, SOUND])
+        eventually(lambda: len(device.arrivals()) >= 4)
+        device.open_gate()
+        assert batch.result() == ["device", "device", "pyav", "device"]
+        assert decoder.stats.fallbacks == {"device": {reason: 1}}
+        (entry,) = decoder.quarantine.entries(None)
+    assert len({pid for pid, _, _ in device.arrivals()[:4]}) == 1, "all four were in the worker that was lost"
+    assert entry.status == "ok"
+    assert (entry.size, entry.refused_by) == (len(VIDEOS[BAD]), ("device",))
+
+
+def test_a_neighbours_progress_does_not_extend_a_samples_deadline(tmp_path, background, events):
+    device = Gated(tmp_path, faults={BAD: "hang"})
+    device.close_gate()
+    with sureframe.Decoder(backends=[device, "pyav"], timeout=1) as decoder:
+        batch = background(batch_of, decoder, [SOUND, BAD])
+        eventually(lambda: any(event["reason"] == "timeout" for event in events("worker_lost")))
+        device.open_gate()
+        assert batch.result() == ["device", "pyav"]
+
+
+def test_time_in_a_devices_queue_does_not_count_against_a_deadline(tmp_path, background, events):
+    device, clock = Gated(tmp_path), Gated(tmp_path, "clock", accelerated=False, faults={BAD: "hang"})
+    device.close_gate()
+    with sureframe.Decoder(backends=[device, "pyav"], timeout=0.5, gpu_sessions=1) as decoder:
+        batch = background(batch_of, decoder, [SOUND, OTHER])
+        eventually(device.arrivals)
+        with pytest.raises(sureframe.VideoError, match="timeout"):  # Two whole deadlines pass.
+            sureframe.Decoder(backends=[clock], timeout=0.5).sample(VIDEOS[BAD], 1)
+        device.open_gate()
+        assert batch.result() == ["device", "device"]
+    assert len(events("worker_lost")) == 1
+
+
+@pytest.mark.parametrize("schedule", ["ordered", "fastest"])
+@pytest.mark.parametrize(("fault", "reason"), [("error", "decode_failed"), ("crash", "crash")])
+def test_a_failed_self_test_turns_the_codec_off_and_marks_no_file(tmp_path, events, schedule, fault, reason):
+    device = Gated(tmp_path, faults={"self-test": fault})
+    with sureframe.Decoder(backends=[device, "pyav"], schedule=schedule, gpu_sessions=2) as decoder:
+        assert batch_of(decoder, [SOUND, OTHER]) == ["pyav"] * 2
+        (warning,) = eventually(lambda: events("backend_off"))
+        assert (warning["codec"], warning["reason"]) == ("h264", reason)
+        assert decoder.sample(VIDEOS[SOUND], 1).attempts[0].reason == reason
+        assert decoder.quarantine.entries(None) == []
+
+
+def test_closing_ends_samples_that_run_on_a_device_or_wait_for_it(tmp_path, background):
+    device, before = Gated(tmp_path), set(psutil.Process().children())
+    device.close_gate()
+    decoder = sureframe.Decoder(backends=[device, "pyav"], gpu_sessions=1)
+    calls = [background(batch_of, decoder, [SOUND] * 3), background(decoder.sample, VIDEOS[SOUND], 1)]
+    scheduler = reader_of(decoder).engine.runtime.scheduler
+    eventually(
+        lambda: device.arrivals() and sum(len(pool._waiting) for pool in scheduler._pools.values()) == 3
+    )
+    decoder.close()
+    for call in calls:
+        with pytest.raises(RuntimeError, match="closed"):
+            call.result()
+    assert set(psutil.Process().children()) <= before
+    device.open_gate()
+    with decoder:
+        assert batch_of(decoder, [SOUND]) == ["device"]
+
+
+@both_ways
+def test_a_sampler_function_may_use_the_decoder(isolate):
+    with sureframe.Decoder(workers=1, isolate=isolate) as decoder:
+
+        def last_of_other(info):
+            return decoder.sample_batch([VIDEOS[SOUND]] * 2, [-1]).indices[0].tolist()
+
+        assert numbers(decoder.sample(VIDEOS[BAD], last_of_other).frames) == [SOUND - 1]
+        assert decoder.sample_batch([VIDEOS[BAD]] * 3, last_of_other).indices.tolist() == [[SOUND - 1]] * 3
+
+
+def test_a_loader_keeps_every_session_of_a_device_fed(tmp_path, background):
+    device = Gated(tmp_path)
+    device.close_gate()
+    options = {"backends": [device, "pyav"], "workers": 1, "gpu_sessions": 8, "isolate": False, "crop": 64}
+    loader = sureframe.VideoLoader(sureframe.VideoDataset([VIDEOS[SOUND]] * 20, 2, **options))
+    batches = background(list, loader)
+    eventually(lambda: len(device.arrivals()) == 8)
+    device.open_gate()
+    assert [batch.backends for batch in batches.result()] == [["device"]] * 20
+
+
+def test_a_script_exits_cleanly_while_a_device_starts_up(tmp_path):
+    code = """
+        import sureframe
+        from gated import Gated
+        from truth import GOOD, eventually
+        device = Gated(sys.argv[1])
+        device.close_gate("self-test")
+        print(sureframe.sample(GOOD / "h264.mp4", 2, backends=[device, "pyav"], schedule="fastest").backend)
+        eventually(lambda: device.arrivals("self-test"))
+    """
+    done = run(python(code, tmp_path))
+    assert (done.stdout, done.stderr) == ("pyav\n", "")
