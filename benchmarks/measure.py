@@ -92,7 +92,7 @@ def megabytes(processes, kind="pss"):
 
 
 def show(header, rows):
-    for row in (header, ["---"] * len(header), *rows):
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
         cells = (
             f"{cell:.{0 if cell >= 100 else 1}f}" if isinstance(cell, float) else str(cell) for cell in row
         )

@@ -15,7 +15,8 @@ from faults import SELF_TEST_SIZE
 class Gated:
     """It works from any process, through files in a folder. Videos are told apart by their number of frames.
 
-    ``faults`` maps such a number, or ``"self-test"``, to ``"error"``, ``"crash"``, ``"hang"``, or ``"spin"``, which hangs with the GIL held.
+    ``faults`` maps such a number, or ``"self-test"``, to ``"error"``, ``"crash"``, ``"hang"`` or ``"spin"``.
+    A spin is a hang with the GIL held.
     """
 
     def __init__(self, folder, name="device", accelerated=True, faults=None, refuses=()):

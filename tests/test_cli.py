@@ -13,6 +13,7 @@ from truth import (
     BROKEN,
     DEGRADED,
     GOOD,
+    REPO,
     VIDEOS,
     cli,
     needs_dali,
@@ -55,6 +56,27 @@ def test_sample_goes_through_good_and_broken_files(tmp_path):
         True,
         len(kinds.BROKEN),
     )
+
+
+def test_the_summary_counts_each_file_once(tmp_path):
+    done = cli("sample", H264, DEGRADED, BROKEN, "--size", 32, "--out", tmp_path)
+    *rows, total = map(int, re.findall(r"(?m)^\w+ +\w* +(\d+)(?:  |$)", done.stdout))
+    assert sum(rows) == total == 1 + len(kinds.DEGRADED) + len(kinds.BROKEN)
+    assert "Wrote 6 of 16" in done.stdout
+    assert "1 whole and 5 degraded. 10 gave no frames." in done.stdout
+
+
+@needs_no_gpu
+def test_a_machine_with_no_gpu_is_told_so_once(tmp_path):
+    notes = [line for line in cli("sample", H264, "--out", tmp_path).stderr.splitlines() if "files/s" not in line]
+    assert notes == ["This machine has no NVIDIA GPU driver, so GPU decoding is off."]
+
+
+@pytest.mark.parametrize(("flags", "backend"), [([], "counting"), (["--schedule", "fastest"], "pyav")])
+def test_listed_backends_are_waited_for_unless_the_schedule_is_fastest(tmp_path, flags, backend):
+    backends = ["--backends", "own_backends:AcceleratedCounting,pyav", "--gpu-sessions", 1]
+    done = cli("sample", H264, "--out", tmp_path, "--json", *backends, *flags, cwd=REPO / "tests")
+    assert json.loads(done.stdout)["backends"] == {backend: 1}
 
 
 def test_inputs_with_the_same_name_dont_overwrite_each_other_even_across_runs(tmp_path):

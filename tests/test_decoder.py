@@ -26,6 +26,8 @@ from truth import BROKEN, GOOD, needs_no_gpu, numbers, python, run, shown
         {"device": "gpu"},
         {"backends": ()},
         {"workers": 0},
+        {"schedule": "quickest"},
+        {"gpu_sessions": 0},
         {"timeout": 0},
         {"tolerance": float("nan")},
         {"on_damage": "ignore"},

@@ -1,6 +1,7 @@
 """Every snippet in the README and docs runs, and what they link to or cite exists."""
 
 import dataclasses
+import doctest
 import inspect
 import os
 import re
@@ -9,10 +10,24 @@ import sys
 import pytest
 
 import sureframe
+from sureframe.engine import options
+from sureframe.engine.settings import make_settings
 
 from truth import BROKEN, GOOD, REPO, run, write
 
 PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
+
+
+@pytest.fixture
+def example_files(tmp_path, monkeypatch):
+    """A working folder with the files that the examples name."""
+    files = {"video.mp4": "h264.mp4", "data/cat/a.mp4": "hevc.mp4", "data/dog/b.webm": "vp9.webm"}
+    for name, fixture in files.items():
+        write(tmp_path / name, GOOD / fixture)
+    write(tmp_path / "broken.mp4", BROKEN / "web_page.mp4")
+    write(tmp_path / "train.csv", b"path,label\ndata/cat/a.mp4,cat\nbroken.mp4,cat\ndata/dog/b.webm,dog\n")
+    write(tmp_path / "clips.csv", b"Class,FileName\ncat,a.mp4\ndog,b.webm\n")
+    monkeypatch.chdir(tmp_path)
 
 
 def snippets(page, language):
@@ -22,14 +37,7 @@ def snippets(page, language):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if "```" in page.read_text()], ids=lambda page: page.name
 )
-def test_snippets_run(page, tmp_path, monkeypatch):
-    files = {"video.mp4": "h264.mp4", "data/cat/a.mp4": "hevc.mp4", "data/dog/b.webm": "vp9.webm"}
-    for name, fixture in files.items():
-        write(tmp_path / name, GOOD / fixture)
-    write(tmp_path / "broken.mp4", BROKEN / "web_page.mp4")
-    write(tmp_path / "train.csv", b"path,label\ndata/cat/a.mp4,cat\nbroken.mp4,cat\ndata/dog/b.webm,dog\n")
-    write(tmp_path / "clips.csv", b"Class,FileName\ncat,a.mp4\ndog,b.webm\n")
-    monkeypatch.chdir(tmp_path)
+def test_snippets_run(page, example_files, monkeypatch):
     monkeypatch.setenv("PATH", f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}")
     names = {}
     for code in snippets(page, "python"):
@@ -67,3 +75,40 @@ def test_the_reference_names_all_that_is_public():
     ):
         public |= set(inspect.signature(call).parameters) - {"decoder_options"}
     assert public - words == set()
+
+
+def public_callables():
+    """Each exported function and class, and each of those classes' own public methods."""
+    for name in sureframe.__all__:
+        if callable(value := getattr(sureframe, name)):
+            yield name, value
+            for member, method in vars(value).items() if isinstance(value, type) else ():
+                # These take types that aren't exported, so they are the engine's and not the user's.
+                is_internal = member in ("pick", "latest", "record")
+                if inspect.isfunction(method) and not member.startswith("_") and not is_internal:
+                    yield f"{name}.{member}", method
+
+
+PUBLIC = dict(public_callables())
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_public_docstring_names_every_argument_and_has_an_example_that_runs(name, example_files):
+    value = PUBLIC[name]
+    text = inspect.getdoc(value)
+    is_plain = name in ("Reason", "Backend")  # Their signatures are the standard library's.
+    arguments = set() if is_plain else set(inspect.signature(value).parameters) - {"self"}
+    assert arguments - set(re.findall(r"\w+", text)) == set()
+    example = doctest.DocTestParser().get_doctest(text, {"sureframe": sureframe}, name, None, 0)
+    needs_example = "." not in name or (arguments and not name.startswith("Backend."))
+    assert example.examples or not needs_example
+    assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example).failed == 0
+
+
+def test_editors_see_the_same_options_and_defaults_everywhere():
+    decoder, engine = (
+        {name: parameter.default for name, parameter in inspect.signature(call).parameters.items()}
+        for call in (sureframe.Decoder, make_settings)
+    )
+    assert set(options.DecoderOptions.__annotations__) == set(decoder)
+    assert engine == {name: decoder[name] for name in options.EngineOptions.__annotations__}

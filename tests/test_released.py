@@ -17,6 +17,7 @@ import sureframe
 from sureframe.backends import PyAV
 
 import released
+from own_backends import AcceleratedCounting, Counting, DerivedFromPyAV
 from truth import GOOD, cli, difference, numbers, write
 
 STORED = Path(__file__).with_name("stored") / "0.1.0"
@@ -60,35 +61,10 @@ def test_pixels_are_what_they_were():
             assert difference(frames, then[name]).mean() < 1, name
 
 
-class Counting:
-    """The manual's example of a user's own backend, as released."""
-
-    name = "counting"
-    accelerated = False
-
-    def preflight(self):
-        """Raise BackendError if the machine lacks something."""
-
-    def check(self, index, runs):
-        """Raise BackendError to pass this video on."""
-
-    def decode(self, video, runs, gpu):
-        print(sum(run.last - run.first + 1 for run in runs), "packets")
-        yield from video.frames(runs)
-
-
-class AcceleratedCounting(Counting):
-    accelerated = True
-
-
-class DerivedFromPyAV(PyAV):
-    name = "counting"
-
-
 @pytest.mark.parametrize("isolate", [False, True])
 @pytest.mark.parametrize(
     "backend",
-    [Counting(), AcceleratedCounting(), AcceleratedCounting, f"{__name__}:Counting", DerivedFromPyAV()],
+    [Counting(), AcceleratedCounting(), AcceleratedCounting, "own_backends:Counting", DerivedFromPyAV()],
     ids=["instance", "accelerated", "class", "name", "subclass"],
 )
 def test_a_users_own_backend_decodes_the_first_sample(backend, isolate):
