@@ -19,9 +19,11 @@ class Gated:
     A spin is a hang with the GIL held.
     """
 
-    def __init__(self, folder, name="device", accelerated=True, faults=None, refuses=()):
+    def __init__(
+        self, folder, name="device", accelerated=True, faults=None, refuses=(), waits_for_faults=True
+    ):
         self.name, self.accelerated, self._faults, self._refuses = name, accelerated, faults or {}, refuses
-        self._folder = Path(folder, name)
+        self._folder, self._waits_for_faults = Path(folder, name), waits_for_faults
         self._folder.mkdir()
 
     def close_gate(self, gate="sample"):
@@ -62,8 +64,10 @@ class Gated:
         if fault == "error":
             raise RuntimeError("Failed to send packet to decoder")
         # A sample stays in the process until it is killed, if another sample is about to end it.
-        while not is_self_test and any(
-            pid == os.getpid() and n in self._faults for pid, _, n in self.arrivals()
+        while (
+            self._waits_for_faults
+            and not is_self_test
+            and any(pid == os.getpid() and n in self._faults for pid, _, n in self.arrivals())
         ):
             video.content.heartbeat.beat()
             time.sleep(0.005)

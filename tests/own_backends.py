@@ -26,5 +26,3 @@ class AcceleratedCounting(Counting):
 
 class DerivedFromPyAV(PyAV):
     name = "counting"
-
-

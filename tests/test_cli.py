@@ -68,7 +68,9 @@ def test_the_summary_counts_each_file_once(tmp_path):
 
 @needs_no_gpu
 def test_a_machine_with_no_gpu_is_told_so_once(tmp_path):
-    notes = [line for line in cli("sample", H264, "--out", tmp_path).stderr.splitlines() if "files/s" not in line]
+    notes = [
+        line for line in cli("sample", H264, "--out", tmp_path).stderr.splitlines() if "files/s" not in line
+    ]
     assert notes == ["This machine has no NVIDIA GPU driver, so GPU decoding is off."]
 
 

@@ -102,7 +102,7 @@ def test_a_gpu_worker_that_dies_or_skips_frames_blames_no_file(tmp_path, fault, 
 
 def test_one_worker_serves_the_gpu(tmp_path):
     gpu = Faulty(tmp_path, "fine", accelerated=True)
-    with sureframe.Decoder(backends=[gpu], workers=3) as decoder:
+    with sureframe.Decoder(backends=[gpu], workers=3, gpu_sessions=3) as decoder:
         assert decoder.sample_batch([H264] * 6, 2).ok.all()
     assert len(set(gpu.calls)) == 1
 

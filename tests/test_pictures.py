@@ -190,7 +190,9 @@ def test_converting_only_the_crop_gives_the_bytes_of_a_whole_frame(
         assert torch.equal(frames.permute([layout.index(axis) for axis in "TCHW"]), expected)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="other CPUs may fail the trial, which is harmless")
+@pytest.mark.skipif(
+    platform.machine() != "x86_64", reason="other CPUs may fail the self-test, which is harmless"
+)
 @pytest.mark.parametrize("is_loadable", [True, False])
 def test_swscale_is_called_directly_if_it_can_be_loaded(monkeypatch, is_loadable):
     def missing():

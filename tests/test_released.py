@@ -14,7 +14,6 @@ import numpy as np
 import pytest
 
 import sureframe
-from sureframe.backends import PyAV
 
 import released
 from own_backends import AcceleratedCounting, Counting, DerivedFromPyAV

@@ -10,6 +10,7 @@ import pytest
 import sureframe
 from sureframe.api.decoder import reader_of
 from sureframe.backends import cuda, user
+from sureframe.engine import scheduler
 
 import numbered
 from gated import Gated
@@ -61,13 +62,16 @@ def test_samples_that_wait_for_a_device_hold_no_cpu_worker(tmp_path, background,
 
 
 @both_ways
-@pytest.mark.parametrize(("gpu_sessions", "at_once"), [(None, 4), (1, 1), (6, 6)])
+@pytest.mark.parametrize(
+    ("chosen", "at_once"),
+    [({}, 1), ({"schedule": "ordered"}, 4), ({"gpu_sessions": 1}, 1), ({"gpu_sessions": 6}, 6)],
+)
 def test_a_device_decodes_as_many_samples_at_once_as_it_has_sessions(
-    tmp_path, background, isolate, gpu_sessions, at_once
+    tmp_path, background, isolate, chosen, at_once
 ):
     device = Gated(tmp_path, refuses=[OTHER])
     device.close_gate()
-    options = {"workers": 1, "gpu_sessions": gpu_sessions, "isolate": isolate}
+    options = {"workers": 1, "isolate": isolate, **chosen}
     with sureframe.Decoder(backends=[device, "pyav"], **options) as decoder:
         batch = background(batch_of, decoder, [SOUND] * 9 + [OTHER])
         # Once the CPU has done the last sample, all the others have been queued for the device.
@@ -83,7 +87,9 @@ def test_a_device_decodes_as_many_samples_at_once_as_it_has_sessions(
 def test_a_device_gets_two_sessions_for_each_engine(tmp_path, background, monkeypatch):
     monkeypatch.setattr(user._UserDevice, "engines", lambda device: 3)
     device = Gated(tmp_path, refuses=[OTHER])
-    with sureframe.Decoder(backends=[device, "pyav"], workers=1, isolate=False) as decoder:
+    with sureframe.Decoder(
+        backends=[device, "pyav"], schedule="ordered", workers=1, isolate=False
+    ) as decoder:
         batch_of(decoder, [SOUND])
         device.close_gate()
         batch = background(batch_of, decoder, [SOUND] * 9 + [OTHER])
@@ -166,22 +172,48 @@ def test_a_sample_that_takes_the_devices_worker_down_gets_no_neighbour_blamed(
 ):
     device = Gated(tmp_path, faults={BAD: fault})
     device.close_gate()
-    with sureframe.Decoder(backends=[device, "pyav"], timeout=2, quarantine=tmp_path / "q") as decoder:
+    with sureframe.Decoder(backends=[device, "pyav"], timeout=2, gpu_sessions=4) as decoder:
         batch = background(batch_of, decoder, [SOUND, OTHER, BAD, SOUND])
         eventually(lambda: len(device.arrivals()) >= 4)
         device.open_gate()
         assert batch.result() == ["device", "device", "pyav", "device"]
         assert decoder.stats.fallbacks == {"device": {reason: 1}}
-        (entry,) = decoder.quarantine.entries(None)
+        assert decoder.quarantine.entries(None) == []
     assert len({pid for pid, _, _ in device.arrivals()[:4]}) == 1, "all four were in the worker that was lost"
+
+
+@pytest.mark.parametrize("fault", ["error", "crash"])
+def test_a_file_is_noted_only_if_it_fails_again_after_the_device_has_decoded_others(tmp_path, fault):
+    device = Gated(tmp_path, faults={BAD: fault}, waits_for_faults=False)
+    with sureframe.Decoder(backends=[device, "pyav"]) as decoder:
+        assert batch_of(decoder, [BAD]) + batch_of(decoder, [BAD]) == ["pyav"] * 2
+        assert decoder.quarantine.entries(None) == []
+        assert batch_of(decoder, [SOUND]) + batch_of(decoder, [BAD]) == ["device", "pyav"]
+        (entry,) = decoder.quarantine.entries(None)
     assert entry.status == "ok"
-    assert (entry.size, entry.refused_by) == (len(VIDEOS[BAD]), ("device",))
+    assert entry.size == len(VIDEOS[BAD])
+    assert entry.refused_by == ("device",)
+
+
+def test_samples_do_not_wait_for_a_lost_device_when_the_cpu_can_serve(tmp_path, background):
+    device = Gated(tmp_path)
+    with sureframe.Decoder(backends=[device, "pyav"], schedule="fastest", workers=1) as decoder:
+        eventually(lambda: "device" in batch_of(decoder, [SOUND] * 8))
+        device.close_gate(), device.close_gate("self-test")
+        before = len(device.arrivals())
+        batch = background(
+            lambda: eventually(lambda: batch_of(decoder, [SOUND] * 30) and device.arrivals()[before:])
+        )
+        psutil.Process(eventually(lambda: device.arrivals()[before:])[0][0]).kill()
+        batch.result()
+        assert decoder.stats.fallbacks["device"]["crash"]
+        assert decoder.quarantine.entries(None) == []
 
 
 def test_a_neighbours_progress_does_not_extend_a_samples_deadline(tmp_path, background, events):
     device = Gated(tmp_path, faults={BAD: "hang"})
     device.close_gate()
-    with sureframe.Decoder(backends=[device, "pyav"], timeout=1) as decoder:
+    with sureframe.Decoder(backends=[device, "pyav"], timeout=1, gpu_sessions=2) as decoder:
         batch = background(batch_of, decoder, [SOUND, BAD])
         eventually(lambda: any(event["reason"] == "timeout" for event in events("worker_lost")))
         device.open_gate()
@@ -218,10 +250,8 @@ def test_closing_ends_samples_that_run_on_a_device_or_wait_for_it(tmp_path, back
     device.close_gate()
     decoder = sureframe.Decoder(backends=[device, "pyav"], gpu_sessions=1)
     calls = [background(batch_of, decoder, [SOUND] * 3), background(decoder.sample, VIDEOS[SOUND], 1)]
-    scheduler = reader_of(decoder).engine.runtime.scheduler
-    eventually(
-        lambda: device.arrivals() and sum(len(pool._waiting) for pool in scheduler._pools.values()) == 3
-    )
+    pools = reader_of(decoder).engine.runtime.scheduler._pools
+    eventually(lambda: device.arrivals() and sum(len(pool._waiting) for pool in pools.values()) == 3)
     decoder.close()
     for call in calls:
         with pytest.raises(RuntimeError, match="closed"):
@@ -230,6 +260,30 @@ def test_closing_ends_samples_that_run_on_a_device_or_wait_for_it(tmp_path, back
     device.open_gate()
     with decoder:
         assert batch_of(decoder, [SOUND]) == ["device"]
+
+
+def test_a_sample_that_is_closed_before_it_is_routed_starts_no_device(tmp_path):
+    before = set(psutil.Process().children())
+    decoder = sureframe.Decoder(backends=[Gated(tmp_path), "pyav"], schedule="fastest")
+    with pytest.raises(RuntimeError, match="closed"):
+        decoder.sample(VIDEOS[SOUND], lambda info: decoder.close() or 1)
+    assert not reader_of(decoder).engine.runtime.scheduler._pools
+    assert set(psutil.Process().children()) <= before
+
+
+@pytest.mark.parametrize("after_start", [False, True])
+def test_ctrl_c_while_a_task_is_being_started_costs_no_worker(monkeypatch, after_start):
+    def interrupted(thread):
+        monkeypatch.undo()
+        if after_start:
+            thread.start()
+        raise KeyboardInterrupt
+
+    with sureframe.Decoder(workers=1, isolate=False) as decoder:
+        monkeypatch.setattr(scheduler.TaskThread, "start", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            batch_of(decoder, [SOUND] * 2)
+        assert batch_of(decoder, [SOUND] * 2) == ["pyav"] * 2
 
 
 @both_ways

@@ -204,7 +204,9 @@ def test_s3(large, tmp_path):
             assert [error and error.reason for error in batch.errors] == [None, "not_video", "missing"]
             assert numbers(batch.frames[0]) == [0, 899]
             bucket.pipe("videos/b.mp4", H264)
-            assert numbers(decoder.sample(urls[1], 2).frames) == [0, 39], "a changed object gets a new trial"
+            assert numbers(decoder.sample(urls[1], 2).frames) == [0, 39], (
+                "a changed object gets a new attempt"
+            )
     finally:
         moto.stop()
 

@@ -55,7 +55,7 @@ class Decoder:
             would finish clearly sooner. With ``"ordered"`` it always waits, so pixels repeat from run to run.
             None means ``"fastest"`` with the default backends, and ``"ordered"`` when ``backends`` is given.
         gpu_sessions: How many samples each accelerated backend decodes at once. None means two for each NVDEC
-            engine, or 4 where that is unknown.
+            engine, or 4 where that is unknown. Your own backend gets 1 unless ``schedule`` is given.
         isolate: False decodes in this process, with no protection from hangs and crashes.
         workers: How many samples the CPU decodes at once. None means this process's share of the CPUs.
         timeout: Seconds without progress before a worker is killed.
@@ -123,7 +123,7 @@ class Decoder:
     def close(self) -> None:
         """End the workers. Using the decoder again starts new ones.
 
-        A call that is under way in another thread raises RuntimeError.
+        With ``isolate=True``, a call that is under way in another thread raises RuntimeError.
         """
         self._reader.engine.close()
 

@@ -107,7 +107,7 @@ class DaliDevice(Locked, Device):
         self._sizes: set[tuple[str, int, int]] = set()
 
     def decode(self, video: Video, runs: Sequence[Run], threads: int = 1) -> Iterator[tuple[int, Picture]]:
-        from torch.utils.dlpack import from_dlpack
+        import torch
 
         index = video.index
         device = None if self._gpu is None else cuda.start(self._gpu).index
@@ -119,7 +119,9 @@ class DaliDevice(Locked, Device):
                 (output,) = pipeline.run(
                     video=[np.frombuffer(data, np.uint8)], frames=[np.array(numbers, np.int32)]
                 )
-                clip = from_dlpack(output[0])
+                if device is not None:  # Another session may have left such a decoder meanwhile.
+                    self._refuse_confusable_size(index.info.codec, *index.coded_size)
+                clip = torch.utils.dlpack.from_dlpack(output[0])
                 if tuple(clip.shape) != (len(numbers), *index.coded_size, 3):
                     raise BackendError(Reason.DECODE_FAILED, f"DALI returned a shape of {tuple(clip.shape)}")
                 yield from zip((frame for run in group for frame in run.frames), clip, strict=True)

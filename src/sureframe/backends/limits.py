@@ -34,7 +34,7 @@ def require_sound(index: FrameIndex) -> None:
     if index.info.variable_size:
         raise BackendError(Reason.SIZE_CHANGE, "the frame size changes within the stream")
     if index.counted:
-        raise BackendError(Reason.UNTRUSTED_TIMESTAMPS, f"the frames had to be counted: {index.doubt}")
+        raise BackendError(Reason.UNTRUSTED_TIMESTAMPS, f"the frames had to be counted: {index.count_reason}")
 
 
 def require_nvdec_picture(index: FrameIndex, formats: Collection[str]) -> None:

@@ -22,7 +22,8 @@ class Backend(Protocol):
     """A decoder of your own, for ``backends=``. The types that its methods receive are provisional.
 
     A worker must be able to import its class. With ``isolate=True`` each session gets its own copy of the
-    object. With ``isolate=False`` several threads may call the one object at once.
+    object, and with ``isolate=False`` they share it. An accelerated backend has one session, unless the caller
+    gives ``gpu_sessions`` or ``schedule``.
 
     Attributes:
         name: Shown in ``clip.backend``, ``clip.attempts`` and the statistics.

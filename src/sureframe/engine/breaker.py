@@ -17,6 +17,8 @@ from sureframe.forks import Locked
 _FIRST_CHECKS, _CHECK_EVERY = 4, 50
 _FAILURES_TO_OPEN = 8
 _LONGEST_PAUSE = 600.0
+_MOST_SUSPECTS = 10_000
+_LOST = (Reason.CRASH, Reason.TIMEOUT)
 
 _Key = tuple[str, str | None]
 """A backend's name, with a codec or with None for all codecs."""
@@ -45,6 +47,9 @@ class CircuitBreaker(Locked):
         self._failures: Counter[str] = Counter()
         self._starts: Counter[_Key] = Counter()
         self._successes: Counter[_Key] = Counter()
+        self._last_loss = -math.inf
+        self._suspects: dict[tuple[str, str], int] = {}
+        """For a backend and a file that it failed on, how many samples the backend had decoded by then."""
 
     def _after_fork(self) -> None:
         # A child may lack what its parent had, or the reverse. But wrong frames would be wrong there too.
@@ -77,12 +82,16 @@ class CircuitBreaker(Locked):
             self._starts[backend.name, codec] += 1
         return is_due
 
-    def succeeded(self, backend: BackendSpec, codec: str) -> None:
+    def succeeded(self, backend: BackendSpec, codec: str, file: str) -> None:
         with self._lock:
-            self._successes[backend.name, codec] += 1
-            self._failures[backend.name] = self._pauses[backend.name, None] = self._pauses[
-                backend.name, codec
-            ] = 0
+            for key in ((backend.name, None), (backend.name, codec)):
+                self._successes[key] += 1
+                self._pauses[key] = 0
+            self._failures[backend.name] = 0
+            self._suspects.pop((backend.name, file), None)
+
+    def is_suspect(self, backend: str, file: str) -> bool:
+        return (backend, file) in self._suspects
 
     def failed(self, backend: BackendSpec, codec: str, error: SureframeError, *, in_self_test: bool) -> None:
         """Turn the backend off, if the fault table says that this error would recur on other files."""
@@ -95,15 +104,34 @@ class CircuitBreaker(Locked):
             elif in_self_test:  # The test clip is sound, so no file of its codec would fare better.
                 self._pause(attempt, codec, FAULTS[Reason.CIRCUIT_OPEN].pause)
 
-    def failed_on_sound_file(self, attempt: Attempt) -> None:
+    def failed_on_sound_file(self, attempt: Attempt, file: str, started: float) -> bool:
+        """Count the failure of a sample that began at ``started``, and say whether the file is its cause.
+
+        An error, a crash or a hang may come from the device or from another sample. It is the file's only if it
+        happens again after the backend has decoded other files.
+        """
+        if backend_fault(attempt.reason).scope is not Scope.FILE_ON_BACKEND:
+            return False
+        name, is_lost = attempt.backend, attempt.reason in _LOST
         with self._lock:
-            self._failures[attempt.backend] += 1
-            if self._failures[attempt.backend] >= _FAILURES_TO_OPEN:
+            if not is_lost or started > self._last_loss:  # Samples that lost one worker count once.
+                self._failures[name] += 1
+            if is_lost:
+                self._last_loss = time.perf_counter()
+            if self._failures[name] >= _FAILURES_TO_OPEN:
                 message = (
                     f"it failed on {_FAILURES_TO_OPEN} sound files in a row, last with: {attempt.message}"
                 )
-                opened = Attempt(attempt.backend, Reason.CIRCUIT_OPEN, message)
-                self._pause(opened, None, FAULTS[Reason.CIRCUIT_OPEN].pause)
+                self._pause(
+                    Attempt(name, Reason.CIRCUIT_OPEN, message), None, FAULTS[Reason.CIRCUIT_OPEN].pause
+                )
+            if not is_lost and attempt.reason is not Reason.DECODE_FAILED:
+                return True  # The backend named something in the file that it doesn't support.
+            successes = self._successes[name, None]
+            earlier = self._suspects.setdefault((name, file), successes)
+            if len(self._suspects) > _MOST_SUSPECTS:
+                del self._suspects[next(iter(self._suspects))]
+            return successes > earlier and self._failures[name] == 1
 
     def _off_for(self, backend: str, codec: str | None) -> Attempt | None:
         attempt, until = self._off.get((backend, codec), (None, -math.inf))

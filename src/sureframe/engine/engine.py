@@ -205,12 +205,7 @@ class Engine:
         self._record_success(video, recorder, name)
 
     def _record_success(self, video: OpenVideo, recorder: LedgerRecorder, name: str) -> None:
-        failures = video.failures_on_sound_file
-        for attempt in failures:
-            self.runtime.breaker.failed_on_sound_file(attempt)
-        recorder.usable(
-            video.index, tuple(one.backend for one in failures), decoded=video.backend is not None
-        )
+        recorder.usable(video.index, video.report_success(), decoded=video.backend is not None)
         if video.backend is None:
             return
         self.stats.sampled(video.backend, video.attempts, video.index.info.damage)

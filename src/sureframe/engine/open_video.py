@@ -27,7 +27,7 @@ from sureframe.engine.stats import StatsRecorder
 from sureframe.engine.workers import Worker
 from sureframe.errors import BackendError, Reason, StorageError, VideoError
 from sureframe.events import emit
-from sureframe.faults import Scope, backend_fault
+from sureframe.faults import backend_fault
 from sureframe.index.frame_index import FrameIndex
 from sureframe.ipc.frame_buffer import Destination, FrameBuffer
 from sureframe.ipc.messages import (
@@ -89,7 +89,7 @@ class OpenVideo:
         self._router = Router(settings, runtime, settings.cpu_claim(), options.gpu)
         self._failures: dict[str, Attempt] = {}
         """The backends that tried this file and failed."""
-        self._reindexes = 0
+        self._reindexes, self._started = 0, time.perf_counter()
         self._notes: list[str] = []
         self.backend: str | None = None
         self.attempts: tuple[Attempt, ...] = ()
@@ -108,13 +108,16 @@ class OpenVideo:
     def warnings(self) -> tuple[str, ...]:
         return (*self._notes, self.index.damage) if self.index.damage else tuple(self._notes)
 
-    @property
-    def failures_on_sound_file(self) -> list[Attempt]:
-        """Accelerated backends that failed where a later one found nothing wrong."""
+    def report_success(self) -> tuple[str, ...]:
+        """Tell the breaker which devices failed on this sound file. Returns those that the ledger should note."""
         if self.backend is None or self.index.counted:
-            return []
+            return ()
         failures = (self._failures.get(one.name) for one in self._settings.backends if one.accelerated)
-        return [one for one in failures if one and backend_fault(one.reason).scope is Scope.FILE_ON_BACKEND]
+        return tuple(
+            one.backend
+            for one in failures
+            if one and self._runtime.breaker.failed_on_sound_file(one, self._source.key, self._started)
+        )
 
     def build_index(self) -> Stages[FrameIndex]:
         self._set_index((yield from self._on_cpu(IndexRequest(self._open_request))))
@@ -234,7 +237,10 @@ class OpenVideo:
                 self._runtime.costs.record(backend.name, choice.workload, seconds - answer.check_seconds)
             return answer
 
-        answer = self._with_retries(worker, attempt)
+        # A sample that has another backend to turn to doesn't wait for a lost device to start again. But a
+        # file that has failed there before is tried alone, to learn whether it is the cause.
+        retry = not choice.needs_ready_session or breaker.is_suspect(backend.name, self._source.key)
+        answer = self._with_retries(worker, attempt, retry_if_lost=retry)
         # Another session may have shown meanwhile that this backend gives wrong frames.
         if (
             backend.accelerated
@@ -242,7 +248,7 @@ class OpenVideo:
             and off.reason is Reason.MISMATCH
         ):
             raise BackendOff(off.reason, off.message)
-        breaker.succeeded(backend, info.codec)
+        breaker.succeeded(backend, info.codec, self._source.key)
         return answer, destination.pixels
 
     def _threads(self) -> int:
@@ -264,15 +270,16 @@ class OpenVideo:
             worker, lambda deadlines: worker.call(request, self._source.fetch, deadlines)
         )
 
-    def _with_retries(self, worker: Worker, work: Callable[[Deadlines], T]) -> T:
+    def _with_retries(
+        self, worker: Worker, work: Callable[[Deadlines], T], *, retry_if_lost: bool = True
+    ) -> T:
         """Retry storage faults, and give a crash or a hang one more try in a new worker process."""
         policy, name = self._settings.retry_policy, self._source.display_name
 
         def attempt(stall: float) -> T:
             try:
-                return worker.with_second_try(
-                    work, Deadlines(policy.timeout, stall, self._options.cancelled), name
-                )
+                deadlines = Deadlines(policy.timeout, stall, self._options.cancelled)
+                return worker.attempt(work, deadlines, name, retry=retry_if_lost)
             except StorageError:
                 worker.close_file()
                 raise

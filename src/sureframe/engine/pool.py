@@ -34,14 +34,17 @@ class Claim(NamedTuple):
     """The claim waits for this very worker."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Lease(Generic[T]):
     """A claim that has been granted."""
 
     pool: WorkerPool[T]
+    task: T
     claim: Claim
     worker: Worker
     started: float
+    is_taken: bool = False
+    """A thread has taken on the running of the task."""
 
 
 class WorkerPool(Generic[T]):
@@ -51,13 +54,13 @@ class WorkerPool(Generic[T]):
         self._new_worker = new_worker
         self.workers: list[Worker] = []
         self._in_use: set[Worker] = set()
-        self._running: set[Lease[T]] = set()
+        self.running: set[Lease[T]] = set()
         self._waiting: list[tuple[int, T, Claim]] = []
         self.is_closed = False
 
     @property
     def busy(self) -> int:
-        return len(self._running)
+        return len(self.running)
 
     def first_workers(self, count: int) -> list[Worker]:
         """The workers that claims of that capacity are given. Making one starts no process."""
@@ -67,7 +70,7 @@ class WorkerPool(Generic[T]):
     def enqueue(self, age: int, task: T, claim: Claim) -> None:
         heapq.heappush(self._waiting, (age, task, claim))
 
-    def grant(self) -> list[tuple[T, Lease[T]]]:
+    def grant(self) -> list[Lease[T]]:
         """Give workers to the tasks at the head of the queue, as far as capacity allows."""
         granted = []
         while self._waiting and not self.is_closed:
@@ -75,8 +78,8 @@ class WorkerPool(Generic[T]):
             if self.busy >= claim.capacity or claim.worker in self._in_use:
                 break
             heapq.heappop(self._waiting)
-            self._running.add(lease := Lease(self, claim, self.take(claim.worker), time.perf_counter()))
-            granted.append((task, lease))
+            granted.append(Lease(self, task, claim, self.take(claim.worker), time.perf_counter()))
+            self.running.add(granted[-1])
         return granted
 
     def take(self, worker: Worker | None = None) -> Worker:
@@ -90,8 +93,9 @@ class WorkerPool(Generic[T]):
         self._in_use.discard(worker)
 
     def release(self, lease: Lease[T]) -> None:
-        self._running.remove(lease)
-        self.put_back(lease.worker)
+        if lease in self.running:
+            self.running.remove(lease)
+            self.put_back(lease.worker)
 
     def drop_waiting(self, is_dropped: Callable[[T], bool]) -> list[T]:
         dropped = [task for _, task, _ in self._waiting if is_dropped(task)]
@@ -114,7 +118,7 @@ class WorkerPool(Generic[T]):
         # A sample that is overdue is taken to need as long again as it is late, so a hang repels work.
         running = tuple(
             abs(expected(lease.claim) - (now - lease.started))
-            for lease in self._running
+            for lease in self.running
             if lease is not leave_out
         )
         some = [expected(claim) for _, _, claim in self._waiting[:32]]

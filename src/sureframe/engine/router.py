@@ -51,6 +51,8 @@ class Router:
             return self.cpu
         engines = self._runtime.engines.get((backend.name, self._gpu))
         default = _SESSIONS_PER_ENGINE * engines if engines else _SESSIONS_IF_UNKNOWN
+        if not (backend.is_thread_safe or self._settings.is_concurrency_chosen):
+            default = 1  # The first release promised a user's backend one sample at a time.
         resource = Resource(self._settings.isolate, backend.name, self._gpu)
         return Claim(resource, self._settings.gpu_sessions or default, seconds)
 
@@ -126,10 +128,11 @@ class Router:
         worker = yield claim
         timeout = self._settings.retry_policy.timeout
         with contextlib.suppress(BackendOff):
-            worker.with_second_try(
+            worker.attempt(
                 lambda deadlines: self.prepare(worker, backend, codec, deadlines),
                 Deadlines(timeout, timeout),
                 f"<the {codec} test clip>",
+                retry=True,
             )
 
 

@@ -63,7 +63,11 @@ class Scheduler(Locked):
     ) -> Future[T]:
         """Queue a task. Its code before the first claim runs now, and the rest on the scheduler's threads."""
         task = _Task(stages, next(self._ages), self._next_depth(), cancelled, daemon)
-        self._start(self._move(task, next(stages)))
+        try:
+            self._start(self._move(task, next(stages)))
+        except BaseException:
+            self._recover()
+            raise
         return task.future
 
     def run(self, stages: Stages[T]) -> T:
@@ -71,17 +75,21 @@ class Scheduler(Locked):
         wake = queue.SimpleQueue[None]()
         task = _Task(stages, next(self._ages), self._next_depth(), wake=wake)
         try:
-            while True:
-                self._start(self._move(task, self._advance(task)))
-                wake.get()
-                if task.lease is None:
-                    raise Cancelled
-        except StopIteration as finished:
-            result: T = finished.value
-            return result
-        finally:
-            self._start(self._leave(task))
-            stages.close()
+            try:
+                while True:
+                    self._start(self._move(task, self._advance(task)))
+                    wake.get()
+                    if task.lease is None:
+                        raise Cancelled
+            except StopIteration as finished:
+                result: T = finished.value
+                return result
+            finally:
+                self._start(self._leave(task))
+                stages.close()
+        except BaseException:
+            self._recover(ended=task)
+            raise
 
     @contextmanager
     def dedicated_worker(self, claim: Claim) -> Iterator[Worker]:
@@ -135,19 +143,41 @@ class Scheduler(Locked):
             for worker in pool.workers:
                 worker.close()
 
-    def _work(self, task: _Task | None) -> None:
+    def _recover(self, ended: _Task | None = None) -> None:
+        """Finish whatever an exception, such as Ctrl-C, cut short in the caller's thread."""
+        with self._lock:
+            leases = []
+            for pool in self._pools.values():
+                pool.drop_waiting(lambda task: task is ended)
+                for lease in [lease for lease in pool.running if lease.task is ended]:
+                    pool.release(lease)
+                pool.grant()
+                leases += [lease for lease in pool.running if not lease.is_taken]
+        self._start(leases)
+
+    def _take(self, lease: Lease[_Task]) -> bool:
+        """False if another thread has taken the lease, which ``_recover`` may have offered twice."""
+        with self._lock:
+            if lease.is_taken:
+                return False
+            lease.task.lease, lease.is_taken = lease, True
+            return True
+
+    def _work(self, lease: Lease[_Task] | None) -> None:
         """The body of a thread. When its task ends or waits, it takes over a task that can now run."""
         thread = threading.current_thread()
         assert isinstance(thread, TaskThread)
-        while task is not None:
+        while lease is not None and self._take(lease):
+            task = lease.task
             thread.cancelled = task.cancelled
             try:
                 ready = self._move(task, self._advance(task))
             except BaseException as ending:
                 ready = self._leave(task)
                 _finish(task, ending)
-            task = next((one for one in ready if one.wake is None and one.daemon == thread.daemon), None)
-            self._start([one for one in ready if one is not task])
+            suitable = (one for one in ready if one.task.wake is None and one.task.daemon == thread.daemon)
+            lease = next(suitable, None)
+            self._start([one for one in ready if one is not lease])
 
     def _advance(self, task: _Task) -> Claim:
         """Run the task until it claims another resource. When it ends, StopIteration carries its result."""
@@ -163,8 +193,8 @@ class Scheduler(Locked):
         finally:
             self._local.task = outer
 
-    def _move(self, task: _Task, claim: Claim) -> list[_Task]:
-        """Queue the claim, and give back the worker that the task holds. Returns the tasks that can now run.
+    def _move(self, task: _Task, claim: Claim) -> list[Lease[_Task]]:
+        """Queue the claim, and give back the worker that the task holds. Returns the leases that this grants.
 
         The claim is queued first, so that the next sample to be routed sees it.
         """
@@ -175,19 +205,19 @@ class Scheduler(Locked):
             held, task.lease = task.lease, None
             task.pool = self._pool(claim.resource, task.depth)
             task.pool.enqueue(task.age, task, claim)
-            ready = self._grant(task.pool)
+            ready = task.pool.grant()
         return ready + self._give_back(held)
 
-    def _leave(self, task: _Task) -> list[_Task]:
+    def _leave(self, task: _Task) -> list[Lease[_Task]]:
         """Take a task out of its pool, whether it holds a worker or is still waiting for one."""
         with self._lock:
             held, task.lease = task.lease, None
             if held is None and task.pool is not None:
                 task.pool.drop_waiting(lambda other: other is task)
-                return self._grant(task.pool)
+                return task.pool.grant()
         return self._give_back(held)
 
-    def _give_back(self, lease: Lease[_Task] | None) -> list[_Task]:
+    def _give_back(self, lease: Lease[_Task] | None) -> list[Lease[_Task]]:
         if lease is None:
             return []
         try:
@@ -196,31 +226,28 @@ class Scheduler(Locked):
             with self._lock:
                 lease.pool.release(lease)
         with self._lock:
-            return self._grant(lease.pool)
+            return lease.pool.grant()
 
-    def _grant(self, pool: WorkerPool[_Task]) -> list[_Task]:
-        granted = pool.grant()
-        for task, lease in granted:
-            task.lease = lease
-        return [task for task, _ in granted]
-
-    def _start(self, tasks: list[_Task]) -> None:
-        for task in tasks:
+    def _start(self, leases: list[Lease[_Task]]) -> None:
+        for lease in leases:
+            task = lease.task
             if task.wake is not None:
-                task.wake.put(None)
+                if self._take(lease):
+                    task.wake.put(None)
                 continue
-            thread = TaskThread(target=self._work, args=(task,), daemon=task.daemon, name="sureframe")
+            thread = TaskThread(target=self._work, args=(lease,), daemon=task.daemon, name="sureframe")
             thread.cancelled = task.cancelled
             try:
                 thread.start()
             except RuntimeError as error:  # The machine has no thread to spare, or Python is exiting.
-                tasks += self._leave(task)
-                _finish(task, error)
+                if self._take(lease):
+                    leases += self._leave(task)
+                    _finish(task, error)
 
     def _drop_waiting(self, pools: list[WorkerPool[_Task]], is_dropped: Callable[[_Task], bool]) -> None:
         with self._lock:
             dropped = [task for pool in pools for task in pool.drop_waiting(is_dropped)]
-            ready = [task for pool in pools for task in self._grant(pool)]
+            ready = [lease for pool in pools for lease in pool.grant()]
         self._start(ready)
         for task in dropped:
             if task.wake is None:
@@ -229,6 +256,8 @@ class Scheduler(Locked):
                 task.wake.put(None)
 
     def _pool(self, resource: Resource, depth: int) -> WorkerPool[_Task]:
+        if (task := self._current_task()) and task.pool is not None and task.pool.is_closed:
+            raise Cancelled  # A task that ``close`` has ended must not start new workers.
         key = resource, depth if resource.backend is None else 0
         if key not in self._pools:
             self._pools[key] = WorkerPool(self._worker_maker(resource))

@@ -34,6 +34,8 @@ class Settings:
     backends: tuple[BackendSpec, ...]
     schedule: Schedule
     gpu_sessions: int | None
+    is_concurrency_chosen: bool
+    """The caller gave ``schedule`` or ``gpu_sessions``, and so knows that a backend is called from threads."""
     isolate: bool
     workers: int | None
     retry_policy: RetryPolicy
@@ -90,6 +92,7 @@ def make_settings(
     arguments.one_of("short", short, get_args(Short))
     arguments.one_of("isolate", isolate, (True, False))
     arguments.one_of("on_damage", on_damage, get_args(OnDamage))
+    is_concurrency_chosen = schedule is not None or gpu_sessions is not None
     if schedule is None:
         schedule = "fastest" if isinstance(backends, registry.DefaultBackends) else "ordered"
     arguments.one_of("schedule", schedule, get_args(Schedule))
@@ -107,6 +110,7 @@ def make_settings(
         backends=registry.resolve_backends(backends, isolate=isolate),
         schedule=schedule,
         gpu_sessions=None if gpu_sessions is None else arguments.integer("gpu_sessions", gpu_sessions, 1),
+        is_concurrency_chosen=is_concurrency_chosen,
         isolate=isolate,
         workers=None if workers is None else arguments.integer("workers", workers, 1),
         retry_policy=RetryPolicy(

@@ -52,8 +52,8 @@ class Worker(ABC):
         tested = self._self_tested.get((backend.name, codec))
         return tested is not None and tested.identity == backend.identity
 
-    def with_second_try(self, work: Callable[[Deadlines], R], deadlines: Deadlines, name: str) -> R:
-        """Do the work. After a crash or a hang, do it once more with no other sample in the process."""
+    def attempt(self, work: Callable[[Deadlines], R], deadlines: Deadlines, name: str, *, retry: bool) -> R:
+        """Do the work. With ``retry``, a crash or a hang gets a second try, alone in a new process."""
         return work(deadlines)
 
     @abstractmethod
@@ -103,7 +103,7 @@ class SubprocessWorker(Worker):
         connection = self._connection
         return connection is not None and connection.process.alive and super().is_ready(backend, codec)
 
-    def with_second_try(self, work: Callable[[Deadlines], R], deadlines: Deadlines, name: str) -> R:
+    def attempt(self, work: Callable[[Deadlines], R], deadlines: Deadlines, name: str, *, retry: bool) -> R:
         supervisor = self._supervisor
         try:
             if not supervisor.shared:
@@ -115,6 +115,8 @@ class SubprocessWorker(Worker):
             emit(
                 "warning", "worker_lost", source=name, reason=str(error.reason), message=error.message + hint
             )
+            if not retry:
+                raise
         with supervisor.admit(deadlines):
             return work(deadlines)
 

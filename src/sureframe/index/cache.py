@@ -95,7 +95,7 @@ def _serialise(index: FrameIndex, version: str) -> bytes:
         "coded_size": index.coded_size,
         "reorder_depth": index.reorder_depth,
         "audited": index.audited,
-        "doubt": index.doubt,
+        "doubt": index.count_reason,
         "rules": _RULES,
         "lengths": [len(array) for array in arrays],
     }
@@ -128,5 +128,5 @@ def _parse(data: bytes, version: str) -> FrameIndex:
         checksums=checksums,
         reorder_depth=header["reorder_depth"],
         audited=header["audited"],
-        doubt=header["doubt"],
+        count_reason=header["doubt"],
     )

@@ -132,7 +132,16 @@ def count(
     checksums = np.array(seen.checksums + [-1] * len(lost), np.int64)[order]
     size = seen.first.height, seen.first.width
     index = FrameIndex(
-        info, timeline, size, packets, packet_of, entry_of, state, checksums, audited=True, doubt=reason
+        info,
+        timeline,
+        size,
+        packets,
+        packet_of,
+        entry_of,
+        state,
+        checksums,
+        audited=True,
+        count_reason=reason,
     )
     return index, [] if bad.any() else seen.kept
 

@@ -41,7 +41,7 @@ class FrameIndex:
     """The most frames that are decoded before another but shown after it."""
     audited: bool = False
     """Every frame has been decoded, so all damage that can be noticed is known."""
-    doubt: str = ""
+    count_reason: str = ""
     """Why the frames had to be counted."""
 
     @property

@@ -63,6 +63,11 @@ class ProcessState(Locked):
                 self._devices[backend, gpu] = backend.open(gpu)
             return self._devices[backend, gpu]
 
+    def open(self, backend: BackendSpec, gpu: int) -> Device:
+        """One session at a time opens a backend, since threads that import torch together can break it."""
+        with self._lock:
+            return backend.open(gpu)
+
 
 @dataclass
 class _OpenedVideo:
@@ -83,7 +88,7 @@ class Session:
 
     def __init__(self, state: ProcessState, heartbeat: Heartbeat, *, is_subprocess: bool) -> None:
         self._state, self._heartbeat, self._is_subprocess = state, heartbeat, is_subprocess
-        self._own_device = functools.lru_cache(maxsize=16)(lambda backend, gpu: backend.open(gpu))
+        self._own_device = functools.lru_cache(maxsize=16)(state.open)
         self._cleanup = ExitStack()
         self._opened: _OpenedVideo | None = None
         self._window_stream: Pictures | None = None
