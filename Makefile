@@ -1,14 +1,22 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# PyAV 19 needs Python 3.12 or later.
+PYTHON_FOR_AV19 ?= python3.12
 
-.PHONY: demo test lint bench gpu-check
+.PHONY: demo test test-av19 lint bench gpu-pack gpu-check
 
 demo: $(VENV)/.base
 	$(BIN)/sureframe sample fixtures/videos -n 8 --size 256 --crop 224 --out out/frames --quarantine out/quarantine
 
 test: $(VENV)/.dev
+	tests/standin/install
 	env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+
+# The GPU path again, on the stand-in driver with PyAV 19.
+test-av19: .venv-av19/.ready
+	tests/standin/install
+	env -u PYTHONDONTWRITEBYTECODE .venv-av19/bin/python tests/standin .venv-av19/bin/pytest -q tests/on_standin
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -20,8 +28,17 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/sampling.py $(CLIPS)
 
-gpu-check: $(VENV)/.dev $(VENV)/.bench
-	$(BIN)/python benchmarks/gpu_check.py
+gpu-pack: $(VENV)/.bench
+	$(BIN)/python benchmarks/gpu_pack.py
+
+# This installs nothing. It uses gpu-pack/ if that is there, and otherwise the packages that $(PYTHON) has.
+gpu-check:
+	PYTHON=$(PYTHON) benchmarks/gpu_check.sh
+
+.venv-av19/.ready: pyproject.toml
+	$(PYTHON_FOR_AV19) -m venv .venv-av19
+	.venv-av19/bin/python -m pip install -q --no-compile -e . 'av>=19' hypothesis psutil pytest pytest-timeout
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

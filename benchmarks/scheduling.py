@@ -32,7 +32,7 @@ def one_by_one(dataset, sources):
         dataset.decoder.sample(source, FRAMES)
 
 
-def compare(name, job, sources, options, baseline):
+def compare(name, job, sources, options, baseline, warm_up=4, rounds=ROUNDS):
     """Both sides run the job in turn, once the device has had time to start."""
     with contextlib.ExitStack() as stack:
         sides = [
@@ -40,12 +40,12 @@ def compare(name, job, sources, options, baseline):
             for chosen in (options, baseline)
         ]
         calls = {side: lambda side=side: job(side, sources) for side in sides}
-        laps(calls, 1, seconds=4)
+        laps(calls, 1, seconds=warm_up)
         before = sides[0].decoder.stats.samples
-        times = list(laps(calls, ROUNDS).values())
+        times = list(laps(calls, rounds).values())
         samples = sides[0].decoder.stats.samples - before
-    rates = (1000 * samples.total() / ROUNDS / np.median(side) for side in times)
-    return name, *rates, f"{samples['device'] / samples.total():.0%}", f"{ratio(times[1], times[0]):.2f}x"
+    rates = (1000 * samples.total() / rounds / np.median(side) for side in times)
+    return name, *rates, f"{1 - samples['pyav'] / samples.total():.0%}", f"{ratio(times[1], times[0]):.2f}x"
 
 
 def first_batch(sources, options):

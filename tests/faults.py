@@ -7,7 +7,7 @@ import signal
 import time
 from pathlib import Path
 
-from sureframe.backends import PyAV
+from sureframe.backends import PyAV, testclip
 from sureframe.decode.plan import plan
 
 # What DALI, torch and FFmpeg say, and the reason that each must be given.
@@ -27,7 +27,7 @@ MESSAGES = {
     "packet": ("Failed to send packet to decoder", "decode_failed"),
     "create": ('Failed to create video decoder for "memory file"', "decode_failed"),
 }
-SELF_TEST_SIZE = (256, 256)
+SELF_TEST_SIZES = (testclip.ALIGNED_SIZE, testclip.UNALIGNED_SIZE)
 
 
 class Faulty(PyAV):
@@ -57,7 +57,7 @@ class Faulty(PyAV):
 
     def decode(self, video, runs, gpu):
         index = video.index
-        is_self_test = index.coded_size == SELF_TEST_SIZE
+        is_self_test = index.coded_size in SELF_TEST_SIZES
         if is_self_test != self._in_self_test or self._frames not in (None, index.info.num_frames):
             yield from video.frames(runs)
             return

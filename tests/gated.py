@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sureframe import BackendError
 
-from faults import SELF_TEST_SIZE
+from faults import SELF_TEST_SIZES
 
 
 class Gated:
@@ -47,7 +47,7 @@ class Gated:
             raise BackendError("unsupported_format", "it refuses this one")
 
     def decode(self, video, runs, gpu):
-        frames, is_self_test = video.index.info.num_frames, video.index.coded_size == SELF_TEST_SIZE
+        frames, is_self_test = video.index.info.num_frames, video.index.coded_size in SELF_TEST_SIZES
         gate = "self-test" if is_self_test else "sample"
         with (self._folder / f"{gate}.log").open("a") as log:
             log.write(f"{os.getpid()} {id(self)} {frames}\n")

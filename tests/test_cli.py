@@ -171,5 +171,5 @@ def test_doctor_gives_each_backends_state_by_codec_and_times_files():
     assert found["timings"][0]["milliseconds"]["dali-cpu"] > 0
     assert found["timings"][1]["milliseconds"]["dali-cpu"] == "unsupported_codec"
     assert re.search(
-        r"h264 +no_gpu +ok(?s:.*)Install the NVIDIA driver", cli("doctor", "--backends", "nvdec,pyav").stdout
+        r"h264 +no_gpu +ok(?s:.*)install the NVIDIA driver", cli("doctor", "--backends", "nvdec,pyav").stdout
     )

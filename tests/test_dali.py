@@ -2,12 +2,16 @@
 
 import io
 import itertools
+from contextlib import nullcontext
+from dataclasses import replace
 
 import av
+import numpy as np
 import pytest
 
 import sureframe
 from sureframe.backends import dali, testclip
+from sureframe.backends.headers import HeaderRewriter
 from sureframe.backends.nvdec import Nvdec
 from sureframe.backends.remux import remux
 from sureframe.container.demuxer import StreamLimits
@@ -18,7 +22,19 @@ from sureframe.storage.heartbeat import Heartbeat
 
 import kinds
 import numbered
-from truth import BROKEN, DEGRADED, GOOD, needs_dali, numbers, python, rgb, run, sequential, shown
+from truth import (
+    BROKEN,
+    DEGRADED,
+    GOOD,
+    difference,
+    needs_dali,
+    numbers,
+    python,
+    rgb,
+    run,
+    sequential,
+    shown,
+)
 
 pytestmark = needs_dali
 ON_DALI = [name for name in kinds.GOOD if name.startswith(("vp8", "vp9", "mjpeg")) and name != "vp8.ogv"]
@@ -117,21 +133,77 @@ def test_what_the_gpu_would_be_given_holds_just_the_run_and_numbers_it_rightly(n
     video = opened((GOOD / name).read_bytes())
     for run_ in plan(video.index, [1, 2, 22, 23]):
         with video.packet_decoder() as packet_decoder:
-            data, places = remux(packet_decoder, video.index, [run_])
+            headers = HeaderRewriter(packet_decoder, video.index, full_range=False)
+            data, places = remux(packet_decoder, video.index, [run_], headers, allow_hidden=True)
         decoded = numbers([rgb(frame) for frame in sequential(data)])
         assert [decoded[place] for place in places] == [kinds.FIRST.get(name, 0) + n for n in run_.frames]
         with av.open(io.BytesIO(data)) as container:
             assert sum(packet.size > 0 for packet in container.demux()) == len(decoded) <= 10
 
 
+@pytest.mark.parametrize("codec", ["h264", "hevc"])
+def test_dali_is_given_an_uncropped_stream_marked_as_full_range(codec):
+    original = testclip.encoded(testclip.Traits(codec, is_bt709=True, is_unaligned=True))
+    video = opened(original)
+    with video.packet_decoder() as packet_decoder:
+        headers = HeaderRewriter(packet_decoder, video.index, full_range=True)
+        data, (place,) = remux(
+            packet_decoder, video.index, plan(video.index, [10]), headers, allow_hidden=False
+        )
+    frames = list(sequential(data))
+    assert len(frames) < 11, "the B-frames that nothing needs are left out"
+    assert (frames[place].height, frames[place].width) == (256, 320)
+    assert frames[place].color_range == 2
+    luma, expected = (
+        frame.to_ndarray()[: frame.height] for frame in (frames[place], list(sequential(original))[10])
+    )
+    assert np.array_equal(luma[headers.region], expected)
+
+
+@pytest.mark.parametrize("codec", ["vp9", "av1"])
+@pytest.mark.parametrize("has_hidden_pictures", [False, True])
+def test_a_stream_with_hidden_pictures_is_kept_from_the_gpu_operator(codec, has_hidden_pictures):
+    video = opened(testclip.encoded(testclip.Traits(codec, has_hidden_pictures=has_hidden_pictures)))
+    refusal = pytest.raises(sureframe.BackendError, match="hidden") if has_hidden_pictures else nullcontext()
+    with video.packet_decoder() as packet_decoder, refusal:
+        headers = HeaderRewriter(packet_decoder, video.index, full_range=True)
+        data, _ = remux(packet_decoder, video.index, plan(video.index, [11]), headers, allow_hidden=False)
+        assert [frame.color_range for frame in sequential(data)] == [2] * 12
+
+
+def test_a_run_too_large_to_hold_at_once_is_passed_on():
+    index = opened(numbered.encode(frames=40, gop=40, size=(144, 256))).index
+    dali.Dali("dali").check(index, range(40))
+    with pytest.raises(sureframe.BackendError, match="at once"):
+        dali.Dali("dali").check(replace(index, coded_size=(2160, 3840)), range(40))
+
+
+def require_near_the_cpu(picture, size, colorspace=1):
+    video = numbered.encode("webm", "libvpx-vp9", 3, size=size, picture=picture, colorspace=colorspace)
+    for options in ({}, {"size": 128}):
+        clip, cpu = (sureframe.sample(video, 3, backends=[name], **options) for name in ("dali-cpu", "pyav"))
+        assert difference(clip.frames, cpu.frames).mean() < 1
+
+
+@pytest.mark.parametrize("colorspace", [1, 9])
+def test_bt709_and_bt2020_come_out_within_a_level_of_the_cpus_frames(colorspace):
+    rows, columns = np.mgrid[:360, :640]
+    waves = np.stack(
+        [128 + 90 * np.sin(rows / a + columns / b) for a, b in ((40, 90), (70, -50), (-30, 120))], -1
+    )
+    require_near_the_cpu(
+        lambda number: np.roll(waves, 5 * number, 1).astype(np.uint8), (360, 640), colorspace
+    )
+
+
 @pytest.mark.parametrize(
     ("name", "by_dali", "by_nvdec"),
     [
         ("h264.mp4", None, None),
-        ("h264_bt709_full_range.mp4", "unsupported_color", None),
+        ("h264_bt709_full_range.mp4", None, None),
         ("h264_open_gop.mp4", "untrusted_timestamps", None),
         ("hevc_hdr.mp4", "unsupported_color", None),
-        ("av1.mp4", None, "unsupported_codec"),
+        ("av1.mp4", None, None),
         ("mjpeg.avi", "unsupported_codec", "unsupported_codec"),
         ("h264_444.mp4", "unsupported_format", "unsupported_format"),
         ("h264_10_bit.mkv", "unsupported_format", "unsupported_format"),
@@ -154,7 +226,7 @@ def test_gpu_backends_pass_on_what_they_cant_do_exactly(name, by_dali, by_nvdec)
 
 @pytest.mark.parametrize("codec", testclip.CODECS)
 def test_the_self_test_clip_has_b_frames_and_passes_dalis_checks(codec):
-    index = opened(testclip.encoded(codec)).index
+    index = opened(testclip.encoded(testclip.Traits(codec))).index
     assert (index.reorder_depth > 0) == (codec in ("h264", "hevc", "mpeg4", "mpeg2video"))
     assert len(plan(index, testclip.WANTED)) == (len(testclip.WANTED) if codec == "mjpeg" else 2)
     if codec in dali.GPU_CODECS:

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 import sureframe
-from sureframe.backends import cuda
 from sureframe.engine import breaker
+from sureframe.gpu import driver
 
 import kinds
 import numbered
@@ -29,7 +29,9 @@ LASTING = [
 @pytest.fixture
 def clock(monkeypatch):
     now = types.SimpleNamespace(value=0.0)
-    monkeypatch.setattr(breaker, "time", types.SimpleNamespace(monotonic=lambda: now.value))
+    monkeypatch.setattr(
+        breaker, "time", types.SimpleNamespace(monotonic=lambda: now.value, perf_counter=float)
+    )
     return now
 
 
@@ -107,40 +109,25 @@ def test_one_worker_serves_the_gpu(tmp_path):
     assert len(set(gpu.calls)) == 1
 
 
-@pytest.mark.parametrize(
-    ("libraries", "status", "reason"),
-    [
-        ((), 0, "no_gpu"),
-        (("cuda",), 100, "no_gpu"),
-        (("cuda",), 3, "cuda_in_worker"),
-        (("cuda",), 0, "no_nvcuvid"),
-    ],
-)
-def test_the_driver_probe_tells_faults_apart(monkeypatch, libraries, status, reason):
-    def load(name):
-        if name[3:-5] not in libraries:
-            raise OSError(name)
-        return types.SimpleNamespace(cuInit=lambda flags: status)
-
-    monkeypatch.setattr(cuda, "ctypes", types.SimpleNamespace(CDLL=load))
-    with pytest.raises(sureframe.BackendError) as caught:
-        cuda.start(0)
-    assert caught.value.reason == reason
+def test_a_driver_without_its_video_library_is_told_apart(monkeypatch):
+    monkeypatch.setattr(driver, "_NVCUVID", "libabsent.so.1")
+    with pytest.raises(sureframe.BackendError, match="no_nvcuvid"):
+        driver.require_nvcuvid()
 
 
 def test_a_fork_of_a_process_that_used_cuda_is_noticed_without_touching_cuda():
     code = """
         import ctypes, os, types
-        from sureframe.backends import cuda
+        from sureframe.gpu import driver, process
         ctypes.CDLL = lambda *_: types.SimpleNamespace(cuDeviceGetCount=lambda _: 0, cuInit=lambda _: os._exit(1))
         if not os.fork():
             try:
-                cuda.start(0)
+                driver.properties(0)
             except Exception as error:
                 print(error.reason, flush=True)
             os._exit(0)
         os.wait()
-        print(cuda.in_bad_fork())
+        print(process.in_bad_fork())
     """
     assert run(python(code)).stdout.split() == ["cuda_in_worker", "False"]
 

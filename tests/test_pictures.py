@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 import sureframe
-from sureframe.picture import swscale, tensors
+from sureframe.picture import colour, swscale, tensors
+from sureframe.picture.geometry import Placement
 
 import numbered
 from truth import GOOD, difference, needs_dali, numbers, rgb, sequential
@@ -136,8 +137,16 @@ def test_nvdecs_conversion_agrees_with_swscale(layout, full_range, colorspace, n
         frame = frame.reformat(
             format=layout, dst_colorspace=name, dst_color_range="JPEG" if full_range else "MPEG"
         )
-        assert frame.colorspace == colorspace
-        return tensors.semiplanar_to_rgb(frame), rgb(frame)
+        kind, depth = (np.uint8, 8) if layout == "nv12" else (np.int16, 10)
+        planes = tuple(
+            torch.tensor(np.frombuffer(plane, kind).reshape(plane.height, -1, channels)[:, : plane.width])
+            for plane, channels in zip(frame.planes, (1, 2), strict=True)
+        )
+        picture = tensors.TensorPicture(
+            planes, colour.from_ycbcr(colour.MATRICES[colorspace], full_range, depth)
+        )
+        whole = Placement(picture.size, 0, False, *[(slice(None), slice(None))] * 2, False)
+        return tensors.to_rgb([picture], whole, True)[0].permute(1, 2, 0), rgb(frame)
 
     ours, swscale = converted(patches())
     assert difference(ours[70, 16::32], PATCHES).max() <= 2

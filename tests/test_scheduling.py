@@ -1,7 +1,5 @@
 """Devices beside the CPU: queues, sessions, start-up, and samples that take a shared worker down."""
 
-import ctypes
-import types
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -9,7 +7,7 @@ import pytest
 
 import sureframe
 from sureframe.api.decoder import reader_of
-from sureframe.backends import cuda, user
+from sureframe.backends import user
 from sureframe.engine import scheduler
 
 import numbered
@@ -98,28 +96,6 @@ def test_a_device_gets_two_sessions_for_each_engine(tmp_path, background, monkey
         device.open_gate()
         batch.result()
     assert at_once == 6
-
-
-@pytest.mark.parametrize(("status", "engines", "expected"), [(0, 7, 7), (0, 0, None), (201, 7, None)])
-def test_the_driver_is_asked_for_its_number_of_engines(monkeypatch, status, engines, expected):
-    class Caps(ctypes.Structure):
-        """The start of CUVIDDECODECAPS, as NVIDIA's cuviddec.h declares it."""
-
-        _fields_ = (
-            *((name, ctypes.c_int) for name in ("eCodecType", "eChromaFormat", "nBitDepthMinus8")),
-            ("reserved1", ctypes.c_uint * 3),
-            ("bIsSupported", ctypes.c_ubyte),
-            ("nNumNVDECs", ctypes.c_ubyte),
-        )
-
-    def get_caps(buffer):
-        caps = Caps.from_buffer(buffer)
-        assert (caps.eCodecType, caps.eChromaFormat) == (4, 1), "H.264 in 4:2:0"
-        caps.bIsSupported, caps.nNumNVDECs = 1, engines
-        return status
-
-    monkeypatch.setattr(ctypes, "CDLL", lambda name: types.SimpleNamespace(cuvidGetDecoderCaps=get_caps))
-    assert cuda.query_engines() == expected
 
 
 @both_ways

@@ -142,5 +142,9 @@ class FailureBudgetExceeded(SureframeError):
     """
 
 
+class DeviceError(BackendError):
+    """The driver's own error, or a limit of this GPU or library. It is never stored against the file."""
+
+
 class UnsatisfiableRequest(SureframeError):
     """A usable video can't meet this request. The caller sees a VideoError, but the file is not blamed."""

@@ -114,15 +114,15 @@ FAULTS: dict[Reason, Fault] = {
         Lifetime.PAUSE,
         pause=2.0,
         ends_worker=True,
-        fix="It will be tried again later. Free GPU memory, or set backends=('pyav',).",
+        fix="It will be tried again later. Free GPU memory, lower gpu_memory, or set backends=('pyav',).",
     ),
     Reason.WORKER_FAILED: Fault(Owner.MACHINE, Scope.BACKEND, Lifetime.PAUSE, pause=30.0),
     Reason.NOT_INSTALLED: _BAD_MACHINE,
     Reason.NO_GPU: replace(
         _BAD_MACHINE,
         ends_worker=True,
-        fix="Install the NVIDIA driver, or start the container with --gpus. "
-        "On a machine without a GPU, set backends=('pyav',) to silence this.",
+        fix="If a GPU is there but not found, install the NVIDIA driver, or start the container with --gpus. "
+        "To decode on the CPU without this warning, set backends=('pyav',).",
     ),
     Reason.NO_NVCUVID: replace(
         _BAD_MACHINE,

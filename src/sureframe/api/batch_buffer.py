@@ -33,8 +33,8 @@ def different_lengths(one: Shape, other: Shape) -> ValueError:
 class BatchBuffer:
     """The first sample to allocate settles the shape. ``slots`` shapes a batch in which every sample failed."""
 
-    def __init__(self, output: OutputSpec, rows: int, slots: Shape | None) -> None:
-        self._output, self._rows, self._slots = output, rows, slots
+    def __init__(self, output: OutputSpec, rows: int, slots: Shape | None, memory: FrameBuffer) -> None:
+        self._output, self._rows, self._slots, self._memory = output, rows, slots, memory
         self._lock = threading.Lock()
         self._pixels: Pixels | None = None
 
@@ -44,7 +44,7 @@ class BatchBuffer:
     def allocate_row(self, number: int, spec: ArraySpec) -> Destination:
         with self._lock:
             if self._pixels is None:
-                self._pixels = np.empty((self._rows, *spec.shape), spec.dtype)
+                self._pixels = self._memory.allocate(ArraySpec((self._rows, *spec.shape), spec.dtype)).pixels
             row: Pixels = self._pixels[number]
         # Another shape is no error yet: this sample, or the one that settled the shape, may still fail.
         return Destination(row) if row.shape == spec.shape else NewArray().allocate(spec)

@@ -10,7 +10,7 @@ from typing import Any, Self, Unpack, overload
 import torch
 
 from sureframe import arguments
-from sureframe.api.batch_buffer import BatchBuffer, different_lengths, indices_of, to_batch
+from sureframe.api.batch_buffer import BatchBuffer, different_lengths, to_batch
 from sureframe.api.reader import Reader
 from sureframe.api.results import Batch, Clip
 from sureframe.api.tensor_converter import TensorConverter
@@ -56,6 +56,8 @@ class Decoder:
             None means ``"fastest"`` with the default backends, and ``"ordered"`` when ``backends`` is given.
         gpu_sessions: How many samples each accelerated backend decodes at once. None means two for each NVDEC
             engine, or 4 where that is unknown. Your own backend gets 1 unless ``schedule`` is given.
+        gpu_memory: The most bytes of GPU memory for decoders, conversion and results on their way, by estimate.
+            None means a tenth of the GPU's memory, up to 4 GiB.
         isolate: False decodes in this process, with no protection from hangs and crashes.
         workers: How many samples the CPU decodes at once. None means this process's share of the CPUs.
         timeout: Seconds without progress before a worker is killed.
@@ -95,6 +97,7 @@ class Decoder:
         backends: Sequence[str | Backend] = registry.DEFAULT,
         schedule: Schedule | None = None,
         gpu_sessions: int | None = None,
+        gpu_memory: int | None = None,
         isolate: bool = True,
         workers: int | None = None,
         timeout: float = RetryPolicy.timeout,
@@ -173,8 +176,10 @@ class Decoder:
             [0, 20, 39]
         """
         request, engine = SampleRequest(checked(sampler)), self._reader.engine
-        device, options = self._reader.device_and_options()
-        return self._reader.converter.clip(engine.run(engine.sample(source, request, options)), device)
+        target, options = self._reader.target_and_options()
+        return self._reader.converter.clip(
+            engine.run(engine.sample(source, request, options, target)), target
+        )
 
     def sample_batch(self, sources: Iterable[SourceLike], sampler: Request | Sequence[Request]) -> Batch:
         """Sample several videos in parallel. A bad or unreadable file gives a row with ``ok=False``.
@@ -199,8 +204,8 @@ class Decoder:
         shapes = list(dict.fromkeys(filter(None, map(shape_of, samplers))))
         if len(shapes) > 1:
             raise different_lengths(*shapes[:2])
-        engine, (device, options) = self._reader.engine, self._reader.device_and_options()
-        buffer = BatchBuffer(engine.settings.output, len(listed), shapes[0] if shapes else None)
+        engine, (target, options) = self._reader.engine, self._reader.target_and_options()
+        buffer = BatchBuffer(engine.settings.output, len(listed), shapes[0] if shapes else None, target)
         has_idle_cpus = len(listed) < engine.settings.cpu_claim().capacity
         with engine.group() as group:
             options = replace(options, cancelled=group.cancelled, may_use_idle_cpus=has_idle_cpus)
@@ -211,8 +216,7 @@ class Decoder:
                 for row, source in enumerate(listed)
             ]
             outcomes = [future.result() for future in pending]
-        pixels, slots = buffer.finish(outcomes)
-        frames = self._reader.converter.frames(pixels, indices_of(outcomes, slots), device)
+        frames, slots = self._reader.batch_frames(buffer, outcomes, target)
         return to_batch(frames, outcomes, slots, listed)
 
     @overload
@@ -248,10 +252,10 @@ class Decoder:
         """
         length, step = arguments.integer("length", length, 1), arguments.integer("step", step, 1)
         group = 1 if batch_size is None else arguments.integer("batch_size", batch_size, 1)
-        engine, (device, options) = self._reader.engine, self._reader.device_and_options()
-        is_copied = device.type != "cpu" or engine.settings.item_size > 1
+        engine, (target, options) = self._reader.engine, self._reader.target_and_options()
+        is_copied = target.gpu is not None or engine.settings.item_size > 1
         blocks = window_blocks(engine, source, length, step, group, options, is_copied=is_copied)
-        clips = (self._reader.converter.clip(block, device) for block in blocks)
+        clips = (self._reader.converter.clip(block, target) for block in blocks)
         slicer = WindowSlicer(engine.settings.layout.index("T"), length, min(step, length))
         return slicer.clips(clips) if batch_size is None else slicer.batches(clips, group, source)
 

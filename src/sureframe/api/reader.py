@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from sureframe.api.batch_buffer import BatchBuffer, Outcome, Shape, indices_of
+from sureframe.api.target import OnGpu, Target
 from sureframe.api.tensor_converter import TensorConverter
-from sureframe.backends import cuda
-from sureframe.engine.engine import Engine
+from sureframe.engine.engine import Engine, Sample
 from sureframe.engine.open_video import CallOptions
 from sureframe.engine.settings import Settings
+from sureframe.gpu import process
 
 
 @dataclass(frozen=True)
@@ -19,10 +22,23 @@ class Reader:
     engine: Engine
     converter: TensorConverter
 
-    def device_and_options(self) -> tuple[torch.device, CallOptions]:
+    def target_and_options(self) -> tuple[Target, CallOptions]:
         """Where frames land, and which GPU decodes. Call it in the user's thread, whose current GPU counts."""
-        device = self.converter.device()
-        return device, CallOptions(gpu=device.index if device.type == "cuda" else cuda.current_gpu())
+        target = self.converter.target()
+        if target.gpu is not None:
+            return target, CallOptions(target.gpu, frames_on_gpu=True)
+        has_device = any(backend.accelerated for backend in self.engine.settings.backends)
+        return target, CallOptions(process.current_gpu() if has_device else 0)
+
+    def batch_frames(
+        self, buffer: BatchBuffer, outcomes: Sequence[Outcome], target: Target
+    ) -> tuple[torch.Tensor, Shape]:
+        """The frames of a finished batch, and the shape of a row's slots."""
+        pixels, slots = buffer.finish(outcomes)
+        on_gpu: OnGpu = {
+            row: one.on_gpu for row, one in enumerate(outcomes) if isinstance(one, Sample) and one.on_gpu
+        }
+        return self.converter.frames(pixels, indices_of(outcomes, slots), target, on_gpu), slots
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has the same options, and workers of its own."""

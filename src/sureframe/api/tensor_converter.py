@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import numbers
 from collections.abc import Sequence
@@ -13,12 +14,13 @@ import torch
 
 from sureframe import arguments
 from sureframe.api.results import Clip
-from sureframe.backends import cuda
+from sureframe.api.target import OnGpu, Target
 from sureframe.engine.engine import Sample
 from sureframe.engine.options import Channels
 from sureframe.errors import BackendError, Reason
 from sureframe.events import emit
 from sureframe.faults import FAULTS
+from sureframe.gpu import process, torch_cuda
 from sureframe.picture.convert import Pixels
 from sureframe.picture.output import Layout, axes
 from sureframe.sampling.timeline import Ints
@@ -45,40 +47,40 @@ class TensorConverter:
         self._memory, self._layout, self._dtype, self._device = memory, layout, dtype, _device(device)
         self._warned = False
 
-    def device(self) -> torch.device:
+    def target(self) -> Target:
         """Where frames land. Call this in the user's thread, since each thread has its own current GPU."""
         if self._device.type == "cpu":
-            return self._device
-        loader = cuda.loader_worker()
-        if loader is not None or cuda.in_bad_fork():
+            return Target(self._device)
+        loader = process.loader_worker()
+        if loader is not None or process.in_bad_fork():
             if not self._warned and (loader is None or loader.id == 0):
                 reason = Reason.CUDA_IN_WORKER
                 emit("warning", "frames_stay_on_cpu", reason=str(reason), fix=FAULTS[reason].fix)
             self._warned = True
-            return torch.device("cpu")
-        index: int | None = self._device.index
-        if not torch.cuda.is_available() or (index or 0) >= torch.cuda.device_count():
+            return Target(torch.device("cpu"))
+        if (device := torch_cuda.device(self._device.index)) is None:
             raise BackendError(Reason.NO_GPU, f"device='{self._device}', but torch finds no such GPU")
-        return torch.device("cuda", torch.cuda.current_device() if index is None else index)
+        return Target(device, device.index)
 
-    def frames(self, pixels: Pixels, indices: Ints, device: torch.device) -> torch.Tensor:
+    def frames(self, pixels: Pixels, indices: Ints, target: Target, on_gpu: OnGpu) -> torch.Tensor:
         """Slots that show no frame are zero, even after normalisation."""
-        frames = torch.from_numpy(pixels).to(device).permute(axes(self._memory, self._layout, pixels.ndim))
+        frames = target.tensor(pixels, on_gpu).permute(axes(self._memory, self._layout, pixels.ndim))
         if self._dtype == torch.uint8:
             return frames
         working = torch.float64 if self._dtype == torch.float64 else torch.float32
         frames = frames.to(working, memory_format=torch.contiguous_format).div_(np.iinfo(pixels.dtype).max)
         if (self._mean, self._std) != ((0, 0, 0), (1, 1, 1)):
             by_slot = frames.permute(axes(self._layout, "TCHW", pixels.ndim))
-            mean, std = frames.new_tensor((self._mean, self._std))[..., None, None]
+            mean, std = _on_device((self._mean, self._std), frames.dtype, frames.device)
             by_slot.sub_(mean).div_(std)
             if (indices < 0).any():
                 by_slot[torch.from_numpy(indices < 0)] = 0
         return frames.to(self._dtype)
 
-    def clip(self, sample: Sample, device: torch.device) -> Clip:
+    def clip(self, sample: Sample, target: Target) -> Clip:
+        on_gpu: OnGpu = {} if sample.on_gpu is None else {None: sample.on_gpu}
         return Clip(
-            frames=self.frames(sample.pixels, sample.indices, device),
+            frames=self.frames(sample.pixels, sample.indices, target, on_gpu),
             indices=torch.from_numpy(sample.indices),
             timestamps=torch.from_numpy(sample.timestamps),
             mask=torch.from_numpy(sample.mask),
@@ -87,6 +89,12 @@ class TensorConverter:
             attempts=sample.attempts,
             warnings=sample.warnings,
         )
+
+
+@functools.lru_cache(maxsize=16)
+def _on_device(rows: tuple[tuple[float, ...], ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Cached, since a copy to a GPU waits for all the work queued on the trainer's stream."""
+    return torch.tensor(rows, dtype=dtype, device=device)[..., None, None]
 
 
 def _device(value: object) -> torch.device:

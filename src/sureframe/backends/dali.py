@@ -2,36 +2,49 @@
 
 DALI never seeks, trusts the header's frame count, and returns unwritten memory for frames that it
 can't read. So it is given only packets that the index has checked, in a container written here.
+
+DALI also converts every video as BT.601, and clips the result. So a video with another matrix is marked as full
+range. Limited-range pictures then have room at both ends, and the conversion can be undone and done properly.
 """
 
 from __future__ import annotations
 
 import ctypes
 import importlib.util
+import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from sureframe.backends import cuda, limits
-from sureframe.backends.protocol import Picture
+from sureframe.backends import limits
+from sureframe.backends.headers import FILTERS, HeaderRewriter
+from sureframe.backends.pictures import Pictures
 from sureframe.backends.remux import remux
 from sureframe.backends.spec import BackendSpec, Device
 from sureframe.bitstream.base import HIDDEN
 from sureframe.decode.plan import Run, plan
 from sureframe.decode.video import Video
-from sureframe.errors import BackendError, Reason
+from sureframe.errors import BackendError, DeviceError, Reason
 from sureframe.forks import Locked
+from sureframe.gpu import process
+from sureframe.gpu.context import Gpu
+from sureframe.gpu.decoder_pool import Need
 from sureframe.index.frame_index import FrameIndex
+from sureframe.picture import colour
 
 CPU_CODECS = frozenset({"vp8", "vp9", "mjpeg"})
 GPU_CODECS = frozenset({"h264", "hevc", "vp8", "vp9", "av1", "mpeg4"})
 # Keyframes of these codecs reset the decoder, so runs can be joined end to end.
 _JOINABLE = frozenset({"vp8", "vp9", "av1", "mjpeg"})
-_PIXELS_PER_CALL = 128 << 20
+_PIXELS_PER_CALL = 32 << 20
 """DALI returns full-size frames all at once. Joined runs stop growing at this many."""
+_MOST_PIXELS_IN_RUN = 128 << 20
+_REORDER_BUFFER = 8
+"""The GPU operator keeps this many RGB frames, to put them in display order."""
+_SPARE_SURFACES = 6
 
 
 def _build(gpu: int | None) -> Any:
@@ -44,7 +57,10 @@ def _build(gpu: int | None) -> Any:
         video = fn.external_source(name="video", dtype=types.UINT8, ndim=1)
         frames = fn.external_source(name="frames", dtype=types.INT32, ndim=1)
         device = "cpu" if gpu is None else "mixed"
-        pipeline.set_outputs(fn.decoders.video(video, frames=frames, pad_mode="none", device=device))
+        # With affine=True, DALI would pin its thread to one core, the same one for every session and rank.
+        pipeline.set_outputs(
+            fn.decoders.video(video, frames=frames, pad_mode="none", device=device, affine=False)
+        )
     pipeline.build()
     return pipeline
 
@@ -56,12 +72,16 @@ class Dali(BackendSpec):
     accelerated = True
 
     @property
-    def _on_gpu(self) -> bool:
+    def uses_cuda(self) -> bool:
         return self.name == "dali"
 
+    @property
+    def takes_hidden_pictures(self) -> bool:
+        return not self.uses_cuda
+
     def preflight(self) -> None:
-        if self._on_gpu:
-            cuda.refuse_loader_worker()
+        if self.uses_cuda:
+            process.refuse_loader_worker()
         try:
             found = importlib.util.find_spec("nvidia.dali") is not None
         except (ImportError, ValueError):
@@ -70,20 +90,24 @@ class Dali(BackendSpec):
             raise BackendError(
                 Reason.NOT_INSTALLED, "DALI is not installed; sureframe's 'dali' extra adds it"
             )
-        if self._on_gpu:
-            cuda.require_driver()
+        if self.uses_cuda:
+            process.require_driver()
 
     def check(self, index: FrameIndex, frames: Sequence[int]) -> None:
-        limits.require_codec(index.info, GPU_CODECS if self._on_gpu else CPU_CODECS)
+        info = index.info
+        limits.require_codec(info, GPU_CODECS if self.uses_cuda else CPU_CODECS)
         limits.require_sound(index)
-        if index.info.color_matrix not in (None, "bt601"):
-            message = (
-                f"DALI converts all video as BT.601 and clips the result; this is {index.info.color_matrix}"
-            )
+        limits.require_matrix(info)
+        if _needs_correction(index) and (
+            info.codec not in FILTERS or info.pixel_format not in limits.EIGHT_BIT
+        ):
+            message = f"DALI would convert this {info.color_matrix} video as BT.601, beyond correction"
             raise BackendError(Reason.UNSUPPORTED_COLOR, message)
-        if not self._on_gpu:
+        if not self.uses_cuda:
             return
         limits.require_nvdec_picture(index, limits.EIGHT_BIT)
+        if info.codec not in ("h264", "hevc"):  # Their size before cropping is known only in the worker.
+            _require_aligned(index.coded_size)
         for run in plan(index, frames):
             span = slice(run.first, run.last + 1)
             if (index.packets.flags[span] & HIDDEN).any() or index.packets.pts[span].argmin():
@@ -91,49 +115,82 @@ class Dali(BackendSpec):
                     "some packets would show no picture (open GOP or hidden frames), and DALI counts them"
                 )
                 raise BackendError(Reason.UNTRUSTED_TIMESTAMPS, message)
+            if len(run.frames) * math.prod(index.coded_size) > _MOST_PIXELS_IN_RUN:
+                message = f"DALI would hold {len(run.frames)} full-size frames of one GOP at once"
+                raise BackendError(Reason.UNSUPPORTED_SIZE, message)
+        if index.reorder_depth >= _REORDER_BUFFER:
+            raise BackendError(
+                Reason.UNTRUSTED_TIMESTAMPS, "the frames are reordered further than DALI can undo"
+            )
 
-    def open(self, gpu: int) -> Device:
-        return DaliDevice(gpu if self._on_gpu else None)
+    def open(self, number: int, gpu: Gpu | None) -> Device:
+        return DaliDevice(gpu)
 
 
 class DaliDevice(Locked, Device):
     """Keeps one pipeline for each session that has decoded at the same time. ``gpu`` is None for the CPU."""
 
-    def __init__(self, gpu: int | None) -> None:
+    def __init__(self, gpu: Gpu | None) -> None:
+        import torch  # noqa: F401 (sessions that import it together can break it)
+
         super().__init__()
-        self._gpu = gpu
+        self.gpu = gpu
         self._pipelines: list[Any] = []
         self._idle: list[Any] = []
-        self._sizes: set[tuple[str, int, int]] = set()
 
-    def decode(self, video: Video, runs: Sequence[Run], threads: int = 1) -> Iterator[tuple[int, Picture]]:
-        import torch
+    def decode(self, video: Video, runs: Sequence[Run], threads: int = 1) -> Pictures:
+        from sureframe.picture.tensors import TensorPicture
 
-        index = video.index
-        device = None if self._gpu is None else cuda.start(self._gpu).index
-        if device is not None:
-            self._refuse_confusable_size(index.info.codec, *index.coded_size)
-        with video.packet_decoder() as packet_decoder, self._pipeline(device) as pipeline:
-            for group in _groups(index, runs):
-                data, numbers = remux(packet_decoder, index, group)
-                (output,) = pipeline.run(
-                    video=[np.frombuffer(data, np.uint8)], frames=[np.array(numbers, np.int32)]
-                )
-                if device is not None:  # Another session may have left such a decoder meanwhile.
-                    self._refuse_confusable_size(index.info.codec, *index.coded_size)
-                clip = torch.utils.dlpack.from_dlpack(output[0])
-                if tuple(clip.shape) != (len(numbers), *index.coded_size, 3):
-                    raise BackendError(Reason.DECODE_FAILED, f"DALI returned a shape of {tuple(clip.shape)}")
-                yield from zip((frame for run in group for frame in run.frames), clip, strict=True)
+        index, info, groups = video.index, video.index.info, list(_groups(video.index, runs))
+        colours = (
+            colour.from_jpeg_rgb(info.color_matrix, info.full_range) if _needs_correction(index) else None
+        )
+        with video.packet_decoder() as packet_decoder:
+            headers = HeaderRewriter(packet_decoder, index, full_range=info.full_range or colours is not None)
+            for group in groups:
+                data, numbers = remux(packet_decoder, index, group, headers, allow_hidden=self.gpu is None)
+                with self._memory_for(video, headers, len(numbers)):
+                    clip = self._run(data, numbers, headers.size)[:, *headers.region]
+                    if colours is not None and _is_clipped(clip):
+                        message = f"DALI clipped some of its {info.color_matrix} colours, beyond correction"
+                        raise DeviceError(Reason.UNSUPPORTED_COLOR, message)
+                    frames = (frame for run in group for frame in run.frames)
+                    for number, rgb in zip(frames, clip, strict=True):
+                        yield number, TensorPicture((rgb,), colours)
 
-    def engines(self) -> int | None:
-        return None if self._gpu is None else cuda.nvdec_engines(self._gpu)
+    def _memory_for(
+        self, video: Video, headers: HeaderRewriter, frames: int
+    ) -> AbstractContextManager[object]:
+        """DALI caches its decoders by itself and never frees them, so the pool only keeps count."""
+        if self.gpu is None:
+            return nullcontext()
+        codec, size = video.index.info.codec, headers.size
+        _require_aligned(size)
+        self.gpu.require(codec, 8, size)
+        kept = limits.decoder_bytes(size, 8, headers.references + _SPARE_SURFACES)
+        working = 3 * math.prod(size) * (frames + _REORDER_BUFFER) + self.gpu.shares.pending_results
+        key = "dali", codec, size, headers.references, video.index.reorder_depth
+        return self.gpu.decoders.lease(
+            Need(key, kept, working, is_permanent=True), video.content.heartbeat.beat
+        )
+
+    def _run(self, data: bytes, numbers: list[int], size: tuple[int, int]) -> Any:
+        from torch.utils.dlpack import from_dlpack
+
+        with self._pipeline() as pipeline:
+            (output,) = pipeline.run(
+                video=[np.frombuffer(data, np.uint8)], frames=[np.array(numbers, np.int32)]
+            )
+            clip = from_dlpack(output[0])
+        if tuple(clip.shape) != (len(numbers), *size, 3):
+            raise BackendError(Reason.DECODE_FAILED, f"DALI returned a shape of {tuple(clip.shape)}")
+        return clip
 
     @contextmanager
-    def _pipeline(self, device: int | None) -> Iterator[Any]:
+    def _pipeline(self) -> Iterator[Any]:
         with self._lock:
             if not self._idle:
-                self._pipelines.append(_build(device))
+                self._pipelines.append(_build(None if self.gpu is None else self.gpu.number))
                 self._idle.append(self._pipelines[-1])
             pipeline = self._idle.pop()
         try:
@@ -144,17 +201,6 @@ class DaliDevice(Locked, Device):
             raise
         self._idle.append(pipeline)
 
-    def _refuse_confusable_size(self, codec: str, height: int, width: int) -> None:
-        """DALI 2.4 reuses the decoder of a video whose size is this one's when padded (640x368 for 640x360)."""
-        padded = {
-            (codec, -(-height // block) * block, -(-width // block) * block) for block in (8, 16, 32, 64)
-        }
-        with self._lock:
-            if (padded - {(codec, height, width)}) & self._sizes:
-                message = f"DALI could mistake {width}x{height} for an earlier size"
-                raise BackendError(Reason.UNSUPPORTED_SIZE, message)
-            self._sizes.add((codec, height, width))
-
     def _after_fork(self) -> None:
         # Running, freeing or shutting down an inherited pipeline hangs, and DALI shuts each down at exit.
         # So the native object is taken from each pipeline, and is never freed.
@@ -163,6 +209,25 @@ class DaliDevice(Locked, Device):
             ctypes.pythonapi.Py_IncRef(ctypes.py_object((pipeline, getattr(pipeline, "_pipe", None))))
             pipeline._pipe = None
         self._pipelines, self._idle = [], []
+
+
+def _needs_correction(index: FrameIndex) -> bool:
+    return index.info.color_matrix not in (None, "bt601")
+
+
+def _is_clipped(clip: Any) -> bool:
+    """A pixel that DALI clipped is exactly 0 or 255 in some channel."""
+    return bool((clip.amin() == 0) | (clip.amax() == 255))
+
+
+def _require_aligned(size: tuple[int, int]) -> None:
+    """DALI 2.4 stores a decoder under its display size, and looks for it under its coded size.
+
+    If they differ, it makes a new decoder for every run, or takes one made for another size.
+    """
+    if size[0] % 16 or size[1] % 16:
+        message = f"DALI can't reuse its decoder at {size[1]}x{size[0]}, whose sides aren't multiples of 16"
+        raise DeviceError(Reason.UNSUPPORTED_SIZE, message)
 
 
 def _groups(index: FrameIndex, runs: Sequence[Run]) -> Iterator[list[Run]]:

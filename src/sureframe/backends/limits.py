@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+import av
+
 from sureframe.errors import BackendError, Reason
 from sureframe.index.frame_index import FrameIndex
 from sureframe.info import VideoInfo
+from sureframe.picture.colour import WEIGHTS
 
 EIGHT_BIT = frozenset({"yuv420p", "yuvj420p"})
 DEEP = frozenset({"yuv420p10le", "yuv420p12le"})
@@ -20,6 +23,22 @@ _NVDEC_SIZES = {
     "mpeg4": (48, 16, 2032),
     "mpeg2video": (48, 16, 4080),
 }
+_DECODER_OVERHEAD = 8 << 20
+
+
+def bit_depth(info: VideoInfo) -> int:
+    return av.VideoFormat(info.pixel_format).components[0].bits
+
+
+def decoder_bytes(size: tuple[int, int], depth: int, frames: int) -> int:
+    """About how much GPU memory a decoder takes with that many 4:2:0 frames. The driver pads their sides."""
+    row = -(-size[1] * (1 if depth == 8 else 2) // 512) * 512
+    return _DECODER_OVERHEAD + frames * row * (size[0] + 32) * 3 // 2
+
+
+def require_matrix(info: VideoInfo) -> None:
+    if info.color_matrix not in WEIGHTS:
+        raise BackendError(Reason.UNSUPPORTED_COLOR, "only the CPU can convert its colour matrix")
 
 
 def require_codec(info: VideoInfo, codecs: Collection[str]) -> None:

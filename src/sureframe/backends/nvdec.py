@@ -2,22 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import av
 from av.codec.hwaccel import HWAccel
 
-from sureframe.backends import cuda, limits
-from sureframe.backends.protocol import Picture
+from sureframe.backends import limits
+from sureframe.backends.ffmpeg_log import device_errors
+from sureframe.backends.headers import HeaderRewriter
+from sureframe.backends.pictures import Pictures
 from sureframe.backends.spec import BackendSpec, Device
+from sureframe.bitstream.nal import NalParser
+from sureframe.container.demuxer import repacked
+from sureframe.container.packets import Packet
 from sureframe.decode.plan import Run
 from sureframe.decode.video import Video
 from sureframe.errors import BackendError, Reason
+from sureframe.gpu import process
+from sureframe.gpu.context import Gpu
+from sureframe.gpu.decoder_pool import Need
+from sureframe.gpu.memory import DeviceArray
 from sureframe.index.frame_index import FrameIndex
+from sureframe.picture import colour
 
-# PyAV opens AV1 with libdav1d, which has no hardware path.
-CODECS = frozenset({"h264", "hevc", "vp8", "vp9", "mpeg4", "mpeg2video"})
+if TYPE_CHECKING:
+    import torch
+
+CODECS = frozenset({"h264", "hevc", "vp8", "vp9", "av1", "mpeg4", "mpeg2video"})
+_MOST_H264_REFERENCES = 16
+_USUAL_REORDER = 3
+_SPARE_SURFACES = 8
+"""For pictures that are being decoded or wait to be shown."""
+_WAITING_FRAMES = 4
+"""Decoded frames that wait for the check on their references."""
 
 
 @dataclass(frozen=True)
@@ -25,46 +45,113 @@ class Nvdec(BackendSpec):
     name = "nvdec"
     accelerated = True
 
+    @property
+    def uses_cuda(self) -> bool:
+        return True
+
     def preflight(self) -> None:
-        cuda.refuse_loader_worker()
-        cuda.require_driver()
+        process.refuse_loader_worker()
+        process.require_driver()
 
     def check(self, index: FrameIndex, frames: Sequence[int]) -> None:
         limits.require_codec(index.info, CODECS)
         limits.require_sound(index)
         limits.require_nvdec_picture(index, limits.EIGHT_BIT | limits.DEEP)
-        if index.info.color_matrix in ("rgb", "other"):
-            raise BackendError(Reason.UNSUPPORTED_COLOR, "the colour matrix has no conversion on the GPU")
+        limits.require_matrix(index.info)
 
-    def open(self, gpu: int) -> Device:
+    def open(self, number: int, gpu: Gpu | None) -> Device:
+        assert gpu is not None
         return NvdecDevice(gpu)
 
 
-@dataclass(frozen=True)
 class NvdecDevice(Device):
-    gpu: int
+    """Its codec contexts belong to no file. They wait in the GPU's pool, and any session may take one."""
 
-    def engines(self) -> int | None:
-        return cuda.nvdec_engines(self.gpu)
+    gpu: Gpu
 
-    def decode(self, video: Video, runs: Sequence[Run], threads: int = 1) -> Iterator[tuple[int, Picture]]:
-        device = cuda.start(self.gpu)
-        import torch
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
 
-        from sureframe.picture.tensors import semiplanar_to_rgb
+    def decode(self, video: Video, runs: Sequence[Run], threads: int = 1) -> Pictures:
+        from sureframe.picture.tensors import TensorPicture
 
-        with torch.cuda.device(device):
-            # FFmpeg refuses a primary context that torch has started, so it borrows the current one.
-            torch.zeros(1, device=device)
-            options: dict[str, Any] = {"primary_ctx": "0", "current_ctx": "1"}
-            hwaccel = HWAccel(
-                "cuda", device.index, allow_software_fallback=False, options=options, is_hw_owned=True
-            )
-            for number, frame in video.frames(runs, hwaccel):
-                if frame.format.name != "cuda":
-                    raise BackendError(Reason.UNSUPPORTED_FORMAT, "NVDEC refused the stream")
-                # FFmpeg writes on the default stream, and reuses the surface once the frame is dropped.
-                torch.cuda.synchronize()
-                picture = semiplanar_to_rgb(frame)
-                torch.cuda.synchronize()
-                yield number, picture
+        index, info, depth = video.index, video.index.info, limits.bit_depth(video.index.info)
+        colours = colour.from_ycbcr(info.color_matrix, info.full_range, depth)
+        with video.packet_decoder() as packet_decoder:
+            headers = HeaderRewriter(packet_decoder, index, full_range=False)
+            self.gpu.require(info.codec, depth, headers.size)
+            with self.gpu.decoders.lease(self._need(index, headers), video.content.heartbeat.beat) as entry:
+                entry.decoder = entry.decoder or self._create(index, headers)
+                packet_decoder.use(_FileDecoder(entry.decoder, headers))
+                try:
+                    for run in runs:
+                        for number, frame in packet_decoder.decode(index, run):
+                            yield number, TensorPicture(self._planes(frame, headers, depth), colours)
+                finally:
+                    packet_decoder.use(None)
+
+    def _need(self, index: FrameIndex, headers: HeaderRewriter) -> Need:
+        codec, depth, pixels = index.info.codec, limits.bit_depth(index.info), math.prod(headers.size)
+        reorder = max(_USUAL_REORDER, index.reorder_depth)
+        references = {"h264": _MOST_H264_REFERENCES, "av1": 16}.get(codec, headers.references)
+        frames = references + _SPARE_SURFACES + _WAITING_FRAMES + self.gpu.shares.batch_length(pixels)
+        kept = limits.decoder_bytes(headers.size, depth, frames)
+        return Need(
+            (codec, depth, headers.size, headers.setup, reorder), kept, self.gpu.shares.pending_results
+        )
+
+    def _create(self, index: FrameIndex, headers: HeaderRewriter) -> Any:
+        # FFmpeg refuses a primary context that torch has started, so it borrows the current one.
+        options: dict[str, Any] = {"primary_ctx": "0", "current_ctx": "1"}
+        hwaccel = HWAccel("cuda", self.gpu.number, False, options, is_hw_owned=True)
+        with device_errors():
+            context: Any = av.CodecContext.create(index.info.codec, "r", hwaccel)
+            context.thread_count = 1
+            # MPEG-4 creates its decoder at once, from this size. AV1 does only if the format isn't yet "cuda".
+            (context.height, context.width), context.pix_fmt = headers.size, index.info.pixel_format
+            if index.info.codec == "h264":  # A later file may keep more references than this one.
+                spare = _MOST_H264_REFERENCES - headers.references
+                context.options = {"extra_hw_frames": str(spare + 1)}
+            elif index.info.codec in ("mpeg4", "mpeg2video"):
+                context.extradata = headers.extradata
+            context.open()
+        return context
+
+    def _planes(self, frame: av.VideoFrame, headers: HeaderRewriter, depth: int) -> tuple[torch.Tensor, ...]:
+        """The NV12 or P010 planes, cropped, with no copy."""
+        if frame.format.name != "cuda" or (frame.height, frame.width) != headers.size:
+            message = f"FFmpeg gave {frame.width}x{frame.height} in {frame.format.name}, against the headers"
+            raise BackendError(Reason.DECODE_FAILED, message)
+        (rows, columns), (item, typestr) = headers.region, (1, "|u1") if depth == 8 else (2, "<i2")
+        height, width, planes = rows.stop - rows.start, columns.stop - columns.start, []
+        # A chroma sample covers two rows and two columns, and has two channels.
+        for plane, step in zip(frame.planes, (1, 2), strict=True):
+            pointer = plane.buffer_ptr + rows.start // step * plane.line_size + columns.start * item
+            shape, strides = (height // step, width // step, step), (plane.line_size, step * item, item)
+            planes.append(self.gpu.tensor(DeviceArray(pointer, shape, strides, typestr, frame)))
+        return tuple(planes)
+
+
+class _FileDecoder:
+    """A pooled codec context, as one file's PacketDecoder sees it."""
+
+    def __init__(self, context: Any, headers: HeaderRewriter) -> None:
+        self._context, self._headers = context, headers
+        self._parameter_sets = headers.extradata
+        self.skip_frame, self.reorder_depth = "DEFAULT", 0
+
+    def flush_buffers(self) -> None:
+        self._context.flush_buffers()
+
+    def decode(self, packet: Packet | None) -> list[av.VideoFrame]:
+        context = self._context
+        if packet is not None and isinstance(self._headers.parser, NalParser):
+            packet = self._headers.rewrite(packet, 0)
+            if self._parameter_sets:
+                packet, self._parameter_sets = repacked(self._parameter_sets + bytes(packet), packet), b""
+                if context.name == "h264":
+                    context.reorder_depth = self.reorder_depth
+        context.skip_frame = self.skip_frame
+        with device_errors():
+            frames: list[av.VideoFrame] = context.decode(packet)
+        return frames

@@ -1,25 +1,34 @@
-"""Converts what a backend yields, which is a PyAV frame or a tensor, to output pixels."""
+"""Converts one picture of any kind that a backend yields to output pixels."""
 
 from __future__ import annotations
 
+from collections.abc import Generator
+from typing import TYPE_CHECKING, TypeAlias
+
 import av
 
-from sureframe.backends.protocol import Picture
 from sureframe.picture import convert as frames
 from sureframe.picture.convert import Pixels
 from sureframe.picture.geometry import Placement, Size
+
+if TYPE_CHECKING:
+    from sureframe.picture.tensors import TensorPicture
+
+Picture: TypeAlias = "av.VideoFrame | TensorPicture"
+Pictures: TypeAlias = "Generator[tuple[int, Picture], None, None]"
+"""What a device yields: each frame with its number."""
 
 
 def to_rgb(picture: Picture, placement: Placement, antialias: bool, out: Pixels) -> None:
     if isinstance(picture, av.VideoFrame):
         frames.to_rgb(picture, placement, antialias, out)
-    else:
-        from sureframe.picture import tensors
+        return
+    from sureframe.picture import tensors
 
-        tensors.to_rgb(picture, placement, antialias, out)
+    if placement.padded:
+        out[:] = 0
+    out[:, *placement.target] = tensors.to_rgb([picture], placement, antialias)[0].cpu().numpy()
 
 
 def stored_size(picture: Picture) -> Size:
-    if isinstance(picture, av.VideoFrame):
-        return picture.height, picture.width
-    return picture.shape[0], picture.shape[1]
+    return (picture.height, picture.width) if isinstance(picture, av.VideoFrame) else picture.size

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from sureframe.backends.pictures import Pictures
 from sureframe.backends.protocol import Picture
 from sureframe.backends.spec import BackendSpec, Device
 from sureframe.decode.plan import Run
 from sureframe.decode.video import Video
+from sureframe.gpu.context import Gpu
 from sureframe.index.frame_index import FrameIndex
 
 
@@ -18,13 +20,13 @@ class PyAVSpec(BackendSpec):
     accelerated = False
     uses_threads = True
 
-    def open(self, gpu: int) -> Device:
+    def open(self, number: int, gpu: Gpu | None) -> Device:
         return _Cpu()
 
 
 class _Cpu(Device):
-    def decode(self, video: Video, runs: Sequence[Run], threads: int = 1) -> Iterator[tuple[int, Picture]]:
-        return video.frames(runs) if threads == 1 else video.frames_by_threads(runs, threads)
+    def decode(self, video: Video, runs: Sequence[Run], threads: int = 1) -> Pictures:
+        yield from video.frames(runs) if threads == 1 else video.frames_by_threads(runs, threads)
 
 
 class PyAV:

@@ -3,26 +3,35 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, ClassVar
 
 if TYPE_CHECKING:
-    from sureframe.backends.protocol import Picture
+    from sureframe.backends.pictures import Pictures
     from sureframe.decode.plan import Run
     from sureframe.decode.video import Video
+    from sureframe.gpu.context import Gpu
     from sureframe.index.frame_index import FrameIndex
 
 
 class Device(ABC):
     """One backend on one device. It lives in a worker, and holds all the state that decoding needs."""
 
+    gpu: Gpu | None = None
+    """If set, the pictures are tensors on this GPU, which stay valid while they are held."""
+
     @abstractmethod
-    def decode(self, video: Video, runs: Sequence[Run], threads: int = 1) -> Iterator[tuple[int, Picture]]:
+    def decode(self, video: Video, runs: Sequence[Run], threads: int = 1) -> Pictures:
         """Yield each frame of each run with its number, in order."""
 
     def engines(self) -> int | None:
         """How many hardware decoders the device has, if that is known."""
-        return None
+        return None if self.gpu is None else self.gpu.engines()
+
+    def activated(self) -> AbstractContextManager[None]:
+        """A thread must be in this block to call the other methods, or to use their pictures."""
+        return nullcontext() if self.gpu is None else self.gpu.activated()
 
 
 class BackendSpec(ABC):
@@ -36,6 +45,15 @@ class BackendSpec(ABC):
     is_thread_safe: ClassVar[bool] = True
     """All sessions in a process share one Device. Otherwise each session opens its own."""
 
+    @property
+    def uses_cuda(self) -> bool:
+        """The worker starts the GPU for it, and can leave its frames there."""
+        return False
+
+    @property
+    def takes_hidden_pictures(self) -> bool:
+        return True
+
     def preflight(self) -> None:  # noqa: B027 (a backend may need nothing)
         """Raise BackendError if the machine lacks something. Runs once in the caller's process."""
 
@@ -43,8 +61,8 @@ class BackendSpec(ABC):
         """Raise BackendError unless those frames can be decoded exactly. Runs in the caller's process."""
 
     @abstractmethod
-    def open(self, gpu: int) -> Device:
-        """Runs in a worker, and may be slow."""
+    def open(self, number: int, gpu: Gpu | None) -> Device:
+        """Runs in a worker, and may be slow. ``gpu`` is the GPU of that number, if the backend ``uses_cuda``."""
 
     def for_subprocess(self) -> BackendSpec:
         """What is sent to a worker process in this object's place."""

@@ -5,14 +5,18 @@ from __future__ import annotations
 import os
 import pickle
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sureframe.backends.protocol import Backend, Picture
+import av
+
+from sureframe.backends.pictures import Pictures
+from sureframe.backends.protocol import Backend
 from sureframe.backends.spec import BackendSpec, Device
 from sureframe.decode.plan import Run, plan
 from sureframe.decode.video import Video
 from sureframe.errors import BackendError, Reason
+from sureframe.gpu.context import Gpu
 from sureframe.index.frame_index import FrameIndex
 
 
@@ -36,8 +40,8 @@ class UserBackend(BackendSpec):
     def check(self, index: FrameIndex, frames: Sequence[int]) -> None:
         self._backend.check(index, plan(index, frames))
 
-    def open(self, gpu: int) -> Device:
-        return _UserDevice(self._backend, gpu)
+    def open(self, number: int, gpu: Gpu | None) -> Device:
+        return _UserDevice(self._backend, number)
 
     def for_subprocess(self) -> BackendSpec:
         return _PickledBackend(self.name, self.accelerated, pickle.dumps(self._backend), import_path())
@@ -57,10 +61,10 @@ class _PickledBackend(BackendSpec):
     path: tuple[str, ...]
     is_thread_safe = False
 
-    def open(self, gpu: int) -> Device:
+    def open(self, number: int, gpu: Gpu | None) -> Device:
         sys.path += [folder for folder in self.path if folder not in sys.path]
         try:
-            return _UserDevice(pickle.loads(self.data), gpu)
+            return _UserDevice(pickle.loads(self.data), number)
         except Exception as error:
             raise BackendError(Reason.NOT_INSTALLED, f"a worker can't import it: {error!r}") from error
 
@@ -68,7 +72,13 @@ class _PickledBackend(BackendSpec):
 @dataclass(frozen=True)
 class _UserDevice(Device):
     backend: Backend
-    gpu: int
+    gpu_number: int
 
-    def decode(self, video: Video, runs: Sequence[Run], threads: int = 1) -> Iterator[tuple[int, Picture]]:
-        return self.backend.decode(video, runs, self.gpu)
+    def decode(self, video: Video, runs: Sequence[Run], threads: int = 1) -> Pictures:
+        for number, picture in self.backend.decode(video, runs, self.gpu_number):
+            if isinstance(picture, av.VideoFrame):
+                yield number, picture
+            else:
+                from sureframe.picture.tensors import TensorPicture
+
+                yield number, TensorPicture((picture,))

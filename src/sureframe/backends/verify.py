@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sureframe.backends import testclip
-from sureframe.backends.pictures import stored_size, to_rgb
-from sureframe.backends.protocol import Picture
+from sureframe.backends.pictures import Picture, stored_size, to_rgb
 from sureframe.backends.spec import Device
 from sureframe.decode.plan import plan
 from sureframe.decode.video import Video
@@ -22,26 +21,31 @@ from sureframe.storage.heartbeat import Heartbeat
 _SIDE, _CELL = 128, 8
 # The limits are in levels of 255. They apply to means over cells, which even out the decoders' chroma filters.
 _MEAN_LIMIT, _CELL_LIMIT = 6, 40
+_TEST_CELL_LIMIT = 14
+"""The test clips are flat, so a tighter limit holds, which also catches the wrong colour matrix."""
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
-def self_test(device: Device, codec: str, heartbeat: Heartbeat) -> None:
+def self_test(device: Device, traits: testclip.Traits, heartbeat: Heartbeat) -> None:
     """Raise BackendError unless the backend gets a numbered clip right."""
-    if codec not in testclip.CODECS:
+    codec = traits.format
+    if traits.codec not in testclip.CODECS:
         raise BackendError(Reason.UNSUPPORTED_CODEC, f"there is no test clip to prove it on {codec}")
-    with closing(testclip.open_clip(codec, heartbeat)) as video:
+    with closing(testclip.open_clip(traits, heartbeat)) as video:
         info, runs = video.index.info, plan(video.index, testclip.WANTED)
         expected = {number: _thumbnail(frame, info) for number, frame in video.frames(runs)}
         found = [(number, _thumbnail(picture, info)) for number, picture in device.decode(video, runs)]
     if [number for number, _ in found] != list(expected):
         raise BackendError(Reason.MISMATCH, f"it returned other frames than asked of the {codec} test clip")
     for number, thumbnail in found:
-        _require_alike(thumbnail, expected[number], f"frame {number} of the {codec} test clip")
+        _require_alike(
+            thumbnail, expected[number], f"frame {number} of the {codec} test clip", _TEST_CELL_LIMIT
+        )
 
 
-def time_one_frame(device: Device, codec: str, heartbeat: Heartbeat) -> float:
+def time_one_frame(device: Device, traits: testclip.Traits, heartbeat: Heartbeat) -> float:
     """Seconds for the first frame of the test clip, which is about the least that any sample will cost."""
-    with closing(testclip.open_clip(codec, heartbeat)) as video:
+    with closing(testclip.open_clip(traits, heartbeat)) as video:
         started = time.perf_counter()
         list(device.decode(video, plan(video.index, [0])))
         return time.perf_counter() - started
@@ -53,7 +57,7 @@ def spot_check(video: Video, number: int, picture: Picture) -> None:
     found = _thumbnail(picture, info)
     nearby = range(max(0, number - 1), min(info.num_frames, number + 2))
     expected = {near: _thumbnail(frame, info) for near, frame in video.frames(plan(video.index, nearby))}
-    _require_alike(found, expected[number], f"frame {number}")
+    _require_alike(found, expected[number], f"frame {number}", _CELL_LIMIT)
     # In slow footage the next frame is within the limits too, but the right one is the closest.
     spread = {
         near: float(np.tensordot(_LUMA, found - thumbnail, 1).std()) for near, thumbnail in expected.items()
@@ -70,10 +74,12 @@ def _thumbnail(picture: Picture, info: VideoInfo) -> NDArray[np.float32]:
     return out.astype(np.float32)
 
 
-def _require_alike(found: NDArray[np.float32], expected: NDArray[np.float32], what: str) -> None:
+def _require_alike(
+    found: NDArray[np.float32], expected: NDArray[np.float32], what: str, cell_limit: int
+) -> None:
     _, height, width = found.shape
     cells = np.abs((found - expected).reshape(3, height // _CELL, _CELL, width // _CELL, _CELL).mean((2, 4)))
-    if cells.mean() > _MEAN_LIMIT or cells.max() > _CELL_LIMIT:
+    if cells.mean() > _MEAN_LIMIT or cells.max() > cell_limit:
         message = (
             f"{what} differs from the CPU's by {cells.mean():.0f} levels, and {cells.max():.0f} in places"
         )

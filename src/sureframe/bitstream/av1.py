@@ -36,6 +36,10 @@ class Av1(HeaderParser):
         super().__init__(extradata)
         self._sequence: bytes | None = None
 
+    def is_one_shown_picture(self, data: bytes) -> bool:
+        heads = [data[start] for kind, start, _ in obus(data) if kind in (FRAME_HEADER, FRAME)]
+        return len(heads) == 1 and heads[0] & 0x90 == 0x10  # show_existing_frame, show_frame
+
     def _read(self, data: bytes) -> tuple[int, int]:
         shown, frames, flags, has_sequence, has_other_obus = 0, 0, 0, False, False
         for kind, start, end in obus(data):

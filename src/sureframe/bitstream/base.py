@@ -73,6 +73,10 @@ class HeaderParser:
         except (LookupError, ValueError) as error:
             raise BitstreamError("a header can't be read") from error
 
+    def is_one_shown_picture(self, data: bytes) -> bool:
+        """Whether the packet makes a decoder decode exactly one picture, and show that one."""
+        return True
+
     def _read(self, data: bytes) -> tuple[int, int]:
         return RANDOM_ACCESS | CLOSED_GOP | NON_REFERENCE, self.count
 

@@ -15,6 +15,7 @@ from sureframe.bitstream.base import (
 from sureframe.bitstream.nal import (
     INERT_SEI,
     RECOVERY_POINT,
+    Coding,
     NalParser,
     has_stop_bit,
     sei_messages,
@@ -37,6 +38,7 @@ class _Sps(NamedTuple):
     poc_bits: int
     frames_only: bool
     size: tuple[int, ...]
+    references: int
 
 
 class _CachedSlice(NamedTuple):
@@ -79,13 +81,13 @@ def _parse_sps(bits: Bits) -> tuple[int, _Sps]:
         bits.read_ue()  # offset_for_top_to_bottom_field
         for _ in range(bits.read_ue()):  # num_ref_frames_in_pic_order_cnt_cycle
             bits.read_ue()  # offset_for_ref_frame
-    bits.read_ue()  # max_num_ref_frames
+    references = bits.read_ue()  # max_num_ref_frames
     bits.read(1)  # gaps_in_frame_num_value_allowed_flag
     size = [bits.read_ue(), bits.read_ue()]  # pic_width_in_mbs_minus1, pic_height_in_map_units_minus1
     frames_only = bool(bits.read(1))  # frame_mbs_only_flag
     bits.read(1 if frames_only else 2)  # mb_adaptive_frame_field_flag if present, direct_8x8_inference_flag
     size += [bits.read_ue() for _ in range(4)] if bits.read(1) else [0] * 4  # frame_cropping_flag, offsets
-    return sps_id, _Sps(plane_bits + frame_num_bits, poc_type, poc_bits, frames_only, tuple(size))
+    return sps_id, _Sps(plane_bits + frame_num_bits, poc_type, poc_bits, frames_only, tuple(size), references)
 
 
 def _is_filler(unit: bytes) -> bool:
@@ -106,7 +108,21 @@ class H264(NalParser):
         self._sps_by_id: dict[int, _Sps] = {}
         self._sps_id_of_pps: dict[int, int] = {}
         self._slice_cache: dict[int, _CachedSlice] = {}
+        self._first_sps: _Sps | None = None
         super().__init__(extradata)
+
+    def coding(self) -> Coding:
+        sps = self._first_sps
+        assert sps is not None
+        (columns, rows, left, right, top, bottom), fields = sps.size, 1 if sps.frames_only else 2
+        crop = 2 * left, 2 * right, 2 * fields * top, 2 * fields * bottom
+        return Coding((16 * fields * (rows + 1), 16 * (columns + 1)), crop, sps.references)
+
+    def is_sequence_header(self, unit: bytes) -> bool:
+        return unit[0] & 31 == _SPS
+
+    def is_parameter_set(self, unit: bytes) -> bool:
+        return unit[0] & 31 in (_SPS, _PPS)
 
     def _parse_record(self, extradata: bytes) -> tuple[int, list[bytes]]:
         sps_units, at = sized_units(extradata, 6, extradata[5] & 31)
@@ -178,6 +194,7 @@ class H264(NalParser):
         sps = self._sps_by_id[sps_id]
         self._note_active_sets((_SPS, sps_id), (_PPS, pps_id))
         self.sizes.add(sps.size)
+        self._first_sps = self._first_sps or sps
         bits.read(sps.bits_before_field_flag)  # colour_plane_id if present, frame_num
         if not sps.frames_only and bits.read(1):  # field_pic_flag
             raise IndexUnreliable("pictures are coded as separate fields")

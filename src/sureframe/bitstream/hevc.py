@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import NamedTuple
 
 from sureframe.bitstream.base import (
@@ -12,7 +13,15 @@ from sureframe.bitstream.base import (
     BitstreamError,
     IndexUnreliable,
 )
-from sureframe.bitstream.nal import INERT_SEI, NalParser, has_stop_bit, sei_messages, sized_units, unescaped
+from sureframe.bitstream.nal import (
+    INERT_SEI,
+    Coding,
+    NalParser,
+    has_stop_bit,
+    sei_messages,
+    sized_units,
+    unescaped,
+)
 
 # nal_unit_type values (table 7-1). Leading pictures are RADL and RASL. IRAP pictures are BLA, IDR and CRA.
 _LEADING, _RASL = range(6, 10), (8, 9)
@@ -82,6 +91,20 @@ class Hevc(NalParser):
         self._sequence_ended = False
         self._after_bla = False
         super().__init__(extradata)
+
+    def coding(self) -> Coding:
+        sps = self.header[1]
+        (width, height, left, right, top, bottom), bits = sps.size, copy.copy(sps.rest)
+        # sps_sub_layer_ordering_info_present_flag, then sps_max_dec_pic_buffering_minus1,
+        # sps_max_num_reorder_pics and sps_max_latency_increase_plus1 for each sub-layer that it covers
+        ordering = [bits.read_ue() for _ in range(3 * (sps.top_layer + 1 if bits.read(1) else 1))]
+        return Coding((height, width), (2 * left, 2 * right, 2 * top, 2 * bottom), ordering[-3])
+
+    def is_sequence_header(self, unit: bytes) -> bool:
+        return self.is_parameter_set(unit) and unit[0] >> 1 != _PPS
+
+    def is_parameter_set(self, unit: bytes) -> bool:
+        return _VPS <= unit[0] >> 1 <= _PPS and not (unit[0] & 1 or unit[1] >> 3)  # nuh_layer_id is 0
 
     def _parse_record(self, extradata: bytes) -> tuple[int, list[bytes]]:
         units, at = [], 23

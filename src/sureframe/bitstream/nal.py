@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from sureframe.bitstream.base import BitstreamError, HeaderParser
 
@@ -10,6 +11,16 @@ RECOVERY_POINT = 6
 # Buffering, timing, filler, user data and picture hashes: SEI messages that change no later picture.
 INERT_SEI = frozenset({0, 1, 3, 4, 5, 132})
 _START_CODE = b"\0\0\1"
+
+
+class Coding(NamedTuple):
+    """What an SPS says of the pictures that a decoder must hold. Lengths are in luma samples, for 4:2:0."""
+
+    size: tuple[int, int]
+    """Height and width before cropping."""
+    crop: tuple[int, int, int, int]
+    """Left, right, top and bottom."""
+    references: int
 
 
 def unescaped(data: bytes) -> bytes:
@@ -60,7 +71,23 @@ class NalParser(HeaderParser):
             units = [extradata[start:end] for start, end in self._nal_units(extradata)]
         for unit in units:
             self._parse_parameter_set(unit)
+        self.extradata_units = units
         self.parameter_sets_changed = False
+
+    def units(self, data: bytes) -> list[bytes]:
+        """A packet's NAL units, without their lengths or start codes."""
+        return [data[start:end] for start, end in self._nal_units(data)]
+
+    def coding(self) -> Coding:
+        """From the SPS that the picture uses. Call it after reading one packet."""
+        raise NotImplementedError
+
+    def is_sequence_header(self, unit: bytes) -> bool:
+        """Whether the NAL unit is an SPS or a VPS."""
+        raise NotImplementedError
+
+    def is_parameter_set(self, unit: bytes) -> bool:
+        raise NotImplementedError
 
     def _parse_record(self, extradata: bytes) -> tuple[int, list[bytes]]:
         """Parse the avcC or hvcC record: the size of a NAL unit's length field, and the parameter sets."""

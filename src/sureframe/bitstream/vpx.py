@@ -14,6 +14,9 @@ from sureframe.bitstream.base import (
 
 
 class Vp8(HeaderParser):
+    def is_one_shown_picture(self, data: bytes) -> bool:
+        return bool(data[0] & 16)  # show_frame
+
     def _read(self, data: bytes) -> tuple[int, int]:
         tag = int.from_bytes(data[:3], "little")
         if tag >> 5 > len(data) - 3:  # first_part_size
@@ -28,6 +31,12 @@ class Vp8(HeaderParser):
 
 
 class Vp9(HeaderParser):
+    def is_one_shown_picture(self, data: bytes) -> bool:
+        bits = Bits(data[:2])
+        bits.read(bits.read(4) & 3 == 3)  # frame_marker and the profile, then reserved_zero in profile 3
+        # show_existing_frame, frame_type, show_frame
+        return len(self._frame_offsets(data)) == 1 and bits.read(3) & 0b101 == 0b001
+
     def _read(self, data: bytes) -> tuple[int, int]:
         frames = [
             self._parse_frame_header(Bits(data[start : start + 16])) for start in self._frame_offsets(data)

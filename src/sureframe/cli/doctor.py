@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import platform
 import time
@@ -17,10 +18,15 @@ from sureframe.backends import registry, testclip
 from sureframe.cli import options as shared
 from sureframe.cli import terminal
 from sureframe.engine import cpus
-from sureframe.engine.engine import Engine
+from sureframe.engine.engine import Engine, Sample
+from sureframe.engine.open_video import CallOptions
+from sureframe.engine.router import traits_for
+from sureframe.engine.scheduler import Stages
 from sureframe.engine.settings import make_settings
 from sureframe.errors import Reason, SureframeError
 from sureframe.faults import FAULTS
+from sureframe.gpu import driver
+from sureframe.gpu.process import current_gpu
 from sureframe.jobs.store import Record
 from sureframe.sampling.listed import Indices
 from sureframe.sampling.request import SampleRequest
@@ -31,6 +37,16 @@ from sureframe.version import __version__
 _PACKAGES = ("av", "numpy", "torch", "nvidia-dali-cuda120", "nvidia-dali-cuda130", "ray")
 _MOST_TIMED = 20
 _TIMED_ROUNDS = 3
+_RATE_SECONDS = 3
+_FORMATS = testclip.clips_by_format()
+_LIMITS = {
+    Reason.UNSUPPORTED_CODEC,
+    Reason.UNSUPPORTED_FORMAT,
+    Reason.UNSUPPORTED_SIZE,
+    Reason.UNSUPPORTED_COLOR,
+    Reason.UNTRUSTED_TIMESTAMPS,
+}
+"""A backend that passes a clip on for one of these reasons is working as it should."""
 
 
 def doctor(
@@ -51,26 +67,47 @@ def doctor(
     sources = sources[:: -(-len(sources) // _MOST_TIMED) or 1]
     states: dict[str, dict[str, Record]] = {}
     timings: dict[str, dict[str, float | str]] = {source: {} for source in sources}
+    gpu: Record | None = None
     for name in (name.strip() for name in backends.split(",")):
         with contextlib.closing(
             Engine(make_settings(size=size, backends=(name,), index_cache=False))
         ) as engine:
-            states[name] = {codec: _state(engine, codec) for codec in testclip.CODECS}
+            states[name] = {codec: _state(engine, codec) for codec in _FORMATS}
+            if gpu is None and name in registry.ON_GPU and states[name]["h264"]["ok"]:
+                gpu = _gpu(engine)
             if any(state["ok"] for state in states[name].values()):
                 for source in sources:
                     timings[source][name] = _milliseconds(engine, source, frames)
-    versions = dict(_versions())
+    versions, rates = dict(_versions()), {}
+    if gpu is not None and sources:
+        working = [name for name in registry.ON_GPU if states.get(name, {}).get("h264", {}).get("ok")]
+        rates = {
+            "cpu": _rate(["pyav"], sources, frames, size),
+            "together": _rate([*working, "pyav"], sources, frames, size),
+        }
     if json:
         timed = [{"source": key_of(source), "milliseconds": found} for source, found in timings.items()]
         terminal.show_json(
-            {"versions": versions, "cpus": cpus.fair_share(), "backends": states, "timings": timed}
+            {
+                "versions": versions,
+                "cpus": cpus.fair_share(),
+                "gpu": gpu,
+                "backends": states,
+                "timings": timed,
+                "samples_per_second": rates,
+            }
         )
         return
     terminal.say(
         ", ".join(f"{name} {version}" for name, version in versions.items()) + f"; {cpus.fair_share()} CPUs"
     )
+    if gpu is not None:
+        route = "stay on it" if gpu["cuda_ipc"] else "pass through the host, since CUDA IPC is not allowed"
+        terminal.say(
+            f"{gpu['name']}: {gpu['engines'] or 'unknown'} NVDEC engines. With device='cuda', frames {route}."
+        )
     terminal.say()
-    rows = ([codec, *(_word(found[codec]) for found in states.values())] for codec in testclip.CODECS)
+    rows = ([codec, *(_word(found[codec]) for found in states.values())] for codec in _FORMATS)
     terminal.show_table(("codec", *states), rows)
     for name, found in states.items():
         causes = {
@@ -87,6 +124,11 @@ def doctor(
     terminal.say(f"Milliseconds for {frames} frames, best of {_TIMED_ROUNDS}:")
     times = ([os.path.basename(key_of(source)), *found.values()] for source, found in timings.items())
     terminal.show_table(("file", *timed_backends), times)
+    if rates:
+        terminal.say()
+        terminal.say(
+            f"Samples a second: {rates['cpu']} on the CPU alone, and {rates['together']} with the GPU beside it."
+        )
 
 
 def _versions() -> Iterator[tuple[str, str]]:
@@ -100,20 +142,59 @@ def _versions() -> Iterator[tuple[str, str]]:
         yield "NVIDIA driver", file.read().strip()
 
 
+def _sample_test_clip(engine: Engine, traits: testclip.Traits, *, on_gpu: bool = False) -> Sample:
+    request, options = (
+        SampleRequest(Indices(testclip.WANTED)),
+        CallOptions(current_gpu(), frames_on_gpu=on_gpu),
+    )
+    return engine.run(engine.sample(testclip.encoded(traits), request, options))
+
+
 def _state(engine: Engine, codec: str) -> Record:
-    """Whether the backend decodes the codec, found by sampling a test clip in the usual way."""
-    backend = engine.settings.backends[0]
-    try:
-        engine.run(engine.sample(testclip.encoded(codec), SampleRequest(Indices(testclip.WANTED))))
+    """Whether the backend decodes the codec, found by sampling test clips in the usual way."""
+    backend, breaker = engine.settings.backends[0], engine.runtime.breaker(current_gpu())
+    for is_hardest, traits in enumerate(_FORMATS[codec]):
         fault = None
-    except SureframeError as error:
-        fault = error
-    found = engine.runtime.breaker.why_off(backend, codec) or fault
-    if found is None:
-        return {"ok": True}
-    needs_fixing = found.reason is not Reason.UNSUPPORTED_CODEC
-    fix = FAULTS[found.reason].fix if needs_fixing else None
-    return {"ok": False, "reason": found.reason, "message": found.message, "fix": fix}
+        try:
+            if breaker.why_off(backend) is None:
+                _sample_test_clip(engine, traits)
+        except SureframeError as error:
+            fault = None if is_hardest and error.reason in _LIMITS else error
+        if found := breaker.why_off(backend, codec) or fault:
+            fix = None if found.reason in _LIMITS else FAULTS[found.reason].fix
+            return {"ok": False, "reason": found.reason, "message": found.message, "fix": fix}
+    return {"ok": True}
+
+
+def _gpu(engine: Engine) -> Record:
+    found = driver.properties(number := current_gpu())
+    try:
+        has_ipc = _sample_test_clip(engine, testclip.Traits("h264"), on_gpu=True).on_gpu is not None
+    except SureframeError:
+        has_ipc = False
+    engines = engine.runtime.engines.get((engine.settings.backends[0].name, number))
+    return {"name": found.name, "memory": found.memory, "engines": engines, "cuda_ipc": has_ipc}
+
+
+def _rate(backends: list[str], sources: list[str], frames: int, size: int) -> float:
+    """Samples a second with every worker busy, once a GPU has started, or has had half a minute to."""
+    settings = make_settings(size=size, backends=backends, schedule="fastest", index_cache=False)
+    with contextlib.closing(Engine(settings)) as engine:
+
+        def sample(source: str, options: CallOptions) -> Stages[Sample | SureframeError]:
+            return engine.try_sample(source, SampleRequest(Uniform(frames)), options)
+
+        with contextlib.closing(engine.map(sample, itertools.cycle(sources))) as outcomes:
+            deadline = time.monotonic() + 30
+            for outcome in outcomes:
+                is_warm = isinstance(outcome, Sample) and (len(backends) == 1 or outcome.backend != "pyav")
+                if is_warm or time.monotonic() > deadline:
+                    break
+            for _ in range(2):  # The first round warms the decoders.
+                started, count = time.monotonic(), 0
+                while time.monotonic() < started + _RATE_SECONDS:
+                    count += isinstance(next(outcomes), Sample)
+            return round(count / (time.monotonic() - started), 1)
 
 
 def _word(state: Record) -> str:
@@ -121,16 +202,18 @@ def _word(state: Record) -> str:
 
 
 def _milliseconds(engine: Engine, source: str, frames: int) -> float | str:
-    backend = engine.settings.backends[0]
+    backend, options = engine.settings.backends[0], CallOptions(current_gpu())
     times: list[float] = []
     # The first samples are compared with the CPU's, which would count against a GPU.
     while len(times) < _TIMED_ROUNDS:
         try:
-            is_checked = engine.runtime.breaker.is_check_due(
-                backend, engine.run(engine.index(source)).info.codec
-            )
+            codec = traits_for(backend, engine.run(engine.index(source))).format
+            is_checked = engine.runtime.breaker(options.gpu).is_check_due(backend, codec)
             started = time.perf_counter()
-            if engine.run(engine.sample(source, SampleRequest(Uniform(frames)))).backend != backend.name:
+            if (
+                engine.run(engine.sample(source, SampleRequest(Uniform(frames)), options)).backend
+                != backend.name
+            ):
                 return Reason.MISMATCH
         except SureframeError as error:
             return error.reason

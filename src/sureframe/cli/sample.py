@@ -22,6 +22,7 @@ from sureframe.engine.engine import Engine, Sample
 from sureframe.engine.open_video import CallOptions
 from sureframe.engine.scheduler import Stages
 from sureframe.engine.settings import make_settings
+from sureframe.gpu.process import current_gpu
 from sureframe.jobs.outcomes import OutcomeCounts, failure, success
 from sureframe.jobs.running import require_writable
 from sureframe.jobs.store import Record
@@ -57,6 +58,9 @@ def sample(
     gpu_sessions: Annotated[
         int | None, Option(help="Samples at once on each GPU backend. Default: two for each NVDEC engine.")
     ] = None,
+    gpu_memory: Annotated[
+        int | None, Option(help="The most bytes of GPU memory to use. Default: a tenth of it, up to 4 GiB.")
+    ] = None,
     quarantine: shared.QuarantineFolder = None,
     strict: shared.Strict = False,
     json: shared.Json = False,
@@ -81,6 +85,7 @@ def sample(
         backends=registry.DEFAULT if is_default else [name.strip() for name in backends.split(",")],
         schedule=schedule,
         gpu_sessions=gpu_sessions,
+        gpu_memory=gpu_memory,
         quarantine=quarantine,
         **shared.decoder_options(context.params),
     )
@@ -112,7 +117,7 @@ def sample(
 
     results: dict[str, Record] = {}
     with closing(engine):
-        engine.require_backend()
+        engine.require_backend(current_gpu())
         with terminal.progress("Sampling") as progress:
             counts = OutcomeCounts(len(sources), progress)
             for result in engine.map(one, sources):

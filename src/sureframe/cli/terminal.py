@@ -16,7 +16,8 @@ from rich.table import Table
 from rich.text import Text
 from structlog.typing import EventDict
 
-from sureframe.backends import cuda, registry
+from sureframe.backends import registry
+from sureframe.gpu import process
 from sureframe.jobs.outcomes import Progress
 from sureframe.reports.text import printable
 
@@ -62,7 +63,7 @@ def route_events(*, verbose: bool = False, quiet: bool = False) -> None:
         if verbose:
             note(" ".join([name, *(f"{key}={value!r}" for key, value in event.items())]))
         elif name == "backend_off" and not quiet:
-            if event["backend"] in registry.ON_GPU and not cuda.has_driver():
+            if event["backend"] in registry.ON_GPU and not process.has_driver():
                 note_no_gpu()
             else:
                 note(f"{event['backend']} is off ({event['reason']}): {event['message']}.")

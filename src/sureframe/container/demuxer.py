@@ -9,7 +9,6 @@ from fractions import Fraction
 from typing import Any
 
 import av
-from av.codec.hwaccel import HWAccel
 from av.container import InputContainer
 from av.stream import Discard, Disposition
 
@@ -72,18 +71,16 @@ class Demuxer:
     With ``quick``, MP4 and Matroska files are opened without decoding a picture.
     """
 
-    def __init__(
-        self, content: BlockCache, limits: StreamLimits, *, quick: bool, hwaccel: HWAccel | None = None
-    ) -> None:
+    def __init__(self, content: BlockCache, limits: StreamLimits, *, quick: bool) -> None:
         self.content, self.limits = content, limits
         self.demux_errors = 0
         self.quick = quick and sniff.lists_its_streams(content)
         options = _WITHOUT_DECODERS if self.quick else limits.decoder_options
-        self.container = _open(content, options, hwaccel)
+        self.container = _open(content, options)
         if self.quick and limits.stream is None and len(_video_streams(self.container)) != 1:
             # Which stream is best depends on what probing finds.
             self.container.close()
-            self.container, self.quick = _open(content, limits.decoder_options, hwaccel), False
+            self.container, self.quick = _open(content, limits.decoder_options), False
         try:
             self.stream = self._choose_stream()
             self._configure_decoder()
@@ -188,7 +185,7 @@ class Demuxer:
 
     def why_no_frames(self, detail: str) -> VideoError:
         """The error to raise when decoding has given no frame."""
-        with _open(self.content, _WITHOUT_DECODING, None) as unlimited:
+        with _open(self.content, _WITHOUT_DECODING) as unlimited:
             for stream in _video_streams(unlimited):
                 if stream.index == self.stream.index and stream.codec_context is not None:
                     self.limits.allow_size(stream.codec_context.width, stream.codec_context.height)
@@ -230,7 +227,7 @@ def _whitelists() -> dict[str, str]:
     }
 
 
-def _open(content: BlockCache, options: dict[str, str], hwaccel: HWAccel | None) -> InputContainer:
+def _open(content: BlockCache, options: dict[str, str]) -> InputContainer:
     file: Any = BlockCacheFile(content)
     try:
         container: InputContainer = av.open(
@@ -240,13 +237,10 @@ def _open(content: BlockCache, options: dict[str, str], hwaccel: HWAccel | None)
             options=options,
             container_options=_whitelists(),
             buffer_size=BLOCK,
-            hwaccel=hwaccel,
             **_TAG_OPTIONS,
         )
     except av.FFmpegError as error:
         content.check()
-        if hwaccel is not None:
-            raise
         raise sniff.why_unreadable(content, f"its header is unreadable ({error.strerror})") from None
     if content.fault is not None:
         container.close()

@@ -16,6 +16,7 @@ from torch.utils.data import Dataset
 from sureframe import arguments
 from sureframe.api.decoder import Decoder, reader_of
 from sureframe.api.results import each_tensor
+from sureframe.api.target import Target
 from sureframe.datasets.packed_rows import PackedRows
 from sureframe.engine.engine import Sample
 from sureframe.engine.options import DecoderOptions
@@ -98,16 +99,16 @@ class VideoDataset(Dataset[dict[str, Any]]):
         row = range(len(self))[operator.index(index)]
         source, request = self._packed_rows.source(row), self._request_for(row, self.seed, int(self._epoch))
         reader = reader_of(self.decoder)
-        device, options = reader.device_and_options()
-        outcome = reader.engine.run(reader.engine.try_sample(source, request, options))
+        target, options = reader.target_and_options()
+        outcome = reader.engine.run(reader.engine.try_sample(source, request, options, target))
         if isinstance(outcome, Sample):
-            clip = reader.converter.clip(outcome, device)
+            clip = reader.converter.clip(outcome, target)
             frames = self._transformed(clip.frames, request.salt)
             indices, timestamps, mask = clip.indices, clip.timestamps, clip.mask
         elif self._on_error == "raise":
             raise outcome
         else:
-            frames, slots = self._blank(device), shape_of(self._sampler) or ()
+            frames, slots = self._blank(target), shape_of(self._sampler) or ()
             indices, mask = torch.full(slots, -1), torch.zeros(slots, dtype=torch.bool)
             timestamps = indices.double()
         return {
@@ -176,13 +177,13 @@ class VideoDataset(Dataset[dict[str, Any]]):
                 random.setstate(states[0])
                 np.random.set_state(states[1])
 
-    def _blank(self, device: torch.device, shape: Size = (1, 1)) -> Any:
+    def _blank(self, target: Target, shape: Size = (1, 1)) -> Any:
         """Zeros in the shape of a good item. ``shape`` is the aspect ratio to assume for the video."""
         reader, slots = reader_of(self.decoder), shape_of(self._sampler) or (1,)
         output = reader.engine.settings.output
         side = output.resize.size if isinstance(output.resize.size, int) else 512
         pixels = output.zeros(slots, output.resize.fixed_size or (side * shape[0], side * shape[1]))
-        frames = reader.converter.frames(pixels, np.full(slots, -1), device)
+        frames = reader.converter.frames(pixels, np.full(slots, -1), target, {})
         return (
             frames
             if self.transform is None
@@ -194,7 +195,7 @@ class VideoDataset(Dataset[dict[str, Any]]):
         if shape_of(self._sampler) is None:
             fix = "use a sampler of fixed length, such as AtFps with max_frames="
         elif reader_of(self.decoder).engine.settings.output.resize.fixed_size is None:
-            cpu = torch.device("cpu")
+            cpu = Target(torch.device("cpu"))
             wide, tall = (each_tensor(self._blank(cpu, shape), _shape) for shape in ((1, 2), (2, 1)))
             if repr(wide) != repr(tall):
                 fix = "set crop= or size=(height, width), or crop in the transform"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, deque
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate
 
-from sureframe.api.batch_buffer import BatchBuffer, Outcome, indices_of, to_batch
+from sureframe.api.batch_buffer import BatchBuffer, Outcome, to_batch
 from sureframe.api.decoder import reader_of
 from sureframe.api.results import Batch, each_tensor
 from sureframe.datasets.dataset import VideoDataset
@@ -22,7 +22,7 @@ from sureframe.engine.process import raise_if_set
 from sureframe.engine.scheduler import Stages
 from sureframe.engine.task_group import TaskGroup
 from sureframe.errors import Reason, SureframeError
-from sureframe.ipc.frame_buffer import FrameBuffer, NewArray
+from sureframe.ipc.frame_buffer import FrameBuffer
 from sureframe.sampling.request import shape_of
 from sureframe.sampling.timeline import Ints
 
@@ -43,6 +43,9 @@ class RowResult:
     """Why the row that was asked for failed."""
 
 
+_Decoded = tuple[Callable[[], Batch], list[RowResult]]
+
+
 class Prefetcher:
     def __init__(
         self, dataset: VideoDataset, schedule: Schedule, seed: int, epoch: int, *, replacing: bool
@@ -56,13 +59,13 @@ class Prefetcher:
     def batches(self, order: Ints, depth: int | None) -> Generator[tuple[Batch, list[RowResult]], None, None]:
         """At most ``depth`` batches are under way or waiting, besides the one in use."""
         size = self._schedule.batch_size
-        self._device, options = self._reader.device_and_options()
+        self._target, options = self._reader.target_and_options()
         with self._engine.group() as group:
             self._options = replace(options, cancelled=group.cancelled, may_use_idle_cpus=False)
             started = (
                 self._start(group, order[at : at + size].tolist()) for at in range(0, len(order), size)
             )
-            ahead: deque[Future[tuple[Batch | None, list[RowResult]]]] = deque()
+            ahead: deque[Future[_Decoded]] = deque()
 
             def top_up() -> None:
                 # The capacity changes as devices start up or are turned off.
@@ -71,20 +74,23 @@ class Prefetcher:
 
             top_up()
             while ahead:
-                batch, results = ahead.popleft().result()
+                finish, results = ahead.popleft().result()
                 top_up()
-                yield self._transformed(results) if batch is None else batch, results
+                yield finish(), results
 
-    def _start(self, group: TaskGroup, rows: list[int]) -> Future[tuple[Batch | None, list[RowResult]]]:
-        buffer = BatchBuffer(self._engine.settings.output, len(rows), self._slots)
+    def _start(self, group: TaskGroup, rows: list[int]) -> Future[_Decoded]:
+        buffer = BatchBuffer(self._engine.settings.output, len(rows), self._slots, self._target)
         has_transform = self._dataset.transform is not None
         pending = [
-            group.submit(self._fill(row, NewArray() if has_transform else buffer.row(place)))
+            group.submit(self._fill(row, self._target if has_transform else buffer.row(place)))
             for place, row in enumerate(rows)
         ]
-        return group.when_done(
-            pending, lambda: self._assemble(buffer, [future.result() for future in pending])
-        )
+
+        def assemble() -> _Decoded:
+            results = [future.result() for future in pending]
+            return self._assemble(buffer, results), results
+
+        return group.when_done(pending, assemble)
 
     def _fill(self, asked: int, buffer: FrameBuffer) -> Stages[RowResult]:
         """Decode the row that was asked for or, if that fails, its replacements in turn."""
@@ -108,16 +114,22 @@ class Prefetcher:
         request = self._dataset._request_for(row, self._seed, self._epoch)
         return self._engine.try_sample(self._dataset._packed_rows.source(row), request, self._options, buffer)
 
-    def _assemble(
-        self, buffer: BatchBuffer, results: list[RowResult]
-    ) -> tuple[Batch | None, list[RowResult]]:
-        """Transforms use the global random state, so a batch that has one is left to the caller's thread."""
+    def _assemble(self, buffer: BatchBuffer, results: list[RowResult]) -> Callable[[], Batch]:
+        """Does what it can in this thread, and returns the rest for the caller's.
+
+        Transforms use the global random state, and copies to a GPU belong on the caller's stream.
+        """
         if self._dataset.transform is not None:
-            return None, results
-        outcomes = [result.outcome for result in results]
-        pixels, shape = buffer.finish(outcomes)
-        frames = self._converter.frames(pixels, indices_of(outcomes, shape), self._device)
-        return self._batch(frames, shape, results), results
+            return lambda: self._transformed(results)
+
+        def stacked() -> Batch:
+            outcomes = [result.outcome for result in results]
+            return self._batch(*self._reader.batch_frames(buffer, outcomes, self._target), results)
+
+        if self._target.gpu is not None:
+            return stacked
+        batch = stacked()
+        return lambda: batch
 
     def _transformed(self, results: list[RowResult]) -> Batch:
         dataset = self._dataset
@@ -128,7 +140,7 @@ class Prefetcher:
         }
         clips = {
             place: dataset._transformed(
-                self._converter.frames(sample.pixels, sample.indices, self._device),
+                self._converter.clip(sample, self._target).frames,
                 (self._seed, self._epoch, results[place].row),
             )
             for place, sample in good.items()
@@ -136,7 +148,7 @@ class Prefetcher:
         blank = None
         if len(clips) < len(results):
             blank = (
-                each_tensor(clips[min(clips)], torch.zeros_like) if clips else dataset._blank(self._device)
+                each_tensor(clips[min(clips)], torch.zeros_like) if clips else dataset._blank(self._target)
             )
         shape = good[min(good)].indices.shape if good else self._slots or (0,)
         return self._batch(

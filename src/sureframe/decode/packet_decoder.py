@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import av
 
@@ -41,6 +42,7 @@ class PacketDecoder:
 
     def __init__(self, demuxer: Demuxer, reader: PacketReader, reorder_depth: int, threads: int = 1) -> None:
         self.demuxer, self.reader = demuxer, reader
+        self._decoder: Any = demuxer.decoder
         self._reorder_depth = reorder_depth
         self._threads = max(1, min(threads, DEEPEST_REORDER - reorder_depth))
         if self._threads > 1:
@@ -53,6 +55,10 @@ class PacketDecoder:
         self._head: list[Packet] = []
         self._head_frames: list[av.VideoFrame] = []
         self._has_started = False
+
+    def use(self, decoder: object) -> None:
+        """Decode with another object that acts as a PyAV codec context, such as a hardware decoder."""
+        self._decoder, self._head, self._head_frames, self._has_started = decoder, [], [], False
 
     def first_frame(self, packets: int) -> av.VideoFrame:
         """Decode the first picture of a stream of that many packets. A run from packet 0 resumes from here."""
@@ -180,16 +186,16 @@ class PacketDecoder:
     @contextmanager
     def _headers_only(self) -> Iterator[None]:
         """Within this block, the decoder reads packets' headers but decodes no picture."""
-        self.demuxer.decoder.skip_frame = "ALL"
+        self._decoder.skip_frame = "ALL"
         yield
-        self.demuxer.decoder.skip_frame = "DEFAULT"
+        self._decoder.skip_frame = "DEFAULT"
 
     def _reset(self) -> None:
-        self.demuxer.decoder.flush_buffers()
+        self._decoder.flush_buffers()
         self._set_reorder_depth()
 
     def _set_reorder_depth(self) -> None:
-        decoder = self.demuxer.decoder
+        decoder = self._decoder
         # If the H.264 decoder has to guess the depth, it drops the frame that proves its guess too low.
         if self.demuxer.codec == "h264" and decoder.reorder_depth < self._reorder_depth:
             decoder.reorder_depth = self._reorder_depth
@@ -197,8 +203,9 @@ class PacketDecoder:
     def _decode(self, packet: Packet | None, *, may_fail: bool = False) -> list[av.VideoFrame]:
         self.demuxer.content.heartbeat.beat()
         try:
-            return self.demuxer.decoder.decode(packet)
+            frames: list[av.VideoFrame] = self._decoder.decode(packet)
         except av.FFmpegError as error:
             if may_fail and self._threads == 1:  # With threads, the error may be an earlier packet's.
                 return []
             raise IndexUnreliable(f"a packet won't decode ({error.strerror})") from error
+        return frames

@@ -10,7 +10,6 @@ from dataclasses import replace
 
 import av
 import numpy as np
-from av.codec.hwaccel import HWAccel
 
 from sureframe.bitstream.base import IndexUnreliable
 from sureframe.container import sample_table, sniff
@@ -41,14 +40,14 @@ class Video:
         limits.allow_frames(index.info.num_frames)
         self.index = index
 
-    def frames(self, runs: Sequence[Run], hwaccel: HWAccel | None = None) -> Frames:
+    def frames(self, runs: Sequence[Run]) -> Frames:
         """Each wanted frame with its number, in order. On IndexUnreliable, call ``reindex`` and plan again."""
         if self._frames:
             yield from ((number, self._frames[number]) for run in runs for number in run.frames)
         elif self.index.counted:
             yield from self._frames_by_checksum(runs)
         elif runs:
-            with self.packet_decoder(hwaccel) as packet_decoder:
+            with self.packet_decoder() as packet_decoder:
                 for run in runs:
                     yield from packet_decoder.decode(self.index, run)
 
@@ -65,8 +64,8 @@ class Video:
         yield from self.frames(plan(self.index, (n for run in runs for n in run.frames if n > last_yielded)))
 
     @contextmanager
-    def packet_decoder(self, hwaccel: HWAccel | None = None, threads: int = 1) -> Iterator[PacketDecoder]:
-        if self._ready and hwaccel is None and threads == 1 and threading.get_ident() == self._thread:
+    def packet_decoder(self, threads: int = 1) -> Iterator[PacketDecoder]:
+        if self._ready and threads == 1 and threading.get_ident() == self._thread:
             packet_decoder = self._ready.pop()
         else:
             index = self.index
@@ -75,7 +74,7 @@ class Video:
             def reopen() -> Demuxer:
                 return Demuxer(self.content, limits, quick=not index.counted)
 
-            demuxer = Demuxer(self.content, limits, quick=not index.counted, hwaccel=hwaccel)
+            demuxer = reopen()
             if not index.counted:
                 demuxer.enable_strict_mode()
             packet_decoder = PacketDecoder(

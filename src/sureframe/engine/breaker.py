@@ -7,12 +7,12 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 
-from sureframe.backends import cuda
 from sureframe.backends.spec import BackendSpec
 from sureframe.errors import BackendError, Reason, SureframeError
 from sureframe.events import emit
 from sureframe.faults import FAULTS, Lifetime, Scope, backend_fault
 from sureframe.forks import Locked
+from sureframe.gpu import errors, process
 
 _FIRST_CHECKS, _CHECK_EVERY = 4, 50
 _FAILURES_TO_OPEN = 8
@@ -21,7 +21,7 @@ _MOST_SUSPECTS = 10_000
 _LOST = (Reason.CRASH, Reason.TIMEOUT)
 
 _Key = tuple[str, str | None]
-"""A backend's name, with a codec or with None for all codecs."""
+"""A backend's name, with a codec (as ``Traits.format`` names it) or with None for all codecs."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class CircuitBreaker(Locked):
     def _reset(self) -> None:
         self._preflight_done: set[str] = set()
         self._pauses: Counter[_Key] = Counter()
-        self._failures: Counter[str] = Counter()
+        self._failures: Counter[_Key] = Counter()
         self._starts: Counter[_Key] = Counter()
         self._successes: Counter[_Key] = Counter()
         self._last_loss = -math.inf
@@ -64,7 +64,7 @@ class CircuitBreaker(Locked):
                 try:
                     backend.preflight()
                 except Exception as error:
-                    known = error if isinstance(error, BackendError) else cuda.classify(error)
+                    known = error if isinstance(error, BackendError) else errors.classify(error)
                     self._turn_off(Attempt(backend.name, known.reason, known.message), None, math.inf)
                 self._preflight_done.add(backend.name)
             return self._off_for(backend.name, None) or self._off_for(backend.name, codec)
@@ -87,7 +87,7 @@ class CircuitBreaker(Locked):
             for key in ((backend.name, None), (backend.name, codec)):
                 self._successes[key] += 1
                 self._pauses[key] = 0
-            self._failures[backend.name] = 0
+            self._failures[backend.name, codec] = 0
             self._suspects.pop((backend.name, file), None)
 
     def is_suspect(self, backend: str, file: str) -> bool:
@@ -101,37 +101,41 @@ class CircuitBreaker(Locked):
                 self._turn_off(attempt, codec if fault.scope is Scope.CODEC_ON_BACKEND else None, math.inf)
             elif fault.lifetime is Lifetime.PAUSE and backend.accelerated:
                 self._pause(attempt, None, fault.pause)
+            elif in_self_test and error.reason is Reason.UNSUPPORTED_CODEC:
+                self._turn_off(attempt, codec, math.inf)
             elif in_self_test:  # The test clip is sound, so no file of its codec would fare better.
                 self._pause(attempt, codec, FAULTS[Reason.CIRCUIT_OPEN].pause)
 
-    def failed_on_sound_file(self, attempt: Attempt, file: str, started: float) -> bool:
+    def failed_on_sound_file(self, attempt: Attempt, codec: str, file: str | None, started: float) -> bool:
         """Count the failure of a sample that began at ``started``, and say whether the file is its cause.
 
         An error, a crash or a hang may come from the device or from another sample. It is the file's only if it
-        happens again after the backend has decoded other files.
+        happens again after the backend has decoded other files. ``file`` is None if the device is the known cause.
         """
         if backend_fault(attempt.reason).scope is not Scope.FILE_ON_BACKEND:
             return False
         name, is_lost = attempt.backend, attempt.reason in _LOST
         with self._lock:
             if not is_lost or started > self._last_loss:  # Samples that lost one worker count once.
-                self._failures[name] += 1
+                self._failures[name, codec] += 1
             if is_lost:
                 self._last_loss = time.perf_counter()
-            if self._failures[name] >= _FAILURES_TO_OPEN:
+            if self._failures[name, codec] >= _FAILURES_TO_OPEN:
                 message = (
                     f"it failed on {_FAILURES_TO_OPEN} sound files in a row, last with: {attempt.message}"
                 )
                 self._pause(
-                    Attempt(name, Reason.CIRCUIT_OPEN, message), None, FAULTS[Reason.CIRCUIT_OPEN].pause
+                    Attempt(name, Reason.CIRCUIT_OPEN, message), codec, FAULTS[Reason.CIRCUIT_OPEN].pause
                 )
+            if file is None:
+                return False
             if not is_lost and attempt.reason is not Reason.DECODE_FAILED:
                 return True  # The backend named something in the file that it doesn't support.
             successes = self._successes[name, None]
             earlier = self._suspects.setdefault((name, file), successes)
             if len(self._suspects) > _MOST_SUSPECTS:
                 del self._suspects[next(iter(self._suspects))]
-            return successes > earlier and self._failures[name] == 1
+            return successes > earlier and self._failures[name, codec] == 1
 
     def _off_for(self, backend: str, codec: str | None) -> Attempt | None:
         attempt, until = self._off.get((backend, codec), (None, -math.inf))
@@ -150,7 +154,7 @@ class CircuitBreaker(Locked):
             self._off[key] = attempt, until
         if (key, attempt.reason) not in self._warned:
             self._warned.add((key, attempt.reason))
-            loader = cuda.loader_worker()
+            loader = process.loader_worker()
             extras = {"codec": codec, "fix": FAULTS[attempt.reason].fix}
             emit(
                 "warning" if loader is None or loader.id == 0 or codec else "debug",

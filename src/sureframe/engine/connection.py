@@ -78,7 +78,9 @@ class Connection(Locked):
             while isinstance(reply := channel.receive(self._socket, watchdog), ReadRange):
                 channel.send(self._socket, _read(fetch, reply), watchdog)
                 watchdog()
-            has_frames = isinstance(reply, Done) and isinstance(reply.value, Decoded)
+            has_frames = (
+                isinstance(reply, Done) and isinstance(reply.value, Decoded) and not reply.value.is_on_gpu
+            )
             if (
                 has_frames
                 and isinstance(request, DecodeRequest)

@@ -8,7 +8,7 @@ import os
 import re
 from pathlib import Path
 
-from sureframe.backends.cuda import loader_worker
+from sureframe.gpu.process import loader_worker
 
 _RANKS_ON_NODE = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_STEP_TASKS_PER_NODE")
 

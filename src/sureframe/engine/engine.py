@@ -25,6 +25,8 @@ from sureframe.engine.task_group import TaskGroup
 from sureframe.errors import Reason, SureframeError, UnsatisfiableRequest, VideoError
 from sureframe.events import emit
 from sureframe.faults import Owner, backend_fault, fails_one_sample, fault_of
+from sureframe.gpu.process import current_gpu
+from sureframe.gpu.result_buffer import Reservation
 from sureframe.index.frame_index import FrameIndex
 from sureframe.info import VideoInfo
 from sureframe.ipc.frame_buffer import FrameBuffer, NewArray
@@ -54,13 +56,23 @@ class Sample:
     backend: str
     attempts: tuple[Attempt, ...]
     warnings: tuple[str, ...]
+    on_gpu: Reservation | None
+    """If set, the frames are there, and ``pixels`` gives only their shape."""
 
     @classmethod
     def of(cls, video: OpenVideo, pixels: Pixels, slots: Slots) -> Sample:
         index, backend = video.index, video.backend or ""
         times = index.timeline.seconds(slots.indices)
         return cls(
-            pixels, slots.indices, times, slots.mask, index.info, backend, video.attempts, video.warnings
+            pixels,
+            slots.indices,
+            times,
+            slots.mask,
+            index.info,
+            backend,
+            video.attempts,
+            video.warnings,
+            video.on_gpu,
         )
 
 
@@ -92,22 +104,24 @@ class Engine:
     ) -> Generator[T, None, None]:
         """Run a task for each item, and yield the results as they finish."""
         with self.group() as group:
-            options = CallOptions(cancelled=group.cancelled)
-            yield from group.unordered((task(item, options) for item in items), 4 * self.capacity())
+            options = CallOptions(current_gpu(), cancelled=group.cancelled)
+            yield from group.unordered(
+                (task(item, options) for item in items), 4 * self.capacity(options.gpu)
+            )
 
-    def capacity(self, gpu: int = 0) -> int:
+    def capacity(self, gpu: int) -> int:
         """How many samples can be decoded at once, on the CPU and on the backends that are on."""
         router = Router(self.settings, self.runtime, self.settings.cpu_claim(), gpu)
         devices = (
-            one for one in self.settings.backends if one.accelerated and not self.runtime.breaker.why_off(one)
+            one for one in self.settings.backends if one.accelerated and not router.breaker.why_off(one)
         )
         return router.cpu.capacity + sum(router.claim(backend).capacity for backend in devices)
 
     def close(self) -> None:
-        self.runtime.scheduler.close()
+        self.runtime.close()
 
-    def require_backend(self) -> None:
-        attempts = [self.runtime.breaker.why_off(backend) for backend in self.settings.backends]
+    def require_backend(self, gpu: int) -> None:
+        attempts = [self.runtime.breaker(gpu).why_off(backend) for backend in self.settings.backends]
         if all(attempts):
             raise no_backend([attempt for attempt in attempts if attempt])
 
@@ -122,7 +136,7 @@ class Engine:
         options: CallOptions = DEFAULT_CALL,
         buffer: FrameBuffer = _NEW_ARRAY,
     ) -> Stages[Sample]:
-        self.require_backend()
+        self.require_backend(options.gpu)
         with self.open(source, replace(options, will_decode=True)) as video:
             yield from video.build_index()
             return (yield from self.sample_from(video, request, buffer))

@@ -6,28 +6,30 @@ import itertools
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
 
 from sureframe.backends.pyav import PyAVSpec
 from sureframe.backends.spec import BackendSpec
+from sureframe.backends.testclip import Traits
 from sureframe.decode.video import Video
 from sureframe.engine import cpus
 from sureframe.engine.breaker import Attempt
 from sureframe.engine.connection import Deadlines
 from sureframe.engine.pool import Claim
 from sureframe.engine.process import WorkerLost
-from sureframe.engine.router import BackendOff, Choice, Router
+from sureframe.engine.router import BackendOff, Choice, Router, traits_for
 from sureframe.engine.runtime import Runtime
 from sureframe.engine.scheduler import Stages
 from sureframe.engine.settings import Settings
 from sureframe.engine.stats import StatsRecorder
 from sureframe.engine.workers import Worker
-from sureframe.errors import BackendError, Reason, StorageError, VideoError
+from sureframe.errors import BackendError, DeviceError, Reason, StorageError, VideoError
 from sureframe.events import emit
 from sureframe.faults import backend_fault
+from sureframe.gpu.result_buffer import Reservation
 from sureframe.index.frame_index import FrameIndex
 from sureframe.ipc.frame_buffer import Destination, FrameBuffer
 from sureframe.ipc.messages import (
@@ -55,6 +57,8 @@ class CallOptions:
     """What differs from one call to the next, unlike the settings."""
 
     gpu: int = 0
+    frames_on_gpu: bool = False
+    """The caller wants the frames on that GPU."""
     cancelled: threading.Event | None = None
     may_use_idle_cpus: bool = True
     audit: bool = False
@@ -89,6 +93,10 @@ class OpenVideo:
         self._router = Router(settings, runtime, settings.cpu_claim(), options.gpu)
         self._failures: dict[str, Attempt] = {}
         """The backends that tried this file and failed."""
+        self._device_errors: set[str] = set()
+        """Those among them whose failure is known not to be the file's."""
+        self.on_gpu: Reservation | None = None
+        """Where the latest frames are, if a GPU backend left them there and didn't write the host's array."""
         self._reindexes, self._started = 0, time.perf_counter()
         self._notes: list[str] = []
         self.backend: str | None = None
@@ -112,12 +120,15 @@ class OpenVideo:
         """Tell the breaker which devices failed on this sound file. Returns those that the ledger should note."""
         if self.backend is None or self.index.counted:
             return ()
-        failures = (self._failures.get(one.name) for one in self._settings.backends if one.accelerated)
-        return tuple(
-            one.backend
-            for one in failures
-            if one and self._runtime.breaker.failed_on_sound_file(one, self._source.key, self._started)
-        )
+        noted, breaker = [], self._router.breaker
+        for name in (backend.name for backend in self._settings.backends if backend.accelerated):
+            attempt, is_devices = self._failures.get(name), name in self._device_errors
+            if attempt is None or (is_devices and attempt.reason is not Reason.DECODE_FAILED):
+                continue  # A known limit of the device is no failure of it.
+            file = None if is_devices else self._source.key
+            if breaker.failed_on_sound_file(attempt, self._codec, file, self._started):
+                noted.append(name)
+        return tuple(noted)
 
     def build_index(self) -> Stages[FrameIndex]:
         self._set_index((yield from self._on_cpu(IndexRequest(self._open_request))))
@@ -135,7 +146,9 @@ class OpenVideo:
         while able := self._able_backends(frames, block, ruled_out):
             choice = self._router.choose(able, self.index, frames)
             name, worker = choice.backend.name, (yield from self._worker(choice.claim))
-            if choice.needs_ready_session and not worker.is_ready(choice.backend, self.index.info.codec):
+            if choice.needs_ready_session and not worker.is_ready(
+                choice.backend, traits_for(choice.backend, self.index)
+            ):
                 continue  # The device's worker ended while this sample was queued.
             try:
                 answer, pixels = self._decode(worker, choice, indices, buffer, block)
@@ -143,6 +156,8 @@ class OpenVideo:
                 ruled_out[name] = Attempt(name, error.reason, error.message)
                 if not isinstance(error, BackendOff):
                     self._failures[name] = ruled_out[name]
+                if isinstance(error, DeviceError):
+                    self._device_errors.add(name)
                 continue
             if isinstance(answer, Reindexed):
                 self._renumber(answer.index)
@@ -170,7 +185,7 @@ class OpenVideo:
         return able
 
     def _refusal(self, backend: BackendSpec, frames: list[int], block: WindowBlock | None) -> Attempt | None:
-        if off := self._runtime.breaker.why_off(backend, self.index.info.codec):
+        if off := self._router.breaker.why_off(backend, self._codec):
             return off
         try:
             if backend.name in self._refused_by and backend is not self._settings.backends[-1]:
@@ -201,35 +216,36 @@ class OpenVideo:
     def _decode(
         self, worker: Worker, choice: Choice, indices: Ints, buffer: FrameBuffer, block: WindowBlock | None
     ) -> tuple[Decoded | Reindexed, Pixels]:
-        backend, info, output, breaker = (
+        backend, codec, output, breaker = (
             choice.backend,
-            self.index.info,
+            self._codec,
             self._settings.output,
-            self._runtime.breaker,
+            self._router.breaker,
         )
-        array = output.array(indices.shape, output.resize.output(info))
+        array = output.array(indices.shape, output.resize.output(self.index.info))
         destination: Destination = buffer.allocate(array)
         request = DecodeRequest(
             video=self._open_request,
             index=self.index,
             backend=backend,
-            gpu=self._options.gpu,
+            gpu=self._router.gpu,
             indices=indices,
             output=output,
             array=array,
             shared=destination.shared,
+            on_gpu=None,
             threads=self._threads(),
-            spot_check=breaker.start_sample(backend, info.codec),
+            spot_check=breaker.start_sample(backend, codec),
             window_block=block,
         )
 
         def attempt(deadlines: Deadlines) -> Decoded | Reindexed:
-            self._router.prepare(worker, backend, info.codec, deadlines)
+            self._router.prepare(worker, backend, traits_for(backend, self.index), deadlines)
             started = time.perf_counter()
             try:
-                answer = worker.call(request, self._source.fetch, deadlines, destination.pixels)
+                answer = self._call(worker, request, deadlines, destination.pixels)
             except BackendError as error:
-                self._router.report_failure(worker, backend, info.codec, error, in_self_test=False)
+                self._router.report_failure(worker, backend, codec, error, in_self_test=False)
                 raise
             finally:
                 self._stats.spent(backend.name, seconds := time.perf_counter() - started)
@@ -242,14 +258,33 @@ class OpenVideo:
         retry = not choice.needs_ready_session or breaker.is_suspect(backend.name, self._source.key)
         answer = self._with_retries(worker, attempt, retry_if_lost=retry)
         # Another session may have shown meanwhile that this backend gives wrong frames.
-        if (
-            backend.accelerated
-            and (off := breaker.why_off(backend, info.codec))
-            and off.reason is Reason.MISMATCH
-        ):
+        if backend.accelerated and (off := breaker.why_off(backend, codec)) and off.reason is Reason.MISMATCH:
             raise BackendOff(off.reason, off.message)
-        breaker.succeeded(backend, info.codec, self._source.key)
+        breaker.succeeded(backend, codec, self._source.key)
         return answer, destination.pixels
+
+    def _call(
+        self, worker: Worker, request: DecodeRequest, deadlines: Deadlines, out: Pixels
+    ) -> Decoded | Reindexed:
+        """Decode to the caller's GPU buffer if the frames are wanted there and can get there, or else to ``out``."""
+        self.on_gpu = reserved = None
+        if self._options.frames_on_gpu and request.backend.uses_cuda:
+            buffer = self._runtime.result_buffer(request.gpu, isolate=self._settings.isolate)
+            reserved = buffer.reserve(request.array.nbytes)
+        if reserved is None:
+            return worker.call(request, self._source.fetch, deadlines, out)
+        try:
+            answer = worker.call(
+                replace(request, on_gpu=reserved.address), self._source.fetch, deadlines, out
+            )
+        except BaseException:
+            reserved.busy_until(worker.exit_probe())  # A killed worker may write there until it is reaped.
+            raise
+        if isinstance(answer, Decoded) and answer.is_on_gpu:
+            self.on_gpu = reserved
+        else:
+            reserved.buffer.turn_off("the worker can't open the buffer, since CUDA IPC is not allowed here")
+        return answer
 
     def _threads(self) -> int:
         """This sample's share of the CPUs."""
@@ -287,7 +322,7 @@ class OpenVideo:
         return policy.retry(name, attempt)
 
     def _set_index(self, index: FrameIndex) -> None:
-        self.index = index
+        self.index, self._codec = index, Traits.of(index, may_hide_pictures=False).format
         if index.info.damage is not None and self._settings.on_damage == "reject":
             raise Rejected(index.info.damage, f"{index.damage} (on_damage='reject')")
 

@@ -33,6 +33,7 @@ class _CommonOptions(TypedDict, total=False):
     backends: Sequence[str | Backend]
     schedule: Schedule | None
     gpu_sessions: int | None
+    gpu_memory: int | None
     isolate: bool
     workers: int | None
     timeout: float

@@ -96,6 +96,9 @@ class WorkerProcess(Locked):
     def alive(self) -> bool:
         return self._end.alive and self._child.poll() is None
 
+    def is_reaped(self) -> bool:
+        return self._child.poll() is not None
+
     def add_session(self, socket_fd: int, memory_fd: int) -> None:
         """Raises OSError if the process has ended."""
         with self._lock:

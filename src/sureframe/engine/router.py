@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from sureframe.backends.spec import BackendSpec
+from sureframe.backends.testclip import Traits
 from sureframe.decode.plan import cost, plan
 from sureframe.engine.breaker import Attempt
 from sureframe.engine.connection import Deadlines
@@ -20,6 +21,7 @@ from sureframe.engine.settings import Settings
 from sureframe.engine.workers import Worker
 from sureframe.errors import BackendError, Reason, SureframeError
 from sureframe.faults import backend_fault
+from sureframe.gpu.context import GpuChoice
 from sureframe.index.frame_index import FrameIndex
 from sureframe.ipc.messages import SelfTestRequest
 
@@ -45,6 +47,7 @@ class Choice:
 class Router:
     def __init__(self, settings: Settings, runtime: Runtime, cpu: Claim, gpu: int) -> None:
         self._settings, self._runtime, self.cpu, self._gpu = settings, runtime, cpu, gpu
+        self.breaker, self.gpu = runtime.breaker(gpu), GpuChoice(gpu, settings.gpu_memory)
 
     def claim(self, backend: BackendSpec, seconds: float | None = None) -> Claim:
         if not backend.accelerated:
@@ -60,8 +63,12 @@ class Router:
         """Choose among the backends that are ``able`` to decode these frames."""
         if len(able) == 1:
             return Choice(able[0], self.claim(able[0]))
-        costs, codec = self._runtime.costs, index.info.codec
-        ready = [backend for backend in able if not backend.accelerated or self._start_up(backend, codec)]
+        costs, codec = self._runtime.costs, traits_for(able[0], index).format
+        ready = [
+            backend
+            for backend in able
+            if not backend.accelerated or self._start_up(backend, traits_for(backend, index))
+        ]
         if not ready:
             return Choice(able[0], self.claim(able[0]))
         workload = Workload(codec, sum(cost(index, run) for run in plan(index, frames)))
@@ -77,13 +84,14 @@ class Router:
             busy[backend.name] = Attempt(backend.name, Reason.BUSY, why)
         return Choice(chosen, self.claim(chosen, winner.seconds), busy, workload, chosen.accelerated)
 
-    def prepare(self, worker: Worker, backend: BackendSpec, codec: str, deadlines: Deadlines) -> None:
+    def prepare(self, worker: Worker, backend: BackendSpec, traits: Traits, deadlines: Deadlines) -> None:
         """Raise BackendOff unless the backend is on and, if accelerated, passes its self-test in this session."""
-        if off := self._runtime.breaker.why_off(backend, codec):
+        codec = traits.format
+        if off := self.breaker.why_off(backend, codec):
             raise BackendOff(off.reason, off.message)
-        if not backend.accelerated or worker.is_ready(backend, codec):
+        if not backend.accelerated or worker.is_ready(backend, traits):
             return
-        request = SelfTestRequest(backend, self._gpu, codec, timed=self._settings.schedule == "fastest")
+        request = SelfTestRequest(backend, self.gpu, traits, timed=self._settings.schedule == "fastest")
         try:
             passed = worker.call(request, _no_source, deadlines)
         except (BackendError, WorkerLost) as error:
@@ -99,7 +107,7 @@ class Router:
     def report_failure(
         self, worker: Worker, backend: BackendSpec, codec: str, error: SureframeError, *, in_self_test: bool
     ) -> None:
-        self._runtime.breaker.failed(backend, codec, error, in_self_test=in_self_test)
+        self.breaker.failed(backend, codec, error, in_self_test=in_self_test)
         if backend_fault(error.reason).ends_worker:
             worker.restart()
 
@@ -111,29 +119,34 @@ class Router:
             estimate.seconds, load, not backend.accelerated, estimate.is_guess, estimate.is_stale
         )
 
-    def _start_up(self, backend: BackendSpec, codec: str) -> bool:
+    def _start_up(self, backend: BackendSpec, traits: Traits) -> bool:
         """Whether all of the backend's sessions are ready. Those that aren't are started in the background."""
         scheduler, claim = self._runtime.scheduler, self.claim(backend)
-        unready = [worker for worker in scheduler.workers(claim) if not worker.is_ready(backend, codec)]
+        unready = [worker for worker in scheduler.workers(claim) if not worker.is_ready(backend, traits)]
         for worker in unready:
-            if (earlier := worker.start_ups.get((backend.name, codec))) is None or earlier.done():
-                stages = self._self_test(claim._replace(worker=worker), backend, codec)
+            if (earlier := worker.start_ups.get((backend.name, traits))) is None or earlier.done():
+                stages = self._self_test(claim._replace(worker=worker), backend, traits)
                 # With isolate=False, Python must not exit while one of its own threads is starting CUDA.
-                worker.start_ups[backend.name, codec] = scheduler.submit(
+                worker.start_ups[backend.name, traits] = scheduler.submit(
                     stages, daemon=self._settings.isolate
                 )
         return not unready
 
-    def _self_test(self, claim: Claim, backend: BackendSpec, codec: str) -> Stages[None]:
+    def _self_test(self, claim: Claim, backend: BackendSpec, traits: Traits) -> Stages[None]:
         worker = yield claim
         timeout = self._settings.retry_policy.timeout
         with contextlib.suppress(BackendOff):
             worker.attempt(
-                lambda deadlines: self.prepare(worker, backend, codec, deadlines),
+                lambda deadlines: self.prepare(worker, backend, traits, deadlines),
                 Deadlines(timeout, timeout),
-                f"<the {codec} test clip>",
+                f"<the {traits.format} test clip>",
                 retry=True,
             )
+
+
+def traits_for(backend: BackendSpec, index: FrameIndex) -> Traits:
+    """Which test clip the backend must pass before it decodes this video."""
+    return Traits.of(index, may_hide_pictures=backend.takes_hidden_pictures)
 
 
 def _no_source(offset: int, length: int) -> bytes:

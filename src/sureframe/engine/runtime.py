@@ -2,20 +2,40 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-
 from sureframe.engine.breaker import CircuitBreaker
 from sureframe.engine.costs import CostModel
 from sureframe.engine.scheduler import Scheduler
+from sureframe.forks import Locked
+from sureframe.gpu.context import GpuChoice
+from sureframe.gpu.result_buffer import ResultBuffer
 
 
-@dataclass(frozen=True)
-class Runtime:
-    scheduler: Scheduler = field(default_factory=Scheduler)
-    breaker: CircuitBreaker = field(default_factory=CircuitBreaker)
-    costs: CostModel = field(default_factory=CostModel)
-    engines: dict[tuple[str, int], int] = field(default_factory=dict)
-    """How many hardware decoders a backend has on a GPU, where a self-test has found that out."""
+class Runtime(Locked):
+    def __init__(self) -> None:
+        super().__init__()
+        self.scheduler, self.costs = Scheduler(), CostModel()
+        self.engines: dict[tuple[str, int], int] = {}
+        """How many hardware decoders a backend has on a GPU, where a self-test has found that out."""
+        self._breakers: dict[int, CircuitBreaker] = {}
+        self._result_buffers: dict[tuple[GpuChoice, bool], ResultBuffer] = {}
+
+    def breaker(self, gpu: int) -> CircuitBreaker:
+        """Each GPU has its own, since one GPU's fault says nothing about another."""
+        with self._lock:
+            if gpu not in self._breakers:
+                self._breakers[gpu] = CircuitBreaker()
+            return self._breakers[gpu]
+
+    def result_buffer(self, gpu: GpuChoice, *, isolate: bool) -> ResultBuffer:
+        with self._lock:
+            if (gpu, isolate) not in self._result_buffers:
+                self._result_buffers[gpu, isolate] = ResultBuffer(gpu.number, gpu.memory, is_shared=isolate)
+            return self._result_buffers[gpu, isolate]
+
+    def close(self) -> None:
+        """The workers end first, since they have the result buffers mapped."""
+        self.scheduler.close()
+        self._result_buffers = {}
 
 
 SHARED = Runtime()

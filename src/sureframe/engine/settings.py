@@ -24,6 +24,7 @@ from sureframe.sampling.slots import Short
 from sureframe.storage.retry import RetryPolicy
 
 MAX_OUTPUT_BYTES = 8 << 30
+_LEAST_GPU_MEMORY = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Settings:
     backends: tuple[BackendSpec, ...]
     schedule: Schedule
     gpu_sessions: int | None
+    gpu_memory: int | None
     is_concurrency_chosen: bool
     """The caller gave ``schedule`` or ``gpu_sessions``, and so knows that a backend is called from threads."""
     isolate: bool
@@ -72,6 +74,7 @@ def make_settings(
     backends: Sequence[str | Backend] = registry.DEFAULT,
     schedule: Schedule | None = None,
     gpu_sessions: int | None = None,
+    gpu_memory: int | None = None,
     isolate: bool = True,
     workers: int | None = None,
     timeout: float = RetryPolicy.timeout,
@@ -110,6 +113,9 @@ def make_settings(
         backends=registry.resolve_backends(backends, isolate=isolate),
         schedule=schedule,
         gpu_sessions=None if gpu_sessions is None else arguments.integer("gpu_sessions", gpu_sessions, 1),
+        gpu_memory=None
+        if gpu_memory is None
+        else arguments.integer("gpu_memory", gpu_memory, _LEAST_GPU_MEMORY),
         is_concurrency_chosen=is_concurrency_chosen,
         isolate=isolate,
         workers=None if workers is None else arguments.integer("workers", workers, 1),

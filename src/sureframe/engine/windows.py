@@ -36,7 +36,7 @@ def window_blocks(
     Every block but the last holds a multiple of ``group`` windows. The stream has a worker to itself, since it
     lasts as long as the caller's loop.
     """
-    engine.require_backend()
+    engine.require_backend(options.gpu)
     with (
         engine.runtime.scheduler.dedicated_worker(engine.settings.cpu_claim()) as worker,
         engine.open(source, replace(options, worker=worker)) as video,

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from sureframe.backends.spec import BackendSpec
+from sureframe.backends.testclip import Traits
 from sureframe.engine.connection import Connection, Deadlines
 from sureframe.engine.process import WorkerLost
 from sureframe.engine.supervisor import Supervisor
@@ -18,19 +19,20 @@ from sureframe.ipc.messages import ApplyRequest, DecodeRequest, Reindexed, Reque
 from sureframe.picture.convert import Pixels
 from sureframe.storage.block_cache import Fetch
 from sureframe.storage.heartbeat import Heartbeat
-from sureframe.worker.session import ProcessState, Session
+from sureframe.worker.process_state import ProcessState
+from sureframe.worker.session import Session
 
 R = TypeVar("R")
 
-_state = ProcessState()
+_state = ProcessState(is_subprocess=False)
 """For sessions in the caller's process. DALI caches decoders for a whole process, so there must be one."""
 
 
 class Worker(ABC):
     def __init__(self) -> None:
-        self.start_ups: dict[tuple[str, str], Future[None]] = {}
-        """The latest self-test that was run in the background, by backend and codec."""
-        self._self_tested: dict[tuple[str, str], BackendSpec] = {}
+        self.start_ups: dict[tuple[str, Traits], Future[None]] = {}
+        """The latest self-test that was run in the background, by backend and clip."""
+        self._self_tested: dict[tuple[str, Traits], BackendSpec] = {}
         self._index: FrameIndex | None = None
         """The index of the video that the session has open."""
 
@@ -42,14 +44,14 @@ class Worker(ABC):
             sent = replace(request, index=None)
         answer: R = self._send(sent, fetch, deadlines, out)
         if isinstance(request, SelfTestRequest):
-            self._self_tested[request.backend.name, request.codec] = request.backend
+            self._self_tested[request.backend.name, request.traits] = request.backend
         found = answer.index if isinstance(answer, Reindexed) else answer
         self._index = found if isinstance(found, FrameIndex) else index
         return answer
 
-    def is_ready(self, backend: BackendSpec, codec: str) -> bool:
-        """Whether the backend has passed its self-test for that codec in this session."""
-        tested = self._self_tested.get((backend.name, codec))
+    def is_ready(self, backend: BackendSpec, traits: Traits) -> bool:
+        """Whether the backend has passed its self-test on that clip in this session."""
+        tested = self._self_tested.get((backend.name, traits))
         return tested is not None and tested.identity == backend.identity
 
     def attempt(self, work: Callable[[Deadlines], R], deadlines: Deadlines, name: str, *, retry: bool) -> R:
@@ -62,6 +64,10 @@ class Worker(ABC):
     @abstractmethod
     def restart(self) -> None:
         """Free what the session holds, as far as is possible. The next request starts afresh."""
+
+    def exit_probe(self) -> Callable[[], bool] | None:
+        """If the latest request lost its process, a function that says whether that has been reaped."""
+        return None
 
     def close(self) -> None:  # noqa: B027 (a session in the caller's process has nothing to end)
         """End the worker for good. Any thread may call this."""
@@ -78,7 +84,7 @@ class InProcessWorker(Worker):
 
     def __init__(self) -> None:
         super().__init__()
-        self._session = Session(_state, Heartbeat(), is_subprocess=False)
+        self._session = Session(_state, Heartbeat())
 
     def close_file(self) -> None:
         self._index = None
@@ -86,6 +92,7 @@ class InProcessWorker(Worker):
 
     def restart(self) -> None:
         self.close_file()
+        _state.free_gpu_memory()
 
     def _send(self, request: Request[R], fetch: Fetch, deadlines: Deadlines, out: Pixels | None) -> R:
         return self._session.handle(request, fetch, out)
@@ -99,9 +106,9 @@ class SubprocessWorker(Worker):
         self._supervisor = supervisor
         self._connection: Connection | None = None
 
-    def is_ready(self, backend: BackendSpec, codec: str) -> bool:
+    def is_ready(self, backend: BackendSpec, traits: Traits) -> bool:
         connection = self._connection
-        return connection is not None and connection.process.alive and super().is_ready(backend, codec)
+        return connection is not None and connection.process.alive and super().is_ready(backend, traits)
 
     def attempt(self, work: Callable[[Deadlines], R], deadlines: Deadlines, name: str, *, retry: bool) -> R:
         supervisor = self._supervisor
@@ -129,6 +136,10 @@ class SubprocessWorker(Worker):
         if (connection := self._connection) is not None:
             connection.process.kill()
             connection.close()
+
+    def exit_probe(self) -> Callable[[], bool] | None:
+        is_lost = self._connection is not None and not self._connection.process.alive
+        return self._connection.process.is_reaped if self._connection and is_lost else None
 
     def close(self) -> None:
         self._supervisor.close()

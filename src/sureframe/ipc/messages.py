@@ -11,8 +11,11 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from sureframe.backends.spec import BackendSpec
+from sureframe.backends.testclip import Traits
 from sureframe.container.demuxer import StreamLimits
 from sureframe.decode.video import Video
+from sureframe.gpu.context import GpuChoice
+from sureframe.gpu.result_buffer import DeviceAddress
 from sureframe.index.frame_index import FrameIndex
 from sureframe.ipc.ring import RingOffset
 from sureframe.picture.output import ArraySpec, OutputSpec
@@ -65,6 +68,8 @@ class Decoded:
 
     check_seconds: float
     """The time that went on comparing a frame with the CPU's."""
+    is_on_gpu: bool = False
+    """They are in the caller's GPU buffer, and not in host memory."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,12 +85,14 @@ class DecodeRequest(Request[Decoded | Reindexed]):
     index: FrameIndex | None
     """None if the worker has this very index already."""
     backend: BackendSpec
-    gpu: int
+    gpu: GpuChoice
     indices: Ints
     output: OutputSpec
     array: ArraySpec
     shared: RingOffset | None
     """The caller's memory to write to. Its descriptor follows the message."""
+    on_gpu: DeviceAddress | None
+    """The caller's GPU memory to write to instead, if the worker can reach it."""
     threads: int
     spot_check: bool
     window_block: WindowBlock | None
@@ -111,8 +118,8 @@ class SelfTestPassed:
 @dataclass(frozen=True)
 class SelfTestRequest(Request[SelfTestPassed]):
     backend: BackendSpec
-    gpu: int
-    codec: str
+    gpu: GpuChoice
+    traits: Traits
     timed: bool
 
 

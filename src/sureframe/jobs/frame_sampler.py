@@ -13,6 +13,7 @@ from sureframe.engine.engine import Engine, Sample
 from sureframe.engine.open_video import CallOptions
 from sureframe.engine.options import EngineOptions
 from sureframe.engine.settings import make_settings
+from sureframe.gpu.process import current_gpu
 from sureframe.sampling.request import Request, SampleRequest, checked, shape_of
 
 
@@ -65,7 +66,7 @@ class FrameSampler:
                 source if isinstance(source, bytes) else str(source).encode(errors="surrogatepass")
             )
             request = SampleRequest(self._sampler, (self._seed, salt), 0)
-            outcome = engine.run(engine.try_sample(source, request, CallOptions()))
+            outcome = engine.run(engine.try_sample(source, request, CallOptions(current_gpu())))
             if isinstance(outcome, Sample):
                 frames[row], indices[row] = outcome.pixels, outcome.indices
                 timestamps[row], mask[row] = outcome.timestamps, outcome.mask

@@ -18,6 +18,7 @@ from sureframe.engine.open_video import CallOptions
 from sureframe.engine.runtime import SHARED, Runtime
 from sureframe.engine.scheduler import Stages
 from sureframe.engine.settings import Settings
+from sureframe.gpu.process import current_gpu
 from sureframe.jobs.on_ray import on_ray
 from sureframe.jobs.store import Record
 from sureframe.quarantine.entry import Entry
@@ -116,4 +117,4 @@ def _one_file(
 
 
 def _run_on_node(work: Work, settings: Settings, job: _Job) -> tuple[JobOutput, Entry | None]:
-    return SHARED.scheduler.run(_one_file(work, settings, SHARED, job, CallOptions()))
+    return SHARED.scheduler.run(_one_file(work, settings, SHARED, job, CallOptions(current_gpu())))

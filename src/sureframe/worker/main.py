@@ -22,7 +22,8 @@ from sureframe.ipc.messages import CloseFile, DecodeRequest, Done, Failed, ReadR
 from sureframe.picture.convert import Pixels
 from sureframe.storage.heartbeat import Heartbeat
 from sureframe.worker.arena import Arena
-from sureframe.worker.session import ProcessState, Session
+from sureframe.worker.process_state import ProcessState
+from sureframe.worker.session import Session
 
 _LONGEST_LOG = 1 << 20
 
@@ -34,7 +35,7 @@ def main(control_fd: int, lifeline_fd: int, is_shared: int) -> None:
         # A worker that hung at the caller's real-time priority would never let the caller run.
         os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    control, state = socket.socket(fileno=control_fd), ProcessState()
+    control, state = socket.socket(fileno=control_fd), ProcessState(is_subprocess=True)
     control.setblocking(True)
     gc.freeze()  # The collector need never look at the imported modules again.
     with contextlib.suppress(EOFError, ConnectionError):
@@ -56,7 +57,7 @@ class _Server:
         self._socket.setblocking(True)
         self._reading = threading.Lock()
         heartbeat = Heartbeat(memoryview(mmap.mmap(memory_fd, Heartbeat.BYTES)).cast("q"))
-        self._session = Session(state, heartbeat, is_subprocess=True)
+        self._session = Session(state, heartbeat)
 
     def serve(self) -> None:
         """Never returns. The end of one session ends the process, whose state is then unknown."""

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import itertools
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -14,16 +14,16 @@ import av
 import numpy as np
 
 from sureframe import threads
-from sureframe.backends import cuda, verify
-from sureframe.backends.protocol import Picture
+from sureframe.backends import verify
+from sureframe.backends.pictures import Pictures
 from sureframe.backends.spec import BackendSpec, Device
 from sureframe.bitstream.base import IndexUnreliable
 from sureframe.container.demuxer import NoSuchStream
 from sureframe.decode.plan import Run, partition_runs, plan, threads_for
 from sureframe.decode.video import Video
 from sureframe.errors import BackendError, Reason, SureframeError, VideoError
-from sureframe.forks import Locked
-from sureframe.index.cache import IndexCache
+from sureframe.gpu import errors
+from sureframe.gpu.context import GpuChoice
 from sureframe.index.frame_index import LOST, FrameIndex
 from sureframe.ipc.messages import (
     ApplyRequest,
@@ -42,31 +42,11 @@ from sureframe.storage.block_cache import BlockCache, Fetch
 from sureframe.storage.heartbeat import Heartbeat
 from sureframe.storage.local_file import FileRange, OpenFile
 from sureframe.worker.frame_writer import FrameWriter
+from sureframe.worker.process_state import ProcessState
 
 R = TypeVar("R")
-Pictures = Generator[tuple[int, Picture], None, None]
 
 _FRAMES_AHEAD = 8
-
-
-class ProcessState(Locked):
-    """What all the sessions in one process share: recent indexes, and the built-in backends' devices."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.indexes = IndexCache()
-        self._devices: dict[tuple[BackendSpec, int], Device] = {}
-
-    def device(self, backend: BackendSpec, gpu: int) -> Device:
-        with self._lock:
-            if (backend, gpu) not in self._devices:
-                self._devices[backend, gpu] = backend.open(gpu)
-            return self._devices[backend, gpu]
-
-    def open(self, backend: BackendSpec, gpu: int) -> Device:
-        """One session at a time opens a backend, since threads that import torch together can break it."""
-        with self._lock:
-            return backend.open(gpu)
 
 
 @dataclass
@@ -86,8 +66,8 @@ class _OpenedVideo:
 class Session:
     """Serves one request at a time, and keeps the latest video open between requests."""
 
-    def __init__(self, state: ProcessState, heartbeat: Heartbeat, *, is_subprocess: bool) -> None:
-        self._state, self._heartbeat, self._is_subprocess = state, heartbeat, is_subprocess
+    def __init__(self, state: ProcessState, heartbeat: Heartbeat) -> None:
+        self._state, self._heartbeat = state, heartbeat
         self._own_device = functools.lru_cache(maxsize=16)(state.open)
         self._cleanup = ExitStack()
         self._opened: _OpenedVideo | None = None
@@ -144,24 +124,40 @@ class Session:
             self._opened.save_index()
         return self._opened
 
-    def _device(self, backend: BackendSpec, gpu: int) -> Device:
+    def _device(self, backend: BackendSpec, gpu: GpuChoice) -> Device:
         with self._heartbeat.starting():
             return (self._state.device if backend.is_thread_safe else self._own_device)(backend, gpu)
 
     def _self_test(self, request: SelfTestRequest) -> SelfTestPassed:
-        device = self._device(request.backend, request.gpu)
+        device, traits = self._device(request.backend, request.gpu), request.traits
+
+        def test(*, timed: bool = True) -> SelfTestPassed:
+            with device.activated():
+                verify.self_test(device, traits, self._heartbeat)
+                overhead = verify.time_one_frame(device, traits, self._heartbeat) if timed else None
+                return SelfTestPassed(device.engines(), overhead)
+
         with self._heartbeat.starting():
-            verify.self_test(device, request.codec, self._heartbeat)
-            overhead = (
-                verify.time_one_frame(device, request.codec, self._heartbeat) if request.timed else None
-            )
-            return SelfTestPassed(device.engines(), overhead)
+            if request.backend.is_thread_safe:
+                return self._state.self_test_once(device, traits, test)
+            return test(timed=request.timed)
 
     def _decode(self, request: DecodeRequest, opened: _OpenedVideo, out: Pixels) -> Decoded | Reindexed:
-        video = opened.video
-        writer = FrameWriter(out, request.output, video.index.info, request.indices, self._heartbeat)
+        device, video, output = self._device(request.backend, request.gpu), opened.video, request.output
+        layout = output.view(out), output.resize, video.index.info, request.indices, self._heartbeat
+        if (gpu := device.gpu) is not None:
+            from sureframe.worker.gpu_frame_writer import GpuFrameWriter
+
+            with device.activated():
+                pointer = None if request.on_gpu is None else gpu.pointer_to(request.on_gpu)
+                try:
+                    writer = GpuFrameWriter(*layout, gpu, pointer)
+                    return Decoded(self._write_frames(request, device, opened, writer), pointer is not None)
+                finally:
+                    if pointer is not None:  # Whatever the answer is, the caller may then use that memory.
+                        gpu.synchronize()
         try:
-            return self._write_frames(request, opened, writer)
+            return Decoded(self._write_frames(request, device, opened, FrameWriter(*layout)))
         except IndexUnreliable as error:
             if request.backend.accelerated:
                 raise
@@ -170,19 +166,24 @@ class Session:
             opened.save_index()
             return Reindexed(video.index)
 
-    def _write_frames(self, request: DecodeRequest, opened: _OpenedVideo, writer: FrameWriter) -> Decoded:
-        device, video, index = self._device(request.backend, request.gpu), opened.video, opened.video.index
+    def _write_frames(
+        self, request: DecodeRequest, device: Device, opened: _OpenedVideo, writer: FrameWriter
+    ) -> float:
+        """Returns the seconds that went on a spot check."""
+        video, index = opened.video, opened.video.index
         wanted = set(request.indices.ravel().tolist())
         cpus = request.threads if request.backend.uses_threads else 1
         # FFmpeg's threads can outlive a call, and a forked child that frees their decoder waits for them for
         # ever. So they are never started in the caller's process.
-        ffmpeg_cpus = cpus if self._is_subprocess else 1
+        ffmpeg_cpus = cpus if self._state.is_subprocess else 1
         check_seconds = 0.0
 
         def decode_group(runs: Sequence[Run], ffmpeg_threads: int) -> None:
             nonlocal check_seconds
             numbers = [frame for run in runs for frame in run.frames]
-            last = writer.write(device.decode(video, runs, ffmpeg_threads), numbers)
+            pictures = device.decode(video, runs, ffmpeg_threads)
+            with closing(pictures):  # After an error, this gives a pooled decoder back at once.
+                last = writer.write(pictures, numbers)
             if request.spot_check and last is not None:
                 started = time.perf_counter()
                 verify.spot_check(video, numbers[-1], last)
@@ -208,7 +209,7 @@ class Session:
             first, *others = zip(groups, threads_for(index, groups, ffmpeg_cpus), strict=True)
             calls = [functools.partial(decode_group, *other) for other in others]
             threads.run_together([functools.partial(decode_first_group, *first), *calls])
-        return Decoded(check_seconds)
+        return check_seconds
 
     def _end_window_stream(self) -> None:
         stream, self._window_stream = self._window_stream, None
@@ -240,5 +241,5 @@ def _classified(*, accelerated: bool) -> Iterator[None]:
         raise
     except Exception as error:
         if accelerated or (isinstance(error, MemoryError) and not isinstance(error, av.FFmpegError)):
-            raise cuda.classify(error) from error
+            raise errors.classify(error) from error
         raise BackendError(Reason.DECODE_FAILED, f"it raised {type(error).__name__}: {error}") from error

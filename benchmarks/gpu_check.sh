@@ -1,0 +1,12 @@
+#!/bin/sh
+# Runs gpu_check.py on this checkout with $PYTHON, which must have torch. It installs nothing and needs no network.
+# The other packages come from gpu-pack/pack.tar.xz if gpu_pack.py has made it, and otherwise from that Python.
+set -eu
+repo=$(cd "$(dirname "$0")/.." && pwd)
+python=${PYTHON:-python3}
+site=$(mktemp -d)
+trap 'rm -rf "$site"' EXIT
+if [ -e "$repo/gpu-pack/pack.tar.xz" ]; then
+    "$python" -m tarfile -e "$repo/gpu-pack/pack.tar.xz" "$site"
+fi
+PYTHONPATH="$repo/src:$site${PYTHONPATH:+:$PYTHONPATH}" "$python" -u "$repo/benchmarks/gpu_check.py" "$@"

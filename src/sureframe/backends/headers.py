@@ -1,0 +1,92 @@
+"""Rewrites a stream's headers for a hardware decoder, so that it neither crops nor sees the colour tags.
+
+FFmpeg's hwaccel loses left and top cropping, and it and DALI create a new decoder when cropping or a tag differs
+from the last stream's. So the caller crops afterwards, and takes the colours from the index.
+"""
+
+from __future__ import annotations
+
+import av
+from av.bitstream import BitStreamFilterContext
+
+from sureframe.bitstream import header_parser_for
+from sureframe.bitstream.base import RANDOM_ACCESS, IndexUnreliable
+from sureframe.bitstream.nal import NalParser
+from sureframe.container.demuxer import repacked
+from sureframe.container.packets import Packet
+from sureframe.decode.packet_decoder import PacketDecoder
+from sureframe.index.frame_index import FrameIndex
+
+_START_CODE = b"\0\0\0\1"
+_NEUTRAL = (
+    "crop_left=0:crop_right=0:crop_top=0:crop_bottom=0:sample_aspect_ratio=1/1:video_format=5:colour_primaries=2"
+    ":transfer_characteristics=2:matrix_coefficients=2:chroma_sample_loc_type=0:video_full_range_flag={range}"
+)
+FILTERS = {
+    "h264": f"h264_metadata={_NEUTRAL}",
+    "hevc": f"hevc_metadata={_NEUTRAL}:tick_rate=25/1:level=6.2",
+    "vp9": "vp9_metadata=color_range={range}",
+    "av1": "av1_metadata=color_range={range}",
+}
+# The start codes of a picture. What precedes the first one sets up the decoder.
+_PICTURE_STARTS = {"mpeg4": b"\0\0\1\xb6", "mpeg2video": b"\0\0\1\0"}
+
+
+class HeaderRewriter:
+    """``full_range`` is the range to mark the stream with. H.264 and HEVC come out in Annex B form."""
+
+    def __init__(self, packet_decoder: PacketDecoder, index: FrameIndex, *, full_range: bool) -> None:
+        codec, (height, width) = index.info.codec, index.coded_size
+        self.extradata = packet_decoder.demuxer.extradata
+        self.size = height, width
+        """Of the pictures that the rewritten stream decodes to."""
+        self.references = 8
+        """The most reference pictures that the stream may keep."""
+        self.setup = b""
+        """Equal for two streams of one codec, size and depth only if FFmpeg can keep its decoder between them."""
+        if (parser := header_parser_for(codec, self.extradata)) is None:
+            raise IndexUnreliable("the stream's headers can't be parsed")
+        self.parser, top, left = parser, 0, 0
+        self._filter: BitStreamFilterContext | None = None
+        self._rewritten: dict[bytes, bytes] = {}
+        if codec in FILTERS:
+            self._filter = BitStreamFilterContext(FILTERS[codec].format(range=int(full_range)), codec)
+        if isinstance(parser, NalParser):
+            parser.read(first := bytes(next(packet_decoder.reader.read(0, 0))))
+            self.size, (crop_left, crop_right, top, _), self.references = parser.coding()
+            # FFmpeg's software decoders round the left crop down, to keep rows aligned.
+            left = self.size[1] - crop_right - width if crop_left else 0
+            units = [
+                unit
+                for unit in (*parser.extradata_units, *parser.units(first))
+                if parser.is_parameter_set(unit)
+            ]
+            self.extradata = b"".join(dict.fromkeys(self._annex_b(parser, unit) for unit in units))
+            self.setup = b"".join(dict.fromkeys(self._rewritten.values())) if codec == "hevc" else b""
+        elif codec in _PICTURE_STARTS:
+            first = bytes(next(packet_decoder.reader.read(0, 0)))
+            self.setup = self.extradata + first.partition(_PICTURE_STARTS[codec])[0]
+        elif codec == "av1":
+            self.setup = self.extradata
+        self.region = slice(top, top + height), slice(left, left + width)
+        """The part of a decoded picture that the CPU shows."""
+
+    def rewrite(self, packet: Packet, flags: int) -> Packet:
+        """The packet itself is left as it is."""
+        if isinstance(self.parser, NalParser):
+            units = self.parser.units(bytes(packet))
+            return repacked(b"".join(self._annex_b(self.parser, unit) for unit in units), packet)
+        if self._filter is not None and flags & RANDOM_ACCESS:
+            return repacked(self._filtered(bytes(packet)), packet)
+        return packet
+
+    def _annex_b(self, parser: NalParser, unit: bytes) -> bytes:
+        if not parser.is_sequence_header(unit):
+            return _START_CODE + unit
+        if (unit := unit.rstrip(b"\0")) not in self._rewritten:
+            self._rewritten[unit] = self._filtered(_START_CODE + unit)
+        return self._rewritten[unit]
+
+    def _filtered(self, data: bytes) -> bytes:
+        assert self._filter is not None
+        return b"".join(map(bytes, self._filter.filter(repacked(data, av.Packet()))))  # type: ignore[arg-type]

@@ -1,0 +1,107 @@
+"""GPU memory that the caller owns and a worker writes frames to, so that killing the worker frees nothing in use."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from sureframe.errors import BackendError
+from sureframe.events import emit
+from sureframe.forks import Locked
+from sureframe.gpu import driver
+from sureframe.gpu.memory import MemoryShares
+
+_ALIGNMENT = 512
+_PAGE = 2 << 20
+"""CUDA IPC shares whole pages of this size, so the buffer must have no neighbour in its last one."""
+
+
+@dataclass(frozen=True)
+class DeviceAddress:
+    handle: bytes
+    """The buffer, for another process."""
+    pointer: int
+    """The buffer, for the caller's process."""
+    offset: int
+
+
+@dataclass(eq=False)
+class _Span:
+    start: int
+    end: int
+    is_held: bool = True
+    is_idle: Callable[[], bool] | None = None
+
+
+class Reservation:
+    """Room for one sample. It is used again once this object is gone and nothing reads or writes there."""
+
+    def __init__(self, buffer: ResultBuffer, span: _Span, address: DeviceAddress) -> None:
+        self.buffer, self._span, self.address = buffer, span, address
+        weakref.finalize(self, setattr, span, "is_held", False).atexit = False
+
+    def busy_until(self, is_idle: Callable[[], bool] | None) -> None:
+        """A worker or a stream uses the memory until ``is_idle`` returns True. None means that nothing does."""
+        self._span.is_idle = is_idle
+
+
+class ResultBuffer(Locked):
+    """The memory is allocated when first needed, and freed when the buffer and its reservations are gone."""
+
+    def __init__(self, gpu: int, gpu_memory: int | None, *, is_shared: bool) -> None:
+        super().__init__()
+        self._gpu, self._gpu_memory, self._is_shared = gpu, gpu_memory, is_shared
+        self._size, self._pointer, self._handle = 0, 0, b""
+        self._free: Callable[[], object] | None = None
+        self._is_off = False
+        self._spans: list[_Span] = []
+
+    def reserve(self, nbytes: int) -> Reservation | None:
+        """None if there is no room or no CUDA IPC. The sample then passes through host memory."""
+        with self._lock:
+            if self._free is None and not self._is_off:
+                self._allocate()
+            if self._is_off:
+                return None
+            self._spans = [
+                span for span in self._spans if span.is_held or (span.is_idle and not span.is_idle())
+            ]
+            length = -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+            starts, ends = (
+                [0, *(span.end for span in self._spans)],
+                [*(s.start for s in self._spans), self._size],
+            )
+            for place, (start, end) in enumerate(zip(starts, ends, strict=True)):
+                if end - start >= length:
+                    self._spans.insert(place, span := _Span(start, start + length))
+                    return Reservation(self, span, DeviceAddress(self._handle, self._pointer, start))
+        return None
+
+    def turn_off(self, why: str) -> None:
+        with self._lock:
+            if not self._is_off:
+                emit("warning", "frames_pass_through_host", message=why)
+            self._is_off = True
+            if self._free is not None:  # No worker could open it, so it holds no frames.
+                self._free()
+
+    def _allocate(self) -> None:
+        try:
+            share = MemoryShares.of(self._gpu_memory, driver.properties(self._gpu).memory).results
+            self._size = max(_PAGE, share // _PAGE * _PAGE)
+            with driver.on_gpu(self._gpu):
+                self._pointer = driver.allocate(self._size)
+                self._free = finalizer = weakref.finalize(self, _free, self._gpu, self._pointer, os.getpid())
+                finalizer.atexit = False
+                self._handle = driver.export_memory(self._pointer) if self._is_shared else b""
+        except BackendError as error:
+            self.turn_off(error.message)
+
+
+def _free(gpu: int, pointer: int, owner: int) -> None:
+    if os.getpid() == owner:
+        with contextlib.suppress(BackendError), driver.on_gpu(gpu):
+            driver.free(pointer)

@@ -1,0 +1,182 @@
+"""The real nvdec backend gives the right frames, and reuses its decoders without mixing files up."""
+
+import io
+
+import av
+import numpy as np
+import pytest
+import torch
+from av.bitstream import BitStreamFilterContext
+
+import sureframe
+from sureframe.backends import testclip
+
+import kinds
+import numbered
+from truth import GOOD, difference, numbers, rgb, sequential, shown
+
+# What NVDEC or the index can't do exactly.
+LEFT_TO_THE_CPU = {
+    *(
+        "animation.gif",
+        "mjpeg.avi",
+        "sorenson.flv",
+        "wmv2.wmv",
+        "vp8.ogv",
+        "vp9_odd_size.webm",
+        "hevc_raw.hevc",
+    ),
+    *("h264_10_bit.mkv", "h264_444.mp4", "h264_b_frames.avi", "h264_clock_reset.ts", "h264_mid_gop.ts"),
+    *("h264_raw.h264", "h264_repeated_times.mkv", "h264_size_change.ts", "h264_zero_times.mkv"),
+    "h264_times_in_decode_order.mp4",
+}
+CODECS = {"h264": "libx264", "hevc": "libx265", "vp9": "libvpx-vp9"}
+
+
+def cropped(codec, **crop):
+    data = numbered.encode(codec=CODECS[codec], frames=12, size=(192, 320))
+    with av.open(io.BytesIO(data)) as source, numbered.Output("mp4", None) as target:
+        stream = target.container.add_stream_from_template(source.streams.video[0], opaque=True)
+        options = ":".join(f"crop_{side}={length}" for side, length in crop.items())
+        cropper = BitStreamFilterContext(f"{codec}_metadata={options}", source.streams.video[0], stream)
+        for packet in (new for old in source.demux() if old.size for new in cropper.filter(old)):
+            packet.stream = stream
+            target.container.mux(packet)
+    return target.data
+
+
+def test_every_fixture_that_nvdec_takes_shows_the_numbers_asked_for(driver, on_nvdec):
+    driver.state.missing_codecs = 0
+    decoder = on_nvdec(layout="THWC")
+    for name in sorted(set(kinds.GOOD) - LEFT_TO_THE_CPU):
+        count = decoder.probe(driver.learn(GOOD / name)).num_frames
+        for request in (list(range(count)), [count - 1, 0, count // 2, 0]):
+            clip = decoder.sample(GOOD / name, request)
+            assert clip.attempts == (), name
+            assert shown(clip.frames) == [
+                (kinds.FIRST.get(name, 0) + n, kinds.clip_id(name)) for n in request
+            ], name
+    assert {decoder.sample(GOOD / name, 2).backend for name in LEFT_TO_THE_CPU} == {"pyav"}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"size": 72, "crop": 64, "layout": "CTHW"},
+        {"size": (100, 100), "fit": "pad", "layout": "THWC"},
+        {"size": 96, "antialias": False},
+        {"crop": (200, 100), "short": "zeros"},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_frames_are_placed_as_on_the_cpu(driver, on_nvdec, options, device):
+    cpu, gpu = on_nvdec(backends=["pyav"], **options), on_nvdec(device=device, **options)
+    for name in (
+        "h264_rotated_270_mirrored.mov",
+        "h264_anamorphic.mp4",
+        "h264_bt709_full_range.mp4",
+        "h264_one_frame.mp4",
+    ):
+        for sampler in (45, sureframe.Views(sureframe.Window(3), 2)):
+            clip = gpu.sample(driver.learn(GOOD / name), sampler)
+            assert clip.backend == "nvdec"
+            assert difference(clip.frames, cpu.sample(GOOD / name, sampler).frames).mean() < 1.2
+
+
+@pytest.mark.parametrize("codec", ["h264", "hevc"])
+@pytest.mark.parametrize(
+    "crop", [{"left": 64, "top": 16}, {"left": 6, "right": 2, "bottom": 12}, {"top": 2}], ids=str
+)
+def test_cropping_is_that_of_a_plain_decode(driver, on_nvdec, codec, crop):
+    video = driver.learn(cropped(codec, **crop))
+    clip = on_nvdec(layout="THWC").sample(video, list(range(12)))
+    assert clip.backend == "nvdec"
+    assert difference(clip.frames, np.array([rgb(frame) for frame in sequential(video)])).max() <= 4
+
+
+@pytest.mark.parametrize(
+    "traits",
+    [
+        testclip.Traits("hevc", is_deep=True, is_bt709=True, is_unaligned=True),
+        testclip.Traits("av1", is_deep=True, has_hidden_pictures=True),
+        testclip.Traits("vp9", is_bt709=True, is_unaligned=True, has_hidden_pictures=True),
+        testclip.Traits("mpeg4", is_unaligned=True),
+    ],
+    ids=lambda traits: traits.format,
+)
+def test_ten_bits_hidden_pictures_and_mpeg4_in_mp4(driver, on_nvdec, traits):
+    driver.state.missing_codecs = 0
+    video = driver.learn(testclip.encoded(traits))
+    clip = on_nvdec(layout="THWC").sample(video, [3, 8, 23])
+    assert clip.backend == "nvdec"
+    assert (
+        difference(clip.frames, np.array([rgb(frame) for frame in sequential(video)])[[3, 8, 23]]).mean()
+        < 2.5
+    )
+
+
+@pytest.mark.parametrize("codec", CODECS)
+def test_one_decoder_serves_files_with_any_tags_and_keeps_nothing_of_them(driver, on_nvdec, codec):
+    def anamorphic(stream):
+        stream.codec_context.sample_aspect_ratio = 2
+
+    variants = [
+        {"colorspace": 1, "full_range": True},
+        {},
+        {"colorspace": 9, "rate": 60},
+        {"configure": anamorphic},
+    ]
+    if codec == "h264":
+        variants = [
+            {"bframes": 0, "params": "ref=1"},
+            *variants,
+            {"bframes": 3, "params": "ref=16", "gop": 40},
+        ]
+    videos = [
+        driver.learn(numbered.encode("mp4", CODECS[codec], clip=n, **one)) for n, one in enumerate(variants)
+    ]
+    decoder, cpu = on_nvdec(gpu_sessions=1), on_nvdec(backends=["pyav"])
+    for video in videos * 2:
+        clip = decoder.sample(video, [0, 18, 39])
+        assert clip.backend == "nvdec"
+        assert difference(clip.frames, cpu.sample(video, [0, 18, 39]).frames).mean((2, 3)).max() < 1.5
+    assert driver.state.decoders_created == 2, "one for the self-test, and one for the files"
+
+
+def test_only_the_packets_that_the_frames_need_reach_the_gpu(driver, on_nvdec):
+    video = driver.learn(numbered.encode(frames=60, gop=20, bframes=2, params="b-pyramid=none"))
+    decoder = on_nvdec()
+    decoder.sample(video, 1)
+    before = driver.state.pictures_decoded
+    assert numbers(decoder.sample(video, [46]).frames) == [46]
+    assert driver.state.pictures_decoded - before == 3, "frames 40, 43 and 46"
+
+
+def test_sessions_share_one_worker_and_stay_within_gpu_memory(driver, on_nvdec):
+    sizes = [(144 + 16 * (n % 7), 256) for n in range(14)]
+    videos = [driver.learn(numbered.encode(frames=12, clip=n, size=size)) for n, size in enumerate(sizes)]
+    decoder = on_nvdec(isolate=True, gpu_memory=96 << 20, size=(72, 128), fit="stretch")
+    for _ in range(3):
+        batch = decoder.sample_batch(videos * 3, [2, 11])
+        assert batch.backends == ["nvdec"] * 42
+        assert [shown(frames) for frames in batch.frames] == [[(2, n), (11, n)] for n in range(14)] * 3
+    (worker,) = driver.workers()
+    assert 0 < worker.peak_bytes <= 96 << 20
+    assert driver.state.decoders_created > 8, "seven sizes don't fit at once, so some were dropped"
+
+
+def test_a_video_too_large_for_gpu_memory_goes_to_the_cpu_unmarked(driver, on_nvdec):
+    decoder = on_nvdec(gpu_memory=40 << 20)
+    (attempt,) = decoder.sample(driver.learn(numbered.encode(frames=2, size=(720, 1280))), 2).attempts
+    assert "gpu_memory" in attempt.message
+    assert decoder.quarantine.entries(None) == []
+
+
+def test_a_long_sample_is_converted_in_parts(driver, on_nvdec):
+    video = driver.learn(numbered.encode(frames=100))
+    clip = on_nvdec(gpu_memory=64 << 20).sample(video, list(range(99, -1, -1)))
+    assert clip.backend == "nvdec"
+    assert numbers(clip.frames) == list(range(99, -1, -1))
+    assert clip.frames.dtype == torch.uint8

@@ -1,0 +1,48 @@
+"""Python loads this in every process on the stand-in. It replaces sureframe.gpu.torch_cuda with the CPU.
+
+Device memory is host memory there, and every copy ends at once.
+"""
+
+import contextlib
+import os
+import sys
+import types
+
+
+def device(gpu):
+    import torch
+
+    if (
+        os.environ.get("STANDIN_DALI") == "cpu"
+    ):  # DALI's GPU operator can't run here, but the code around it can.
+        from sureframe.backends import dali
+
+        build = getattr(dali._build, "real", dali._build)
+        dali._build = lambda gpu: build(None)
+        dali._build.real = build
+    return torch.device("cpu", gpu or 0)
+
+
+def default_stream(device):
+    return contextlib.nullcontext()
+
+
+def as_tensor(memory, device):
+    import numpy as np
+    import torch
+
+    interface = {**memory.__cuda_array_interface__, "version": 3}
+    return torch.from_numpy(np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=memory)))
+
+
+def pinned(shape, dtype):
+    import torch
+
+    return torch.full(shape, 77, dtype=dtype)  # Whatever reads memory that nothing wrote will show.
+
+
+def event(device):
+    return types.SimpleNamespace(query=lambda: True, synchronize=lambda: None)
+
+
+sys.modules["sureframe.gpu.torch_cuda"] = sys.modules[__name__]

@@ -1,0 +1,150 @@
+"""The parts of the GPU path that need no driver: the choice of GPU, the pool of decoders, and the test clips."""
+
+import io
+import threading
+import types
+
+import av
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import sureframe
+from sureframe.backends import PyAV, testclip
+from sureframe.errors import DeviceError
+from sureframe.gpu import process
+from sureframe.gpu.decoder_pool import DecoderPool, Need
+
+import numbered
+from truth import numbers, sequential
+
+
+@pytest.mark.parametrize(
+    ("variables", "current", "reserved", "rank", "expected"),
+    [
+        ({}, None, None, None, 0),
+        ({"LOCAL_RANK": "3", "SLURM_LOCALID": "0"}, None, None, None, 3),
+        ({"SLURM_LOCALID": "2"}, None, None, None, 2),
+        ({"OMPI_COMM_WORLD_LOCAL_RANK": "1"}, None, None, None, 1),
+        ({"LOCAL_RANK": "3"}, 2, [0, 0, 0, 0], None, 2),
+        ({"LOCAL_RANK": "3"}, 0, [0, 0, 0, 0], None, 3),
+        ({"LOCAL_RANK": "3"}, 0, [9, 0, 0, 1], None, 3),
+        ({"LOCAL_RANK": "3"}, 0, [9, 0, 0, 0], None, 0),
+        ({"LOCAL_RANK": "3"}, 0, [0], None, 0),
+        ({}, 0, [0, 0, 5, 0], None, 2),
+        ({"SLURM_LOCALID": "0"}, None, None, 7, 3),
+    ],
+)
+def test_a_rank_that_never_set_its_device_still_gets_its_own_gpu(
+    monkeypatch, variables, current, reserved, rank, expected
+):
+    cuda = types.SimpleNamespace(
+        is_initialized=lambda: current is not None,
+        current_device=lambda: current,
+        device_count=lambda: len(reserved or range(4)),
+        memory_reserved=lambda gpu: reserved[gpu],
+    )
+    distributed = types.SimpleNamespace(is_initialized=lambda: rank is not None, get_rank=lambda: rank)
+    monkeypatch.setattr(process, "os", types.SimpleNamespace(environ=variables))
+    monkeypatch.setattr(
+        process, "sys", types.SimpleNamespace(modules={"torch.cuda": cuda, "torch.distributed": distributed})
+    )
+    assert process.current_gpu() == expected
+
+
+class Wait(Exception):
+    pass
+
+
+def give_up():
+    raise Wait
+
+
+@given(st.lists(st.tuples(st.integers(1, 6), st.integers(0, 3), st.booleans(), st.booleans()), max_size=25))
+def test_the_pool_never_holds_more_than_its_limit_or_lends_a_decoder_twice(steps):
+    class Decoder:
+        def __init__(self, size):
+            self.size = size
+            alive.append(size)
+
+        def __del__(self):
+            alive.remove(self.size)
+
+    pool, alive, held = DecoderPool(16), [], []
+    pool._changed.wait = lambda seconds: None
+    for size, working, is_permanent, ends_one in steps:
+        lease = pool.lease(Need((size, is_permanent), size, working, is_permanent), give_up)
+        try:
+            entry = lease.__enter__()
+        except (Wait, DeviceError) as refusal:
+            assert held or isinstance(refusal, DeviceError), "it would wait for ever"
+        else:
+            entry.decoder = entry.decoder or Decoder(size)
+            assert entry.decoder.size == size
+            assert all(entry is not other for _, other, _ in held)
+            held.append((lease, entry, working))
+        assert sum(alive) + sum(working for _, _, working in held) <= 16
+        if ends_one and held:
+            held.pop(0)[0].__exit__(None, None, None)
+
+
+def test_a_session_waits_for_memory_until_another_is_done():
+    pool, is_waiting, order = DecoderPool(10), threading.Event(), []
+
+    def second():
+        with pool.lease(Need("b", 6, 0), is_waiting.set):
+            order.append("b")
+
+    with pool.lease(Need("a", 6, 0), give_up):
+        (thread := threading.Thread(target=second)).start()
+        is_waiting.wait()
+        order.append("a")
+    thread.join()
+    assert order == ["a", "b"]
+
+
+@pytest.mark.parametrize("codec", ["h264", "hevc", "vp9", "av1"])
+def test_the_hardest_test_clip_has_every_trait(codec):
+    data = testclip.encoded(testclip.Traits(codec, True, True, True, codec in ("vp9", "av1")))
+    frames = list(sequential(data))
+    assert (frames[0].height, frames[0].width) == (238, 250)
+    assert frames[0].colorspace == 1
+    assert frames[0].format.components[0].bits == (8 if codec == "vp9" else 10)
+    assert data[4:8] == b"ftyp"
+    if splitter := {"vp9": "vp9_superframe_split", "av1": "av1_frame_split"}.get(codec):
+        with av.open(io.BytesIO(data)) as container:
+            split = av.BitStreamFilterContext(splitter, container.streams.video[0])
+            assert sum(len(split.filter(packet)) for packet in container.demux() if packet.size) > len(frames)
+
+
+class Bt601Only(PyAV):
+    name, accelerated = "device", True
+
+    def decode(self, video, runs, gpu):
+        for number, frame in video.frames(runs):
+            frame.colorspace = 6
+            yield number, frame
+
+
+class WithoutHevc(Bt601Only):
+    def decode(self, video, runs, gpu):
+        if video.index.info.codec == "hevc":
+            raise sureframe.BackendError("unsupported_codec", "there is no such decoder")
+        return video.frames(runs)
+
+
+@pytest.mark.parametrize(
+    ("backend", "bad", "reason"),
+    [
+        (Bt601Only(), {"codec": "libx265", "colorspace": 1}, "mismatch"),
+        (WithoutHevc(), {"codec": "libx265"}, "unsupported_codec"),
+    ],
+)
+def test_a_users_backend_that_fails_one_codecs_self_test_stays_on_for_the_others(backend, bad, reason):
+    decoder = sureframe.Decoder(backends=[backend, "pyav"], isolate=False)
+    for clip in range(10):
+        found = decoder.sample(numbered.encode(frames=3, clip=clip, **bad), [2])
+        assert numbers(found.frames) == [2]
+        assert found.attempts[0].reason == reason
+    assert decoder.sample(numbered.encode(frames=3), [2]).backend == "device"
+    assert decoder.quarantine.entries(None) == []
