@@ -143,7 +143,7 @@ def test_nvdecs_conversion_agrees_with_swscale(layout, full_range, colorspace, n
             for plane, channels in zip(frame.planes, (1, 2), strict=True)
         )
         picture = tensors.TensorPicture(
-            planes, colour.from_ycbcr(colour.MATRICES[colorspace], full_range, depth)
+            planes, colour.Colours(colour.MATRICES[colorspace], full_range, depth)
         )
         whole = Placement(picture.size, 0, False, *[(slice(None), slice(None))] * 2, False)
         return tensors.to_rgb([picture], whole, True)[0].permute(1, 2, 0), rgb(frame)

@@ -109,6 +109,14 @@ def test_the_model_learns_a_fixed_overhead_and_a_rate(overhead, rate, timed, ask
     assert model.estimate("gpu", Workload("hevc", asked)).is_guess
 
 
+def test_a_backend_that_passes_half_its_samples_on_costs_twice_as_much():
+    model, workload = CostModel(), Workload("h264", 10**6)
+    model.record("gpu", workload, 0.1)
+    for sample in range(100):
+        model.record_outcome("gpu", "h264", succeeded=sample % 2 == 0)
+    assert model.estimate("gpu", workload).seconds == pytest.approx(0.2, rel=0.1)
+
+
 def test_one_slow_sample_does_not_move_an_estimate():
     model, workload = CostModel(), Workload("h264", 10**6)
     for took in (0.1, 0.1, 9.0):

@@ -11,6 +11,7 @@ import torch
 import sureframe
 from sureframe.gpu import torch_cuda
 from sureframe.gpu.context import Gpu
+from sureframe.gpu.result_buffer import ResultBuffer
 
 import numbered
 import standin
@@ -67,6 +68,16 @@ def test_without_ipc_frames_pass_through_the_host_and_the_buffer_is_freed(driver
     before, decoder = driver.own_bytes(), on_nvdec(device="cuda", isolate=True)
     require_right(decoder), require_right(decoder)
     assert len(events("frames_pass_through_host")) == 1
+    assert driver.own_bytes() == before
+
+
+def test_frames_already_in_the_buffer_survive_a_later_workers_failure_to_open_it(driver):
+    buffer = ResultBuffer(0, 64 << 20, is_shared=True)
+    before, reservation = driver.own_bytes(), buffer.reserve(1000)
+    buffer.turn_off("a new worker can't open it")
+    assert buffer.reserve(1000) is None
+    assert driver.own_bytes() - before == 8 << 20
+    del reservation
     assert driver.own_bytes() == before
 
 

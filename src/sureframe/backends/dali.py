@@ -33,7 +33,7 @@ from sureframe.gpu import process
 from sureframe.gpu.context import Gpu
 from sureframe.gpu.decoder_pool import Need
 from sureframe.index.frame_index import FrameIndex
-from sureframe.picture import colour
+from sureframe.picture.colour import Colours
 
 CPU_CODECS = frozenset({"vp8", "vp9", "mjpeg"})
 GPU_CODECS = frozenset({"h264", "hevc", "vp8", "vp9", "av1", "mpeg4"})
@@ -143,7 +143,9 @@ class DaliDevice(Locked, Device):
 
         index, info, groups = video.index, video.index.info, list(_groups(video.index, runs))
         colours = (
-            colour.from_jpeg_rgb(info.color_matrix, info.full_range) if _needs_correction(index) else None
+            Colours(info.color_matrix, info.full_range, is_jpeg_rgb=True)
+            if _needs_correction(index)
+            else None
         )
         with video.packet_decoder() as packet_decoder:
             headers = HeaderRewriter(packet_decoder, index, full_range=info.full_range or colours is not None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection
 
 import av
@@ -27,7 +28,12 @@ _DECODER_OVERHEAD = 8 << 20
 
 
 def bit_depth(info: VideoInfo) -> int:
-    return av.VideoFormat(info.pixel_format).components[0].bits
+    return _bits(info.pixel_format)
+
+
+@functools.cache
+def _bits(pixel_format: str) -> int:
+    return av.VideoFormat(pixel_format).components[0].bits
 
 
 def decoder_bytes(size: tuple[int, int], depth: int, frames: int) -> int:

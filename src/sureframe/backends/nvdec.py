@@ -26,7 +26,7 @@ from sureframe.gpu.context import Gpu
 from sureframe.gpu.decoder_pool import Need
 from sureframe.gpu.memory import DeviceArray
 from sureframe.index.frame_index import FrameIndex
-from sureframe.picture import colour
+from sureframe.picture.colour import Colours
 
 if TYPE_CHECKING:
     import torch
@@ -76,7 +76,7 @@ class NvdecDevice(Device):
         from sureframe.picture.tensors import TensorPicture
 
         index, info, depth = video.index, video.index.info, limits.bit_depth(video.index.info)
-        colours = colour.from_ycbcr(info.color_matrix, info.full_range, depth)
+        colours = Colours(info.color_matrix, info.full_range, depth)
         with video.packet_decoder() as packet_decoder:
             headers = HeaderRewriter(packet_decoder, index, full_range=False)
             self.gpu.require(info.codec, depth, headers.size)

@@ -20,7 +20,7 @@ from sureframe.cli import terminal
 from sureframe.engine import cpus
 from sureframe.engine.engine import Engine, Sample
 from sureframe.engine.open_video import CallOptions
-from sureframe.engine.router import traits_for
+from sureframe.engine.router import format_of
 from sureframe.engine.scheduler import Stages
 from sureframe.engine.settings import make_settings
 from sureframe.errors import Reason, SureframeError
@@ -207,7 +207,7 @@ def _milliseconds(engine: Engine, source: str, frames: int) -> float | str:
     # The first samples are compared with the CPU's, which would count against a GPU.
     while len(times) < _TIMED_ROUNDS:
         try:
-            codec = traits_for(backend, engine.run(engine.index(source))).format
+            codec = format_of(engine.run(engine.index(source)))
             is_checked = engine.runtime.breaker(options.gpu).is_check_due(backend, codec)
             started = time.perf_counter()
             if (

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from sureframe.forks import Locked
 
 _KEPT_TIMINGS = 5
+_LEAST_SUCCESS_RATE = 0.05
 _RETIME_AFTER = 50
 """A backend is timed again once others have worked for this many times its cost, which wastes 2% at most."""
 
@@ -43,6 +44,7 @@ class CostModel(Locked):
         self._timings: defaultdict[tuple[str, str], dict[int, deque[tuple[int, float]]]] = defaultdict(dict)
         self._unused_for: defaultdict[tuple[str, str, int], float] = defaultdict(float)
         self._typical: dict[str, float] = {}
+        self._success_rates: dict[tuple[str, str], float] = {}
 
     def estimate(self, backend: str, workload: Workload) -> Estimate:
         with self._lock:
@@ -56,6 +58,8 @@ class CostModel(Locked):
                     min(overhead, took) + max(0.0, took - overhead) * workload.pixels / pixels
                     for pixels, took in by_size[nearest]
                 )
+            # A backend that often passes samples on after decoding them spends that time for nothing.
+            seconds /= max(_LEAST_SUCCESS_RATE, self._success_rates.get((backend, workload.codec), 1.0))
             unused_for = self._unused_for[backend, workload.codec, workload.size_class]
         return Estimate(seconds, is_guess=not by_size, is_stale=unused_for > _RETIME_AFTER * seconds)
 
@@ -74,6 +78,11 @@ class CostModel(Locked):
             if len(timings) > _KEPT_TIMINGS:
                 timings.popleft()
             self._typical[backend] = 0.9 * self._typical.get(backend, seconds) + 0.1 * seconds
+
+    def record_outcome(self, backend: str, codec: str, *, succeeded: bool) -> None:
+        with self._lock:
+            rate = self._success_rates.get((backend, codec), 1.0)
+            self._success_rates[backend, codec] = 0.9 * rate + 0.1 * succeeded
 
     def passed_over(self, backend: str, workload: Workload, seconds: float) -> None:
         """Note that another backend took a sample, which added that many seconds to the job."""

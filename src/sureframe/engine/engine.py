@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 
 from sureframe.decode.plan import replace_lost, snap_to_cheapest
 from sureframe.engine.breaker import Attempt
-from sureframe.engine.open_video import CallOptions, OpenVideo, Rejected, no_backend
+from sureframe.engine.fallback import no_backend
+from sureframe.engine.open_video import CallOptions, OpenVideo, Rejected
 from sureframe.engine.router import Router
 from sureframe.engine.runtime import SHARED, Runtime
 from sureframe.engine.scheduler import Stages

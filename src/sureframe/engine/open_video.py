@@ -11,24 +11,21 @@ from typing import TypeVar
 
 import numpy as np
 
-from sureframe.backends.pyav import PyAVSpec
-from sureframe.backends.spec import BackendSpec
-from sureframe.backends.testclip import Traits
 from sureframe.decode.video import Video
 from sureframe.engine import cpus
 from sureframe.engine.breaker import Attempt
 from sureframe.engine.connection import Deadlines
+from sureframe.engine.fallback import Fallback
 from sureframe.engine.pool import Claim
 from sureframe.engine.process import WorkerLost
-from sureframe.engine.router import BackendOff, Choice, Router, traits_for
+from sureframe.engine.router import BackendOff, Choice, Router, format_of, traits_for
 from sureframe.engine.runtime import Runtime
 from sureframe.engine.scheduler import Stages
 from sureframe.engine.settings import Settings
 from sureframe.engine.stats import StatsRecorder
 from sureframe.engine.workers import Worker
-from sureframe.errors import BackendError, DeviceError, Reason, StorageError, VideoError
+from sureframe.errors import BackendError, Reason, StorageError, VideoError
 from sureframe.events import emit
-from sureframe.faults import backend_fault
 from sureframe.gpu.result_buffer import Reservation
 from sureframe.index.frame_index import FrameIndex
 from sureframe.ipc.frame_buffer import Destination, FrameBuffer
@@ -89,15 +86,12 @@ class OpenVideo:
         refused_by: tuple[str, ...],
     ) -> None:
         self._settings, self._runtime, self._stats = settings, runtime, stats
-        self._source, self._options, self._refused_by = source, options, refused_by
+        self._source, self._options = source, options
         self._router = Router(settings, runtime, settings.cpu_claim(), options.gpu)
-        self._failures: dict[str, Attempt] = {}
-        """The backends that tried this file and failed."""
-        self._device_errors: set[str] = set()
-        """Those among them whose failure is known not to be the file's."""
+        self._fallback = Fallback(settings, self._router.breaker, refused_by)
         self.on_gpu: Reservation | None = None
         """Where the latest frames are, if a GPU backend left them there and didn't write the host's array."""
-        self._reindexes, self._started = 0, time.perf_counter()
+        self._reindexes = 0
         self._notes: list[str] = []
         self.backend: str | None = None
         self.attempts: tuple[Attempt, ...] = ()
@@ -117,18 +111,10 @@ class OpenVideo:
         return (*self._notes, self.index.damage) if self.index.damage else tuple(self._notes)
 
     def report_success(self) -> tuple[str, ...]:
-        """Tell the breaker which devices failed on this sound file. Returns those that the ledger should note."""
+        """Call this once the task has ended well. Returns the backends that the file should skip from now on."""
         if self.backend is None or self.index.counted:
             return ()
-        noted, breaker = [], self._router.breaker
-        for name in (backend.name for backend in self._settings.backends if backend.accelerated):
-            attempt, is_devices = self._failures.get(name), name in self._device_errors
-            if attempt is None or (is_devices and attempt.reason is not Reason.DECODE_FAILED):
-                continue  # A known limit of the device is no failure of it.
-            file = None if is_devices else self._source.key
-            if breaker.failed_on_sound_file(attempt, self._codec, file, self._started):
-                noted.append(name)
-        return tuple(noted)
+        return self._fallback.report_sound_file(self.index, self._source.key)
 
     def build_index(self) -> Stages[FrameIndex]:
         self._set_index((yield from self._on_cpu(IndexRequest(self._open_request))))
@@ -142,86 +128,30 @@ class OpenVideo:
         self, indices: Ints, buffer: FrameBuffer, block: WindowBlock | None = None
     ) -> Stages[Pixels | None]:
         """The frames, from the first backend that succeeds. None means that ``index`` changed: choose again."""
-        frames, ruled_out = indices.ravel().tolist(), dict(self._failures)
-        while able := self._able_backends(frames, block, ruled_out):
+        frames, fallback = indices.ravel().tolist(), self._fallback
+        fallback.start_request()
+        while able := fallback.able(self.index, frames, is_window_block=block is not None):
             choice = self._router.choose(able, self.index, frames)
-            name, worker = choice.backend.name, (yield from self._worker(choice.claim))
-            if choice.needs_ready_session and not worker.is_ready(
-                choice.backend, traits_for(choice.backend, self.index)
-            ):
+            backend, worker = choice.backend, (yield from self._worker(choice.claim))
+            if choice.needs_ready_session and not worker.is_ready(backend, traits_for(backend, self.index)):
                 continue  # The device's worker ended while this sample was queued.
             try:
                 answer, pixels = self._decode(worker, choice, indices, buffer, block)
             except (BackendError, WorkerLost) as error:
-                ruled_out[name] = Attempt(name, error.reason, error.message)
-                if not isinstance(error, BackendOff):
-                    self._failures[name] = ruled_out[name]
-                if isinstance(error, DeviceError):
-                    self._device_errors.add(name)
+                fallback.failed(backend.name, error)
                 continue
             if isinstance(answer, Reindexed):
                 self._renumber(answer.index)
                 return None
-            self.backend, self.attempts = name, self._attempts_before(name, choice.busy | ruled_out)
+            self.backend, self.attempts = backend.name, fallback.attempts_before(backend.name, choice.busy)
             return pixels
-        raise self._no_backend_error(ruled_out)
-
-    def _able_backends(
-        self, frames: list[int], block: WindowBlock | None, ruled_out: dict[str, Attempt]
-    ) -> list[BackendSpec]:
-        """The backends to choose among, which under ``"ordered"`` is just the first. Refusals are noted."""
-        able = []
-        for backend in self._settings.backends:
-            if backend.name not in ruled_out:
-                if refusal := self._refusal(backend, frames, block):
-                    ruled_out[backend.name] = refusal
-                    continue
-                able.append(backend)
-                if self._settings.schedule == "ordered":
-                    break
-        has_mismatch = any(attempt.reason is Reason.MISMATCH for attempt in ruled_out.values())
-        if not able and has_mismatch and PyAVSpec.name not in ruled_out:
-            return [PyAVSpec()]  # A mismatch shows that the CPU can decode the file, even if it isn't listed.
-        return able
-
-    def _refusal(self, backend: BackendSpec, frames: list[int], block: WindowBlock | None) -> Attempt | None:
-        if off := self._router.breaker.why_off(backend, self._codec):
-            return off
-        try:
-            if backend.name in self._refused_by and backend is not self._settings.backends[-1]:
-                raise BackendError(Reason.DECODE_FAILED, "it failed on this file before, and the CPU did not")
-            if block is not None and backend.accelerated:
-                raise BackendError(
-                    Reason.UNSUPPORTED_FORMAT, "sliding windows are streamed by the CPU decoder"
-                )
-            backend.check(self.index, frames)
-        except BackendError as error:
-            return Attempt(backend.name, error.reason, error.message)
-        return None
-
-    def _attempts_before(self, used: str, attempts: dict[str, Attempt]) -> tuple[Attempt, ...]:
-        """In the order listed: every backend before the one used, and any later one that failed."""
-        names = [backend.name for backend in self._settings.backends]
-        earlier = names[: names.index(used)] if used in names else names
-        return tuple(attempts[name] for name in names if name in earlier or name in self._failures)
-
-    def _no_backend_error(self, ruled_out: dict[str, Attempt]) -> VideoError | BackendError:
-        """The file is blamed only if it crashed or hung the last backend on the CPU."""
-        on_cpu = [ruled_out[backend.name] for backend in self._settings.backends if not backend.accelerated]
-        if on_cpu and on_cpu[-1].reason in (Reason.CRASH, Reason.TIMEOUT):
-            return VideoError(on_cpu[-1].reason, on_cpu[-1].message)
-        listed = [ruled_out.pop(backend.name) for backend in self._settings.backends]
-        return no_backend([*listed, *ruled_out.values()])
+        raise fallback.error()
 
     def _decode(
         self, worker: Worker, choice: Choice, indices: Ints, buffer: FrameBuffer, block: WindowBlock | None
     ) -> tuple[Decoded | Reindexed, Pixels]:
-        backend, codec, output, breaker = (
-            choice.backend,
-            self._codec,
-            self._settings.output,
-            self._router.breaker,
-        )
+        backend, codec = choice.backend, format_of(self.index)
+        output, breaker = self._settings.output, self._router.breaker
         array = output.array(indices.shape, output.resize.output(self.index.info))
         destination: Destination = buffer.allocate(array)
         request = DecodeRequest(
@@ -245,6 +175,7 @@ class OpenVideo:
             try:
                 answer = self._call(worker, request, deadlines, destination.pixels)
             except BackendError as error:
+                self._runtime.costs.record_outcome(backend.name, codec, succeeded=False)
                 self._router.report_failure(worker, backend, codec, error, in_self_test=False)
                 raise
             finally:
@@ -260,6 +191,7 @@ class OpenVideo:
         # Another session may have shown meanwhile that this backend gives wrong frames.
         if backend.accelerated and (off := breaker.why_off(backend, codec)) and off.reason is Reason.MISMATCH:
             raise BackendOff(off.reason, off.message)
+        self._runtime.costs.record_outcome(backend.name, codec, succeeded=True)
         breaker.succeeded(backend, codec, self._source.key)
         return answer, destination.pixels
 
@@ -283,7 +215,7 @@ class OpenVideo:
         if isinstance(answer, Decoded) and answer.is_on_gpu:
             self.on_gpu = reserved
         else:
-            reserved.buffer.turn_off("the worker can't open the buffer, since CUDA IPC is not allowed here")
+            buffer.turn_off("the worker can't open the buffer, since CUDA IPC is not allowed here")
         return answer
 
     def _threads(self) -> int:
@@ -322,7 +254,7 @@ class OpenVideo:
         return policy.retry(name, attempt)
 
     def _set_index(self, index: FrameIndex) -> None:
-        self.index, self._codec = index, Traits.of(index, may_hide_pictures=False).format
+        self.index = index
         if index.info.damage is not None and self._settings.on_damage == "reject":
             raise Rejected(index.info.damage, f"{index.damage} (on_damage='reject')")
 
@@ -338,10 +270,3 @@ class OpenVideo:
             self._notes.append(note)
             emit("warning", "renumbered", source=self._source.display_name, message=note)
         self._set_index(surer)
-
-
-def no_backend(attempts: list[Attempt]) -> BackendError:
-    """The error takes the reason of the last backend that judged the file, or else of the last backend."""
-    about_file = [attempt for attempt in attempts if not backend_fault(attempt.reason).disables_backend]
-    causes = "; ".join(f"{attempt.backend}: {attempt.message}" for attempt in attempts)
-    return BackendError((about_file or attempts)[-1].reason, f"no backend can decode it ({causes})")

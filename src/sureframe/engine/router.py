@@ -63,7 +63,7 @@ class Router:
         """Choose among the backends that are ``able`` to decode these frames."""
         if len(able) == 1:
             return Choice(able[0], self.claim(able[0]))
-        costs, codec = self._runtime.costs, traits_for(able[0], index).format
+        costs, codec = self._runtime.costs, format_of(index)
         ready = [
             backend
             for backend in able
@@ -142,6 +142,10 @@ class Router:
                 f"<the {traits.format} test clip>",
                 retry=True,
             )
+
+
+def format_of(index: FrameIndex) -> str:
+    return Traits.of(index, may_hide_pictures=False).format
 
 
 def traits_for(backend: BackendSpec, index: FrameIndex) -> Traits:

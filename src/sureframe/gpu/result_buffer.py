@@ -35,12 +35,26 @@ class _Span:
     is_held: bool = True
     is_idle: Callable[[], bool] | None = None
 
+    def is_in_use(self) -> bool:
+        return self.is_held or (self.is_idle is not None and not self.is_idle())
+
+
+class _Allocation:
+    """The memory is freed when the buffer and every reservation have let go of this object."""
+
+    def __init__(self, gpu: int, size: int, *, is_shared: bool) -> None:
+        with driver.on_gpu(gpu):
+            self.size, self.pointer = size, driver.allocate(size)
+            weakref.finalize(self, _free, gpu, self.pointer, os.getpid()).atexit = False
+            self.handle = driver.export_memory(self.pointer) if is_shared else b""
+
 
 class Reservation:
     """Room for one sample. It is used again once this object is gone and nothing reads or writes there."""
 
-    def __init__(self, buffer: ResultBuffer, span: _Span, address: DeviceAddress) -> None:
-        self.buffer, self._span, self.address = buffer, span, address
+    def __init__(self, allocation: _Allocation, span: _Span) -> None:
+        self._allocation, self._span = allocation, span
+        self.address = DeviceAddress(allocation.handle, allocation.pointer, span.start)
         weakref.finalize(self, setattr, span, "is_held", False).atexit = False
 
     def busy_until(self, is_idle: Callable[[], bool] | None) -> None:
@@ -49,54 +63,46 @@ class Reservation:
 
 
 class ResultBuffer(Locked):
-    """The memory is allocated when first needed, and freed when the buffer and its reservations are gone."""
+    """The memory is allocated when it is first needed."""
 
     def __init__(self, gpu: int, gpu_memory: int | None, *, is_shared: bool) -> None:
         super().__init__()
         self._gpu, self._gpu_memory, self._is_shared = gpu, gpu_memory, is_shared
-        self._size, self._pointer, self._handle = 0, 0, b""
-        self._free: Callable[[], object] | None = None
+        self._allocation: _Allocation | None = None
         self._is_off = False
         self._spans: list[_Span] = []
 
     def reserve(self, nbytes: int) -> Reservation | None:
         """None if there is no room or no CUDA IPC. The sample then passes through host memory."""
         with self._lock:
-            if self._free is None and not self._is_off:
+            if self._allocation is None and not self._is_off:
                 self._allocate()
-            if self._is_off:
+            if self._allocation is None:
                 return None
-            self._spans = [
-                span for span in self._spans if span.is_held or (span.is_idle and not span.is_idle())
-            ]
+            self._spans = spans = [span for span in self._spans if span.is_in_use()]
             length = -(-nbytes // _ALIGNMENT) * _ALIGNMENT
             starts, ends = (
-                [0, *(span.end for span in self._spans)],
-                [*(s.start for s in self._spans), self._size],
+                [0, *(span.end for span in spans)],
+                [*(span.start for span in spans), self._allocation.size],
             )
             for place, (start, end) in enumerate(zip(starts, ends, strict=True)):
                 if end - start >= length:
-                    self._spans.insert(place, span := _Span(start, start + length))
-                    return Reservation(self, span, DeviceAddress(self._handle, self._pointer, start))
+                    spans.insert(place, _Span(start, start + length))
+                    return Reservation(self._allocation, spans[place])
         return None
 
     def turn_off(self, why: str) -> None:
         with self._lock:
             if not self._is_off:
                 emit("warning", "frames_pass_through_host", message=why)
-            self._is_off = True
-            if self._free is not None:  # No worker could open it, so it holds no frames.
-                self._free()
+            self._is_off, self._allocation = True, None
 
     def _allocate(self) -> None:
         try:
             share = MemoryShares.of(self._gpu_memory, driver.properties(self._gpu).memory).results
-            self._size = max(_PAGE, share // _PAGE * _PAGE)
-            with driver.on_gpu(self._gpu):
-                self._pointer = driver.allocate(self._size)
-                self._free = finalizer = weakref.finalize(self, _free, self._gpu, self._pointer, os.getpid())
-                finalizer.atexit = False
-                self._handle = driver.export_memory(self._pointer) if self._is_shared else b""
+            self._allocation = _Allocation(
+                self._gpu, max(_PAGE, share // _PAGE * _PAGE), is_shared=self._is_shared
+            )
         except BackendError as error:
             self.turn_off(error.message)
 

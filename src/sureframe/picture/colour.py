@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import dataclass
 
+import av
 import numpy as np
 from numpy.typing import NDArray
 
@@ -25,16 +27,47 @@ Affine = tuple[tuple[float, ...], ...]
 """For each of red, green and blue from 0 to 255: a factor for each of three channels, then an offset."""
 
 
-@functools.cache
-def from_ycbcr(matrix: str | None, full_range: bool, bit_depth: int) -> Affine:
-    """Samples of more than 8 bits fill the high bits of 16, as in P010."""
-    return _rows(_to_rgb(matrix, full_range, bit_depth))
+@dataclass(frozen=True)
+class Colours:
+    """How to read a picture's three channels. Samples of more than 8 bits fill the high bits of 16, as in P010."""
+
+    matrix: str | None
+    full_range: bool
+    bit_depth: int = 8
+    is_jpeg_rgb: bool = False
+    """The YCbCr has been converted to RGB as full-range BT.601, whatever it really was."""
 
 
 @functools.cache
-def from_jpeg_rgb(matrix: str | None, full_range: bool) -> Affine:
-    """Corrects 8-bit YCbCr that was converted to RGB as full-range BT.601, whatever it really was."""
-    return _rows(_to_rgb(matrix, full_range, 8) @ np.linalg.inv(_to_rgb("bt601", True, 8)))
+def affine(colours: Colours, *, like_unscaled: bool) -> Affine:
+    """With ``like_unscaled``, the map has the mean error of the converter that the CPU uses when it doesn't scale."""
+    matrix = _to_rgb(colours.matrix, colours.full_range, colours.bit_depth)
+    if like_unscaled:
+        matrix[:3, 3] += _mean_cpu_error(colours)
+    if colours.is_jpeg_rgb:
+        matrix = matrix @ np.linalg.inv(_to_rgb("bt601", True, 8))
+    return tuple(map(tuple, matrix[:3].tolist()))
+
+
+def _mean_cpu_error(colours: Colours) -> NDArray[np.float64]:
+    """swscale's fast converter is about a level too dark on x86. It is measured, since it varies with the CPU."""
+    depth, side = colours.bit_depth, 256
+    frame = av.VideoFrame(side, side, "yuv420p" if depth == 8 else f"yuv420p{depth}le")
+    frame.colorspace = next((number for number, name in MATRICES.items() if name == colours.matrix), 2)
+    frame.color_range = FULL_RANGE if colours.full_range else 1
+    # Flat blocks of mid-tones, which neither clip nor depend on a chroma filter at their centres.
+    blocks = np.random.default_rng(0).integers(104 << depth - 8, 152 << depth - 8, (3, side // 8, side // 8))
+    for plane, values in zip(frame.planes, blocks, strict=True):
+        rows = np.frombuffer(plane, np.uint8 if depth == 8 else np.uint16).reshape(plane.height, -1)
+        rows[:, : plane.width] = values.repeat(plane.height // len(values), 0).repeat(
+            plane.width // len(values), 1
+        )
+    found = frame.to_ndarray(format="rgb24", threads=1)[4::8, 4::8].mean((0, 1))
+    stored = blocks.mean((1, 2)) * (1 if depth == 8 else 1 << 16 - depth)
+    error: NDArray[np.float64] = (
+        found - (_to_rgb(colours.matrix, colours.full_range, depth) @ [*stored, 1])[:3]
+    )
+    return error
 
 
 def _to_rgb(matrix: str | None, full_range: bool, bit_depth: int) -> NDArray[np.float64]:
@@ -56,7 +89,3 @@ def _to_rgb(matrix: str | None, full_range: bool, bit_depth: int) -> NDArray[np.
         [0, 0, 0, 1],
     ]
     return np.array(mixed, np.float64) @ np.array(centred, np.float64)
-
-
-def _rows(matrix: NDArray[np.float64]) -> Affine:
-    return tuple(map(tuple, matrix[:3].tolist()))

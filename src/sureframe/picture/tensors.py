@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch.nn import functional
 
-from sureframe.picture.colour import Affine
+from sureframe.picture.colour import Affine, Colours, affine
 from sureframe.picture.geometry import Placement, Size
 
 
@@ -17,7 +17,7 @@ from sureframe.picture.geometry import Placement, Size
 class TensorPicture:
     planes: tuple[torch.Tensor, ...]
     """Each is H x W x channels: RGB, or luma and then 4:2:0 chroma. int16 stands for uint16, which torch lacks."""
-    colours: Affine | None = None
+    colours: Colours | None = None
     """None if the one plane is the right RGB already."""
 
     @property
@@ -41,7 +41,9 @@ def to_rgb(pictures: Sequence[TensorPicture], placement: Placement, antialias: b
     ]
     rgb = scaled[0]
     if first.colours is not None:
-        *factors, rgb = _columns(first.colours, rgb.device)
+        # In these cases the CPU converts at the stored size, and scales afterwards.
+        like_unscaled = first.size == placement.scaled or not antialias or first.colours.bit_depth > 8
+        *factors, rgb = _columns(affine(first.colours, like_unscaled=like_unscaled), rgb.device)
         channels = (channel for plane in scaled for channel in plane.split(1, dim=1))  # type: ignore[no-untyped-call]
         for factor, channel in zip(factors, channels, strict=True):
             rgb = torch.addcmul(rgb, channel, factor)

@@ -1,0 +1,106 @@
+"""Keeps track of which backends may still decode one video, and why the others may not."""
+
+from __future__ import annotations
+
+import time
+
+from sureframe.backends.pyav import PyAVSpec
+from sureframe.backends.spec import BackendSpec
+from sureframe.engine.breaker import Attempt, CircuitBreaker
+from sureframe.engine.router import BackendOff, format_of
+from sureframe.engine.settings import Settings
+from sureframe.errors import BackendError, DeviceError, Reason, SureframeError, VideoError
+from sureframe.faults import backend_fault
+from sureframe.index.frame_index import FrameIndex
+
+
+class Fallback:
+    """``refused_by`` names the backends that the ledger says this file should skip."""
+
+    def __init__(self, settings: Settings, breaker: CircuitBreaker, refused_by: tuple[str, ...]) -> None:
+        self._backends, self._is_ordered = settings.backends, settings.schedule == "ordered"
+        self._breaker, self._refused_by, self._started = breaker, refused_by, time.perf_counter()
+        self._failures: dict[str, Attempt] = {}
+        """The backends that tried this file and failed."""
+        self._device_errors: set[str] = set()
+        """Those among them whose failure is known not to be the file's."""
+        self._ruled_out: dict[str, Attempt] = {}
+        """The failures, and the backends that are off or refuse the frames now wanted."""
+
+    def start_request(self) -> None:
+        self._ruled_out = dict(self._failures)
+
+    def able(self, index: FrameIndex, frames: list[int], *, is_window_block: bool) -> list[BackendSpec]:
+        """The backends to choose among, which under ``"ordered"`` is just the first."""
+        able, ruled_out = [], self._ruled_out
+        for backend in self._backends:
+            if backend.name not in ruled_out:
+                if refusal := self._refusal(backend, index, frames, is_window_block):
+                    ruled_out[backend.name] = refusal
+                    continue
+                able.append(backend)
+                if self._is_ordered:
+                    break
+        has_mismatch = any(attempt.reason is Reason.MISMATCH for attempt in ruled_out.values())
+        if not able and has_mismatch and PyAVSpec.name not in ruled_out:
+            return [PyAVSpec()]  # A mismatch shows that the CPU can decode the file, even if it isn't listed.
+        return able
+
+    def failed(self, name: str, error: SureframeError) -> None:
+        self._ruled_out[name] = Attempt(name, error.reason, error.message)
+        if not isinstance(error, BackendOff):
+            self._failures[name] = self._ruled_out[name]
+        if isinstance(error, DeviceError):
+            self._device_errors.add(name)
+
+    def attempts_before(self, used: str, busy: dict[str, Attempt]) -> tuple[Attempt, ...]:
+        """In the order listed: every backend before the one used, and any later one that failed."""
+        names, attempts = [backend.name for backend in self._backends], busy | self._ruled_out
+        earlier = names[: names.index(used)] if used in names else names
+        return tuple(attempts[name] for name in names if name in earlier or name in self._failures)
+
+    def error(self) -> VideoError | BackendError:
+        """For when no backend is left. The file is blamed only if it crashed or hung the last one on the CPU."""
+        ruled_out = dict(self._ruled_out)
+        on_cpu = [ruled_out[backend.name] for backend in self._backends if not backend.accelerated]
+        if on_cpu and on_cpu[-1].reason in (Reason.CRASH, Reason.TIMEOUT):
+            return VideoError(on_cpu[-1].reason, on_cpu[-1].message)
+        listed = [ruled_out.pop(backend.name) for backend in self._backends]
+        return no_backend([*listed, *ruled_out.values()])
+
+    def report_sound_file(self, index: FrameIndex, key: str) -> tuple[str, ...]:
+        """Tell the breaker which devices failed on this sound file. Returns those that the ledger should note."""
+        noted = []
+        for name in (backend.name for backend in self._backends if backend.accelerated):
+            attempt, is_devices = self._failures.get(name), name in self._device_errors
+            if attempt is None or (is_devices and attempt.reason is not Reason.DECODE_FAILED):
+                continue  # A known limit of the device is no failure of it.
+            if self._breaker.failed_on_sound_file(
+                attempt, format_of(index), None if is_devices else key, self._started
+            ):
+                noted.append(name)
+        return tuple(noted)
+
+    def _refusal(
+        self, backend: BackendSpec, index: FrameIndex, frames: list[int], is_window_block: bool
+    ) -> Attempt | None:
+        if off := self._breaker.why_off(backend, format_of(index)):
+            return off
+        try:
+            if backend.name in self._refused_by and backend is not self._backends[-1]:
+                raise BackendError(Reason.DECODE_FAILED, "it failed on this file before, and the CPU did not")
+            if is_window_block and backend.accelerated:
+                raise BackendError(
+                    Reason.UNSUPPORTED_FORMAT, "sliding windows are streamed by the CPU decoder"
+                )
+            backend.check(index, frames)
+        except BackendError as error:
+            return Attempt(backend.name, error.reason, error.message)
+        return None
+
+
+def no_backend(attempts: list[Attempt]) -> BackendError:
+    """The error takes the reason of the last backend that judged the file, or else of the last backend."""
+    about_file = [attempt for attempt in attempts if not backend_fault(attempt.reason).disables_backend]
+    causes = "; ".join(f"{attempt.backend}: {attempt.message}" for attempt in attempts)
+    return BackendError((about_file or attempts)[-1].reason, f"no backend can decode it ({causes})")
