@@ -30,14 +30,26 @@ MOST_BYTES = 64 << 20
 KERNELS = (b"VideoColorSpaceConversion", b"BatchCopy")
 # The machine has torch and NumPy. DALI needs the others only for images, compression and its dynamic mode.
 LEFT_OUT = ("torch", "numpy", "nvidia-", "libcst")
+# Symbol tables, debugging information, and the GPU code's unlinked copy.
+UNUSED_SECTIONS = (".symtab", ".strtab", ".debug_", "__nv_relfatbin")
 FATBIN_MAGIC, CUBIN, LZ4, ZSTD = struct.pack("<I", 0xBA55ED50), 2, 0x2000, 0x8000
 
 
 def install(site, python, *arguments):
-    platforms = [f"--platform=manylinux_2_{minor}_x86_64" for minor in range(17, 29)]
-    target = ["--target", site, "--python-version", python, "--platform=manylinux2014_x86_64", *platforms]
-    pip = [sys.executable, "-m", "pip", "install", "-q", "--no-compile", "--only-binary=:all:", "--upgrade"]
-    subprocess.run([*pip, *target, *arguments], check=True)
+    """The wheels are downloaded first, since only that command holds Requires-Python against the target."""
+    platforms = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, 29))]
+    target = [
+        "-q",
+        "--only-binary=:all:",
+        "--python-version",
+        python,
+        *(f"--platform={one}_x86_64" for one in platforms),
+    ]
+    pip = [sys.executable, "-m", "pip"]
+    with tempfile.TemporaryDirectory() as wheels:
+        subprocess.run([*pip, "download", *target, "--dest", wheels, *arguments], check=True)
+        options = ["--no-deps", "--no-compile", "--ignore-requires-python", "--target", site]
+        subprocess.run([*pip, "install", *target, *options, *Path(wheels).iterdir()], check=True)
 
 
 def wanted(requirements):
@@ -68,14 +80,14 @@ def decompressed(payload, flags, size):
 
 
 def cut(library, arch):
-    """Zero a library's symbol tables and unneeded GPU code, in place. Returns the kernels that it keeps."""
+    """Zero a library's unused sections and unneeded GPU code, in place. Returns the kernels that it keeps."""
     kept = set()
     with library.open("r+b") as file, mmap.mmap(file.fileno(), 0) as data:
         spans = {
             one.name: (one["sh_offset"], one["sh_offset"] + one["sh_size"])
             for one in ELFFile(file).iter_sections()
         }
-        zeroed = [slice(*spans[name]) for name in (".symtab", ".strtab") if name in spans]
+        zeroed = [slice(*spans[name]) for name in spans if name.startswith(UNUSED_SECTIONS)]
         for kind, found, flags, size, payload in fatbin_entries(data, *spans.get(".nv_fatbin", (0, 0))):
             code = decompressed(data[payload], flags, size) if (kind, found) == (CUBIN, arch) else b""
             kept |= (kernels := {name for name in KERNELS if name in code})
@@ -115,8 +127,10 @@ def main():
                 path.unlink()
         PACK.parent.mkdir(exist_ok=True)
         filters = [{"id": lzma.FILTER_X86}, {"id": lzma.FILTER_LZMA2, "preset": 6, "dict_size": 128 << 20}]
-        with lzma.open(PACK, "w", filters=filters) as file, tarfile.open(fileobj=file, mode="w") as archive:
+        draft = PACK.with_suffix(".draft")
+        with lzma.open(draft, "w", filters=filters) as file, tarfile.open(fileobj=file, mode="w") as archive:
             archive.add(site, ".")
+        draft.rename(PACK)
     tracked = subprocess.check_output(["git", "ls-files", "-z"], cwd=REPO, text=True).split("\0")[:-1]
     total = PACK.stat().st_size + sum((REPO / name).stat().st_size for name in tracked)
     print(f"{PACK}: {PACK.stat().st_size / 2**20:.1f} MiB, and {total / 2**20:.1f} MiB with the checkout")

@@ -36,7 +36,7 @@ def sequential(source, stream=None):
     lenient = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
     with av.open(io.BytesIO(source) if isinstance(source, bytes) else str(source), **lenient) as container:
         chosen = container.streams.video[0] if stream is None else container.streams[stream]
-        chosen.thread_count = 1
+        chosen.codec_context.thread_count = 1
         for packet in container.demux(chosen):
             with contextlib.suppress(av.FFmpegError):
                 yield from packet.decode()

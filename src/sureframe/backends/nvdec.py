@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -82,13 +83,11 @@ class NvdecDevice(Device):
             self.gpu.require(info.codec, depth, headers.size)
             with self.gpu.decoders.lease(self._need(index, headers), video.content.heartbeat.beat) as entry:
                 entry.decoder = entry.decoder or self._create(index, headers)
-                packet_decoder.use(_FileDecoder(entry.decoder, headers))
-                try:
+                with closing(_FileDecoder(entry.decoder, headers)) as decoder:
+                    packet_decoder.use(decoder)
                     for run in runs:
                         for number, frame in packet_decoder.decode(index, run):
                             yield number, TensorPicture(self._planes(frame, headers, depth), colours)
-                finally:
-                    packet_decoder.use(None)
 
     def _need(self, index: FrameIndex, headers: HeaderRewriter) -> Need:
         codec, depth, pixels = index.info.codec, limits.bit_depth(index.info), math.prod(headers.size)
@@ -144,14 +143,17 @@ class _FileDecoder:
         self._context.flush_buffers()
 
     def decode(self, packet: Packet | None) -> list[av.VideoFrame]:
-        context = self._context
         if packet is not None and isinstance(self._headers.parser, NalParser):
             packet = self._headers.rewrite(packet, 0)
             if self._parameter_sets:
                 packet, self._parameter_sets = repacked(self._parameter_sets + bytes(packet), packet), b""
-                if context.name == "h264":
-                    context.reorder_depth = self.reorder_depth
-        context.skip_frame = self.skip_frame
+                if self._context.name == "h264":
+                    self._context.reorder_depth = self.reorder_depth
+        self._context.skip_frame = self.skip_frame
         with device_errors():
-            frames: list[av.VideoFrame] = context.decode(packet)
+            frames: list[av.VideoFrame] = self._context.decode(packet)
         return frames
+
+    def close(self) -> None:
+        """Let go of the context, so that an error's traceback can't keep its GPU memory."""
+        self._context = None

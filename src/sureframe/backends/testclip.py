@@ -128,24 +128,25 @@ def _encode(traits: Traits, is_cropped: bool) -> bytes:
     with av.open(buffer, "w", format="webm" if traits.codec == "vp8" else "mp4") as output:
         stream = output.add_stream(encoder, 25, options)
         assert isinstance(stream, av.VideoStream)
-        stream.height, stream.width = _UNCROPPED_SIZE if is_cropped else size
-        stream.pix_fmt = "yuvj420p" if traits.codec == "mjpeg" else "yuv420p"
+        context = stream.codec_context
+        context.height, context.width = _UNCROPPED_SIZE if is_cropped else size
+        context.pix_fmt = "yuvj420p" if traits.codec == "mjpeg" else "yuv420p"
         if traits.is_deep and traits.codec in DEEP_CODECS:
-            stream.pix_fmt = "yuv420p10le"
-        stream.gop_size, stream.thread_count = _FRAMES // 2, 1
-        stream.bit_rate = 0 if traits.codec == "av1" else 1_000_000
+            context.pix_fmt = "yuv420p10le"
+        context.gop_size, context.thread_count = _FRAMES // 2, 1
+        context.bit_rate = 0 if traits.codec == "av1" else 1_000_000
         if traits.is_bt709:
-            stream.codec_context.colorspace = 1
+            context.colorspace = 1
         for number in range(_FRAMES):
             picture = _draw(number, *size)
             if is_cropped:
                 margins = (
-                    (_TOP, stream.height - _TOP - size[0]),
-                    (_LEFT, stream.width - _LEFT - size[1]),
+                    (_TOP, context.height - _TOP - size[0]),
+                    (_LEFT, context.width - _LEFT - size[1]),
                     (0, 0),
                 )
                 picture = np.pad(picture, margins, constant_values=100)
-            frame = av.VideoFrame.from_ndarray(picture).reformat(format=stream.pix_fmt, threads=1, **colours)
+            frame = av.VideoFrame.from_ndarray(picture).reformat(format=context.pix_fmt, threads=1, **colours)
             frame.pts = number
             output.mux(stream.encode(frame))
         output.mux(stream.encode(None))

@@ -58,7 +58,9 @@ def _mean_cpu_error(colours: Colours) -> NDArray[np.float64]:
     # Flat blocks of mid-tones, which neither clip nor depend on a chroma filter at their centres.
     blocks = np.random.default_rng(0).integers(104 << depth - 8, 152 << depth - 8, (3, side // 8, side // 8))
     for plane, values in zip(frame.planes, blocks, strict=True):
-        rows = np.frombuffer(plane, np.uint8 if depth == 8 else np.uint16).reshape(plane.height, -1)
+        rows = np.frombuffer(memoryview(plane), np.uint8 if depth == 8 else np.uint16).reshape(
+            plane.height, -1
+        )
         rows[:, : plane.width] = values.repeat(plane.height // len(values), 0).repeat(
             plane.width // len(values), 1
         )
