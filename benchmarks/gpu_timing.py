@@ -79,7 +79,9 @@ def time_one(path, options, seconds):
             return alone, rate(batches, seconds, trainer)
 
 
-def run(backends, seconds, known):
+def run(backends, seconds, known, longest):
+    """Rows that have not begun after ``longest`` seconds are left out, and that is a failure."""
+    deadline, failures = time.monotonic() + longest, []
     with ThreadPoolExecutor() as threads:
         paths = list(threads.map(footage.clip, CLIPS))
     with Trainer() as trainer:
@@ -91,8 +93,13 @@ def run(backends, seconds, known):
     rows = []
 
     def each_row():
-        for path, (name, options) in itertools.product(map(known, paths), choices.items()):
+        for path, (name, options) in itertools.product(map(known, paths[::-1]), choices.items()):
+            if time.monotonic() > deadline:
+                failures.append(f"there was no time for {name} on {path.name}")
+                continue
             (alone, on_gpu, _), (beside, _, steps) = time_one(path, options, seconds)
+            if name in backends and name != "dali-cpu" and on_gpu < 0.9:
+                failures.append(f"{name} decoded only {on_gpu:.0%} of the samples of {path.name}")
             rows.append((path.name, name, alone, f"{on_gpu:.0%}", beside, f"{steps / full_speed:.0%}"))
             yield rows[-1]
 
@@ -100,4 +107,4 @@ def run(backends, seconds, known):
         ["Clip", "Decoded by", "Samples/s", "On the GPU", "Beside a trainer", "The trainer's speed"],
         each_row(),
     )
-    return [], rows
+    return failures, rows

@@ -154,6 +154,7 @@ def test_dali_is_given_an_uncropped_stream_marked_as_full_range(codec):
     assert len(frames) < 11, "the B-frames that nothing needs are left out"
     assert (frames[place].height, frames[place].width) == (256, 320)
     assert frames[place].color_range == 2
+    assert b"\x55\xb9\x81\x02" in data, "Matroska's Range element says full too"
     luma, expected = (
         frame.to_ndarray()[: frame.height] for frame in (frames[place], list(sequential(original))[10])
     )

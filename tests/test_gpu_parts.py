@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import sureframe
 from sureframe.backends import PyAV, testclip
+from sureframe.bitstream import header_parser_for
 from sureframe.errors import DeviceError
 from sureframe.gpu import process
 from sureframe.gpu.decoder_pool import DecoderPool, Need
@@ -25,6 +26,8 @@ from truth import numbers, sequential
         ({}, None, None, None, 0),
         ({"LOCAL_RANK": "3", "SLURM_LOCALID": "0"}, None, None, None, 3),
         ({"SLURM_LOCALID": "2"}, None, None, None, 2),
+        ({"SLURM_LOCALID": "3", "CUDA_VISIBLE_DEVICES": "3"}, None, None, None, 0),
+        ({"SLURM_LOCALID": "3", "CUDA_VISIBLE_DEVICES": ""}, None, None, None, 0),
         ({"OMPI_COMM_WORLD_LOCAL_RANK": "1"}, None, None, None, 1),
         ({"LOCAL_RANK": "3"}, 2, [0, 0, 0, 0], None, 2),
         ({"LOCAL_RANK": "3"}, 0, [0, 0, 0, 0], None, 3),
@@ -45,7 +48,9 @@ def test_a_rank_that_never_set_its_device_still_gets_its_own_gpu(
         memory_reserved=lambda gpu: reserved[gpu],
     )
     distributed = types.SimpleNamespace(is_initialized=lambda: rank is not None, get_rank=lambda: rank)
-    monkeypatch.setattr(process, "os", types.SimpleNamespace(environ=variables))
+    monkeypatch.setattr(
+        process, "os", types.SimpleNamespace(environ={"CUDA_VISIBLE_DEVICES": "0,1,2,3", **variables})
+    )
     monkeypatch.setattr(
         process, "sys", types.SimpleNamespace(modules={"torch.cuda": cuda, "torch.distributed": distributed})
     )
@@ -115,6 +120,22 @@ def test_the_hardest_test_clip_has_every_trait(codec):
         with av.open(io.BytesIO(data)) as container:
             split = av.BitStreamFilterContext(splitter, container.streams.video[0])
             assert sum(len(split.filter(packet)) for packet in container.demux() if packet.size) > len(frames)
+
+
+@pytest.mark.parametrize(
+    ("params", "expected"),
+    [
+        ("bframes=0", 0),
+        ("bframes=3", 2),
+        ("nal-hrd=vbr:vbv-maxrate=500:vbv-bufsize=500:sar=7/5:chromaloc=1:b-pyramid=none", 1),
+    ],
+)
+def test_the_declared_reordering_is_read_as_ffmpeg_reads_it(params, expected):
+    with av.open(io.BytesIO(numbered.encode(frames=4, colorspace=1, params=params))) as container:
+        context = container.streams.video[0].codec_context
+        parser = header_parser_for("h264", context.extradata)
+        parser.read(bytes(next(container.demux())))
+        assert parser.coding().reorder == context.reorder_depth == expected
 
 
 class Bt601Only(PyAV):

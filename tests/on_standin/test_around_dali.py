@@ -46,9 +46,15 @@ def test_what_dali_would_get_wrong_goes_to_nvdec_and_is_not_stored(driver, on_da
     assert decoder.quarantine.entries(None) == []
 
 
-def test_dali_takes_no_new_size_once_its_decoders_fill_their_share(driver, on_dali):
-    decoder = on_dali(gpu_memory=160 << 20)
-    videos = [driver.learn(vp9((144 + 16 * step, 256))) for step in range(4)]
-    clips = [decoder.sample(video, [7]) for video in videos * 2]
-    assert [clip.backend for clip in clips] == ["dali", "dali", "dali", "nvdec"] * 2
-    assert [numbers(clip.frames) for clip in clips] == [[7]] * 8
+def test_dali_keeps_its_sizes_and_takes_no_new_one_once_its_share_is_full(driver, on_dali, events):
+    decoder = on_dali(gpu_memory=192 << 20)
+    videos = [driver.learn(vp9((144 + 16 * step, 256))) for step in range(5)]
+    backends = [decoder.sample(video, [7]).backend for video in videos]
+    assert backends == sorted(backends)
+    assert set(backends) == {"dali", "nvdec"}
+    vp8 = driver.learn(numbered.encode("webm", "libvpx", 12))
+    assert decoder.sample(vp8, [7]).backend == "nvdec"
+    clips = [decoder.sample(video, [7]) for video in videos]
+    assert [clip.backend for clip in clips] == backends
+    assert [numbers(clip.frames) for clip in clips] == [[7]] * 5
+    assert events("backend_off") == [], "a self-test still finds room"

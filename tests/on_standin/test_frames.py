@@ -10,6 +10,8 @@ from av.bitstream import BitStreamFilterContext
 
 import sureframe
 from sureframe.backends import testclip
+from sureframe.bitstream import header_parser_for
+from sureframe.bitstream.nal import unescaped
 
 import kinds
 import numbered
@@ -143,6 +145,40 @@ def test_one_decoder_serves_files_with_any_tags_and_keeps_nothing_of_them(driver
         assert clip.backend == "nvdec"
         assert difference(clip.frames, cpu.sample(video, [0, 18, 39]).frames).mean((2, 3)).max() < 1.5
     assert driver.state.decoders_created == 2, "one for the self-test, and one for the files"
+
+
+def without_vui(data):
+    """The same H.264 with an SPS that doesn't say how far frames are reordered, as many cameras write it."""
+    with av.open(io.BytesIO(data)) as source, numbered.Output("mp4", None) as target:
+        stream = target.container.add_stream_from_template(source.streams.video[0], opaque=True)
+        parser = header_parser_for("h264", stream.codec_context.extradata)
+        sps, pps = parser.extradata_units
+        payload, unread = unescaped(sps), parser._sps_by_id[0].rest.left
+        bits = (
+            f"{int.from_bytes(payload):0{8 * len(payload)}b}"[:-unread] + "01"
+        )  # No VUI, then the stop bit.
+        sps = int(bits.ljust(-(-len(bits) // 8) * 8, "0"), 2).to_bytes(-(-len(bits) // 8))
+        stream.codec_context.extradata = b"\1%s\xff\xe1\0%c%s\1\0%c%s" % (
+            sps[1:4],
+            len(sps),
+            sps,
+            len(pps),
+            pps,
+        )
+        for packet in (packet for packet in source.demux() if packet.size):
+            packet.stream = stream
+            target.container.mux(packet)
+    return target.data
+
+
+@pytest.mark.parametrize("level", ["1.2", "5.1"])
+def test_b_frames_come_out_whole_when_the_sps_doesnt_declare_them(driver, on_nvdec, level):
+    original = numbered.encode(bframes=3, params=f"level={level}")
+    decoder, video = on_nvdec(), without_vui(driver.learn(original))
+    for request in ([21, 22, 23], [1, 2], [39]):
+        clip = decoder.sample(video, request)
+        assert clip.attempts == ()
+        assert numbers(clip.frames) == request
 
 
 def test_only_the_packets_that_the_frames_need_reach_the_gpu(driver, on_nvdec):

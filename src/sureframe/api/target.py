@@ -31,7 +31,7 @@ class Target:
         """Host memory, which is pinned if it will be copied to a GPU."""
         if self.gpu is None:
             return Destination(np.empty(spec.shape, spec.dtype))
-        return Destination(torch_cuda.pinned(spec.shape, getattr(torch, spec.dtype)).numpy())
+        return Destination(torch_cuda.pinned(spec.shape, getattr(torch, spec.dtype), self.device).numpy())
 
     def tensor(self, pixels: Pixels, on_gpu: OnGpu) -> torch.Tensor:
         """The pixels on the device. Copies are queued on the current stream, so call this in the user's thread."""

@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from sureframe.backends import limits
+from sureframe.backends import limits, testclip
 from sureframe.backends.headers import FILTERS, HeaderRewriter
 from sureframe.backends.pictures import Pictures
 from sureframe.backends.remux import remux
@@ -152,7 +152,7 @@ class DaliDevice(Locked, Device):
             for group in groups:
                 data, numbers = remux(packet_decoder, index, group, headers, allow_hidden=self.gpu is None)
                 with self._memory_for(video, headers, len(numbers)):
-                    clip = self._run(data, numbers, headers.size)[:, *headers.region]
+                    clip = self._run(data, numbers, headers)
                     if colours is not None and _is_clipped(clip):
                         message = f"DALI clipped some of its {info.color_matrix} colours, beyond correction"
                         raise DeviceError(Reason.UNSUPPORTED_COLOR, message)
@@ -170,13 +170,14 @@ class DaliDevice(Locked, Device):
         _require_aligned(size)
         self.gpu.require(codec, 8, size)
         kept = limits.decoder_bytes(size, 8, headers.references + _SPARE_SURFACES)
-        working = 3 * math.prod(size) * (frames + _REORDER_BUFFER) + self.gpu.shares.pending_results
+        working = 3 * math.prod(size) * (2 * frames + _REORDER_BUFFER) + self.gpu.shares.pending_results
         key = "dali", codec, size, headers.references, video.index.reorder_depth
         return self.gpu.decoders.lease(
-            Need(key, kept, working, is_permanent=True), video.content.heartbeat.beat
+            Need(key, kept, working, is_permanent=True, is_essential=size in testclip.CODED_SIZES),
+            video.content.heartbeat.beat,
         )
 
-    def _run(self, data: bytes, numbers: list[int], size: tuple[int, int]) -> Any:
+    def _run(self, data: bytes, numbers: list[int], headers: HeaderRewriter) -> Any:
         from torch.utils.dlpack import from_dlpack
 
         with self._pipeline() as pipeline:
@@ -184,9 +185,14 @@ class DaliDevice(Locked, Device):
                 video=[np.frombuffer(data, np.uint8)], frames=[np.array(numbers, np.int32)]
             )
             clip = from_dlpack(output[0])
-        if tuple(clip.shape) != (len(numbers), *size, 3):
+        if tuple(clip.shape) != (len(numbers), *headers.size, 3):
             raise BackendError(Reason.DECODE_FAILED, f"DALI returned a shape of {tuple(clip.shape)}")
-        return clip
+        if self.gpu is None:
+            return clip[:, *headers.region]
+        # DALI reuses its memory on its own streams as soon as we let go, whatever torch has queued.
+        copy = clip[:, *headers.region].clone()
+        self.gpu.synchronize()
+        return copy
 
     @contextmanager
     def _pipeline(self) -> Iterator[Any]:

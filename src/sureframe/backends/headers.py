@@ -28,6 +28,9 @@ FILTERS = {
     "vp9": "vp9_metadata=color_range={range}",
     "av1": "av1_metadata=color_range={range}",
 }
+_DEEPEST_SHARED_REORDER = 8
+"""FFmpeg adds a surface for each frame that an H.264 SPS may reorder, and assumes up to 15 if the SPS doesn't say.
+NVDEC allows 32 surfaces, so such a stream's decoder can't also be given room for other streams' references."""
 # The start codes of a picture. What precedes the first one sets up the decoder.
 _PICTURE_STARTS = {"mpeg4": b"\0\0\1\xb6", "mpeg2video": b"\0\0\1\0"}
 
@@ -37,6 +40,7 @@ class HeaderRewriter:
 
     def __init__(self, packet_decoder: PacketDecoder, index: FrameIndex, *, full_range: bool) -> None:
         codec, (height, width) = index.info.codec, index.coded_size
+        self.full_range = full_range
         self.extradata = packet_decoder.demuxer.extradata
         self.size = height, width
         """Of the pictures that the rewritten stream decodes to."""
@@ -53,7 +57,7 @@ class HeaderRewriter:
             self._filter = BitStreamFilterContext(FILTERS[codec].format(range=int(full_range)), codec)
         if isinstance(parser, NalParser):
             parser.read(first := bytes(next(packet_decoder.reader.read(0, 0))))
-            self.size, (crop_left, crop_right, top, _), self.references = parser.coding()
+            self.size, (crop_left, crop_right, top, _), self.references, reorder = parser.coding()
             # FFmpeg's software decoders round the left crop down, to keep rows aligned.
             left = self.size[1] - crop_right - width if crop_left else 0
             units = [
@@ -62,7 +66,8 @@ class HeaderRewriter:
                 if parser.is_parameter_set(unit)
             ]
             self.extradata = b"".join(dict.fromkeys(self._annex_b(parser, unit) for unit in units))
-            self.setup = b"".join(dict.fromkeys(self._rewritten.values())) if codec == "hevc" else b""
+            if codec == "hevc" or reorder is None or reorder > _DEEPEST_SHARED_REORDER:
+                self.setup = b"".join(dict.fromkeys(self._rewritten.values()))
         elif codec in _PICTURE_STARTS:
             first = bytes(next(packet_decoder.reader.read(0, 0)))
             self.setup = self.extradata + first.partition(_PICTURE_STARTS[codec])[0]

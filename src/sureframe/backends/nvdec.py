@@ -108,7 +108,7 @@ class NvdecDevice(Device):
             context.thread_count = 1
             # MPEG-4 creates its decoder at once, from this size. AV1 does only if the format isn't yet "cuda".
             (context.height, context.width), context.pix_fmt = headers.size, index.info.pixel_format
-            if index.info.codec == "h264":  # A later file may keep more references than this one.
+            if index.info.codec == "h264" and not headers.setup:  # A later file may keep more references.
                 spare = _MOST_H264_REFERENCES - headers.references
                 context.options = {"extra_hw_frames": str(spare + 1)}
             elif index.info.codec in ("mpeg4", "mpeg2video"):
@@ -137,7 +137,17 @@ class _FileDecoder:
     def __init__(self, context: Any, headers: HeaderRewriter) -> None:
         self._context, self._headers = context, headers
         self._parameter_sets = headers.extradata
-        self.skip_frame, self.reorder_depth = "DEFAULT", 0
+        self.skip_frame = "DEFAULT"
+        if context.name == "h264":
+            context.reorder_depth = 0
+
+    @property
+    def reorder_depth(self) -> int:
+        return int(self._context.reorder_depth)
+
+    @reorder_depth.setter
+    def reorder_depth(self, depth: int) -> None:
+        self._context.reorder_depth = depth
 
     def flush_buffers(self) -> None:
         self._context.flush_buffers()
@@ -147,8 +157,6 @@ class _FileDecoder:
             packet = self._headers.rewrite(packet, 0)
             if self._parameter_sets:
                 packet, self._parameter_sets = repacked(self._parameter_sets + bytes(packet), packet), b""
-                if self._context.name == "h264":
-                    self._context.reorder_depth = self.reorder_depth
         self._context.skip_frame = self.skip_frame
         with device_errors():
             frames: list[av.VideoFrame] = self._context.decode(packet)

@@ -16,6 +16,7 @@ from sureframe.decode.packet_decoder import PacketDecoder
 from sureframe.decode.plan import Run
 from sureframe.errors import DeviceError, Reason
 from sureframe.index.frame_index import FrameIndex
+from sureframe.picture.colour import FULL_RANGE, LIMITED_RANGE
 
 _TICK = Fraction(1, 25)
 
@@ -40,6 +41,7 @@ def remux(
         stream.codec_context.height, stream.codec_context.width = headers.size
         stream.codec_context.pix_fmt = index.info.pixel_format
         stream.codec_context.extradata = headers.extradata or None
+        stream.codec_context.color_range = FULL_RANGE if headers.full_range else LIMITED_RANGE
         stream.time_base = _TICK
         lead = DEEPEST_REORDER if index.reorder_depth else 0
         for run in runs:

@@ -19,6 +19,7 @@ from sureframe.container.demuxer import StreamLimits
 from sureframe.decode.video import Video
 from sureframe.forks import Locked
 from sureframe.index.frame_index import FrameIndex
+from sureframe.picture.colour import FULL_RANGE
 from sureframe.storage.block_cache import BlockCache
 from sureframe.storage.heartbeat import Heartbeat
 from sureframe.threads import in_thread
@@ -30,6 +31,7 @@ _FRAMES = 24
 _TOP, _LEFT = 8, 64
 _CROP = f"crop_top={_TOP}:crop_bottom=10:crop_left={_LEFT}:crop_right=6"
 _UNCROPPED_SIZE = (256, 320)
+CODED_SIZES = ALIGNED_SIZE, _UNCROPPED_SIZE
 _COLOURS = np.array([(200, 40, 40), (40, 200, 40), (40, 40, 200), (128, 128, 128)], np.uint8)
 _CLOSED_GOPS = {"bf": "2", "flags": "+cgop", "sc_threshold": "1000000000"}
 _ENCODERS: dict[str, tuple[str, dict[str, str]]] = {
@@ -69,6 +71,8 @@ class Traits:
     is_unaligned: bool = False
     """Its sides aren't multiples of 16. In H.264 and HEVC it is cropped on all four."""
     has_hidden_pictures: bool = False
+    is_full_range: bool = False
+    """For BT.601 only. DALI gets every other matrix marked as full range anyway."""
 
     @classmethod
     def of(cls, index: FrameIndex, *, may_hide_pictures: bool) -> Traits:
@@ -79,6 +83,7 @@ class Traits:
             is_bt709=info.color_matrix not in (None, "bt601"),
             is_unaligned=any(side % 16 for side in index.coded_size),
             has_hidden_pictures=may_hide_pictures and info.codec in _HIDING,
+            is_full_range=info.full_range and info.color_matrix in (None, "bt601"),
         )
 
     @property
@@ -137,6 +142,8 @@ def _encode(traits: Traits, is_cropped: bool) -> bytes:
         context.bit_rate = 0 if traits.codec == "av1" else 1_000_000
         if traits.is_bt709:
             context.colorspace = 1
+        if traits.is_full_range:
+            context.color_range, colours["dst_color_range"] = FULL_RANGE, "JPEG"
         for number in range(_FRAMES):
             picture = _draw(number, *size)
             if is_cropped:

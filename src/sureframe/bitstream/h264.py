@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 from typing import NamedTuple
 
 from sureframe.bitstream.base import (
@@ -39,6 +41,8 @@ class _Sps(NamedTuple):
     frames_only: bool
     size: tuple[int, ...]
     references: int
+    rest: Bits
+    """The rest of the SPS, from vui_parameters_present_flag."""
 
 
 class _CachedSlice(NamedTuple):
@@ -87,7 +91,41 @@ def _parse_sps(bits: Bits) -> tuple[int, _Sps]:
     frames_only = bool(bits.read(1))  # frame_mbs_only_flag
     bits.read(1 if frames_only else 2)  # mb_adaptive_frame_field_flag if present, direct_8x8_inference_flag
     size += [bits.read_ue() for _ in range(4)] if bits.read(1) else [0] * 4  # frame_cropping_flag, offsets
-    return sps_id, _Sps(plane_bits + frame_num_bits, poc_type, poc_bits, frames_only, tuple(size), references)
+    return sps_id, _Sps(
+        plane_bits + frame_num_bits, poc_type, poc_bits, frames_only, tuple(size), references, bits
+    )
+
+
+def _parse_reorder(bits: Bits) -> int | None:
+    """Parse vui_parameters() (E.1.1) for max_num_reorder_frames. None if it is absent or cut off."""
+    with contextlib.suppress(BitstreamError):
+        if not bits.read(1):  # vui_parameters_present_flag
+            return None
+        if bits.read(1) and bits.read(8) == 255:  # aspect_ratio_info_present_flag, aspect_ratio_idc
+            bits.read(32)  # sar_width, sar_height
+        bits.read(bits.read(1))  # overscan_info_present_flag, overscan_appropriate_flag
+        # video_signal_type_present_flag, then video_format, video_full_range_flag, colour_description_present_flag
+        if bits.read(1) and bits.read(5) & 1:
+            bits.read(24)  # colour_primaries, transfer_characteristics, matrix_coefficients
+        for _ in range(2 * bits.read(1)):  # chroma_loc_info_present_flag
+            bits.read_ue()  # chroma_sample_loc_type, for each field
+        bits.read(65 * bits.read(1))  # timing_info_present_flag, and the timing
+        has_hrd = False
+        for _ in ("nal", "vcl"):
+            if bits.read(1):  # hrd_parameters_present_flag
+                has_hrd, count = True, bits.read_ue() + 1  # cpb_cnt_minus1
+                bits.read(8)  # bit_rate_scale, cpb_size_scale
+                for _ in range(count):
+                    bits.read_ue()  # bit_rate_value_minus1
+                    bits.read_ue()  # cpb_size_value_minus1
+                    bits.read(1)  # cbr_flag
+                bits.read(20)  # The lengths of three delays and of time_offset.
+        bits.read(has_hrd + 1)  # low_delay_hrd_flag, pic_struct_present_flag
+        if bits.read(1):  # bitstream_restriction_flag
+            bits.read(1)  # motion_vectors_over_pic_boundaries_flag
+            # max_bytes_per_pic_denom, max_bits_per_mb_denom, and log2_max_mv_length across and down come first.
+            return [bits.read_ue() for _ in range(5)][-1]
+    return None
 
 
 def _is_filler(unit: bytes) -> bool:
@@ -116,7 +154,12 @@ class H264(NalParser):
         assert sps is not None
         (columns, rows, left, right, top, bottom), fields = sps.size, 1 if sps.frames_only else 2
         crop = 2 * left, 2 * right, 2 * fields * top, 2 * fields * bottom
-        return Coding((16 * fields * (rows + 1), 16 * (columns + 1)), crop, sps.references)
+        return Coding(
+            (16 * fields * (rows + 1), 16 * (columns + 1)),
+            crop,
+            sps.references,
+            _parse_reorder(copy.copy(sps.rest)),
+        )
 
     def is_sequence_header(self, unit: bytes) -> bool:
         return unit[0] & 31 == _SPS

@@ -21,6 +21,8 @@ class Coding(NamedTuple):
     crop: tuple[int, int, int, int]
     """Left, right, top and bottom."""
     references: int
+    reorder: int | None = None
+    """H.264's max_num_reorder_frames, if the SPS gives it."""
 
 
 def unescaped(data: bytes) -> bytes:

@@ -100,7 +100,9 @@ class Gpu:
 
     def download(self, tensor: torch.Tensor) -> NDArray[Any]:
         """Copy to pinned memory, and wait for the copy."""
-        host = self._torch_cuda.pinned(tuple(tensor.shape), tensor.dtype).copy_(tensor, non_blocking=True)
+        host = self._torch_cuda.pinned(tuple(tensor.shape), tensor.dtype, self._device).copy_(
+            tensor, non_blocking=True
+        )
         self.synchronize()
         return host.numpy()
 

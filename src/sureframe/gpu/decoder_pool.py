@@ -20,7 +20,9 @@ class Need:
     working_bytes: int
     """What decoding holds only until it ends."""
     is_permanent: bool = False
-    """The library keeps the decoder until the process ends. Such decoders get at most half of the memory."""
+    """The library keeps the decoder, and its peak working memory, for good. These get half of the memory at most."""
+    is_essential: bool = False
+    """The first such decoder may go beyond that half, as a self-test's must."""
 
 
 @dataclass(eq=False)
@@ -33,7 +35,7 @@ class Entry:
 
 class DecoderPool:
     def __init__(self, limit: int) -> None:
-        self._limit, self._working = limit, 0
+        self._limit, self._permanent_working = limit, 0
         self._entries: list[Entry] = []
         """The least recently used comes first."""
         self._changed = threading.Condition()
@@ -48,14 +50,12 @@ class DecoderPool:
             while (entry := self._admit(need)) is None:
                 self._changed.wait(0.1)
                 on_wait()
-            self._working += need.working_bytes
         is_kept = need.is_permanent
         try:
             yield entry
             is_kept = True
         finally:
             with self._changed:
-                self._working -= need.working_bytes
                 self._entries.remove(entry)
                 entry.is_busy = False
                 if is_kept:
@@ -71,28 +71,29 @@ class DecoderPool:
     def _admit(self, need: Need) -> Entry | None:
         matching = [entry for entry in self._entries if entry.need.key == need.key]
         idle = next((entry for entry in reversed(matching) if not entry.is_busy), None)
-        permanent = sum(entry.need.kept_bytes for entry in self._entries if entry.need.is_permanent)
-        if need.is_permanent and idle is None and permanent + need.kept_bytes > self._limit // 2:
-            if matching:
-                return None
-            raise DeviceError(
-                Reason.UNSUPPORTED_SIZE, "its share of gpu_memory has no room for another decoder"
-            )
-        alone = permanent + need.working_bytes + (0 if need.is_permanent and matching else need.kept_bytes)
-        if alone > self._limit:
-            message = (
-                f"the sample needs {alone >> 20} MiB, and gpu_memory leaves {self._limit >> 20} for decoders"
-            )
-            raise DeviceError(Reason.UNSUPPORTED_SIZE, message)
-        wanted = need.working_bytes + (need.kept_bytes if idle is None else 0)
-        excess = sum(entry.need.kept_bytes for entry in self._entries) + self._working + wanted - self._limit
+        # What each entry would need once the request is granted, and whether it would be busy.
+        after = [(entry.need, entry.is_busy) for entry in self._entries if entry is not idle] + [(need, True)]
+        peak = max(
+            self._permanent_working,
+            sum(one.working_bytes for one, busy in after if busy and one.is_permanent),
+        )
+        permanent = peak + sum(one.kept_bytes for one, _ in after if one.is_permanent)
+        others = sum(one.kept_bytes + busy * one.working_bytes for one, busy in after if not one.is_permanent)
         droppable = [entry for entry in self._droppable() if entry is not idle]
-        if excess > sum(entry.need.kept_bytes for entry in droppable):
-            return None
+        excess = permanent + others - self._limit
+        grows = need.is_permanent and (idle is None or peak > self._permanent_working)
+        is_over_share = grows and permanent > self._limit // 2 and (bool(matching) or not need.is_essential)
+        if is_over_share or excess > sum(entry.need.kept_bytes for entry in droppable):
+            # Waiting helps only if a busy decoder will come free, or give memory back that this one may use.
+            busy = [entry.need for entry in self._entries if entry.is_busy]
+            if any(one.key == need.key or not (is_over_share or one.is_permanent) for one in busy):
+                return None
+            message = f"gpu_memory has no room for the {need.kept_bytes + need.working_bytes >> 20} MiB that it needs"
+            raise DeviceError(Reason.UNSUPPORTED_SIZE, message)
         self._drop(droppable, excess)
         if idle is None:
             self._entries.append(idle := Entry(need))
-        idle.is_busy = True
+        idle.need, idle.is_busy, self._permanent_working = need, True, peak
         return idle
 
     def _droppable(self) -> list[Entry]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import glob
 import os
 import sys
 from typing import Any
@@ -54,7 +55,7 @@ def in_bad_fork() -> bool:
 
 
 def current_gpu() -> int:
-    """The GPU that this thread's work belongs on. The worker takes it modulo the number of GPUs.
+    """The GPU that this thread's work belongs on.
 
     torch's current device is 0 until ``set_device`` is called, so 0 counts only if the process has tensors there.
     """
@@ -69,12 +70,21 @@ def current_gpu() -> int:
 
 
 def _local_rank() -> int:
+    """The rank among this machine's processes, modulo the number of GPUs if that is known."""
     distributed: Any = sys.modules.get("torch.distributed")
     named = [int(text) for name in _LOCAL_RANK_VARIABLES if (text := os.environ.get(name, "")).isdecimal()]
-    if "LOCAL_RANK" in os.environ or not getattr(distributed, "is_initialized", bool)():
-        return named[0] if named else 0
-    # Processes from torch.multiprocessing.spawn have a rank, but all inherit one launcher's variables.
-    return int(distributed.get_rank() % max(1, sys.modules["torch.cuda"].device_count()))
+    rank, is_explicit = named[0] if named else 0, "LOCAL_RANK" in os.environ
+    if not is_explicit and getattr(distributed, "is_initialized", bool)():
+        # Processes from torch.multiprocessing.spawn have a rank, but all inherit one launcher's variables.
+        rank = int(distributed.get_rank())
+    if rank and (count := _visible_gpus()):
+        return rank % count
+    return rank if is_explicit else 0
+
+
+def _visible_gpus() -> int:
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return len(glob.glob("/dev/nvidia[0-9]*") if listed is None else listed.replace(",", " ").split())
 
 
 def _before_fork() -> None:

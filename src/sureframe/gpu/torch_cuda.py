@@ -24,8 +24,9 @@ def as_tensor(memory: object, device: torch.device) -> torch.Tensor:
     return torch.as_tensor(memory, device=device)
 
 
-def pinned(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
+def pinned(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    with torch.cuda.device(device):  # Pinning makes a context on the current GPU, which in a new thread is 0.
+        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
 
 
 def event(device: torch.device) -> Any:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 MATRICES = {0: "rgb", 1: "bt709", 4: "fcc", 5: "bt601", 6: "bt601", 7: "smpte240m", 9: "bt2020", 10: "bt2020"}
 
-FULL_RANGE = 2
+LIMITED_RANGE, FULL_RANGE = 1, 2
 
 # Kr and Kb, the weights of red and blue in luma (ITU-T H.273, table 4). An untagged video is taken as BT.601.
 WEIGHTS = {
@@ -54,7 +54,7 @@ def _mean_cpu_error(colours: Colours) -> NDArray[np.float64]:
     depth, side = colours.bit_depth, 256
     frame = av.VideoFrame(side, side, "yuv420p" if depth == 8 else f"yuv420p{depth}le")
     frame.colorspace = next((number for number, name in MATRICES.items() if name == colours.matrix), 2)
-    frame.color_range = FULL_RANGE if colours.full_range else 1
+    frame.color_range = FULL_RANGE if colours.full_range else LIMITED_RANGE
     # Flat blocks of mid-tones, which neither clip nor depend on a chroma filter at their centres.
     blocks = np.random.default_rng(0).integers(104 << depth - 8, 152 << depth - 8, (3, side // 8, side // 8))
     for plane, values in zip(frame.planes, blocks, strict=True):

@@ -35,7 +35,7 @@ def as_tensor(memory, device):
     return torch.from_numpy(np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=memory)))
 
 
-def pinned(shape, dtype):
+def pinned(shape, dtype, device):
     import torch
 
     return torch.full(shape, 77, dtype=dtype)  # Whatever reads memory that nothing wrote will show.
