@@ -86,7 +86,7 @@ def check_sessions(backend, isolate):
         "GPU memory grew past gpu_memory": max(used) - baseline > GPU_MEMORY,
     }
     failures += [text for text, is_found in faults.items() if is_found]
-    through_host = any("frames_pass_through_host" in text for text in warnings)
+    through_host = backend == "dali-cpu" or any("frames_pass_through_host" in text for text in warnings)
     row = (backend, isolate, stats.samples[backend], "through the host" if through_host else "on the device")
     row += (baseline >> 20, used[5] >> 20, used[-1] >> 20)
     show(["Backend", "isolate", "Samples", "Frames", "MiB at first", "Halfway", "At the end"], [row])

@@ -76,6 +76,7 @@ def time_one(path, options, seconds):
         rate(batches, seconds / 2)
         alone = rate(batches, seconds)
         with Trainer() as trainer:
+            rate(batches, seconds / 2)  # Batches were decoded ahead while the trainer started.
             return alone, rate(batches, seconds, trainer)
 
 

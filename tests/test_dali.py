@@ -179,6 +179,13 @@ def test_a_run_too_large_to_hold_at_once_is_passed_on():
         dali.Dali("dali").check(replace(index, coded_size=(2160, 3840)), range(40))
 
 
+@pytest.mark.parametrize("is_unaligned", [False, True])
+@pytest.mark.parametrize("has_hidden_pictures", [False, True])
+def test_the_bt709_test_clips_never_clip(first, is_unaligned, has_hidden_pictures):
+    clip = testclip.encoded(testclip.Traits("vp9", False, True, is_unaligned, has_hidden_pictures))
+    assert first.sample(clip, 24).attempts == ()
+
+
 def require_near_the_cpu(picture, size, colorspace=1):
     video = numbered.encode("webm", "libvpx-vp9", 3, size=size, picture=picture, colorspace=colorspace)
     for options in ({}, {"size": 128}):

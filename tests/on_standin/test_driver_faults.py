@@ -72,6 +72,11 @@ def test_one_failed_call_never_shows_a_surfaces_old_pixels(driver, on_nvdec, cal
         assert [outcome(decoder, source), outcome(decoder, source)] == ["decode_failed", "nvdec"]
 
 
+def test_reading_ffmpegs_log_prints_nothing(on_nvdec, caplog):
+    assert on_nvdec().sample_batch([H264] * 8, 4).backends == ["nvdec"] * 8
+    assert caplog.records == []
+
+
 def test_a_device_that_keeps_failing_on_one_codec_stays_on_for_the_others(driver, on_nvdec, clock):
     decoder = on_nvdec()
     assert [outcome(decoder), outcome(decoder, HEVC)] == ["nvdec"] * 2

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,42 +11,24 @@ import av
 import av.logging
 
 from sureframe.errors import DeviceError
-from sureframe.forks import Locked
 from sureframe.gpu import errors
 
 _ABOUT_DEVICE = re.compile(r"CUDA_ERROR_|nvcuvid|Failed setup for format cuda|No decoder surfaces")
 
 
-class _LogSwitch(Locked):
-    """PyAV's log settings are global, so they are changed only while some session decodes."""
-
-    _users = 0
-
-    @contextmanager
-    def on(self) -> Iterator[None]:
-        with self._lock:
-            if not self._users:
-                self._before = av.logging.get_level(), av.logging.get_skip_repeated()
-                av.logging.set_level(max(av.logging.ERROR, self._before[0] or 0))
-                av.logging.set_skip_repeated(False)
-            self._users += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    av.logging.set_level(self._before[0])
-                    av.logging.set_skip_repeated(self._before[1])
-
-
-_switch = _LogSwitch()
+def _turn_log_on() -> None:
+    """PyAV's log is global, and can't safely be turned off under other threads. If it was off, it stays silent."""
+    if (level := av.logging.get_level()) is None or level < av.logging.ERROR:
+        logging.getLogger("libav").setLevel(logging.CRITICAL)
+        av.logging.set_level(av.logging.ERROR)
+    av.logging.set_skip_repeated(False)
 
 
 @contextmanager
 def device_errors() -> Iterator[None]:
     """Raise DeviceError if FFmpeg logs one in this block, even if it goes on with a surface's old pixels."""
-    with _switch.on(), av.logging.Capture() as logs:
+    _turn_log_on()
+    with av.logging.Capture() as logs:
         try:
             yield
         finally:

@@ -27,7 +27,7 @@ from sureframe.threads import in_thread
 WANTED = (0, 1, 2, 7, 13, 14, 19)
 """The frames to test: keyframes, B-frames, and a run that stops short of its GOP's end."""
 ALIGNED_SIZE, UNALIGNED_SIZE = (256, 256), (238, 250)
-_FRAMES = 24
+_FRAMES, _GAP = 24, 8
 _TOP, _LEFT = 8, 64
 _CROP = f"crop_top={_TOP}:crop_bottom=10:crop_left={_LEFT}:crop_right=6"
 _UNCROPPED_SIZE = (256, 320)
@@ -161,10 +161,11 @@ def _encode(traits: Traits, is_cropped: bool) -> bytes:
 
 
 def _draw(number: int, height: int, width: int) -> Any:
-    """The number in binary, as bars, above four colour patches."""
-    columns, picture = np.arange(width), np.empty((height, width, 3), np.uint8)
+    """The number in binary, as bars, above four colour patches. Grey parts them, so that no edge's colours clip."""
+    columns, picture = np.arange(width), np.full((height, width, 3), 128, np.uint8)
     picture[: height // 2] = (30 + 190 * (number >> columns * 8 // width & 1))[:, None]
-    picture[height // 2 :] = _COLOURS[columns * 4 // width]
+    is_patch = 4 * columns % width >= 4 * _GAP
+    picture[height // 2 + _GAP :, is_patch] = _COLOURS[columns * 4 // width][is_patch]
     return picture
 
 
