@@ -59,16 +59,20 @@ def reuse():
 
 
 def sessions():
-    """The engines run at a twentieth of an H100's rate, so that their time dominates on a small machine."""
-    clips = [DRIVER.learn(footage.clip("h264_256p.mp4"))] * 28
-    DRIVER.reset(fps_1080p=36)
+    """The engines are slowed down, since on a small machine the stand-in's own use of the CPU would dominate."""
+    clips = [DRIVER.learn(footage.clip("h264_256p.mp4"))] * 14
     seven, one = ({"gpu_sessions": count, **ON_NVDEC} for count in (7, 1))
+    rows = []
     with sureframe.Decoder(**OPTIONS, **seven) as many, sureframe.Decoder(**OPTIONS, **one) as single:
         calls = {side: lambda side=side: side.sample_batch(clips, 8) for side in (many, single)}
+        DRIVER.reset()
         laps(calls, 1)
-        times = list(laps(calls, 3).values())
-    rates = (1000 * len(clips) / np.median(side) for side in times)
-    show(["7 sessions, samples/s", "1 session", "Ratio"], [(*rates, f"{ratio(times[1], times[0]):.2f}x")])
+        for rate in (36, 9):
+            DRIVER.reset(fps_1080p=rate)
+            times = list(laps(calls, 3).values())
+            rates = (1000 * len(clips) / np.median(side) for side in times)
+            rows.append((rate, *rates, f"{ratio(times[1], times[0]):.2f}x"))
+    show(["An engine's frames/s at 1080p", "7 sessions, samples/s", "1 session", "Ratio"], rows)
 
 
 def default():
