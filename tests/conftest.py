@@ -20,6 +20,12 @@ def pytest_addoption(parser):
     parser.addoption("--first-backend", help="Run the exactness tests with this backend ahead of pyav.")
 
 
+def pytest_collection_modifyitems(items):
+    """The slowest files start first, so that no process is left running one of them alone at the end."""
+    slowest = ("standin", "cli", "examples", "scheduling", "ray", "distributed")
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in slowest)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))

@@ -11,8 +11,10 @@ from hypothesis import strategies as st
 
 import sureframe
 from sureframe.backends import PyAV, testclip
+from sureframe.backends.user import UserBackend
 from sureframe.bitstream import header_parser_for
-from sureframe.errors import DeviceError
+from sureframe.engine import breaker
+from sureframe.errors import DeviceError, Reason
 from sureframe.gpu import process
 from sureframe.gpu.decoder_pool import DecoderPool, Need
 
@@ -169,3 +171,16 @@ def test_a_users_backend_that_fails_one_codecs_self_test_stays_on_for_the_others
         assert found.attempts[0].reason == reason
     assert decoder.sample(numbered.encode(frames=3), [2]).backend == "device"
     assert decoder.quarantine.entries(None) == []
+
+
+def test_samples_that_fail_together_pause_a_backend_only_once(monkeypatch):
+    clock = types.SimpleNamespace(monotonic=lambda: 0.0, perf_counter=float)
+    monkeypatch.setattr(breaker, "time", clock)
+    circuit, backend = breaker.CircuitBreaker(), UserBackend(Bt601Only(), None)
+    for sample in range(28):
+        circuit.failed_on_sound_file(
+            breaker.Attempt("device", Reason.DECODE_FAILED, ""), "h264", str(sample), 0
+        )
+    assert circuit.why_off(backend, "h264").reason == "circuit_open"
+    clock.monotonic = lambda: 30.1
+    assert circuit.why_off(backend, "h264") is None
