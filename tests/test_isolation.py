@@ -167,7 +167,7 @@ def test_real_time_priority_is_neither_taken_nor_passed_to_a_worker():
     code = """
         import os, psutil, sureframe
         from sureframe.backends import testclip
-        video = testclip.encoded("av1")
+        video = testclip.encoded(testclip.Traits("av1"))
         print(os.sched_getscheduler(0))
         try:
             os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))

@@ -7,7 +7,7 @@ import sureframe
 from sureframe.decode import plan
 from sureframe.decode.packet_decoder import PacketDecoder
 from sureframe.engine import workers
-from sureframe.worker.session import Session
+from sureframe.worker.process_state import ProcessState
 
 import kinds
 import numbered
@@ -18,7 +18,7 @@ from truth import GOOD, numbers, rgb, sequential
 def threaded(monkeypatch):
     """A decoder that uses threads even on tiny clips. ``thread_counts`` lists how many each run had."""
     monkeypatch.setattr("sureframe.engine.cpus.fair_share", lambda: 8)
-    monkeypatch.setattr(workers, "Session", lambda *args, is_subprocess: Session(*args, is_subprocess=True))
+    monkeypatch.setattr(workers, "_state", ProcessState(is_subprocess=True))
     monkeypatch.setattr(plan, "_LEAST_THREADED_PIXELS", 0)
     monkeypatch.setattr(plan, "_PACKETS_PER_THREAD", 1)
     with sureframe.Decoder(isolate=False, index_cache=False, backends="pyav", layout="THWC") as decoder:
