@@ -2,27 +2,32 @@
 
 import json
 import sys
+from datetime import timedelta
 from pathlib import Path
 
+import torch
 from torch import distributed
 
 import sureframe
+from sureframe.datasets import ranks
 
 folder = Path(sys.argv[1])
 good = sorted(map(str, folder.rglob("*.mp4")))
-distributed.init_process_group("gloo")
+distributed.init_process_group("gloo", timeout=timedelta(hours=3))
+rank = distributed.get_rank()
 
 
-def epoch(sources, sampler=1, **options):
+def epoch(sources, sampler=1, batch_size=2, **options):
     seen = {"ids": [], "ok": [], "error": None}
     with sureframe.VideoDataset(sources, sampler, size=(8, 8), backends="pyav") as dataset:
-        loader = sureframe.VideoLoader(dataset, 2, **options)
+        loader = sureframe.VideoLoader(dataset, batch_size, **options)
         try:
             for batch in loader:
                 seen["ids"].append(batch.ids.tolist())
                 seen["ok"].append(batch.ok.tolist())
         except Exception as error:
             seen["error"] = type(error).__name__
+            seen["message"] = str(error)
     return seen | {"length": len(loader), "summary": loader.summary}
 
 
@@ -35,6 +40,12 @@ results = {
     "within_budget": epoch(odd_rows_bad, max_failures=0.6),
     "raised": epoch([*good[:5], b""], on_error="raise"),
     "mistake": epoch([*good[:5], sys.argv[2]], [19]),
+    "rows": epoch(good[: 6 + rank]),
+    "seed": epoch(good, shuffle=True, seed=rank),
+    "batch_size": epoch(good, batch_size=2 + rank),
 }
+results["masked"]["hours"] = ranks._cpu_group()._get_backend(
+    torch.device("cpu")
+).options._timeout / timedelta(hours=1)
 (folder / f"{distributed.get_rank()}.json").write_text(json.dumps(results))
 distributed.destroy_process_group()

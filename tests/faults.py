@@ -27,6 +27,7 @@ MESSAGES = {
     "packet": ("Failed to send packet to decoder", "decode_failed"),
     "create": ('Failed to create video decoder for "memory file"', "decode_failed"),
 }
+SIGNALS = {"killed": signal.SIGKILL, "terminated": signal.SIGTERM, "stopped": signal.SIGSTOP}
 SELF_TEST_SIZES = (testclip.ALIGNED_SIZE, testclip.UNALIGNED_SIZE)
 
 
@@ -71,8 +72,12 @@ class Faulty(PyAV):
             raise MemoryError("std::bad_alloc")
         if fault == "segfault":
             ctypes.string_at(0)
-        if fault == "killed":
-            os.kill(os.getpid(), signal.SIGKILL)
+        if fault in SIGNALS:
+            os.kill(os.getpid(), SIGNALS[fault])
+        if fault == "bug":
+            raise AttributeError("a module lacks a name")
+        if fault == "exit":
+            raise SystemExit
         if fault == "spin":  # In C, with the GIL held.
             re.match(r"(a+)+b", "a" * 200)
         for run in runs:

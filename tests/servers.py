@@ -2,18 +2,22 @@
 
 import http.server
 import re
+import select
 import threading
 import zlib
 
 
 class Server(http.server.ThreadingHTTPServer):
-    """``fault(method, number)`` gives the nth request's fate: a status, "stall", "drop", or None."""
+    """``fault(method, number)`` gives the nth request's fate.
 
-    daemon_threads = True
+    That is a status, a status with headers, "stall", "drop", "trickle" or None.
+    """
+
+    daemon_threads, request_queue_size = True, 256
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.files, self.requests, self.sent = {}, 0, 0
+        self.files, self.requests, self.sent, self.targets, self.stalled = {}, 0, 0, [], set()
         self.fault, self.ranges = lambda method, number: None, True
         self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -35,27 +39,38 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         server = self.server
         server.requests += 1
-        fault, data = (
-            server.fault(self.command, server.requests),
-            server.files.get(self.path.partition("?")[0]),
-        )
+        server.targets.append(self.path)
+        fault = server.fault(self.command, server.requests)
+        data = server.files.get(self.path, server.files.get(self.path.partition("?")[0]))
         if fault == "stall":
-            server.closing.wait()
+            server.stalled.add(self)
+            while not (server.closing.is_set() or select.select([self.connection], [], [], 0.02)[0]):
+                pass  # Until the client hangs up.
+            server.stalled.remove(self)
+            return
+        if isinstance(fault, tuple):
+            self._start(fault[0], {"Content-Length": 0, **fault[1]})
             return
         if isinstance(fault, int) or data is None:
             self.send_error(fault or 404)
             return
         wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")) if server.ranges else None
         body = data[int(wanted[1]) : int(wanted[2]) + 1] if wanted else data
-        self.send_response(206 if wanted else 200)
-        self.send_header("Content-Length", str(len(body)))
-        self.send_header("ETag", f'"{zlib.crc32(data)}"')
-        self.end_headers()
+        self._start(206 if wanted else 200, {"Content-Length": len(body), "ETag": f'"{zlib.crc32(data)}"'})
         if self.command == "GET":
             server.sent += len(body)
-            self.wfile.write(body[: len(body) // 2] if fault == "drop" else body)
+            step = len(body) // 8 + 1 if fault == "trickle" else len(body) + 1
+            for at in range(0, len(body), step):
+                self.wfile.write(body[: len(body) // 2] if fault == "drop" else body[at : at + step])
+                server.closing.wait(0.2 * (fault == "trickle"))
 
     do_HEAD = do_GET
+
+    def _start(self, status, headers):
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, str(value))
+        self.end_headers()
 
     def log_message(self, *_):
         """Tests count requests instead."""

@@ -45,3 +45,14 @@ def test_the_budget_is_judged_over_all_ranks(ranks):
 def test_one_ranks_error_is_raised_on_all(ranks):
     assert [rank["error"] for rank in ranks["raised"]] == ["VideoError"] * 2
     assert [rank["error"] for rank in ranks["mistake"]] == ["RuntimeError", "IndexError"]
+
+
+@pytest.mark.parametrize(("name", "values"), [("rows", (6, 7)), ("seed", (0, 1)), ("batch_size", (2, 3))])
+def test_ranks_that_differ_all_raise_before_the_first_batch(ranks, name, values):
+    for rank in ranks[name]:
+        assert (rank["error"], rank["ids"]) == ("ValueError", [])
+        assert f"{name} ({values[0]} on rank 0, {values[1]} on rank 1)" in rank["message"]
+
+
+def test_the_loaders_group_waits_as_long_as_the_jobs(ranks):
+    assert [rank["hours"] for rank in ranks["masked"]] == [3, 3]

@@ -13,7 +13,6 @@ import psutil
 import pytest
 
 import sureframe
-from sureframe.engine import cpus
 
 from faults import Faulty
 from truth import GOOD, eventually, numbers, on_loopback, python, run, write
@@ -219,27 +218,3 @@ def test_a_worker_that_cant_start_is_the_environments_fault(monkeypatch):
     ):
         decoder.sample_batch([H264], 1)
     assert decoder.quarantine.entries(None) == []
-
-
-@pytest.mark.parametrize(
-    ("allowed", "quota", "ranks", "share"),
-    [
-        (64, None, {}, 64),
-        (64, 6, {}, 6),
-        (64, None, {"LOCAL_WORLD_SIZE": "8"}, 8),
-        (8, None, {"LOCAL_WORLD_SIZE": "8"}, 1),
-        (8, None, {"SLURM_STEP_TASKS_PER_NODE": "8(x2)"}, 8),
-    ],
-)
-def test_worker_counts_respect_affinity_quota_and_ranks(monkeypatch, allowed, quota, ranks, share):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(allowed))
-    monkeypatch.setattr(os, "environ", ranks)
-    monkeypatch.setattr(cpus, "_machine", lambda: 64)
-    monkeypatch.setattr(cpus, "_quota", lambda: quota)
-    assert cpus.fair_share() == share
-
-
-@pytest.mark.parametrize(("text", "quota"), [(b"250000 100000\n", 3), (b"max 100000\n", None)])
-def test_the_cgroups_quota_is_read(tmp_path, text, quota):
-    write(tmp_path / "cpu.max", text)
-    assert cpus._quota(tmp_path) == quota

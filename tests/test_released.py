@@ -138,18 +138,16 @@ def test_stored_records_of_the_sample_command_keep_their_file_names(tmp_path):
 
 
 @pytest.mark.parametrize("path", released.INDEXED, ids=lambda path: path.name)
-def test_a_stored_index_is_used_as_it_is(tmp_path, path):
+def test_a_stored_index_is_rebuilt_in_place_since_it_was_made_with_fewer_checks(tmp_path, path):
     for entry in (STORED / "index").rglob("*.index"):
         magic, _, body = entry.read_bytes().partition(b"\n")
         body = zlib.decompress(body).replace(STORED_AV.encode(), av.__version__.encode(), 1)
         write(tmp_path / entry.relative_to(STORED / "index"), magic + b"\n" + zlib.compress(body))
     before = {entry: entry.read_bytes() for entry in tmp_path.rglob("*.index")}
-    with sureframe.Decoder(index_cache=tmp_path, backends="pyav") as decoder:
-        info = decoder.probe(path.read_bytes())
-        assert {entry: entry.read_bytes() for entry in tmp_path.rglob("*.index")} == before
-        clip = decoder.sample(path.read_bytes(), [3, 25])
-    assert info == sureframe.probe(path, index_cache=False)
-    assert numbers(clip.frames) == [3, 25]
+    clip = sureframe.sample(path.read_bytes(), [3, 25], index_cache=tmp_path, backends="pyav", isolate=False)
+    assert set(tmp_path.rglob("*.index")) == set(before)
+    assert sum(entry.read_bytes() != data for entry, data in before.items()) == 1
+    assert (clip.info, numbers(clip.frames)) == (sureframe.probe(path, index_cache=False), [3, 25])
 
 
 def test_a_stored_loader_state_resumes_where_it_stopped():

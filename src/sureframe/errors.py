@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import ast
+import functools
+import re
+from collections.abc import Callable
 from enum import StrEnum
-from typing import Any
+from typing import Any, TypeVar, cast
 
 
 class Reason(StrEnum):
@@ -26,6 +30,7 @@ class Reason(StrEnum):
     UNSUPPORTED_CODEC = "unsupported_codec"
     TRUNCATED = "truncated"
     DAMAGED = "damaged"
+    ENCRYPTED = "encrypted"
     TOO_LARGE = "too_large"
     TIMEOUT = "timeout"
     CRASH = "crash"
@@ -51,6 +56,26 @@ class Reason(StrEnum):
     FAILURE_BUDGET = "failure_budget"
 
 
+_Init = TypeVar("_Init", bound=Callable[..., None])
+_LAST_LINE = re.compile(
+    r"""^[\w.]+: (?:('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"): )?(.*) \[(\w+)\]\s*\Z""", re.MULTILINE
+)
+
+
+def _also_from_traceback(init: _Init) -> _Init:
+    """A DataLoader makes a worker's error anew by calling its class with the text of the traceback alone."""
+
+    @functools.wraps(init)
+    def wrapper(self: Exception, *args: Any, **kwargs: Any) -> None:
+        if len(args) == 1 and not kwargs and (found := _LAST_LINE.search(str(args[0]))):
+            init(self, found[3], found[2], found[1] and ast.literal_eval(found[1]))
+            self.add_note(args[0])
+        else:
+            init(self, *args, **kwargs)
+
+    return cast(_Init, wrapper)
+
+
 class SureframeError(Exception):
     """The base of every error that sureframe raises, apart from ValueError and IndexError for a bad call.
 
@@ -72,6 +97,7 @@ class SureframeError(Exception):
         not_video
     """
 
+    @_also_from_traceback
     def __init__(self, reason: Reason | str, message: str, source: str | None = None) -> None:
         super().__init__(reason, message)
         self.reason = Reason(reason)
@@ -113,6 +139,8 @@ class StorageError(SureframeError):
 
     transient = False
     """Whether another try is still worth making."""
+    retry_after = 0.0
+    """The seconds that the server asked us to wait."""
 
 
 class BackendError(SureframeError):
@@ -148,3 +176,15 @@ class DeviceError(BackendError):
 
 class UnsatisfiableRequest(SureframeError):
     """A usable video can't meet this request. The caller sees a VideoError, but the file is not blamed."""
+
+
+class MachineError(BackendError):
+    """This machine failed one sample, as by lack of memory or a signal. No backend is turned off."""
+
+
+class UnforeseenError(MachineError):
+    """A worker met a Python exception that has nothing to do with FFmpeg or the file's bytes."""
+
+
+class SourceChanged(StorageError):
+    """The source was replaced or rewritten while it was read, so what was read of it before no longer holds."""

@@ -23,4 +23,11 @@ def emit(level: Literal["debug", "info", "warning"], event: str, **fields: objec
         logger = structlog.wrap_logger(
             standard, processors=[structlog.processors.KeyValueRenderer(key_order=["event"])]
         )
-    getattr(logger, level)(event, **fields)
+    try:
+        getattr(logger, level)(event, **fields)
+    except KeyError:
+        if "message" not in fields:
+            raise
+        # The set-up passes fields as ``extra``, as render_to_log_kwargs does, and logging reserves that name.
+        fields["detail"] = fields.pop("message")
+        getattr(logger, level)(event, **fields)

@@ -7,6 +7,7 @@ from enum import Enum, auto
 
 from sureframe.errors import (
     BackendError,
+    MachineError,
     Reason,
     StorageError,
     SureframeError,
@@ -65,6 +66,7 @@ _BAD_FILE = Fault(Owner.FILE, Scope.FILE, Lifetime.FILE_VERSION)
 _BAD_REQUEST = Fault(Owner.REQUEST, Scope.SAMPLE, Lifetime.ONCE)
 _BAD_STORAGE = Fault(Owner.STORAGE, Scope.SAMPLE, Lifetime.ONCE)
 _REFUSAL = Fault(Owner.DEVICE, Scope.FILE_ON_BACKEND, Lifetime.FILE_VERSION)
+_MACHINE_ONCE = Fault(Owner.MACHINE, Scope.SAMPLE, Lifetime.ONCE)
 _BAD_MACHINE = Fault(Owner.MACHINE, Scope.BACKEND, Lifetime.DECODER)
 
 FAULTS: dict[Reason, Fault] = {
@@ -74,6 +76,7 @@ FAULTS: dict[Reason, Fault] = {
     Reason.UNSUPPORTED_CODEC: _BAD_FILE,
     Reason.TRUNCATED: _BAD_FILE,
     Reason.DAMAGED: _BAD_FILE,
+    Reason.ENCRYPTED: _BAD_FILE,
     Reason.TOO_LARGE: replace(_BAD_FILE, limits=("max_pixels", "max_frames")),
     Reason.TIMEOUT: replace(_BAD_FILE, limits=("timeout",)),
     Reason.CRASH: _BAD_FILE,
@@ -148,6 +151,8 @@ def fault_of(error: SureframeError) -> Fault:
     ``unsupported_codec`` of a file that nothing decodes and of a backend that lacks the codec.
     """
     fault = FAULTS[error.reason]
+    if isinstance(error, MachineError):
+        return _MACHINE_ONCE
     if isinstance(error, BackendError):
         return backend_fault(error.reason)
     if isinstance(error, UnsatisfiableRequest):

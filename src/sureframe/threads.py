@@ -11,6 +11,29 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
+class Cancelled(RuntimeError):
+    """The decoder was closed, or the batch given up, while this sample was under way."""
+
+    def __init__(self, message: str = "the decoder was closed") -> None:
+        super().__init__(message)
+
+
+def raise_if_set(cancelled: threading.Event | None) -> None:
+    if cancelled is not None and cancelled.is_set():
+        raise Cancelled("the batch was given up")
+
+
+class TaskThread(threading.Thread):
+    cancelled: threading.Event | None = None
+    """The cancellation event of the task that the thread is running, or ran last."""
+
+
+def own_cancellation() -> threading.Event | None:
+    """The event that is set when this thread's task is given up."""
+    thread = threading.current_thread()
+    return thread.cancelled if isinstance(thread, TaskThread) else None
+
+
 def settle(future: Future[T], call: Callable[[], T]) -> None:
     """Give the future the call's result, or its error."""
     try:

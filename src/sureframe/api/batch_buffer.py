@@ -12,6 +12,7 @@ import torch
 
 from sureframe.api.results import Batch
 from sureframe.engine.engine import Sample
+from sureframe.engine.settings import MAX_OUTPUT_BYTES
 from sureframe.errors import SureframeError
 from sureframe.ipc.frame_buffer import Destination, FrameBuffer, NewArray
 from sureframe.picture.convert import Pixels
@@ -28,6 +29,11 @@ def different_lengths(one: Shape, other: Shape) -> ValueError:
         f"a batch needs the same number of slots in each clip, but two have {one} and {other}: use a sampler "
         "of fixed length, such as AtFps with max_frames=, or call sample() for each video"
     )
+
+
+def is_unaffordable(output: OutputSpec, slots: Shape) -> bool:
+    """Whether even a failed row of that shape would be over the default ``max_output_bytes``."""
+    return output.array(slots, output.resize.fixed_size or (16, 16)).nbytes > MAX_OUTPUT_BYTES
 
 
 class BatchBuffer:
@@ -54,8 +60,10 @@ class BatchBuffer:
         good = {row: outcome for row, outcome in enumerate(outcomes) if isinstance(outcome, Sample)}
         first = next(iter(good.values()), None)
         if first is None:
-            slots = self._slots or (0,)
-            return self._output.zeros((self._rows, *slots), self._output.resize.fixed_size or (0, 0)), slots
+            slots, size = self._slots or (0,), self._output.resize.fixed_size or (0, 0)
+            if is_unaffordable(self._output, slots):
+                slots = (0,)
+            return self._output.zeros((self._rows, *slots), size), slots
         for sample in good.values():
             if sample.indices.shape != first.indices.shape:
                 raise different_lengths(first.indices.shape, sample.indices.shape)

@@ -30,7 +30,7 @@ from sureframe.quarantine.ledger import Quarantine
 from sureframe.sampling.request import Request, SampleRequest, checked, per_source, shape_of
 from sureframe.sampling.slots import Short
 from sureframe.storage.retry import RetryPolicy
-from sureframe.storage.sources import SourceLike
+from sureframe.storage.sources import SourceLike, drained
 
 
 class Decoder:
@@ -199,7 +199,8 @@ class Decoder:
         """
         if isinstance(sources, str | bytes | os.PathLike) or hasattr(sources, "read"):
             raise ValueError("sources is a single source: give a list, or call sample()")
-        listed = list(sources)
+        pairs = [(source, drained(source)) for source in sources]
+        listed = [source for source, _ in pairs]
         samplers = per_source(sampler, len(listed))
         shapes = list(dict.fromkeys(filter(None, map(shape_of, samplers))))
         if len(shapes) > 1:
@@ -210,10 +211,8 @@ class Decoder:
         with engine.group() as group:
             options = replace(options, cancelled=group.cancelled, may_use_idle_cpus=has_idle_cpus)
             pending = [
-                group.submit(
-                    engine.try_sample(source, SampleRequest(samplers[row]), options, buffer.row(row))
-                )
-                for row, source in enumerate(listed)
+                group.submit(engine.try_row(source, SampleRequest(samplers[row]), options, buffer.row(row)))
+                for row, (_, source) in enumerate(pairs)
             ]
             outcomes = [future.result() for future in pending]
         frames, slots = self._reader.batch_frames(buffer, outcomes, target)

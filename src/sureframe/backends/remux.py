@@ -56,6 +56,7 @@ def remux(
             # A stream with hidden packets is never reordered.
             places = np.argsort(np.argsort(pts)) if visible.all() else np.arange(len(pts))
             for position, (_, packet, flags) in enumerate(kept):
+                packet_decoder.check_for_zeros(packet)
                 if not allow_hidden and (
                     flags & HIDDEN or not headers.parser.is_one_shown_picture(bytes(packet))
                 ):

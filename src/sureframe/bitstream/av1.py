@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 
+from sureframe.bitstream.av1_sequence import parse_sequence_header, states_own_size
 from sureframe.bitstream.base import CLOSED_GOP, RANDOM_ACCESS, BitstreamError, HeaderParser, IndexUnreliable
 
 SEQUENCE, FRAME_HEADER, FRAME = 1, 3, 6
@@ -29,6 +31,16 @@ def obus(data: bytes) -> Iterator[tuple[int, int, int]]:
             raise BitstreamError("a packet's units don't add up to its size")
         yield header >> 3 & 15, at, at + size
         at += size
+
+
+def most_pixels(extradata: bytes) -> int:
+    """The largest frame that the av1C record's sequence header allows, or 0 if that is unknown."""
+    data = extradata[4:] if extradata[:1] == b"\x81" else extradata
+    with contextlib.suppress(IndexUnreliable, IndexError):
+        for kind, start, end in obus(data):
+            if kind == SEQUENCE:
+                return parse_sequence_header(data[start:end]).most_pixels
+    return 0
 
 
 class Av1(HeaderParser):
@@ -60,6 +72,12 @@ class Av1(HeaderParser):
                 if has_sequence and not frames and not shows_existing and is_key and is_shown:
                     flags = RANDOM_ACCESS | CLOSED_GOP
                 frames += 1
+                if (
+                    not shows_existing
+                    and self._sequence
+                    and states_own_size(self._sequence, data[start : start + 2])
+                ):
+                    self.needs_counting = "frames state sizes of their own"
             elif kind not in (_METADATA, _PADDING) and (kind != _DELIMITER or end > start):
                 has_other_obus = True
         if has_other_obus and not frames:

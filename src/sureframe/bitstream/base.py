@@ -59,6 +59,11 @@ class HeaderParser:
         """Whether packets carried parameter sets that differ from the container's."""
         self.parameter_sets_at = 0
         """The ordinal of the earliest packet that holds a parameter set which the latest picture uses."""
+        self.needs_counting = ""
+        """Why only a sequential decode can tell each frame's size or colour tags, if that is so."""
+        self.inherits_tags = False
+        """Whether a decoder takes a picture's tags from the picture that it decoded before."""
+        self._tags: dict[str, object] = {}
         self.count = -1
         """The ordinal of the latest packet."""
 
@@ -76,6 +81,11 @@ class HeaderParser:
     def is_one_shown_picture(self, data: bytes) -> bool:
         """Whether the packet makes a decoder decode exactly one picture, and show that one."""
         return True
+
+    def _note_tags(self, name: str, value: object) -> None:
+        """Note tags that a decoder keeps where later headers are silent. If they vary, a seek changes them."""
+        if self._tags.setdefault(name, value) != value:
+            self.needs_counting = f"the stream's {name} changes midway"
 
     def _read(self, data: bytes) -> tuple[int, int]:
         return RANDOM_ACCESS | CLOSED_GOP | NON_REFERENCE, self.count

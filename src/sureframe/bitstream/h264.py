@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import copy
+import functools
 from typing import NamedTuple
 
 from sureframe.bitstream.base import (
@@ -27,11 +27,21 @@ from sureframe.bitstream.nal import (
 
 _SLICE, _IDR, _SEI, _SPS, _PPS, _DELIMITER, _FILLER = 1, 5, 6, 7, 8, 9, 12
 _B_SLICE, _I_SLICE = 1, 2
+_PICTURE_TIMING, _TWO_FIELDS = 1, (3, 4)
 _HEAD_BYTES = 8
 _PREFIX_BITS = 8 + 9
 """The NAL unit header, then room for the usual first_mb_in_slice, slice_type and pic_parameter_set_id."""
 _AFTER_PREFIX = 8 * _HEAD_BYTES - _PREFIX_BITS
 _HIGH_PROFILES = frozenset({44, 83, 86, 100, 110, 118, 122, 128, 134, 135, 138, 139, 144, 244})
+
+
+class _Vui(NamedTuple):
+    colours: tuple[int, ...] = ()
+    """The range and the colour description, as far as they are given."""
+    bits_before_pic_struct: int | None = None
+    """In a picture timing message. None if those messages have no pic_struct."""
+    reorder: int | None = None
+    """max_num_reorder_frames."""
 
 
 class _Sps(NamedTuple):
@@ -41,8 +51,8 @@ class _Sps(NamedTuple):
     frames_only: bool
     size: tuple[int, ...]
     references: int
-    rest: Bits
-    """The rest of the SPS, from vui_parameters_present_flag."""
+    is_mbaff: bool
+    vui: _Vui
 
 
 class _CachedSlice(NamedTuple):
@@ -63,7 +73,9 @@ def _skip_scaling_list(bits: Bits, length: int) -> None:
             return
 
 
-def _parse_sps(bits: Bits) -> tuple[int, _Sps]:
+@functools.lru_cache(maxsize=64)
+def _parse_sps(payload: bytes) -> tuple[int, _Sps]:
+    bits = Bits(payload)
     profile = bits.read(24) >> 16  # profile_idc, then the constraint_set flags and level_idc
     sps_id, plane_bits = bits.read_ue(), 0
     if profile in _HIGH_PROFILES:
@@ -89,43 +101,56 @@ def _parse_sps(bits: Bits) -> tuple[int, _Sps]:
     bits.read(1)  # gaps_in_frame_num_value_allowed_flag
     size = [bits.read_ue(), bits.read_ue()]  # pic_width_in_mbs_minus1, pic_height_in_map_units_minus1
     frames_only = bool(bits.read(1))  # frame_mbs_only_flag
-    bits.read(1 if frames_only else 2)  # mb_adaptive_frame_field_flag if present, direct_8x8_inference_flag
+    # mb_adaptive_frame_field_flag if present, direct_8x8_inference_flag
+    is_mbaff = bits.read(1 if frames_only else 2) > 1
     size += [bits.read_ue() for _ in range(4)] if bits.read(1) else [0] * 4  # frame_cropping_flag, offsets
     return sps_id, _Sps(
-        plane_bits + frame_num_bits, poc_type, poc_bits, frames_only, tuple(size), references, bits
+        plane_bits + frame_num_bits,
+        poc_type,
+        poc_bits,
+        frames_only,
+        tuple(size),
+        references,
+        is_mbaff,
+        _parse_vui(bits),
     )
 
 
-def _parse_reorder(bits: Bits) -> int | None:
-    """Parse vui_parameters() (E.1.1) for max_num_reorder_frames. None if it is absent or cut off."""
+def _parse_vui(bits: Bits) -> _Vui:
+    """Parse vui_parameters() (E.1.1), as far as it goes."""
+    vui = _Vui()
     with contextlib.suppress(BitstreamError):
         if not bits.read(1):  # vui_parameters_present_flag
-            return None
+            return vui
         if bits.read(1) and bits.read(8) == 255:  # aspect_ratio_info_present_flag, aspect_ratio_idc
             bits.read(32)  # sar_width, sar_height
         bits.read(bits.read(1))  # overscan_info_present_flag, overscan_appropriate_flag
         # video_signal_type_present_flag, then video_format, video_full_range_flag, colour_description_present_flag
-        if bits.read(1) and bits.read(5) & 1:
-            bits.read(24)  # colour_primaries, transfer_characteristics, matrix_coefficients
+        if bits.read(1):
+            signal = bits.read(5) & 3
+            # colour_primaries, transfer_characteristics, matrix_coefficients
+            vui = _Vui((signal, bits.read(24 * (signal & 1))))
         for _ in range(2 * bits.read(1)):  # chroma_loc_info_present_flag
             bits.read_ue()  # chroma_sample_loc_type, for each field
         bits.read(65 * bits.read(1))  # timing_info_present_flag, and the timing
-        has_hrd = False
+        delay_bits = 0
         for _ in ("nal", "vcl"):
             if bits.read(1):  # hrd_parameters_present_flag
-                has_hrd, count = True, bits.read_ue() + 1  # cpb_cnt_minus1
+                count = bits.read_ue() + 1  # cpb_cnt_minus1
                 bits.read(8)  # bit_rate_scale, cpb_size_scale
                 for _ in range(count):
                     bits.read_ue()  # bit_rate_value_minus1
                     bits.read_ue()  # cpb_size_value_minus1
                     bits.read(1)  # cbr_flag
-                bits.read(20)  # The lengths of three delays and of time_offset.
-        bits.read(has_hrd + 1)  # low_delay_hrd_flag, pic_struct_present_flag
+                lengths = bits.read(20)  # Of the initial delay, two other delays, and time_offset.
+                delay_bits = (lengths >> 10 & 31) + (lengths >> 5 & 31) + 2
+        if bits.read(2 if delay_bits else 1) & 1:  # low_delay_hrd_flag, pic_struct_present_flag
+            vui = vui._replace(bits_before_pic_struct=delay_bits)
         if bits.read(1):  # bitstream_restriction_flag
             bits.read(1)  # motion_vectors_over_pic_boundaries_flag
             # max_bytes_per_pic_denom, max_bits_per_mb_denom, and log2_max_mv_length across and down come first.
-            return [bits.read_ue() for _ in range(5)][-1]
-    return None
+            return vui._replace(reorder=[bits.read_ue() for _ in range(5)][-1])
+    return vui
 
 
 def _is_filler(unit: bytes) -> bool:
@@ -147,6 +172,7 @@ class H264(NalParser):
         self._sps_id_of_pps: dict[int, int] = {}
         self._slice_cache: dict[int, _CachedSlice] = {}
         self._first_sps: _Sps | None = None
+        self._latest_sps: _Sps | None = None
         super().__init__(extradata)
 
     def coding(self) -> Coding:
@@ -158,7 +184,7 @@ class H264(NalParser):
             (16 * fields * (rows + 1), 16 * (columns + 1)),
             crop,
             sps.references,
-            _parse_reorder(copy.copy(sps.rest)),
+            sps.vui.reorder,
         )
 
     def is_sequence_header(self, unit: bytes) -> bool:
@@ -173,13 +199,14 @@ class H264(NalParser):
         return (extradata[4] & 3) + 1, sps_units + pps_units
 
     def _parse_parameter_set(self, unit: bytes) -> None:
-        kind, bits = unit[0] & 31, Bits(unescaped(unit[1:1024]))
+        kind, payload = unit[0] & 31, unescaped(unit[1:1024])
         self._slice_cache.clear()
         if kind == _SPS:
-            set_id, sps = _parse_sps(bits)
+            set_id, sps = _parse_sps(payload)
             self._sps_by_id[set_id] = sps
             self._store_parameter_set((kind, set_id), unit[1:])
         elif kind == _PPS:
+            bits = Bits(payload)
             set_id = bits.read_ue()  # pic_parameter_set_id
             self._sps_id_of_pps[set_id] = bits.read_ue()  # seq_parameter_set_id
             self._store_parameter_set((kind, set_id), unit[1:])
@@ -189,7 +216,7 @@ class H264(NalParser):
         is_one_unit = start and start + int.from_bytes(data[:start]) == len(data)
         if is_one_unit and (picture := self._cached_slice(unescaped(data[start : start + 16]))):
             return picture
-        picture = None
+        picture, timing = None, b""
         flag_mask, recovers, is_exact = ~0, False, True
         units = self._nal_units(data)
         for start, end in units:
@@ -205,7 +232,9 @@ class H264(NalParser):
                     # recovery_frame_cnt is 0. Intra refresh sends larger counts.
                     if message == RECOVERY_POINT and body[:1] >= b"\x80":
                         recovers, is_exact = True, bool(body[0] & 64)  # exact_match_flag
-                    if message not in INERT_SEI:
+                    if message == _PICTURE_TIMING:
+                        timing = body
+                    elif message not in INERT_SEI:
                         flag_mask = ~NON_REFERENCE
             elif kind not in (_DELIMITER, _FILLER):
                 self._parse_parameter_set(data[start:end])
@@ -216,7 +245,17 @@ class H264(NalParser):
             raise IndexUnreliable("a packet holds no picture")
         if not is_exact and picture[0] == RANDOM_ACCESS:
             raise IndexUnreliable("a keyframe says that decoding from it is only approximate")
+        if timing:
+            self._note_timing(timing)
         return picture[0] & flag_mask, picture[1]
+
+    def _note_timing(self, message: bytes) -> None:
+        """FFmpeg flags a two-field frame picture as interlaced if it flagged the one before, as in soft telecine."""
+        sps = self._latest_sps
+        if sps is not None and not sps.is_mbaff and (skip := sps.vui.bits_before_pic_struct) is not None:
+            inherits = int.from_bytes(message[:9].ljust(9, b"\0")) >> 68 - skip & 15 in _TWO_FIELDS
+            self.inherits_tags |= inherits
+            self._note_tags("picture structure", inherits)
 
     def _cached_slice(self, head: bytes) -> tuple[int, int] | None:
         """A fast ``_parse_slice`` for a slice with an earlier one's prefix. None for other NAL units."""
@@ -237,7 +276,8 @@ class H264(NalParser):
         sps = self._sps_by_id[sps_id]
         self._note_active_sets((_SPS, sps_id), (_PPS, pps_id))
         self.sizes.add(sps.size)
-        self._first_sps = self._first_sps or sps
+        self._first_sps, self._latest_sps = self._first_sps or sps, sps
+        self._note_tags("colour description", sps.vui.colours)
         bits.read(sps.bits_before_field_flag)  # colour_plane_id if present, frame_num
         if not sps.frames_only and bits.read(1):  # field_pic_flag
             raise IndexUnreliable("pictures are coded as separate fields")

@@ -92,6 +92,11 @@ class Hevc(NalParser):
         self._after_bla = False
         super().__init__(extradata)
 
+    @property
+    def parameter_sets(self) -> list[bytes]:
+        """The NAL units of the sets now in force, each after those that it refers to."""
+        return [unit for _, (unit, _) in sorted(self._parameter_sets.items())]
+
     def coding(self) -> Coding:
         sps = self.header[1]
         (width, height, left, right, top, bottom), bits = sps.size, copy.copy(sps.rest)

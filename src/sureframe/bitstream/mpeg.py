@@ -50,6 +50,9 @@ class Mpeg2(_MpegParser):
             self.sizes.add(
                 tuple(data[sequence + 4 : sequence + 7])
             )  # horizontal_size_value, vertical_size_value
+            parts = data[sequence:at].split(b"\0\0\1\xb5")[1:]
+            # The start of the sequence_display_extension.
+            self._note_tags("colour description", [part[:4] for part in parts if part and part[0] >> 4 == 2])
         extensions = data[at : max(at, data.find(b"\0\0\1\1", at))].split(b"\0\0\1\xb5")[1:]
         # A picture_coding_extension whose picture_structure is not "frame".
         if any(body[0] >> 4 == 8 and body[2] & 3 != 3 for body in extensions):
@@ -85,5 +88,9 @@ class Mpeg4(_MpegParser):
             if vol != (self._vol or vol):
                 raise IndexUnreliable("the stream's set-up changes midway")
             self._vol = vol
+            parts = data[:at].split(b"\0\0\1")
+            self._note_tags(
+                "colour description", [part for part in parts if part[:1] == b"\xb5"]
+            )  # VisualObject
         kind = data[at + 4] >> 6  # vop_coding_type: I, P, B or S
         return self._flags_and_order(is_b=kind == 2, is_random_access=kind == 0, has_headers=at > 0)

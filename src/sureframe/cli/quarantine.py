@@ -25,7 +25,7 @@ from sureframe.quarantine.ledger import Quarantine
 from sureframe.sampling.request import SampleRequest
 from sureframe.sampling.uniform import Uniform
 from sureframe.storage.retry import RetryPolicy
-from sureframe.storage.sources import is_reopenable, key_of
+from sureframe.storage.sources import is_reopenable, resolve
 
 app = Typer(help="List, retry and release the ledger's files.", no_args_is_help=True)
 
@@ -135,10 +135,15 @@ def _open(folder: str) -> Quarantine:
     return Quarantine(folder)
 
 
+def _name_among(known: dict[str, Entry], source: str) -> str:
+    found = resolve(source, RetryPolicy())
+    return next((name for name in (source, found.key, found.former_key) if name and name in known), found.key)
+
+
 def _chosen(entries: list[Entry], sources: list[str] | None, reason: str | None) -> list[Entry]:
     if sources:
         known = {entry.source: entry for entry in entries}
-        names = [source if source in known else key_of(source) for source in sources]
+        names = [_name_among(known, source) for source in sources]
         if unknown := [name for name in names if name not in known]:
             raise ValueError(f"the ledger has no verdict on {unknown[0]}")
         entries = [known[name] for name in dict.fromkeys(names)]

@@ -12,9 +12,12 @@ import av
 from av.container import InputContainer
 from av.stream import Discard, Disposition
 
-from sureframe.container import sniff
+from sureframe import memory
+from sureframe.bitstream import av1
+from sureframe.container import matroska, mp4, sniff, transport
 from sureframe.container.packets import Packet
-from sureframe.errors import Reason, VideoError
+from sureframe.errors import Reason, UnsatisfiableRequest, VideoError
+from sureframe.picture.cropping import Cropping
 from sureframe.storage.block_cache import BLOCK, BlockCache, BlockCacheFile
 
 # Demuxers that open other files, connections or devices, and those that draw text as pictures.
@@ -27,6 +30,9 @@ _WITHOUT_DECODING = {"skip_frame": "all", "probesize": "32", "analyzeduration": 
 _WITHOUT_DECODERS = {**_WITHOUT_DECODING, "codec_whitelist": "none"}
 _TAG_OPTIONS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
 _MOST_DEMUX_ERRORS = 64
+_QWEN_PATCH = 28 * 28
+# The starts of the GUIDs of ASF's two content encryption objects.
+_ASF_ENCRYPTION = b"\xfb\xb3\x11\x22\x23\xbd\xd2\x11", b"\x14\xe6\x8a\x29\x22\x26\x17\x4c"
 
 
 class NoSuchStream(ValueError):
@@ -44,6 +50,12 @@ class StreamLimits:
     def allow_size(self, width: int, height: int) -> None:
         if width * height > self.max_pixels:
             message = f"frames of {width}x{height} are over max_pixels={self.max_pixels}"
+            if self.max_pixels < StreamLimits.max_pixels:
+                message += "; that option refuses large videos, and size=PixelBudget(...) scales them down"
+            if (
+                not self.max_pixels % _QWEN_PATCH
+            ):  # Such a limit was meant as a budget, so no file is at fault.
+                raise UnsatisfiableRequest(Reason.TOO_LARGE, message)
             raise VideoError(Reason.TOO_LARGE, message)
 
     def allow_frames(self, count: int) -> None:
@@ -83,6 +95,8 @@ class Demuxer:
             self.container, self.quick = _open(content, limits.decoder_options), False
         try:
             self.stream = self._choose_stream()
+            if self.stream.codec_context is None:
+                self._reopen_under_usual_entry(options)
             self._configure_decoder()
         except BaseException:
             self.container.close()
@@ -104,9 +118,39 @@ class Demuxer:
             f"stream={wanted} is not allowed: the video streams are {[s.index for s in streams]}"
         )
 
+    def _reopen_under_usual_entry(self, options: dict[str, str]) -> None:
+        """FFmpeg finds an MP4's codec by the type of its sample entry, and doesn't know every vendor's."""
+        if (entry := self._sample_entry()) and (patch := mp4.usual_entry_type(self.content, entry)):
+            index = self.stream.index
+            self.container.close()
+            self.container = _open(self.content, options, patch)
+            self.stream = next(stream for stream in self.container.streams.video if stream.index == index)
+
+    def _sample_entry(self) -> mp4.Box | None:
+        is_mp4 = self.container.format.name.startswith("mov")
+        return mp4.sample_entry(self.content, self.stream.index) if is_mp4 else None
+
+    def cropping(self) -> Cropping | None:
+        if self.format == "matroska":
+            return matroska.pixel_crop(self.content, _video_streams(self.container).index(self.stream))
+        entry = self._sample_entry()
+        return entry and mp4.clean_aperture(self.content, entry)
+
+    def is_encrypted(self) -> bool:
+        """Whether the container says so. Some of the frames may still be in the clear."""
+        name = self.container.format.name
+        if name == "mpegts":
+            return transport.is_scrambled(self.content, self.stream.id)
+        if name == "asf":
+            return any(guid in self.content.read(0, BLOCK) for guid in _ASF_ENCRYPTION)
+        entry = self._sample_entry()
+        return entry.kind in mp4.ENCRYPTED_ENTRIES if entry else "enc_key_id" in self.stream.metadata
+
     def _why_no_stream(self) -> VideoError:
         audio = [stream for stream in self.container.streams.audio if stream.codec_context is not None]
-        if (
+        # A transport stream's program map lists its streams, even those that FFmpeg can't decode.
+        is_mapped = self.container.format.name == "mpegts" and len(audio) < len(self.container.streams.audio)
+        if is_mapped or (
             self.container.streams
             and sniff.lists_its_streams(self.content)
             and not sniff.lacks_index(self.content)
@@ -124,14 +168,21 @@ class Demuxer:
         if decoder is None:
             if sniff.lacks_index(self.content):
                 raise sniff.why_unreadable(self.content, "its header is incomplete")
+            if self.is_encrypted():
+                raise encrypted()
             raise VideoError(
                 Reason.UNSUPPORTED_CODEC, "this FFmpeg build has no decoder for the video's codec"
             )
-        self.limits.allow_size(decoder.width, decoder.height)
         self.decoder = decoder
         self.codec: str = decoder.codec.canonical_name
         self.format: str = self.container.format.name.split(",")[0]
         self.extradata = decoder.extradata or b""
+        if self.codec != "av1":
+            self.limits.allow_size(decoder.width, decoder.height)
+        elif av1.most_pixels(self.extradata) > self.limits.max_pixels:
+            # That size is only a bound, yet FFmpeg would refuse it. Keyframes repeat the sequence header, and dav1d
+            # holds each frame to the limit.
+            decoder.extradata = None
         self.time_base = ratio(self.stream.time_base) or Fraction(1, 90000)
         # Threads make concealment, and which packet an error belongs to, depend on timing.
         # So the default is one thread, and only a PacketDecoder raises it.
@@ -171,6 +222,7 @@ class Demuxer:
             except IndexError:  # PyAV can't flush a stream that appeared after the file was opened.
                 break
             except av.FFmpegError:
+                self.require_memory()
                 self.demux_errors += 1
                 failures += 1
         self.content.check()
@@ -185,14 +237,26 @@ class Demuxer:
 
     def why_no_frames(self, detail: str) -> VideoError:
         """The error to raise when decoding has given no frame."""
+        self.require_memory()
+        if self.is_encrypted():
+            return encrypted()
         with _open(self.content, _WITHOUT_DECODING) as unlimited:
             for stream in _video_streams(unlimited):
                 if stream.index == self.stream.index and stream.codec_context is not None:
                     self.limits.allow_size(stream.codec_context.width, stream.codec_context.height)
         return sniff.why_unreadable(self.content, detail)
 
+    def require_memory(self) -> None:
+        """Raise MachineError if lack of memory may be why reading or decoding failed."""
+        pixels = self.decoder.width * self.decoder.height or memory.UNKNOWN_PIXELS
+        memory.require(min(pixels, self.limits.max_pixels))
+
     def close(self) -> None:
         self.container.close()
+
+
+def encrypted() -> VideoError:
+    return VideoError(Reason.ENCRYPTED, "the video is encrypted (DRM)")
 
 
 def tagged(packet: Packet, ordinal: int) -> Packet:
@@ -227,8 +291,10 @@ def _whitelists() -> dict[str, str]:
     }
 
 
-def _open(content: BlockCache, options: dict[str, str]) -> InputContainer:
-    file: Any = BlockCacheFile(content)
+def _open(
+    content: BlockCache, options: dict[str, str], patch: tuple[int, bytes] | None = None
+) -> InputContainer:
+    file: Any = BlockCacheFile(content, patch)
     try:
         container: InputContainer = av.open(
             file,
@@ -241,6 +307,7 @@ def _open(content: BlockCache, options: dict[str, str]) -> InputContainer:
         )
     except av.FFmpegError as error:
         content.check()
+        memory.require(0)
         raise sniff.why_unreadable(content, f"its header is unreadable ({error.strerror})") from None
     if content.fault is not None:
         container.close()

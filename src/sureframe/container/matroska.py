@@ -1,57 +1,97 @@
-"""Finds where FFmpeg's Matroska demuxer skipped damaged data, which it does without reporting an error."""
+"""The EBML elements of a Matroska or WebM file: a track's settings, and the chain of blocks."""
 
 from __future__ import annotations
 
-import numpy as np
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from sureframe.container.packets import DEEPEST_REORDER, UNSET, Packets
+from sureframe.picture.cropping import Cropping
 from sureframe.storage.block_cache import BlockCache
 
-# SimpleBlock and Block.
-_BLOCKS = (0xA3, 0xA1)
-_PARENTS = (0x1F43B675, 0xA0)
-"""Cluster and BlockGroup, whose children are walked. Every other element is skipped whole."""
+_SEGMENT, _TRACKS, _TRACK_ENTRY, _VIDEO = 0x18538067, 0x1654AE6B, 0xAE, 0xE0
+_CLUSTER, _BLOCK_GROUP, _BLOCKS = 0x1F43B675, 0xA0, (0xA3, 0xA1)
+_WIDTH, _HEIGHT, _CROP_BOTTOM, _CROP_TOP, _CROP_LEFT, _CROP_RIGHT = 0xB0, 0xBA, 0x54AA, 0x54BB, 0x54CC, 0x54DD
+_CROP_ELEMENT = re.compile(rb"\x54[\xaa\xbb\xcc\xdd][\x81-\x88]")
+_BLOCK_HEADER = 4
+_HEADER_BYTES = 16 * 1024
 
 
-def after_skips(content: BlockCache, packets: Packets) -> list[int]:
-    """The ordinals of the packets that follow skipped data.
+class _Element(NamedTuple):
+    kind: int
+    start: int
+    """Where the body starts."""
+    end: int
 
-    No chain of EBML elements leads to such a packet from the one before it. Only packets near a gap in the
-    timestamps are examined.
+
+def pixel_crop(content: BlockCache, video_track: int) -> Cropping | None:
+    """The PixelCrop elements of the file's nth video track."""
+    if not _CROP_ELEMENT.search(content.read(0, _HEADER_BYTES)):
+        return None
+    parents = [_Element(0, 0, content.size)]
+    for kind in (_SEGMENT, _TRACKS, _TRACK_ENTRY, _VIDEO):
+        parents = [child for parent in parents for child in _children(content, parent) if child.kind == kind]
+    if video_track >= len(parents):
+        return None
+    values = {
+        child.kind: int.from_bytes(content.read(child.start, min(8, child.end - child.start)))
+        for child in _children(content, parents[video_track])
+    }
+    height, width, top, bottom, left, right = (
+        values.get(kind, 0) for kind in (_HEIGHT, _WIDTH, _CROP_TOP, _CROP_BOTTOM, _CROP_LEFT, _CROP_RIGHT)
+    )
+    return Cropping((height, width), top, left, height - top - bottom, width - left - right)
+
+
+def chains(content: BlockCache, block: int | None, target: int | None) -> bool:
+    """Whether elements lead from one block of a track to another, and pass no other block of that track.
+
+    Both are offsets of a block's body. None stands for the start of the file, or the end of the segment.
     """
-    timed = np.flatnonzero(packets.pts != UNSET)
-    by_time = timed[np.argsort(packets.pts[timed])]
-    gaps = np.diff(packets.pts[by_time])
-    if len(gaps) < 2:
-        return []
-    margin = DEEPEST_REORDER if (np.diff(by_time) < 0).any() else 0
-    near = np.unique(by_time[1:][gaps > 1.5 * np.median(gaps), None] + np.arange(-margin, margin + 1))
-    positions = packets.position
-    return [
-        ordinal
-        for ordinal in near[(near > 0) & (near < len(packets))].tolist()
-        if not _leads_to(content, int(positions[ordinal - 1]), int(positions[ordinal]))
-    ]
-
-
-def _leads_to(content: BlockCache, block: int, target: int) -> bool:
-    """Whether EBML elements chain from ``block`` to ``target``.
-
-    Both are offsets of a block's body, which starts just after its one-byte id and its size.
-    """
-    before = content.read(max(0, block - 9), 9).rjust(9)
+    if block is None:
+        return _walk(content, 0, target, content.read(target or 0, 1))
+    # The block's id and size come just before its body, and the size field may have any width.
+    before, track = content.read(max(0, block - 9), 9).rjust(9), content.read(block, 1)
     widths = [n for n in range(1, 9) if before[-n - 1] in _BLOCKS and before[-n].bit_length() == 9 - n]
-    return not widths or any(_walk(content, block - width - 1, target) for width in widths)
+    ends = [block + (int.from_bytes(before[-n:]) & (1 << 7 * n) - 1) for n in widths]
+    return not ends or block == target or any(_walk(content, end, target, track) for end in ends)
 
 
-def _walk(content: BlockCache, at: int, target: int) -> bool:
-    while at < target:
-        header = content.read(at, 12).ljust(18, b"\0")
-        id_width = 9 - header[0].bit_length()
-        size_width = 9 - header[id_width].bit_length()
-        if id_width > 4 or size_width > 8:
+def _walk(content: BlockCache, at: int, target: int | None, track: bytes) -> bool:
+    end = _segment_end(content) if target is None else target
+    while at < end:
+        if (element := _element(content, at)) is None:
             return False
-        at += id_width + size_width
-        if at != target and int.from_bytes(header[:id_width]) not in _PARENTS:
-            at += int.from_bytes(header[id_width : id_width + size_width]) & ((1 << 7 * size_width) - 1)
-    return at == target
+        if element.start == target:
+            return True
+        has_frame = element.kind in _BLOCKS and element.end > element.start + _BLOCK_HEADER
+        if has_frame and content.read(element.start, 1) in (track, b"\0"):
+            return False
+        at = element.start if element.kind in (_SEGMENT, _CLUSTER, _BLOCK_GROUP) else element.end
+    return target is None and at == end
+
+
+def _segment_end(content: BlockCache) -> int:
+    top = _children(content, _Element(0, 0, content.size))
+    return min(content.size, next((one.end for one in top if one.kind == _SEGMENT), content.size))
+
+
+def _children(content: BlockCache, parent: _Element) -> Iterator[_Element]:
+    """Up to the first cluster, since all settings come before that."""
+    at = parent.start
+    while at < parent.end and (element := _element(content, at)) and element.kind != _CLUSTER:
+        yield element
+        at = element.end
+
+
+def _element(content: BlockCache, at: int) -> _Element | None:
+    header = content.read(at, 12).ljust(18, b"\0")
+    id_width = 9 - header[0].bit_length()
+    size_width = 9 - header[id_width].bit_length()
+    if id_width > 4 or size_width > 8:
+        return None
+    start, unknown = at + id_width + size_width, (1 << 7 * size_width) - 1
+    size = int.from_bytes(header[id_width : id_width + size_width]) & unknown
+    return _Element(
+        int.from_bytes(header[:id_width]), start, content.size if size == unknown else start + size
+    )

@@ -9,8 +9,8 @@ import numpy as np
 from sureframe.bitstream import header_parser_for
 from sureframe.bitstream.base import EDIT_LIST_DISCARD, HIDDEN, RANDOM_ACCESS, IndexUnreliable
 from sureframe.container.demuxer import Demuxer
+from sureframe.container.mp4 import ENCRYPTED_ENTRIES, boxes
 from sureframe.container.packets import Packets, rises
-from sureframe.container.sniff import boxes
 from sureframe.sampling.timeline import Ints
 from sureframe.storage.block_cache import BlockCache
 
@@ -55,6 +55,8 @@ def read_table(demuxer: Demuxer) -> tuple[Packets, Ints]:
             table.flags[ordinal],
         ):
             raise IndexUnreliable("the sample table disagrees with the packets")
+    if parser.inherits_tags or parser.needs_counting:
+        raise IndexUnreliable("every packet's headers are needed")
     if parser.parameter_sets_changed or not agrees(table.pts[: len(orders)], orders):
         raise IndexUnreliable("the sample table disagrees with the headers")
     return Packets(table.position, table.size, table.pts + shift, table.dts + shift, table.flags), durations
@@ -95,6 +97,8 @@ def _samples(demuxer: Demuxer) -> tuple[Packets, Ints]:
     stbl = _children(content, _children(content, _children(content, trak[b"mdia"])[b"minf"])[b"stbl"])
     if content.read(stbl[b"stsd"][0] + 4, 4) != b"\0\0\0\1":
         raise IndexUnreliable("the track has several set-ups")
+    if content.read(stbl[b"stsd"][0] + 12, 4) in ENCRYPTED_ENTRIES:
+        raise IndexUnreliable("the track is encrypted")
     sizes = _read_rows(content, stbl[b"stsz"], 8, 1)[:, 0]
     demuxer.limits.allow_frames(len(sizes))
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 
+from sureframe.container.mp4 import boxes
 from sureframe.errors import Reason, VideoError
 from sureframe.storage.block_cache import BlockCache
 
@@ -12,7 +12,7 @@ _HEAD = 4096
 _MATROSKA = b"\x1aE\xdf\xa3"
 _SEGMENT = b"\x18\x53\x80\x67"
 _FIRST_BOXES = (b"ftyp", b"styp", b"moov", b"mdat", b"wide", b"free", b"skip")
-_CONTAINERS = (_MATROSKA, b"FLV\1", b"OggS", b"GIF8", b"DKIF", b"\x30\x26\xb2\x75", b"\0\0\1\xba")
+_CONTAINERS = (_MATROSKA, b"FLV\1", b"OggS", b"GIF8", b"DKIF", b"\x30\x26\xb2\x75", b"\0\0\1\xba", b".RMF")
 _CONTROL = re.compile(rb"[\0-\x08\x0e-\x1a\x1c-\x1f]")
 _TEXTS = (
     (rb"version https://git-lfs", "a Git LFS pointer; fetch the video with `git lfs pull`"),
@@ -59,20 +59,6 @@ def demuxer_for(content: BlockCache) -> str | None:
     return "matroska" if head.startswith(_MATROSKA) else None
 
 
-def boxes(content: BlockCache, at: int, end: int) -> Iterator[tuple[bytes, int, int]]:
-    """Each MP4 box's type, and where its body starts and claims to end."""
-    while at + 8 <= end:
-        header = content.read(at, 16)
-        size, body = int.from_bytes(header[:4]), at + 8
-        if size == 1:
-            size, body = int.from_bytes(header[8:]), at + 16
-        size = size or end - at
-        if at + size < body or not header[4:8].replace(b" ", b"a").isalnum():
-            return
-        yield header[4:8], body, at + size
-        at += size
-
-
 def refuse_text(content: BlockCache) -> None:
     """Raise VideoError for an empty file or for text, before FFmpeg can guess a format for it."""
     if not content.size:
@@ -93,6 +79,8 @@ def why_unreadable(content: BlockCache, detail: str) -> VideoError:
     head = content.read(0, _HEAD)
     if not head.strip(b"\0"):
         return VideoError(Reason.NOT_VIDEO, "the file is a run of zeros, as an unfinished download leaves")
+    if head[:4] == b"RIFF" and head[8:16] == b"WEBPVP8X" and int.from_bytes(head[20:21]) & 2:
+        return VideoError(Reason.UNSUPPORTED_CODEC, "the file is an animated WebP, which FFmpeg can't decode")
     if is_mp4(head):
         found = {kind: end for kind, _, end in boxes(content, 0, content.size)}
         if found.get(b"moov", content.size + 1) > content.size:
@@ -105,14 +93,14 @@ def why_unreadable(content: BlockCache, detail: str) -> VideoError:
             return VideoError(Reason.TRUNCATED, "the MP4 ends before its first whole frame")
     elif is_cut_short(content):
         return VideoError(Reason.TRUNCATED, "the file ends before its first whole frame")
-    if is_mp4(head) or head.startswith(_CONTAINERS) or head[8:12] == b"AVI " or _transport_stride(head):
+    if is_mp4(head) or head.startswith(_CONTAINERS) or head[8:12] == b"AVI " or transport_stride(head):
         return VideoError(Reason.DAMAGED, f"no frame can be decoded: {detail}")
     what = next((what for magic, what in _OTHERS if head.startswith(magic)), "in no known video format")
     return VideoError(Reason.NOT_VIDEO, f"the file is {what} (it starts with {head[:8].hex(' ')})")
 
 
 def is_cut_short(content: BlockCache) -> bool:
-    """Whether a Matroska, AVI, ASF, FLV or MPEG stream file is shorter than its structure says."""
+    """Whether a Matroska, AVI, ASF, FLV, RealMedia or MPEG stream file is shorter than its structure says."""
     head = content.read(0, _HEAD)
     if head.startswith(_MATROSKA):
         at = head.find(_SEGMENT, 0, 256) + 4
@@ -140,11 +128,15 @@ def is_cut_short(content: BlockCache) -> bool:
         starts = [found.end() for found in re.finditer(rb"\x00\x00\x01[\xbb-\xef]", tail)]
         ends = [start + 2 + int.from_bytes(tail[start : start + 2]) for start in starts]
         return bool(ends) and ends[-1] > len(tail) and not {len(tail), len(tail) - 4} & set(ends)
-    stride = _transport_stride(head)
+    if head.startswith(b".RMF") and (at := head.find(b"DATA")) > 0:
+        return (
+            at + int.from_bytes(head[at + 4 : at + 8]) > content.size + 32
+        )  # Some writers count a little more.
+    stride = transport_stride(head)
     return bool(stride) and content.size % stride != 0
 
 
-def _transport_stride(head: bytes) -> int:
+def transport_stride(head: bytes) -> int:
     """The packet size if this is an MPEG transport stream, or else 0."""
     for stride, first in ((188, 0), (192, 4), (204, 0)):
         if head[first::stride][:3] == b"GGG":

@@ -14,10 +14,12 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from sureframe import arguments
+from sureframe.api.batch_buffer import is_unaffordable
 from sureframe.api.decoder import Decoder, reader_of
 from sureframe.api.results import each_tensor
 from sureframe.api.target import Target
 from sureframe.datasets.packed_rows import PackedRows
+from sureframe.datasets.shared_integer import SharedInteger
 from sureframe.engine.engine import Sample
 from sureframe.engine.options import DecoderOptions
 from sureframe.forks import Locked
@@ -88,7 +90,7 @@ class VideoDataset(Dataset[dict[str, Any]]):
         )
         self._packed_rows = PackedRows(source, options, classes)
         # Shared, so that set_epoch reaches a DataLoader's persistent workers.
-        self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # type: ignore[no-untyped-call]
+        self._epoch = SharedInteger()
         if on_error == "mask":
             self._require_fixed_shape()
 
@@ -97,10 +99,10 @@ class VideoDataset(Dataset[dict[str, Any]]):
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         row = range(len(self))[operator.index(index)]
-        source, request = self._packed_rows.source(row), self._request_for(row, self.seed, int(self._epoch))
+        source, request = self._packed_rows.source(row), self._request_for(row, self.seed, self._epoch.get())
         reader = reader_of(self.decoder)
         target, options = reader.target_and_options()
-        outcome = reader.engine.run(reader.engine.try_sample(source, request, options, target))
+        outcome = reader.engine.run(reader.engine.try_row(source, request, options, target))
         if isinstance(outcome, Sample):
             clip = reader.converter.clip(outcome, target)
             frames = self._transformed(clip.frames, request.salt)
@@ -154,7 +156,7 @@ class VideoDataset(Dataset[dict[str, Any]]):
         Example:
             >>> sureframe.VideoDataset("train.csv", sureframe.Window(8), crop=112).set_epoch(1)
         """
-        self._epoch.fill_(arguments.integer("epoch", epoch, 0))
+        self._epoch.set(arguments.integer("epoch", epoch, 0))
 
     def _request_for(self, row: int, seed: int, epoch: int) -> SampleRequest:
         return SampleRequest(self._sampler, (seed, epoch, row), 0, self._packed_rows.segment(row))
@@ -192,8 +194,10 @@ class VideoDataset(Dataset[dict[str, Any]]):
 
     def _require_fixed_shape(self) -> None:
         fix = None
-        if shape_of(self._sampler) is None:
+        if (slots := shape_of(self._sampler)) is None:
             fix = "use a sampler of fixed length, such as AtFps with max_frames="
+        elif is_unaffordable(reader_of(self.decoder).engine.settings.output, slots):
+            fix = "ask for fewer frames, since that many would not fit in memory"
         elif reader_of(self.decoder).engine.settings.output.resize.fixed_size is None:
             cpu = Target(torch.device("cpu"))
             wide, tall = (each_tensor(self._blank(cpu, shape), _shape) for shape in ((1, 2), (2, 1)))

@@ -42,7 +42,7 @@ class VideoLoader:
         distributed: False for a loader that one rank uses alone.
 
     Raises:
-        ValueError: An argument is not allowed.
+        ValueError: An argument is not allowed or, while iterating, the ranks differ in rows, seed or batch size.
         FailureBudgetExceeded: While iterating, more samples failed than ``max_failures`` allows.
         SureframeError: While iterating, no backend works, or a row failed under ``on_error="raise"``.
 
@@ -174,6 +174,18 @@ class VideoLoader:
     def __iter__(self) -> Iterator[Batch]:
         ranks, schedule, epoch, summary = self._ranks(), self._schedule(), self.epoch, Summary()
         first = self._begin(schedule)
+        ranks.start_together(
+            {
+                "rows": schedule.rows,
+                "seed": self.seed,
+                "batch_size": self.batch_size,
+                "shuffle": self.shuffle,
+                "drop_last": self.drop_last,
+                "max_failures": self.max_failures,
+                "epoch": epoch if self.shuffle else None,
+                "step": first,
+            }
+        )
         budget, example = self._budget, None
         order = schedule.order(self.seed, epoch, ranks.rank)[first * self.batch_size :]
         prefetcher = Prefetcher(

@@ -18,13 +18,13 @@ from sureframe.api.results import Batch, each_tensor
 from sureframe.datasets.dataset import VideoDataset
 from sureframe.datasets.schedule import PADDING, Schedule
 from sureframe.engine.engine import Sample
-from sureframe.engine.process import raise_if_set
 from sureframe.engine.scheduler import Stages
 from sureframe.engine.task_group import TaskGroup
 from sureframe.errors import Reason, SureframeError
 from sureframe.ipc.frame_buffer import FrameBuffer
 from sureframe.sampling.request import shape_of
 from sureframe.sampling.timeline import Ints
+from sureframe.threads import raise_if_set
 
 PADDING_LABEL = -100
 """torch's losses ignore this class by default."""
@@ -112,7 +112,7 @@ class Prefetcher:
 
     def _try_row(self, row: int, buffer: FrameBuffer) -> Stages[Sample | SureframeError]:
         request = self._dataset._request_for(row, self._seed, self._epoch)
-        return self._engine.try_sample(self._dataset._packed_rows.source(row), request, self._options, buffer)
+        return self._engine.try_row(self._dataset._packed_rows.source(row), request, self._options, buffer)
 
     def _assemble(self, buffer: BatchBuffer, results: list[RowResult]) -> Callable[[], Batch]:
         """Does what it can in this thread, and returns the rest for the caller's.

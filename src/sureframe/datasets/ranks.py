@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 from torch import distributed
+
+from sureframe.engine import cpus
 
 T = TypeVar("T")
 
@@ -41,10 +45,39 @@ class Ranks:
             distributed.all_gather_object(values, value, group=_cpu_group())
         return values
 
+    def start_together(self, settings: Mapping[str, object]) -> None:
+        """Raise ValueError on every rank unless all have these settings. Also share out each host's CPUs."""
+        if self.count == 1:
+            return
+        gathered = self.gather((dict(settings), cpus.own_place()))
+        cpus.share_among([place for _, place in gathered])
+        differences = []
+        for name in settings:
+            first_with = {other[name]: rank for rank, (other, _) in reversed(list(enumerate(gathered)))}
+            if len(first_with) > 1:
+                examples = sorted(first_with.items(), key=lambda item: item[1])[:4]
+                differences.append(
+                    f"{name} ({', '.join(f'{value} on rank {rank}' for value, rank in examples)})"
+                )
+        if differences:
+            raise ValueError(
+                f"the ranks' loaders differ in {' and '.join(differences)}. The loader shards by itself, so give "
+                "every rank the whole dataset and the same settings, or set distributed=False"
+            )
+
 
 def _cpu_group() -> Any:
     """Return a separate CPU group, so that these calls neither wait for the GPU nor mix with gradients."""
     world = distributed.group.WORLD
     if world not in _cpu_groups:
-        _cpu_groups[world] = distributed.new_group(backend="gloo")
+        _cpu_groups[world] = distributed.new_group(backend="gloo", timeout=_timeout_of(world))
     return _cpu_groups[world]
+
+
+def _timeout_of(group: Any) -> timedelta:
+    """The job's own timeout, if it is above the 30 minutes that a new group gets. torch has no public way to ask."""
+    found: list[timedelta] = []
+    for device in getattr(group, "_device_types", ()):
+        with contextlib.suppress(AttributeError, RuntimeError):
+            found.append(group._get_backend(device).options._timeout)
+    return max([*found, timedelta(minutes=30)])

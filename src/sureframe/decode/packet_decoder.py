@@ -11,6 +11,7 @@ import av
 
 from sureframe.bitstream import header_parser_for, references_for
 from sureframe.bitstream.base import EDIT_LIST_DISCARD, HIDDEN, RANDOM_ACCESS, HeaderParser, IndexUnreliable
+from sureframe.bitstream.zero_runs import zero_check_for
 from sureframe.container.demuxer import Demuxer, repacked, tag_of
 from sureframe.container.packet_reader import PacketReader
 from sureframe.container.packets import DEEPEST_REORDER, Packet
@@ -20,6 +21,7 @@ from sureframe.decode.plan import Run
 from sureframe.decode.pruning import Pruner
 from sureframe.index.frame_index import CONCEALED, FrameIndex
 from sureframe.picture.convert import checksum
+from sureframe.picture.tags import with_tags
 
 Frames = Iterator[tuple[int, av.VideoFrame]]
 
@@ -44,6 +46,7 @@ class PacketDecoder:
         self.demuxer, self.reader = demuxer, reader
         self._decoder: Any = demuxer.decoder
         self._reorder_depth = reorder_depth
+        self._find_zeros = zero_check_for(demuxer.codec, demuxer.extradata)
         self._threads = max(1, min(threads, DEEPEST_REORDER - reorder_depth))
         if self._threads > 1:
             demuxer.decoder.thread_type, demuxer.decoder.thread_count = "FRAME", self._threads
@@ -65,6 +68,7 @@ class PacketDecoder:
         self._reset()
         self._has_started = True
         for packet in self.reader.read(0, min(packets, _LONGEST_HEAD) - 1):
+            self.check_for_zeros(packet)
             self._head.append(packet)
             self._head_frames = self._decode(packet)
             if not self._head_frames and len(self._head) == 1 and self.demuxer.codec == "h264":
@@ -75,6 +79,11 @@ class PacketDecoder:
         for frame in self._decode(None):
             return frame
         raise IndexUnreliable("the first packets give no picture")
+
+    def check_for_zeros(self, packet: Packet) -> None:
+        """Call this for each packet that is decoded."""
+        if self._find_zeros is not None and self._find_zeros(packet):
+            raise IndexUnreliable("a picture holds a run of zeros")
 
     def packets(self, index: FrameIndex, run: Run, skip: int = 0) -> Iterator[tuple[int, Packet, int]]:
         """The run's (ordinal, packet, flags). If the index came from a sample table, headers are checked here."""
@@ -94,7 +103,12 @@ class PacketDecoder:
             orders.append(order)
             if found & HIDDEN or (ordinal == run.first and not found & RANDOM_ACCESS):
                 raise IndexUnreliable("the sample table disagrees with the headers")
-            if parser.parameter_sets_changed or len(parser.sizes) > 1:
+            if (
+                parser.parameter_sets_changed
+                or len(parser.sizes) > 1
+                or parser.inherits_tags
+                or parser.needs_counting
+            ):
                 raise IndexUnreliable("the stream's set-up changes midway")
             recent = orders[-_LOOK_AHEAD - 1 :]
             pts = index.packets.pts[ordinal + 1 - len(recent) : ordinal + 1].tolist()
@@ -125,6 +139,7 @@ class PacketDecoder:
         packets = self.packets(index, run, min(len(head), run.last + 1))
         for batch in Pruner(wanted, references, head).batches(packets):
             for ordinal, packet, shows in batch:
+                self.check_for_zeros(packet)
                 is_leading = shows and not order_checker.expect(ordinal)
                 if frames := self._decode(packet, may_fail=is_leading):
                     yield from order_checker.accept(frames)
@@ -155,9 +170,11 @@ class PacketDecoder:
                 for number in numbers:
                     # Error concealment may use uninitialised memory, so a concealed frame's checksum can
                     # vary.
-                    if value == index.checksums[number] or (from_start and index.state[number] == CONCEALED):
+                    tags, expected = divmod(index.checksums.item(number), 1 << 32)
+                    is_it = value == expected or (from_start and index.state[number] == CONCEALED)
+                    if is_it and (exact := frame if from_start else with_tags(frame, tags)):
                         numbers.remove(number)
-                        found[number] = frame
+                        found[number] = exact
                         break
             while frames and frames[0] in found:
                 yield frames[0], found.pop(frames.popleft())
@@ -167,7 +184,8 @@ class PacketDecoder:
         # out as they did in the sequential decode.
         last = min(last + _PACKED_DELAY, len(index.packets) - 1)
         for ordinal, packet in enumerate(self.reader.read(first, last), first):
-            yield from accept(self._decode(packet, may_fail=True), ordinal)
+            if not packet.has_sidedata("encryption_info"):
+                yield from accept(self._decode(packet, may_fail=True), ordinal)
             if not frames or len(found) > _LONGEST_HEAD:
                 return
         yield from accept(self._decode(None, may_fail=True), ordinal)

@@ -87,7 +87,7 @@ def threads_for(index: FrameIndex, groups: list[tuple[Run, ...]], cpus: int) -> 
 
 
 def snap_to_cheapest(index: FrameIndex, slots: Slots, tolerance: float) -> Slots:
-    """Move each frame by up to ``tolerance`` seconds to the cheapest one, keeping them distinct and in order."""
+    """Move each frame by up to ``tolerance`` seconds to the cheapest sound one, keeping them distinct and in order."""
     if not tolerance or not len(asked := np.unique(slots.indices[slots.indices >= 0])):
         return slots
     ticks = index.timeline.ticks
@@ -97,9 +97,13 @@ def snap_to_cheapest(index: FrameIndex, slots: Slots, tolerance: float) -> Slots
     # Each frame leaves room for those after it.
     rank = np.arange(len(asked))
     highs = np.minimum.accumulate((highs - rank)[::-1])[::-1] + rank
+    if index.info.damaged_frames:  # Each frame must be able to stay where it is.
+        highs[:-1] = np.minimum(highs[:-1], asked[1:] - 1)
     chosen, previous, decoded = asked.copy(), -1, -1
     for slot, frame in enumerate(asked.tolist()):
         options = np.arange(max(lows[slot], previous + 1), highs[slot] + 1)
+        if index.info.damaged_frames:
+            options = options[(index.state[options] == SOUND) | (options == frame)]
         extra = np.maximum(0, index.packet_of[options] - np.maximum(index.entry_of[options] - 1, decoded))
         chosen[slot] = previous = int(options[np.lexsort((np.abs(options - frame), extra))[0]])
         decoded = max(decoded, int(index.packet_of[previous]))

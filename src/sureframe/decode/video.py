@@ -11,6 +11,7 @@ from dataclasses import replace
 import av
 import numpy as np
 
+from sureframe import memory
 from sureframe.bitstream.base import IndexUnreliable
 from sureframe.container import sample_table, sniff
 from sureframe.container.demuxer import Demuxer, StreamLimits
@@ -88,6 +89,7 @@ class Video:
 
     def reindex(self, error: IndexUnreliable) -> None:
         """Number the frames by the next surer method, after decoding contradicted the index."""
+        memory.require(self.index.coded_size[0] * self.index.coded_size[1])
         self.close()
         if self.index.info.numbering == "table":
             self.index = self._build(may_use_table=False)

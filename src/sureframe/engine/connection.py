@@ -14,22 +14,30 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
-from sureframe.engine.process import Cancelled, WorkerLost, WorkerProcess, raise_if_set
-from sureframe.errors import Reason, StorageError
+from sureframe.engine.process import WorkerInterrupted, WorkerLost, WorkerProcess
+from sureframe.errors import MachineError, Reason, StorageError, SureframeError, UnforeseenError
 from sureframe.forks import Locked, no_fork
 from sureframe.ipc import channel
 from sureframe.ipc.messages import CloseFile, Decoded, DecodeRequest, Done, Failed, ReadRange, Request
 from sureframe.picture.convert import Pixels
 from sureframe.picture.output import ArraySpec
 from sureframe.storage.block_cache import Fetch
-from sureframe.storage.heartbeat import Heartbeat
+from sureframe.storage.heartbeat import Heartbeat, Wait
 from sureframe.storage.retry import transient
+from sureframe.threads import Cancelled, raise_if_set
 
 R = TypeVar("R")
 
 TICK = 0.1
 """Seconds between checks on a busy worker. Each check takes a core, and its caches, from the decoder."""
 _LONGEST_START = 120
+_LONGEST_CACHE_WAIT = 5.0
+_STARVED_SHARE = 0.05
+"""A runnable process that gets less of a CPU than this is being held back, and has not hung."""
+
+
+class CacheStalled(StorageError):
+    """The index cache's storage doesn't answer."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +58,7 @@ class Connection(Locked):
         """Start a session, and wait until it is ready. Raises WorkerLost or OSError if it can't start."""
         self.process = process
         self._frames: list[mmap.mmap] = []
+        channel.fill_standard_descriptors()
         with no_fork(), contextlib.ExitStack() as ours:
             self._socket, theirs = socket.socketpair()
             ours.enter_context(self._socket)
@@ -96,7 +105,7 @@ class Connection(Locked):
 
     def close_file(self) -> None:
         """Tell the worker to close its video, without waiting."""
-        with contextlib.suppress(WorkerLost, Cancelled), self._exchange():
+        with contextlib.suppress(SureframeError, Cancelled), self._exchange():
             channel.send(self._socket, CloseFile(), self._watchdog(Deadlines(1, 1)))
 
     def close(self) -> None:
@@ -127,6 +136,10 @@ class Connection(Locked):
                     yield
                 except (EOFError, ConnectionError):
                     raise self.process.exit_error() from None
+                except channel.Undecodable as error:
+                    raise UnforeseenError(
+                        Reason.DECODE_FAILED, f"the worker's answer can't be read: {error}"
+                    ) from None
             except BaseException:
                 self.process.kill()
                 self._close()
@@ -135,25 +148,44 @@ class Connection(Locked):
     def _watchdog(self, deadlines: Deadlines) -> Callable[[], None]:
         """A function that reads this session's heartbeat, and raises once a deadline has passed."""
         last_beats, quiet, checked = None, 0.0, time.monotonic()
+        halfway: tuple[float, float] | None = None
 
         def check() -> None:
-            nonlocal last_beats, quiet, checked
+            nonlocal last_beats, quiet, checked, halfway
             raise_if_set(deadlines.cancelled)
             if not self.process.alive:
                 raise EOFError
-            beats, waiting, starting = struct.unpack("qqq", os.pread(self._memory, Heartbeat.BYTES, 0))
+            beats, waiting, starting, own_file = struct.unpack(
+                "qqqq", os.pread(self._memory, Heartbeat.BYTES, 0)
+            )
             now, limit = time.monotonic(), max(deadlines.timeout, _LONGEST_START if starting else 0)
             # Time in which this process was itself suspended, or reading for the worker, doesn't count.
             quiet = quiet + min(now - checked, 2 * TICK) if beats == last_beats else 0.0
             last_beats, checked = beats, now
+            if own_file == Wait.INDEX_CACHE and quiet > min(deadlines.stall, _LONGEST_CACHE_WAIT):
+                raise CacheStalled(Reason.UNREACHABLE, f"the index cache gave nothing for {quiet:.0f} s")
+            if own_file == Wait.OUTPUT and quiet > max(limit, deadlines.stall):
+                raise MachineError(Reason.UNREACHABLE, f"the output's storage took nothing for {quiet:.0f} s")
             if waiting and quiet > deadlines.stall:
                 message = f"storage gave nothing for {deadlines.stall:g} s"
                 # Another sample that hangs with the GIL held makes a finished read look like a stalled one.
                 raise transient(message) if deadlines.alone else WorkerLost(Reason.TIMEOUT, message)
-            if not waiting and quiet > limit:
-                raise WorkerLost(Reason.TIMEOUT, f"the decoder made no progress for {limit:g} s")
+            halfway = None if quiet <= limit / 2 else halfway or (now, self.process.activity()[1])
+            if halfway and not waiting and not own_file and quiet > limit:
+                raise self._why_hung(
+                    f"the decoder made no progress for {limit:g} s", now - halfway[0], halfway[1]
+                )
 
         return check
+
+    def _why_hung(self, message: str, seconds: float, cpu_before: float) -> WorkerLost:
+        state, cpu = self.process.activity()
+        causes = {"T": "was stopped", "t": "was stopped", "D": "was waiting for a disk"}
+        if state == "R" and seconds >= 1 and cpu - cpu_before < _STARVED_SHARE * seconds:
+            causes[state] = "got no CPU"
+        if state in causes:
+            return WorkerInterrupted(Reason.TIMEOUT, f"{message}, since it {causes[state]}")
+        return WorkerLost(Reason.TIMEOUT, message)
 
     def _after_fork(self) -> None:
         super()._after_fork()

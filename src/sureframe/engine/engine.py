@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sureframe.decode.plan import replace_lost, snap_to_cheapest
+from sureframe.engine import installation
 from sureframe.engine.breaker import Attempt
 from sureframe.engine.fallback import no_backend
 from sureframe.engine.open_video import CallOptions, OpenVideo, Rejected
@@ -59,6 +60,7 @@ class Sample:
     warnings: tuple[str, ...]
     on_gpu: Reservation | None
     """If set, the frames are there, and ``pixels`` gives only their shape."""
+    name: str
 
     @classmethod
     def of(cls, video: OpenVideo, pixels: Pixels, slots: Slots) -> Sample:
@@ -74,6 +76,7 @@ class Sample:
             video.attempts,
             video.warnings,
             video.on_gpu,
+            video.name,
         )
 
 
@@ -158,6 +161,22 @@ class Engine:
             # A copy has no traceback, which would keep the whole batch's memory alive.
             return type(error)(error.reason, error.message, error.source)
 
+    def try_row(
+        self,
+        source: SourceLike,
+        request: SampleRequest,
+        options: CallOptions,
+        buffer: FrameBuffer = _NEW_ARRAY,
+    ) -> Stages[Sample | SureframeError]:
+        """As ``try_sample``, for a row of a batch. A row with no usable frame fails, though its file is not blamed."""
+        found = yield from self.try_sample(source, request, options, buffer)
+        if isinstance(found, SureframeError) or found.mask.any() or not found.mask.size:
+            return found
+        reason = found.info.damage or Reason.OUT_OF_RANGE
+        cause = "; ".join(found.warnings) or f"the video ends at {found.info.duration:g} s"
+        self.stats.failed(reason)
+        return VideoError(reason, f"none of the frames asked for is usable: {cause}", found.name)
+
     def sample_from(
         self, video: OpenVideo, request: SampleRequest, buffer: FrameBuffer = _NEW_ARRAY
     ) -> Stages[Sample]:
@@ -211,7 +230,18 @@ class Engine:
             if owner is Owner.STORAGE:
                 recorder.unreachable(error)
             elif owner is Owner.FILE and not is_skipped:
-                recorder.quarantine(error, salvageable=isinstance(error, Rejected))
+                if (
+                    installation.has_changed()
+                ):  # The verdict would be stored under our version, and isn't ours.
+                    emit(
+                        "warning",
+                        "sample_failed",
+                        source=name,
+                        reason=str(error.reason),
+                        message=error.message,
+                    )
+                else:
+                    recorder.quarantine(error, video.opened, salvageable=isinstance(error, Rejected))
             elif fails_one_sample(error) and not is_skipped:
                 emit("warning", "sample_failed", source=name, reason=str(error.reason), message=error.message)
             is_about_video = owner is Owner.FILE or isinstance(error, UnsatisfiableRequest)
@@ -220,7 +250,7 @@ class Engine:
         self._record_success(video, recorder, name)
 
     def _record_success(self, video: OpenVideo, recorder: LedgerRecorder, name: str) -> None:
-        recorder.usable(video.index, video.report_success(), decoded=video.backend is not None)
+        recorder.usable(video.index, video.opened, video.report_success(), decoded=video.backend is not None)
         if video.backend is None:
             return
         self.stats.sampled(video.backend, video.attempts, video.index.info.damage)

@@ -7,9 +7,10 @@ import time
 from sureframe.backends.pyav import PyAVSpec
 from sureframe.backends.spec import BackendSpec
 from sureframe.engine.breaker import Attempt, CircuitBreaker
+from sureframe.engine.process import WorkerInterrupted, WorkerLost
 from sureframe.engine.router import BackendOff, format_of
 from sureframe.engine.settings import Settings
-from sureframe.errors import BackendError, DeviceError, Reason, SureframeError, VideoError
+from sureframe.errors import BackendError, DeviceError, MachineError, Reason, SureframeError, VideoError
 from sureframe.faults import backend_fault
 from sureframe.index.frame_index import FrameIndex
 
@@ -22,8 +23,8 @@ class Fallback:
         self._breaker, self._refused_by, self._started = breaker, refused_by, time.perf_counter()
         self._failures: dict[str, Attempt] = {}
         """The backends that tried this file and failed."""
-        self._device_errors: set[str] = set()
-        """Those among them whose failure is known not to be the file's."""
+        self._errors: dict[str, SureframeError] = {}
+        """Their errors, whose classes say whose fault each was."""
         self._ruled_out: dict[str, Attempt] = {}
         """The failures, and the backends that are off or refuse the frames now wanted."""
 
@@ -50,8 +51,7 @@ class Fallback:
         self._ruled_out[name] = Attempt(name, error.reason, error.message)
         if not isinstance(error, BackendOff):
             self._failures[name] = self._ruled_out[name]
-        if isinstance(error, DeviceError):
-            self._device_errors.add(name)
+            self._errors[name] = type(error)(error.reason, error.message)
 
     def attempts_before(self, used: str, busy: dict[str, Attempt]) -> tuple[Attempt, ...]:
         """In the order listed: every backend before the one used, and any later one that failed."""
@@ -62,21 +62,27 @@ class Fallback:
     def error(self) -> VideoError | BackendError:
         """For when no backend is left. The file is blamed only if it crashed or hung the last one on the CPU."""
         ruled_out = dict(self._ruled_out)
-        on_cpu = [ruled_out[backend.name] for backend in self._backends if not backend.accelerated]
-        if on_cpu and on_cpu[-1].reason in (Reason.CRASH, Reason.TIMEOUT):
-            return VideoError(on_cpu[-1].reason, on_cpu[-1].message)
+        on_cpu = [self._errors.get(backend.name) for backend in self._backends if not backend.accelerated]
+        last = on_cpu[-1] if on_cpu else None
+        if isinstance(last, WorkerLost):
+            return VideoError(last.reason, last.message)
         listed = [ruled_out.pop(backend.name) for backend in self._backends]
-        return no_backend([*listed, *ruled_out.values()])
+        error = no_backend([*listed, *ruled_out.values()])
+        return MachineError(last.reason, error.message) if isinstance(last, MachineError) else error
 
     def report_sound_file(self, index: FrameIndex, key: str) -> tuple[str, ...]:
         """Tell the breaker which devices failed on this sound file. Returns those that the ledger should note."""
         noted = []
         for name in (backend.name for backend in self._backends if backend.accelerated):
-            attempt, is_devices = self._failures.get(name), name in self._device_errors
+            attempt, error = self._failures.get(name), self._errors.get(name)
+            is_devices = isinstance(error, DeviceError)
             if attempt is None or (is_devices and attempt.reason is not Reason.DECODE_FAILED):
                 continue  # A known limit of the device is no failure of it.
             if self._breaker.failed_on_sound_file(
-                attempt, format_of(index), None if is_devices else key, self._started
+                attempt,
+                format_of(index),
+                None if is_devices or isinstance(error, WorkerInterrupted) else key,
+                self._started,
             ):
                 noted.append(name)
         return tuple(noted)
@@ -93,6 +99,8 @@ class Fallback:
                 raise BackendError(
                     Reason.UNSUPPORTED_FORMAT, "sliding windows are streamed by the CPU decoder"
                 )
+            if index.cropping is not None and backend.accelerated:
+                raise BackendError(Reason.UNSUPPORTED_SIZE, "only the CPU applies a container's cropping")
             backend.check(index, frames)
         except BackendError as error:
             return Attempt(backend.name, error.reason, error.message)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -18,13 +18,14 @@ from sureframe.engine.connection import Deadlines
 from sureframe.engine.fallback import Fallback
 from sureframe.engine.pool import Claim
 from sureframe.engine.process import WorkerLost
+from sureframe.engine.reading import Reading
 from sureframe.engine.router import BackendOff, Choice, Router, format_of, traits_for
 from sureframe.engine.runtime import Runtime
 from sureframe.engine.scheduler import Stages
 from sureframe.engine.settings import Settings
 from sureframe.engine.stats import StatsRecorder
 from sureframe.engine.workers import Worker
-from sureframe.errors import BackendError, Reason, StorageError, VideoError
+from sureframe.errors import BackendError, Reason, SourceChanged, VideoError
 from sureframe.events import emit
 from sureframe.gpu.result_buffer import Reservation
 from sureframe.index.frame_index import FrameIndex
@@ -41,12 +42,12 @@ from sureframe.ipc.messages import (
 )
 from sureframe.picture.convert import Pixels
 from sureframe.sampling.timeline import Ints
-from sureframe.storage.sources import Source
+from sureframe.storage.base import Source
+from sureframe.storage.local_file import FileIdentity
 
 T = TypeVar("T")
 
 _MOST_REINDEXES = 3
-_tokens = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class OpenVideo:
         refused_by: tuple[str, ...],
     ) -> None:
         self._settings, self._runtime, self._stats = settings, runtime, stats
-        self._source, self._options = source, options
+        self._source, self._options, self.name = source, options, source.display_name
         self._router = Router(settings, runtime, settings.cpu_claim(), options.gpu)
         self._fallback = Fallback(settings, self._router.breaker, refused_by)
         self.on_gpu: Reservation | None = None
@@ -95,16 +96,16 @@ class OpenVideo:
         self._notes: list[str] = []
         self.backend: str | None = None
         self.attempts: tuple[Attempt, ...] = ()
-        self._open_request = OpenRequest(
-            token=next(_tokens),
-            cache_key=source.cache_key,
-            location=source.local or source.version(),
-            limits=settings.limits,
-            cache_folder=settings.index_cache,
-            # Otherwise a rejection would depend on which frames happened to be asked for.
-            audit=options.audit or settings.on_damage == "reject",
-            will_decode=options.will_decode,
+        # Without an audit, a rejection would depend on which frames happened to be asked for.
+        audit = options.audit or settings.on_damage == "reject"
+        self._reading = Reading(
+            settings, runtime, source, options.cancelled, audit=audit, will_decode=options.will_decode
         )
+
+    @property
+    def opened(self) -> FileIdentity | None:
+        """The local file that was read."""
+        return self._reading.request.expected
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -117,12 +118,31 @@ class OpenVideo:
         return self._fallback.report_sound_file(self.index, self._source.key)
 
     def build_index(self) -> Stages[FrameIndex]:
-        self._set_index((yield from self._on_cpu(IndexRequest(self._open_request))))
-        return self.index
+        reading = self._reading
+        while True:
+            try:
+                answer = yield from self._on_cpu(IndexRequest)
+            except SourceChanged as change:
+                reading.start_again(change)
+                continue
+            except WorkerLost:
+                if not reading.is_from_copy:
+                    raise
+                reading.start_again()
+                continue
+            reading.pin(answer.opened)
+            outcome = answer.outcome
+            if reading.is_from_copy and (isinstance(outcome, VideoError) or outcome.damage):
+                reading.start_again()
+            elif isinstance(outcome, VideoError):
+                raise outcome
+            else:
+                self._set_index(outcome)
+                return outcome
 
     def apply(self, function: Callable[[Video], T]) -> Stages[T]:
         """Run a picklable function of the open video in a CPU worker."""
-        return self._on_cpu(ApplyRequest(self._open_request, self.index, function))
+        return self._on_cpu(lambda video: ApplyRequest(video, self.index, function))
 
     def decode_into(
         self, indices: Ints, buffer: FrameBuffer, block: WindowBlock | None = None
@@ -140,6 +160,16 @@ class OpenVideo:
             except (BackendError, WorkerLost) as error:
                 fallback.failed(backend.name, error)
                 continue
+            except SourceChanged as change:
+                if block is not None:  # The windows so far came from the other version.
+                    raise
+                self._reading.start_again(change)
+                yield from self.build_index()
+                return None
+            if isinstance(answer, Reindexed) and self._reading.is_from_copy:
+                self._reading.start_again()
+                yield from self.build_index()
+                return None
             if isinstance(answer, Reindexed):
                 self._renumber(answer.index)
                 return None
@@ -155,7 +185,7 @@ class OpenVideo:
         array = output.array(indices.shape, output.resize.output(self.index.info))
         destination: Destination = buffer.allocate(array)
         request = DecodeRequest(
-            video=self._open_request,
+            video=self._reading.request,
             index=self.index,
             backend=backend,
             gpu=self._router.gpu,
@@ -173,7 +203,12 @@ class OpenVideo:
             self._router.prepare(worker, backend, traits_for(backend, self.index), deadlines)
             started = time.perf_counter()
             try:
-                answer = self._call(worker, request, deadlines, destination.pixels)
+                current = (
+                    request
+                    if request.video is self._reading.request
+                    else replace(request, video=self._reading.request)
+                )
+                answer = self._call(worker, current, deadlines, destination.pixels)
             except BackendError as error:
                 self._runtime.costs.record_outcome(backend.name, codec, succeeded=False)
                 self._router.report_failure(worker, backend, codec, error, in_self_test=False)
@@ -187,7 +222,7 @@ class OpenVideo:
         # A sample that has another backend to turn to doesn't wait for a lost device to start again. But a
         # file that has failed there before is tried alone, to learn whether it is the cause.
         retry = not choice.needs_ready_session or breaker.is_suspect(backend.name, self._source.key)
-        answer = self._with_retries(worker, attempt, retry_if_lost=retry)
+        answer = self._reading.attempt(worker, attempt, on_cpu=not backend.accelerated, retry=retry)
         # Another session may have shown meanwhile that this backend gives wrong frames.
         if backend.accelerated and (off := breaker.why_off(backend, codec)) and off.reason is Reason.MISMATCH:
             raise BackendOff(off.reason, off.message)
@@ -231,30 +266,16 @@ class OpenVideo:
             return self._options.worker
         return (yield claim)
 
-    def _on_cpu(self, request: Request[T]) -> Stages[T]:
-        worker = yield from self._worker(self._router.cpu)
-        return self._with_retries(
-            worker, lambda deadlines: worker.call(request, self._source.fetch, deadlines)
+    def _on_cpu(self, request_for: Callable[[OpenRequest], Request[T]]) -> Stages[T]:
+        worker, reading = (yield from self._worker(self._router.cpu)), self._reading
+        return reading.attempt(
+            worker,
+            lambda deadlines: worker.call(request_for(reading.request), self._source.fetch, deadlines),
+            on_cpu=True,
         )
 
-    def _with_retries(
-        self, worker: Worker, work: Callable[[Deadlines], T], *, retry_if_lost: bool = True
-    ) -> T:
-        """Retry storage faults, and give a crash or a hang one more try in a new worker process."""
-        policy, name = self._settings.retry_policy, self._source.display_name
-
-        def attempt(stall: float) -> T:
-            try:
-                deadlines = Deadlines(policy.timeout, stall, self._options.cancelled)
-                return worker.attempt(work, deadlines, name, retry=retry_if_lost)
-            except StorageError:
-                worker.close_file()
-                raise
-
-        return policy.retry(name, attempt)
-
     def _set_index(self, index: FrameIndex) -> None:
-        self.index = index
+        self.index, self._reading.pixels = index, math.prod(index.coded_size)
         if index.info.damage is not None and self._settings.on_damage == "reject":
             raise Rejected(index.info.damage, f"{index.damage} (on_damage='reject')")
 

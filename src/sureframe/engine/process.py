@@ -10,19 +10,23 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 import weakref
 
 from sureframe.backends.user import import_path
-from sureframe.errors import Reason, SureframeError
+from sureframe.engine import cpus, installation
+from sureframe.errors import MachineError, Reason, SureframeError, UnforeseenError
 from sureframe.forks import Locked, no_fork
 from sureframe.ipc import channel
+from sureframe.threads import Cancelled
 
 _BOOT = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
     "from sureframe.worker.main import main; main(*map(int, sys.argv[2:]))"
 )
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+_UNBOUND = {"OMP_PROC_BIND": "false"}
+_OWN_SIGNALS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGFPE, signal.SIGTRAP)
+"""The signals that a decoder brings on itself. SIGBUS comes from memory or a mapped file that has gone."""
 _DEFAULTS = {
     # glibc would hand each sample's frame buffers back to the kernel, and fault them in again for the next.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
@@ -34,20 +38,12 @@ _DEFAULTS = {
 }
 
 
-class Cancelled(RuntimeError):
-    """The decoder was closed, or the batch given up, while this sample was under way."""
-
-    def __init__(self, message: str = "the decoder was closed") -> None:
-        super().__init__(message)
-
-
-def raise_if_set(cancelled: threading.Event | None) -> None:
-    if cancelled is not None and cancelled.is_set():
-        raise Cancelled("the batch was given up")
-
-
 class WorkerLost(SureframeError):
     """A worker crashed or hung. Nothing is blamed unless the sample loses a second worker, which it has alone."""
+
+
+class WorkerInterrupted(WorkerLost):
+    """Something outside killed, stopped or starved the worker, as the OOM killer does. This never blames a file."""
 
 
 class WorkerProcess(Locked):
@@ -60,7 +56,10 @@ class WorkerProcess(Locked):
         self.has_served = False
         """A session has started in this process, so the process itself is able to start."""
         self._loss = "the worker was stopped because of another sample"
+        self._loss_kind: tuple[type[SureframeError], Reason] = WorkerLost, Reason.CRASH
         self._is_closed = False
+        installation.has_changed(look_again=True)
+        channel.fill_standard_descriptors()
         with no_fork(), contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             self._control, their_control = socket.socketpair()
             ours.enter_context(self._control)
@@ -85,12 +84,17 @@ class WorkerProcess(Locked):
                 stdout=subprocess.DEVNULL,
                 stderr=self._log,
                 pass_fds=passed,
-                env={**_DEFAULTS, **os.environ, **_ONE_THREAD},
+                env={**_DEFAULTS, **os.environ, **_ONE_THREAD, **_UNBOUND},
                 # Ctrl-C is the caller's to handle.
                 process_group=0,
             )
             self._end = weakref.finalize(self, _end, self._child, ours.pop_all())
             super().__init__()
+        if (places := cpus.openmp_places()) is not None:
+            with contextlib.suppress(
+                OSError
+            ):  # OpenMP binds our thread to one CPU, and the child inherits that.
+                os.sched_setaffinity(self._child.pid, places)
 
     @property
     def alive(self) -> bool:
@@ -98,6 +102,15 @@ class WorkerProcess(Locked):
 
     def is_reaped(self) -> bool:
         return self._child.poll() is not None
+
+    def activity(self) -> tuple[str, float]:
+        """The kernel's letter for the process's state, and the seconds of CPU that it has used."""
+        try:
+            with open(f"/proc/{self._child.pid}/stat", "rb") as file:
+                fields = file.read().rpartition(b")")[2].split()
+        except OSError:
+            return "", 0.0
+        return fields[0].decode(), (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
     def add_session(self, socket_fd: int, memory_fd: int) -> None:
         """Raises OSError if the process has ended."""
@@ -116,7 +129,8 @@ class WorkerProcess(Locked):
             if self._end.alive:
                 self._loss = f"the decoder {self._describe_exit()}"
                 self._end()
-        return Cancelled() if self._is_closed else WorkerLost(Reason.CRASH, self._loss)
+        kind, reason = self._loss_kind
+        return Cancelled() if self._is_closed else kind(reason, self._loss)
 
     def _describe_exit(self) -> str:
         try:
@@ -124,7 +138,13 @@ class WorkerProcess(Locked):
         except subprocess.TimeoutExpired:
             code = -signal.SIGKILL
         how = f"exited with status {code}"
-        if code < 0:
+        if code == channel.EXIT_ON_EXCEPTION:
+            self._loss_kind = UnforeseenError, Reason.DECODE_FAILED
+        elif code == channel.EXIT_WITHOUT_MEMORY:
+            self._loss_kind, how = (MachineError, Reason.OUT_OF_MEMORY), "ran out of memory"
+        elif code < 0:
+            if -code not in _OWN_SIGNALS:
+                self._loss_kind = WorkerInterrupted, Reason.CRASH
             how = f"was killed by {next((known.name for known in signal.Signals if known == -code), -code)}"
         tail = os.pread(self._log, 300, max(0, os.fstat(self._log).st_size - 300)).decode(errors="replace")
         last_line = tail.strip().rpartition("\n")[2]

@@ -16,6 +16,8 @@ class Runtime(Locked):
         self.scheduler, self.costs = Scheduler(), CostModel()
         self.engines: dict[tuple[str, int], int] = {}
         """How many hardware decoders a backend has on a GPU, where a self-test has found that out."""
+        self.stalled_caches: dict[str, float] = {}
+        """Index cache folders that stopped answering, and the monotonic time until which they are left alone."""
         self._breakers: dict[int, CircuitBreaker] = {}
         self._result_buffers: dict[tuple[GpuChoice, bool], ResultBuffer] = {}
 

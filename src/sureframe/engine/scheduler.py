@@ -17,11 +17,11 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
 from sureframe.engine.pool import Claim, Lease, Resource, WorkerPool
-from sureframe.engine.process import Cancelled, raise_if_set
 from sureframe.engine.routing import Load
 from sureframe.engine.supervisor import Supervisor
 from sureframe.engine.workers import InProcessWorker, SubprocessWorker, Worker
 from sureframe.forks import Locked
+from sureframe.threads import Cancelled, TaskThread, raise_if_set
 
 T = TypeVar("T")
 Stages: TypeAlias = Generator[Claim, Worker, T]
@@ -43,11 +43,6 @@ class _Task:
     pool: WorkerPool[_Task] | None = None
     """Where the task waits or runs."""
     lease: Lease[_Task] | None = None
-
-
-class TaskThread(threading.Thread):
-    cancelled: threading.Event | None = None
-    """The cancellation event of the task that the thread is running, or ran last."""
 
 
 class Scheduler(Locked):

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import errno
+import itertools
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from sureframe.engine import installation
 from sureframe.engine.connection import TICK, Connection, Deadlines
-from sureframe.engine.process import Cancelled, WorkerLost, WorkerProcess, raise_if_set
-from sureframe.errors import BackendError, Reason
+from sureframe.engine.process import WorkerInterrupted, WorkerLost, WorkerProcess
+from sureframe.errors import BackendError, MachineError, Reason
+from sureframe.threads import Cancelled, raise_if_set
 
 _START_TRIES = 3
+_PAUSES = (0.1, 0.2, 0.4, 0.8, 1, 1, 2, 2, 4, 4, 8, 8)
+"""Seconds between starts. All of them are used if the cause is a signal or a shortage, since those pass."""
+_SHORTAGES = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
 
 class Supervisor:
@@ -26,17 +33,24 @@ class Supervisor:
 
     def connect(self, cancelled: threading.Event | None) -> Connection:
         """A new session, in a new process if the last one has ended."""
-        for _ in range(_START_TRIES):
-            process = None
+        pauses, cause = iter(_PAUSES), ""
+        for tries in itertools.count(1):
+            process, may_pass = None, True
             try:
                 return Connection(process := self._running_process(), cancelled)
-            except WorkerLost as error:
+            except (WorkerLost, MachineError) as error:
                 if process is not None and process.has_served:
                     raise  # The process did start, so one of its other sessions ended it.
-                cause = error.message
+                cause, may_pass = error.message, isinstance(error, WorkerInterrupted)
             except OSError as error:
-                cause = str(error)
-        raise BackendError(Reason.WORKER_FAILED, f"a worker process can't start: {cause}")
+                cause, may_pass = str(error), error.errno in _SHORTAGES
+            if (pause := next(pauses, None)) is None or (tries >= _START_TRIES and not may_pass):
+                break
+            with self._changed:
+                self._changed.wait_for(lambda: self._is_closed, pause)
+            raise_if_set(cancelled)
+        note = f"; {installation.CHANGED}" if installation.has_changed() else ""
+        raise BackendError(Reason.WORKER_FAILED, f"a worker process can't start: {cause}{note}")
 
     @contextmanager
     def admit(self, deadlines: Deadlines) -> Iterator[None]:
@@ -63,6 +77,7 @@ class Supervisor:
     def close(self) -> None:
         with self._changed:
             self._is_closed, process = True, self._process
+            self._changed.notify_all()
         if process is not None:
             process.kill(closing=True)
 

@@ -13,8 +13,8 @@ from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
 from sureframe.engine.pool import Claim
-from sureframe.engine.scheduler import Scheduler, Stages, TaskThread
-from sureframe.threads import settle
+from sureframe.engine.scheduler import Scheduler, Stages
+from sureframe.threads import TaskThread, settle
 
 T = TypeVar("T")
 

@@ -45,7 +45,7 @@ class Worker(ABC):
         answer: R = self._send(sent, fetch, deadlines, out)
         if isinstance(request, SelfTestRequest):
             self._self_tested[request.backend.name, request.traits] = request.backend
-        found = answer.index if isinstance(answer, Reindexed) else answer
+        found = answer.index if isinstance(answer, Reindexed) else getattr(answer, "outcome", None)
         self._index = found if isinstance(found, FrameIndex) else index
         return answer
 

@@ -77,12 +77,12 @@ def _local_rank() -> int:
     if not is_explicit and getattr(distributed, "is_initialized", bool)():
         # Processes from torch.multiprocessing.spawn have a rank, but all inherit one launcher's variables.
         rank = int(distributed.get_rank())
-    if rank and (count := _visible_gpus()):
+    if rank and (count := visible_gpus()):
         return rank % count
     return rank if is_explicit else 0
 
 
-def _visible_gpus() -> int:
+def visible_gpus() -> int:
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     return len(glob.glob("/dev/nvidia[0-9]*") if listed is None else listed.replace(",", " ").split())
 

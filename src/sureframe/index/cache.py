@@ -19,11 +19,12 @@ from sureframe.container.packets import Packets
 from sureframe.forks import Locked
 from sureframe.index.frame_index import FrameIndex
 from sureframe.info import VideoInfo
+from sureframe.picture.cropping import Cropping
 from sureframe.sampling.timeline import Timeline
 from sureframe.storage.atomic import atomic_path
 
 FORMAT_VERSION = 1
-_RULES = 4
+_RULES = 5
 """The version of the indexing logic. Raise it when indexing detects more: other entries are then rebuilt."""
 _MAGIC = b"sureframe index\n"
 _MEMORY_ROWS = 400_000
@@ -52,7 +53,10 @@ class IndexCache(Locked):
             index = remembered[1]
         else:
             try:
-                index = _parse(path.read_bytes(), version)
+                with open(
+                    path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)
+                ) as file:
+                    index = _parse(file.read() or b"", version)
             except (OSError, ValueError, LookupError, TypeError, zlib.error):
                 return None
         self._remember(path, version, index)
@@ -96,6 +100,8 @@ def _serialise(index: FrameIndex, version: str) -> bytes:
         "reorder_depth": index.reorder_depth,
         "audited": index.audited,
         "doubt": index.count_reason,
+        "cropping": index.cropping,
+        "cause": index.damage_cause,
         "rules": _RULES,
         "lengths": [len(array) for array in arrays],
     }
@@ -129,4 +135,6 @@ def _parse(data: bytes, version: str) -> FrameIndex:
         reorder_depth=header["reorder_depth"],
         audited=header["audited"],
         count_reason=header["doubt"],
+        cropping=(cropping := header["cropping"]) and Cropping(tuple(cropping[0]), *cropping[1:]),
+        damage_cause=header["cause"],
     )

@@ -13,6 +13,7 @@ from sureframe.container.demuxer import Demuxer, ratio
 from sureframe.index import timestamps
 from sureframe.info import Numbering, VideoInfo
 from sureframe.picture.colour import FULL_RANGE, MATRICES
+from sureframe.picture.cropping import Cropping
 from sureframe.picture.geometry import displayed
 from sureframe.sampling.timeline import Ints, Timeline
 
@@ -38,8 +39,8 @@ def orientation(frame: av.VideoFrame) -> tuple[int, bool]:
 
 def describe(
     demuxer: Demuxer, first: av.VideoFrame, timeline: Timeline, packets_needed: Ints, numbering: Numbering
-) -> tuple[VideoInfo, Timeline]:
-    """The VideoInfo, assuming no damage and one frame size, and the timeline with its final duration.
+) -> tuple[VideoInfo, Timeline, Cropping | None]:
+    """The VideoInfo for no damage and one frame size, the timeline with its final duration, and any cropping.
 
     ``packets_needed`` is how many packets must be read to reach each frame.
     """
@@ -49,7 +50,12 @@ def describe(
     if not Fraction(1, 8) <= aspect <= 8:
         aspect = Fraction(1)
     rotation, mirrored = orientation(first)
-    height, width = displayed((first.height, first.width), float(aspect), rotation)
+    if (cropping := demuxer.cropping()) and not cropping.applies_to(first):
+        cropping = None
+    shown = cropping or first
+    height, width = displayed((shown.height, shown.width), float(aspect), rotation)
+    if demuxer.format == "mov" and stream.duration:
+        timeline = _ended_by(timeline, stream.duration * demuxer.time_base)
     header_rate = ratio(stream.average_rate)
     rate = timestamps.constant_rate(timeline, (header_rate, ratio(decoder.framerate)))
     if (
@@ -91,4 +97,15 @@ def describe(
         header_fps=float(header_rate) if header_rate else None,
         header_duration=header_duration or None,
     )
-    return info, timeline
+    return info, timeline, cropping
+
+
+def _ended_by(timeline: Timeline, end: Fraction) -> Timeline:
+    """Cut the last frame short where the edit list ends. Edit lists are rounded, so less than a frame doesn't count."""
+    if end >= timeline.duration:
+        return timeline
+    last = timeline.time_of(len(timeline) - 1)
+    usual = last / (len(timeline) - 1) if last else end
+    if max(end, last) + usual >= timeline.duration:
+        return timeline
+    return replace(timeline, duration=end if end > last else last + usual)

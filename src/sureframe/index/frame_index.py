@@ -10,6 +10,7 @@ import numpy as np
 from sureframe.bitstream.base import RANDOM_ACCESS
 from sureframe.container.packets import Packets
 from sureframe.info import VideoInfo
+from sureframe.picture.cropping import Cropping
 from sureframe.sampling.timeline import Ints, Timeline
 
 # The state of a frame, as far as decoding has revealed it.
@@ -36,13 +37,17 @@ class FrameIndex:
     state: Ints
     """For each frame: SOUND, CONCEALED or LOST."""
     checksums: Ints
-    """For each frame of a counted video, a hash of its pixels in a sequential decode. Otherwise empty."""
+    """For each frame of a counted video, its packed tags above a 32-bit hash of its pixels. Otherwise empty."""
     reorder_depth: int = 0
     """The most frames that are decoded before another but shown after it."""
     audited: bool = False
     """Every frame has been decoded, so all damage that can be noticed is known."""
     count_reason: str = ""
     """Why the frames had to be counted."""
+    cropping: Cropping | None = None
+    """What the container crops from the decoded frames."""
+    damage_cause: str = ""
+    """What is known of the damage, besides the frames that it touches."""
 
     @property
     def counted(self) -> bool:
@@ -60,7 +65,7 @@ class FrameIndex:
         if info.damaged_frames:
             first = int(np.flatnonzero(self.state)[0])
             parts.append(f"{info.damaged_frames} of {info.num_frames} frames are damaged, from frame {first}")
-        return "; ".join(parts)
+        return "; ".join(filter(None, [*parts, self.damage_cause]))
 
 
 def random_access_points_for(packet_of: Ints, flags: Ints, shown_at: Ints) -> Ints:

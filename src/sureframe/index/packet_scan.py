@@ -11,11 +11,12 @@ import numpy as np
 
 from sureframe.bitstream import header_parser_for
 from sureframe.bitstream.base import CLOSED_GOP, EDIT_LIST_DISCARD, HIDDEN, RANDOM_ACCESS, IndexUnreliable
-from sureframe.container import matroska
 from sureframe.container.demuxer import Demuxer
+from sureframe.container.losses import find_losses
 from sureframe.container.packets import DEEPEST_REORDER, UNSET, Packet, PacketLog, Packets, rises
 from sureframe.container.sample_table import agrees, read_table
-from sureframe.index import timestamps
+from sureframe.index import slice_ends, timestamps
+from sureframe.index.decode_log import may_end_in_a_picture
 from sureframe.index.describe import SPLICED, describe, nominal_rate
 from sureframe.index.frame_index import FrameIndex, random_access_points_for
 from sureframe.info import Numbering
@@ -65,20 +66,26 @@ def by_scan(demuxer: Demuxer) -> PacketScan:
     reader = itertools.islice(demuxer.read(), 2 * demuxer.limits.max_frames + 2)
     # Each step takes a batch at a time, which keeps its code in the CPU's caches.
     while batch := list(itertools.islice(reader, 4 if kept is None else 128)):
-        if any(packet.is_corrupt or _has_new_extradata(packet) for packet in batch):
-            raise IndexUnreliable("a packet is incomplete, or the stream's set-up changes midway")
+        if any(packet.is_corrupt or _is_new_or_encrypted(packet) for packet in batch):
+            raise IndexUnreliable(
+                "a packet is incomplete or encrypted, or the stream's set-up changes midway"
+            )
         found = [(*parser.read(bytes(packet)), parser.parameter_sets_at) for packet in batch]
         flags, order, set_at = zip(*found, strict=True)
         log.extend(batch, flags)
         orders += order
+        last = batch[-1]
         sets_at += set_at
         if kept is not None:
             kept += batch
     demuxer.limits.allow_frames(len(orders) // 2)
     packets, durations = log.packets()
-    skipped = demuxer.format == "matroska" and matroska.after_skips(demuxer.content, packets)
-    if demuxer.demux_errors or skipped or not len(packets):
+    if demuxer.demux_errors or not len(packets) or find_losses(demuxer, packets):
         raise IndexUnreliable("the container can't be read through")
+    if parser.needs_counting:
+        raise IndexUnreliable(parser.needs_counting)
+    if may_end_in_a_picture(demuxer) and slice_ends.is_cut(demuxer, parser, bytes(last)):
+        raise IndexUnreliable("the last picture is cut off")
     pictures = packets.flags & HIDDEN == 0
     if (packets.pts[pictures] == UNSET).any() or not agrees(
         packets.pts[pictures], np.array(orders)[pictures]
@@ -91,8 +98,9 @@ def by_scan(demuxer: Demuxer) -> PacketScan:
     return _validated(demuxer, PacketScan(packets, durations, "scan", len(parser.sizes) > 1, kept))
 
 
-def _has_new_extradata(packet: Packet) -> bool:
-    return next(packet.iter_sidedata(), None) is not None and packet.has_sidedata("new_extradata")
+def _is_new_or_encrypted(packet: Packet) -> bool:
+    has_any = next(packet.iter_sidedata(), None) is not None
+    return has_any and (packet.has_sidedata("new_extradata") or packet.has_sidedata("encryption_info"))
 
 
 def _validated(demuxer: Demuxer, scan: PacketScan) -> PacketScan:
@@ -117,7 +125,7 @@ def to_index(demuxer: Demuxer, scan: PacketScan, first: av.VideoFrame) -> FrameI
     timeline = timestamps.build_timeline(
         packets.pts[packet_of], demuxer.time_base, last, nominal_rate(demuxer), spliced=False
     )
-    info, timeline = describe(demuxer, first, timeline, packet_of - entry_of + 1, scan.numbering)
+    info, timeline, cropping = describe(demuxer, first, timeline, packet_of - entry_of + 1, scan.numbering)
     return FrameIndex(
         info=replace(info, variable_size=scan.variable_size),
         timeline=timeline,
@@ -128,4 +136,5 @@ def to_index(demuxer: Demuxer, scan: PacketScan, first: av.VideoFrame) -> FrameI
         state=np.zeros(len(packet_of), np.int64),
         checksums=np.zeros(0, np.int64),
         reorder_depth=scan.reorder_depth,
+        cropping=cropping,
     )

@@ -17,10 +17,17 @@ KEPT_BYTES = 64 << 20
 MAPPED_AT_ONCE = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
 """The mmap flags for memory that will all be used, where a page fault for each page would cost more."""
 
+EXIT_ON_EXCEPTION, EXIT_WITHOUT_MEMORY = 70, 71
+"""A worker's exit statuses after a Python exception outside a request."""
+
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 
 OnTimeout = Callable[[], object]
 """Called whenever the socket's timeout passes. It raises to give up."""
+
+
+class Undecodable(Exception):
+    """A message names classes that this process lacks, or has in another form."""
 
 
 def send(channel: socket.socket, message: object, on_timeout: OnTimeout = bool) -> None:
@@ -35,7 +42,11 @@ def send(channel: socket.socket, message: object, on_timeout: OnTimeout = bool) 
 
 def receive(channel: socket.socket, on_timeout: OnTimeout = bool) -> object:
     length = int.from_bytes(_receive_exactly(channel, 8, on_timeout))
-    return pickle.loads(_receive_exactly(channel, length, on_timeout))
+    body = _receive_exactly(channel, length, on_timeout)
+    try:
+        return pickle.loads(body)
+    except (AttributeError, ImportError, TypeError, ValueError) as error:
+        raise Undecodable(f"{type(error).__name__}: {error}") from error
 
 
 def send_descriptors(
@@ -57,8 +68,16 @@ def receive_descriptors(channel: socket.socket, count: int) -> list[int]:
     return descriptors
 
 
+def fill_standard_descriptors() -> None:
+    """If stdin, stdout or stderr is closed, one of our descriptors would get its number, and be taken for it."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+
 def anonymous_file() -> int:
     """A file with no name. A memfd doesn't count against /dev/shm, and is freed with its last holder."""
+    fill_standard_descriptors()
     if hasattr(os, "memfd_create"):
         return os.memfd_create("sureframe")
     descriptor, path = tempfile.mkstemp()

@@ -14,13 +14,14 @@ from sureframe.backends.spec import BackendSpec
 from sureframe.backends.testclip import Traits
 from sureframe.container.demuxer import StreamLimits
 from sureframe.decode.video import Video
+from sureframe.errors import VideoError
 from sureframe.gpu.context import GpuChoice
 from sureframe.gpu.result_buffer import DeviceAddress
 from sureframe.index.frame_index import FrameIndex
 from sureframe.ipc.ring import RingOffset
 from sureframe.picture.output import ArraySpec, OutputSpec
 from sureframe.sampling.timeline import Ints
-from sureframe.storage.local_file import FileRange, FileVersion
+from sureframe.storage.local_file import FileIdentity, FileRange, FileVersion
 
 R = TypeVar("R")
 
@@ -34,20 +35,37 @@ class OpenRequest:
     """Says how to open a video. A worker keeps it open for later requests with the same ``token``."""
 
     token: int
-    cache_key: str
+    source_key: str
     location: FileRange | FileVersion
     """A local file that the worker reads by itself, or the version of a source that it asks the caller for."""
+    expected: FileIdentity | None
+    """The local file that earlier requests read. If the path now leads to another, the worker raises SourceChanged."""
     limits: StreamLimits
     cache_folder: str | None
+    may_store_damage: bool
     audit: bool
     """Decode every frame, to find all the damage."""
     will_decode: bool
     """Frames will be asked for next, so storing a new index can wait until other threads are decoding."""
 
 
+@dataclass(frozen=True, eq=False)
+class Indexed:
+    outcome: FrameIndex | VideoError
+    opened: FileIdentity | None
+    """The local file that the outcome is about."""
+
+
 @dataclass(frozen=True)
-class IndexRequest(Request[FrameIndex]):
+class IndexRequest(Request[Indexed]):
     video: OpenRequest
+
+
+@dataclass(frozen=True)
+class HealthRequest(Request[None]):
+    """Decode a built-in clip, and raise unless there is memory for frames of this size."""
+
+    pixels: int
 
 
 @dataclass(frozen=True, eq=False)

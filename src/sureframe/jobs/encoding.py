@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -11,14 +14,17 @@ import numpy as np
 from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
 
 from sureframe.bitstream.base import IndexUnreliable
+from sureframe.container.packets import Packet
 from sureframe.decode.plan import nearest, plan
 from sureframe.decode.video import Video
 from sureframe.errors import Reason, UnsatisfiableRequest
 from sureframe.index.frame_index import SOUND, FrameIndex
 from sureframe.info import VideoInfo
 from sureframe.picture import convert
+from sureframe.picture.cropping import cropped
 from sureframe.picture.geometry import ResizeSpec, Size, place
 from sureframe.sampling.timeline import Ints
+from sureframe.storage.heartbeat import Heartbeat, Wait
 
 # BT.601 is the one matrix that both GPU backends convert correctly.
 _BT601, _LIMITED = 6, 1
@@ -71,18 +77,36 @@ def encode(encoding: EncodeOptions, frames: Ints, target: str, video: Video) -> 
     return True
 
 
+class _Output:
+    """An MP4 file. A wait for its storage is never taken for a hang in the source's decoder."""
+
+    def __init__(self, path: str, heartbeat: Heartbeat) -> None:
+        self._writing = functools.partial(heartbeat.waiting_for, Wait.OUTPUT)
+        with self._writing():
+            self.container = av.open(f"file:{path}", "w", format="mp4", options={"movflags": "+faststart"})
+
+    def mux(self, packets: Sequence[Packet]) -> None:
+        with self._writing():
+            self.container.mux(packets)
+
+    def close(self) -> None:
+        with self._writing():
+            self.container.close()
+
+
 def _encode(encoding: EncodeOptions, frames: Ints, target: str, video: Video) -> None:
     info, repeats = video.index.info, Counter(frames.tolist())
     size, rate, converter = encoding.output_size(info), encoding.rate(info), VideoReformatter()
     resize, written = ResizeSpec(size, fit="stretch"), 0
     options = {"crf": str(encoding.crf), "preset": "fast", "x264-params": _X264_PARAMETERS}
-    with av.open(f"file:{target}", "w", format="mp4", options={"movflags": "+faststart"}) as output:
-        stream = output.add_stream("libx264", rate, options)
+    with closing(_Output(target, video.content.heartbeat)) as output:
+        stream = output.container.add_stream("libx264", rate, options)
         encoder = stream.codec_context
         encoder.height, encoder.width = size
         encoder.pix_fmt, encoder.gop_size, encoder.thread_count = "yuv420p", encoding.gop, 1
         encoder.colorspace, encoder.color_range, encoder.sample_aspect_ratio = _BT601, _LIMITED, Fraction(1)
-        for number, frame in video.frames(plan(video.index, repeats)):
+        for number, whole in video.frames(plan(video.index, repeats)):
+            frame = cropped(whole, video.index.cropping)
             if not written:
                 # The conversion changes neither primaries nor transfer, so their tags carry over.
                 encoder.color_primaries, encoder.color_trc = frame.color_primaries or 2, frame.color_trc or 2
@@ -100,5 +124,4 @@ def _encode(encoding: EncodeOptions, frames: Ints, target: str, video: Video) ->
             for _ in range(repeats[number]):
                 converted.pts, converted.time_base, written = written, 1 / rate, written + 1
                 output.mux(stream.encode(converted))
-                video.content.heartbeat.beat()
         output.mux(stream.encode(None))

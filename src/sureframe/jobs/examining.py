@@ -13,7 +13,7 @@ from sureframe.engine.scheduler import Stages
 from sureframe.engine.settings import Settings
 from sureframe.errors import BackendError, StorageError, SureframeError
 from sureframe.index.frame_index import FrameIndex
-from sureframe.jobs.outcomes import failure, success
+from sureframe.jobs.outcomes import FAILED, failure, success
 from sureframe.jobs.running import JobItem, JobOutput
 from sureframe.jobs.store import Record
 from sureframe.quarantine.entry import DECODER
@@ -70,7 +70,10 @@ def examine(depth: Depth, engine: Engine, item: JobItem, options: CallOptions) -
             if depth != "index":
                 yield from engine.sample_from(video, _SAMPLED)
     except SureframeError as error:
-        return JobOutput({**row, **failure(error)})
+        verdict, entry = failure(error), engine.ledger.latest(item.key)
+        if verdict["status"] == "quarantined" and (entry is None or entry.status != "quarantined"):
+            verdict["status"] = FAILED  # The request was at fault, or the file changed meanwhile.
+        return JobOutput({**row, **verdict})
     index, entry = video.index, engine.ledger.latest(item.key)
     verdict = success(index.info, index.damage)
     if not index.damage and entry is not None and entry.status == "degraded":  # A deeper scan found damage.

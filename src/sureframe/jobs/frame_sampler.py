@@ -13,8 +13,12 @@ from sureframe.engine.engine import Engine, Sample
 from sureframe.engine.open_video import CallOptions
 from sureframe.engine.options import EngineOptions
 from sureframe.engine.settings import make_settings
+from sureframe.errors import Reason
 from sureframe.gpu.process import current_gpu
 from sureframe.sampling.request import Request, SampleRequest, checked, shape_of
+from sureframe.storage.sources import Unreadable
+
+_NULL: Any = Unreadable("<null>", Reason.MISSING, "the row has no source")
 
 
 class FrameSampler:
@@ -61,12 +65,14 @@ class FrameSampler:
         frames = output.zeros(indices.shape, self._size)
         timestamps, mask, reasons = indices.astype(np.float64), np.zeros(indices.shape, bool), []
         for row, source in enumerate(sources):
+            if source is None or isinstance(source, float):  # A null cell, which pandas gives as NaN.
+                source = _NULL
             # The source seeds the draw, since Ray may give a row to any worker, or to two.
             salt = zlib.crc32(
                 source if isinstance(source, bytes) else str(source).encode(errors="surrogatepass")
             )
             request = SampleRequest(self._sampler, (self._seed, salt), 0)
-            outcome = engine.run(engine.try_sample(source, request, CallOptions(current_gpu())))
+            outcome = engine.run(engine.try_row(source, request, CallOptions(current_gpu())))
             if isinstance(outcome, Sample):
                 frames[row], indices[row] = outcome.pixels, outcome.indices
                 timestamps[row], mask[row] = outcome.timestamps, outcome.mask

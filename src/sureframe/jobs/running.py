@@ -5,10 +5,10 @@ from __future__ import annotations
 import errno
 import functools
 import os
-import tempfile
+import secrets
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
@@ -76,7 +76,10 @@ def require_writable(folder: str) -> None:
     """Raise OSError now, so that a job doesn't do its work and then fail to store it."""
     try:
         os.makedirs(folder, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        probe = os.path.join(folder, f".{secrets.token_hex(6)}.part")
+        open(probe, "wb").close()
+        with suppress(OSError):  # A mounted bucket may allow no deleting.
+            os.unlink(probe)
     except OSError as error:
         cause = "it is a file" if error.errno == errno.EEXIST else error.strerror
         raise OSError(error.errno, f"can't write to the folder ({cause})", folder) from None

@@ -17,6 +17,7 @@ _EXTENSIONS = (
 )
 VIDEO_SUFFIX = rf"\.(?i:{_EXTENSIONS})(?:\?\S*)?"
 _VIDEO_NAME = re.compile(rf"{VIDEO_SUFFIX}$")
+_WITH_QUERY = re.compile(rf"(.*?\.(?i:{_EXTENSIONS})(?=\?)|[^?]*(?=\?[\w.-]+=))\?(\S*)")
 
 ListFormat = Literal["dali", "slowfast"]
 
@@ -61,7 +62,7 @@ def locate(root: str, path: str) -> str:
     if is_url(path):
         return path
     if is_url(root):
-        return root.rstrip("/") + "/" + path.replace("\\", "/").removeprefix("./")
+        return _joined(root, path.replace("\\", "/").removeprefix("./"))
     literal = os.path.join(root, path)
     if (path.isascii() and "\\" not in path) or os.path.lexists(literal):
         return literal
@@ -69,6 +70,18 @@ def locate(root: str, path: str) -> str:
     forms = [portable, unicodedata.normalize("NFC", portable), unicodedata.normalize("NFD", portable)]
     candidates = [os.path.join(root, form) for form in forms]
     return next(filter(os.path.lexists, candidates), candidates[0])
+
+
+def _joined(root: str, path: str) -> str:
+    """Under an HTTP root, ``#`` and ``?`` belong to the file's name, unless they start a query such as a signature."""
+    if not root.startswith(("http://", "https://")):
+        return f"{root.rstrip('/')}/{path}"
+    folder, _, shared = root.partition("?")
+    name, query = found.groups() if (found := _WITH_QUERY.fullmatch(path)) else (path, "")
+    queries = "&".join(filter(None, (query, shared)))
+    return (
+        f"{folder.rstrip('/')}/{name.replace('#', '%23').replace('?', '%3F')}{'?' * bool(queries)}{queries}"
+    )
 
 
 def readable(text: str) -> str:

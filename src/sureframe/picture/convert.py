@@ -12,8 +12,10 @@ from av.video.plane import VideoPlane
 from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
+from sureframe import memory
 from sureframe.errors import Reason, VideoError
 from sureframe.picture import swscale
+from sureframe.picture.colour import FULL_RANGE
 from sureframe.picture.geometry import Placement, Size
 
 Pixels = NDArray[np.uint8]
@@ -21,15 +23,19 @@ Pixels = NDArray[np.uint8]
 # For these formats, converting and scaling in one call stays close to converting first. Pictures of more than
 # 8 bits, and interlaced ones, drift further than the documented tolerance.
 _ONE_STEP = frozenset({"yuv420p", "yuvj420p", "yuv422p", "yuvj422p", "yuv444p", "yuvj444p"})
-# swscale refuses the reserved matrix and constant-luminance BT.2020. Players substitute these.
-_MATRIX_SUBSTITUTES = {3: 2, 10: 9}
+_CONVERTIBLE = frozenset({0, 1, 2, 4, 5, 6, 7, 9})
+_UNSPECIFIED, _YCGCO = 2, 8
+_MATRIX_SUBSTITUTES = {10: 9, 13: 9, 14: 9}
+"""For a matrix that swscale refuses, the nearest that it takes. Any other counts as unspecified."""
 _scalers = threading.local()
 
 
 def to_rgb(frame: av.VideoFrame, placement: Placement, antialias: bool, out: Pixels) -> None:
     """Write the frame to ``out``, which is 3 x H x W with any strides."""
-    if frame.colorspace in _MATRIX_SUBSTITUTES:
-        frame.colorspace = _MATRIX_SUBSTITUTES[frame.colorspace]
+    if frame.colorspace == _YCGCO and len(frame.format.components) >= 3 and not frame.format.is_rgb:
+        frame = _from_ycgco(frame)
+    elif frame.colorspace not in _CONVERTIBLE:
+        frame.colorspace = _MATRIX_SUBSTITUTES.get(frame.colorspace, _UNSPECIFIED)
     if placement.padded:
         out[:] = 0
         out = out[:, placement.target[0], placement.target[1]]
@@ -41,9 +47,8 @@ def to_rgb(frame: av.VideoFrame, placement: Placement, antialias: bool, out: Pix
     try:
         planes = _scaled(frame, placement.scaled, antialias)
     except av.FFmpegError as error:
-        message = (
-            f"{frame.format.name} with colour matrix {frame.colorspace} can't be converted to RGB ({error})"
-        )
+        memory.require(frame.width * frame.height)
+        message = f"frames in {frame.format.name} can't be converted to RGB ({error.strerror})"
         raise VideoError(Reason.UNSUPPORTED_CODEC, message) from None
     if isinstance(planes, np.ndarray):
         out[:] = _orient_and_crop(planes, placement)
@@ -61,6 +66,20 @@ def checksum(frame: av.VideoFrame) -> int:
     for plane in frame.planes[: 1 if layout.has_palette else None]:
         value = zlib.crc32(np.ascontiguousarray(_rows(plane, plane.width * bits // 8)).data, value)
     return zlib.crc32(frame.planes[1], value) if layout.has_palette else value
+
+
+def _from_ycgco(frame: av.VideoFrame) -> av.VideoFrame:
+    """By ITU-T H.273, 8.3. All three channels have the range of luma."""
+    frame.colorspace, size = _UNSPECIFIED, (frame.height, frame.width)
+    try:
+        planes = _convert("whole", frame, "yuv444p", size).planes
+    finally:
+        frame.colorspace = _YCGCO
+    y, cg, co = (_rows(plane, frame.width).astype(np.float32) for plane in planes)
+    rgb = np.stack((y - cg + co, y + cg - 128, y - cg - co + 256), axis=-1)
+    if frame.color_range != FULL_RANGE:
+        rgb = (rgb - 16) * np.float32(255 / 219)
+    return av.VideoFrame.from_ndarray(rgb.round().clip(0, 255).astype(np.uint8), "rgb24")
 
 
 def _orient_and_crop(picture: Pixels, placement: Placement) -> Pixels:

@@ -9,7 +9,7 @@ import av
 
 from sureframe.errors import Reason
 from sureframe.faults import FAULTS
-from sureframe.storage.sources import Source
+from sureframe.storage.base import Source
 from sureframe.version import __version__
 
 Status = Literal["quarantined", "degraded", "unreachable", "ok", "released"]
@@ -59,8 +59,9 @@ class Entry:
         version = source.version()
         if (version.size, version.mtime) != (self.size, self.mtime) or not source.is_stable:
             return False
+        # Under a former key, the entry may be another object's, of the same size and date.
         return (
-            version.ctime == self.ctime and version.mtime is not None
+            version.ctime == self.ctime and version.mtime is not None and self.source == source.key
         ) or source.fingerprint() == self.fingerprint
 
     def applies_to(self, terms: VerdictOptions) -> bool:

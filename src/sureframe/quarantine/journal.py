@@ -23,20 +23,17 @@ class Journal:
 
     def append(self, record: Mapping[str, Any]) -> None:
         """Once this returns the line survives the process. Closing the file is what sends it over NFS."""
-        if self._own is None or self._own[0] != os.getpid():
-            os.makedirs(self.folder, exist_ok=True)
-            name = f"{self._prefix}-{os.getpid()}-{secrets.token_hex(6)}.jsonl"
-            self._own = os.getpid(), os.path.join(self.folder, name)
-        path = self._own[1]
-        try:
-            with open(path, "ab") as file:
-                file.write(self.encode(record))
-        except OSError:
-            self._own = None  # The line may be torn, so nothing may follow it in that file.
+        line, own, self._own = self.encode(record), self._own, None
+        if own is not None and own[0] == os.getpid():
+            # After an error the line may be torn, or the mount may allow no appending, so a new file takes it.
             with contextlib.suppress(OSError):
-                if not os.path.getsize(path):
-                    os.unlink(path)
-            raise
+                _write(own[1], "ab", line)
+                self._own = own
+        if self._own is None:
+            os.makedirs(self.folder, exist_ok=True)
+            path = os.path.join(self.folder, f"{self._prefix}-{os.getpid()}-{secrets.token_hex(6)}.jsonl")
+            _write(path, "wb", line)
+            self._own = os.getpid(), path
         with contextlib.suppress(OSError):
             os.utime(self.folder)  # Readers watch the folder's mtime.
 
@@ -75,3 +72,14 @@ class Journal:
                 elif not self._warned_of_version:
                     self._warned_of_version = True
                     emit("warning", "newer_format_skipped", file=path, version=record["version"])
+
+
+def _write(path: str, mode: str, line: bytes) -> None:
+    try:
+        with open(path, mode) as file:
+            file.write(line)
+    except OSError:
+        with contextlib.suppress(OSError):
+            if not os.path.getsize(path):
+                os.unlink(path)
+        raise

@@ -15,8 +15,9 @@ from sureframe.events import emit
 from sureframe.forks import Locked
 from sureframe.quarantine.entry import Entry, Status
 from sureframe.quarantine.journal import Journal
+from sureframe.storage.base import Source
 from sureframe.storage.retry import RetryPolicy
-from sureframe.storage.sources import SourceLike, is_reopenable, key_of, resolve
+from sureframe.storage.sources import SourceLike, is_reopenable, resolve
 
 FORMAT_VERSION = 1
 _STATUSES = get_args(Status)
@@ -61,7 +62,7 @@ class Quarantine(Locked):
         if isinstance(source, str) and not is_reopenable(source) and (entry := self.latest(source)):
             return entry.status == "quarantined"  # Such a name comes from entries(), and can't be read.
         found = resolve(source, RetryPolicy(retries=0))
-        entry = self.latest(found.key)
+        entry = self.latest_for(found)
         try:
             return entry is not None and entry.status == "quarantined" and entry.describes(found)
         except StorageError:
@@ -109,11 +110,10 @@ class Quarantine(Locked):
         with self._lock:
             self._refresh(force=True)
             is_name = isinstance(source, str) and source in self._latest
-            name = str(source) if is_name else key_of(source)
-            entry = self.latest(name)
+            entry = self.latest(str(source)) if is_name else self.latest_for(resolve(source, RetryPolicy()))
             if entry is None or entry.status == "released":
                 return False
-            self._write(Entry(source=name, status="released"))
+            self._write(Entry(source=entry.source, status="released"))
         return True
 
     def latest(self, name: str) -> Entry | None:
@@ -122,6 +122,10 @@ class Quarantine(Locked):
             self._refresh(force=False)
             found = self._latest.get(name)
         return None if found is None else Entry.from_record(json.loads(found[1].decode()))
+
+    def latest_for(self, source: Source) -> Entry | None:
+        """For the engine: the latest entry under the source's key or, if it has none, under its former key."""
+        return self.latest(source.key) or (self.latest(source.former_key) if source.former_key else None)
 
     def record(self, entry: Entry) -> None:
         """For the engine: store a verdict. If the folder can't take it, warn once and keep it in memory."""

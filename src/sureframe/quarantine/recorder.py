@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from dataclasses import replace
 
 from sureframe.errors import Reason, StorageError, SureframeError, VideoError
@@ -10,15 +9,15 @@ from sureframe.events import emit
 from sureframe.index.frame_index import FrameIndex
 from sureframe.quarantine.entry import DECODER, Entry, VerdictOptions
 from sureframe.quarantine.ledger import Quarantine
-from sureframe.storage.sources import Source
+from sureframe.storage.base import Source
+from sureframe.storage.local_file import FileIdentity
 
 
 class LedgerRecorder:
     def __init__(self, ledger: Quarantine, source: Source, terms: VerdictOptions) -> None:
         self._ledger, self._source, self._terms = ledger, source, terms
         self._key, self._name = source.key, source.display_name
-        self._started = time.time_ns()
-        self._earlier = ledger.latest(source.key)
+        self._earlier = ledger.latest_for(source)
         self._current: Entry | None = None
         """The earlier entry, if the source has not changed since."""
 
@@ -39,10 +38,10 @@ class LedgerRecorder:
         entry = self._current
         return entry.refused_by if entry is not None and entry.decoder == DECODER else ()
 
-    def quarantine(self, error: SureframeError, *, salvageable: bool) -> None:
+    def quarantine(self, error: SureframeError, opened: FileIdentity | None, *, salvageable: bool) -> None:
         emit("warning", "quarantined", source=self._name, reason=str(error.reason), message=error.message)
         entry = Entry(source=self._key, status="quarantined", reason=error.reason, message=error.message)
-        self._record(replace(entry, salvageable=salvageable))
+        self._record(replace(entry, salvageable=salvageable), opened)
 
     def unreachable(self, error: SureframeError) -> None:
         earlier, reason, message = self._earlier, error.reason, error.message
@@ -58,7 +57,9 @@ class LedgerRecorder:
         if is_new and (earlier is None or earlier.status != "quarantined"):
             self._ledger.record(Entry(source=self._key, status="unreachable", reason=reason, message=message))
 
-    def usable(self, index: FrameIndex, refused_by: tuple[str, ...], *, decoded: bool) -> None:
+    def usable(
+        self, index: FrameIndex, opened: FileIdentity | None, refused_by: tuple[str, ...], *, decoded: bool
+    ) -> None:
         """Record a file that opened. A sound one gets no entry, unless that corrects an earlier one."""
         current, reason = self._current, index.info.damage
         if current is not None and current.status == "quarantined":
@@ -70,17 +71,24 @@ class LedgerRecorder:
         if reason is not None:
             if current is None or (current.status, current.message) != ("degraded", index.damage):
                 emit("warning", "degraded", source=self._name, reason=str(reason), message=index.damage)
-                self._record(Entry(source=self._key, status="degraded", reason=reason, message=index.damage))
+                self._record(
+                    Entry(source=self._key, status="degraded", reason=reason, message=index.damage), opened
+                )
         elif current is not None and current.status == "degraded" and not index.audited:
             return  # This sample didn't meet the damage.
         elif refused_by or (self._earlier is not None and self._earlier.status not in ("ok", "released")):
-            self._record(Entry(source=self._key, status="ok", refused_by=(*self.refused_by, *refused_by)))
+            self._record(
+                Entry(source=self._key, status="ok", refused_by=(*self.refused_by, *refused_by)), opened
+            )
 
-    def _record(self, entry: Entry) -> None:
+    def _record(self, entry: Entry, opened: FileIdentity | None) -> None:
+        """Store the verdict, unless the source has changed since it was opened, as a download in progress does."""
         try:
-            version, fingerprint = self._source.version(), self._source.fingerprint()
+            confirmed = self._source.confirm(opened)
         except StorageError:
             return
-        if version.ctime is not None and self._started < version.ctime <= time.time_ns():
-            return  # The file changed while it was read, as a download in progress does.
-        self._ledger.record(replace(entry, **vars(version), fingerprint=fingerprint, terms=vars(self._terms)))
+        if confirmed is not None:
+            version, fingerprint = confirmed
+            self._ledger.record(
+                replace(entry, **vars(version), fingerprint=fingerprint, terms=vars(self._terms))
+            )

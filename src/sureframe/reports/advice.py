@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 
 from sureframe.engine.settings import make_settings
+from sureframe.jobs.outcomes import FAILED
 from sureframe.jobs.store import Record
 
 _ADVICE = {
@@ -14,9 +15,10 @@ _ADVICE = {
     "unsupported_codec": "Convert them with a tool that has the codec, or try a newer PyAV.",
     "truncated": "Download them again: the end is missing.",
     "damaged": "Download them again, or drop them.",
+    "encrypted": "Get copies without DRM, or drop them.",
     "too_large": "If they are real, raise max_pixels or max_frames.",
     "timeout": "Run `sureframe quarantine retry` with a longer --timeout. Drop those that still hang.",
-    "crash": "Check that the machine wasn't out of memory, then run `sureframe quarantine retry`.",
+    "crash": "Drop them, or run `sureframe quarantine retry` with a newer PyAV.",
     "missing": "Check the manifest's paths and --root, then scan again.",
     "unreachable": "Check the mount, network and permissions, then scan again.",
 }
@@ -28,6 +30,8 @@ _USUAL_TERMS = vars(make_settings(backends=("pyav",)).terms)
 
 
 def advice_for(status: str, reason: str) -> str:
+    if status == FAILED:
+        return "The files are not to blame. Mend the cause that each message names, then scan again."
     return (_DEGRADED if status == "degraded" else _ADVICE).get(reason, "See each file's message.")
 
 

@@ -9,16 +9,18 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
-from sureframe.jobs.outcomes import STATUSES, OutcomeCounts
+from sureframe.jobs.outcomes import FAILED, STATUSES, OutcomeCounts
 from sureframe.jobs.scanning import input_journal, scan_journal
 from sureframe.jobs.store import Record, Store
 from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import ManifestOptions, readable
 from sureframe.quarantine.ledger import Quarantine
 from sureframe.reports.advice import advice_for
-from sureframe.storage.sources import key_of
+from sureframe.storage.retry import RetryPolicy
+from sureframe.storage.sources import is_url, key_of, resolve
 
 LOST = ("quarantined", "unreachable")
+_LISTED = (*STATUSES, FAILED)
 
 
 class Findings:
@@ -41,14 +43,16 @@ class Findings:
                 "message": entry.message,
             }
             self._rows.put(entry.source, row | verdict | {"terms": entry.terms})
+        if manifest is not None:
+            self._adopt_former_keys(manifest)
         for listed in manifest or ():
             name = key_of(manifest.locate(listed)) if manifest else ""
             row = self._rows.get(name) or {"source": name, "status": "gone"}
-            status = row["status"] if row["status"] in STATUSES else "ok"
+            status = row["status"] if row["status"] in _LISTED else "ok"
             self._rows.put(name, row | {"status": status, "label": listed.label and readable(listed.label)})
 
     def __iter__(self) -> Iterator[Record]:
-        return (row for row in self._rows.by_name() if row.get("status") in STATUSES)
+        return (row for row in self._rows.by_name() if row.get("status") in _LISTED)
 
     def is_lost(self, source: str) -> bool:
         return (self._rows.get(key_of(source)) or {}).get("status") in LOST
@@ -63,7 +67,21 @@ class Findings:
             raise ValueError(
                 f"{self.folder} holds no scan, so it doesn't say what the dataset is: give --input"
             )
-        return Manifest(last["source"], ManifestOptions(**last["reading"]))
+        self._adopt_former_keys(manifest := Manifest(last["source"], ManifestOptions(**last["reading"])))
+        return manifest
+
+    def _adopt_former_keys(self, manifest: Manifest) -> None:
+        """Move each row that is under a URL's former key, unless several of the manifest's sources had that key."""
+        with closing(Store()) as claims:
+            for location in filter(is_url, map(manifest.locate, manifest)):
+                if former := (source := resolve(location, RetryPolicy())).former_key:
+                    earlier = claims.get(former)
+                    is_only = earlier is None or earlier["key"] == source.key
+                    claims.put(former, {"former": former, "key": source.key if is_only else None})
+            for claim in claims:
+                if claim["key"] and (row := self._rows.get(claim["former"])):
+                    self._rows.add(claim["key"], row | {"source": claim["key"]})
+                    self._rows.put(claim["former"], row | {"status": "gone"})
 
     def summary(self) -> dict[str, Any]:
         problems: Counter[tuple[str, str]] = Counter()

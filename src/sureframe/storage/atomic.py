@@ -13,12 +13,15 @@ from typing import TextIO
 def atomic_path(path: str | os.PathLike[str], *, sole_writer: bool = False) -> Iterator[str]:
     """Yield a temporary path beside ``path``. It replaces ``path`` unless the block raises.
 
-    A ``sole_writer`` gets the same temporary path in each run, and so overwrites what a killed run left.
+    A ``sole_writer`` gets the same temporary path in each run, and so replaces what a killed run left.
     """
     folder, name = os.path.split(os.path.abspath(path))
     os.makedirs(folder, exist_ok=True)
     temporary = os.path.join(folder, f".{name[-200:] if sole_writer else secrets.token_hex(4)}.part")
     try:
+        if sole_writer:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(temporary)
         yield temporary
         os.replace(temporary, path)
     except BaseException:

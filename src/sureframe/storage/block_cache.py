@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from sureframe.storage.heartbeat import Heartbeat
 BLOCK = 32 * 1024
 _KEPT_BLOCKS = 512
 _FINGERPRINT_SPAN = 16 * 1024
+_ZERO_STRIDE, _ZEROS = 128, re.compile(b"\0\0\0\0+")
 
 Fetch = Callable[[int, int], bytes]
 """Returns exactly the bytes at an offset and of a length, or raises StorageError."""
@@ -30,6 +32,8 @@ class BlockCache:
         self.heartbeat = heartbeat
         self.remote = remote
         self.fault: StorageError | None = None
+        self.zero_spans: set[tuple[int, int]] = set()
+        """Roughly where the bytes read so far may hold a sector of zeros. Only some bytes are looked at."""
         self._fetch = fetch
         self._blocks: OrderedDict[int, bytes] = OrderedDict()
         self._lock = threading.Lock()
@@ -78,7 +82,9 @@ class BlockCache:
             if self._fetched <= 16 * self.size:
                 self.heartbeat.beat()
             self.heartbeat.set_waiting(False)
-        self._next = number + count
+        self._next, at = number + count, number * BLOCK
+        for run in _ZEROS.finditer(data[::_ZERO_STRIDE]):
+            self.zero_spans.add((at + _ZERO_STRIDE * (run.start() - 1), at + _ZERO_STRIDE * run.end()))
         for step in range(count):
             self._blocks[number + step] = data[step * BLOCK : (step + 1) * BLOCK]
         while len(self._blocks) > _KEPT_BLOCKS:
@@ -89,10 +95,11 @@ class BlockCacheFile:
     """The file object that FFmpeg reads. It has no name, so only the content decides the format.
 
     A failed read looks like the end of the file. Callers must use ``BlockCache.check`` to tell the two apart.
+    ``patch`` is an offset, and the bytes that FFmpeg is to find there in place of the file's own.
     """
 
-    def __init__(self, content: BlockCache) -> None:
-        self._content = content
+    def __init__(self, content: BlockCache, patch: tuple[int, bytes] | None = None) -> None:
+        self._content, self._patch = content, patch
         self._at = 0
 
     def read(self, count: int) -> bytes:
@@ -100,6 +107,10 @@ class BlockCacheFile:
             data = self._content.read(self._at, min(count, BLOCK - self._at % BLOCK))
         except StorageError:
             return b""
+        if self._patch is not None:
+            start, new = self._patch[0] - self._at, self._patch[1]
+            if -len(new) < start < len(data):
+                data = (data[: max(0, start)] + new[max(0, -start) :] + data[start + len(new) :])[: len(data)]
         self._at += len(data)
         return data
 

@@ -4,13 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import IntEnum
+
+
+class Wait(IntEnum):
+    """Which of our own files a worker is waiting for."""
+
+    NONE = 0
+    INDEX_CACHE = 1
+    OUTPUT = 2
 
 
 class Heartbeat:
     """Each session has its own, in memory that the caller can read."""
 
-    BYTES = 24
-    """Three 64-bit cells: a count of beats, whether storage is awaited, and whether a library is starting."""
+    BYTES = 32
+    """Four 64-bit cells: a count of beats, whether the source is awaited, whether a library is starting, and a Wait."""
 
     def __init__(self, cells: memoryview | None = None) -> None:
         self._cells = memoryview(bytearray(Heartbeat.BYTES)).cast("q") if cells is None else cells
@@ -20,6 +29,16 @@ class Heartbeat:
 
     def set_waiting(self, on_storage: bool) -> None:
         self._cells[1] = on_storage
+
+    @contextmanager
+    def waiting_for(self, what: Wait) -> Iterator[None]:
+        """A hang in the block is not the video's fault."""
+        self._cells[3] = what
+        try:
+            yield
+        finally:
+            self.beat()
+            self._cells[3] = Wait.NONE
 
     @contextmanager
     def starting(self) -> Iterator[None]:

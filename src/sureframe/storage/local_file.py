@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import os
 import stat
+import zlib
 from dataclasses import dataclass
 
 from sureframe.errors import Reason, StorageError
-from sureframe.storage.retry import storage_error, transient
+from sureframe.storage.retry import changed, storage_error, transient
+
+_HEAD_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,22 @@ class FileVersion:
 
 
 @dataclass(frozen=True)
+class FileIdentity:
+    """Which file a path led to when it was opened, and in what state."""
+
+    version: FileVersion
+    inode: int
+    head: int
+    """A checksum of the first bytes."""
+
+    def continues(self, earlier: FileIdentity) -> bool:
+        """Whether the bytes that were there then are the same now. A recording or a download may have added more."""
+        then, now = earlier.version, self.version
+        is_same_or_longer = now.size > then.size or (now.size, now.mtime) == (then.size, then.mtime)
+        return is_same_or_longer and (self.inode, self.head) == (earlier.inode, earlier.head)
+
+
+@dataclass(frozen=True)
 class FileRange:
     """The bytes of a local file that hold a video: all of them, or a member of an archive."""
 
@@ -34,12 +53,11 @@ class FileRange:
     offset: int = 0
     length: int | None = None
 
-    def version(self, descriptor: int | None = None) -> FileVersion:
-        """The range's size with the file's times. A ``descriptor`` of the file is used in place of the path."""
-        try:
-            found = os.stat(self.path if descriptor is None else descriptor)
-        except (OSError, ValueError) as error:
-            raise storage_error(error) from None
+    def version(self) -> FileVersion:
+        """The range's size with the file's times."""
+        return self.version_in(_stat(self.path))
+
+    def version_in(self, found: os.stat_result) -> FileVersion:
         if not stat.S_ISREG(found.st_mode):
             what = "a folder" if stat.S_ISDIR(found.st_mode) else "a pipe or a device; pass its bytes"
             raise StorageError(Reason.MISSING, f"there is no such file: the path is {what}")
@@ -52,26 +70,43 @@ class OpenFile:
     """A file range, open for reading from any thread."""
 
     def __init__(self, file: FileRange) -> None:
-        self._offset = file.offset
+        self._file = file
         try:
             # Without O_NONBLOCK, opening a named pipe would wait for a writer.
             self._descriptor = os.open(file.path, os.O_RDONLY | os.O_NONBLOCK)
         except (OSError, ValueError) as error:
             raise storage_error(error) from None
         try:
-            self.version = file.version(self._descriptor)
+            self.identity = self._identify(_stat(self._descriptor))
         except StorageError:
             self.close()
             raise
 
     def fetch(self, at: int, count: int) -> bytes:
         try:
-            data = os.pread(self._descriptor, count, self._offset + at)
+            data = os.pread(self._descriptor, count, self._file.offset + at)
         except OSError as error:
             raise storage_error(error) from None
         if len(data) < count:
             raise transient("the file shrank while it was being read")
         return data
 
+    def require_unchanged(self) -> None:
+        """Raise SourceChanged if the file was rewritten in place since it was opened."""
+        found, then = _stat(self._descriptor), self.identity
+        if found.st_mtime_ns != then.version.mtime and not self._identify(found).continues(then):
+            raise changed()
+
     def close(self) -> None:
         os.close(self._descriptor)
+
+    def _identify(self, found: os.stat_result) -> FileIdentity:
+        version = self._file.version_in(found)
+        return FileIdentity(version, found.st_ino, zlib.crc32(self.fetch(0, min(version.size, _HEAD_BYTES))))
+
+
+def _stat(path: str | int) -> os.stat_result:
+    try:
+        return os.stat(path)
+    except (OSError, ValueError) as error:
+        raise storage_error(error) from None

@@ -2,25 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import threading
+import time
 from collections.abc import Callable, Iterator
-from concurrent import futures
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from sureframe.errors import Reason, StorageError
+from sureframe.errors import Reason, SourceChanged, StorageError
 from sureframe.events import emit
+from sureframe.threads import own_cancellation, raise_if_set
 
 T = TypeVar("T")
 
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.ELOOP)
 _MAX_TIMEOUT = 30.0
+_LONGEST_RETRY_AFTER = 300.0
 
 
-def transient(message: str) -> StorageError:
+def changed() -> SourceChanged:
+    return SourceChanged(Reason.UNREACHABLE, "the file changed while it was being read")
+
+
+def transient(message: str, retry_after: float = 0.0) -> StorageError:
+    if retry_after > _LONGEST_RETRY_AFTER:
+        return StorageError(Reason.UNREACHABLE, f"{message}, and asks for a wait of {retry_after:.0f} s")
     error = StorageError(Reason.UNREACHABLE, message)
-    error.transient = True
+    error.transient, error.retry_after = True, retry_after
     return error
 
 
@@ -28,10 +37,11 @@ def storage_error(error: Exception, scrub: Callable[[str], str] = str) -> Storag
     """Classify a failed read by its causes, since fsspec reports any HTTP failure as FileNotFoundError."""
     chain = list(_causes(error))
     status = next((code for cause in chain if isinstance(code := getattr(cause, "status", None), int)), None)
+    retry_after = max(map(_retry_after, chain))
     if status is not None and status >= 400:
         message = f"the server answered HTTP {status}"
         if status in (408, 429) or status >= 500:
-            return transient(message)
+            return transient(message, retry_after)
         return StorageError(Reason.MISSING if status in (404, 410) else Reason.UNREACHABLE, message)
     root: BaseException = (
         chain[1] if len(chain) > 1 and isinstance(chain[1], OSError | TimeoutError) else error
@@ -43,7 +53,7 @@ def storage_error(error: Exception, scrub: Callable[[str], str] = str) -> Storag
     message = scrub(f"reading failed: {getattr(root, 'strerror', None) or str(root) or type(root).__name__}")
     if isinstance(root, PermissionError | ValueError):
         return StorageError(Reason.UNREACHABLE, message)
-    return transient(message)
+    return transient(message, retry_after)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -52,20 +62,26 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
-def within(seconds: float, call: Callable[[], T]) -> T:
-    """Run ``call`` with a timeout. If it blocks, it is left to finish in a thread that won't delay exit."""
-    result: futures.Future[T] = futures.Future()
+def _retry_after(cause: BaseException) -> float:
+    """The seconds in the Retry-After header of aiohttp's or botocore's error. It may also be a date."""
+    text = (getattr(cause, "headers", None) or _aws_reply(cause).get("HTTPHeaders") or {}).get(
+        "retry-after", ""
+    )
+    from email.utils import parsedate_to_datetime
 
-    def run() -> None:
-        try:
-            result.set_result(call())
-        except BaseException as error:
-            result.set_exception(error)
+    with contextlib.suppress(ValueError):
+        return float(text) if text.isdecimal() else parsedate_to_datetime(text).timestamp() - time.time()
+    return 0.0
 
-    threading.Thread(target=run, daemon=True, name="sureframe-storage").start()
-    if not futures.wait([result], seconds).done:
-        raise transient(f"storage gave nothing for {seconds:g} s")
-    return result.result()
+
+def _aws_reply(cause: BaseException) -> dict[str, Any]:
+    response = getattr(cause, "response", None)
+    return response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}
+
+
+def _sleep(seconds: float) -> None:
+    (cancelled := own_cancellation() or threading.Event()).wait(seconds)
+    raise_if_set(cancelled)
 
 
 @dataclass(frozen=True)
@@ -99,11 +115,18 @@ class RetryPolicy:
             error = state.outcome and state.outcome.exception()
             emit("info", "storage_retry", source=name, attempt=tries, message=getattr(error, "message", ""))
 
+        def asked_for(state: tenacity.RetryCallState) -> float:
+            return getattr(state.outcome and state.outcome.exception(), "retry_after", 0.0)
+
+        backoff = tenacity.wait_exponential(multiplier=0.1, max=5)
         try:
             return tenacity.Retrying(
                 retry=tenacity.retry_if_exception(lambda e: isinstance(e, StorageError) and e.transient),
                 stop=tenacity.stop_after_attempt(self.retries + 1),
-                wait=tenacity.wait_exponential(multiplier=0.1, max=5) + tenacity.wait_random(0, 0.2),
+                wait=lambda state: (
+                    max(backoff(state), asked_for(state)) + tenacity.wait_random(0, 0.2)(state)
+                ),
+                sleep=_sleep,
                 before_sleep=log,
                 reraise=True,
             )(attempt)

@@ -1,4 +1,4 @@
-"""Gives paths, bytes, file objects and URLs one interface: a key, a version, and reads by range."""
+"""Turns what a caller gives into a source, and holds the local kinds: paths, bytes and file objects."""
 
 from __future__ import annotations
 
@@ -8,57 +8,23 @@ import os
 import re
 import threading
 import weakref
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from functools import cached_property
-from typing import IO, Any, TypeAlias, TypeVar
+from typing import IO, Any, TypeAlias, TypeVar, cast
+from urllib.parse import unquote_to_bytes
 
-from sureframe.errors import BackendError, Reason, StorageError
+from sureframe.errors import Reason, StorageError
+from sureframe.storage.base import Source
 from sureframe.storage.block_cache import fingerprint
-from sureframe.storage.local_file import FileRange, FileVersion, OpenFile
+from sureframe.storage.local_file import FileIdentity, FileRange, FileVersion, OpenFile
 from sureframe.storage.redaction import redact, scrub
-from sureframe.storage.retry import RetryPolicy, storage_error, transient, within
+from sureframe.storage.retry import RetryPolicy, storage_error, transient
+from sureframe.storage.stalls import StallTimer
 
 T = TypeVar("T")
 SourceLike: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]"
 
 _URL = re.compile(r"(?:[a-zA-Z][\w+.-]*::)*[a-zA-Z][\w+.-]+://")
-_VERSION_FIELDS = (
-    "ETag",
-    "etag",
-    "generation",
-    "mtime",
-    "LastModified",
-    "Last-Modified",
-    "updated",
-    "created",
-)
-
-
-class Source(ABC):
-    key: str
-    """Identifies the source in the ledger and in a job's records. It is stored, so it holds no credentials."""
-    display_name: str
-    """Names the source in logs and errors."""
-    local: FileRange | None = None
-    """Where a worker can read the source by itself. The caller reads any other source for the worker."""
-    is_stable = True
-    """Whether the same key and version always mean the same content."""
-
-    @abstractmethod
-    def version(self) -> FileVersion: ...
-
-    @abstractmethod
-    def fetch(self, at: int, count: int) -> bytes: ...
-
-    def fingerprint(self) -> str:
-        return fingerprint(self.fetch, self.version().size)
-
-    @property
-    def cache_key(self) -> str:
-        """Identifies the source in the index cache, which stores only a hash of it."""
-        return self.key
 
 
 def is_url(text: str) -> bool:
@@ -67,7 +33,7 @@ def is_url(text: str) -> bool:
 
 def is_reopenable(key: str) -> bool:
     """Whether a source can be read from its key. Bytes, file objects and URLs that lost a secret can't."""
-    return not key.startswith(("sha256:", "<")) and "=***" not in key
+    return not key.startswith(("sha256:", "<")) and "=***" not in key and "://***" not in key
 
 
 def key_of(source: object) -> str:
@@ -83,13 +49,7 @@ def resolve(
     if isinstance(source, os.PathLike):
         source = str(source) if is_url(str(source)) else os.fsdecode(source)
     if isinstance(source, str):
-        if source.startswith("file://"):
-            return LocalFile(source.removeprefix("file://"), retry_policy)
-        return (
-            Url(source, retry_policy, storage_options or {})
-            if is_url(source)
-            else LocalFile(source, retry_policy)
-        )
+        return _named(source, retry_policy, storage_options or {})
     if isinstance(source, bytes | bytearray | memoryview):
         return Buffer(bytes(source))
     if isinstance(source, io.TextIOBase) or not hasattr(source, "read"):
@@ -100,12 +60,44 @@ def resolve(
         raise ValueError("the file object is closed")
     if type(source) is io.BytesIO:
         return Buffer(source.getvalue())
-    if hasattr(source, "seek") and getattr(source, "seekable", lambda: True)():
+    if _can_seek(source):
         return _as_local_file(source, retry_policy) or FileObject(source, retry_policy)
     try:
         return Buffer(source.read())
-    except OSError as error:
-        raise StorageError(Reason.UNREACHABLE, storage_error(error).message, "<stream>") from error
+    except Exception as error:
+        return Unreadable("<stream>", Reason.UNREACHABLE, storage_error(error, scrub).message)
+
+
+def drained(source: SourceLike) -> SourceLike:
+    """The source, read now if it is a stream. A member of a streamed tar is gone once the next has been asked for."""
+    is_stream = hasattr(source, "read") and not _can_seek(source)
+    return cast(SourceLike, resolve(source, RetryPolicy())) if is_stream else source
+
+
+def _can_seek(file: Any) -> bool:
+    try:
+        return hasattr(file, "seek") and bool(getattr(file, "seekable", lambda: True)())
+    except AttributeError:  # A member of a streamed tar asks its stream, which has no such method.
+        return False
+
+
+def _named(text: str, retry_policy: RetryPolicy, options: Mapping[str, Any]) -> Source:
+    if text.startswith("file://"):
+        path = re.sub("^localhost(?=/)", "", text.removeprefix("file://"))
+        # Path.as_uri quotes its path, and fsspec's URLs don't.
+        is_quoted = "%" in path and not os.path.lexists(path)
+        return LocalFile(
+            os.fsdecode(unquote_to_bytes(os.fsencode(path))) if is_quoted else path, retry_policy
+        )
+    if not is_url(text):
+        return LocalFile(text, retry_policy)
+    from sureframe.storage import archives, urls
+
+    member = archives.MEMBER_URL.fullmatch(text)
+    # Options that name none of the inner protocols are the archive's, and only fsspec knows them.
+    if member and set(options) <= set(urls.protocols(member[3])):
+        return archives.ArchiveMember(text, _named(member[3], retry_policy, options))
+    return urls.Url(text, retry_policy, options)
 
 
 def _as_local_file(file: Any, retry_policy: RetryPolicy) -> Source | None:
@@ -143,8 +135,23 @@ class LocalFile(Source):
 
         return self._with_retries(read)
 
+    def confirm(self, opened: FileIdentity | None) -> tuple[FileVersion, str] | None:
+        def read() -> tuple[FileVersion, str] | None:
+            with closing(OpenFile(self.local)) as file:
+                version = file.identity.version
+                return (version, fingerprint(file.fetch, version.size)) if file.identity == opened else None
+
+        return self._with_retries(read)
+
+    def identity(self) -> FileIdentity:
+        def read() -> FileIdentity:
+            with closing(OpenFile(self.local)) as file:
+                return file.identity
+
+        return self._with_retries(read)
+
     def _with_retries(self, call: Callable[[], T]) -> T:
-        return self._retry_policy.retry(self.display_name, lambda stall: within(stall, call))
+        return self._retry_policy.retry(self.display_name, lambda stall: StallTimer(stall).call(call))
 
 
 class Buffer(Source):
@@ -213,74 +220,22 @@ class FileObject(Source):
             except StorageError:
                 raise
             except Exception as error:
-                raise storage_error(error, redact) from None
+                raise storage_error(error, scrub) from None
 
         return self._retry_policy.retry(self.display_name, attempt)
 
 
-class Url(Source):
-    def __init__(self, url: str, retry_policy: RetryPolicy, options: Mapping[str, Any]) -> None:
-        self.key = self.display_name = redact(url)
-        self._url, self._retry_policy, self._options = url, retry_policy, options
-        self._whole: bytes | None = None
-        self._version: FileVersion | None = None
+class Unreadable(Source):
+    """Stands for a source that could not be had at all, so that it fails as one sample does."""
 
-    @property
-    def cache_key(self) -> str:
-        return self._url
+    is_stable = False
 
-    @cached_property
-    def _location(self) -> tuple[Any, str]:
-        import fsspec
-
-        try:
-            filesystem, path = fsspec.core.url_to_fs(self._url, **self._options)
-        except ImportError as error:
-            raise BackendError(
-                Reason.NOT_INSTALLED, scrub(str(error), self._url), self.display_name
-            ) from None
-        return filesystem, path
+    def __init__(self, name: str, reason: Reason, message: str) -> None:
+        self.key = self.display_name = name
+        self._reason, self._message = reason, message
 
     def version(self) -> FileVersion:
-        if self._version is None:
-            self._version = self._use(self._describe)
-        return self._version
-
-    def _describe(self) -> FileVersion:
-        filesystem, path = self._location
-        info = filesystem.info(path)
-        if info.get("type") == "directory":
-            raise StorageError(Reason.MISSING, "there is no such file: the path is a folder")
-        version = next((str(info[field]) for field in _VERSION_FIELDS if info.get(field) is not None), None)
-        if not info.get("size"):  # Some servers give no size.
-            self._whole = filesystem.cat_file(path)
-        return FileVersion(info["size"] if self._whole is None else len(self._whole), version)
+        raise StorageError(self._reason, self._message)
 
     def fetch(self, at: int, count: int) -> bytes:
-        size = self.version().size
-
-        def read() -> bytes:
-            if self._whole is None:
-                filesystem, path = self._location
-                data: bytes = filesystem.cat_file(path, start=at, end=at + count)
-                if len(data) == count:
-                    return data
-                if len(data) != size:
-                    raise transient(f"the server sent {len(data)} bytes for a range of {count}")
-                self._whole = data  # The server ignores ranges.
-            return self._whole[at : at + count]
-
-        return self._use(read)
-
-    def _use(self, call: Callable[[], T]) -> T:
-        def attempt(stall: float) -> T:
-            try:
-                # Setting up a client imports a lot, so that time must not count as a stall.
-                _ = self._location
-                return within(stall, call)
-            except (StorageError, BackendError):
-                raise
-            except Exception as error:
-                raise storage_error(error, lambda text: scrub(text, self._url)) from None
-
-        return self._retry_policy.retry(self.display_name, attempt)
+        raise StorageError(self._reason, self._message)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import mmap
 import os
 
-from sureframe.errors import BackendError, Reason
+from sureframe.errors import MachineError, Reason
 from sureframe.ipc import channel, ring
 from sureframe.picture.convert import Pixels
 from sureframe.picture.output import ArraySpec
@@ -48,5 +48,5 @@ class Arena:
             os.ftruncate(self._descriptor, channel.HEARTBEAT_BYTES)
 
 
-def _no_memory(error: OSError) -> BackendError:
-    return BackendError(Reason.OUT_OF_MEMORY, f"no shared memory for frames: {error}")
+def _no_memory(error: OSError) -> MachineError:
+    return MachineError(Reason.OUT_OF_MEMORY, f"no shared memory for frames: {error}")

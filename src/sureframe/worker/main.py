@@ -67,9 +67,13 @@ class _Server:
                 self._answer(channel.receive(self._socket))
         except (EOFError, ConnectionError):
             os._exit(0)
+        except MemoryError:
+            os._exit(channel.EXIT_WITHOUT_MEMORY)
         except BaseException:
-            traceback.print_exc()
-            os._exit(1)
+            try:
+                traceback.print_exc()
+            finally:
+                os._exit(channel.EXIT_ON_EXCEPTION)
 
     def _answer(self, request: object) -> None:
         if isinstance(request, CloseFile):

@@ -13,15 +13,17 @@ from typing import Any, TypeVar
 import av
 import numpy as np
 
-from sureframe import threads
+from sureframe import memory, threads
 from sureframe.backends import verify
-from sureframe.backends.pictures import Pictures
+from sureframe.backends.pictures import Picture, Pictures
+from sureframe.backends.pyav import PyAVSpec
 from sureframe.backends.spec import BackendSpec, Device
+from sureframe.backends.testclip import Traits
 from sureframe.bitstream.base import IndexUnreliable
 from sureframe.container.demuxer import NoSuchStream
 from sureframe.decode.plan import Run, partition_runs, plan, threads_for
 from sureframe.decode.video import Video
-from sureframe.errors import BackendError, Reason, SureframeError, VideoError
+from sureframe.errors import BackendError, MachineError, Reason, SureframeError, UnforeseenError, VideoError
 from sureframe.gpu import errors
 from sureframe.gpu.context import GpuChoice
 from sureframe.index.frame_index import LOST, FrameIndex
@@ -29,6 +31,8 @@ from sureframe.ipc.messages import (
     ApplyRequest,
     Decoded,
     DecodeRequest,
+    HealthRequest,
+    Indexed,
     IndexRequest,
     OpenRequest,
     Reindexed,
@@ -38,9 +42,11 @@ from sureframe.ipc.messages import (
     WindowBlock,
 )
 from sureframe.picture.convert import Pixels
+from sureframe.picture.cropping import cropped
 from sureframe.storage.block_cache import BlockCache, Fetch
-from sureframe.storage.heartbeat import Heartbeat
+from sureframe.storage.heartbeat import Heartbeat, Wait
 from sureframe.storage.local_file import FileRange, OpenFile
+from sureframe.storage.retry import changed
 from sureframe.worker.frame_writer import FrameWriter
 from sureframe.worker.process_state import ProcessState
 
@@ -55,12 +61,15 @@ class _OpenedVideo:
     video: Video
     store: Callable[[FrameIndex], None] | None
     stored: FrameIndex | None
+    may_store_damage: bool
 
     def save_index(self) -> None:
         """Put the index in the cache, if it is new."""
         if self.store is not None and self.video.index is not self.stored:
             self.stored = self.video.index
-            self.store(self.stored)
+            if self.may_store_damage or not self.stored.damage:
+                with self.video.content.heartbeat.waiting_for(Wait.INDEX_CACHE):
+                    self.store(self.stored)
 
 
 class Session:
@@ -71,15 +80,19 @@ class Session:
         self._own_device = functools.lru_cache(maxsize=16)(state.open)
         self._cleanup = ExitStack()
         self._opened: _OpenedVideo | None = None
+        self._file: OpenFile | None = None
         self._window_stream: Pictures | None = None
 
     def handle(self, request: Request[R], fetch: Fetch, out: Pixels | None) -> R:
         """Answer a request. ``fetch`` reads a source that isn't a local file, and ``out`` takes frames."""
         has_backend = isinstance(request, DecodeRequest | SelfTestRequest)
-        answer: Any
+        answer: Any = None
         with _classified(accelerated=has_backend and request.backend.accelerated):  # type: ignore[attr-defined]
             if isinstance(request, IndexRequest):
-                answer = self._open(request.video, fetch, None).video.index
+                answer = self._index(request.video, fetch)
+            elif isinstance(request, HealthRequest):
+                memory.require(request.pixels)
+                verify.self_test(PyAVSpec().open(0, None), Traits("h264"), self._heartbeat)
             elif isinstance(request, ApplyRequest):
                 answer = request.function(self._open(request.video, fetch, request.index).video)
             elif isinstance(request, SelfTestRequest):
@@ -87,12 +100,31 @@ class Session:
             else:
                 assert isinstance(request, DecodeRequest) and out is not None
                 answer = self._decode(request, self._open(request.video, fetch, request.index), out)
+            if self._file is not None:
+                with self._reading_source():
+                    self._file.require_unchanged()
         return answer  # type: ignore[no-any-return]
 
     def close(self) -> None:
-        self._opened = None
+        self._opened = self._file = None
         self._end_window_stream()
         self._cleanup.close()
+
+    def _index(self, request: OpenRequest, fetch: Fetch) -> Indexed:
+        outcome: FrameIndex | VideoError
+        try:
+            outcome = self._open(request, fetch, None).video.index
+        except VideoError as error:
+            outcome = VideoError(error.reason, error.message)  # The traceback would keep the video's memory.
+        return Indexed(outcome, self._file.identity if self._file else None)
+
+    @contextmanager
+    def _reading_source(self) -> Iterator[None]:
+        self._heartbeat.set_waiting(True)
+        try:
+            yield
+        finally:
+            self._heartbeat.set_waiting(False)
 
     def _open(self, request: OpenRequest, fetch: Fetch, index: FrameIndex | None) -> _OpenedVideo:
         """The video that is already open, unless the request is for another or brings its own ``index``."""
@@ -101,24 +133,25 @@ class Session:
         self.close()
         version = request.location
         if isinstance(version, FileRange):
-            self._heartbeat.set_waiting(True)
-            try:
-                file = OpenFile(version)
-            finally:
-                self._heartbeat.set_waiting(False)
+            with self._reading_source():
+                self._file = file = OpenFile(version)
             self._cleanup.callback(file.close)
-            fetch, version = file.fetch, file.version
+            if request.expected is not None and not file.identity.continues(request.expected):
+                raise changed()
+            fetch, version = file.fetch, (request.expected or file.identity).version
         content = BlockCache(fetch, version.size, self._heartbeat, remote=version is request.location)
         store = None
         if request.cache_folder is not None and version.mtime is not None:
-            entry = request.cache_folder, f"{request.limits.stream}:{request.cache_key}", version.cache_tag
-            index = index or self._state.indexes.get(*entry)
+            entry = request.cache_folder, f"{request.limits.stream}:{request.source_key}", version.cache_tag
+            if index is None:
+                with self._heartbeat.waiting_for(Wait.INDEX_CACHE):
+                    index = self._state.indexes.get(*entry)
             store = functools.partial(self._state.indexes.put, *entry)
         video = Video(content, request.limits, index)
         self._cleanup.callback(video.close)
         if request.audit:
             video.audit()
-        self._opened = _OpenedVideo(request.token, video, store, index)
+        self._opened = _OpenedVideo(request.token, video, store, index, request.may_store_damage)
         self._cleanup.callback(self._opened.save_index)
         if not request.will_decode:
             self._opened.save_index()
@@ -183,7 +216,7 @@ class Session:
             numbers = [frame for run in runs for frame in run.frames]
             pictures = device.decode(video, runs, ffmpeg_threads)
             with closing(pictures):  # After an error, this gives a pooled decoder back at once.
-                last = writer.write(pictures, numbers)
+                last = writer.write(_cropped(pictures, index), numbers)
             if request.spot_check and last is not None:
                 started = time.perf_counter()
                 verify.spot_check(video, numbers[-1], last)
@@ -199,7 +232,7 @@ class Session:
             if self._window_stream is None:
                 self._window_stream = _window_frames(device, video, block, request.threads, ffmpeg_cpus)
             try:
-                writer.write(itertools.islice(self._window_stream, len(numbers)), numbers)
+                writer.write(_cropped(itertools.islice(self._window_stream, len(numbers)), index), numbers)
             except BaseException:
                 self._end_window_stream()
                 raise
@@ -215,6 +248,18 @@ class Session:
         stream, self._window_stream = self._window_stream, None
         if stream is not None:
             stream.close()
+
+
+def _cropped(pictures: Iterator[tuple[int, Picture]], index: FrameIndex) -> Iterator[tuple[int, Picture]]:
+    if index.cropping is None:
+        return pictures
+    return ((number, cropped(_as_frame(picture), index.cropping)) for number, picture in pictures)
+
+
+def _as_frame(picture: Picture) -> av.VideoFrame:
+    if not isinstance(picture, av.VideoFrame):
+        raise BackendError(Reason.UNSUPPORTED_SIZE, "a container's cropping is applied only to PyAV frames")
+    return picture
 
 
 def _window_frames(device: Device, video: Video, block: WindowBlock, cpus: int, ffmpeg_cpus: int) -> Pictures:
@@ -240,6 +285,12 @@ def _classified(*, accelerated: bool) -> Iterator[None]:
     except (SureframeError, NoSuchStream):
         raise
     except Exception as error:
-        if accelerated or (isinstance(error, MemoryError) and not isinstance(error, av.FFmpegError)):
+        if accelerated:
             raise errors.classify(error) from error
-        raise BackendError(Reason.DECODE_FAILED, f"it raised {type(error).__name__}: {error}") from error
+        said = f"it raised {type(error).__name__}: {error}"
+        if isinstance(error, MemoryError):
+            raise MachineError(Reason.OUT_OF_MEMORY, said) from error
+        memory.require(0)
+        raise (BackendError if isinstance(error, av.FFmpegError) else UnforeseenError)(
+            Reason.DECODE_FAILED, said
+        ) from error

@@ -1,0 +1,58 @@
+"""Follows the chunks of AVI, the tags of FLV and the pages of Ogg, each of which says where the next one starts.
+
+Each function says whether they lead from one packet's position to another's. None stands for an end of the file.
+"""
+
+from __future__ import annotations
+
+import re
+import zlib
+from collections.abc import Callable
+
+from sureframe.storage.block_cache import BlockCache
+
+_CHUNK_ID = re.compile(rb"[0-9A-Za-z ]{4}")
+_FLV_TAG_TYPES = (8, 9, 18)
+_REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
+
+
+def avi_chains(content: BlockCache, packet: int | None, target: int | None) -> bool:
+    def step(at: int) -> int | None:
+        header = content.read(at, 12)
+        if not _CHUNK_ID.match(header):
+            return None
+        size = int.from_bytes(header[4:8], "little")
+        is_entered = header[:4] == b"RIFF" or (header[:4] == b"LIST" and header[8:] in (b"movi", b"rec "))
+        return at + (12 if is_entered else 8 + size + size % 2)
+
+    return _follow(step, 0 if packet is None else packet - 8, content.size if target is None else target - 8)
+
+
+def flv_chains(content: BlockCache, packet: int | None, target: int | None) -> bool:
+    def step(at: int) -> int | None:
+        header = content.read(at, 4).ljust(4, b"\0")
+        length = 11 + int.from_bytes(header[1:])
+        repeated = int.from_bytes(content.read(at + length, 4))  # Some writers are one short.
+        return at + length + 4 if header[0] & 31 in _FLV_TAG_TYPES and length - repeated in (0, 1) else None
+
+    first = int.from_bytes(content.read(5, 4)) + 4 if packet is None else packet
+    return _follow(step, first, content.size if target is None else target)
+
+
+def ogg_chains(content: BlockCache, packet: int | None, target: int | None) -> bool:
+    def step(at: int) -> int | None:
+        header = content.read(at, 27 + 255).ljust(27, b"\0")
+        page = content.read(at, 27 + header[26] + sum(header[27 : 27 + header[26]]))
+        # Ogg's CRC is zlib's with the bits in the other order, and with no inversion.
+        unsigned = (page[:22] + bytes(4) + page[26:]).translate(_REVERSED_BITS)
+        crc = (zlib.crc32(unsigned, 0xFFFFFFFF) ^ 0xFFFFFFFF).to_bytes(4).translate(_REVERSED_BITS)
+        return at + len(page) if header[:4] == b"OggS" and crc == header[22:26] else None
+
+    return _follow(step, packet or 0, content.size if target is None else target)
+
+
+def _follow(step: Callable[[int], int | None], start: int, target: int) -> bool:
+    at: int | None = start
+    while at is not None and at < target:
+        at = step(at)
+    return at == target

@@ -1,0 +1,155 @@
+"""Finds where a container lost frames. FFmpeg's demuxers skip damaged data without reporting an error.
+
+A wrong header, a gap in the timestamps or a sector of zeros is only a reason to look, since sound files have all three.
+A loss is found where the container's own structure is broken.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import av
+import numpy as np
+
+from sureframe.container import chunks, matroska, mp4, transport
+from sureframe.container.demuxer import Demuxer, ratio
+from sureframe.container.packets import DEEPEST_REORDER, UNSET, Packets
+from sureframe.sampling.timeline import Ints
+from sureframe.storage.block_cache import BlockCache
+
+_CHAINS: dict[str, Callable[[BlockCache, int | None, int | None], bool]] = {
+    "matroska": matroska.chains,
+    "avi": chunks.avi_chains,
+    "flv": chunks.flv_chains,
+    "ogg": chunks.ogg_chains,
+}
+_LONGEST_DROPOUT = 10
+"""In seconds. Timestamps that jump further, or back, show a splice."""
+_MOST_EMPTY_SAMPLES = 16
+"""Recorders write an empty sample for a dropped frame. More than this in a row may be a zeroed table."""
+
+
+@dataclass(frozen=True)
+class Losses:
+    before: tuple[int, ...] = ()
+    """The ordinals of the packets that follow lost data."""
+    at_end: bool = False
+
+    def __bool__(self) -> bool:
+        return bool(self.before) or self.at_end
+
+
+def find_losses(demuxer: Demuxer, packets: Packets, *, is_suspect: bool = False) -> Losses:
+    """``packets`` are all that the demuxer has delivered. With ``is_suspect``, no other reason to look is needed."""
+    if not len(packets):
+        return Losses()
+    if demuxer.format in _CHAINS:
+        places = _broken_chains(demuxer, packets, is_suspect)
+    elif demuxer.format == "mov":
+        places = _lost_samples(demuxer, packets)
+    elif demuxer.format == "mpegts":
+        places = _lost_transport_packets(demuxer, packets, is_suspect)
+    else:
+        places = set()
+    return Losses(tuple(sorted(places - {len(packets)})), len(packets) in places)
+
+
+def _broken_chains(demuxer: Demuxer, packets: Packets, is_suspect: bool) -> set[int]:
+    content, stream, count = demuxer.content, demuxer.stream, len(packets)
+    if demuxer.format == "avi":  # Its timestamps only count the packets, so they show no gap.
+        if count >= max(1, len(stream.index_entries)) and 0 < stream.frames <= count:
+            return set()
+        # The headers of many sound files claim one frame too many.
+        is_suspect |= len(stream.index_entries) > count or stream.frames > count + 1
+        near_gaps = []
+    else:
+        near_gaps = _near_gaps(packets)
+    suspects = set(range(count) if is_suspect else near_gaps) | _near_zeros(content, packets)
+    if packets.pts[0] > 0:
+        suspects.add(0)
+    if near_gaps[-1:] == [count - 1] or not _lasts_as_stated(demuxer, packets):
+        suspects.add(count)
+    elif not is_suspect and not _may_end_in_zeros(content, packets):
+        suspects.discard(count)
+    chains, position = _CHAINS[demuxer.format], packets.position.item
+
+    def is_broken(place: int) -> bool:
+        start, end = position(place - 1) if place else None, position(place) if place < count else None
+        is_placed = -1 not in (start, end) and (start is None or end is None or start < end)
+        return is_placed and not chains(content, start, end)
+
+    return set(filter(is_broken, suspects))
+
+
+def _lasts_as_stated(demuxer: Demuxer, packets: Packets) -> bool:
+    """Whether the last frame ends when the header says that the file does."""
+    stated, rate = demuxer.container.duration, ratio(demuxer.stream.average_rate)
+    if (
+        not stated or not rate or demuxer.format != "matroska"
+    ):  # Others get their duration from the last packet.
+        return False
+    return int(packets.pts.max()) * float(demuxer.time_base) + 1.5 / float(rate) >= stated / av.time_base
+
+
+def _near_gaps(packets: Packets) -> list[int]:
+    """The ordinals of the packets at or near a gap in the timestamps, in order."""
+    timed = np.flatnonzero(packets.pts != UNSET)
+    by_time = timed[np.argsort(packets.pts[timed])]
+    gaps = np.diff(packets.pts[by_time])
+    if len(gaps) < 2 or gaps.max() <= 1.5 * gaps.min():
+        return []
+    margin = DEEPEST_REORDER if (np.diff(by_time) < 0).any() else 0
+    near = np.unique(by_time[1:][gaps > 1.5 * np.median(gaps), None] + np.arange(-margin, margin + 1))
+    found: list[int] = near[(near > 0) & (near < len(packets))].tolist()
+    return found
+
+
+def _near_zeros(content: BlockCache, packets: Packets) -> set[int]:
+    places = (_places(packets, span).tolist() for span in list(content.zero_spans))
+    return {place for first, last in places for place in range(first, last + 1)}
+
+
+def _may_end_in_zeros(content: BlockCache, packets: Packets) -> bool:
+    end = packets.position.item(-1) + packets.size.item(-1)
+    return any(first < end < last for first, last in list(content.zero_spans))
+
+
+def _places(packets: Packets, offsets: list[int] | tuple[int, ...]) -> Ints:
+    """For each offset in the file, the ordinal of the first packet after it."""
+    return np.maximum.accumulate(packets.position).searchsorted(offsets, side="right")
+
+
+def _lost_samples(demuxer: Demuxer, packets: Packets) -> set[int]:
+    content, stream, places = demuxer.content, demuxer.stream, set()
+    if len(entries := stream.index_entries) > len(packets):
+        read, place, empty = set(packets.position.tolist()), 0, 0
+        for entry in entries:
+            empty = 0 if entry.size else empty + 1
+            if entry.size and entry.pos in read:
+                place = min(place + 1, len(packets))
+            elif entry.size or empty > _MOST_EMPTY_SAMPLES:
+                places.add(place)
+    may_be_fragmented = len(entries) > stream.frames or content.zero_spans
+    if may_be_fragmented and mp4.find(content, (0, content.size), b"moov", b"mvex"):
+        places.update(_places(packets, mp4.fragment_breaks(content, stream.id, packets.position)).tolist())
+    return places
+
+
+def _lost_transport_packets(demuxer: Demuxer, packets: Packets, is_suspect: bool) -> set[int]:
+    if not (is_suspect or demuxer.content.zero_spans or _near_gaps(packets)):
+        return set()
+    breaks, steps = transport.breaks(demuxer.content, demuxer.stream.id), np.diff(packets.dts)
+    usual = np.median(steps) if len(steps) else 0
+
+    def skips_time(place: int) -> bool:
+        return (
+            0 < place < len(packets) and 1.5 * usual < steps[place - 1] < _LONGEST_DROPOUT / demuxer.time_base
+        )
+
+    places = _places(packets, [found.offset for found in breaks]).tolist()
+    return {
+        place
+        for place, found in zip(places, breaks, strict=True)
+        if not found.may_be_splice or skips_time(place)
+    }

@@ -1,0 +1,107 @@
+"""The boxes of an MP4 or QuickTime file: a track's sample entry, and the chain of fragments."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+
+from sureframe.picture.cropping import Cropping
+from sureframe.sampling.timeline import Ints
+from sureframe.storage.block_cache import BlockCache
+
+Span = tuple[int, int]
+
+ENCRYPTED_ENTRIES = (b"encv", b"drmi")
+_VISUAL_FIELDS = 78
+"""The bytes of a visual sample entry before its child boxes."""
+_ENTRY_FOR_RECORD = {b"avcC": b"avc1", b"hvcC": b"hvc1", b"av1C": b"av01", b"vpcC": b"vp09", b"vvcC": b"vvc1"}
+
+
+class Box(NamedTuple):
+    kind: bytes
+    start: int
+    """Where the body starts."""
+    end: int
+    """Where the box claims to end."""
+
+
+def boxes(content: BlockCache, at: int, end: int) -> Iterator[Box]:
+    while at + 8 <= end:
+        header = content.read(at, 16)
+        size, body = int.from_bytes(header[:4]), at + 8
+        if size == 1:
+            size, body = int.from_bytes(header[8:]), at + 16
+        size = size or end - at
+        if at + size < body or not header[4:8].replace(b" ", b"a").isalnum():
+            return
+        yield Box(header[4:8], body, at + size)
+        at += size
+
+
+def find(content: BlockCache, span: Span, *path: bytes) -> Span | None:
+    """The body of the first box on that path."""
+    for kind in path:
+        if (box := next((box for box in boxes(content, *span) if box.kind == kind), None)) is None:
+            return None
+        span = box.start, min(box.end, content.size)
+    return span
+
+
+def sample_entry(content: BlockCache, stream: int) -> Box | None:
+    """The first sample entry of the stream with that index."""
+    moov = find(content, (0, content.size), b"moov") or (0, 0)
+    for number, trak in enumerate(box for box in boxes(content, *moov) if box.kind == b"trak"):
+        if number == stream and (stsd := find(content, trak[1:], b"mdia", b"minf", b"stbl", b"stsd")):
+            return next(boxes(content, stsd[0] + 8, stsd[1]), None)
+    return None
+
+
+def usual_entry_type(content: BlockCache, entry: Box) -> tuple[int, bytes] | None:
+    """The offset of the entry's type, and the type that goes with its configuration record."""
+    children = boxes(content, entry.start + _VISUAL_FIELDS, entry.end)
+    usual = next((_ENTRY_FOR_RECORD[box.kind] for box in children if box.kind in _ENTRY_FOR_RECORD), None)
+    return None if usual is None else (entry.start - 4, usual)
+
+
+def clean_aperture(content: BlockCache, entry: Box) -> Cropping | None:
+    """The entry's clap box (ISO/IEC 14496-12, 12.1.4). Its offsets are from the centre of the picture."""
+    clap = find(content, (entry.start + _VISUAL_FIELDS, entry.end), b"clap")
+    if clap is None or clap[1] - clap[0] < 32:
+        return None
+    values = struct.unpack(">8i", content.read(clap[0], 32))
+    if not all(values[1::2]):
+        return None
+    width, height, across, down = map(Fraction, values[::2], values[1::2])
+    whole_width, whole_height = struct.unpack(">2H", content.read(entry.start + 24, 4))
+    top, left = int((whole_height - height) / 2 + down), int((whole_width - width) / 2 + across)
+    return Cropping((whole_height, whole_width), top, left, round(height), round(width))
+
+
+def fragment_breaks(content: BlockCache, track: int, positions: Ints) -> list[int]:
+    """The offsets at which a fragmented file lost samples of the track. ``positions`` are those that were read."""
+    breaks, fragment, end = [], None, 0
+    found = np.sort(positions)
+    for box in boxes(content, 0, content.size):
+        if box.kind == b"moof":
+            fragment = box
+        elif box.kind == b"mdat" and box.end > box.start:
+            is_unread = found.searchsorted(box.start) == found.searchsorted(box.end)
+            if is_unread and end > found[0] and (fragment is None or _may_hold(content, fragment, track)):
+                breaks.append(box.start)
+            fragment = None
+        end = content.size if box.kind == b"mfra" else box.end
+    # An mfra box ends the fragments, so what follows it doesn't matter.
+    return [*breaks, min(end, content.size)] if fragment or end + 8 <= content.size else breaks
+
+
+def _may_hold(content: BlockCache, fragment: Box, track: int) -> bool:
+    """Whether a moof box lists the track, or is too damaged to tell."""
+    trafs = [box for box in boxes(content, fragment.start, fragment.end) if box.kind == b"traf"]
+    headers = [find(content, traf[1:], b"tfhd") for traf in trafs]
+    return not headers or any(
+        header is None or int.from_bytes(content.read(header[0] + 4, 4)) == track for header in headers
+    )

@@ -1,0 +1,88 @@
+"""Finds where an MPEG transport stream lost packets, by their sync bytes and continuity counters (H.222.0, 2.4.3)."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from sureframe.storage.block_cache import BlockCache
+
+_SYNC, _PACKET, _STRIDES = 0x47, 188, (188, 192, 204)
+_CHUNK = 1 << 20
+_IN_STEP = re.compile(b"|".join(b"G(?=(.{%d})G.{%d}G)" % (n - 1, n - 1) for n in _STRIDES), re.DOTALL)
+_LONGEST_TAIL = 64 * 1024
+
+
+class Break(NamedTuple):
+    offset: int
+    may_be_splice: bool = False
+    """The counter jumps between two whole PES packets, as it does where two files were joined."""
+
+
+def breaks(content: BlockCache, pid: int) -> list[Break]:
+    found: list[Break] = []
+    expected, previous = 0, np.zeros((0, 6), np.uint8)
+    for at, stride, headers in _runs(content, 0):
+        # A recording may start inside a packet.
+        if at - expected > (0 if expected else 2 * _PACKET):
+            found.append(Break(max(0, expected - 1)))
+        expected = at + stride * len(headers)
+        ours = np.flatnonzero(_carries(headers, pid))
+        rows = np.concatenate((previous, headers[ours]))
+        steps = (rows[1:, 3] - rows[:-1, 3]) & 15
+        for row in np.flatnonzero(steps > 1).tolist():  # A packet may be sent twice.
+            before, after = rows[row], rows[row + 1]
+            is_announced = after[3] & 32 and after[4] and after[5] & 128  # discontinuity_indicator
+            is_between = after[1] & 64 and (_is_stuffed(before) or not after[3] & 14)
+            if not is_announced:
+                found.append(Break(at + stride * int(ours[row + 1 - len(previous)]) - 1, bool(is_between)))
+        previous = rows[-1:]
+    return [*found, Break(expected - 1)] if content.size - expected >= _PACKET else found
+
+
+def ends_whole(content: BlockCache, pid: int) -> bool:
+    """Whether the stream's last packet is stuffed, which shows that a PES packet ended in it."""
+    runs = _runs(content, max(0, content.size - _LONGEST_TAIL))
+    last = [row for _, _, headers in runs for row in headers[_carries(headers, pid)][-1:]]
+    return bool(last) and _is_stuffed(last[-1])
+
+
+def is_scrambled(content: BlockCache, pid: int) -> bool:
+    """Whether transport_scrambling_control is set in most of the stream's first packets."""
+    for _, _, headers in _runs(content, 0):
+        ours = headers[_carries(headers, pid)]
+        return bool(2 * np.count_nonzero(ours[:, 3] & 128) > len(ours))
+    return False
+
+
+def _carries(headers: np.ndarray, pid: int) -> np.ndarray:
+    """Whether each packet is the stream's, and has a payload."""
+    ours: np.ndarray = (
+        (headers[:, 1] & 31 == pid >> 8) & (headers[:, 2] == pid & 255) & (headers[:, 3] & 16 > 0)
+    )
+    return ours
+
+
+def _is_stuffed(header: np.ndarray) -> bool:
+    return bool(header[3] & 32 and (not header[4] or not header[5] & 16 or header[4] > 7))
+
+
+def _runs(content: BlockCache, at: int) -> Iterator[tuple[int, int, np.ndarray]]:
+    """Runs of packets that follow one another: the offset, the stride, and each packet's first six bytes."""
+    stride = 0
+    while len(data := content.read(at, _CHUNK)) >= _PACKET:
+        if not stride or data[0] != _SYNC:
+            if match := _IN_STEP.search(data):
+                at, stride = at + match.start(), _STRIDES[(match.lastindex or 1) - 1]
+            else:
+                at += max(1, len(data) - 2 * max(_STRIDES)) if len(data) == _CHUNK else len(data)
+            continue
+        count = (len(data) - _PACKET) // stride + 1
+        headers = np.ndarray((count, 6), np.uint8, data, 0, (stride, 1))
+        lost = np.flatnonzero(headers[:, 0] != _SYNC)
+        headers = headers[: lost[0]] if len(lost) else headers
+        yield at, stride, headers
+        at += stride * len(headers)

@@ -1,0 +1,147 @@
+"""Decodes a stream from start to end, and notes every frame and every sign of damage."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import av
+
+from sureframe.bitstream import header_parser_for
+from sureframe.bitstream.base import (
+    EDIT_LIST_DISCARD,
+    RANDOM_ACCESS,
+    BitstreamError,
+    HeaderParser,
+    IndexUnreliable,
+)
+from sureframe.bitstream.zero_runs import Zeros, zero_check_for
+from sureframe.container import transport
+from sureframe.container.demuxer import Demuxer, tag_of, tagged
+from sureframe.container.packets import Packet, PacketLog
+from sureframe.index import slice_ends
+from sureframe.index.describe import SPLICED
+from sureframe.picture.convert import checksum
+from sureframe.picture.tags import packed_tags
+
+_KEPT_PIXELS = 64 << 20
+HAS_EXTRADATA = frozenset({"mov", "matroska", "flv"})
+"""Containers with extradata in the header. An unreadable first packet is then damaged, not just mid-GOP."""
+# The result of parsing a packet: one picture, legal but unusual, broken syntax, or no parser for the codec.
+PICTURE, UNUSUAL, MALFORMED, UNPARSED = range(4)
+
+
+@dataclass
+class DecodeLog:
+    """What one sequential decode saw."""
+
+    log: PacketLog = field(default_factory=PacketLog)
+    kinds: list[int] = field(default_factory=list)
+    failed: set[int] = field(default_factory=set)
+    flagged: list[int] = field(default_factory=list)
+    """The packets that the demuxer marked corrupt. ``failed`` has those that the decoder found damaged."""
+    encrypted: list[int] = field(default_factory=list)
+    zero_ended: list[int] = field(default_factory=list)
+    """The packets that end in zeros. That is legal, but if damage follows, it began there."""
+    is_last_cut: bool = False
+    tags: list[int] = field(default_factory=list)
+    """For each frame that came out, the ordinal of its packet, or -1."""
+    keyframes: list[int] = field(default_factory=list)
+    checksums: list[int] = field(default_factory=list)
+    sizes: set[tuple[int, int]] = field(default_factory=set)
+    first: av.VideoFrame | None = None
+    kept: list[av.VideoFrame] = field(default_factory=list)
+    error: str = "it holds no picture"
+
+
+def may_end_in_a_picture(demuxer: Demuxer) -> bool:
+    """Whether an HEVC stream could be cut off inside its last picture, with no sign of that in the container."""
+    if demuxer.codec == "hevc" and demuxer.format == "mpegts":
+        return not transport.ends_whole(demuxer.content, demuxer.stream.id)
+    return demuxer.format == "hevc"
+
+
+def decode_all(demuxer: Demuxer) -> DecodeLog:
+    seen, pixels = DecodeLog(), 0
+    parser = header_parser_for(demuxer.codec, demuxer.extradata)
+    find_zeros = zero_check_for(demuxer.codec, demuxer.extradata)
+
+    def decode(packet: Packet | None, ordinal: int) -> None:
+        nonlocal pixels
+        try:
+            frames = demuxer.decoder.decode(packet)
+        except av.FFmpegError as error:
+            seen.failed.add(ordinal)
+            seen.error = f"the {demuxer.codec} decoder says: {error.strerror}"
+            return
+        for frame in frames:
+            tag = tag_of(frame, ordinal)
+            if frame.is_corrupt:
+                seen.failed.add(ordinal if tag < 0 else tag)
+            if frame.key_frame:
+                seen.keyframes.append(tag)
+            if tag >= 0 and seen.log.flags[tag] & EDIT_LIST_DISCARD:
+                continue
+            demuxer.limits.allow_size(frame.width, frame.height)
+            seen.first = seen.first or frame
+            seen.tags.append(tag)
+            seen.checksums.append(packed_tags(frame) << 32 | checksum(frame))
+            seen.sizes.add((frame.height, frame.width))
+            pixels += frame.width * frame.height
+            if pixels <= _KEPT_PIXELS:
+                seen.kept.append(frame)
+            else:
+                seen.kept.clear()
+
+    ordinal, data, padded = -1, b"", []
+    for ordinal, packet in enumerate(demuxer.read()):
+        kind, flags = _parse_packet(parser, data := bytes(packet), is_keyframe=packet.is_keyframe)
+        seen.kinds.append(kind)
+        seen.log.extend([packet], [flags])
+        if packet.is_corrupt:
+            seen.flagged.append(ordinal)
+        if data.endswith(b"\0" if demuxer.format in HAS_EXTRADATA else b"\0\0"):
+            seen.zero_ended.append(ordinal)
+        zeros = find_zeros and find_zeros(data)
+        if zeros is Zeros.PADDING and demuxer.codec != "hevc":
+            padded.append(ordinal)
+        elif zeros is Zeros.DAMAGE or (zeros and slice_ends.is_cut(demuxer, parser, data)):
+            seen.failed.add(ordinal)
+        if packet.has_sidedata("encryption_info"):
+            seen.encrypted.append(ordinal)
+            seen.failed.add(ordinal)
+        else:
+            decode(tagged(packet, ordinal), ordinal)
+        demuxer.limits.allow_frames(max(len(seen.tags), ordinal // 4))
+    if ordinal >= 0:
+        decode(None, ordinal)
+    demuxer.limits.allow_frames(len(seen.tags))
+    if len(padded) == 1 < ordinal:  # An encoder that pads to keep its bit rate pads more than one picture.
+        seen.failed.update(padded)
+    seen.is_last_cut = may_end_in_a_picture(demuxer) and slice_ends.is_cut(demuxer, parser, data)
+    if demuxer.format in SPLICED:
+        seen.flagged = _packets_with_loss(seen)
+    return seen
+
+
+def _parse_packet(parser: HeaderParser | None, data: bytes, *, is_keyframe: bool) -> tuple[int, int]:
+    kind = UNPARSED
+    if parser is not None:
+        try:
+            return PICTURE, parser.read(data)[0]
+        except IndexUnreliable as error:
+            kind = MALFORMED if isinstance(error, BitstreamError) else UNUSUAL
+    return kind, RANDOM_ACCESS * is_keyframe
+
+
+def _packets_with_loss(seen: DecodeLog) -> list[int]:
+    """The packets of an MPEG transport or program stream that lost bytes.
+
+    The demuxer's corrupt flag comes one packet early. On a GOP's last packet it means a splice, not a loss.
+    """
+    flags = seen.log.flags
+    return [
+        ordinal
+        for marked in seen.flagged
+        if not any(value & RANDOM_ACCESS for value in flags[marked + 2 : marked + 3])
+        for ordinal in range(marked, min(marked + 2, len(flags)))
+    ]

@@ -1,0 +1,47 @@
+"""The cropping that a container states. A decoder applies only the codec's own."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from typing import NamedTuple
+
+import av
+import av.filter
+
+_local = threading.local()
+
+
+class Cropping(NamedTuple):
+    whole: tuple[int, int]
+    """The height and width of the frames to which it applies."""
+    top: int
+    left: int
+    height: int
+    width: int
+
+    def applies_to(self, frame: av.VideoFrame) -> bool:
+        """False if it is impossible, removes nothing, or repeats what the codec has already cropped."""
+        fits = 0 <= self.top <= frame.height - self.height and 0 <= self.left <= frame.width - self.width
+        removes_some = min(self.height, self.width) > 0 and (self.height, self.width) != self.whole
+        return (frame.height, frame.width) == self.whole and fits and removes_some
+
+
+def cropped(frame: av.VideoFrame, cropping: Cropping | None) -> av.VideoFrame:
+    if cropping is None or not cropping.applies_to(frame):
+        return frame
+    if not hasattr(_local, "graphs"):
+        _local.graphs = functools.lru_cache(4)(_graph)
+    graph = _local.graphs(cropping, frame.format.name)
+    graph.push(frame)
+    part: av.VideoFrame = graph.pull()
+    part.colorspace, part.color_range = frame.colorspace, frame.color_range
+    return part
+
+
+def _graph(cropping: Cropping, layout: str) -> av.filter.Graph:
+    (height, width), graph = cropping.whole, av.filter.Graph()
+    source = graph.add("buffer", f"video_size={width}x{height}:pix_fmt={layout}:time_base=1/1000")
+    crop = graph.add("crop", f"{cropping.width}:{cropping.height}:{cropping.left}:{cropping.top}:exact=1")
+    graph.link_nodes(source, crop, graph.add("buffersink")).configure()
+    return graph

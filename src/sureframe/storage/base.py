@@ -1,0 +1,39 @@
+"""The interface that every kind of source has: a key, a version, and reads by range."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+
+from sureframe.storage.block_cache import fingerprint
+from sureframe.storage.local_file import FileIdentity, FileRange, FileVersion
+
+
+class Source(ABC):
+    key: str
+    """Identifies the source in the ledger, the index cache and a job's records. It holds no credentials."""
+    former_key: str | None = None
+    """The key that release 0.1.0 gave the source, if that was another. Other sources may have had it too."""
+    display_name: str
+    """Names the source in logs and errors."""
+    local: FileRange | None = None
+    """Where a worker can read the source by itself. The caller reads any other source for the worker."""
+    is_stable = True
+    """Whether the same key and version always mean the same content."""
+    is_copy = False
+    """Whether reads come from a caching layer, whose copy may be incomplete. A copy is no evidence against a file."""
+
+    @abstractmethod
+    def version(self) -> FileVersion: ...
+
+    @abstractmethod
+    def fetch(self, at: int, count: int) -> bytes: ...
+
+    def fingerprint(self) -> str:
+        return fingerprint(self.fetch, self.version().size)
+
+    def confirm(self, opened: FileIdentity | None) -> tuple[FileVersion, str] | None:
+        """The version and fingerprint to store with a verdict, or None if the source is no longer what was read."""
+        return self.version(), self.fingerprint()
+
+    def start_afresh(self) -> None:  # noqa: B027 (most sources remember nothing)
+        """Forget what is known of the source, and from now on read the original and not a copy."""

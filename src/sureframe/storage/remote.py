@@ -1,0 +1,187 @@
+"""Describes and reads one object of an fsspec file system. Each method makes one try."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import AsyncIterable
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+from sureframe.errors import Reason, StorageError
+from sureframe.storage.local_file import FileVersion
+from sureframe.storage.retry import changed
+from sureframe.storage.stalls import StallTimer
+
+_VERSION_FIELDS = (
+    "ETag",
+    "etag",
+    "generation",
+    "mtime",
+    "LastModified",
+    "Last-Modified",
+    "updated",
+    "created",
+)
+_CHUNK = 1 << 20
+_BINARY = re.compile(rb"[\0-\x08\x0e-\x1a\x1c-\x1f]|^YUV4MPEG")
+
+Span = tuple[int, int] | None
+"""The start and end of a range of bytes, or None for all of them."""
+
+
+def reader_for(filesystem: Any, path: str) -> RemoteReader:
+    kinds = {"HTTPFileSystem": _HttpReader, "S3FileSystem": _S3Reader}
+    return kinds.get(type(filesystem).__name__, RemoteReader)(filesystem, path)
+
+
+class RemoteReader:
+    """For any file system. Its reads show no progress, so each counts as stalled unless it ends in time."""
+
+    def __init__(self, filesystem: Any, path: str) -> None:
+        self._filesystem, self._path = filesystem, path
+
+    def describe(self, timer: StallTimer) -> FileVersion:
+        """The size is 0 if the server doesn't give it."""
+        try:
+            info = self._call("info", timer)
+        except FileNotFoundError:
+            if not self._filesystem.dircache:
+                raise
+            # A listing may be old, or have been cut short by a page that failed.
+            self.forget()
+            info = self._call("info", timer)
+        if info.get("type") == "directory":
+            raise StorageError(Reason.MISSING, "there is no such file: the path is a folder")
+        tag = next((str(info[field]) for field in _VERSION_FIELDS if info.get(field) is not None), None)
+        return FileVersion(info.get("size") or 0, tag)
+
+    def read(self, span: Span, timer: StallTimer) -> bytes:
+        """A server that ignores ranges gives the whole object."""
+        data: bytes = self._call("cat_file", timer, **({"start": span[0], "end": span[1]} if span else {}))
+        return data
+
+    def forget(self) -> None:
+        """Drop the listings that the file system has cached."""
+        self._filesystem.invalidate_cache()
+        self._filesystem.dircache.clear()
+
+    def _call(self, method: str, timer: StallTimer, **options: Any) -> Any:
+        system = self._filesystem
+        # A caching layer passes on attributes that it lacks, so the class is asked and not the object.
+        if type(system).async_impl and system.loop is not None:
+            return timer.run(getattr(system, f"_{method}")(self._path, **options), system.loop)
+        return timer.call(lambda: getattr(system, method)(self._path, **options))
+
+
+class _S3Reader(RemoteReader):
+    _tag: str | None = None
+
+    def read(self, span: Span, timer: StallTimer) -> bytes:
+        return timer.run(self._read(span, timer), self._filesystem.loop)
+
+    async def _read(self, span: Span, timer: StallTimer) -> bytes:
+        system = self._filesystem
+        bucket, key, version = system.split_path(self._path)
+        options = {**system.req_kw, **_range_header(span), **({"VersionId": version} if version else {})}
+        reply = await system._call_s3("get_object", Bucket=bucket, Key=key, **options)
+        try:
+            tag, self._tag = self._tag, reply.get("ETag")
+            if tag not in (None, self._tag):
+                raise changed()
+            return await _collect(reply["Body"].iter_chunks(_CHUNK), timer)
+        finally:
+            reply["Body"].close()
+
+    def forget(self) -> None:
+        self._tag = None
+        self._filesystem.invalidate_cache(self._path)
+
+
+class _HttpReader(RemoteReader):
+    """fsspec's own methods hide redirects, take every failure for a missing file, and requote the URL."""
+
+    _validators: tuple[str | None, ...] | None = None
+    """The ETag and the date that the server last gave."""
+
+    def describe(self, timer: StallTimer) -> FileVersion:
+        return timer.run(self._describe(timer), self._filesystem.loop)
+
+    def read(self, span: Span, timer: StallTimer) -> bytes:
+        return timer.run(self._read(span, timer), self._filesystem.loop)
+
+    def forget(self) -> None:
+        self._validators = None
+
+    async def _describe(self, timer: StallTimer) -> FileVersion:
+        async with await self._request("HEAD", None) as reply:
+            # A signed URL may allow GET alone, and some servers know no HEAD.
+            if reply.status == 429 or "Retry-After" in reply.headers:
+                reply.raise_for_status()
+            if reply.ok and (version := _version_in(reply.headers)).size:
+                return version
+        timer.reset()
+        async with await self._request("GET", None) as reply:
+            reply.raise_for_status()
+            return _version_in(reply.headers)
+
+    async def _read(self, span: Span, timer: StallTimer) -> bytes:
+        async with await self._request("GET", span) as reply:
+            reply.raise_for_status()
+            timer.reset()
+            data = await _collect(reply.content.iter_any(), timer)
+        earlier, self._validators = self._validators, tuple(map(reply.headers.get, ("ETag", "Last-Modified")))
+        is_start = span is None or not span[0] or reply.status != 206
+        is_generated = reply.content_type == "text/html" and not any(self._validators)
+        if is_start and (reply.history or is_generated) and not _BINARY.search(data[:1024]):
+            how = "redirected to" if reply.history else "answered with"
+            raise StorageError(Reason.UNREACHABLE, f"the server {how} a page of text, such as a login page")
+        # The servers behind one name may give an object different ETags, but they agree on its date.
+        differences = [
+            old != new for old, new in zip(earlier or (), self._validators, strict=False) if old and new
+        ]
+        if differences and all(differences):
+            raise changed()
+        return data
+
+    async def _request(self, method: str, span: Span) -> Any:
+        import aiohttp
+
+        system = self._filesystem
+        options = {"allow_redirects": True, **system.kwargs}
+        options["headers"] = {
+            **options.get("headers", {}),
+            "Accept-Encoding": "identity",
+            **_range_header(span),
+        }
+        if "timeout" not in system.client_kwargs:
+            options.setdefault("timeout", aiohttp.ClientTimeout())  # The stall timer is the only limit.
+        return await (await system.set_session()).request(method, self._exact_url(), **options)
+
+    def _exact_url(self) -> Any:
+        """A signature covers the URL as it was quoted, so escapes are sent as they are."""
+        import yarl
+
+        url = self._filesystem.encode_url(self._path)
+        if "%" not in self._path:
+            return url
+        parts = urlsplit(re.sub("%(?![0-9a-fA-F]{2})", "%25", self._path))
+        target = quote(parts.path + "?" * bool(parts.query) + parts.query, "%/?:@!$&'()*+,;=[]")
+        return yarl.URL(f"{url.scheme}://{url.raw_authority}{target}", encoded=True)
+
+
+def _version_in(headers: Any) -> FileVersion:
+    is_plain = headers.get("Content-Encoding", "identity") in ("identity", "")
+    size = int(headers.get("Content-Length", 0)) if is_plain else 0
+    return FileVersion(size, headers.get("ETag") or headers.get("Last-Modified"))
+
+
+def _range_header(span: Span) -> dict[str, str]:
+    return {"Range": f"bytes={span[0]}-{span[1] - 1}"} if span else {}
+
+
+async def _collect(chunks: AsyncIterable[bytes], timer: StallTimer) -> bytes:
+    parts = []
+    async for chunk in chunks:
+        parts.append(chunk)
+        timer.reset()
+    return b"".join(parts)

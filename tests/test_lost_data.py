@@ -1,0 +1,192 @@
+"""Zeroed sectors and other losses that FFmpeg passes over in silence."""
+
+import functools
+import zlib
+
+import numpy as np
+import pytest
+
+import sureframe
+
+import numbered
+from truth import DEGRADED, GOOD, REPO, numbers, rgb, sequential
+
+FAILING = REPO.parent / "shared" / "failing"
+SECTOR = bytes(4096)
+NOISE = np.random.default_rng(0).integers(0, 100, (200, 300, 3), np.uint8)
+
+
+@functools.cache
+def noisy(container, codec, frames=12, size=(144, 256), gop=4, **muxing):
+    """A clip whose packets are large, since noise doesn't compress."""
+
+    def picture(number):
+        return numbered.draw(number, size=size) // 2 + np.roll(NOISE, 91 * number**2)[: size[0], : size[1]]
+
+    options = {"libvpx": {"crf": "4", "b": "9M", "qmax": "8"}, "libsvtav1": {"crf": "8"}}.get(
+        codec, {"crf": "14"}
+    )
+    options = options if codec.startswith("lib") else None
+    return numbered.encode(
+        container, codec, frames, size=size, gop=gop, picture=picture, options=options, muxing=muxing
+    )
+
+
+def everything(data, **options):
+    return sureframe.sample(
+        data,
+        lambda info: info.num_frames,
+        layout="THWC",
+        isolate=False,
+        index_cache=False,
+        backends="pyav",
+        **options,
+    )
+
+
+def unmasked_but_changed(clip, sound):
+    known = {zlib.crc32(rgb(frame).tobytes()) for frame in sequential(sound)}
+    return [
+        n
+        for n in clip.mask.nonzero().flatten().tolist()
+        if zlib.crc32(clip.frames[n].numpy().tobytes()) not in known
+    ]
+
+
+@pytest.mark.parametrize("codec", ["libx264", "libx265", "libvpx", "libvpx-vp9", "libsvtav1"])
+def test_a_zeroed_sector_inside_a_packet_leaves_no_changed_frame_unmasked(codec):
+    sound, rng = noisy("matroska", codec, 8), np.random.default_rng(0)
+    spans = [(at, size) for at, size in numbered.packet_spans(sound) if size > 5000]
+    for trial, (at, size) in enumerate(spans[-4:]):
+        offset = int(rng.integers(300, size - 4096)) if trial else size - 4096
+        clip = everything(numbered.overwrite(sound, at + offset, SECTOR))
+        assert (len(clip.frames), clip.info.damage, unmasked_but_changed(clip, sound)) == (8, "damaged", [])
+    assert spans
+
+
+@pytest.mark.parametrize("codec", ["libx264", "libx265", "libvpx-vp9"])
+def test_zeros_that_pad_whole_pictures_are_not_damage(codec):
+    def pad(packet, _):
+        data = bytes(packet)
+        if codec != "libvpx-vp9" and int.from_bytes(data[:4]) + 4 == len(data):
+            data = (len(data) - 4 + 600).to_bytes(4) + data[4:]
+        elif codec != "libvpx-vp9" or data[-1] >> 5 == 6:
+            return None
+        padded = type(packet)(data + bytes(600))
+        padded.pts, padded.dts, padded.time_base = packet.pts, packet.dts, packet.time_base
+        padded.is_keyframe = packet.is_keyframe
+        return padded
+
+    clip = everything(numbered.remux(numbered.encode("mp4", codec, 12), "mp4", pad))
+    assert (numbers(clip.frames), clip.warnings) == (list(range(12)), ())
+
+
+@pytest.mark.parametrize(
+    ("container", "codec", "muxing"),
+    [
+        ("matroska", "libx265", {}),
+        ("webm", "libvpx-vp9", {"live": "1"}),
+        ("avi", "mpeg4", {}),
+        ("avi", "libx264", {}),
+        ("mpegts", "libx264", {}),
+        ("flv", "libx264", {}),
+        ("ogg", "libvpx", {}),
+        ("mp4", "libx264", {"movflags": "frag_keyframe+empty_moov"}),
+    ],
+)
+def test_a_zeroed_sector_anywhere_loses_no_frame_without_a_warning(container, codec, muxing):
+    sound = noisy(container, codec, 24, (48, 64), 6, **muxing)
+    assert (len(everything(sound).frames), everything(sound).warnings) == (24, ())
+    losses = 0
+    for at in np.linspace(0, len(sound) - 300, 14, dtype=int).tolist():
+        try:
+            clip = everything(numbered.overwrite(sound, at, SECTOR)[: len(sound)])
+        except sureframe.VideoError:
+            continue
+        losses += len(clip.frames) < 24
+        assert clip.warnings or len(clip.frames) == 24, at
+        assert unmasked_but_changed(clip, sound) == [], at
+    assert losses
+
+
+@pytest.mark.parametrize("count", [16, 32, 21])
+def test_transport_packets_that_are_gone_are_noticed_by_their_counters_or_timestamps(count):
+    sound = noisy("mpegts", "libx264", 24, (48, 64), 6)
+    clip = everything(sound[: 188 * 90] + sound[188 * (90 + count) :])
+    assert (clip.info.damage, unmasked_but_changed(clip, sound)) == ("damaged", [])
+
+
+def test_a_fragment_whose_samples_point_past_the_end_is_a_loss():
+    sound = (GOOD / "h264_fragmented.mp4").read_bytes()
+    assert everything(numbered.overwrite(sound, sound.index(b"trun", len(sound) // 2) + 12, b"\4")).warnings
+
+
+def test_a_header_that_is_merely_wrong_is_no_damage():
+    sound = (GOOD / "mpeg4.avi").read_bytes()
+    clip = everything(numbered.overwrite(sound, sound.index(b"strh") + 40, (99).to_bytes(4, "little")))
+    assert (clip.info.header_num_frames, len(clip.frames), clip.warnings) == (99, 24, ())
+
+
+@pytest.mark.parametrize("container", ["hevc", "mpegts"])
+def test_hevc_that_is_cut_inside_its_last_picture_has_that_picture_masked(container):
+    sound = noisy(container, "libx265", 6)
+    assert everything(sound).warnings == ()
+    for cut in (188 * 2, 188 * 9):
+        clip = everything(sound[:-cut])
+        assert (clip.info.damage, unmasked_but_changed(clip, sound)) == ("truncated", [])
+
+
+def test_tolerance_never_moves_a_sound_frame_onto_a_damaged_one(tmp_path):
+    path = DEGRADED / "damaged_frame.mp4"  # Frames 20 to 29 are damaged, and 20 is a keyframe.
+    for request in ([19], [18, 19], [17, 19, 31], [9, 19, 39]):
+        clip = sureframe.sample(path, request, tolerance=0.12, index_cache=tmp_path)
+        assert (clip.mask.all(), numbers(clip.frames)) == (True, clip.indices.tolist())
+
+
+def test_a_row_with_no_usable_frame_is_not_ok_and_blames_no_file():
+    sources = [DEGRADED / "damaged_frame.mp4", GOOD / "h264.mp4"]
+    with sureframe.Decoder() as decoder:
+        batch = decoder.sample_batch(sources, [22, 25])
+        assert (batch.ok.tolist(), batch.errors[0].reason, batch.frames[0].any()) == (
+            [False, True],
+            "damaged",
+            False,
+        )
+        assert decoder.quarantine.entries() == []
+
+
+@pytest.mark.parametrize("codec", ["libx264", "libx265"])
+def test_an_encrypted_file_says_so(codec):
+    keys = {"encryption_scheme": "cenc-aes-ctr", "encryption_key": "7" * 32, "encryption_kid": "a" * 32}
+    with pytest.raises(sureframe.VideoError) as caught:
+        sureframe.probe(numbered.encode("mp4", codec, 10, muxing=keys))
+    assert caught.value.reason == "encrypted"
+
+
+@pytest.mark.skipif(not FAILING.is_dir(), reason="the failing inputs are not beside the checkout")
+@pytest.mark.parametrize(
+    ("name", "right"),
+    [
+        ("zeroed_sector.mp4", {"damaged_frames": 5}),
+        ("zeroed_cluster.mkv", {"num_frames": 43, "truncated": True}),
+        ("zeroed_start.avi", {"num_frames": 91, "damage": "damaged"}),
+        ("zeroed_packets.ts", {"damaged_frames": 17}),
+        ("flipped_fragment.mp4", {"num_frames": 60, "truncated": True}),
+        ("cut_off.rm", {"truncated": True}),
+        ("long_last_sample.mp4", {"duration": 2}),
+        ("container_crop.mkv", {"width": 160, "height": 96}),
+        ("container_crop_squeezed.mkv", {"width": 120, "height": 96}),
+        ("ycgco_tag.mp4", {"num_frames": 100}),
+        ("av1_tagged_dav1.mp4", {"num_frames": 25}),
+        ("encrypted_refused.mp4", r"\[encrypted"),
+        ("audio_only_ac4.ts", "no_video_stream"),
+        ("animated.webp", "animated WebP"),
+    ],
+)
+def test_files_from_other_writers(name, right):
+    if isinstance(right, str):
+        with pytest.raises(sureframe.VideoError, match=right):
+            everything(FAILING / name)
+    else:
+        info = everything(FAILING / name).info
+        assert {field: getattr(info, field) for field in right} == right

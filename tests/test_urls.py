@@ -1,0 +1,201 @@
+"""URLs: their keys, their quoting, archives, and servers that are slow or busy."""
+
+import io
+import json
+import tarfile
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+
+import fsspec
+import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+
+import sureframe
+from sureframe.storage import retry
+from sureframe.storage.sources import key_of
+
+import kinds
+from servers import Server
+from truth import GOOD, cli, eventually, numbers, shown, write
+
+H264, HEVC = ((GOOD / name).read_bytes() for name in ("h264.mp4", "hevc.mp4"))
+SAS = "sv=2024-{0}&se=2027-{0}&st={0}&sr=b&sp=r{0}&skoid={0}&sig=hunter{0}"
+
+
+@pytest.fixture
+def server():
+    with Server() as running:
+        yield running
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "https://host/get?key=hunter{}",
+        "https://host/a.mp4?object_key=hunter{}&X-Amz-Signature=hunter",
+        "https://host/download?token=hunter{}",
+        "https://host/get?author={0}&design={0}",
+        "https://host/a.mp4?versionId={}&sv=1&sig=hunter",
+        "abfs://train{}@account.dfs.core.windows.net/a.mp4",
+        "zip://a{}.mp4::https://host/set@v1/v.zip",
+        "zip://a{}@2x.mp4::https://alice:hunter@host/v.zip",
+        "sftp://user{}:hunter@host/a.mp4",
+        "github://owner:repo{}@main/a.mp4",
+    ],
+)
+def test_distinct_sources_have_distinct_keys_with_no_secret(url):
+    keys = {key_of(url.format(number)) for number in (1, 2)}
+    assert (len(keys), "hunter" in str(keys)) == (2, False)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "https://host/7?X-Amz-Date={0}&X-Amz-Credential={0}&X-Amz-Signature={0}",
+        "https://host/7?Expires={0}&Policy={0}&Signature={0}&Key-Pair-Id={0}",
+        "https://host/7?GoogleAccessId={0}&Expires={0}&Signature={0}",
+        f"https://account.blob.core.windows.net/c/7?{SAS}",
+        "https://host/a.mp4?token={}",
+        "zip://a.mp4::https://alice:{0}@host/v.zip?api_key={0}",
+    ],
+)
+def test_signed_urls_of_one_object_share_a_key(url):
+    assert key_of(url.format(1)) == key_of(url.format(2))
+
+
+def test_urls_that_differ_in_a_key_are_prepared_as_different_videos(server, tmp_path):
+    rows = [
+        f"{server.add(f'get?key={name}', data)},{name}" for name, data in (("h264", H264), ("hevc", HEVC))
+    ]
+    sureframe.prepare(write(tmp_path / "a.csv", "\n".join(["path,label", *rows]).encode()), tmp_path / "out")
+    with sureframe.VideoDataset(tmp_path / "out" / "manifest.csv", [0], size=(72, 128)) as dataset:
+        found = [shown(dataset[row]["frames"])[0][1] for row in range(2)]
+    assert found == [kinds.clip_id("h264.mp4"), kinds.clip_id("hevc.mp4")]
+
+
+def test_a_new_signature_finds_the_cached_index(server, tmp_path):
+    for signature in "12":
+        sureframe.probe(f"{server.add('a.mp4', H264)}?X-Amz-Signature={signature}", index_cache=tmp_path)
+    assert len(list(tmp_path.rglob("*.index"))) == 1
+
+
+def test_what_was_stored_under_a_former_key_is_found_but_binds_no_other_object(server, tmp_path, events):
+    bad, good = server.add("a.mp4?key=bad", b"<html>"), server.add("a.mp4?key=good", H264)
+    manifest = write(tmp_path / "a.csv", f"path\n{bad}\n".encode())
+    sureframe.scan(manifest, folder := tmp_path / "q")
+    for path in folder.rglob("*.jsonl"):  # Release 0.1.0 blanked the value.
+        path.write_text(path.read_text().replace(key_of(bad), bad.replace("=bad", "=***")))
+    ledger = sureframe.Quarantine(folder)
+    assert (bad in ledger, good in ledger) == (True, False)
+    report = cli("report", folder, "--json", "--clean-manifest", tmp_path / "clean.csv").stdout
+    assert (json.loads(report)["counts"]["quarantined"], (tmp_path / "clean.csv").read_text()) == (
+        1,
+        "path\n",
+    )
+    with sureframe.Decoder(quarantine=folder, crop=8) as decoder:
+        assert (decoder.sample_batch([bad, good], 1).ok.tolist(), len(events("skipped"))) == (
+            [False, True],
+            1,
+        )
+    assert (ledger.release(bad), bad in ledger) == (True, False)
+
+
+@pytest.mark.parametrize("name", ["a b.mp4", "a%20b.mp4", "é#?.mp4"])
+def test_a_file_uri_may_be_quoted_or_not(tmp_path, name):
+    path = write(tmp_path / name, H264)
+    assert {sureframe.probe(url).num_frames for url in (path.as_uri(), f"file://{path}")} == {40}
+
+
+def test_names_under_an_http_root_and_signatures_reach_the_server_as_they_are(server):
+    targets = {
+        "a#1.mp4": "a%231.mp4",
+        "why?.mp4": "why%3F.mp4",
+        "b%26c.mp4?s=x%26y%2F%3A": "b%26c.mp4?s=x%26y%2F%3A",
+    }
+    for target in targets.values():
+        server.add(target, H264)
+    with sureframe.VideoDataset(
+        list(targets), 1, root=server.add("", b""), crop=8, on_error="raise"
+    ) as dataset:
+        assert [dataset[row]["ok"] for row in range(3)] == [True] * 3
+
+
+def test_a_stalled_request_is_cancelled(server):
+    server.fault = lambda *_: "stall"
+    with pytest.raises(sureframe.StorageError, match="gave nothing"):
+        sureframe.probe(server.add("a.mp4", H264), timeout=1, retries=0)
+    assert eventually(lambda: not server.stalled)
+
+
+def test_a_slow_reply_that_keeps_coming_is_no_stall(server):
+    server.fault = lambda *_: "trickle"  # It takes 1.6 s.
+    assert sureframe.probe(server.add("a.mp4", H264), timeout=1, retries=0).num_frames == 40
+
+
+@pytest.mark.parametrize("failing", [1, 2])
+def test_retry_after_is_honoured(server, monkeypatch, failing):
+    monkeypatch.setattr(retry, "_sleep", (waits := []).append)
+    server.fault = lambda method, number: (429, {"Retry-After": 7}) if number == failing else None
+    assert sureframe.probe(server.add("a.mp4", H264), index_cache=False).num_frames == 40
+    assert [int(wait) for wait in waits] == [7]
+
+
+def archive(kind):
+    data = io.BytesIO()
+    if kind.startswith("zip"):
+        with zipfile.ZipFile(
+            data, "w", zipfile.ZIP_DEFLATED if "deflated" in kind else zipfile.ZIP_STORED
+        ) as file:
+            file.writestr("filler", bytes(range(256)) * 8000)
+            file.writestr("in/a.mp4", H264)
+    else:
+        with tarfile.open(fileobj=data, mode="w:gz" if "gz" in kind else "w") as file:
+            for name, content in (("filler", bytes(2_000_000)), ("in/a.mp4", H264)):
+                (member := tarfile.TarInfo(name)).size = len(content)
+                file.addfile(member, io.BytesIO(content))
+    return data.getvalue()
+
+
+@pytest.mark.parametrize("kind", ["zip", "zip deflated", "tar", "tar gz"])
+def test_a_member_of_an_archive_is_read_without_the_rest(server, tmp_path, kind):
+    for place in (server.add("v", archive(kind)), write(tmp_path / "v", archive(kind))):
+        assert numbers(sureframe.sample(f"{kind[:3]}://in/a.mp4::{place}", 2).frames) == [0, 39]
+        with pytest.raises(sureframe.StorageError, match="missing"):
+            sureframe.probe(f"{kind[:3]}://b.mp4::{place}")
+    assert server.sent < 400_000
+
+
+def test_a_stalled_archive_times_out_and_holds_up_no_other_url(server):
+    server.fault = lambda *_: "stall" if server.targets[-1] == "/v.zip" else None
+    with ThreadPoolExecutor(1) as thread:
+        stalled = thread.submit(
+            sureframe.probe, f"zip://a.mp4::{server.add('v.zip', b'')}", timeout=1, retries=0
+        )
+        eventually(lambda: server.stalled)
+        assert sureframe.probe(server.add("a.mp4", H264)).num_frames == 40
+        assert "gave nothing" in str(stalled.exception())
+
+
+class Paged(MemoryFileSystem):
+    """Caches its listing page by page, and fails once between the pages."""
+
+    protocol, has_failed = "paged", False
+
+    def info(self, path, **_):
+        if "listing" not in self.dircache:
+            self.dircache["listing"] = []
+            if not self.has_failed:
+                self.has_failed = True
+                raise ConnectionError("the second page failed")
+            self.dircache["listing"] = [path]
+        if path not in self.dircache["listing"]:
+            raise FileNotFoundError(path)
+        return {"size": len(H264), "type": "file"}
+
+    def cat_file(self, path, start, end):
+        return H264[start:end]
+
+
+def test_half_a_listing_does_not_make_a_file_missing():
+    fsspec.register_implementation("paged", Paged)
+    assert sureframe.probe("paged://a.mp4").num_frames == 40
