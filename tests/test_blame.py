@@ -109,7 +109,7 @@ def test_no_fault_of_the_environment_is_stored_against_a_sound_file(inject, name
 def test_an_allocation_that_fails_inside_ffmpeg_is_not_damage(tmp_path, container):
     large = numbered.encode(container, frames=3, size=(2160, 3840), options={"preset": "ultrafast"})
     code = """
-        import resource, psutil, sureframe
+        import resource, psutil, structlog, sureframe
         from truth import GOOD
         for spare in (5, 20, 35, 50, 900):
             limit = psutil.Process().memory_info().vms + (spare << 20)
@@ -284,7 +284,11 @@ def test_a_redirect_to_a_login_page_is_storages_fault(tmp_path, page):
 
 
 def test_workers_that_are_killed_as_they_start_are_started_again(tmp_path, monkeypatch):
-    script = f'#!/bin/sh\nprintf . >> "$0.tries"\n[ $(wc -c < "$0.tries") -gt 4 ] || kill -9 $$\nexec {sys.executable} "$@"'
+    script = f"""#!/bin/sh
+        printf . >> "$0.tries"
+        [ $(wc -c < "$0.tries") -gt 4 ] || kill -9 $$
+        exec {sys.executable} "$@"
+    """
     write(tmp_path / "python", script.encode()).chmod(0o755)
     monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
     with sureframe.Decoder() as decoder:

@@ -74,7 +74,7 @@ def test_zeros_that_pad_whole_pictures_are_not_damage(codec):
             return None
         padded = type(packet)(data + bytes(600))
         padded.pts, padded.dts, padded.time_base = packet.pts, packet.dts, packet.time_base
-        padded.is_keyframe = packet.is_keyframe
+        padded.is_keyframe, padded.duration = packet.is_keyframe, packet.duration
         return padded
 
     clip = everything(numbered.remux(numbered.encode("mp4", codec, 12), "mp4", pad))

@@ -19,6 +19,7 @@ _FORBIDDEN_OR_PADDING = re.compile(rb"\0\0(?:\x02|\0[^\0\x01]|\0{14})")
 # No rule forbids zeros in arithmetic-coded data. But they stand for the likeliest symbols, which take so few bits that
 # encoders don't write more than a few zeros in a row, even for a blank picture.
 _SECTOR = bytes(512)
+_LONG_END = bytes(32)
 _START_CODE = b"\0\0\1"
 _AV1_TILE_GROUP = 4
 
@@ -76,7 +77,7 @@ def _in_nal_units(codec: str, width: int, packet: Any) -> Zeros | None:
 
 
 def _in_vpx(packet: Any) -> Zeros | None:
-    if not _may_hold_sector(packet):
+    if not _may_hold_zeros(packet):
         return None
     data = bytes(packet)
     # In a superframe, an index of at most 34 bytes follows the last frame.
@@ -84,7 +85,7 @@ def _in_vpx(packet: Any) -> Zeros | None:
 
 
 def _in_av1(packet: Any) -> Zeros | None:
-    if not _may_hold_sector(packet):
+    if not _may_hold_zeros(packet):
         return None
     data = bytes(packet)
     try:
@@ -103,9 +104,11 @@ def _in_av1(packet: Any) -> Zeros | None:
 def _in_coded_data(data: bytes) -> Zeros | None:
     if _SECTOR in data.rstrip(b"\0"):
         return Zeros.DAMAGE
-    return Zeros.PADDING if data.endswith(_SECTOR) else None
+    return Zeros.PADDING if data.endswith(_LONG_END) else None
 
 
-def _may_hold_sector(packet: Any) -> bool:
+def _may_hold_zeros(packet: Any) -> bool:
     view = memoryview(packet)
-    return len(view) > len(_SECTOR) and b"\0\0\0\0" in bytes(view[:: len(_SECTOR) // 4])
+    if len(view) > len(_SECTOR) and b"\0\0\0\0" in bytes(view[:: len(_SECTOR) // 4]):
+        return True
+    return not view[-1] and view[-len(_LONG_END) :] == _LONG_END

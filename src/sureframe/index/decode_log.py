@@ -103,7 +103,7 @@ def decode_all(demuxer: Demuxer) -> DecodeLog:
             seen.zero_ended.append(ordinal)
         zeros = find_zeros and find_zeros(data)
         if zeros is Zeros.PADDING and demuxer.codec != "hevc":
-            padded.append(ordinal)
+            padded.append((ordinal, bytes(512) in data))
         elif zeros is Zeros.DAMAGE or (zeros and slice_ends.is_cut(demuxer, parser, data)):
             seen.failed.add(ordinal)
         if packet.has_sidedata("encryption_info"):
@@ -115,8 +115,10 @@ def decode_all(demuxer: Demuxer) -> DecodeLog:
     if ordinal >= 0:
         decode(None, ordinal)
     demuxer.limits.allow_frames(len(seen.tags))
-    if len(padded) == 1 < ordinal:  # An encoder that pads to keep its bit rate pads more than one picture.
-        seen.failed.update(padded)
+    # An encoder that pads to keep its bit rate pads more than one picture. Less than a sector of zeros can be damage
+    # only where the file ends.
+    if len(padded) == 1 < ordinal and (padded[0][1] or padded[0][0] == ordinal):
+        seen.failed.add(padded[0][0])
     seen.is_last_cut = may_end_in_a_picture(demuxer) and slice_ends.is_cut(demuxer, parser, data)
     if demuxer.format in SPLICED:
         seen.flagged = _packets_with_loss(seen)

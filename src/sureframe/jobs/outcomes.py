@@ -42,7 +42,7 @@ def success(info: VideoInfo, message: str) -> Verdict:
 @dataclass(frozen=True)
 class JobResult:
     counts: dict[str, int]
-    """Files by status: ok, degraded, quarantined, unreachable and, if any, failed. Those done by earlier runs count too."""
+    """Files by status: ok, degraded, quarantined, unreachable and, if any, failed. Earlier runs' count too."""
     reasons: dict[str, int]
     examined: int
     """Files that this run worked on. The others were unchanged since an earlier one."""
