@@ -4,14 +4,18 @@ BIN := $(VENV)/bin
 # PyAV 19 needs Python 3.12 or later.
 PYTHON_FOR_AV19 ?= python3.12
 
-.PHONY: demo test test-av19 lint bench gpu-pack gpu-check
+.PHONY: demo test test-slow test-av19 lint bench gpu-pack gpu-check
 
 demo: $(VENV)/.base
 	$(BIN)/sureframe sample fixtures/videos -n 8 --size 256 --crop 224 --out out/frames --quarantine out/quarantine
 
 test: $(VENV)/.dev
 	tests/standin/install
-	env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+	env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder -m 'not slow'
+
+# The real trainers on two ranks, which take too long for CI.
+test-slow: $(VENV)/.dev
+	env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -q -m slow
 
 # The GPU path again, on the stand-in driver with PyAV 19.
 test-av19: .venv-av19/.ready

@@ -1,13 +1,17 @@
-"""The same loader under Lightning's Trainer, which sets its epoch and saves its place.
+"""finetune.py under Lightning, on one rank or many. The loader shards its sampler's rows by itself.
 
-python examples/train_lightning.py DATA_FOLDER
+torchrun --nproc-per-node=2 examples/train_lightning.py DATA OUTPUT_FOLDER
 """
 
+import os
 import sys
 
 import lightning
+import numpy as np
 import torch
+from finetune import TENSORS, network
 from torch import nn
+from torch.utils.data import WeightedRandomSampler
 
 import sureframe
 
@@ -15,39 +19,38 @@ import sureframe
 class Classifier(lightning.LightningModule):
     def __init__(self, classes):
         super().__init__()
-        self.network = nn.Sequential(
-            nn.Conv3d(3, 16, 3, stride=2),
-            nn.ReLU(),
-            nn.AdaptiveAvgPool3d(1),
-            nn.Flatten(),
-            nn.Linear(16, classes),
-        )
+        self.network = network(classes)
 
     def training_step(self, batch, _):
         losses = nn.functional.cross_entropy(self.network(batch.frames), batch.labels, reduction="none")
         return (losses * batch.ok).mean()
 
-    def validation_step(self, batch, _):
-        # Only good videos count, and each once.
-        if batch.ok.any():
-            right = self.network(batch.frames).argmax(1) == batch.labels
-            self.log("accuracy", right[batch.ok].float().mean(), batch_size=int(batch.ok.sum()))
+    def test_step(self, batch, _):
+        scores = self.network(batch.frames.flatten(0, 1)).unflatten(0, (len(batch), -1)).softmax(-1).mean(1)
+        right = (scores.argmax(1) == batch.labels) & batch.ok
+        totals = {"right": right.sum().float(), "videos": batch.ok.sum().float()}
+        self.log_dict(totals, reduce_fx="sum", sync_dist=True, batch_size=len(batch))
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), lr=0.02)
 
 
-def main(data):
+def main(data, output):
     torch.manual_seed(0)
-    options = {"size": 40, "crop": 32, "layout": "CTHW", "dtype": torch.float32, "mean": 0.45, "std": 0.225}
-    with sureframe.VideoDataset(data, 8, **options) as dataset:
-        training = sureframe.VideoLoader(dataset, batch_size=4, shuffle=True, max_failures=0.3)
-        validation = sureframe.VideoLoader(dataset, batch_size=4, max_failures=0.3)
-        trainer = lightning.Trainer(
-            max_epochs=3, logger=False, enable_checkpointing=False, enable_progress_bar=False
-        )
-        trainer.fit(Classifier(len(dataset.classes)), training, validation)
-    print(f"epoch {training.epoch}: accuracy {trainer.callback_metrics['accuracy']:.2f}")
+    window, crop = sureframe.Window(4, stride=2), sureframe.RandomResizedCrop(32, scale=(0.6, 1), flip=0.5)
+    train = sureframe.VideoDataset(data, window, crop=crop, seed=None, **TENSORS)
+    test = sureframe.VideoDataset(
+        data, sureframe.Views(window, 3), size=32, crop=32, classes=train.classes, **TENSORS
+    )
+    balanced = WeightedRandomSampler(1 / np.bincount(train.labels)[train.labels], len(train))
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    trainer = lightning.Trainer(
+        max_epochs=5, devices=ranks, default_root_dir=output, enable_progress_bar=False
+    )
+    model = Classifier(len(train.classes))
+    trainer.fit(model, sureframe.VideoLoader(train, 4, sampler=balanced, max_failures=0.5))
+    (totals,) = trainer.test(model, sureframe.VideoLoader(test, 4, max_failures=0.5), verbose=False)
+    trainer.print(f"accuracy {totals['right'] / totals['videos']:.2f} on {totals['videos']:.0f} videos")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,12 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 os.environ |= {"SVT_LOG": "0", "AWS_EC2_METADATA_DISABLED": "true", "RAY_USAGE_STATS_ENABLED": "0"}
-os.environ |= {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1", "HF_HUB_OFFLINE": "1"}
+os.environ |= {
+    "NO_PROXY": "127.0.0.1",
+    "no_proxy": "127.0.0.1",
+    "HF_HUB_OFFLINE": "1",
+    "HF_DATASETS_OFFLINE": "1",
+}
 collect_ignore = [] if "STANDIN_FOLDER" in os.environ else ["on_standin"]
 
 

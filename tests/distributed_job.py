@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 from torch import distributed
+from torch.utils.data import DistributedSampler, WeightedRandomSampler
 
 import sureframe
 from sureframe.datasets import ranks
@@ -15,11 +16,12 @@ folder = Path(sys.argv[1])
 good = sorted(map(str, folder.rglob("*.mp4")))
 distributed.init_process_group("gloo", timeout=timedelta(hours=3))
 rank = distributed.get_rank()
+torch.manual_seed(rank)
 
 
-def epoch(sources, sampler=1, batch_size=2, **options):
+def epoch(sources, frames=1, batch_size=2, dataset_seed=0, **options):
     seen = {"ids": [], "ok": [], "error": None}
-    with sureframe.VideoDataset(sources, sampler, size=(8, 8), backends="pyav") as dataset:
+    with sureframe.VideoDataset(sources, frames, seed=dataset_seed, size=(8, 8), backends="pyav") as dataset:
         loader = sureframe.VideoLoader(dataset, batch_size, **options)
         try:
             for batch in loader:
@@ -43,7 +45,14 @@ results = {
     "rows": epoch(good[: 6 + rank]),
     "seed": epoch(good, shuffle=True, seed=rank),
     "batch_size": epoch(good, batch_size=2 + rank),
+    "weighted": epoch(good, sampler=WeightedRandomSampler([1] * 7, 9)),
+    "sharded": epoch(good, sampler=DistributedSampler(good, shuffle=False)),
+    "batches": epoch(good, batch_size=1, batch_sampler=[[0, 1, 2], [3], [4, 5]]),
+    "unseeded": epoch(good, dataset_seed=None, shuffle=True),
+    "bad_sampler": epoch(good, sampler=[99]),
 }
+alone = [distributed.new_group([one]) for one in range(2)][rank]
+results["masked"]["alone"] = epoch(good, process_group=alone)["ids"]
 results["masked"]["hours"] = ranks._cpu_group()._get_backend(
     torch.device("cpu")
 ).options._timeout / timedelta(hours=1)

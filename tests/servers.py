@@ -19,6 +19,7 @@ class Server(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.files, self.requests, self.sent, self.targets, self.stalled = {}, 0, 0, [], set()
         self.fault, self.ranges = lambda method, number: None, True
+        self.tag = zlib.crc32
         self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -56,7 +57,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return
         wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")) if server.ranges else None
         body = data[int(wanted[1]) : int(wanted[2]) + 1] if wanted else data
-        self._start(206 if wanted else 200, {"Content-Length": len(body), "ETag": f'"{zlib.crc32(data)}"'})
+        self._start(206 if wanted else 200, {"Content-Length": len(body), "ETag": f'"{server.tag(data)}"'})
         if self.command == "GET":
             server.sent += len(body)
             step = len(body) // 8 + 1 if fault == "trickle" else len(body) + 1

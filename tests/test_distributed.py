@@ -18,7 +18,7 @@ def ranks(tmp_path_factory):
 
 def test_every_rank_takes_the_same_steps_and_meets_the_same_end(ranks):
     for name, (first, second) in ranks.items():
-        assert list(map(len, first["ids"])) == list(map(len, second["ids"])), name
+        assert len(first["ids"]) == len(second["ids"]), name
         assert first["error"] or len(first["ids"]) == first["length"]
         assert first["summary"] == second["summary"]
 
@@ -56,3 +56,21 @@ def test_ranks_that_differ_all_raise_before_the_first_batch(ranks, name, values)
 
 def test_the_loaders_group_waits_as_long_as_the_jobs(ranks):
     assert [rank["hours"] for rank in ranks["masked"]] == [3, 3]
+
+
+def test_a_samplers_rows_are_sharded_once(ranks):
+    def ids(name):
+        return [rank["ids"] for rank in ranks[name]]
+
+    assert ids("sharded") == [[[0, 2], [4, 6]], [[1, 3], [5, 0]]]
+    assert (
+        sorted(row >= 0 for rank in ids("weighted") for batch in rank for row in batch)
+        == [False] + [True] * 9
+    )
+    assert sorted(row for rank in ids("unseeded") for batch in rank for row in batch) == list(range(-1, 7))
+    assert ids("batches") == [[[0, 1, 2], [4, 5]], [[3], [-1]]]
+    assert [rank["error"] for rank in ranks["bad_sampler"]] == ["IndexError"] * 2
+
+
+def test_each_process_group_gets_all_the_rows(ranks):
+    assert [rank["alone"] for rank in ranks["masked"]] == [[[0, 1], [2, 3], [4, 5], [6]]] * 2

@@ -84,7 +84,16 @@ def public_callables():
             yield name, value
             for member, method in vars(value).items() if isinstance(value, type) else ():
                 # These take types that aren't exported, so they are the engine's and not the user's.
-                is_internal = member in ("pick", "latest", "latest_for", "record")
+                is_internal = member in (
+                    "pick",
+                    "pick_at",
+                    "place",
+                    "draw",
+                    "size_for",
+                    "latest",
+                    "latest_for",
+                    "record",
+                )
                 if inspect.isfunction(method) and not member.startswith("_") and not is_internal:
                     yield f"{name}.{member}", method
 

@@ -1,13 +1,15 @@
 """Each file in examples/ runs, and does what it says."""
 
+import json
 import re
+import runpy
 import sys
 
 import pytest
 
 import kinds
 import numbered
-from truth import GOOD, REPO, class_folders, run, torchrun, write
+from truth import GOOD, REPO, class_folders, run, torchrun, write, write_tar
 
 EXAMPLES = REPO / "examples"
 
@@ -17,6 +19,7 @@ def data(tmp_path_factory):
     return class_folders(tmp_path_factory.mktemp("data"), 20, bad={0, 5, 10, 15, 20})
 
 
+@pytest.mark.slow
 def test_ddp_training_learns_with_a_fifth_of_the_files_broken(data, tmp_path):
     epochs = re.findall(
         r"loss (\S+), replaced (\d+)", torchrun(EXAMPLES / "train_ddp.py", data, tmp_path).stdout
@@ -25,11 +28,41 @@ def test_ddp_training_learns_with_a_fifth_of_the_files_broken(data, tmp_path):
     assert float(epochs[-1][0]) < float(epochs[0][0]) / 2
 
 
-def test_lightning_sets_the_epoch_and_learns(data, tmp_path):
-    assert (
-        "epoch 2: accuracy 1.00"
-        in run([sys.executable, EXAMPLES / "train_lightning.py", data], cwd=tmp_path).stdout
-    )
+def test_balanced_fine_tuning_learns_and_counts_each_good_video_once(data, capsys):
+    runpy.run_path(EXAMPLES / "finetune.py")["main"](data)
+    assert capsys.readouterr().out.splitlines()[-1] == "accuracy 1.00 on 20 videos"
+
+
+def test_captioned_clips_come_from_shards_without_the_short_ones(tmp_path, capsys):
+    for shard, lengths in enumerate(((130, 60), (140, 130))):
+        videos = [numbered.encode(frames=frames, size=(48, 64)) for frames in lengths]
+        members = {
+            f"{shard}{n}.{kind}": data
+            for n in (0, 1)
+            for kind, data in (("mp4", videos[n]), ("txt", b"clip %d%d" % (shard, n)))
+        }
+        write_tar(tmp_path / f"s-00{shard}.tar", members)
+    runpy.run_path(EXAMPLES / "captioned_shards.py")["main"](str(tmp_path / "s-{000..001}.tar"))
+    lines = capsys.readouterr().out.splitlines()
+    assert {line.partition(" [")[0] for line in lines} == {"(2, 3, 81, 64, 96)"}
+    assert set(re.findall(r"clip \d+", "".join(lines))) == {"clip 00", "clip 10", "clip 11"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["train_lightning.py", "train_hugging_face.py"])
+def test_a_trainer_learns_on_two_ranks_and_counts_each_good_video_once(data, tmp_path, name):
+    assert "accuracy 1.00 on 20 videos" in torchrun(EXAMPLES / name, data, tmp_path).stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trainer", ["lightning", "accelerate", "hugging_face"])
+def test_a_trainer_gets_each_row_once_with_fresh_draws_every_epoch(tmp_path, trainer):
+    class_folders(tmp_path / "data", 8)
+    torchrun(REPO / "tests" / "trainer_job.py", trainer, tmp_path)
+    seen = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
+    epochs = [sorted(draw for rank in seen for draw in rank[4 * epoch : 4 * epoch + 4]) for epoch in range(2)]
+    assert [[row for row, _ in epoch] for epoch in epochs] == [list(range(8))] * 2
+    assert [one != other for one, other in zip(*epochs, strict=True)] == [True] * 8
 
 
 def test_a_video_processor_is_told_true_times_for_a_variable_rate():
@@ -39,9 +72,7 @@ def test_a_video_processor_is_told_true_times_for_a_variable_rate():
     assert (len(frames), frames[-1]) == (4, "39")
 
 
-def test_sliding_windows_find_the_one_odd_frame(tmp_path):
+def test_sliding_windows_find_the_one_odd_frame(tmp_path, capsys):
     video = numbered.encode(frames=300, picture=lambda number: numbered.draw(65535 * (number == 299)))
-    printed = run(
-        [sys.executable, EXAMPLES / "sliding_window.py", write(tmp_path / "long.mp4", video)]
-    ).stdout
-    assert printed == "296 windows; the most motion is at 11.88 s\n"
+    runpy.run_path(EXAMPLES / "sliding_window.py")["main"](write(tmp_path / "long.mp4", video))
+    assert capsys.readouterr().out == "296 windows; the most motion is at 11.88 s\n"

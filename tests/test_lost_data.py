@@ -190,3 +190,26 @@ def test_files_from_other_writers(name, right):
     else:
         info = everything(FAILING / name).info
         assert {field: getattr(info, field) for field in right} == right
+
+
+def test_several_vp9_pictures_that_lost_their_ends_are_all_masked():
+    sound = data = noisy("mp4", "libvpx-vp9")
+    for (at, size), lost in zip(numbered.packet_spans(sound)[1::4], (1000, 110), strict=False):
+        data = numbered.overwrite(data, at + size - lost, bytes(lost))
+    assert unmasked_but_changed(everything(data), sound) == []
+
+
+def test_recordings_that_are_joined_with_a_pause_between_them_are_sound():
+    parts = (
+        numbered.encode("mpegts", frames=15, first=n, times=range(n * 200, n * 200 + 600, 40))
+        for n in (0, 15)
+    )
+    clip = everything(b"".join(parts))
+    assert (numbers(clip.frames), clip.warnings) == (list(range(30)), ())
+
+
+@pytest.mark.parametrize(
+    ("container", "codec"), [("flv", "libx264"), ("ogg", "libvpx"), ("matroska", "libx264")]
+)
+def test_zeros_after_a_whole_file_are_no_loss(container, codec):
+    assert everything(numbered.encode(container, codec, 12) + SECTOR).warnings == ()

@@ -4,6 +4,7 @@ import io
 import json
 import tarfile
 import zipfile
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
@@ -15,6 +16,7 @@ from sureframe.storage import retry
 from sureframe.storage.sources import key_of
 
 import kinds
+import numbered
 from servers import Server
 from truth import GOOD, cli, eventually, numbers, shown, write
 
@@ -34,6 +36,8 @@ def server():
         "https://host/get?key=hunter{}",
         "https://host/a.mp4?object_key=hunter{}&X-Amz-Signature=hunter",
         "https://host/download?token=hunter{}",
+        "https://host/get?secret=hunter{}&pass=hunter",
+        "https://a:hunter@proxy/{}?url=https://b:hunter@host/a.mp4",
         "https://host/get?author={0}&design={0}",
         "https://host/a.mp4?versionId={}&sv=1&sig=hunter",
         "abfs://train{}@account.dfs.core.windows.net/a.mp4",
@@ -199,3 +203,38 @@ class Paged(MemoryFileSystem):
 def test_half_a_listing_does_not_make_a_file_missing():
     fsspec.register_implementation("paged", Paged)
     assert sureframe.probe("paged://a.mp4").num_frames == 40
+
+
+def test_an_etag_that_varies_is_a_change_only_if_the_bytes_differ(server):
+    url = server.add("a.ts", numbered.encode("mpegts", frames=300, size=(288, 512)))
+    server.tag = lambda data: server.requests
+    assert numbers(sureframe.sample(url, 2, index_cache=False).frames) == [0, 299]
+    server.tag, other = zlib.crc32, numbered.encode("mpegts", frames=300, size=(288, 512), clip=1)
+    start = server.requests
+    server.fault = lambda _, number: None if number != start + 3 else server.files.update({"/a.ts": other})
+    assert shown(sureframe.sample(url, 2, index_cache=False).frames) == [(0, 1), (299, 1)]
+
+
+def test_links_in_a_tar_lead_to_their_members(tmp_path):
+    with tarfile.open(path := tmp_path / "v.tar", "w") as tar:
+        tar.add(GOOD / "h264.mp4", "in/a.mp4")
+        for name, kind, target in (
+            ("in/b.mp4", tarfile.SYMTYPE, "a.mp4"),
+            ("c.mp4", tarfile.LNKTYPE, "in/a.mp4"),
+        ):
+            link = tarfile.TarInfo(name)
+            link.type, link.linkname = kind, target
+            tar.addfile(link)
+    assert [sureframe.probe(f"tar://{name}::{path}").num_frames for name in ("in/b.mp4", "c.mp4")] == [40, 40]
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar"])
+def test_half_a_copy_of_an_archive_is_passed_over(server, tmp_path, kind):
+    url, options = (
+        f"{kind}://in/a.mp4::simplecache::{server.add('v', archive(kind))}",
+        {"cache_storage": str(tmp_path)},
+    )
+    sureframe.probe(url, storage_options={"simplecache": options}, index_cache=False)
+    (copy,) = tmp_path.iterdir()
+    copy.write_bytes(bytes(copy.stat().st_size))
+    assert sureframe.probe(url, storage_options={"simplecache": options}, index_cache=False).num_frames == 40

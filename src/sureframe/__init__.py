@@ -14,9 +14,13 @@ from sureframe.errors import (
     VideoError,
 )
 from sureframe.info import VideoInfo
+from sureframe.picture.budget import PixelBudget
+from sureframe.picture.random_crops import RandomCrop, RandomResizedCrop
 from sureframe.sampling.listed import Fractions, Timestamps
-from sureframe.sampling.paced import AtFps, Views, Window
+from sureframe.sampling.paced import AtFps, Window
 from sureframe.sampling.uniform import Uniform
+from sureframe.sampling.views import Views
+from sureframe.storage.named import Named
 from sureframe.version import __version__
 
 if TYPE_CHECKING:
@@ -57,7 +61,11 @@ __all__ = [
     "FailureBudgetExceeded",
     "Fractions",
     "FrameSampler",
+    "Named",
+    "PixelBudget",
     "Quarantine",
+    "RandomCrop",
+    "RandomResizedCrop",
     "Reason",
     "StorageError",
     "SureframeError",

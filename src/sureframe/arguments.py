@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from fractions import Fraction
+from typing import Any
 
 
 def is_integer(value: object) -> bool:
@@ -39,3 +40,11 @@ def exact(value: float | Fraction) -> Fraction:
         return value
     ratio = Fraction(float(value))
     return ratio.limit_denominator(10**7) or ratio
+
+
+def sides(name: str, value: object) -> tuple[int, int]:
+    """Two positive integers, from a pair or from one that stands for both."""
+    pair: Any = value if isinstance(value, Sequence) and len(value) == 2 else (value, value)
+    if not all(is_integer(side) and side > 0 for side in pair):
+        raise ValueError(f"{name}={value!r} is not allowed: give a positive integer or (height, width)")
+    return int(pair[0]), int(pair[1])

@@ -52,6 +52,7 @@ class Reason(StrEnum):
     UNTRUSTED_TIMESTAMPS = "untrusted_timestamps"
     DECODE_FAILED = "decode_failed"
     BUSY = "busy"
+    TOO_SHORT = "too_short"
     OUT_OF_RANGE = "out_of_range"
     FAILURE_BUDGET = "failure_budget"
 
@@ -123,6 +124,9 @@ class VideoError(SureframeError):
         Traceback (most recent call last):
         sureframe.errors.VideoError: ...: the file is empty (0 bytes) [empty]
     """
+
+    quarantined_at: float | None = None
+    """If the file was skipped without being opened, when the ledger's verdict was made, in seconds since 1970."""
 
 
 class StorageError(SureframeError):

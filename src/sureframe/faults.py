@@ -80,6 +80,7 @@ FAULTS: dict[Reason, Fault] = {
     Reason.TOO_LARGE: replace(_BAD_FILE, limits=("max_pixels", "max_frames")),
     Reason.TIMEOUT: replace(_BAD_FILE, limits=("timeout",)),
     Reason.CRASH: _BAD_FILE,
+    Reason.TOO_SHORT: _BAD_REQUEST,
     Reason.OUT_OF_RANGE: _BAD_REQUEST,
     Reason.FAILURE_BUDGET: _BAD_REQUEST,
     Reason.MISSING: _BAD_STORAGE,
@@ -159,7 +160,8 @@ def fault_of(error: SureframeError) -> Fault:
         return _BAD_REQUEST
     if isinstance(error, StorageError):
         return _BAD_STORAGE
-    return _BAD_FILE if isinstance(error, VideoError) and fault.owner is not Owner.FILE else fault
+    is_files = isinstance(error, VideoError) and fault.owner not in (Owner.FILE, Owner.REQUEST)
+    return _BAD_FILE if is_files else fault
 
 
 def fails_one_sample(error: BaseException) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from sureframe.api.results import Batch
+from sureframe.api.results import Batch, RowInfos
 from sureframe.engine.engine import Sample
 from sureframe.engine.settings import MAX_OUTPUT_BYTES
 from sureframe.errors import SureframeError
@@ -27,7 +27,7 @@ Outcome = Sample | SureframeError | None
 def different_lengths(one: Shape, other: Shape) -> ValueError:
     return ValueError(
         f"a batch needs the same number of slots in each clip, but two have {one} and {other}: use a sampler "
-        "of fixed length, such as AtFps with max_frames=, or call sample() for each video"
+        "of fixed length, such as AtFps with max_frames=, call sample() for each video, or give a loader collate='list'"
     )
 
 
@@ -73,7 +73,7 @@ class BatchBuffer:
                 )
                 raise ValueError(
                     f"a batch needs frames of one size, but two videos give {' and '.join(sizes)}: "
-                    "set crop=, or size=(height, width)"
+                    "set crop= or size=(height, width), or give a loader collate='list'"
                 )
         pixels = self._pixels
         if pixels is None or pixels.shape[1:] != first.pixels.shape:
@@ -98,14 +98,20 @@ def indices_of(outcomes: Sequence[Outcome], slots: Shape) -> Ints:
     return indices
 
 
-def to_batch(
-    frames: torch.Tensor, outcomes: Sequence[Outcome], slots: Shape, sources: Sequence[Any]
-) -> Batch:
+def to_batch(frames: Any, outcomes: Sequence[Outcome], slots: Shape | None, sources: Sequence[Any]) -> Batch:
+    """``slots`` is the shape of a row's slots. With None, the rows' indices, timestamps and masks stay apart."""
+
+    def per_slot(name: str, blank: np.generic) -> Any:
+        if slots is not None:
+            return torch.from_numpy(_column(outcomes, slots, name, blank))
+        rows = (getattr(one, name) if isinstance(one, Sample) else np.full(0, blank) for one in outcomes)
+        return list(map(torch.from_numpy, rows))
+
     return Batch(
         frames=frames,
-        indices=torch.from_numpy(indices_of(outcomes, slots)),
-        timestamps=torch.from_numpy(_column(outcomes, slots, "timestamps", np.float64(-1))),
-        mask=torch.from_numpy(_column(outcomes, slots, "mask", np.False_)),
+        indices=per_slot("indices", np.int64(-1)),
+        timestamps=per_slot("timestamps", np.float64(-1)),
+        mask=per_slot("mask", np.False_),
         ok=torch.tensor([isinstance(outcome, Sample) for outcome in outcomes], dtype=torch.bool),
         labels=None,
         ids=torch.arange(len(outcomes)),
@@ -113,6 +119,7 @@ def to_batch(
         backends=[outcome.backend if isinstance(outcome, Sample) else None for outcome in outcomes],
         errors=[outcome if isinstance(outcome, SureframeError) else None for outcome in outcomes],
         replaced=torch.full((len(outcomes),), -1),
+        infos=RowInfos(outcome.info if isinstance(outcome, Sample) else None for outcome in outcomes),
     )
 
 

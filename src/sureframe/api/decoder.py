@@ -24,13 +24,14 @@ from sureframe.engine.settings import MAX_OUTPUT_BYTES, make_settings
 from sureframe.engine.stats import Stats
 from sureframe.engine.windows import window_blocks
 from sureframe.info import VideoInfo
+from sureframe.picture.framing import CropOption, SizeOption
 from sureframe.picture.geometry import Fit
 from sureframe.picture.output import Layout
 from sureframe.quarantine.ledger import Quarantine
 from sureframe.sampling.request import Request, SampleRequest, checked, per_source, shape_of
 from sureframe.sampling.slots import Short
 from sureframe.storage.retry import RetryPolicy
-from sureframe.storage.sources import SourceLike, drained
+from sureframe.storage.sources import SourceLike, drained, is_bytes_or_path, is_in_memory
 
 
 class Decoder:
@@ -39,8 +40,10 @@ class Decoder:
     Workers start when first needed. They end with ``close``, with the ``with`` block, or with the process.
 
     Args:
-        size: An int scales the short side to that length. ``(height, width)`` is exact.
-        crop: A centre crop after scaling, as an int or ``(height, width)``.
+        size: An int scales the short side to that length. ``(height, width)`` is exact. A ``PixelBudget``, or a
+            function from ``VideoInfo`` to a size, gives each video its own.
+        crop: A centre crop after scaling, as an int or ``(height, width)``. Or a ``RandomCrop`` or a
+            ``RandomResizedCrop``, which is drawn once for each clip.
         fit: How an exact ``size`` is reached: ``"crop"``, ``"pad"`` or ``"stretch"``.
         antialias: False gives the plain bilinear resize of SlowFast and pytorchvideo.
         layout: The axes of ``frames``: ``"TCHW"``, ``"CTHW"`` or ``"THWC"``.
@@ -48,7 +51,7 @@ class Decoder:
         mean: Subtracted from float frames: one number, or three for red, green and blue.
         std: Divides float frames, after ``mean``.
         short: What fills slots when frames are too few: ``"repeat"``, ``"edge"``, ``"loop"``, ``"zeros"``
-            or ``"error"``.
+            or ``"error"``. ``"skip"`` fails that sample alone, with reason ``too_short``.
         device: Where frames land, whichever backend decoded them.
         backends: Names, or objects of the ``Backend`` protocol, in order of preference.
         schedule: With ``"fastest"``, a sample takes the first backend that can decode it unless a later one
@@ -84,8 +87,8 @@ class Decoder:
     def __init__(
         self,
         *,
-        size: int | Sequence[int] | None = None,
-        crop: int | Sequence[int] | None = None,
+        size: SizeOption = None,
+        crop: CropOption = None,
         fit: Fit = "crop",
         antialias: bool = True,
         layout: Layout = "TCHW",
@@ -197,7 +200,11 @@ class Decoder:
             >>> sureframe.Decoder(crop=96).sample_batch(["video.mp4", "broken.mp4"], 8).ok.tolist()
             [True, False]
         """
-        if isinstance(sources, str | bytes | os.PathLike) or hasattr(sources, "read"):
+        if (
+            isinstance(sources, str | bytes | os.PathLike)
+            or is_in_memory(sources)
+            or is_bytes_or_path(sources)
+        ):
             raise ValueError("sources is a single source: give a list, or call sample()")
         pairs = [(source, drained(source)) for source in sources]
         listed = [source for source, _ in pairs]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,6 +11,9 @@ import torch
 from sureframe.engine.breaker import Attempt
 from sureframe.errors import SureframeError
 from sureframe.info import VideoInfo
+from sureframe.picture.random_crops import Box
+
+_TENSOR_FIELDS = ("indices", "timestamps", "mask", "ok", "labels", "ids", "replaced")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -26,6 +29,8 @@ class Clip:
         backend: The name of the backend that decoded the frames.
         attempts: Each backend that failed or was passed over, with its ``backend``, ``reason`` and ``message``.
         warnings: What is wrong with the file.
+        box: With a random crop, the ``top``, ``left``, ``height`` and ``width`` of its region in the displayed frame.
+        flipped: Whether a random crop mirrored the frames.
 
     Example:
         >>> clip = sureframe.sample("video.mp4", sureframe.Timestamps([0, 1, 9]))
@@ -41,6 +46,8 @@ class Clip:
     backend: str
     attempts: tuple[Attempt, ...]
     warnings: tuple[str, ...]
+    box: Box | None = None
+    flipped: bool = False
 
     def __repr__(self) -> str:
         return (
@@ -49,13 +56,36 @@ class Clip:
         )
 
 
+class RowInfos:
+    """Reads like a list, but isn't one: Lightning walks the lists in a batch, and refuses frozen dataclasses."""
+
+    def __init__(self, infos: Iterable[VideoInfo | None]) -> None:
+        self._infos = list(infos)
+
+    def __len__(self) -> int:
+        return len(self._infos)
+
+    def __iter__(self) -> Iterator[VideoInfo | None]:
+        return iter(self._infos)
+
+    def __getitem__(self, row: Any) -> Any:
+        return self._infos[row]
+
+    def __eq__(self, other: object) -> bool:
+        return self._infos == (other._infos if isinstance(other, RowInfos) else other)
+
+    def __repr__(self) -> str:
+        return repr(self._infos)
+
+
 # Not frozen: Lightning and DistributedDataParallel walk a batch's fields and refuse frozen dataclasses.
 @dataclass(eq=False, repr=False)
 class Batch:
     """Clips stacked along a first axis. A failed row has ``ok=False``, zero frames, and indices of -1.
 
     Attributes:
-        frames, indices, timestamps, mask: As in ``Clip``, with a first axis for the row.
+        frames, indices, timestamps, mask: As in ``Clip``, with a first axis for the row. Under
+            ``collate="list"`` each is a list.
         ok: False for a row that failed or is padding.
         labels: Each row's label, or None unless the batch comes from a dataset.
         ids: The dataset row that each clip is from, or else its place in the call. Padding has -1.
@@ -63,6 +93,8 @@ class Batch:
         backends: The backend that decoded each row, or None.
         errors: Why the row failed or, if it is ``ok``, why the row that it replaces did. Otherwise None.
         replaced: The dataset row that this one replaces, or -1.
+        columns: For each of the dataset's ``columns``, a list of the rows' values.
+        infos: Each row's ``VideoInfo``, or None.
 
     Example:
         >>> batch = sureframe.Decoder(crop=96).sample_batch(["video.mp4", "broken.mp4"], 8)
@@ -81,6 +113,8 @@ class Batch:
     backends: list[str | None]
     errors: list[SureframeError | None]
     replaced: torch.Tensor
+    columns: dict[str, list[Any]] = field(default_factory=dict)
+    infos: RowInfos = field(default_factory=lambda: RowInfos(()))
 
     def __len__(self) -> int:
         return len(self.ok)
@@ -114,8 +148,8 @@ class Batch:
         return self._mapped(each_tensor(self.frames, pin), pin)
 
     def _mapped(self, frames: torch.Tensor, move: Callable[[torch.Tensor], torch.Tensor]) -> Batch:
-        tensors = {name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
-        moved: dict[str, Any] = {name: move(tensor) for name, tensor in tensors.items() if name != "frames"}
+        names = [name for name in _TENSOR_FIELDS if getattr(self, name) is not None]
+        moved: dict[str, Any] = {name: each_tensor(getattr(self, name), move) for name in names}
         return replace(self, frames=frames, **moved)
 
 

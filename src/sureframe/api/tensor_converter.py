@@ -88,6 +88,8 @@ class TensorConverter:
             backend=sample.backend,
             attempts=sample.attempts,
             warnings=sample.warnings,
+            box=sample.resize.region,
+            flipped=sample.resize.flipped,
         )
 
 

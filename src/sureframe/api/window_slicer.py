@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from sureframe.api.results import Batch, Clip
+from sureframe.api.results import Batch, Clip, RowInfos
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class WindowSlicer:
                     backends=[block.backend] * count,
                     errors=[None] * count,
                     replaced=torch.full((count,), -1),
+                    infos=RowInfos([block.info] * count),
                 )
                 done += count
 

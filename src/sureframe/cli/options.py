@@ -12,6 +12,7 @@ from typer import BadParameter, Option
 from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import ManifestOptions
 from sureframe.picture.geometry import Size
+from sureframe.storage.named import Cell
 
 _DECODING, _MANIFEST, _SPREAD = "Decoding", "Manifest", "Beyond one machine"
 
@@ -84,12 +85,16 @@ def parse_shard(text: str) -> tuple[int, int]:
 
 
 def expand(inputs: list[str]) -> list[str]:
-    """Files and URLs as they are, and the videos under each folder."""
+    """Files and URLs as they are, and the videos of each folder, manifest or shard."""
 
     def sources(item: str) -> Iterator[str]:
-        if os.path.isdir(item):
+        if os.path.isdir(item) or (
+            item.endswith((".tar", ".parquet", ".csv", ".tsv", ".json", ".jsonl")) and "::" not in item
+        ):
             manifest = Manifest(item, ManifestOptions())
-            yield from map(manifest.locate, manifest)
+            yield from (
+                row.source.name if isinstance(row.source, Cell) else manifest.locate(row) for row in manifest
+            )
         else:
             yield item
 

@@ -14,6 +14,7 @@ from sureframe.cli import terminal
 from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import ManifestOptions
 from sureframe.reports import exports
+from sureframe.reports.clean_manifest import write_clean_manifest
 from sureframe.reports.findings import Findings
 from sureframe.reports.page import write_page
 
@@ -63,10 +64,10 @@ def report(
 
 
 def _clean(findings: Findings, path: str) -> None:
-    kept, dropped = exports.write_clean_manifest(findings, path)
+    kept, dropped = write_clean_manifest(findings, path)
     terminal.note(f"Wrote {path}: {kept} rows kept, {dropped} quarantined or unreachable rows dropped")
     manifest = findings.manifest()
-    if manifest.is_manifest and os.path.dirname(os.path.abspath(path)) != manifest.root:
+    if manifest.files and not manifest.is_sharded and os.path.dirname(os.path.abspath(path)) != manifest.root:
         terminal.note(f"Its paths are unchanged, so read it with root={manifest.root!r}")
 
 

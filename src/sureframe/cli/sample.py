@@ -31,6 +31,7 @@ from sureframe.reports.sheets import contact_sheet, encode_image
 from sureframe.sampling.request import SampleRequest
 from sureframe.sampling.uniform import Uniform
 from sureframe.storage.atomic import atomic_path
+from sureframe.storage.members import MEMBER_URL
 from sureframe.storage.retry import RetryPolicy
 from sureframe.storage.sources import key_of
 
@@ -134,7 +135,7 @@ def _output_names(names: list[str], suffix: str, owners: Journal) -> dict[str, s
     earlier = {
         str(record.get("output")).casefold(): record.get("source") for record, _ in owners.new_records()
     }
-    stems = {name: os.fsdecode(os.fsencode(Path(name).stem)[:180]) for name in names}
+    stems = {name: os.fsdecode(os.fsencode(Path(_member_or_whole(name)).stem)[:180]) for name in names}
     wanted = Counter(stem.casefold() for stem in stems.values())
     outputs = {}
     for name, stem in stems.items():
@@ -143,6 +144,10 @@ def _output_names(names: list[str], suffix: str, owners: Journal) -> dict[str, s
             stem += "-" + hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:10]
         outputs[name] = f"{stem}.{suffix}"
     return outputs
+
+
+def _member_or_whole(name: str) -> str:
+    return found[2] if (found := MEMBER_URL.fullmatch(name)) else name
 
 
 def _npz(found: Sample, engine: Engine) -> bytes:

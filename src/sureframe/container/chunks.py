@@ -46,7 +46,11 @@ def ogg_chains(content: BlockCache, packet: int | None, target: int | None) -> b
         # Ogg's CRC is zlib's with the bits in the other order, and with no inversion.
         unsigned = (page[:22] + bytes(4) + page[26:]).translate(_REVERSED_BITS)
         crc = (zlib.crc32(unsigned, 0xFFFFFFFF) ^ 0xFFFFFFFF).to_bytes(4).translate(_REVERSED_BITS)
-        return at + len(page) if header[:4] == b"OggS" and crc == header[22:26] else None
+        if header[:4] != b"OggS" or crc != header[22:26]:
+            return None
+        # Zeros may follow the page that has the end-of-stream flag.
+        is_padded = target is None and header[5] & 4 and not any(content.read(at + len(page), 4))
+        return content.size if is_padded else at + len(page)
 
     return _follow(step, packet or 0, content.size if target is None else target)
 

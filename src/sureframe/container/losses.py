@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import av
 import numpy as np
 
+from sureframe.bitstream.base import RANDOM_ACCESS
 from sureframe.container import chunks, matroska, mp4, transport
 from sureframe.container.demuxer import Demuxer, ratio
 from sureframe.container.packets import DEEPEST_REORDER, UNSET, Packets
@@ -84,10 +85,12 @@ def _broken_chains(demuxer: Demuxer, packets: Packets, is_suspect: bool) -> set[
 
 def _lasts_as_stated(demuxer: Demuxer, packets: Packets) -> bool:
     """Whether the last frame ends when the header says that the file does."""
-    stated, rate = demuxer.container.duration, ratio(demuxer.stream.average_rate)
-    if (
-        not stated or not rate or demuxer.format != "matroska"
-    ):  # Others get their duration from the last packet.
+    stated, rate, content = demuxer.container.duration, ratio(demuxer.stream.average_rate), demuxer.content
+    # If the header has no duration, FFmpeg takes it from the last packet. In an FLV file that ends in zeros, it can't.
+    is_from_header = demuxer.format == "matroska" or (
+        demuxer.format == "flv" and not any(content.read(content.size - 4, 4))
+    )
+    if not stated or not rate or not is_from_header:
         return False
     return int(packets.pts.max()) * float(demuxer.time_base) + 1.5 / float(rate) >= stated / av.time_base
 
@@ -111,8 +114,9 @@ def _near_zeros(content: BlockCache, packets: Packets) -> set[int]:
 
 
 def _may_end_in_zeros(content: BlockCache, packets: Packets) -> bool:
-    end = packets.position.item(-1) + packets.size.item(-1)
-    return any(first < end < last for first, last in list(content.zero_spans))
+    return bool(content.zero_spans) and not any(
+        content.read(packets.position.item(-1) + packets.size.item(-1) - 8, 8)
+    )
 
 
 def _places(packets: Packets, offsets: list[int] | tuple[int, ...]) -> Ints:
@@ -142,14 +146,11 @@ def _lost_transport_packets(demuxer: Demuxer, packets: Packets, is_suspect: bool
     breaks, steps = transport.breaks(demuxer.content, demuxer.stream.id), np.diff(packets.dts)
     usual = np.median(steps) if len(steps) else 0
 
-    def skips_time(place: int) -> bool:
-        return (
-            0 < place < len(packets) and 1.5 * usual < steps[place - 1] < _LONGEST_DROPOUT / demuxer.time_base
-        )
+    def is_splice(place: int, found: transport.Break) -> bool:
+        if not found.may_be_splice or not 0 < place < len(packets):
+            return found.may_be_splice
+        skips_time = 1.5 * usual < steps[place - 1] < _LONGEST_DROPOUT / demuxer.time_base
+        return not skips_time or bool(found.restarts and packets.flags[place] & RANDOM_ACCESS)
 
     places = _places(packets, [found.offset for found in breaks]).tolist()
-    return {
-        place
-        for place, found in zip(places, breaks, strict=True)
-        if not found.may_be_splice or skips_time(place)
-    }
+    return {place for place, found in zip(places, breaks, strict=True) if not is_splice(place, found)}

@@ -20,6 +20,8 @@ class Break(NamedTuple):
     offset: int
     may_be_splice: bool = False
     """The counter jumps between two whole PES packets, as it does where two files were joined."""
+    restarts: bool = False
+    """The counter is back at its first value."""
 
 
 def breaks(content: BlockCache, pid: int) -> list[Break]:
@@ -38,7 +40,13 @@ def breaks(content: BlockCache, pid: int) -> list[Break]:
             is_announced = after[3] & 32 and after[4] and after[5] & 128  # discontinuity_indicator
             is_between = after[1] & 64 and (_is_stuffed(before) or not after[3] & 14)
             if not is_announced:
-                found.append(Break(at + stride * int(ours[row + 1 - len(previous)]) - 1, bool(is_between)))
+                found.append(
+                    Break(
+                        at + stride * int(ours[row + 1 - len(previous)]) - 1,
+                        bool(is_between),
+                        not after[3] & 15,
+                    )
+                )
         previous = rows[-1:]
     return [*found, Break(expected - 1)] if content.size - expected >= _PACKET else found
 

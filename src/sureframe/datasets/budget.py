@@ -26,20 +26,25 @@ class Budget:
     shuffled: bool
     seen: int = 0
     failures: Counter[str] = field(default_factory=Counter)
+    excused: int = 0
+    """Rows that failed but don't count: files known to be bad before the epoch, and clips skipped as too short."""
     outage: int = 0
     """Samples since storage last served one."""
 
-    def add(self, seen: int, failures: Mapping[str, int]) -> None:
+    def add(self, seen: int, failures: Mapping[str, int], excused: int = 0) -> None:
         self.seen += seen
+        self.excused += excused
         self.failures.update(failures)
         self.outage = self.outage + seen if sum(failures.get(reason, 0) for reason in _STORAGE) == seen else 0
 
     @property
     def exceeded(self) -> bool:
         failed, seen, share = self.failures.total(), self.seen, self.share
+        if share < 1 and failed + self.excused == self.samples:
+            return True
         if share >= 1 or not failed:
             return False
-        if not share or failed == self.samples or (seen >= _ENOUGH and failed > share * self.samples):
+        if not share or (seen >= _ENOUGH and failed > share * self.samples):
             return True
         if self.outage >= (2 * _ENOUGH if self.shuffled and share <= 0.5 else _ENOUGH_IN_ORDER):
             return True
@@ -55,6 +60,9 @@ class Budget:
     def error(self, example: object) -> FailureBudgetExceeded:
         reasons = ", ".join(f"{reason} ({count})" for reason, count in self.failures.most_common(3))
         outage = f", the last {self.outage} all in storage" if 1 < self.outage < self.seen else ""
+        if self.excused and self.excused + self.failures.total() == self.samples:
+            message = f"none of the epoch's {self.samples} samples was usable. For example: {example}"
+            return FailureBudgetExceeded(Reason.FAILURE_BUDGET, message)
         return FailureBudgetExceeded(
             Reason.FAILURE_BUDGET,
             f"{self.failures.total()} of {self.seen} samples failed{outage}, with max_failures={self.share:g}. "

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 import os
-import random
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, Self, Unpack
 
 import numpy as np
@@ -19,28 +19,40 @@ from sureframe.api.decoder import Decoder, reader_of
 from sureframe.api.results import each_tensor
 from sureframe.api.target import Target
 from sureframe.datasets.packed_rows import PackedRows
-from sureframe.datasets.shared_integer import SharedInteger
+from sureframe.datasets.replacing import with_replacements
+from sureframe.datasets.schedule import replacements
+from sureframe.datasets.shared_memory import SharedIntegers
+from sureframe.datasets.transforming import transformed
 from sureframe.engine.engine import Sample
 from sureframe.engine.options import DecoderOptions
-from sureframe.forks import Locked
+from sureframe.events import emit
+from sureframe.info import VideoInfo
 from sureframe.manifests.labels import Classes
-from sureframe.manifests.rows import ListFormat, ManifestOptions
+from sureframe.manifests.manifest import Manifest
+from sureframe.manifests.rows import ListFormat, ManifestOptions, Wanted
 from sureframe.picture.geometry import Size
-from sureframe.sampling.request import Request, SampleRequest, checked, shape_of
+from sureframe.sampling.request import Choice, Request, SampleRequest, checked, shape_of
 from sureframe.storage.redaction import redact
 
-_random_state = Locked()
+RowSampler = Callable[[VideoInfo, Any], Choice]
+
+# The shared cells: the epoch, the first row that was drawn again plus 1, whether that was warned of, and for each row
+# the epoch in which it was last drawn plus 1.
+_EPOCH, _FIRST_REPEAT, _WARNED, _ROWS = range(4)
 
 
 class VideoDataset(Dataset[dict[str, Any]]):
     """A map-style torch Dataset of clips, for ``VideoLoader`` or a plain DataLoader.
 
     An item is a dict of ``frames``, ``label``, ``ok``, ``mask``, ``indices``, ``timestamps``, ``id`` and
-    ``source``, which default collation takes.
+    ``source``, and of the ``columns``, which default collation takes.
 
     Args:
-        source: A folder of class folders, a manifest file, or a list of sources or (source, label) pairs.
-        sampler: A count, a list of frame numbers, a sampler, or a function from ``VideoInfo`` to one of those.
+        source: A folder of class folders or with a metadata file; a CSV, JSON, Parquet or text manifest; tar shards,
+            such as ``"s-{000..999}.tar"``; a DataFrame or a Hugging Face dataset; or a list of sources, of
+            (source, label) pairs or of dicts.
+        sampler: A count, a list of frame numbers, a sampler, or a function that returns one of those. The function
+            takes a ``VideoInfo``, and may also take a mapping of the row's columns.
         root: The folder or URL that paths are relative to. By default, the manifest's folder.
         path: The manifest's column of paths, or a template such as ``"{Class}/{FileName}"``. By default it is
             found by its name.
@@ -48,13 +60,17 @@ class VideoDataset(Dataset[dict[str, Any]]):
         format: ``"dali"`` or ``"slowfast"``, for a list with three fields in a line.
         classes: The class names in order of id, or a dict from names to ids. By default, the sorted labels.
         transform: A function of a clip's frames. Its random state follows the seed, the epoch and the row.
-        seed: Seeds random samplers and the transform.
-        on_error: ``"mask"`` gives a bad row ``ok=False`` and zero frames. ``"raise"`` raises its error.
+        seed: Seeds random samplers, random crops and the transform, together with the epoch. With None, each item
+            draws a new seed from torch's generator, so there is no need for ``set_epoch``.
+        on_error: ``"mask"`` gives a bad row ``ok=False`` and zero frames. ``"raise"`` raises its error, and
+            ``"replace"`` gives another row in its place.
+        columns: The names of further columns to put in each item.
         **decoder_options: Any option of ``Decoder``.
 
     Raises:
         FileNotFoundError: The folder or manifest doesn't exist.
-        ValueError: An argument is not allowed, the manifest is ambiguous, or masking has no fixed shape.
+        ValueError: An argument is not allowed, a row lacks a column or a video, the manifest is ambiguous,
+            or masking has no fixed shape.
 
     Example:
         >>> with sureframe.VideoDataset("train.csv", 8, size=128, crop=112) as dataset:
@@ -65,7 +81,7 @@ class VideoDataset(Dataset[dict[str, Any]]):
     def __init__(
         self,
         source: str | os.PathLike[str] | Iterable[Any],
-        sampler: Request,
+        sampler: Request | RowSampler,
         *,
         root: str | os.PathLike[str] | None = None,
         path: str | None = None,
@@ -75,44 +91,66 @@ class VideoDataset(Dataset[dict[str, Any]]):
         format: ListFormat | None = None,
         classes: Classes | None = None,
         transform: Callable[[torch.Tensor], Any] | None = None,
-        seed: int = 0,
-        on_error: Literal["mask", "raise"] = "mask",
+        seed: int | None = 0,
+        on_error: Literal["mask", "raise", "replace"] = "mask",
+        columns: Sequence[str] = (),
         **decoder_options: Unpack[DecoderOptions],
     ) -> None:
-        arguments.one_of("on_error", on_error, ("mask", "raise"))
+        arguments.one_of("on_error", on_error, ("mask", "raise", "replace"))
         if transform is not None and not callable(transform):
             raise ValueError(f"transform={transform!r} is not allowed: give a function of the frames")
         self.decoder = Decoder(**decoder_options)
-        self.transform, self.seed = transform, arguments.integer("seed", seed, 0)
-        self._sampler, self._on_error = checked(sampler), on_error
+        self.transform, self.seed = transform, None if seed is None else arguments.integer("seed", seed, 0)
+        self.columns = (columns,) if isinstance(columns, str) else tuple(columns or ())
+        if not all(isinstance(name, str) and name not in ("frames", "ok") for name in self.columns):
+            raise ValueError(f"columns={columns!r} is not allowed: give names other than 'frames' and 'ok'")
+        self._takes_row = _takes_row(sampler)
+        self._sampler: Any = checked(sampler)  # type: ignore[arg-type]
+        self._on_error, settings = on_error, reader_of(self.decoder).engine.settings
         options = ManifestOptions(
             None if root is None else os.fsdecode(root), path, label, start, end, format
         )
-        self._packed_rows = PackedRows(source, options, classes)
-        # Shared, so that set_epoch reaches a DataLoader's persistent workers.
-        self._epoch = SharedInteger()
-        if on_error == "mask":
+        manifest = Manifest(source, options, Wanted(self.columns, self._takes_row), settings.storage_options)
+        self._packed_rows = PackedRows(manifest, classes)
+        self._shared = SharedIntegers()  # So that set_epoch reaches a DataLoader's persistent workers.
+        if (
+            on_error == "mask" and settings.framing.size is None
+        ):  # A size for each video asks for ragged batches.
             self._require_fixed_shape()
 
     def __len__(self) -> int:
         return len(self._packed_rows)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        row = range(len(self))[operator.index(index)]
-        source, request = self._packed_rows.source(row), self._request_for(row, self.seed, self._epoch.get())
-        reader = reader_of(self.decoder)
+        asked, epoch, reader = (
+            range(len(self))[operator.index(index)],
+            self._shared[_EPOCH],
+            reader_of(self.decoder),
+        )
+        seed = fresh_seed() if self.seed is None else self.seed
         target, options = reader.target_and_options()
-        outcome = reader.engine.run(reader.engine.try_row(source, request, options, target))
+
+        def try_row(row: int) -> Any:
+            request = self._request_for(row, (seed, epoch, row))
+            return reader.engine.try_row(self._packed_rows.source(row), request, options, target)
+
+        others = replacements(len(self), seed, epoch, asked) if self._on_error == "replace" else ()
+        row, outcome, _ = reader.engine.run(with_replacements(try_row, asked, others))
         if isinstance(outcome, Sample):
             clip = reader.converter.clip(outcome, target)
-            frames = self._transformed(clip.frames, request.salt)
+            frames, is_drawn = clip.frames, False
+            if self.transform is not None:
+                frames, is_drawn = transformed(self.transform, frames, (seed, epoch, row))
+            if self.seed is not None and (is_drawn or outcome.is_drawn):
+                self._note_draw(asked, epoch)
             indices, timestamps, mask = clip.indices, clip.timestamps, clip.mask
-        elif self._on_error == "raise":
+        elif self._on_error != "mask":
             raise outcome
         else:
-            frames, slots = self._blank(target), shape_of(self._sampler) or ()
+            frames, slots = self._blank(target), shape_of(self._sampler) or (0,)
             indices, mask = torch.full(slots, -1), torch.zeros(slots, dtype=torch.bool)
             timestamps = indices.double()
+        source = self._packed_rows.shown_source(row)
         return {
             "frames": frames,
             "label": self._packed_rows.labels[row].item(),
@@ -122,6 +160,7 @@ class VideoDataset(Dataset[dict[str, Any]]):
             "timestamps": timestamps,
             "id": row,
             "source": redact(source) if isinstance(source, str) else f"<{type(source).__name__}>",
+            **self._columns_of(row),
         }
 
     def __enter__(self) -> Self:
@@ -156,28 +195,36 @@ class VideoDataset(Dataset[dict[str, Any]]):
         Example:
             >>> sureframe.VideoDataset("train.csv", sureframe.Window(8), crop=112).set_epoch(1)
         """
-        self._epoch.set(arguments.integer("epoch", epoch, 0))
+        self._shared[_EPOCH], self._shared[_FIRST_REPEAT] = arguments.integer("epoch", epoch, 0), 0
 
-    def _request_for(self, row: int, seed: int, epoch: int) -> SampleRequest:
-        return SampleRequest(self._sampler, (seed, epoch, row), 0, self._packed_rows.segment(row))
+    def _request_for(self, row: int, salt: tuple[int, ...]) -> SampleRequest:
+        def for_row(info: VideoInfo) -> Any:
+            return self._sampler(info, self._values(row))
 
-    def _transformed(self, frames: torch.Tensor, salt: tuple[int, ...]) -> Any:
-        """Run the transform under random states that depend on ``salt`` alone, then restore the caller's."""
-        if self.transform is None:
-            return frames
-        seed = int(np.random.SeedSequence(salt).generate_state(1)[0])
-        with _random_state._lock, torch.random.fork_rng([frames.device] if frames.is_cuda else []):
-            states = random.getstate(), np.random.get_state()
-            random.seed(seed)
-            np.random.seed(seed)
-            torch.default_generator.manual_seed(seed)
-            if frames.is_cuda:
-                torch.cuda.default_generators[frames.device.index].manual_seed(seed)
-            try:
-                return self.transform(frames)
-            finally:
-                random.setstate(states[0])
-                np.random.set_state(states[1])
+        return SampleRequest(
+            for_row if self._takes_row else self._sampler, salt, 0, self._packed_rows.segment(row)
+        )
+
+    def _values(self, row: int) -> Any:
+        return self._packed_rows.values(row, reader_of(self.decoder).engine.settings.storage_options)
+
+    def _columns_of(self, row: int) -> dict[str, Any]:
+        values = self._values(row) if self.columns else {}
+        return {name: values[name] for name in self.columns}
+
+    def _note_draw(self, row: int, epoch: int) -> None:
+        """Warn once when a second pass has begun in the same epoch. One row that is looked at twice is no pass."""
+        shared = self._shared
+        if shared[_ROWS + row] != epoch + 1:
+            shared[_ROWS + row] = epoch + 1
+        elif len(self) > 1 and shared[_FIRST_REPEAT] in (0, row + 1):
+            shared[_FIRST_REPEAT] = row + 1
+        elif not shared[_WARNED]:
+            shared[_WARNED] = 1
+            fix = (
+                "Rows are getting the same random draws again. Call set_epoch, or give the dataset seed=None."
+            )
+            emit("warning", "epoch_repeated", epoch=epoch, fix=fix)
 
     def _blank(self, target: Target, shape: Size = (1, 1)) -> Any:
         """Zeros in the shape of a good item. ``shape`` is the aspect ratio to assume for the video."""
@@ -189,7 +236,7 @@ class VideoDataset(Dataset[dict[str, Any]]):
         return (
             frames
             if self.transform is None
-            else each_tensor(self._transformed(frames, (0,)), torch.zeros_like)
+            else each_tensor(transformed(self.transform, frames, (0,)).value, torch.zeros_like)
         )
 
     def _require_fixed_shape(self) -> None:
@@ -206,8 +253,21 @@ class VideoDataset(Dataset[dict[str, Any]]):
         if fix is not None:
             raise ValueError(
                 f"masking a failed row needs a fixed output shape, and there is none: {fix}. "
-                "To do without masking, give the dataset on_error='raise'"
+                "To do without masking, give the dataset on_error='replace' or 'raise'"
             )
+
+
+def fresh_seed() -> int:
+    return int(torch.randint(1 << 62, (), device="cpu"))
+
+
+def _takes_row(sampler: object) -> bool:
+    try:
+        parameters = inspect.signature(sampler).parameters.values() if callable(sampler) else ()
+    except ValueError:
+        return False
+    positional = [one for one in parameters if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
+    return len(positional) > 1 and positional[1].default is inspect.Parameter.empty
 
 
 def _shape(tensor: torch.Tensor) -> torch.Tensor:

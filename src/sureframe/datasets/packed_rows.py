@@ -4,88 +4,114 @@ from __future__ import annotations
 
 import array
 import math
-import mmap
-import multiprocessing.context
-import multiprocessing.reduction
-import os
-import tempfile
-import weakref
-from collections.abc import Callable, Iterable, Iterator
+import pickle
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from sureframe.datasets.shared_memory import SharedBytes
 from sureframe.manifests.folders import empty_classes
-from sureframe.manifests.labels import UNLABELLED, Classes, label_text, number_labels
-from sureframe.manifests.manifest import Manifest
-from sureframe.manifests.rows import ManifestOptions, Row, locate
+from sureframe.manifests.labels import UNLABELLED, Classes, number_labels
+from sureframe.manifests.manifest import Form, Manifest
+from sureframe.manifests.rows import locate
 from sureframe.sampling.request import Segment
-from sureframe.storage.sources import SourceLike
-
-_MIN_MAPPED_BYTES = 1 << 20
-
-
-class _SharedBytes:
-    """A buffer that worker processes share.
-
-    It holds no reference counts, so a fork never copies its pages. Spawn passes a large one as a mapped file.
-    """
-
-    def __init__(self, data: bytes | mmap.mmap) -> None:
-        self.data = data
-        self._descriptor: int | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        if len(self.data) < _MIN_MAPPED_BYTES or multiprocessing.context.get_spawning_popen() is None:
-            return _SharedBytes, (bytes(self.data),)
-        if self._descriptor is None:
-            with tempfile.TemporaryFile() as file:
-                file.write(self.data)
-                self._descriptor = os.dup(file.fileno())
-            weakref.finalize(self, os.close, self._descriptor)
-        return _map_file, (multiprocessing.reduction.DupFd(self._descriptor),)
+from sureframe.storage.members import ListedMember, Member
+from sureframe.storage.named import Cell, Named
+from sureframe.storage.parquet import CELL_URL
+from sureframe.storage.retry import RetryPolicy
+from sureframe.storage.sources import SourceLike, resolve
 
 
-def _map_file(handle: Any) -> _SharedBytes:
-    with open(handle.detach(), "rb") as file:
-        return _SharedBytes(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+class _Blobs:
+    """A list of byte strings in two buffers."""
+
+    def __init__(self) -> None:
+        self._data, self._ends = SharedBytes(bytearray()), SharedBytes(bytearray(8))
+
+    def append(self, blob: bytes) -> None:
+        assert isinstance(self._data.data, bytearray) and isinstance(self._ends.data, bytearray)
+        self._data.data += blob
+        self._ends.data += len(self._data.data).to_bytes(8)
+
+    def __getitem__(self, row: int) -> bytes:
+        start, end = (int.from_bytes(self._ends.data[8 * at : 8 * at + 8]) for at in (row, row + 1))
+        return bytes(self._data.data[start:end])
+
+
+class RowValues(Mapping[str, Any]):
+    """One row's columns. A value that was left in its shard or table is read when it is asked for."""
+
+    def __init__(self, values: dict[str, Any], storage_options: Mapping[str, Any]) -> None:
+        self._values, self._storage_options = values, storage_options
+
+    def __getitem__(self, name: str) -> Any:
+        if not isinstance(value := self._values[name], ListedMember | Cell):
+            return value
+        source = resolve(value, RetryPolicy(), self._storage_options)
+        return source.fetch(0, source.version().size)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
 
 
 class PackedRows:
-    """The source, label and segment of each row of a folder, a manifest or a Python list."""
+    """The source, label, segment and columns of each row of a manifest."""
 
-    def __init__(self, source: object, options: ManifestOptions, classes: Classes | None) -> None:
+    def __init__(self, manifest: Manifest, classes: Classes | None) -> None:
+        self._root = manifest.root
         self._objects: dict[int, SourceLike] = {}
-        self._root: str | None = options.root
-        if isinstance(source, str | os.PathLike):
-            manifest = Manifest(source, options)
-            self._root, name = manifest.root, manifest.path
-            empty_folders = empty_classes(name) if manifest.is_folder and classes is None else []
-            where = "{name}, line {row.lines[0]}" if manifest.is_manifest else "{name}/{row.path}"
-            self._pack(
-                manifest,
-                lambda row: where.format(name=name, row=row),
-                classes,
-                empty_folders,
-                manifest.is_folder,
-            )
-        elif (
-            isinstance(source, Iterable)
-            and not isinstance(source, bytes | dict)
-            and not hasattr(source, "columns")
-        ):
-            name = "the list of sources"
-            self._pack(
-                self._rows_of_items(source), lambda row: f"item {row.lines[0]}", classes, [], are_names=False
-            )
-        else:
-            raise ValueError(
-                f"a {type(source).__name__} is not a dataset: give a folder, a manifest, "
-                "or a list of sources or of (source, label) pairs"
-            )
-        if not self._count:
-            raise ValueError(f"{name} has no videos")
+        self._paths = _Blobs()
+        self._extras: _Blobs | None = None
+        """For each row, a pickle of its place in a shard, the number of its tuple of column names, and its values."""
+        self._names: list[tuple[str, ...]] = []
+        codes, segments = array.array("q"), array.array("d")
+        code_of: dict[str | None, int] = {None: -1}
+        first_seen: dict[str, str] = {}
+        shapes: dict[tuple[str, ...], int] = {}
+        for row in manifest:
+            if row.label is not None and row.label not in code_of:
+                code_of[row.label], first_seen[row.label] = len(first_seen), manifest.where(row)
+            if row.segment is not None:
+                start, end, includes_end = row.segment
+                segments.extend([math.nan] * (3 * len(codes) - len(segments)))
+                segments.extend((start, math.nan if end is None else end, includes_end))
+            path, member = row.path, None
+            if isinstance(row.source, ListedMember):
+                member = tuple(row.source.member)
+            elif isinstance(row.source, Cell) and CELL_URL.fullmatch(row.source.name):
+                path = row.source.name
+            elif row.source is not None:
+                self._objects[len(codes)] = row.source
+            if self._extras is None and (member or row.values is not None):
+                self._extras = _Blobs()
+                for _ in codes:
+                    self._extras.append(b"")
+            if self._extras is not None:
+                values = row.values or {}
+                shape = shapes.setdefault(tuple(values), len(shapes))
+                self._extras.append(pickle.dumps((member, shape, *values.values()), 3))
+            self._paths.append(path.encode(errors="surrogatepass"))
+            codes.append(code_of[row.label])
+        if not codes:
+            raise ValueError(f"{manifest.path} has no videos")
+        if segments:
+            segments.extend([math.nan] * (3 * len(codes) - len(segments)))
+        are_names = manifest.form is Form.FOLDER and manifest.has_class_folders
+        empty_folders = empty_classes(manifest.path) if are_names and classes is None else []
+        numbers, self.class_ids = number_labels(
+            first_seen | dict.fromkeys(empty_folders, ""),
+            manifest.class_names() if classes is None else classes,
+            are_names=are_names,
+        )
+        self._label_type = np.float32 if any(isinstance(value, float) for value in numbers) else np.int64
+        labels = np.array([*numbers, UNLABELLED], self._label_type)[np.array(codes, np.int64)]
+        self._count, self._names = len(codes), list(shapes)
+        self._labels, self._segments = SharedBytes(labels.tobytes()), SharedBytes(segments.tobytes())
 
     def __len__(self) -> int:
         return self._count
@@ -97,9 +123,27 @@ class PackedRows:
     def source(self, row: int) -> SourceLike:
         if row in self._objects:
             return self._objects[row]
-        start, end = np.frombuffer(self._offsets.data, np.int64, 2, 8 * row)
-        path = self._paths.data[start:end].decode(errors="surrogatepass")
-        return path if self._root is None else locate(self._root, path)
+        path, member = self._paths[row].decode(errors="surrogatepass"), self._extra(row)[0]
+        if member is not None:
+            return ListedMember(path, Member(*member))
+        return locate(self._root, path) if self._root else path
+
+    def shown_source(self, row: int) -> Any:
+        """The source as its user knows it: what was given, or the name of a member or a cell."""
+        source = self.source(row)
+        return (
+            source.url
+            if isinstance(source, ListedMember)
+            else source.name
+            if isinstance(source, Cell | Named)
+            else source
+        )
+
+    def values(self, row: int, storage_options: Mapping[str, Any]) -> RowValues:
+        _, shape, *values = self._extra(row)
+        return RowValues(
+            dict(zip(self._names[shape], values, strict=True)) if values else {}, storage_options
+        )
 
     def segment(self, row: int) -> Segment | None:
         if not len(self._segments.data):
@@ -111,50 +155,7 @@ class PackedRows:
             else Segment(start, None if math.isnan(end) else end, bool(includes_end))
         )
 
-    def _rows_of_items(self, items: Iterable[Any]) -> Iterator[Row]:
-        for number, item in enumerate(items):
-            source, label = item if isinstance(item, tuple | list) and len(item) == 2 else (item, None)
-            if isinstance(source, str | os.PathLike):
-                yield Row(os.fsdecode(source), label_text(label), None, (number, number))
-            elif isinstance(source, bytes | bytearray | memoryview) or hasattr(source, "read"):
-                self._objects[number] = source
-                yield Row("", label_text(label), None, (number, number))
-            else:
-                raise ValueError(f"item {number} is {item!r}: give a source, or a (source, label) pair")
-
-    def _pack(
-        self,
-        rows: Iterable[Row],
-        where: Callable[[Row], str],
-        classes: Classes | None,
-        empty_folders: list[str],
-        are_names: bool,
-    ) -> None:
-        paths, offsets, codes, segments = (
-            bytearray(),
-            array.array("q", [0]),
-            array.array("q"),
-            array.array("d"),
-        )
-        code_of: dict[str | None, int] = {None: -1}
-        first_seen: dict[str, str] = {}
-        for row in rows:
-            if row.label is not None and row.label not in code_of:
-                code_of[row.label], first_seen[row.label] = len(first_seen), where(row)
-            if row.segment is not None:
-                start, end, includes_end = row.segment
-                segments.extend([math.nan] * (3 * len(codes) - len(segments)))
-                segments.extend((start, math.nan if end is None else end, includes_end))
-            paths += row.path.encode(errors="surrogatepass")
-            offsets.append(len(paths))
-            codes.append(code_of[row.label])
-        if segments:
-            segments.extend([math.nan] * (3 * len(codes) - len(segments)))
-        values, self.class_ids = number_labels(
-            first_seen | dict.fromkeys(empty_folders, ""), classes, are_names=are_names
-        )
-        self._label_type = np.float32 if any(isinstance(value, float) for value in values) else np.int64
-        labels = np.array([*values, UNLABELLED], self._label_type)[np.array(codes, np.int64)]
-        self._count = len(codes)
-        self._paths, self._offsets = _SharedBytes(bytes(paths)), _SharedBytes(offsets.tobytes())
-        self._labels, self._segments = _SharedBytes(labels.tobytes()), _SharedBytes(segments.tobytes())
+    def _extra(self, row: int) -> tuple[Any, ...]:
+        blob = b"" if self._extras is None else self._extras[row]
+        found: tuple[Any, ...] = pickle.loads(blob) if blob else (None, 0)
+        return found

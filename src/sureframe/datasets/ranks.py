@@ -26,23 +26,27 @@ class Ranks:
 
     rank: int = 0
     count: int = 1
+    group: Any = None
+    """The user's process group. None is the whole job."""
 
     @classmethod
-    def current(cls) -> Ranks:
+    def current(cls, group: Any = None) -> Ranks:
         if distributed.is_available() and distributed.is_initialized():
-            return cls(distributed.get_rank(), distributed.get_world_size())
+            if (rank := distributed.get_rank(group)) < 0:
+                raise ValueError("process_group is not allowed: this rank is not in it")
+            return cls(rank, distributed.get_world_size(group), group)
         return cls()
 
     def total(self, counts: Mapping[str, int], names: list[str]) -> Counter[str]:
         values = torch.tensor([counts.get(name, 0) for name in names])
         if self.count > 1:
-            distributed.all_reduce(values, group=_cpu_group())
+            distributed.all_reduce(values, group=_cpu_group(self.group))
         return +Counter(dict(zip(names, values.tolist(), strict=True)))
 
     def gather(self, value: T) -> list[T]:
         values = [value] * self.count
         if self.count > 1:
-            distributed.all_gather_object(values, value, group=_cpu_group())
+            distributed.all_gather_object(values, value, group=_cpu_group(self.group))
         return values
 
     def start_together(self, settings: Mapping[str, object]) -> None:
@@ -50,7 +54,8 @@ class Ranks:
         if self.count == 1:
             return
         gathered = self.gather((dict(settings), cpus.own_place()))
-        cpus.share_among([place for _, place in gathered])
+        if self.count == distributed.get_world_size():
+            cpus.share_among([place for _, place in gathered])
         differences = []
         for name in settings:
             first_with = {other[name]: rank for rank, (other, _) in reversed(list(enumerate(gathered)))}
@@ -66,9 +71,18 @@ class Ranks:
             )
 
 
-def _cpu_group() -> Any:
+def _cpu_group(group: Any = None) -> Any:
     """Return a separate CPU group, so that these calls neither wait for the GPU nor mix with gradients."""
     world = distributed.group.WORLD
+    if group not in (None, world):
+        if "gloo" in distributed.get_backend(group):
+            return group
+        if group not in _cpu_groups:  # Ranks outside the group take no part in making this one.
+            members, timeout = distributed.get_process_group_ranks(group), _timeout_of(group)
+            _cpu_groups[group] = distributed.new_group(
+                members, timeout, "gloo", use_local_synchronization=True
+            )
+        return _cpu_groups[group]
     if world not in _cpu_groups:
         _cpu_groups[world] = distributed.new_group(backend="gloo", timeout=_timeout_of(world))
     return _cpu_groups[world]

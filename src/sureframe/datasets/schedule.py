@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,6 +32,11 @@ class Schedule:
         return -(-self.per_rank // self.batch_size)
 
     @property
+    def sizes(self) -> Ints:
+        """Of each of a rank's batches."""
+        return np.minimum(self.batch_size, self.per_rank - self.batch_size * np.arange(self.steps))
+
+    @property
     def samples(self) -> int:
         """The number of samples in an epoch, over all ranks, without padding."""
         return min(self.rows, self.per_rank * self.ranks)
@@ -44,8 +50,9 @@ class Schedule:
         )
         return np.concatenate((rows, np.full(self.ranks, PADDING)))[rank :: self.ranks][: self.per_rank]
 
-    def replacements(self, seed: int, epoch: int, row: int) -> list[int]:
-        """Return the rows to try, in order, in place of a bad one. They don't depend on the ledger."""
-        generator = np.random.default_rng([seed, epoch, row, 1])
-        others = generator.choice(self.rows - 1, min(self.rows - 1, _MAX_REPLACEMENTS), replace=False)
-        return [int(other) + (int(other) >= row) for other in others]
+
+def replacements(rows: int, seed: int, epoch: int, row: int) -> Iterator[int]:
+    """The rows to try, in order, in place of a bad one. They don't depend on the ledger."""
+    generator = np.random.default_rng([seed, epoch, row, 1])
+    for other in generator.choice(rows - 1, min(rows - 1, _MAX_REPLACEMENTS), replace=False).tolist():
+        yield other + (other >= row)

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sureframe.datasets.prefetch import RowResult
+from sureframe.datasets.collating import RowResult
 from sureframe.engine.engine import Sample
-from sureframe.errors import StorageError, VideoError
+from sureframe.errors import Reason, StorageError, VideoError
 
 
 @dataclass
@@ -32,7 +32,8 @@ class Summary:
                 self.totals["degraded"] += result.outcome.info.damage is not None
             if result.error is not None:
                 self.failures[str(result.error.reason)] += 1
-                self.totals["quarantined"] += isinstance(result.error, VideoError)
+                is_short = result.error.reason is Reason.TOO_SHORT
+                self.totals["quarantined"] += isinstance(result.error, VideoError) and not is_short
                 self.totals["unreachable"] += isinstance(result.error, StorageError)
                 self.totals["replaced"] += result.row != result.asked
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 import secrets
@@ -33,6 +34,8 @@ from sureframe.index.frame_index import FrameIndex
 from sureframe.info import VideoInfo
 from sureframe.ipc.frame_buffer import FrameBuffer, NewArray
 from sureframe.picture.convert import Pixels
+from sureframe.picture.geometry import ResizeSpec
+from sureframe.picture.output import OutputSpec
 from sureframe.quarantine.ledger import Quarantine
 from sureframe.quarantine.recorder import LedgerRecorder
 from sureframe.sampling.request import SampleRequest, choose
@@ -61,6 +64,9 @@ class Sample:
     on_gpu: Reservation | None
     """If set, the frames are there, and ``pixels`` gives only their shape."""
     name: str
+    resize: ResizeSpec
+    is_drawn: bool = False
+    """Another seed would give other frames or another crop."""
 
     @classmethod
     def of(cls, video: OpenVideo, pixels: Pixels, slots: Slots) -> Sample:
@@ -77,6 +83,7 @@ class Sample:
             video.warnings,
             video.on_gpu,
             video.name,
+            video.output.resize,
         )
 
 
@@ -96,6 +103,12 @@ class Engine:
     def shared(cls, settings: Settings) -> Engine:
         """An engine on this process's shared workers. Without a ledger's folder, it remembers no verdict."""
         return cls(settings, SHARED, _shared_ledger(settings.quarantine) if settings.quarantine else None)
+
+    def on(self, runtime: Runtime) -> Engine:
+        """The same settings, ledger and statistics, on other workers."""
+        other = copy.copy(self)
+        other.runtime = runtime
+        return other
 
     def run(self, stages: Stages[T]) -> T:
         return self.runtime.scheduler.run(stages)
@@ -159,7 +172,7 @@ class Engine:
             if not fails_one_sample(error):
                 raise
             # A copy has no traceback, which would keep the whole batch's memory alive.
-            return type(error)(error.reason, error.message, error.source)
+            return copy.copy(error)
 
     def try_row(
         self,
@@ -186,18 +199,33 @@ class Engine:
             request = replace(request, entropy=secrets.randbits(63))
         while True:
             index, info = video.index, video.index.info
-            context = SamplingContext(
-                index.timeline, settings.short, cut_off=info.truncated, most_slots=self.most_slots(info)
-            )
+            # A size that depends on the count of slots is checked again, once that is known.
+            most = self.most_slots(info) if settings.framing.size is None else settings.max_output_bytes >> 11
+            context = SamplingContext(index.timeline, settings.short, cut_off=info.truncated, most_slots=most)
             slots = replace_lost(
                 index, snap_to_cheapest(index, choose(request, info, context), settings.tolerance)
             )
+            video.output = self.output_for(info, slots.indices.shape[-1], request)
+            if settings.framing.size is not None:
+                replace(context, most_slots=self.most_slots(info, video.output)).allow(slots.indices.size)
             if (pixels := (yield from video.decode_into(slots.indices, buffer))) is not None:
-                return Sample.of(video, pixels, slots)
+                sample = Sample.of(video, pixels, slots)
+                return (
+                    replace(sample, is_drawn=True) if context.seeds_used or settings.framing.crop else sample
+                )
 
-    def most_slots(self, info: VideoInfo) -> int:
+    def output_for(self, info: VideoInfo, frames: int, request: SampleRequest) -> OutputSpec:
+        """The output with this clip's size and crop. A crop is drawn from the same seed as the sampler's frames."""
+        output, framing = self.settings.output, self.settings.framing
+        if framing.size is None and framing.crop is None:
+            return output
+        seed = getattr(getattr(request.sampler, "window", request.sampler), "seed", None)
+        seeds = (request.entropy or 0) if seed is None else seed, info.num_frames, *request.salt
+        return replace(output, resize=framing.settle(output.resize, info, frames, seeds))
+
+    def most_slots(self, info: VideoInfo, output: OutputSpec | None = None) -> int:
         """How many of the video's frames one result may hold."""
-        settings, resize = self.settings, self.settings.output.resize
+        settings, resize = self.settings, (output or self.settings.output).resize
         # A very thin video becomes huge when its short side is scaled up, however small the crop.
         if math.prod(resize.box(info)) > max(settings.limits.max_pixels, 1 << 26):
             return 0
@@ -246,7 +274,10 @@ class Engine:
                 emit("warning", "sample_failed", source=name, reason=str(error.reason), message=error.message)
             is_about_video = owner is Owner.FILE or isinstance(error, UnsatisfiableRequest)
             public = VideoError if is_about_video else type(error)
-            raise public(error.reason, error.message, name) from error.__cause__
+            raised = public(error.reason, error.message, name)
+            if isinstance(raised, VideoError):
+                raised.quarantined_at = getattr(error, "quarantined_at", None)
+            raise raised from error.__cause__
         self._record_success(video, recorder, name)
 
     def _record_success(self, video: OpenVideo, recorder: LedgerRecorder, name: str) -> None:

@@ -92,6 +92,8 @@ class OpenVideo:
         self._fallback = Fallback(settings, self._router.breaker, refused_by)
         self.on_gpu: Reservation | None = None
         """Where the latest frames are, if a GPU backend left them there and didn't write the host's array."""
+        self.output = settings.output
+        """What the next frames look like. The engine settles it for each clip."""
         self._reindexes = 0
         self._notes: list[str] = []
         self.backend: str | None = None
@@ -181,7 +183,7 @@ class OpenVideo:
         self, worker: Worker, choice: Choice, indices: Ints, buffer: FrameBuffer, block: WindowBlock | None
     ) -> tuple[Decoded | Reindexed, Pixels]:
         backend, codec = choice.backend, format_of(self.index)
-        output, breaker = self._settings.output, self._router.breaker
+        output, breaker = self.output, self._router.breaker
         array = output.array(indices.shape, output.resize.output(self.index.info))
         destination: Destination = buffer.allocate(array)
         request = DecodeRequest(

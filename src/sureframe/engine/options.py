@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     import torch
 
     from sureframe.backends.protocol import Backend
+    from sureframe.picture.framing import CropOption, SizeOption
     from sureframe.picture.geometry import Fit
     from sureframe.picture.output import Layout
     from sureframe.quarantine.ledger import Quarantine
@@ -25,7 +26,7 @@ Schedule = Literal["fastest", "ordered"]
 
 
 class _CommonOptions(TypedDict, total=False):
-    crop: int | Sequence[int] | None
+    crop: CropOption
     fit: Fit
     antialias: bool
     layout: Layout
@@ -51,7 +52,7 @@ class _CommonOptions(TypedDict, total=False):
 class ScanOptions(_CommonOptions, total=False):
     """``scan`` has a ``quarantine`` argument of its own."""
 
-    size: int | Sequence[int] | None
+    size: SizeOption
 
 
 class PrepareOptions(_CommonOptions, total=False):

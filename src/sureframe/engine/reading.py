@@ -20,7 +20,6 @@ from sureframe.events import emit
 from sureframe.ipc.messages import HealthRequest, OpenRequest
 from sureframe.storage.base import Source
 from sureframe.storage.local_file import FileIdentity
-from sureframe.storage.sources import LocalFile
 
 T = TypeVar("T")
 
@@ -92,7 +91,7 @@ class Reading:
 
         def pinned_work(deadlines: Deadlines) -> T:
             nonlocal own_losses
-            if own_losses and self.request.expected is None and isinstance(self.source, LocalFile):
+            if own_losses and self.request.expected is None:
                 self.pin(self.source.identity())  # A worker that is lost can't say which file it had open.
             try:
                 return work(deadlines)
@@ -104,18 +103,18 @@ class Reading:
 
         def once(stall: float) -> T:
             deadlines = Deadlines(policy.timeout, stall, self._cancelled)
-            try:
-                return worker.attempt(pinned_work, deadlines, name, retry=retry)
-            except CacheStalled as error:
-                self._leave_cache(error)
-                return once(stall)
-            except StorageError:
-                worker.close_file()
-                raise
-            except WorkerLost as error:
-                if on_cpu:
-                    self._rule_out_machine(worker, error, own_losses, deadlines)
-                raise
+            while True:
+                try:
+                    return worker.attempt(pinned_work, deadlines, name, retry=retry)
+                except CacheStalled as error:
+                    self._leave_cache(error)
+                except StorageError:
+                    worker.close_file()
+                    raise
+                except WorkerLost as error:
+                    if on_cpu:
+                        self._rule_out_machine(worker, error, own_losses, deadlines)
+                    raise
 
         try:
             return policy.retry(name, once)

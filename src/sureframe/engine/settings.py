@@ -16,7 +16,8 @@ from sureframe.engine import cpus
 from sureframe.engine.options import Folder, OnDamage, Schedule
 from sureframe.engine.pool import Claim, Resource
 from sureframe.index import cache
-from sureframe.picture.geometry import Fit, ResizeSpec, Size
+from sureframe.picture.framing import CropOption, Framing, SizeOption, split_options
+from sureframe.picture.geometry import Fit, ResizeSpec
 from sureframe.picture.output import Layout, OutputSpec
 from sureframe.quarantine.entry import VerdictOptions
 from sureframe.quarantine.ledger import Quarantine
@@ -30,6 +31,7 @@ _LEAST_GPU_MEMORY = 32 << 20
 @dataclass(frozen=True)
 class Settings:
     output: OutputSpec
+    framing: Framing
     layout: Layout
     short: Short
     backends: tuple[BackendSpec, ...]
@@ -65,8 +67,8 @@ class Settings:
 
 def make_settings(
     *,
-    size: int | Sequence[int] | None = None,
-    crop: int | Sequence[int] | None = None,
+    size: SizeOption = None,
+    crop: CropOption = None,
     fit: Fit = "crop",
     antialias: bool = True,
     layout: Layout = "TCHW",
@@ -101,13 +103,14 @@ def make_settings(
     arguments.one_of("schedule", schedule, get_args(Schedule))
     if storage_options is not None and not isinstance(storage_options, Mapping):
         raise ValueError("storage_options is not a mapping: give a dict of fsspec options")
-    scale, window = _size("size", size), _size("crop", crop)
-    resize = ResizeSpec(scale, (window, window) if isinstance(window, int) else window, fit, antialias)
+    scale, window, framing = split_options(size, crop)
+    resize = ResizeSpec(scale, window, fit, antialias)
     if isinstance(index_cache, bool):
         index_cache = cache.default_folder() if index_cache else None
     return Settings(
         # Splitting a full-size frame into planes would cost more than converting it.
         output=OutputSpec(resize, "THWC" if size is None and crop is None else layout),
+        framing=framing,
         layout=layout,
         short=short,
         backends=registry.resolve_backends(backends, isolate=isolate),
@@ -136,15 +139,6 @@ def make_settings(
         max_output_bytes=arguments.integer("max_output_bytes", max_output_bytes, 1),
         storage_options=dict(storage_options or {}),
     )
-
-
-def _size(name: str, value: Any) -> int | Size | None:
-    if value is None:
-        return None
-    sides = value if isinstance(value, Sequence) and len(value) == 2 else [value]
-    if not all(arguments.is_integer(side) and side > 0 for side in sides):
-        raise ValueError(f"{name}={value!r} is not allowed: give a positive integer or (height, width)")
-    return (int(sides[0]), int(sides[1])) if len(sides) == 2 else int(sides[0])
 
 
 def _folder(name: str, value: object) -> str | None:

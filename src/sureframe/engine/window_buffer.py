@@ -13,7 +13,7 @@ from sureframe.info import VideoInfo
 from sureframe.ipc.frame_buffer import Destination
 from sureframe.ipc.ring import Ring
 from sureframe.picture.convert import Pixels
-from sureframe.picture.output import ArraySpec
+from sureframe.picture.output import ArraySpec, OutputSpec
 
 _BLOCK_BYTES = 24 << 20
 _MOST_NEW_FRAMES = 64
@@ -26,12 +26,19 @@ class WindowBuffer:
     """A FrameBuffer for each block in turn. ``is_copied`` says that the caller converts or moves each block."""
 
     def __init__(
-        self, engine: Engine, info: VideoInfo, length: int, step: int, group: int, is_copied: bool
+        self,
+        engine: Engine,
+        output: OutputSpec,
+        info: VideoInfo,
+        length: int,
+        step: int,
+        group: int,
+        is_copied: bool,
     ) -> None:
-        self._output, self._size = engine.settings.output, engine.settings.output.resize.output(info)
+        self._output, self._size = output, output.resize.output(info)
         pitch, frame_bytes = min(step, length), 3 * math.prod(self._size) * engine.settings.item_size
         overlap, usual = length - pitch, min(_MOST_NEW_FRAMES, _BLOCK_BYTES // frame_bytes)
-        most_groups = (engine.most_slots(info) - overlap) // (pitch * group)
+        most_groups = (engine.most_slots(info, output) - overlap) // (pitch * group)
         if most_groups < 1:
             raise UnsatisfiableRequest(
                 Reason.TOO_LARGE, "the windows are over max_output_bytes; ask for fewer frames"

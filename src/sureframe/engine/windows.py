@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
@@ -45,7 +46,10 @@ def window_blocks(
         if info.num_frames < length:
             yield engine.run(engine.sample_from(video, SampleRequest(Window(length, at=0.0))))
         else:
-            with closing(WindowBuffer(engine, info, length, step, group, is_copied)) as buffer:
+            video.output = engine.output_for(
+                info, length, SampleRequest(Window(length), (), secrets.randbits(63))
+            )
+            with closing(WindowBuffer(engine, video.output, info, length, step, group, is_copied)) as buffer:
                 yield from _blocks(engine, buffer, video, length, step)
 
 

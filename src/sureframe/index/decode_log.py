@@ -24,6 +24,8 @@ from sureframe.picture.convert import checksum
 from sureframe.picture.tags import packed_tags
 
 _KEPT_PIXELS = 64 << 20
+_FEWEST_PADDED = 4
+"""An encoder that pads to keep its bit rate pads many pictures. Zeros that end fewer, or under a tenth, are damage."""
 HAS_EXTRADATA = frozenset({"mov", "matroska", "flv"})
 """Containers with extradata in the header. An unreadable first packet is then damaged, not just mid-GOP."""
 # The result of parsing a packet: one picture, legal but unusual, broken syntax, or no parser for the codec.
@@ -92,6 +94,10 @@ def decode_all(demuxer: Demuxer) -> DecodeLog:
             else:
                 seen.kept.clear()
 
+    # A NAL unit never ends in a zero, though a start code may follow it. Other codecs' data may end in a few.
+    zero_end = bytes(
+        4 if demuxer.codec not in ("h264", "hevc") else 1 if demuxer.format in HAS_EXTRADATA else 2
+    )
     ordinal, data, padded = -1, b"", []
     for ordinal, packet in enumerate(demuxer.read()):
         kind, flags = _parse_packet(parser, data := bytes(packet), is_keyframe=packet.is_keyframe)
@@ -99,11 +105,11 @@ def decode_all(demuxer: Demuxer) -> DecodeLog:
         seen.log.extend([packet], [flags])
         if packet.is_corrupt:
             seen.flagged.append(ordinal)
-        if data.endswith(b"\0" if demuxer.format in HAS_EXTRADATA else b"\0\0"):
+        if data.endswith(zero_end):
             seen.zero_ended.append(ordinal)
         zeros = find_zeros and find_zeros(data)
         if zeros is Zeros.PADDING and demuxer.codec != "hevc":
-            padded.append((ordinal, bytes(512) in data))
+            padded.append(ordinal)
         elif zeros is Zeros.DAMAGE or (zeros and slice_ends.is_cut(demuxer, parser, data)):
             seen.failed.add(ordinal)
         if packet.has_sidedata("encryption_info"):
@@ -115,10 +121,8 @@ def decode_all(demuxer: Demuxer) -> DecodeLog:
     if ordinal >= 0:
         decode(None, ordinal)
     demuxer.limits.allow_frames(len(seen.tags))
-    # An encoder that pads to keep its bit rate pads more than one picture. Less than a sector of zeros can be damage
-    # only where the file ends.
-    if len(padded) == 1 < ordinal and (padded[0][1] or padded[0][0] == ordinal):
-        seen.failed.add(padded[0][0])
+    if len(padded) < max(_FEWEST_PADDED, ordinal // 10) and len(padded) <= ordinal:
+        seen.failed.update(padded)
     seen.is_last_cut = may_end_in_a_picture(demuxer) and slice_ends.is_cut(demuxer, parser, data)
     if demuxer.format in SPLICED:
         seen.flagged = _packets_with_loss(seen)

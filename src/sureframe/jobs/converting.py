@@ -18,6 +18,7 @@ from sureframe.jobs.running import JobItem, JobOutput
 from sureframe.jobs.store import Record
 from sureframe.picture.geometry import Size
 from sureframe.storage.atomic import atomic_path
+from sureframe.storage.sources import SourceLike
 
 
 def convert(
@@ -45,7 +46,7 @@ def convert(
 
 
 def _encode(
-    encoding: EncodeOptions, engine: Engine, source: str, target: str, options: CallOptions
+    encoding: EncodeOptions, engine: Engine, source: SourceLike, target: str, options: CallOptions
 ) -> Stages[tuple[FrameIndex, int]]:
     """Returns the source's index and how many frames were written. On meeting damage, it audits and starts again."""
     for audit in (False, True):

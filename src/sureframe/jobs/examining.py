@@ -19,7 +19,7 @@ from sureframe.jobs.store import Record
 from sureframe.quarantine.entry import DECODER
 from sureframe.sampling.request import SampleRequest
 from sureframe.sampling.uniform import Uniform
-from sureframe.storage.sources import resolve
+from sureframe.storage.sources import SourceLike, resolve
 
 Depth = Literal["index", "sample", "full"]
 DEPTHS: tuple[Depth, ...] = ("index", "sample", "full")
@@ -48,7 +48,7 @@ INFO_FIELDS = [
 _SAMPLED = SampleRequest(Uniform(8))
 
 
-def version_of(source: str, settings: Settings) -> Record:
+def version_of(source: SourceLike, settings: Settings) -> Record:
     """The source's size and times. It is empty if storage fails, which opening the video then retries and reports."""
     found = resolve(source, replace(settings.retry_policy, retries=0), settings.storage_options)
     try:

@@ -6,6 +6,8 @@ import csv
 import functools
 import hashlib
 import os
+import re
+from collections.abc import Iterable
 from contextlib import closing
 from fractions import Fraction
 from typing import Any, Unpack
@@ -18,7 +20,7 @@ from sureframe.jobs.encoding import EncodeOptions
 from sureframe.jobs.outcomes import JobResult, OutcomeCounts, Progress
 from sureframe.jobs.running import EngineName, JobItem, JobPlacement, require_writable, run
 from sureframe.jobs.scanning import time_after
-from sureframe.jobs.store import Store
+from sureframe.jobs.store import Sources, Store
 from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import ListFormat, ManifestOptions, looks_like_video, readable
 from sureframe.quarantine.journal import Journal
@@ -30,7 +32,7 @@ MANIFEST = "manifest.csv"
 
 
 def prepare(
-    source: Folder,
+    source: Folder | Iterable[Any],
     out: Folder,
     *,
     size: int | None = None,
@@ -50,7 +52,7 @@ def prepare(
     """Re-encode a dataset as upright, constant-rate, short-GOP H.264. It is safe to kill, and resumes when run again.
 
     Args:
-        source: A folder, a manifest or one video.
+        source: One video, or anything that ``VideoDataset`` takes.
         out: The folder for the new videos and their ``manifest.csv``.
         size: The short side. None keeps each video's own.
         fps: The frame rate. None keeps each video's own.
@@ -88,16 +90,19 @@ def prepare(
     chosen: dict[str, Any] = {"backends": ("pyav",), **options}
     placement, settings = JobPlacement(engine, address, shard), make_settings(**chosen)
     manifest = Manifest(
-        source, ManifestOptions(None if root is None else os.fsdecode(root), path, label, format=format)
+        source,
+        ManifestOptions(None if root is None else os.fsdecode(root), path, label, format=format),
+        storage_options=settings.storage_options,
     )
+    sources = Sources()
     folder = os.path.realpath(os.path.expanduser(out))
     journal = Journal(os.path.join(folder, ".sureframe"), "prepared", FORMAT_VERSION)
-    with closing(_outputs(manifest, folder)) as files:
+    with closing(_outputs(manifest, folder, sources)) as files:
         require_writable(journal.folder)
         with closing(Store.of(journal)) as done:
             counts = OutcomeCounts(sum(placement.takes(file["name"]) for file in files), progress)
             items = (
-                JobItem(file["source"], file["name"], done.get(file["name"]), file["output"])
+                JobItem(sources.unpack(file["source"]), file["name"], done.get(file["name"]), file["output"])
                 for file in files
                 if placement.takes(file["name"])
             )
@@ -115,22 +120,22 @@ def _within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip("/") + "/")
 
 
-def _outputs(manifest: Manifest, out: str) -> Store:
+def _outputs(manifest: Manifest, out: str, packer: Sources) -> Store:
     """Each distinct source, with an output path of its own that keeps the folder layout."""
-    if manifest.is_folder and _within(out, os.path.realpath(manifest.path)):
+    if os.path.isdir(manifest.path) and _within(out, os.path.realpath(manifest.path)):
         raise ValueError(f"the output folder {out} is inside the input: choose another")
     if os.path.realpath(manifest.path) == os.path.join(out, MANIFEST):
         raise ValueError(f"the new manifest would replace {manifest.path}: choose another output folder")
     files, base = Store(), None
     with closing(Store()) as sources, closing(Store()) as taken, closing(Store()) as originals:
         for row in manifest:
-            name = key_of(location := manifest.locate(row))
-            if not is_url(name):
+            name = key_of(location := manifest.source(row))
+            if os.path.isabs(name):
                 base = os.path.commonpath([base or name, os.path.dirname(name)])
                 originals.add(real := os.path.realpath(name), {})
                 if _within(real, out):
                     raise ValueError(f"the source {name} is inside the output folder: choose another")
-            sources.add(name, {"source": location, "name": name})
+            sources.add(name, {"source": packer.pack(location), "name": name})
         if not len(sources):
             raise ValueError(f"{manifest.path} has no videos")
         base = manifest.root if base is None or _within(base, manifest.root) else base
@@ -147,7 +152,9 @@ def _outputs(manifest: Manifest, out: str) -> Store:
 
 
 def _names(name: str, base: str) -> list[str]:
-    within = name.removeprefix(base) if _within(name, base) else name.partition("://")[2]
+    within = name.removeprefix(base) if base and _within(name, base) else name.partition("://")[2] or name
+    if inner := re.fullmatch(r"(?:tar|zip|parquet)://(.+?)::(.+)", name):  # Each archive gets a folder.
+        within = f"{os.path.splitext(os.path.basename(inner[2].partition('?')[0]))[0]}/{inner[1]}"
     within = within.partition("?")[0] if is_url(name) else within
     relative = "/".join(part for part in within.split("/") if part not in ("", ".", "..")) or "video"
     stem = os.path.splitext(relative)[0] if looks_like_video(relative) else relative
@@ -161,7 +168,7 @@ def _write_manifest(manifest: Manifest, done: Store, path: str) -> None:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(["path", "label", *(["start", "end"] if has_segments else [])])
         for row in manifest:
-            record = done.get(key_of(manifest.locate(row)))
+            record = done.get(key_of(manifest.source(row)))
             if record is not None and "output_size" in record:
                 times = [] if not has_segments else row.segment[:2] if row.segment else ["", ""]
                 # "./" keeps a name from being read as a spreadsheet formula or a comment.

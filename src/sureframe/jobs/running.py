@@ -23,6 +23,7 @@ from sureframe.jobs.on_ray import on_ray
 from sureframe.jobs.store import Record
 from sureframe.quarantine.entry import Entry
 from sureframe.quarantine.ledger import Quarantine
+from sureframe.storage.sources import SourceLike
 
 EngineName = Literal["local", "ray"]
 
@@ -31,7 +32,7 @@ EngineName = Literal["local", "ray"]
 class JobItem:
     """One file of a job. It crosses to Ray's workers by pickle."""
 
-    source: str
+    source: SourceLike
     key: str
     previous: Record | None
     """The record that an earlier run made of this file."""

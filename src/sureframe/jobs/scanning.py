@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import time
+from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import asdict, replace
 from typing import Any, Unpack
@@ -15,7 +16,7 @@ from sureframe.engine.settings import make_settings
 from sureframe.jobs.examining import DEPTHS, Depth, examine
 from sureframe.jobs.outcomes import JobResult, OutcomeCounts, Progress
 from sureframe.jobs.running import EngineName, JobItem, JobPlacement, require_writable, run
-from sureframe.jobs.store import Record, Store
+from sureframe.jobs.store import Record, Sources, Store
 from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import ListFormat, ManifestOptions, readable
 from sureframe.quarantine.journal import Journal
@@ -40,7 +41,7 @@ def time_after(previous: Record | None) -> float:
 
 
 def scan(
-    source: Folder,
+    source: Folder | Iterable[Any],
     quarantine: Folder,
     *,
     depth: Depth = "sample",
@@ -57,7 +58,7 @@ def scan(
     """Try each file of a dataset, and record what is found. It is safe to kill, and resumes when run again.
 
     Args:
-        source: A folder, a manifest or one video.
+        source: One video, or anything that ``VideoDataset`` takes.
         quarantine: The folder for the ledger and the scan's rows.
         depth: ``"index"`` numbers the frames, ``"sample"`` also decodes 8 of them, and ``"full"`` decodes all.
         engine: ``"local"`` for this machine's workers, or ``"ray"``.
@@ -84,27 +85,40 @@ def scan(
     defaults: dict[str, Any] = {"backends": ("pyav",), "size": (32, 32), "fit": "stretch"}
     settings = make_settings(**{**defaults, **options}, quarantine=quarantine)
     manifest = Manifest(
-        source, ManifestOptions(None if root is None else os.fsdecode(root), path, label, format=format)
+        source,
+        ManifestOptions(None if root is None else os.fsdecode(root), path, label, format=format),
+        storage_options=settings.storage_options,
     )
     folder, origin = settings.quarantine, redact(manifest.path)
     if folder is None:
         raise ValueError("quarantine=None is not allowed: give the folder for the results")
-    journal = scan_journal(folder)
+    journal, sources = scan_journal(folder), Sources()
     with closing(Store()) as files, closing(Store.of(journal)) as rows:
         # The whole input is read first, so that a bad line stops the job before any work.
         listed = 0
         for row in manifest:
-            location, listed = manifest.locate(row), listed + 1
+            location, listed = manifest.source(row), listed + 1
             if placement.takes(key := key_of(location)):
-                files.add(key, {"source": location, "key": key, "label": row.label and readable(row.label)})
+                files.add(
+                    key,
+                    {
+                        "source": sources.pack(location),
+                        "key": key,
+                        "label": row.label and readable(row.label),
+                    },
+                )
         if not listed:
             raise ValueError(f"{origin} has no videos")
         require_writable(journal.folder)
         reading = replace(manifest.options, root=redact(manifest.root))
-        input_journal(folder).append({"source": origin, "time": time.time(), "reading": asdict(reading)})
+        is_in_memory = not isinstance(source, str | os.PathLike)
+        how = {"reading": asdict(reading), "is_in_memory": is_in_memory}
+        input_journal(folder).append({"source": origin, "time": time.time(), **how})
 
         counts = OutcomeCounts(len(files), progress)
-        items = (JobItem(file["source"], file["key"], rows.get(file["key"])) for file in files)
+        items = (
+            JobItem(sources.unpack(file["source"]), file["key"], rows.get(file["key"])) for file in files
+        )
         for output in run(functools.partial(examine, depth), items, settings, placement):
             found, key = output.record, output.record["source"]
             place = {"input": origin, "label": (files.get(key) or {})["label"]}
@@ -113,6 +127,6 @@ def scan(
             counts.add(found, examined=not output.unchanged)
         for old in rows:
             key, was_listed = old["source"], old.get("input") == origin and old.get("status") != "gone"
-            if was_listed and placement.takes(key) and not files.get(key):
+            if was_listed and not is_in_memory and placement.takes(key) and not files.get(key):
                 journal.append({"source": key, "status": "gone", "input": origin, "time": time_after(old)})
     return counts.result()

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from sureframe.quarantine.journal import Journal
+from sureframe.storage.members import ListedMember, Member
+from sureframe.storage.sources import SourceLike
 
 Record = dict[str, Any]
 
@@ -62,3 +64,23 @@ class Store:
 
 def _key(name: str) -> bytes:
     return name.encode(errors="surrogatepass")
+
+
+class Sources:
+    """Turns each source into something that JSON can hold, and back. Those that aren't text stay in memory."""
+
+    def __init__(self) -> None:
+        self._objects: list[SourceLike] = []
+
+    def pack(self, source: SourceLike) -> object:
+        if isinstance(source, ListedMember):
+            return [source.url, *source.member]
+        if isinstance(source, str):
+            return source
+        self._objects.append(source)
+        return len(self._objects) - 1
+
+    def unpack(self, packed: Any) -> SourceLike:
+        if isinstance(packed, list):
+            return ListedMember(packed[0], Member(*packed[1:]))
+        return packed if isinstance(packed, str) else self._objects[packed]

@@ -41,16 +41,17 @@ def _normalise(name: str) -> str:
 
 
 def count_known_names(cells: Cells, options: ManifestOptions) -> int:
-    """Count the cells that hold a usual column name, or one that the options ask for."""
-    known = {name for groups in _NAMES.values() for group in groups for name in group.split()} | set(
-        _KINETICS
-    )
-    for template in (options.path, options.label, options.start, options.end):
-        known |= {_normalise(field) for _, field, _ in _parse_template(template)} if template else set()
-    return sum(
-        bool(_normalise(cell)) and (_normalise(cell) in known or cell.endswith("_file_name"))
-        for cell in cells
-    )
+    return sum(is_known_name(cell, options) for cell in cells)
+
+
+def is_known_name(name: str, options: ManifestOptions, role: str | None = None) -> bool:
+    """Whether it is a usual column name for the role, or for any, or one that the options ask for."""
+    known = set() if role else set(_KINETICS)
+    for one in [role] if role else _NAMES:
+        known.update(*map(str.split, _NAMES[one]))
+        if template := getattr(options, one):
+            known |= {_normalise(field) for _, field, _ in _parse_template(template)}
+    return bool(_normalise(name)) and (_normalise(name) in known or name.endswith("_file_name"))
 
 
 class Columns:
@@ -76,7 +77,7 @@ class Columns:
         try:
             path = self._path(cells)
             if not path:
-                raise ValueError("the path is empty")
+                raise ValueError("the path is empty, so the row has no video")
             label = self._label(cells) if self._label else ""
             segment = None
             if self._start or self._end:

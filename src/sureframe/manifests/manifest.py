@@ -1,95 +1,249 @@
-"""Reads a folder, a manifest file or one video as a stream of rows."""
+"""Reads any form of dataset as a stream of rows."""
 
 from __future__ import annotations
 
 import errno
+import glob
 import itertools
-import json
 import os
-from collections.abc import Iterator
-from typing import TextIO, get_args
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from enum import Enum, auto
+from typing import Any, get_args
 
 from sureframe import arguments
-from sureframe.manifests.folders import folder_rows
-from sureframe.manifests.lists import list_rows
-from sureframe.manifests.rows import BadLine, ListFormat, ManifestOptions, Row, locate, looks_like_video
-from sureframe.manifests.tables import delimited_rows, find_table, json_rows
+from sureframe.errors import BackendError
+from sureframe.manifests import arrow, folders, text
+from sureframe.manifests.records import item_rows, record_rows
+from sureframe.manifests.rows import (
+    BadLine,
+    ListFormat,
+    ManifestOptions,
+    Row,
+    Wanted,
+    locate,
+    looks_like_video,
+)
+from sureframe.manifests.shards import shard_rows
 from sureframe.storage.redaction import redact
-from sureframe.storage.sources import is_url
+from sureframe.storage.sources import SourceLike, is_url
 
-_HEAD_LINES = 200
+_BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
+_SHARD = re.compile(r"\.tar(?:\?\S*)?$")
+_NO_COLUMNS = Wanted()
+
+
+class Form(Enum):
+    FOLDER = auto()
+    VIDEO = auto()
+    FILES = auto()
+    """Text or Parquet manifests, or tar shards."""
+    OBJECT = auto()
+    """A list, a DataFrame or a Hugging Face dataset."""
 
 
 class Manifest:
-    """A dataset's rows. Each iteration rereads the source in bounded memory; a bad line raises ValueError."""
+    """A dataset's rows. Each iteration rereads the source, and a bad row raises ValueError."""
 
-    def __init__(self, source: str | os.PathLike[str], options: ManifestOptions) -> None:
-        text = os.fsdecode(source)
+    def __init__(
+        self,
+        source: object,
+        options: ManifestOptions,
+        wanted: Wanted = _NO_COLUMNS,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
         if options.format is not None:
             arguments.one_of("format", options.format, get_args(ListFormat))
-        if is_url(text) and not looks_like_video(text):
-            raise ValueError(
-                f"{redact(text)!r} is not local: download the manifest, and give the URL as root="
-            )
-        self.path = text if is_url(text) else os.path.abspath(os.path.expanduser(text))
-        if not is_url(text) and not os.path.exists(self.path):
-            raise FileNotFoundError(errno.ENOENT, "there is no such folder or manifest", self.path)
-        self.options = options
-        self.is_folder = os.path.isdir(self.path)
-        self.is_manifest = not self.is_folder and not looks_like_video(self.path)
-        if self.is_manifest and options.root is not None:
-            self.root = (
-                options.root if is_url(options.root) else os.path.abspath(os.path.expanduser(options.root))
-            )
+        self.options, self._wanted, self._storage_options = options, wanted, storage_options or {}
+        self.files: list[str] = []
+        """The manifests or shards."""
+        self.root = options.root or ""
+        """What paths are relative to. If empty, the working folder."""
+        self.has_class_folders = True
+        """False once the rows of a folder have taken their labels from its metadata."""
+        self._object: Any = None
+        if isinstance(source, str | os.PathLike):
+            self._locate_files(os.fsdecode(source))
         else:
-            self.root = self.path if self.is_folder else os.path.dirname(self.path)
+            self._take_object(source)
 
     def __iter__(self) -> Iterator[Row]:
-        if self.is_folder:
-            return folder_rows(self.path)
-        return self._manifest_rows() if self.is_manifest else iter([Row(self.path)])
-
-    def locate(self, row: Row) -> str:
-        return locate(self.root, row.path)
-
-    def encoding(self) -> tuple[bool, str]:
-        """Return whether the manifest has a byte order mark, and a codec that names its byte order."""
-        with open(self.path, "rb") as file:
-            head = file.read(512)
-        codec = json.detect_encoding(head)
-        if codec in ("utf-16", "utf-32"):
-            return True, codec + ("-le" if head[0] == 0xFF else "-be")
-        if codec == "utf-8-sig" or 0 not in head:
-            return codec == "utf-8-sig", "utf-8"  # Windows-1252 too: see rows.readable.
-        # detect_encoding sees four bytes: too few for binary files, or UTF-16 with a non-Latin start.
-        even, odd = head[::2], head[1::2]
-        for high, low, codec in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
-            if 2 * high.count(0) > len(high) and 0 not in low:
-                return False, codec
-        raise ValueError(
-            f"{self.path}: this is not text; a manifest is CSV, TSV, JSON Lines or a list of paths"
+        if self.form is Form.VIDEO:
+            return iter([Row(self.path, values=self._wanted.among({}, 1))])
+        if self.form is Form.FOLDER:
+            return self._with_place(self.path, self._folder_rows())
+        if self.form is Form.OBJECT:
+            return self._with_place(self.path, self._object_rows())
+        return itertools.chain.from_iterable(
+            self._with_place(file, self._file_rows(file)) for file in self.files
         )
 
-    def open(self) -> TextIO:
-        """Open the manifest as text, after its mark. Line endings and bytes that aren't UTF-8 are kept."""
-        has_mark, codec = self.encoding()
-        file = open(self.path, encoding=codec, errors="surrogateescape", newline="")  # noqa: SIM115
-        file.read(int(has_mark))
-        return file
+    @property
+    def is_sharded(self) -> bool:
+        return any(map(_SHARD.search, self.files))
 
-    def _manifest_rows(self) -> Iterator[Row]:
+    def locate(self, row: Row) -> str:
+        """The path or URL of a row whose video isn't in memory."""
+        return locate(self.root, row.path) if self.root else row.path
+
+    def source(self, row: Row) -> SourceLike:
+        found: SourceLike = self.locate(row) if row.source is None else row.source
+        return found
+
+    def where(self, row: Row) -> str:
+        """The row's place, for an error message."""
+        if self.form in (Form.FOLDER, Form.VIDEO):
+            return f"{self.path}/{row.path}"
+        return self._place(row.file or next(iter(self.files), self.path), row.lines[0])
+
+    def class_names(self) -> list[str] | None:
+        """The names that a Hugging Face dataset has for its numeric labels."""
+        if self.files and self.files[0].endswith(".parquet"):
+            return arrow.class_names(self.files[0], self.options)
+        return arrow.class_names(self._object, self.options) if arrow.is_hugging_face(self._object) else None
+
+    def _locate_files(self, name: str) -> None:
+        self.path = name if is_url(name) else os.path.abspath(os.path.expanduser(name))
+        self.form, folder = Form.FILES, os.path.dirname(self.path)
+        if os.path.isdir(self.path):
+            self.files, folder = self._files_in_folder(), self.path
+            self.form = Form.FILES if self.files else Form.FOLDER
+        elif looks_like_video(name):
+            self.form = Form.VIDEO
+            _require(self.path)
+        else:
+            self.files = _expanded(self.path)
+            folder = os.path.dirname(self.files[0])
+        own = self.options.root if self.form is Form.FILES else None
+        self.root = (
+            folder if own is None else own if is_url(own) else os.path.abspath(os.path.expanduser(own))
+        )
+
+    def _files_in_folder(self) -> list[str]:
+        """A folder of videos is read by its metadata only if columns are asked for. Otherwise it is walked."""
+        options = self.options
+        has_videos = next(folders.folder_rows(self.path), None) is not None
+        if not has_videos:
+            return folders.files_under(self.path, ".tar") or folders.files_under(self.path, ".parquet")
+        asks = self._wanted or options.label or options.start or options.end
+        return folders.metadata_files(self.path) if asks else []
+
+    def _take_object(self, source: object) -> None:
+        self.form, self.path = Form.OBJECT, f"the {type(source).__name__} of rows"
+        if arrow.is_hugging_face(source) or arrow.is_table(source):
+            self._object = source
+        elif isinstance(source, Iterable) and not isinstance(source, bytes | Mapping):
+            self._object = items = source if isinstance(source, list | tuple) else list(source)
+            self.path = "the list of sources"
+            if items and all(
+                isinstance(item, str | os.PathLike) and _is_container(os.fsdecode(item)) for item in items
+            ):
+                names = (locate(self.root, os.fsdecode(item)) for item in items)
+                self.files = [
+                    file
+                    for name in names
+                    for file in _expanded(name if is_url(name) else os.path.abspath(name))
+                ]
+                self.form, self.root = Form.FILES, self.root or os.path.dirname(self.files[0])
+        else:
+            hint = "; choose a split, such as ['train']" if isinstance(source, Mapping) else ""
+            raise ValueError(
+                f"a {type(source).__name__} is not a dataset: give a folder, a manifest, tar shards, a table, "
+                f"or a list of sources, of (source, label) pairs or of dicts{hint}"
+            )
+
+    def _folder_rows(self) -> Iterator[Row]:
+        """If no video is in a class folder, they take their labels from the folder's metadata, if it has any."""
+        labels = self._metadata_labels()
+        if labels and any(row.label for row in folders.folder_rows(self.path)):
+            labels = {}
+        for row in folders.folder_rows(self.path):
+            if labels:
+                row = row._replace(label=labels.get(row.path))
+                self.has_class_folders &= row.label is None
+            yield row._replace(values=self._wanted.among({"label": row.label}, 0)) if self._wanted else row
+
+    def _metadata_labels(self) -> dict[str, str | None]:
+        files = [file for file in folders.metadata_files(self.path) if os.path.dirname(file) == self.path]
         try:
-            with self.open() as file:
-                head = list(itertools.islice(file, _HEAD_LINES))
-                lines = itertools.chain(head, file)
-                first = "".join(head).lstrip()
-                if first.startswith('{"') or self.path.endswith((".json", ".jsonl", ".ndjson")):
-                    yield from json_rows(lines, self.options, self.root)
-                elif table := find_table(head, self.options):
-                    yield from delimited_rows(lines, table, self.options, self.root)
-                else:
-                    yield from list_rows(lines, head, self.options, os.path.dirname(self.path))
+            return {os.path.normpath(row.path): row.label for file in files for row in self._file_rows(file)}
+        except (ValueError, BackendError):  # The file is about something else, and nothing was asked of it.
+            return {}
+
+    def _object_rows(self) -> Iterator[Row]:
+        source, options, wanted = self._object, self.options, self._wanted
+        if arrow.is_hugging_face(source):
+            yield from record_rows(
+                arrow.hugging_face_records(source, options, wanted), options, self.root, wanted
+            )
+        elif arrow.is_table(source):
+            yield from record_rows(arrow.table_records(source), options, self.root, wanted)
+        else:
+            yield from item_rows(source, options, wanted)
+
+    def _file_rows(self, file: str) -> Iterator[Row]:
+        options, wanted = self.options, self._wanted
+        if _SHARD.search(file):
+            rows = shard_rows(file, options, wanted, self._storage_options)
+        elif file.endswith(".parquet"):
+            rows = record_rows(arrow.parquet_records(file, options, wanted), options, self.root, wanted)
+        else:
+            rows = text.text_rows(file, options, self.root, wanted)
+        if len(self.files) < 2 and (not self.files or options.root or os.path.dirname(file) == self.root):
+            return rows
+        folder = "" if options.root else os.path.dirname(file)
+        return (
+            row._replace(file=file, path=locate(folder, row.path) if folder and row.path else row.path)
+            for row in rows
+        )
+
+    def _with_place(self, file: str, rows: Iterator[Row]) -> Iterator[Row]:
+        try:
+            yield from rows
         except BadLine as error:
-            raise ValueError(f"{self.path}, {error}") from None
+            place = file if self.form is Form.FOLDER else self._place(file, error.line)
+            raise ValueError(f"{place}: {error.cause}") from None
         except UnicodeError as error:
-            raise ValueError(f"{self.path}: the text is cut short or damaged ({error})") from None
+            raise ValueError(f"{file}: the text is cut short or damaged ({error})") from None
+
+    def _place(self, file: str, number: int) -> str:
+        if isinstance(self._object, list | tuple) and self.form is Form.OBJECT:
+            return f"item {number}"
+        has_lines = self.form is Form.FILES and not _is_container(file) and not text.is_json_array(file)
+        return f"{redact(file)}, {'line' if has_lines else 'row'} {number}"
+
+
+def _is_container(name: str) -> bool:
+    """Whether it names tar shards or Parquet files."""
+    return name.endswith(".parquet") or _SHARD.search(name) is not None
+
+
+def _expanded(pattern: str) -> list[str]:
+    """The files that a name stands for. Braces, as in ``s-{000..009}.tar``, and a local ``*`` stand for several."""
+    if is_url(pattern) and not _SHARD.search(pattern):
+        raise ValueError(
+            f"{redact(pattern)!r} is not local: download the manifest, and give the URL as root="
+        )
+    if not os.path.exists(pattern) and (found := _BRACES.search(pattern)):
+        first, last, words = found.groups()
+        parts = (
+            words.split(",")
+            if words
+            else [str(n).zfill(len(first)) for n in range(int(first), int(last) + 1)]
+        )
+        names = [
+            name
+            for part in parts
+            for name in _expanded(pattern[: found.start()] + part + pattern[found.end() :])
+        ]
+        if names:
+            return names
+    if not is_url(pattern) and not os.path.exists(pattern) and (matches := sorted(glob.glob(pattern))):
+        return matches
+    _require(pattern)
+    return [pattern]
+
+
+def _require(path: str) -> None:
+    if not is_url(path) and not os.path.exists(path):
+        raise FileNotFoundError(errno.ENOENT, "there is no such folder or manifest", path)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import re
 import unicodedata
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from sureframe.sampling.request import Segment
 from sureframe.storage.sources import is_url
@@ -28,7 +29,13 @@ class Row(NamedTuple):
     label: str | None = None
     segment: Segment | None = None
     lines: tuple[int, int] = (0, 0)
-    """The row's first and last line in the manifest, counted from 1."""
+    """The row's first and last line in the manifest, counted from 1. In a table or a list, its number from 0."""
+    values: Mapping[str, Any] | None = None
+    """The row's columns, if any were asked for."""
+    source: Any = None
+    """What to read in place of ``path``, if the video is in memory or its place in an archive is known."""
+    file: str = ""
+    """The file that holds the row, if the dataset has several."""
 
 
 @dataclass(frozen=True)
@@ -43,11 +50,30 @@ class ManifestOptions:
     format: ListFormat | None = None
 
 
+@dataclass(frozen=True)
+class Wanted:
+    """Which columns a reader puts in each row's ``values``."""
+
+    names: Collection[str] = ()
+    """Every row must have these."""
+    others: bool = False
+
+    def __bool__(self) -> bool:
+        return bool(self.names) or self.others
+
+    def among(self, record: Mapping[str, Any], line: int) -> Mapping[str, Any] | None:
+        for name in self.names:
+            if name not in record:
+                raise BadLine(line, f"columns= asks for {name!r}, but the row has only {list(record)}")
+        return record if self.others else {name: record[name] for name in self.names} or None
+
+
 class BadLine(ValueError):
     """An error in one line. The readers don't know the file's name, so ``Manifest`` adds it."""
 
     def __init__(self, line: int, cause: str) -> None:
         super().__init__(f"line {line}: {cause}")
+        self.line, self.cause = line, cause
 
 
 def looks_like_video(name: str) -> bool:

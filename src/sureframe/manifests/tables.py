@@ -7,9 +7,10 @@ import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from sureframe.manifests.columns import Columns, count_known_names
-from sureframe.manifests.rows import BadLine, ManifestOptions, Row, looks_like_video
+from sureframe.manifests.rows import BadLine, ManifestOptions, Row, Wanted, looks_like_video, readable
 
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\x1f"
@@ -80,7 +81,9 @@ def _split(line: str, delimiter: str) -> list[str]:
         return [line]
 
 
-def delimited_rows(lines: Iterable[str], table: Table, options: ManifestOptions, root: str) -> Iterator[Row]:
+def delimited_rows(
+    lines: Iterable[str], table: Table, options: ManifestOptions, root: str, wanted: Wanted
+) -> Iterator[Row]:
     records = csv.reader(
         itertools.islice(lines, table.skip, None), delimiter=table.delimiter, skipinitialspace=True
     )
@@ -103,7 +106,11 @@ def delimited_rows(lines: Iterable[str], table: Table, options: ManifestOptions,
             columns = columns or Columns(table.header, cells, options, root, max(1, table.skip))
             if span[0] < span[1] and _holds_other_rows(cells, table.delimiter):
                 raise BadLine(span[0], "a quote is not closed, so the lines after it would be lost")
-            yield columns.row(cells, span)
+            row = columns.row(cells, span)
+            if wanted:
+                record = dict(zip(table.header, map(readable, [*cells, *[""] * width]), strict=False))
+                row = row._replace(values=wanted.among(record, span[0]))
+            yield row
     except csv.Error as error:
         raise BadLine(last + 1, f"{error}; is a quote left open?") from None
 
@@ -113,8 +120,7 @@ def _holds_other_rows(cells: list[str], delimiter: str) -> bool:
     return any(looks_like_video(part.strip('" ')) for line in further for part in line.split(delimiter))
 
 
-def json_rows(lines: Iterable[str], options: ManifestOptions, root: str) -> Iterator[Row]:
-    shapes: dict[tuple[str, ...], Columns] = {}
+def json_lines(lines: Iterable[str]) -> Iterator[tuple[int, dict[str, Any]]]:
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
@@ -126,11 +132,4 @@ def json_rows(lines: Iterable[str], options: ManifestOptions, root: str) -> Iter
             ) from None
         if not isinstance(record, dict):
             raise BadLine(number, "it is not a JSON object; give one object a line")
-        cells = [
-            "" if value is None else str(int(value) if isinstance(value, bool) else value)
-            for value in record.values()
-        ]
-        names = tuple(record)
-        if names not in shapes:
-            shapes[names] = Columns(names, cells, options, root, number)
-        yield shapes[names].row(cells, (number, number))
+        yield number, record

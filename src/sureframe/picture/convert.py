@@ -42,10 +42,13 @@ def to_rgb(frame: av.VideoFrame, placement: Placement, antialias: bool, out: Pix
     is_as_stored = placement.scaled == (frame.height, frame.width) and not (
         placement.turns or placement.mirrored
     )
-    if is_as_stored and swscale.convert(frame, *placement.source, out):
+    if is_as_stored and placement.region is None and swscale.convert(frame, *placement.source, out):
         return
     try:
-        planes = _scaled(frame, placement.scaled, antialias)
+        if placement.region is None:
+            planes = _scaled(frame, placement.scaled, antialias)
+        else:
+            planes = _scaled_region(frame, *placement.region, placement.scaled, antialias)
     except av.FFmpegError as error:
         memory.require(frame.width * frame.height)
         message = f"frames in {frame.format.name} can't be converted to RGB ({error.strerror})"
@@ -104,6 +107,23 @@ def _scaled(frame: av.VideoFrame, size: Size, antialias: bool) -> Pixels | list[
         frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(packed), "rgb24")
     green, blue, red = _convert("scaled", frame, "gbrp", size).planes
     return [_rows(plane, size[1]) for plane in (red, green, blue)]
+
+
+def _scaled_region(
+    frame: av.VideoFrame, rows: slice, columns: slice, size: Size, antialias: bool
+) -> Pixels | list[Pixels]:
+    """The region is converted before it is scaled, since it may start between two chroma samples."""
+    height, width = rows.stop - rows.start, columns.stop - columns.start
+    # swscale's vector code reads past the end of a row.
+    part = np.empty((4, height, -(-width // 64) * 64), np.uint8)[:3, :, :width]
+    if not swscale.convert(frame, rows, columns, part):
+        part[:] = np.asarray(_scaled(frame, (frame.height, frame.width), antialias))[:, rows, columns]
+    if (height, width) == size:
+        return part
+    if not antialias:
+        return _bilinear(part.transpose(1, 2, 0), size).transpose(2, 0, 1)
+    planes = (av.VideoFrame.from_numpy_buffer(plane, "gray") for plane in part)
+    return [_rows(_convert("region", plane, "gray", size).planes[0], size[1]) for plane in planes]
 
 
 def _convert(use: str, frame: av.VideoFrame, layout: str, size: Size) -> av.VideoFrame:

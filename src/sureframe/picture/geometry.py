@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from sureframe.info import VideoInfo
+from sureframe.picture.random_crops import Box
 
 Size = tuple[int, int]
 Fit = Literal["crop", "pad", "stretch"]
@@ -19,6 +20,9 @@ class ResizeSpec:
     crop: Size | None = None
     fit: Fit = "crop"
     antialias: bool = True
+    region: Box | None = None
+    """The part of the displayed frame to scale to ``size``, which is then exact."""
+    flipped: bool = False
 
     @property
     def fixed_size(self) -> Size | None:
@@ -49,6 +53,8 @@ class Placement:
     source: tuple[slice, slice]
     target: tuple[slice, slice]
     padded: bool
+    region: tuple[slice, slice] | None = None
+    """The part of the stored picture to scale, if not all of it."""
 
 
 def displayed(stored: Size, pixel_aspect: float, rotation: int) -> Size:
@@ -58,6 +64,8 @@ def displayed(stored: Size, pixel_aspect: float, rotation: int) -> Size:
 
 def place(stored: Size, info: VideoInfo, resize: ResizeSpec) -> Placement:
     """Place a frame in the output. If its shape isn't the first frame's, ``resize.fit`` fits it to that box."""
+    if resize.region is not None:
+        return _place_region(stored, info, resize, resize.region)
     height, width = displayed(stored, info.pixel_aspect, info.rotation)
     scaled = box = resize.box(info)
     is_own_shape = not isinstance(resize.size, tuple) and height * info.width == width * info.height
@@ -77,6 +85,32 @@ def place(stored: Size, info: VideoInfo, resize: ResizeSpec) -> Placement:
         source=(rows, columns),
         target=(to_rows, to_columns),
         padded=(rows.stop - rows.start, columns.stop - columns.start) != output,
+    )
+
+
+def _place_region(stored: Size, info: VideoInfo, resize: ResizeSpec, box: Box) -> Placement:
+    """The region is carried back through the mirror and the rotation, as shares of the frame's sides."""
+    rows = box.top / info.height, (box.top + box.height) / info.height
+    columns = box.left / info.width, (box.left + box.width) / info.width
+    if info.mirrored:
+        columns = 1 - columns[1], 1 - columns[0]
+    for _ in range(info.rotation // 90):
+        rows, columns = columns, (1 - rows[1], 1 - rows[0])
+
+    def pixels(shares: tuple[float, float], length: int) -> slice:
+        start = min(length - 1, round(shares[0] * length))
+        return slice(start, max(start + 1, round(shares[1] * length)))
+
+    height, width = resize.output(info)
+    whole = slice(0, height), slice(0, width)
+    return Placement(
+        scaled=(width, height) if info.rotation % 180 else (height, width),
+        turns=info.rotation // 90,
+        mirrored=info.mirrored != resize.flipped,
+        source=whole,
+        target=whole,
+        padded=False,
+        region=(pixels(rows, stored[0]), pixels(columns, stored[1])),
     )
 
 

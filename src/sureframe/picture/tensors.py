@@ -34,20 +34,34 @@ def to_rgb(pictures: Sequence[TensorPicture], placement: Placement, antialias: b
     planes = [
         torch.stack(same).permute(0, 3, 1, 2) for same in zip(*(one.planes for one in pictures), strict=True)
     ]
-    if first.colours is None and first.size == placement.scaled:
+    size = first.size
+    if placement.region is not None:
+        planes = [_region(plane, size, *placement.region) for plane in planes]
+        size = planes[0].shape[2], planes[0].shape[3]
+    if first.colours is None and size == placement.scaled:
         return _oriented(planes[0], placement)
-    scaled = [
-        _oriented(_scaled(plane, first.size, placement.scaled, antialias), placement) for plane in planes
-    ]
+    scaled = [_oriented(_scaled(plane, size, placement.scaled, antialias), placement) for plane in planes]
     rgb = scaled[0]
     if first.colours is not None:
         # In these cases the CPU converts at the stored size, and scales afterwards.
-        like_unscaled = first.size == placement.scaled or not antialias or first.colours.bit_depth > 8
+        like_unscaled = (
+            size == placement.scaled or bool(placement.region) or not antialias or first.colours.bit_depth > 8
+        )
         *factors, rgb = _columns(affine(first.colours, like_unscaled=like_unscaled), rgb.device)
         channels = (channel for plane in scaled for channel in plane.split(1, dim=1))  # type: ignore[no-untyped-call]
         for factor, channel in zip(factors, channels, strict=True):
             rgb = torch.addcmul(rgb, channel, factor)
     return rgb.round_().clamp_(0, 255).to(torch.uint8)
+
+
+def _region(plane: torch.Tensor, stored: Size, rows: slice, columns: slice) -> torch.Tensor:
+    """That part of the picture, with chroma repeated to the size of luma."""
+    if plane.shape[2:] == stored:
+        return plane[:, :, rows, columns]
+    for axis, span in ((2, rows), (3, columns)):
+        half = plane.narrow(axis, span.start // 2, (span.stop + 1) // 2 - span.start // 2)
+        plane = half.repeat_interleave(2, axis).narrow(axis, span.start % 2, span.stop - span.start)
+    return plane
 
 
 def _scaled(plane: torch.Tensor, stored: Size, size: Size, antialias: bool) -> torch.Tensor:

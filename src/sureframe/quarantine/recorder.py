@@ -29,9 +29,11 @@ class LedgerRecorder:
         self._current = entry
         if entry.applies_to(self._terms) and not ignore_quarantine:
             emit("debug", "skipped", source=self._name, reason=str(entry.reason))
-            raise VideoError(
+            error = VideoError(
                 entry.reason if isinstance(entry.reason, Reason) else Reason.DAMAGED, entry.message
             )
+            error.quarantined_at = entry.time
+            raise error
 
     @property
     def refused_by(self) -> tuple[str, ...]:

@@ -17,7 +17,7 @@ from sureframe.manifests.rows import ManifestOptions, readable
 from sureframe.quarantine.ledger import Quarantine
 from sureframe.reports.advice import advice_for
 from sureframe.storage.retry import RetryPolicy
-from sureframe.storage.sources import is_url, key_of, resolve
+from sureframe.storage.sources import SourceLike, is_url, key_of, resolve
 
 LOST = ("quarantined", "unreachable")
 _LISTED = (*STATUSES, FAILED)
@@ -46,7 +46,7 @@ class Findings:
         if manifest is not None:
             self._adopt_former_keys(manifest)
         for listed in manifest or ():
-            name = key_of(manifest.locate(listed)) if manifest else ""
+            name = key_of(manifest.source(listed)) if manifest else ""
             row = self._rows.get(name) or {"source": name, "status": "gone"}
             status = row["status"] if row["status"] in _LISTED else "ok"
             self._rows.put(name, row | {"status": status, "label": listed.label and readable(listed.label)})
@@ -54,7 +54,7 @@ class Findings:
     def __iter__(self) -> Iterator[Record]:
         return (row for row in self._rows.by_name() if row.get("status") in _LISTED)
 
-    def is_lost(self, source: str) -> bool:
+    def is_lost(self, source: SourceLike) -> bool:
         return (self._rows.get(key_of(source)) or {}).get("status") in LOST
 
     def manifest(self) -> Manifest:
@@ -63,9 +63,9 @@ class Findings:
             return self._manifest
         with closing(Store.of(input_journal(self.folder))) as inputs:
             last = max(inputs, key=lambda record: float(record["time"]), default=None)
-        if last is None:
+        if last is None or last.get("is_in_memory"):
             raise ValueError(
-                f"{self.folder} holds no scan, so it doesn't say what the dataset is: give --input"
+                f"{self.folder} holds no scan of a file or folder, so it doesn't say what the dataset is: give --input"
             )
         self._adopt_former_keys(manifest := Manifest(last["source"], ManifestOptions(**last["reading"])))
         return manifest

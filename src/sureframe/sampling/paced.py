@@ -110,7 +110,7 @@ class Window(Sampler):
             )
         else:
             position = Fraction(1, 2) if self.at == "center" else arguments.exact(self.at)
-        return self._place(context, position)
+        return self.place(context, position)
 
     def _length(self, context: SamplingContext) -> int:
         """The video's length in the frames that the stride counts."""
@@ -123,46 +123,10 @@ class Window(Sampler):
     def _latest_start(self, context: SamplingContext) -> int:
         return max(0, self._length(context) - (self.n - 1) * self.stride - 1)
 
-    def _place(self, context: SamplingContext, position: Fraction) -> Slots:
+    def place(self, context: SamplingContext, position: Fraction) -> Slots:
         steps = range(math.floor(position * self._latest_start(context)), self._length(context), self.stride)[
             : self.n
         ]
         if self.fps is None:
             return context.pad(np.array(steps, np.int64), self.n)
         return context.pad(context.timeline.on_grid(steps, arguments.exact(self.fps)), self.n)
-
-
-@dataclass(frozen=True)
-class Views(Sampler):
-    """Several windows, placed evenly from the start of the video to its end.
-
-    Results gain a leading dimension of size ``k``.
-
-    Args:
-        window: The window to repeat. Its ``at`` and ``seed`` are ignored.
-        k: How many windows. A single one is centred.
-
-    Raises:
-        ValueError: If ``window`` is not a ``Window``, or ``k`` is not an integer of at least 1.
-
-    Example:
-        >>> sureframe.sample("video.mp4", sureframe.Views(sureframe.Window(2), 3)).indices.tolist()
-        [[0, 1], [19, 20], [38, 39]]
-    """
-
-    window: Window
-    k: int
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.window, Window):
-            raise ValueError(f"window={self.window!r} is not allowed: give a Window")
-        object.__setattr__(self, "k", arguments.integer("k", self.k, 1))
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (self.k, self.window.n)
-
-    def pick(self, context: SamplingContext) -> Slots:
-        positions = [Fraction(view, self.k - 1) for view in range(self.k)] if self.k > 1 else [Fraction(1, 2)]
-        views = [self.window._place(context, position) for position in positions]
-        return Slots(np.stack([view.indices for view in views]), np.stack([view.mask for view in views]))

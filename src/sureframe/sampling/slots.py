@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from sureframe.errors import Reason, UnsatisfiableRequest
 from sureframe.sampling.timeline import Bools, Ints, Timeline
 
-Short = Literal["repeat", "edge", "loop", "zeros", "error"]
+Short = Literal["repeat", "edge", "loop", "zeros", "error", "skip"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,8 +36,11 @@ class SamplingContext:
     cut_off: bool = False
     """The file is truncated, so an index beyond the last frame is not the caller's mistake."""
     most_slots: int = sys.maxsize
+    seeds_used: list[int | None] = field(default_factory=list, compare=False)
+    """Grows at each draw, which shows that the sampler is a random one."""
 
     def random(self, seed: int | None) -> np.random.Generator:
+        self.seeds_used.append(seed)
         return np.random.default_rng([self.entropy if seed is None else seed, len(self.timeline), *self.salt])
 
     def allow(self, count: int) -> None:
@@ -56,6 +59,11 @@ class SamplingContext:
             raise ValueError(
                 f"the video has frames for {len(present) - lacking} of {len(present)} slots, and short='error'"
             )
+        if lacking and self.short == "skip":
+            message = (
+                f"the video has frames for {len(present) - lacking} of {len(present)} slots, and short='skip'"
+            )
+            raise UnsatisfiableRequest(Reason.TOO_SHORT, message)
         filled = indices.copy()
         if self.short == "loop" and present.any():
             filled[~present] = np.resize(indices[present], lacking)

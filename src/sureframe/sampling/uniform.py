@@ -69,6 +69,10 @@ class Uniform(Sampler):
         return (self.n,)
 
     def pick(self, context: SamplingContext) -> Slots:
+        return self.pick_at(context, None)
+
+    def pick_at(self, context: SamplingContext, phase: Fraction | None) -> Slots:
+        """For ``Views``: a ``phase`` from 0 to 1 takes the frame at that place in each segment, whatever the rule."""
         frames = self._range(context.timeline)
         if not frames:
             if context.cut_off:
@@ -82,7 +86,7 @@ class Uniform(Sampler):
         too_few = len(frames) < self.n
         if too_few and context.short != "repeat":
             return context.pad(np.array(frames, np.int64), self.n)
-        indices = (self._by_time if self.by == "time" else self._by_index)(context, frames)
+        indices = (self._by_time if self.by == "time" else self._by_index)(context, frames, phase)
         return Slots(indices, np.diff(indices, prepend=-1) > 0 if too_few else np.ones(self.n, bool))
 
     def _range(self, timeline: Timeline) -> range:
@@ -92,7 +96,10 @@ class Uniform(Sampler):
         end = None if self.end is None else arguments.exact(self.end)
         return timeline.between(arguments.exact(self.start or 0), end)
 
-    def _by_index(self, context: SamplingContext, frames: range) -> Ints:
+    def _by_index(self, context: SamplingContext, frames: range, phase: Fraction | None) -> Ints:
+        if phase is not None:
+            places = np.arange(self.n, dtype=np.int64) * phase.denominator + phase.numerator
+            return frames.start + places * len(frames) // (self.n * phase.denominator)
         return frames.start + self._offsets(context, len(frames))
 
     def _offsets(self, context: SamplingContext, count: int) -> Ints:
@@ -108,22 +115,22 @@ class Uniform(Sampler):
             return first
         return context.random(self.seed).integers(first, np.maximum(first + 1, (slot + 1) * count // n))
 
-    def _by_time(self, context: SamplingContext, frames: range) -> Ints:
+    def _by_time(self, context: SamplingContext, frames: range, phase: Fraction | None) -> Ints:
         timeline, n = context.timeline, self.n
         start = arguments.exact(self.start or 0)
-        if self.rule in ("linspace", "round"):
+        if phase is None and self.rule in ("linspace", "round"):
             span = max(Fraction(0), timeline.time_of(frames[-1]) - start)
             times = [start + span * slot / max(1, n - 1) for slot in range(n)]
         else:
             span = Fraction(
                 min(timeline.duration, arguments.exact(self.end) if self.end else math.inf) - start
             )
-            within = np.full(n, 0.5 if self.rule == "center" else 0.0)
+            within = np.full(n, float(phase or (0.5 if self.rule == "center" else 0)))
             if self.rule == "random":
                 within = context.random(self.seed).random(n)
             times = [start + span * (slot + Fraction(within[slot])) / n for slot in range(n)]
         indices = np.clip(timeline.on_screen(times), frames[0], frames[-1])
-        if self.rule == "round":
+        if phase is None and self.rule == "round":
             for slot, (time, frame) in enumerate(zip(times, indices.tolist(), strict=True)):
                 if frame < frames[-1] and 2 * time >= timeline.time_of(frame) + timeline.time_of(frame + 1):
                     indices[slot] += 1

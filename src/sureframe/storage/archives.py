@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import errno
 import io
-import re
+import posixpath
 import tarfile
 import zipfile
 import zlib
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -22,20 +22,13 @@ from sureframe.forks import Locked
 from sureframe.storage.base import Source
 from sureframe.storage.block_cache import BlockCache, BlockCacheFile
 from sureframe.storage.heartbeat import Heartbeat
-from sureframe.storage.local_file import FileIdentity, FileVersion
+from sureframe.storage.local_file import TAR_HEADER, FileIdentity, FileRange, FileVersion, require_header
+from sureframe.storage.members import MEMBER_URL, Member
 from sureframe.storage.redaction import former_key, redact
 from sureframe.threads import Cancelled
 
-MEMBER_URL = re.compile(r"(zip|tar)://(.+?)::(.+)", re.DOTALL)
 _KEPT_MEMBERS = 500_000
 _ZIP_HEADER = 30
-
-
-class _Member(NamedTuple):
-    offset: int | None
-    """Of a zip member's header, or a tar member's bytes. None if the member must be extracted."""
-    size: int
-    mtime: str | None = None
 
 
 class _Listings(Locked):
@@ -43,15 +36,15 @@ class _Listings(Locked):
 
     def __init__(self) -> None:
         super().__init__()
-        self._kept: OrderedDict[object, dict[str, _Member]] = OrderedDict()
+        self._kept: OrderedDict[object, dict[str, Member]] = OrderedDict()
 
-    def get(self, key: object) -> dict[str, _Member] | None:
+    def get(self, key: object) -> dict[str, Member] | None:
         with self._lock:
             if key in self._kept:
                 self._kept.move_to_end(key)
             return self._kept.get(key)
 
-    def put(self, key: object, members: dict[str, _Member]) -> None:
+    def put(self, key: object, members: dict[str, Member]) -> None:
         with self._lock:
             self._kept[key] = members
             while len(self._kept) > 1 and sum(map(len, self._kept.values())) > _KEPT_MEMBERS:
@@ -62,94 +55,172 @@ _listings = _Listings()
 
 
 class ArchiveMember(Source):
-    def __init__(self, url: str, archive: Source) -> None:
+    def __init__(self, url: str, archive: Source, listed: Member | None = None) -> None:
         found = MEMBER_URL.fullmatch(url)
         assert found is not None
         self._is_zip, self._name, self._archive = found[1] == "zip", _normal(found[2]), archive
-        self.key = self.display_name = redact(url)
+        self.key = self.display_name = redact(
+            f"{found[1]}://{found[2]}::{archive.key if archive.local else found[3]}"
+        )
         self.former_key = former if (former := former_key(url)) != self.key else None
         self.is_copy = archive.is_copy
-        self._member: _Member | None = None
+        self._member = listed
         self._content: int | bytes | None = None
         """The offset of the member's bytes in the archive, or the bytes once extracted."""
 
+    @property
+    def local(self) -> FileRange | None:
+        return part.local if (part := self._local_part()) else None
+
+    def identity(self) -> FileIdentity | None:
+        return part.identity() if (part := self._local_part()) else None
+
     def version(self) -> FileVersion:
-        member = self._find()
-        return FileVersion(member.size, member.mtime)
+        """A writer may give every member one date, so the archive's own version stands in for ctime."""
+        member, whole = self._find(), self._archive.version()
+        tag = None if whole.mtime is None else zlib.crc32(repr(whole).encode())
+        return FileVersion(member.size, member.mtime, tag)
 
     def fetch(self, at: int, count: int) -> bytes:
         if self._content is None:
-            self._content = self._locate(self._find())
+            try:
+                self._content = self._locate(self._find())
+            except StorageError:
+                if not self._archive.is_copy:
+                    raise
+                self.start_afresh()
+                self._content = self._locate(self._find())
         if isinstance(self._content, bytes):
             return self._content[at : at + count]
-        if self._content + at + count > self._archive.version().size:
-            raise StorageError(Reason.UNREACHABLE, "the archive is cut off inside this member")
         return self._archive.fetch(self._content + at, count)
 
     def confirm(self, opened: FileIdentity | None) -> tuple[FileVersion, str] | None:
         then, found = self.version(), self.fingerprint()
-        self.start_afresh()
-        return (then, found) if self.version() == then else None
+        self._archive.start_afresh()
+        return (then, found) if (self.version(), self.identity()) == (then, opened) else None
 
     def start_afresh(self) -> None:
         self._archive.start_afresh()
         self._member, self._content, self.is_copy = None, None, False
 
-    def _find(self) -> _Member:
+    def _local_part(self) -> Any:
+        if self._is_zip or not hasattr(self._archive, "part") or (member := self._find()).offset is None:
+            return None
+        return self._archive.part(member.offset, member.size, member.header)
+
+    def _find(self) -> Member:
         if self._member is None:
-            version = self._archive.version()
-            key = self._archive.key, version
-            if (members := _listings.get(key)) is None:
-                members = self._list()
-                if version.mtime is not None and not self._archive.is_copy:
-                    _listings.put(key, members)
-            if self._name not in members:
-                raise StorageError(Reason.MISSING, "the archive has no such member")
-            self._member = members[self._name]
+            try:
+                self._member = self._look_up()
+            except StorageError:
+                if not self._archive.is_copy:
+                    raise
+                self._archive.start_afresh()
+                self._member = self._look_up()
+        if self._member.is_cut:
+            raise StorageError(Reason.TRUNCATED, "the archive is cut off before the end of this member")
         return self._member
 
-    def _list(self) -> dict[str, _Member]:
-        with self._opened() as archive:
-            if isinstance(archive, zipfile.ZipFile):
-                return {
-                    _normal(one.filename): _Member(
-                        None if one.compress_type or one.flag_bits & 1 else one.header_offset, one.file_size
-                    )
-                    for one in archive.infolist()
-                    if not one.is_dir()
-                }
-            members, is_plain = {}, isinstance(archive.fileobj, _File)
-            while one := _next_member(archive):
-                if one.isreg():
-                    offset = one.offset_data if is_plain and not one.issparse() else None
-                    members[_normal(one.name)] = _Member(offset, one.size, str(one.mtime))
-            return members
+    def _look_up(self) -> Member:
+        version = self._archive.version()
+        if (members := _listings.get(key := (self._archive.key, version))) is None:
+            members = _list_zip(self._archive) if self._is_zip else list_tar(self._archive).members
+            if version.mtime is not None and not self._archive.is_copy:
+                _listings.put(key, members)
+        if self._name not in members:
+            raise StorageError(Reason.MISSING, "the archive has no such member")
+        return members[self._name]
 
-    def _locate(self, member: _Member) -> int | bytes:
-        if member.offset is not None and not self._is_zip:
+    def _locate(self, member: Member) -> int | bytes:
+        if member.offset is not None and member.header is not None:
+            require_header(self._archive.fetch(member.offset - TAR_HEADER, TAR_HEADER), member.header)
             return member.offset
         if member.offset is not None:
             header = self._archive.fetch(member.offset, _ZIP_HEADER)
             name, extra = (int.from_bytes(header[at : at + 2], "little") for at in (26, 28))
             return member.offset + _ZIP_HEADER + name + extra
-        with self._opened() as archive:
-            if isinstance(archive, zipfile.ZipFile):
-                return archive.read(next(name for name in archive.namelist() if _normal(name) == self._name))
-            file = archive.extractfile(next(one for one in archive if _normal(one.name) == self._name))
-            return file.read() if file else b""
+        with _opened(self._archive) as file:
+            if self._is_zip:
+                with zipfile.ZipFile(file) as packed:
+                    return packed.read(
+                        next(name for name in packed.namelist() if _normal(name) == self._name)
+                    )
+            with tarfile.open(fileobj=file) as tar:
+                content = tar.extractfile(next(one for one in tar if _normal(one.name) == self._name))
+                return content.read() if content else b""
 
-    @contextmanager
-    def _opened(self) -> Iterator[zipfile.ZipFile | tarfile.TarFile]:
-        content = BlockCache(self._archive.fetch, self._archive.version().size, Heartbeat(), remote=True)
-        file: Any = _File(content)
+
+class TarListing(NamedTuple):
+    members: dict[str, Member]
+    """In the order in which they are stored."""
+    contents: dict[str, bytes]
+    is_cut: bool
+
+
+def list_tar(archive: Source, is_wanted: Callable[[str, int], bool] = lambda name, size: False) -> TarListing:
+    """The members before any cut, and the content of those that are wanted, going by their names and sizes."""
+    members, contents, links, size = {}, {}, {}, archive.version().size
+    with _opened(archive) as file, tarfile.open(fileobj=file) as tar:
+        is_plain = tar.fileobj is file
         try:
-            with zipfile.ZipFile(file) if self._is_zip else tarfile.open(fileobj=file) as archive:
-                yield archive
-        except Cancelled:
-            raise
-        except (zipfile.BadZipFile, tarfile.TarError, zlib.error, OSError, EOFError, RuntimeError) as error:
-            content.check()
-            raise StorageError(Reason.UNREACHABLE, f"the archive can't be read: {error}") from None
+            while one := tar.next():
+                if one.islnk() or one.issym():
+                    folder = posixpath.dirname(one.name) if one.issym() else ""
+                    links[_normal(one.name)] = _normal(
+                        posixpath.normpath(posixpath.join(folder, one.linkname))
+                    )
+                    members[_normal(one.name)] = Member(None, 0)
+                if not one.isreg():
+                    continue
+                name, is_cut = _normal(one.name), is_plain and one.offset_data + one.size > size
+                members[name] = Member(None, one.size, str(one.mtime), is_cut=is_cut)
+                if is_plain and not one.issparse():
+                    file.seek(one.offset_data - TAR_HEADER)
+                    header = zlib.crc32(file.read(TAR_HEADER))
+                    members[name] = members[name]._replace(offset=one.offset_data, header=header)
+                if not is_cut and is_wanted(name, one.size) and (content := tar.extractfile(one)):
+                    contents[name] = content.read()
+            # tarfile takes a header that is damaged or missing for the end of the archive, which is a block of zeros.
+            tar.fileobj.seek(tar.offset)
+            is_whole = tar.fileobj.read(TAR_HEADER) == bytes(TAR_HEADER)
+        except (tarfile.ReadError, EOFError):
+            is_whole = False
+    for name, target in links.items():
+        if target in members and target not in links:
+            members[name] = members[target]
+            contents |= {name: contents[target]} if target in contents else {}
+        else:
+            del members[name]
+    return TarListing(members, contents, not is_whole)
+
+
+def _list_zip(archive: Source) -> dict[str, Member]:
+    with _opened(archive) as file, zipfile.ZipFile(file) as packed:
+        return {
+            _normal(one.filename): Member(
+                None if one.compress_type or one.flag_bits & 1 else one.header_offset, one.file_size
+            )
+            for one in packed.infolist()
+            if not one.is_dir()
+        }
+
+
+@contextmanager
+def _opened(archive: Source) -> Iterator[Any]:
+    content = BlockCache(archive.fetch, archive.version().size, Heartbeat(), remote=True)
+    try:
+        with (
+            open(local.path, "rb")
+            if (local := archive.local) and not local.offset
+            else _File(content) as file
+        ):
+            yield file
+    except Cancelled:
+        raise
+    except (zipfile.BadZipFile, tarfile.TarError, zlib.error, OSError, EOFError, RuntimeError) as error:
+        content.check()
+        cause = str(error).partition("\n")[0].rstrip(":")
+        raise StorageError(Reason.UNREACHABLE, f"the archive can't be read: {cause}") from None
 
 
 class _File(io.RawIOBase):
@@ -171,14 +242,6 @@ class _File(io.RawIOBase):
 
     def readable(self) -> bool:
         return True
-
-
-def _next_member(archive: tarfile.TarFile) -> tarfile.TarInfo | None:
-    """An archive that is cut off still has the members before the cut."""
-    try:
-        return archive.next()
-    except (tarfile.ReadError, EOFError):
-        return None
 
 
 def _normal(name: str) -> str:

@@ -15,8 +15,6 @@ class Source(ABC):
     """The key that release 0.1.0 gave the source, if that was another. Other sources may have had it too."""
     display_name: str
     """Names the source in logs and errors."""
-    local: FileRange | None = None
-    """Where a worker can read the source by itself. The caller reads any other source for the worker."""
     is_stable = True
     """Whether the same key and version always mean the same content."""
     is_copy = False
@@ -27,6 +25,15 @@ class Source(ABC):
 
     @abstractmethod
     def fetch(self, at: int, count: int) -> bytes: ...
+
+    @property
+    def local(self) -> FileRange | None:
+        """Where a worker can read the source by itself. The caller reads any other source for the worker."""
+        return None
+
+    def identity(self) -> FileIdentity | None:
+        """Which file ``local`` leads to now."""
+        return None
 
     def fingerprint(self) -> str:
         return fingerprint(self.fetch, self.version().size)

@@ -11,6 +11,7 @@ from sureframe.errors import Reason, StorageError
 from sureframe.storage.retry import changed, storage_error, transient
 
 _HEAD_BYTES = 4096
+TAR_HEADER = 512
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ class FileRange:
     path: str
     offset: int = 0
     length: int | None = None
+    header: int | None = None
+    """The CRC of the tar header before ``offset``. It shows that the archive is still as it was listed."""
 
     def version(self) -> FileVersion:
         """The range's size with the file's times."""
@@ -78,6 +81,8 @@ class OpenFile:
             raise storage_error(error) from None
         try:
             self.identity = self._identify(_stat(self._descriptor))
+            if file.header is not None:
+                require_header(self.fetch(-TAR_HEADER, TAR_HEADER), file.header)
         except StorageError:
             self.close()
             raise
@@ -103,6 +108,11 @@ class OpenFile:
     def _identify(self, found: os.stat_result) -> FileIdentity:
         version = self._file.version_in(found)
         return FileIdentity(version, found.st_ino, zlib.crc32(self.fetch(0, min(version.size, _HEAD_BYTES))))
+
+
+def require_header(data: bytes, crc: int) -> None:
+    if zlib.crc32(data) != crc:
+        raise StorageError(Reason.MISSING, "the archive has been rewritten since its members were listed")
 
 
 def _stat(path: str | int) -> os.stat_result:

@@ -24,10 +24,10 @@ _MAY_BE_SECRET = re.compile(
     r"|hdnts|accessid|x-amz-|x-goog-)[^=&;\s]*=)([^&;#\s'\"]*)"
 )
 _CREDENTIAL = re.compile(
-    r"(?i)x-(?:amz|goog|oss)-.*|(?:.*[-_])?(?:sig|signature|expires|hmac|password|passwd|pwd|secret|credentials?)"
-    r"|policy|key-pair-id|keyname|\w*access(?:key)?id|api[-_]?key|(?:access|security)[-_]?token|hdnts|hdnea|__token__"
+    r"(?i)x-(?:amz|goog|oss)-.*|(?:.*[-_])?(?:sig|signature|expires|hmac|pass|passcode|password|passwd|pwd|credentials?)"
+    r"|policy|key-pair-id|keyname|\w*access(?:key)?id|api[-_]?key|client[-_]?secret|(?:access|security)[-_]?token|hdnts|hdnea|__token__"
 )
-_TICKET = re.compile(r"(?i)(?:.*[-_])?(?:token|jwt|auth|authorization|auth_?key)")
+_TICKET = re.compile(r"(?i)(?:.*[-_])?(?:token|secret|jwt|auth|authorization|auth_?key)")
 """These sign a URL whose path names a video. Elsewhere, as in /download?token=, they say which video is meant."""
 _VIDEO_PATH = re.compile(
     r"(?i)[^?#]*\.(?:mp4|m4v|mov|mkv|webm|avi|ts|m2ts|mts|flv|mpe?g|wmv|ogv|3gp|gif|zip|tar)[?#;]"
@@ -62,15 +62,15 @@ def _redact_link(link: str) -> str:
     def user(found: re.Match[str]) -> str:
         # Users of an FTP or SSH server have folders of their own.
         is_shared = link.partition("://")[0].lower() in _SAME_FOR_ALL_USERS
-        return "" if is_shared else f"{_hashed(found[0][:-1].partition(':')[0])}@"
+        return "" if is_shared else f"{_hashed(found[0][:-1].partition(':')[0], link)}@"
 
     def value(found: re.Match[str]) -> str:
         name = found[1][1:-1]
         is_blank = _CREDENTIAL.fullmatch(name) or (_TICKET.fullmatch(name) and _VIDEO_PATH.match(link))
-        return found[1] + (HIDDEN if is_blank else _hashed(found[2]))
+        return found[1] + (HIDDEN if is_blank else _hashed(found[2], link))
 
     if _has_users(link):
-        link = _USER.sub(user, link, 1)
+        link = _USER.sub(user, link)
     if _AZURE_SIGNATURE.search(link) and re.search(r"[?&]sv=", link):
         link = _AZURE_FIELD.sub(rf"\1{HIDDEN}", link)
     return _MAY_BE_SECRET.sub(value, link)
@@ -80,5 +80,7 @@ def _has_users(link: str) -> bool:
     return link.partition("://")[0].lower() not in _WITHOUT_USERS
 
 
-def _hashed(text: str) -> str:
-    return HIDDEN + hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:16]
+def _hashed(text: str, link: str) -> str:
+    """The host and the path are the salt, so that no table of hashes gives the text."""
+    salted = _USER.sub("", link).partition("?")[0] + text
+    return HIDDEN + hashlib.sha256(salted.encode(errors="surrogatepass")).hexdigest()[:16]

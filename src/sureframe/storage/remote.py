@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
+import zlib
 from collections.abc import AsyncIterable
 from typing import Any
 from urllib.parse import quote, urlsplit
@@ -23,6 +25,7 @@ _VERSION_FIELDS = (
     "created",
 )
 _CHUNK = 1 << 20
+_MOST_VALIDATORS = 4
 _BINARY = re.compile(rb"[\0-\x08\x0e-\x1a\x1c-\x1f]|^YUV4MPEG")
 
 Span = tuple[int, int] | None
@@ -100,8 +103,10 @@ class _S3Reader(RemoteReader):
 class _HttpReader(RemoteReader):
     """fsspec's own methods hide redirects, take every failure for a missing file, and requote the URL."""
 
-    _validators: tuple[str | None, ...] | None = None
-    """The ETag and the date that the server last gave."""
+    _first: tuple[Span, int] | None = None
+    """The first range that was read, and its checksum."""
+    _validators: set[tuple[str, str]]
+    """The ETags and dates that the server has given for those same bytes."""
 
     def describe(self, timer: StallTimer) -> FileVersion:
         return timer.run(self._describe(timer), self._filesystem.loop)
@@ -110,38 +115,49 @@ class _HttpReader(RemoteReader):
         return timer.run(self._read(span, timer), self._filesystem.loop)
 
     def forget(self) -> None:
-        self._validators = None
+        self._first = None
 
     async def _describe(self, timer: StallTimer) -> FileVersion:
-        async with await self._request("HEAD", None) as reply:
-            # A signed URL may allow GET alone, and some servers know no HEAD.
-            if reply.status == 429 or "Retry-After" in reply.headers:
-                reply.raise_for_status()
-            if reply.ok and (version := _version_in(reply.headers)).size:
-                return version
+        import aiohttp
+
+        # A signed URL may allow GET alone, and some servers know no HEAD.
+        with contextlib.suppress(
+            aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, aiohttp.TooManyRedirects
+        ):
+            async with await self._request("HEAD", None) as reply:
+                if reply.status == 429 or "Retry-After" in reply.headers:
+                    reply.raise_for_status()
+                if reply.ok and (version := _version_in(reply.headers)).size:
+                    return version
         timer.reset()
         async with await self._request("GET", None) as reply:
             reply.raise_for_status()
             return _version_in(reply.headers)
 
     async def _read(self, span: Span, timer: StallTimer) -> bytes:
+        data, validators = await self._get(span, timer)
+        if self._first is None:
+            self._first, self._validators = (span, zlib.crc32(data)), {validators}
+        elif validators not in self._validators and len(self._validators) < _MOST_VALIDATORS:
+            # Replicas may differ in their ETags, and a script may give the present time, so the bytes decide.
+            if zlib.crc32((await self._get(self._first[0], timer))[0]) != self._first[1]:
+                raise changed()
+            self._validators.add(validators)
+        return data
+
+    async def _get(self, span: Span, timer: StallTimer) -> tuple[bytes, tuple[str, str]]:
         async with await self._request("GET", span) as reply:
             reply.raise_for_status()
             timer.reset()
             data = await _collect(reply.content.iter_any(), timer)
-        earlier, self._validators = self._validators, tuple(map(reply.headers.get, ("ETag", "Last-Modified")))
+        tag, date = reply.headers.get("ETag", ""), reply.headers.get("Last-Modified", "")
         is_start = span is None or not span[0] or reply.status != 206
-        is_generated = reply.content_type == "text/html" and not any(self._validators)
+        # A stored file has a date or a strong ETag.
+        is_generated = reply.content_type == "text/html" and not date and tag[:2] in ("", "W/")
         if is_start and (reply.history or is_generated) and not _BINARY.search(data[:1024]):
             how = "redirected to" if reply.history else "answered with"
             raise StorageError(Reason.UNREACHABLE, f"the server {how} a page of text, such as a login page")
-        # The servers behind one name may give an object different ETags, but they agree on its date.
-        differences = [
-            old != new for old, new in zip(earlier or (), self._validators, strict=False) if old and new
-        ]
-        if differences and all(differences):
-            raise changed()
-        return data
+        return data, (tag, date)
 
     async def _request(self, method: str, span: Span) -> Any:
         import aiohttp

@@ -10,20 +10,33 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from typing import IO, Any, TypeAlias, TypeVar, cast
+from typing import IO, TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 from urllib.parse import unquote_to_bytes
 
 from sureframe.errors import Reason, StorageError
+from sureframe.storage import parquet
 from sureframe.storage.base import Source
 from sureframe.storage.block_cache import fingerprint
 from sureframe.storage.local_file import FileIdentity, FileRange, FileVersion, OpenFile
+from sureframe.storage.members import MEMBER_URL, ListedMember, Member
+from sureframe.storage.named import Cell, Loaded, Named
 from sureframe.storage.redaction import redact, scrub
 from sureframe.storage.retry import RetryPolicy, storage_error, transient
 from sureframe.storage.stalls import StallTimer
 
-T = TypeVar("T")
-SourceLike: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]"
+if TYPE_CHECKING:
+    import numpy as np
+    import torch
+    from numpy.typing import NDArray
 
+T = TypeVar("T")
+SourceLike: TypeAlias = (
+    "str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | Named | Cell | ListedMember"
+    " | Mapping[str, Any] | NDArray[np.uint8] | torch.Tensor"
+)
+
+_ARCHIVE_OPTIONS = {"zip", "tar", "target_options", "target_protocol", "compression", "index_store"}
+"""With one of these storage options, fsspec opens an archive."""
 _URL = re.compile(r"(?:[a-zA-Z][\w+.-]*::)*[a-zA-Z][\w+.-]+://")
 
 
@@ -32,8 +45,8 @@ def is_url(text: str) -> bool:
 
 
 def is_reopenable(key: str) -> bool:
-    """Whether a source can be read from its key. Bytes, file objects and URLs that lost a secret can't."""
-    return not key.startswith(("sha256:", "<")) and "=***" not in key and "://***" not in key
+    """Whether a source can be read from its key. Bytes, named or not, file objects and URLs that lost a secret can't."""
+    return (os.path.isabs(key) or is_url(key)) and "=***" not in key and "://***" not in key
 
 
 def key_of(source: object) -> str:
@@ -50,8 +63,20 @@ def resolve(
         source = str(source) if is_url(str(source)) else os.fsdecode(source)
     if isinstance(source, str):
         return _named(source, retry_policy, storage_options or {})
-    if isinstance(source, bytes | bytearray | memoryview):
-        return Buffer(bytes(source))
+    if isinstance(source, ListedMember):
+        return _named(source.url, retry_policy, storage_options or {}, source.member)
+    if isinstance(source, Cell):
+        return Loaded(source.name, source.load)
+    if isinstance(source, Named):
+        inner = resolve(source.source, retry_policy, storage_options)
+        return Loaded(source.name, lambda: inner.fetch(0, inner.version().size))
+    if is_bytes_or_path(source):
+        cell = cast(Mapping[str, Any], source)
+        return resolve(
+            cell.get("path") if cell.get("bytes") is None else cell["bytes"], retry_policy, storage_options
+        )
+    if (data := _as_bytes(source)) is not None:
+        return Buffer(data)
     if isinstance(source, io.TextIOBase) or not hasattr(source, "read"):
         raise ValueError(
             f"a {type(source).__name__} is not a source: give a path, a URL, bytes or a binary file object"
@@ -68,8 +93,40 @@ def resolve(
         return Unreadable("<stream>", Reason.UNREACHABLE, storage_error(error, scrub).message)
 
 
+def is_bytes_or_path(value: object) -> bool:
+    """Whether it is a video as Hugging Face's datasets hold one."""
+    return isinstance(value, Mapping) and "bytes" in value and set(value) <= {"bytes", "path"}
+
+
+def is_in_memory(value: object) -> bool:
+    """Whether it is a source other than a path or a URL. An array of numbers counts only if they are bytes."""
+    if hasattr(value, "dtype"):
+        return str(value.dtype).endswith("uint8") and getattr(value, "ndim", 0) == 1
+    return isinstance(value, Named | Cell) or hasattr(value, "read") or _view(value) is not None
+
+
+def _as_bytes(value: Any) -> bytes | None:
+    if hasattr(value, "dtype") and not is_in_memory(value):
+        what = f"an array of {value.dtype} with shape {tuple(value.shape)}"
+        raise ValueError(f"{what} is not a source: give a file's bytes as 1-D uint8")
+    if hasattr(value, "dtype") and hasattr(value, "cpu"):
+        value = value.cpu().numpy()
+    if isinstance(value, bytes) or hasattr(value, "read"):
+        return value if isinstance(value, bytes) else None
+    return None if (view := _view(value)) is None else view.tobytes()
+
+
+def _view(value: Any) -> memoryview | None:
+    try:
+        return memoryview(value)
+    except TypeError:
+        return None
+
+
 def drained(source: SourceLike) -> SourceLike:
     """The source, read now if it is a stream. A member of a streamed tar is gone once the next has been asked for."""
+    if isinstance(source, Named):
+        return Named(drained(source.source), source.name)
     is_stream = hasattr(source, "read") and not _can_seek(source)
     return cast(SourceLike, resolve(source, RetryPolicy())) if is_stream else source
 
@@ -81,7 +138,9 @@ def _can_seek(file: Any) -> bool:
         return False
 
 
-def _named(text: str, retry_policy: RetryPolicy, options: Mapping[str, Any]) -> Source:
+def _named(
+    text: str, retry_policy: RetryPolicy, options: Mapping[str, Any], listed: Member | None = None
+) -> Source:
     if text.startswith("file://"):
         path = re.sub("^localhost(?=/)", "", text.removeprefix("file://"))
         # Path.as_uri quotes its path, and fsspec's URLs don't.
@@ -91,12 +150,15 @@ def _named(text: str, retry_policy: RetryPolicy, options: Mapping[str, Any]) -> 
         )
     if not is_url(text):
         return LocalFile(text, retry_policy)
+    if cell := parquet.CELL_URL.fullmatch(text):
+        return Loaded(text, lambda: parquet.read_cell(cell[1], int(cell[2]), cell[3]))
     from sureframe.storage import archives, urls
 
-    member = archives.MEMBER_URL.fullmatch(text)
-    # Options that name none of the inner protocols are the archive's, and only fsspec knows them.
-    if member and set(options) <= set(urls.protocols(member[3])):
-        return archives.ArchiveMember(text, _named(member[3], retry_policy, options))
+    member = MEMBER_URL.fullmatch(text)
+    is_plain = member and (is_url(member[3]) or "::" not in member[3]) and not set(options) & _ARCHIVE_OPTIONS
+    if member and (listed or is_plain):
+        inner = os.path.expanduser(member[3].removeprefix("file://")) if "~" in member[3][:8] else member[3]
+        return archives.ArchiveMember(text, _named(inner, retry_policy, options), listed)
     return urls.Url(text, retry_policy, options)
 
 
@@ -112,18 +174,28 @@ def _as_local_file(file: Any, retry_policy: RetryPolicy) -> Source | None:
 
 
 class LocalFile(Source):
-    local: FileRange
-
     def __init__(
-        self, path: str, retry_policy: RetryPolicy, offset: int = 0, length: int | None = None
+        self,
+        path: str,
+        retry_policy: RetryPolicy,
+        offset: int = 0,
+        length: int | None = None,
+        header: int | None = None,
     ) -> None:
         # Dropping ".." by text alone would name another file if a link comes before it.
         path = os.path.realpath(path) if ".." in path.split(os.sep) else os.path.abspath(path)
-        self.local, self._retry_policy = FileRange(path, offset, length), retry_policy
+        self._range, self._retry_policy = FileRange(path, offset, length, header), retry_policy
         self.key = self.display_name = path
         if (offset, length) != (0, None):
             # No file's key ends in a slash, so a range can't be taken for a file.
             self.key, self.display_name = f"{path}/{offset}+{length}/", f"{path} at byte {offset}"
+
+    @property
+    def local(self) -> FileRange:
+        return self._range
+
+    def part(self, offset: int, length: int, header: int | None) -> LocalFile:
+        return LocalFile(self._range.path, self._retry_policy, offset, length, header)
 
     def version(self) -> FileVersion:
         return self._with_retries(self.local.version)

@@ -32,6 +32,8 @@ class Url(Source):
         self.key = self.display_name = redact(url)
         self.former_key = former if (former := former_key(url)) != self.key else None
         self.is_copy = _CACHE_LAYER.search(url) is not None
+        if "::" not in url and isinstance(own := options.get(url.partition("://")[0]), Mapping):
+            options = own  # An archive's storage options name the protocol that they are for.
         self._url, self._retry_policy, self._options = url, retry_policy, options
         self._reader: RemoteReader | None = None
         self._whole: bytes | None = None

@@ -141,7 +141,7 @@ class Session:
             fetch, version = file.fetch, (request.expected or file.identity).version
         content = BlockCache(fetch, version.size, self._heartbeat, remote=version is request.location)
         store = None
-        if request.cache_folder is not None and version.mtime is not None:
+        if request.cache_folder is not None and (version.mtime, version.ctime) != (None, None):
             entry = request.cache_folder, f"{request.limits.stream}:{request.source_key}", version.cache_tag
             if index is None:
                 with self._heartbeat.waiting_for(Wait.INDEX_CACHE):

@@ -1,0 +1,159 @@
+"""Turns the decoded rows of one step into a Batch: transforms them, and stacks or lists them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from sureframe.api.batch_buffer import BatchBuffer, Outcome, different_lengths, to_batch
+from sureframe.api.decoder import reader_of
+from sureframe.api.results import Batch, each_tensor
+from sureframe.api.target import Target
+from sureframe.datasets.members import Members
+from sureframe.datasets.schedule import PADDING
+from sureframe.datasets.transform_workers import TransformWorkers
+from sureframe.datasets.transforming import Transformed, transformed
+from sureframe.engine.engine import Sample
+from sureframe.errors import SureframeError
+from sureframe.picture.convert import Pixels
+from sureframe.sampling.request import shape_of
+from sureframe.sampling.timeline import Ints
+
+PADDING_LABEL = -100
+"""torch's losses ignore this class by default."""
+_CPU = Target(torch.device("cpu"))
+
+
+@dataclass(frozen=True)
+class RowResult:
+    """What became of one place in a batch. Rows are given by id."""
+
+    asked: int
+    row: int
+    outcome: Outcome = None
+    error: SureframeError | None = None
+    """Why the row that was asked for failed."""
+    salt: tuple[int, ...] = ()
+    columns: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Collator:
+    """Serves one epoch, and must be closed. Make it in the training thread, whose current GPU counts."""
+
+    def __init__(self, members: Members, *, stacks: bool, workers: int) -> None:
+        self._members, self._stacks, self._first = members, stacks, members.datasets[0]
+        self._readers = [reader_of(dataset.decoder) for dataset in members.datasets]
+        self._target = self._readers[0].target_and_options()[0]
+        self._has_transform = any(dataset.transform is not None for dataset in members.datasets)
+        self.workers = workers if self._has_transform else 0
+        self.decode_target = _CPU if self.workers else self._target
+        self.has_drawn = False
+        """Whether a transform has used random numbers."""
+        self._processes = TransformWorkers(self._in_worker, workers) if self.workers else None
+
+    def close(self) -> None:
+        if self._processes is not None:
+            self._processes.close()
+
+    def buffer(self, rows: int) -> BatchBuffer | None:
+        """Memory that a whole batch is decoded into, if its frames need nothing more than stacking."""
+        if self._has_transform or not self._stacks or len(self._readers) > 1:
+            return None
+        return BatchBuffer(
+            self._readers[0].engine.settings.output, rows, shape_of(self._first._sampler), self._target
+        )
+
+    def collate(self, buffer: BatchBuffer | None, results: list[RowResult]) -> Callable[[], Batch]:
+        """Does what it can in this thread, and returns the rest for the training thread.
+
+        Transforms use the global random state, and copies to a GPU belong on the training thread's stream.
+        """
+        good = {place: one for place, one in enumerate(results) if isinstance(one.outcome, Sample)}
+        if self._processes is not None and good:
+            done = self._processes.map(self._call_for(one) for one in good.values())
+            batch = self._from_clips(dict(zip(good, done, strict=True)), results)
+            return lambda: (
+                batch if self._target.gpu is None else replace(batch, frames=self._on_target(batch.frames))
+            )
+
+        def whole() -> Batch:
+            if buffer is None:
+                return self._from_clips({place: self._clip(one) for place, one in good.items()}, results)
+            outcomes = [result.outcome for result in results]
+            return self._batch(*self._readers[0].batch_frames(buffer, outcomes, self._target), results)
+
+        if self._has_transform or self._target.gpu is not None:
+            return whole
+        batch = whole()
+        return lambda: batch
+
+    def _on_target(self, frames: Any) -> Any:
+        return each_tensor(frames, lambda tensor: tensor.to(self._target.device))
+
+    def _call_for(self, result: RowResult) -> tuple[Any, ...]:
+        assert isinstance(result.outcome, Sample)
+        return self._members.locate(result.row)[0], result.outcome.pixels, result.outcome.indices, result.salt
+
+    def _in_worker(self, member: int, pixels: Pixels, indices: Ints, salt: tuple[int, ...]) -> Transformed:
+        return self._transformed(
+            member, self._readers[member].converter.frames(pixels, indices, _CPU, {}), salt
+        )
+
+    def _clip(self, result: RowResult) -> Transformed:
+        assert isinstance(result.outcome, Sample)
+        member = self._members.locate(result.row)[0]
+        frames = self._readers[member].converter.clip(result.outcome, self._target).frames
+        return self._transformed(member, frames, result.salt)
+
+    def _transformed(self, member: int, frames: torch.Tensor, salt: tuple[int, ...]) -> Transformed:
+        transform = self._members.datasets[member].transform
+        return Transformed(frames, False) if transform is None else transformed(transform, frames, salt)
+
+    def _from_clips(self, clips: dict[int, Transformed], results: list[RowResult]) -> Batch:
+        self.has_drawn |= any(clip.is_drawn for clip in clips.values())
+        blank = None
+        if len(clips) < len(results):
+            example = clips[min(clips)].value if clips else self._first._blank(self._target)
+            blank = each_tensor(example, torch.zeros_like if self._stacks else self._without_frames)
+        frames = [clips[place].value if place in clips else blank for place in range(len(results))]
+        if not self._stacks:
+            return self._batch(frames, None, results)
+        shapes = list(
+            dict.fromkeys(one.outcome.indices.shape for one in results if isinstance(one.outcome, Sample))
+        )
+        if len(shapes) > 1:
+            raise different_lengths(*shapes[:2])
+        return self._batch(
+            default_collate(frames), next(iter(shapes), shape_of(self._first._sampler) or (0,)), results
+        )
+
+    def _without_frames(self, like: torch.Tensor) -> torch.Tensor:
+        axis = (
+            max(0, like.ndim - 4 + self._readers[0].engine.settings.layout.index("T"))
+            if like.ndim >= 4
+            else 0
+        )
+        return like.new_zeros([0 if number == axis else side for number, side in enumerate(like.shape)])
+
+    def _batch(self, frames: Any, slots: tuple[int, ...] | None, results: list[RowResult]) -> Batch:
+        datasets, sources, labels = self._members.datasets, list[Any](), list[Any]()
+        for result in results:
+            member, row = self._members.locate(max(0, result.row))
+            is_padding, rows = result.row == PADDING, datasets[member]._packed_rows
+            sources.append(None if is_padding else rows.shown_source(row))
+            labels.append(PADDING_LABEL if is_padding else rows.labels[row])
+        kind = np.float32 if any(dataset.labels.dtype == np.float32 for dataset in datasets) else np.int64
+        names = dict.fromkeys(name for dataset in datasets for name in dataset.columns)
+        return replace(
+            to_batch(frames, [result.outcome for result in results], slots, sources),
+            labels=torch.from_numpy(np.array(labels, kind)),
+            ids=torch.tensor([result.row for result in results]),
+            errors=[result.error for result in results],
+            replaced=torch.tensor([-1 if result.row == result.asked else result.asked for result in results]),
+            columns={name: [result.columns.get(name) for result in results] for name in names},
+        )

@@ -1,0 +1,62 @@
+"""Memory that a DataLoader's workers share with their parent, without using /dev/shm."""
+
+from __future__ import annotations
+
+import mmap
+import multiprocessing.context
+import multiprocessing.reduction
+import os
+import tempfile
+import weakref
+from typing import Any
+
+from sureframe.ipc import channel
+
+_MIN_MAPPED_BYTES = 1 << 20
+
+
+class SharedBytes:
+    """A buffer that worker processes share.
+
+    It holds no reference counts, so a fork never copies its pages. Spawn passes a large one as a mapped file.
+    """
+
+    def __init__(self, data: bytes | bytearray | mmap.mmap) -> None:
+        self.data = data
+        self._descriptor: int | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if len(self.data) < _MIN_MAPPED_BYTES or multiprocessing.context.get_spawning_popen() is None:
+            return SharedBytes, (bytes(self.data),)
+        if self._descriptor is None:
+            with tempfile.TemporaryFile() as file:
+                file.write(self.data)
+                self._descriptor = os.dup(file.fileno())
+            weakref.finalize(self, os.close, self._descriptor)
+        return _map_file, (multiprocessing.reduction.DupFd(self._descriptor),)
+
+
+def _map_file(handle: Any) -> SharedBytes:
+    with open(handle.detach(), "rb") as file:
+        return SharedBytes(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+class SharedIntegers:
+    """Cells that start at 0. A forked or spawned child sees later changes. A copy has only the first cell's value."""
+
+    def __init__(self, first: int = 0, inherited: Any = None) -> None:
+        self._descriptor = channel.anonymous_file() if inherited is None else inherited.detach()
+        weakref.finalize(self, os.close, self._descriptor)
+        if inherited is None:
+            self[0] = first
+
+    def __getitem__(self, cell: int) -> int:
+        return int.from_bytes(os.pread(self._descriptor, 8, 8 * cell))
+
+    def __setitem__(self, cell: int, value: int) -> None:
+        os.pwrite(self._descriptor, value.to_bytes(8), 8 * cell)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if multiprocessing.context.get_spawning_popen() is None:
+            return SharedIntegers, (self[0],)
+        return SharedIntegers, (0, multiprocessing.reduction.DupFd(self._descriptor))

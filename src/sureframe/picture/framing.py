@@ -1,0 +1,63 @@
+"""The parts of a picture's size and crop that are settled for each clip, in the caller's process."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import numpy as np
+
+from sureframe import arguments
+from sureframe.info import VideoInfo
+from sureframe.picture.budget import PixelBudget
+from sureframe.picture.geometry import ResizeSpec, Size
+from sureframe.picture.random_crops import RandomCrop, RandomResizedCrop
+
+SizeFunction: TypeAlias = Callable[[VideoInfo], int | Sequence[int] | None]
+SizeOption: TypeAlias = int | Sequence[int] | PixelBudget | SizeFunction | None
+CropOption: TypeAlias = int | Sequence[int] | RandomCrop | RandomResizedCrop | None
+
+_CROP_STREAM = 0x63726F70
+"""Keeps a crop's random numbers apart from the sampler's."""
+
+
+@dataclass(frozen=True)
+class Framing:
+    size: PixelBudget | SizeFunction | None = None
+    crop: RandomCrop | RandomResizedCrop | None = None
+
+    def settle(self, resize: ResizeSpec, info: VideoInfo, frames: int, seeds: Sequence[int]) -> ResizeSpec:
+        """``resize`` with this clip's size and region."""
+        if isinstance(self.size, PixelBudget):
+            return replace(resize, size=self.size.size_for(info.height, info.width, frames), fit="stretch")
+        if self.size is not None:
+            return replace(resize, size=plain_size("the size function's result", self.size(info)))
+        if self.crop is None:
+            return resize
+        random = np.random.default_rng([_CROP_STREAM, *seeds])
+        assert not isinstance(resize.size, tuple)
+        region = self.crop.draw(info.height, info.width, resize.size, random)
+        return replace(
+            resize, size=resize.crop, region=region, flipped=bool(random.random() < self.crop.flip)
+        )
+
+
+def plain_size(name: str, value: object) -> int | Size | None:
+    if value is None:
+        return None
+    sides = arguments.sides(name, value)
+    return sides[0] if arguments.is_integer(value) else sides
+
+
+def split_options(size: SizeOption, crop: CropOption) -> tuple[int | Size | None, Size | None, Framing]:
+    """The size and the centre crop that are the same for every clip, and the rest."""
+    varying = size if isinstance(size, PixelBudget) or callable(size) else None
+    scale = plain_size("size", None if varying else size)
+    if not isinstance(crop, RandomCrop | RandomResizedCrop):
+        return scale, None if crop is None else arguments.sides("crop", crop), Framing(varying)
+    if varying or isinstance(scale, tuple) or (scale and isinstance(crop, RandomCrop) and crop.short_side):
+        raise ValueError(
+            f"size={size!r} is not allowed with crop={crop!r}, which settles the scale: leave size out"
+        )
+    return scale, arguments.sides("size", crop.size), Framing(None, crop)

@@ -1,0 +1,75 @@
+"""Several clips of one video, from one pass over it."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from sureframe import arguments
+from sureframe.sampling.paced import Window
+from sureframe.sampling.slots import Sampler, SamplingContext, Slots
+from sureframe.sampling.uniform import Uniform
+
+
+@dataclass(frozen=True)
+class Views(Sampler):
+    """Several clips of one video. Results gain a leading dimension of size ``k``.
+
+    Args:
+        window: The sampler to repeat, which may also be passed as ``sampler``. The views of a ``Window`` are placed
+            evenly from the start of the video to its end, whatever its ``at`` and ``seed``. Those of
+            ``Uniform(rule="random")`` are independent draws. Those of any other ``Uniform`` take their frames at
+            evenly spaced places within its segments.
+        k: How many views. A single window is centred.
+
+    Raises:
+        ValueError: If the sampler is not a ``Window`` or a ``Uniform``, or ``k`` is not an integer of at least 1.
+
+    Example:
+        >>> sureframe.sample("video.mp4", sureframe.Views(sureframe.Window(2), 3)).indices.tolist()
+        [[0, 1], [19, 20], [38, 39]]
+        >>> sureframe.sample("video.mp4", sureframe.Views(sureframe.Uniform(2), 2)).indices.tolist()
+        [[5, 25], [15, 35]]
+    """
+
+    window: Window | Uniform
+    k: int
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.window, Window | Uniform):
+            raise ValueError(f"window={self.window!r} is not allowed: give a Window or a Uniform")
+        object.__setattr__(self, "k", arguments.integer("k", self.k, 1))
+
+    @property
+    def sampler(self) -> Window | Uniform:
+        return self.window
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.k, self.window.n)
+
+    def pick(self, context: SamplingContext) -> Slots:
+        views = [self._view(context, view) for view in range(self.k)]
+        return Slots(np.stack([view.indices for view in views]), np.stack([view.mask for view in views]))
+
+    def _view(self, context: SamplingContext, view: int) -> Slots:
+        if isinstance(self.window, Window):
+            return self.window.place(context, Fraction(view, self.k - 1) if self.k > 1 else Fraction(1, 2))
+        if self.window.rule == "random" or self.k == 1:
+            return self.window.pick(replace(context, salt=(*context.salt, 0, view)) if view else context)
+        return self.window.pick_at(context, Fraction(2 * view + 1, 2 * self.k))
+
+
+_init = Views.__init__
+
+
+@functools.wraps(_init)
+def _init_by_either_name(self: Views, *args: Any, **named: Any) -> None:
+    _init(self, *((named.pop("sampler"), *args) if "sampler" in named else args), **named)
+
+
+Views.__init__ = _init_by_either_name  # type: ignore[method-assign]

@@ -1,0 +1,217 @@
+"""Samplers of rows, seeds, transform workers, ragged batches and skipped clips."""
+
+import json
+import os
+import random
+import traceback
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import ConcatDataset, DataLoader, Subset, SubsetRandomSampler, WeightedRandomSampler
+
+import sureframe
+from sureframe import VideoDataset, VideoLoader, Window
+
+import numbered
+from truth import GOOD, numbers, shown, write
+
+LONG = [
+    numbered.encode(frames=200, clip=clip, size=(48, 64), options={"preset": "ultrafast"})
+    for clip in range(4)
+]
+SHORT = numbered.encode(frames=3, clip=9, size=(48, 64))
+
+
+def dataset(sources=LONG, sampler=None, **options):
+    return VideoDataset(sources, sampler or Window(1), **{"size": (48, 64), "isolate": False, **options})
+
+
+def draws(loader):
+    """The (frame, clip) in each row's first slot."""
+    return [pair for batch in loader for pair in shown(batch.frames[:, 0])]
+
+
+def noisy(frames):
+    return {
+        "frames": frames.to(torch.bfloat16).flip(-1),
+        "noise": torch.rand(1) + random.random() + np.random.rand(),
+    }
+
+
+def test_each_draw_of_a_row_is_new_and_the_first_is_as_without_a_sampler():
+    found = draws(VideoLoader(dataset(), 2, sampler=[1, 0, 1, 1, 1]))
+    assert [clip for _, clip in found] == [1, 0, 1, 1, 1]
+    assert (len(set(found)), found[1::-1]) == (5, draws(VideoLoader(dataset(), 2))[:2])
+
+
+def test_a_batch_sampler_sets_each_batchs_rows():
+    loader = VideoLoader(dataset(), batch_sampler=[[3], [0, 1, 2], [-1, 0]])
+    assert (len(loader), [batch.ids.tolist() for batch in loader]) == (3, [[3], [0, 1, 2], [3, 0]])
+    with pytest.raises(ValueError, match="batch_sampler"):
+        VideoLoader(dataset(), 2, batch_sampler=[[0]])
+
+
+def test_subsets_and_concatenations_keep_each_datasets_own_options():
+    first = dataset(
+        [{"video": data, "label": n, "note": f"n{n}"} for n, data in enumerate(LONG)], [5], columns=["note"]
+    )
+    second = dataset([(LONG[3], 7)], [9])
+    (batch,) = VideoLoader(Subset(ConcatDataset([Subset(first, [2, 1]), second]), [2, 0, 1]), 3)
+    assert (shown(batch.frames[:, 0]), batch.labels.tolist()) == ([(9, 3), (5, 2), (5, 1)], [7, 2, 1])
+    assert (batch.ids.tolist(), batch.columns) == ([4, 2, 1], {"note": [None, "n2", "n1"]})
+    assert len(set(draws(VideoLoader(Subset(dataset(), [1, 1, 1]), 2)))) == 3
+
+
+def test_a_replacement_never_comes_from_outside_the_split():
+    rows = dataset([b"", *LONG])
+    for loader in (
+        VideoLoader(rows, 2, sampler=SubsetRandomSampler([0, 3]), max_failures=1),
+        VideoLoader(Subset(rows, [0, 3]), 2, shuffle=True, max_failures=1),
+    ):
+        assert [clip for _, clip in draws(loader)] == [2, 2]
+
+
+@pytest.mark.parametrize("seed", [0, None])
+@pytest.mark.parametrize("own_generator", [True, False])
+def test_resuming_is_exact_with_a_sampler(seed, own_generator):
+    def loader():
+        generator = torch.Generator().manual_seed(5) if own_generator else None
+        sampler = WeightedRandomSampler([1, 2, 3, 4, 5], 8, generator=generator)
+        return VideoLoader(dataset([b"", *LONG], seed=seed), 2, sampler=sampler, max_failures=1)
+
+    whole, resumed = loader(), loader()
+    list(whole)
+    whole.set_epoch(1)
+    batches = iter(whole)
+    next(batches)
+    resumed.load_state_dict(json.loads(json.dumps(whole.state_dict())))
+    assert draws(resumed) == draws(batches) != []
+    for one in (whole, resumed):
+        one.set_epoch(2)
+    assert (draws(resumed) == draws(whole)) == (seed is not None)
+
+
+def test_with_no_seed_each_pass_is_new_and_follows_torchs_generator(events):
+    rows = dataset(seed=None)
+    for one_pass in (
+        lambda: draws(VideoLoader(rows, 2, shuffle=True)),
+        lambda: [shown(item["frames"]) for item in rows],
+    ):
+        torch.manual_seed(1)
+        first, second = one_pass(), one_pass()
+        torch.manual_seed(1)
+        assert one_pass() == first != second
+    assert events("epoch_repeated") == []
+
+
+def test_with_no_seed_a_state_from_the_end_of_a_pass_starts_a_new_one():
+    loader = VideoLoader(dataset(seed=None), 2)
+    list(loader)
+    loader.load_state_dict(loader.state_dict())
+    assert len(list(loader)) == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "warnings"),
+    [
+        ({}, 1),
+        ({"sampler": 1}, 0),
+        ({"sampler": 1, "transform": noisy}, 1),
+        ({"sampler": 1, "transform": torch.neg}, 0),
+    ],
+)
+@pytest.mark.parametrize("loader", [VideoLoader, DataLoader])
+def test_a_second_pass_with_the_same_draws_warns_once(events, loader, options, warnings):
+    batches = loader(rows := dataset(**options), 2)
+    for epoch in (0, 1):
+        (batches if loader is VideoLoader else rows).set_epoch(epoch)
+        list(batches)
+    assert events("epoch_repeated") == []
+    list(batches), list(batches)
+    assert len(events("epoch_repeated")) == warnings
+
+
+def test_transform_workers_give_the_same_batches_and_leave_the_trainers_random_state_alone():
+    def transform(frames):
+        return {**noisy(frames), "process": torch.tensor(os.getpid())}
+
+    rows, state = dataset([*LONG, b""], transform=transform), torch.get_rng_state()
+    here, there = (list(VideoLoader(rows, 2, transform_workers=count, max_failures=1)) for count in (0, 2))
+    for one, other in zip(here, there, strict=True):
+        assert [one.frames[key].equal(other.frames[key]) for key in ("frames", "noise")] == [True, True]
+        assert os.getpid() not in other.frames["process"]
+    assert torch.get_rng_state().equal(state)
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(there[0].frames["process"][0]), 0)
+
+
+def test_an_error_in_a_transform_worker_arrives_with_its_traceback():
+    def broken_transform(frames):
+        raise KeyError("no such key")
+
+    with pytest.raises(KeyError, match="no such key") as caught:
+        list(VideoLoader(dataset(transform=broken_transform), transform_workers=1))
+    assert "in broken_transform" in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_transform_worker_that_is_killed_is_replaced(tmp_path):
+    def dies_once(frames):
+        if not (tmp_path / "died").exists():
+            write(tmp_path / "died", b"")
+            os.kill(os.getpid(), 9)
+        return frames
+
+    assert draws(VideoLoader(dataset(transform=dies_once), 2, transform_workers=1)) == draws(
+        VideoLoader(dataset(), 2)
+    )
+
+
+def test_a_ragged_batch_keeps_each_clips_length_and_size():
+    rows = dataset([SHORT, b"", GOOD / "h264.mp4"], sureframe.AtFps(25), size=None, on_error="raise")
+    (batch,) = VideoLoader(rows, 3, collate="list", max_failures=1)
+    batch = batch.to(torch.float32)
+    assert [tuple(frames.shape) for frames in batch.frames] == [
+        (3, 3, 48, 64),
+        (0, 3, 48, 64),
+        (40, 3, 144, 256),
+    ]
+    assert [indices.tolist() for indices in batch.indices] == [[0, 1, 2], [], list(range(40))]
+    assert (batch.ok.tolist(), numbers(batch.frames[2]), batch.infos[1]) == (
+        [True, False, True],
+        list(range(40)),
+        None,
+    )
+
+
+@pytest.mark.parametrize("sampler", [Window(4), sureframe.Uniform(4), sureframe.AtFps(25, 4)])
+def test_a_short_clip_is_skipped_without_blame_or_cost_to_the_budget(sampler):
+    rows = dataset([SHORT, LONG[0], SHORT], sampler, short="skip")
+    (batch,) = VideoLoader(rows, 3, max_failures=0)
+    assert ([error and error.reason for error in batch.errors], rows.decoder.quarantine.entries(None)) == (
+        ["too_short", None, "too_short"],
+        [],
+    )
+    with pytest.raises(sureframe.FailureBudgetExceeded, match=r"none of.*too_short"):
+        list(VideoLoader(Subset(rows, [0, 2]), 3))
+
+
+def test_a_plain_dataloader_replaces_bad_rows_with_their_own_columns():
+    rows = [{"video": data, "note": str(n)} for n, data in enumerate([*LONG[:2], b""])]
+    (batch,) = DataLoader(dataset(rows, on_error="replace", columns=["note"]), 3)
+    clips = [clip for _, clip in shown(batch["frames"][:, 0])]
+    assert (batch["ok"].all(), batch["id"].tolist(), batch["note"]) == (True, clips, list(map(str, clips)))
+
+
+def test_files_that_the_ledger_knows_to_be_bad_dont_count(tmp_path):
+    loader = VideoLoader(dataset([b"", b"<html>", *LONG], quarantine=tmp_path), 6, max_failures=0)
+    with pytest.raises(sureframe.FailureBudgetExceeded):
+        list(loader)
+    assert [batch.ok.sum() for batch in loader] == [4]
+
+
+def test_views_of_a_random_sampler_are_independent_draws_within_its_segments():
+    sampler = sureframe.Uniform(4, "random", seed=1)
+    clip = sureframe.sample(LONG[0], sureframe.Views(sampler=sampler, k=3))
+    assert [numbers(view) for view in clip.frames] == clip.indices.tolist()
+    assert (len(clip.indices.unique(dim=0)), (clip.indices // 50).tolist()) == (3, [[0, 1, 2, 3]] * 3)
