@@ -1,17 +1,20 @@
-"""How much injected damage is noticed, for each codec.
+"""How much injected damage is noticed, for each codec and each container.
 
 python benchmarks/damage.py
 """
 
-import io
 import logging
+import sys
+from pathlib import Path
 
-import av
 import numpy as np
 
 import sureframe
 
+sys.path.insert(0, str(Path(__file__).parent.parent / "fixtures"))
+
 import footage
+import numbered
 from measure import show
 
 TRIES, FRAMES = 100, 48
@@ -25,22 +28,28 @@ CODECS = {
 }
 
 
-def trials(decoder, data):
+CONTAINERS = {
+    "Matroska": ("matroska", "libx264", {}),
+    "WebM": ("webm", "libvpx-vp9", {}),
+    "AVI": ("avi", "mpeg4", {}),
+    "MPEG-TS": ("mpegts", "libx264", {}),
+    "FLV": ("flv", "libx264", {}),
+    "Fragmented MP4": ("mp4", "libx264", {"movflags": "frag_keyframe+empty_moov"}),
+}
+SECTOR = 4096
+
+
+def in_packets(decoder, data, *, zeros):
     """For each overwrite that changes the picture: whether it was noticed, and every changed frame masked."""
     sound, rng = decoder.sample(data, FRAMES).frames, np.random.default_rng(0)
-    with av.open(io.BytesIO(data)) as container:
-        spans = [
-            (data.index(bytes(packet), packet.pos), packet.size)
-            for packet in container.demux()
-            if packet.size
-        ]
+    spans = [span for span in numbered.packet_spans(data) if span[1] > SECTOR * zeros]
     sizes = np.array([size for _, size in spans])
     for packet in rng.choice(len(spans), TRIES, p=sizes / sizes.sum()):
         start, size = spans[packet]
-        at = start + int(rng.integers(size))
-        junk = rng.bytes(min(512, start + size - at))
+        at = start + int(rng.integers(size - SECTOR * zeros))
+        junk = bytes(SECTOR) if zeros else rng.bytes(min(512, start + size - at))
         try:
-            clip = decoder.sample(data[:at] + junk + data[at + len(junk) :], FRAMES)
+            clip = decoder.sample(numbered.overwrite(data, at, junk), FRAMES)
         except sureframe.VideoError:
             yield True, True
             continue
@@ -49,12 +58,34 @@ def trials(decoder, data):
             yield bool(clip.warnings), not (changed & clip.mask).any()
 
 
+def anywhere(decoder, data):
+    """For each zeroed sector that loses frames, whether there was a warning or an error."""
+    for at in np.random.default_rng(0).integers(0, len(data), TRIES).tolist():
+        try:
+            clip = decoder.sample(numbered.overwrite(data, at, bytes(SECTOR))[: len(data)], 2)
+        except sureframe.VideoError:
+            yield True
+            continue
+        if clip.info.num_frames < FRAMES:
+            yield bool(clip.warnings)
+
+
+def clip_of(codec):
+    return footage.clip(f"damage_{codec}.mkv", ("bigbuckbunny", codec, 240, FRAMES, 24)).read_bytes()
+
+
 if __name__ == "__main__":
     logging.getLogger("sureframe").setLevel(logging.ERROR)
-    rows = []
     with sureframe.Decoder(backends="pyav", index_cache=False) as decoder:
+        rows = []
         for name, codec in CODECS.items():
-            path = footage.clip(f"damage_{codec}.mkv", ("bigbuckbunny", codec, 240, FRAMES, 24))
-            noticed, masked = np.array(list(trials(decoder, path.read_bytes()))).T
-            rows.append((name, len(noticed), f"{noticed.mean():.0%}", f"{masked.mean():.0%}"))
-    show(["Codec", "Overwrites that changed a frame", "Noticed", "Every changed frame masked"], rows)
+            found = (
+                np.mean(list(in_packets(decoder, clip_of(codec), zeros=zeros)), 0) for zeros in (True, False)
+            )
+            rows.append((name, *(f"{share:.0%}" for shares in found for share in shares)))
+        show(["Codec", "Zeros: noticed", "All masked", "Junk: noticed", "All masked"], rows)
+        rows = []
+        for name, (container, codec, muxing) in CONTAINERS.items():
+            warned = list(anywhere(decoder, numbered.remux(clip_of(codec), container, muxing=muxing)))
+            rows.append((name, len(warned), sum(warned)))
+        show(["Container", "Sectors that lost frames", "With a warning or an error"], rows)

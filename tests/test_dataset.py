@@ -99,8 +99,9 @@ def test_rows_are_not_copied_to_spawned_workers(tmp_path):
     manifest = write(tmp_path / "big.txt", lines.encode())
     code = """
         import io, multiprocessing.context, multiprocessing.reduction, types
-        from sureframe.datasets.packed_rows import ManifestOptions, PackedRows
-        rows = PackedRows(sys.argv[1], ManifestOptions(), None)
+        from sureframe.datasets.packed_rows import PackedRows
+        from sureframe.manifests.manifest import Manifest, ManifestOptions
+        rows = PackedRows(Manifest(sys.argv[1], ManifestOptions()), None)
         child = multiprocessing.get_context("spawn").Process(target=eval, args=("print(r.source(199999))", {"r": rows}))
         child.start()
         child.join()

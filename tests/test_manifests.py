@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import sureframe
 from sureframe.datasets.packed_rows import PackedRows
+from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import ManifestOptions
 
 from truth import GOOD, numbers, write
@@ -24,7 +25,7 @@ LIST = "a/one two.mp4 1\nb/café, au lait.avi 0\nb/3.mp4 1\n"
 def read(tmp_path):
     def rows(text, name="m.csv", classes=None, **options):
         manifest = write(tmp_path / name, text if isinstance(text, bytes) else text.encode())
-        found = PackedRows(manifest, ManifestOptions(**options), classes)
+        found = PackedRows(Manifest(manifest, ManifestOptions(**options)), classes)
         return [(found.source(n).removeprefix(f"{tmp_path}/"), found.labels[n]) for n in range(len(found))]
 
     return rows
@@ -130,10 +131,8 @@ def test_any_name_survives_a_csv_writer(tmp_path_factory, names):
     manifest = tmp_path_factory.getbasetemp() / "names.csv"
     with manifest.open("w", newline="") as file:
         csv.writer(file).writerows([("path", "label"), *((path, 3) for path in paths)])
-    found = PackedRows(manifest, ManifestOptions(root="https://example.invalid"), None)
-    assert [found.source(row) for row in range(len(found))] == [
-        f"https://example.invalid/{path}" for path in paths
-    ]
+    found = PackedRows(Manifest(manifest, ManifestOptions(root="s3://bucket")), None)
+    assert [found.source(row) for row in range(len(found))] == [f"s3://bucket/{path}" for path in paths]
 
 
 def test_columns_can_be_named_or_built_from_a_template(read):

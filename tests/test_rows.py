@@ -115,7 +115,8 @@ def test_every_form_gives_each_clip_with_its_label_and_caption(tmp_path, form):
 
 @pytest.mark.parametrize("form", ["dicts of bytes", "Parquet of bytes", "shards", "Hugging Face"])
 def test_the_jobs_take_the_same_forms(tmp_path, form):
-    rows = FORMS[form](tmp_path / "in" if (tmp_path / "in").mkdir() is None else None)
+    (tmp_path / "in").mkdir()
+    rows = FORMS[form](tmp_path / "in")
     assert [sureframe.scan(rows, tmp_path / "q", isolate=False).examined for _ in range(2)] == [3, 0]
     assert sureframe.prepare(rows, tmp_path / "out", isolate=False).counts["ok"] == 3
     prepared = sureframe.VideoDataset(tmp_path / "out" / "manifest.csv", [3], size=(48, 64), isolate=False)

@@ -1,6 +1,7 @@
 """The real nvdec backend gives the right frames, and reuses its decoders without mixing files up."""
 
 import io
+from unittest import mock
 
 import av
 import numpy as np
@@ -10,7 +11,7 @@ from av.bitstream import BitStreamFilterContext
 
 import sureframe
 from sureframe.backends import testclip
-from sureframe.bitstream import header_parser_for
+from sureframe.bitstream import h264, header_parser_for
 from sureframe.bitstream.nal import unescaped
 
 import kinds
@@ -147,13 +148,19 @@ def test_one_decoder_serves_files_with_any_tags_and_keeps_nothing_of_them(driver
     assert driver.state.decoders_created == 2, "one for the self-test, and one for the files"
 
 
+def bits_from_vui(sps):
+    """How many of the SPS's bits are left when its parser comes to the VUI."""
+    with mock.patch.object(h264, "_parse_vui", lambda bits: bits.left):
+        return h264._parse_sps.__wrapped__(unescaped(sps[1:]))[1].vui
+
+
 def without_vui(data):
     """The same H.264 with an SPS that doesn't say how far frames are reordered, as many cameras write it."""
     with av.open(io.BytesIO(data)) as source, numbered.Output("mp4", None) as target:
         stream = target.container.add_stream_from_template(source.streams.video[0], opaque=True)
         parser = header_parser_for("h264", stream.codec_context.extradata)
         sps, pps = parser.extradata_units
-        payload, unread = unescaped(sps), parser._sps_by_id[0].rest.left
+        payload, unread = unescaped(sps), bits_from_vui(sps)
         bits = (
             f"{int.from_bytes(payload):0{8 * len(payload)}b}"[:-unread] + "01"
         )  # No VUI, then the stop bit.

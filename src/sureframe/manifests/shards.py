@@ -68,7 +68,8 @@ def shard_rows(
                     record[extension] = listed(name)
             lacking = [one for one in named if one not in record] + ["mp4"] * (not videos)
             if key == last and lacking:
-                source = listed(f"{key}.{lacking[0]}")  # The row fails when it is read.
+                cut = [name for name in names.values() if members[name].is_cut]
+                source = listed(cut[0] if cut else f"{key}.{lacking[0]}")  # The row fails when it is read.
                 yield Row(source.url, None, None, (number, number), dict.fromkeys(wanted.names), source)
                 continue
             if not videos:

@@ -48,7 +48,7 @@ def to_rgb(frame: av.VideoFrame, placement: Placement, antialias: bool, out: Pix
         if placement.region is None:
             planes = _scaled(frame, placement.scaled, antialias)
         else:
-            planes = _scaled_region(frame, *placement.region, placement.scaled, antialias)
+            planes = _scaled_region(frame, *placement.region, placement, antialias)
     except av.FFmpegError as error:
         memory.require(frame.width * frame.height)
         message = f"frames in {frame.format.name} can't be converted to RGB ({error.strerror})"
@@ -110,14 +110,16 @@ def _scaled(frame: av.VideoFrame, size: Size, antialias: bool) -> Pixels | list[
 
 
 def _scaled_region(
-    frame: av.VideoFrame, rows: slice, columns: slice, size: Size, antialias: bool
+    frame: av.VideoFrame, rows: slice, columns: slice, placement: Placement, antialias: bool
 ) -> Pixels | list[Pixels]:
     """The region is converted before it is scaled, since it may start between two chroma samples."""
-    height, width = rows.stop - rows.start, columns.stop - columns.start
+    size, height, width = placement.scaled, rows.stop - rows.start, columns.stop - columns.start
     # swscale's vector code reads past the end of a row.
     part = np.empty((4, height, -(-width // 64) * 64), np.uint8)[:3, :, :width]
-    if not swscale.convert(frame, rows, columns, part):
-        part[:] = np.asarray(_scaled(frame, (frame.height, frame.width), antialias))[:, rows, columns]
+    if placement.squared or not swscale.convert(frame, rows, columns, part):
+        part[:] = np.asarray(_scaled(frame, placement.squared or (frame.height, frame.width), antialias))[
+            :, rows, columns
+        ]
     if (height, width) == size:
         return part
     if not antialias:

@@ -55,6 +55,8 @@ class Placement:
     padded: bool
     region: tuple[slice, slice] | None = None
     """The part of the stored picture to scale, if not all of it."""
+    squared: Size | None = None
+    """If pixels aren't square, the picture is first scaled to this size, in which ``region`` lies."""
 
 
 def displayed(stored: Size, pixel_aspect: float, rotation: int) -> Size:
@@ -101,6 +103,7 @@ def _place_region(stored: Size, info: VideoInfo, resize: ResizeSpec, box: Box) -
         start = min(length - 1, round(shares[0] * length))
         return slice(start, max(start + 1, round(shares[1] * length)))
 
+    squared = displayed(stored, info.pixel_aspect, 0)
     height, width = resize.output(info)
     whole = slice(0, height), slice(0, width)
     return Placement(
@@ -110,7 +113,8 @@ def _place_region(stored: Size, info: VideoInfo, resize: ResizeSpec, box: Box) -
         source=whole,
         target=whole,
         padded=False,
-        region=(pixels(rows, stored[0]), pixels(columns, stored[1])),
+        region=(pixels(rows, squared[0]), pixels(columns, squared[1])),
+        squared=None if squared == stored else squared,
     )
 
 

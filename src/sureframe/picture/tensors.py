@@ -35,10 +35,15 @@ def to_rgb(pictures: Sequence[TensorPicture], placement: Placement, antialias: b
         torch.stack(same).permute(0, 3, 1, 2) for same in zip(*(one.planes for one in pictures), strict=True)
     ]
     size = first.size
+    if placement.squared is not None:
+        planes, size = (
+            [_scaled(plane, size, placement.squared, antialias) for plane in planes],
+            placement.squared,
+        )
     if placement.region is not None:
         planes = [_region(plane, size, *placement.region) for plane in planes]
         size = planes[0].shape[2], planes[0].shape[3]
-    if first.colours is None and size == placement.scaled:
+    if first.colours is None and size == placement.scaled and not placement.squared:
         return _oriented(planes[0], placement)
     scaled = [_oriented(_scaled(plane, size, placement.scaled, antialias), placement) for plane in planes]
     rgb = scaled[0]

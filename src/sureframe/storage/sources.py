@@ -45,7 +45,7 @@ def is_url(text: str) -> bool:
 
 
 def is_reopenable(key: str) -> bool:
-    """Whether a source can be read from its key. Bytes, named or not, file objects and URLs that lost a secret can't."""
+    """Whether a source can be read from its key. Bytes, file objects and URLs that lost a secret can't."""
     return (os.path.isabs(key) or is_url(key)) and "=***" not in key and "://***" not in key
 
 
