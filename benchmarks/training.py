@@ -23,7 +23,9 @@ CLIP = "loop.mp4", ("bikes", "libx264", 256, 250, 50)
 
 
 def waits(workers):
-    transform = v2.Compose([v2.RandAugment(), v2.ColorJitter(0.4, 0.4, 0.4), v2.ToDtype(torch.float32, scale=True)])
+    transform = v2.Compose(
+        [v2.RandAugment(), v2.ColorJitter(0.4, 0.4, 0.4), v2.ToDtype(torch.float32, scale=True)]
+    )
     options = {"crop": sureframe.RandomResizedCrop(224), "transform": transform, "index_cache": SCRATCH.name}
     dataset = sureframe.VideoDataset([footage.clip(*CLIP)] * ROWS, sureframe.Window(16, stride=2), **options)
     found = []
@@ -49,12 +51,19 @@ def shards_over_loose(path):
     }
     times = laps({name: lambda loader=loader: sum(1 for _ in loader) for name, loader in loaders.items()}, 10)
     loose, shards = (found[1:] for found in times.values())
-    return path.name, 1000 * ROWS / np.median(loose), 1000 * ROWS / np.median(shards), f"{ratio(loose, shards):.2f}x"
+    return (
+        path.name,
+        1000 * ROWS / np.median(loose),
+        1000 * ROWS / np.median(shards),
+        f"{ratio(loose, shards):.2f}x",
+    )
 
 
 if __name__ == "__main__":
     print(hardware(), "\n")
     torch.set_num_threads(1)
-    show(["transform_workers", "Wait, ms", "Of a step", "First batch, ms"], ((n, *waits(n)) for n in (0, 1, 2)))
+    show(
+        ["transform_workers", "Wait, ms", "Of a step", "First batch, ms"], ((n, *waits(n)) for n in (0, 1, 2))
+    )
     clips = footage.clip(*CLIP), footage.clip("mpeg4_240p.avi")
     show(["Clip", "Loose, clips/s", "Shards, clips/s", "Shards over loose"], map(shards_over_loose, clips))

@@ -1,8 +1,9 @@
-"""Hand a clip to a Hugging Face video processor, so that a video LLM is told true times.
+"""A ragged batch with sound, through a Hugging Face video processor that is told true times.
 
-python examples/video_llm.py VIDEO
+python examples/video_llm.py VIDEO...
 """
 
+import json
 import sys
 
 from transformers import Qwen3VLVideoProcessor
@@ -12,44 +13,54 @@ import sureframe
 CLOCK = 1000
 
 
-def video_metadata(clip):
+def video_metadata(info, indices, timestamps):
     """transformers takes a frame's time to be index / fps, which is wrong when the rate varies.
 
     Such a video is described as if it had a frame for each millisecond.
     """
-    info = clip.info
-    metadata = {"width": info.width, "height": info.height, "duration": info.duration}
-    if info.variable_rate:
-        ticks = (clip.timestamps * CLOCK).round().long().tolist()
-        return metadata | {
-            "fps": CLOCK,
-            "total_num_frames": round(info.duration * CLOCK),
-            "frames_indices": ticks,
-        }
-    return metadata | {
-        "fps": info.fps,
-        "total_num_frames": info.num_frames,
-        "frames_indices": clip.indices.tolist(),
-    }
+    fps, frames = (CLOCK, (timestamps * CLOCK).round().long()) if info.variable_rate else (info.fps, indices)
+    return {"fps": fps, "total_num_frames": round(info.duration * fps), "frames_indices": frames.tolist()}
 
 
-def two_a_second(info):
-    """An even count from 4 to 768, as Qwen's own sampler takes."""
-    return sureframe.Uniform(min(768, max(4, 2 * int(info.duration))), by="time")
-
-
-def main(video):
-    clip = sureframe.sample(video, two_a_second)
-    # With a model, use AutoProcessor.from_pretrained(...) and give it the same arguments and your text.
-    inputs = Qwen3VLVideoProcessor()(
-        videos=[clip.frames],
-        video_metadata=[video_metadata(clip)],
-        do_sample_frames=False,  # Otherwise it samples again, from frames that are already a sample.
-        input_data_format="channels_first",
-        return_metadata=True,
+def main(*videos):
+    dataset = sureframe.VideoDataset(
+        videos,
+        sureframe.AtFps(2, max_frames=768, pad=False, overflow="spread", min_frames=4, multiple=2),
+        size=sureframe.PixelBudget(768 * 32 * 32, multiple=32),
+        interpolation="bicubic",
+        hdr="tonemap",
+        audio=16000,
     )
-    print("frames:", *clip.indices.tolist())
-    print("seconds:", *(f"{time:.3f}" for time in inputs["video_metadata"][0].timestamps))
+    # With a model, use AutoProcessor.from_pretrained(...), and give it the same arguments, your text and the sound.
+    processor = Qwen3VLVideoProcessor()
+    with sureframe.VideoLoader(dataset, batch_size=4, collate="list", max_failures=1) as loader:
+        for batch in loader:
+            rows = batch.ok.nonzero().flatten().tolist()
+            inputs = rows and processor(
+                videos=[batch.frames[row] for row in rows],
+                video_metadata=[
+                    video_metadata(batch.infos[r], batch.indices[r], batch.timestamps[r]) for r in rows
+                ],
+                do_sample_frames=False,  # The frames are already a sample, of the right size.
+                do_resize=False,
+                input_data_format="channels_first",
+                return_metadata=True,
+            )
+            for place, row in enumerate(rows):
+                seconds = [round(time, 3) for time in inputs["video_metadata"][place].timestamps]
+                grid, sound = inputs["video_grid_thw"][place].tolist(), batch.audio[row].shape[1] / 16000
+                print(
+                    json.dumps(
+                        {
+                            "frames": batch.indices[row].tolist(),
+                            "seconds": seconds,
+                            "grid": grid,
+                            "sound": sound,
+                        }
+                    )
+                )
+            for error in filter(None, batch.errors):
+                print(json.dumps({"source": error.source, "error": error.reason}))
 
 
 if __name__ == "__main__":

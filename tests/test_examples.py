@@ -3,13 +3,15 @@
 import json
 import re
 import runpy
-import sys
 
+import numpy as np
+import pandas
 import pytest
 
 import kinds
 import numbered
-from truth import GOOD, REPO, class_folders, run, torchrun, write, write_tar
+from sounds import with_sound
+from truth import GOOD, REPO, class_folders, numbers, torchrun, write, write_tar
 
 EXAMPLES = REPO / "examples"
 
@@ -65,11 +67,29 @@ def test_a_trainer_gets_each_row_once_with_fresh_draws_every_epoch(tmp_path, tra
     assert [one != other for one, other in zip(*epochs, strict=True)] == [True] * 8
 
 
-def test_a_video_processor_is_told_true_times_for_a_variable_rate():
-    printed = run([sys.executable, EXAMPLES / "video_llm.py", GOOD / "h264_variable_rate.mp4"]).stdout
-    frames, seconds = (line.split()[1:] for line in printed.splitlines()[-2:])
-    assert seconds == [f"{kinds.VARIABLE_TIMES[int(frame)] / 1000:.3f}" for frame in frames]
-    assert (len(frames), frames[-1]) == (4, "39")
+def test_a_video_processor_takes_a_ragged_batch_and_is_told_true_times(tmp_path, capsys):
+    videos = (
+        GOOD / "h264_variable_rate.mp4",
+        write(tmp_path / "a.mp4", with_sound("mp4", "aac")),
+        write(tmp_path / "b", b""),
+    )
+    runpy.run_path(EXAMPLES / "video_llm.py")["main"](*videos)
+    silent, loud, bad = map(json.loads, capsys.readouterr().out.splitlines())
+    assert silent["seconds"] == [kinds.VARIABLE_TIMES[frame] / 1000 for frame in silent["frames"]]
+    assert (len(silent["frames"]), silent["frames"][-1], silent["sound"]) == (4, 39, 0)
+    assert (loud["frames"], loud["grid"], loud["sound"]) == ([0, 12, 25, 37, 50, 62, 75, 87], [4, 4, 4], 3.52)
+    assert bad["error"] == "empty"
+
+
+def test_a_robot_dataset_is_read_by_float32_timestamps(tmp_path, capsys):
+    write(tmp_path / "camera.mp4", numbered.encode(frames=90, rate=30, gop=2, size=(48, 64)))
+    steps = {"timestamp": np.float32(np.arange(90) / 30), "action": [[n, 0.5] for n in range(90)]}
+    pandas.DataFrame({"video": "camera.mp4", **steps}).to_parquet(tmp_path / "steps.parquet")
+    batches = list(runpy.run_path(EXAMPLES / "robot.py")["batches"](tmp_path / "steps.parquet"))
+    for batch in batches:
+        for frames, mask, (step, _) in zip(batch.frames, batch.mask, batch.columns["action"], strict=True):
+            assert numbers(frames[mask]) == [n for n in (step - 3, step) if n >= 0]
+    assert sum(map(len, batches)) == 90
 
 
 def test_sliding_windows_find_the_one_odd_frame(tmp_path, capsys):

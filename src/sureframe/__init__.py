@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from sureframe.audio.options import Audio
 from sureframe.errors import (
     BackendError,
     FailureBudgetExceeded,
@@ -16,10 +17,11 @@ from sureframe.errors import (
 from sureframe.info import VideoInfo
 from sureframe.picture.budget import PixelBudget
 from sureframe.picture.random_crops import RandomCrop, RandomResizedCrop
+from sureframe.sampling.at_fps import AtFps
 from sureframe.sampling.listed import Fractions, Timestamps
-from sureframe.sampling.paced import AtFps, Window
 from sureframe.sampling.uniform import Uniform
 from sureframe.sampling.views import Views
+from sureframe.sampling.window import Window
 from sureframe.storage.named import Named
 from sureframe.version import __version__
 
@@ -53,6 +55,7 @@ _MODULES = {
 
 __all__ = [
     "AtFps",
+    "Audio",
     "Backend",
     "BackendError",
     "Batch",

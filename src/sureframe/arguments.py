@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
-from collections.abc import Collection, Sequence
+import operator
+from collections.abc import Callable, Collection, Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, TypeVar
+
+Class = TypeVar("Class", bound=type[Any])
 
 
 def is_integer(value: object) -> bool:
@@ -48,3 +52,20 @@ def sides(name: str, value: object) -> tuple[int, int]:
     if not all(is_integer(side) and side > 0 for side in pair):
         raise ValueError(f"{name}={value!r} is not allowed: give a positive integer or (height, width)")
     return int(pair[0]), int(pair[1])
+
+
+def also_named(released: str, other: str) -> Callable[[Class], Class]:
+    """Lets a class's first argument be passed, and read back, by another name too."""
+
+    def decorate(cls: Class) -> Class:
+        init = cls.__init__
+
+        @functools.wraps(init)
+        def either(self: object, *args: Any, **named: Any) -> None:
+            init(self, *((named.pop(other), *args) if other in named else args), **named)
+
+        cls.__init__ = either
+        setattr(cls, other, property(operator.attrgetter(released)))
+        return cls
+
+    return decorate

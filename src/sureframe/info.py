@@ -32,7 +32,7 @@ class VideoInfo:
         pixel_aspect: A stored pixel's width over its height (the sample aspect ratio).
         color_matrix: The YUV matrix, such as ``"bt709"``. None when untagged, which is converted as BT.601.
         full_range: Whether the video is tagged as full range rather than limited range.
-        hdr: Whether the transfer function is PQ or HLG. Such frames are not tone-mapped.
+        hdr: Whether the transfer function is PQ or HLG.
         variable_rate: Whether no constant frame rate explains the timestamps.
         variable_size: Whether the frame size is known to change within the video.
         longest_gop: The most packets that must be read to reach one frame.
@@ -44,6 +44,11 @@ class VideoInfo:
         header_num_frames: The frame count that the header claims, or None.
         header_fps: The mean frame rate that the header claims, or None.
         header_duration: The seconds that the header claims, or None.
+        transfer: FFmpeg's name for the transfer function, such as ``"bt709"``, ``"smpte2084"`` (PQ) or
+            ``"arib-std-b67"`` (HLG). None when untagged.
+        bit_depth: The bits in each sample of the first frame.
+        interlaced: Whether the first frame is flagged as interlaced.
+        start_time: The first frame's time on the container's own clock, in seconds. Other times count from it.
 
     Example:
         >>> info = sureframe.probe("video.mp4")
@@ -77,6 +82,10 @@ class VideoInfo:
     header_num_frames: int | None
     header_fps: float | None
     header_duration: float | None
+    transfer: str | None = None
+    bit_depth: int = 8
+    interlaced: bool = False
+    start_time: float = 0.0
 
     @property
     def damage(self) -> Reason | None:

@@ -53,7 +53,11 @@ class BatchBuffer:
                 self._pixels = self._memory.allocate(ArraySpec((self._rows, *spec.shape), spec.dtype)).pixels
             row: Pixels = self._pixels[number]
         # Another shape is no error yet: this sample, or the one that settled the shape, may still fail.
-        return Destination(row) if row.shape == spec.shape else NewArray().allocate(spec)
+        return (
+            Destination(row)
+            if (row.shape, row.dtype.name) == (spec.shape, spec.dtype)
+            else NewArray().allocate(spec)
+        )
 
     def finish(self, outcomes: Sequence[Outcome]) -> tuple[Pixels, Shape]:
         """All the pixels, with failed rows zeroed, and the shape of a row's slots."""
@@ -76,10 +80,13 @@ class BatchBuffer:
                     "set crop= or size=(height, width), or give a loader collate='list'"
                 )
         pixels = self._pixels
-        if pixels is None or pixels.shape[1:] != first.pixels.shape:
-            pixels = np.empty((self._rows, *first.pixels.shape), first.pixels.dtype)
+        dtypes = {sample.pixels.dtype for sample in good.values()}
+        if pixels is None or pixels.shape[1:] != first.pixels.shape or dtypes != {pixels.dtype}:
+            pixels = np.empty((self._rows, *first.pixels.shape), max(dtypes))
             for row, sample in good.items():
                 pixels[row] = sample.pixels
+                if sample.pixels.itemsize < pixels.itemsize:
+                    pixels[row] *= 257
         pixels[[row for row in range(self._rows) if row not in good]] = 0
         return pixels, first.indices.shape
 

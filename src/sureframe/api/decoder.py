@@ -15,6 +15,7 @@ from sureframe.api.reader import Reader
 from sureframe.api.results import Batch, Clip
 from sureframe.api.tensor_converter import TensorConverter
 from sureframe.api.window_slicer import WindowSlicer
+from sureframe.audio.options import Audio
 from sureframe.backends import registry
 from sureframe.backends.protocol import Backend
 from sureframe.container.demuxer import StreamLimits
@@ -25,7 +26,7 @@ from sureframe.engine.stats import Stats
 from sureframe.engine.windows import window_blocks
 from sureframe.info import VideoInfo
 from sureframe.picture.framing import CropOption, SizeOption
-from sureframe.picture.geometry import Fit
+from sureframe.picture.geometry import Fit, Hdr, Interpolation
 from sureframe.picture.output import Layout
 from sureframe.quarantine.ledger import Quarantine
 from sureframe.sampling.request import Request, SampleRequest, checked, per_source, shape_of
@@ -46,8 +47,14 @@ class Decoder:
             ``RandomResizedCrop``, which is drawn once for each clip.
         fit: How an exact ``size`` is reached: ``"crop"``, ``"pad"`` or ``"stretch"``.
         antialias: False gives the plain bilinear resize of SlowFast and pytorchvideo.
+        interpolation: ``"bilinear"`` or ``"bicubic"``.
+        square_pixels: False keeps the stored width of a video whose pixels aren't square.
+        deinterlace: True deinterlaces the frames that are flagged. Frame numbers stay as they are.
+        hdr: ``"tonemap"`` gives BT.709 SDR from HLG and PQ. ``"keep"`` leaves their signal as it is.
+        audio: A sample rate, or an ``Audio``, adds the sound under the frames to each result.
         layout: The axes of ``frames``: ``"TCHW"``, ``"CTHW"`` or ``"THWC"``.
-        dtype: ``torch.uint8``, or a float type for values from 0 to 1.
+        dtype: ``torch.uint8``, ``torch.uint16``, or a float type for values from 0 to 1. All but the first keep a
+            source's bits beyond 8.
         mean: Subtracted from float frames: one number, or three for red, green and blue.
         std: Divides float frames, after ``mean``.
         short: What fills slots when frames are too few: ``"repeat"``, ``"edge"``, ``"loop"``, ``"zeros"``
@@ -91,6 +98,11 @@ class Decoder:
         crop: CropOption = None,
         fit: Fit = "crop",
         antialias: bool = True,
+        interpolation: Interpolation = "bilinear",
+        square_pixels: bool = True,
+        deinterlace: bool = False,
+        hdr: Hdr = "keep",
+        audio: int | Audio | None = None,
         layout: Layout = "TCHW",
         dtype: torch.dtype = torch.uint8,
         mean: Channels = None,
@@ -223,7 +235,9 @@ class Decoder:
             ]
             outcomes = [future.result() for future in pending]
         frames, slots = self._reader.batch_frames(buffer, outcomes, target)
-        return to_batch(frames, outcomes, slots, listed)
+        return self._reader.converter.with_audio(
+            to_batch(frames, outcomes, slots, listed), outcomes, engine.settings.audio, target
+        )
 
     @overload
     def windows(
@@ -261,8 +275,10 @@ class Decoder:
         engine, (target, options) = self._reader.engine, self._reader.target_and_options()
         is_copied = target.gpu is not None or engine.settings.item_size > 1
         blocks = window_blocks(engine, source, length, step, group, options, is_copied=is_copied)
-        clips = (self._reader.converter.clip(block, target) for block in blocks)
-        slicer = WindowSlicer(engine.settings.layout.index("T"), length, min(step, length))
+        clips = ((self._reader.converter.clip(block, target), block.ends) for block in blocks)
+        slicer = WindowSlicer(
+            engine.settings.layout.index("T"), length, min(step, length), engine.settings.audio
+        )
         return slicer.clips(clips) if batch_size is None else slicer.batches(clips, group, source)
 
 

@@ -13,7 +13,17 @@ from sureframe.errors import SureframeError
 from sureframe.info import VideoInfo
 from sureframe.picture.random_crops import Box
 
-_TENSOR_FIELDS = ("indices", "timestamps", "mask", "ok", "labels", "ids", "replaced")
+_TENSOR_FIELDS = (
+    "indices",
+    "timestamps",
+    "mask",
+    "ok",
+    "labels",
+    "ids",
+    "replaced",
+    "audio",
+    "audio_lengths",
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -31,6 +41,7 @@ class Clip:
         warnings: What is wrong with the file.
         box: With a random crop, the ``top``, ``left``, ``height`` and ``width`` of its region in the displayed frame.
         flipped: Whether a random crop mirrored the frames.
+        audio: With the ``audio`` option, float32 channels by samples. It has length 0 if the video has no sound.
 
     Example:
         >>> clip = sureframe.sample("video.mp4", sureframe.Timestamps([0, 1, 9]))
@@ -48,6 +59,7 @@ class Clip:
     warnings: tuple[str, ...]
     box: Box | None = None
     flipped: bool = False
+    audio: torch.Tensor | None = None
 
     def __repr__(self) -> str:
         return (
@@ -95,6 +107,7 @@ class Batch:
         replaced: The dataset row that this one replaces, or -1.
         columns: For each of the dataset's ``columns``, a list of the rows' values.
         infos: Each row's ``VideoInfo``, or None.
+        audio, audio_lengths: With the ``audio`` option, each row's sound padded with silence, and its own length.
 
     Example:
         >>> batch = sureframe.Decoder(crop=96).sample_batch(["video.mp4", "broken.mp4"], 8)
@@ -115,6 +128,8 @@ class Batch:
     replaced: torch.Tensor
     columns: dict[str, list[Any]] = field(default_factory=dict)
     infos: RowInfos = field(default_factory=lambda: RowInfos(()))
+    audio: torch.Tensor | None = None
+    audio_lengths: torch.Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.ok)

@@ -20,6 +20,11 @@ OnGpu = Mapping[int | None, Reservation]
 """The rows of an array that are on the GPU already. The key None stands for the whole array."""
 
 
+def full_scale(frames: torch.Tensor) -> torch.Tensor:
+    """uint8 as uint16. torch has no arithmetic for that type."""
+    return frames.to(torch.int32).mul_(257).to(torch.uint16)
+
+
 @dataclass(frozen=True)
 class Target:
     """It is also the FrameBuffer of a sample that stands alone."""
@@ -45,7 +50,11 @@ class Target:
         rows = [None] if not on_gpu or None in on_gpu else range(len(pixels))
         for row in rows:
             at: Any = ... if row is None else row
-            if row in on_gpu:
+            if (
+                row in on_gpu and pixels.itemsize > 1
+            ):  # A GPU backend's rows have 8 bits, whatever the others have.
+                frames[at].copy_(full_scale(self._reserved(on_gpu[row], np.empty_like(pixels[at], np.uint8))))
+            elif row in on_gpu:
                 frames[at].copy_(self._reserved(on_gpu[row], pixels[at]))
             else:
                 frames[at].copy_(host[at], non_blocking=is_pinned)

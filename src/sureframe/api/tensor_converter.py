@@ -7,14 +7,18 @@ import functools
 import math
 import numbers
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from sureframe import arguments
-from sureframe.api.results import Clip
-from sureframe.api.target import OnGpu, Target
+from sureframe.api import audio
+from sureframe.api.batch_buffer import Outcome
+from sureframe.api.results import Batch, Clip
+from sureframe.api.target import OnGpu, Target, full_scale
+from sureframe.audio.options import Audio
 from sureframe.engine.engine import Sample
 from sureframe.engine.options import Channels
 from sureframe.errors import BackendError, Reason
@@ -25,7 +29,8 @@ from sureframe.picture.convert import Pixels
 from sureframe.picture.output import Layout, axes
 from sureframe.sampling.timeline import Ints
 
-_DTYPES = (torch.uint8, torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_INTEGERS = (torch.uint8, torch.uint16)
+_DTYPES = (*_INTEGERS, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class TensorConverter:
@@ -39,8 +44,8 @@ class TensorConverter:
         device: object,
     ) -> None:
         arguments.one_of("dtype", dtype, _DTYPES)
-        if dtype == torch.uint8 and (mean is not None or std is not None):
-            raise ValueError("mean and std are not allowed with dtype=torch.uint8: set dtype=torch.float32")
+        if dtype in _INTEGERS and (mean is not None or std is not None):
+            raise ValueError(f"mean and std are not allowed with dtype={dtype}: set dtype=torch.float32")
         self._mean, self._std = _channels("mean", mean, 0.0), _channels("std", std, 1.0)
         if min(self._std) <= 0:
             raise ValueError(f"std={std!r} is not allowed: give numbers above 0")
@@ -65,8 +70,10 @@ class TensorConverter:
     def frames(self, pixels: Pixels, indices: Ints, target: Target, on_gpu: OnGpu) -> torch.Tensor:
         """Slots that show no frame are zero, even after normalisation."""
         frames = target.tensor(pixels, on_gpu).permute(axes(self._memory, self._layout, pixels.ndim))
-        if self._dtype == torch.uint8:
+        if self._dtype == frames.dtype:
             return frames
+        if self._dtype == torch.uint16:
+            return full_scale(frames)
         working = torch.float64 if self._dtype == torch.float64 else torch.float32
         frames = frames.to(working, memory_format=torch.contiguous_format).div_(np.iinfo(pixels.dtype).max)
         if (self._mean, self._std) != ((0, 0, 0), (1, 1, 1)):
@@ -90,7 +97,27 @@ class TensorConverter:
             warnings=sample.warnings,
             box=sample.resize.region,
             flipped=sample.resize.flipped,
+            audio=None if sample.audio is None else torch.from_numpy(sample.audio).to(target.device),
         )
+
+    def with_audio(
+        self,
+        batch: Batch,
+        outcomes: Sequence[Outcome],
+        wanted: Audio | None,
+        target: Target,
+        *,
+        stacks: bool = True,
+    ) -> Batch:
+        if wanted is None or not outcomes:
+            return batch
+        nothing = np.zeros((wanted.channels, 0), np.float32)
+        found = (getattr(outcome, "audio", None) for outcome in outcomes)
+        sounds = [torch.from_numpy(nothing if one is None else one) for one in found]
+        joined: Any = (
+            audio.padded(sounds).to(target.device) if stacks else [one.to(target.device) for one in sounds]
+        )
+        return replace(batch, audio=joined, audio_lengths=audio.lengths(sounds))
 
 
 @functools.lru_cache(maxsize=16)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import av
 
+from sureframe.errors import BackendError, Reason
 from sureframe.picture import convert as frames
 from sureframe.picture.convert import Pixels
 from sureframe.picture.geometry import Placement, Size
@@ -23,6 +24,10 @@ def to_rgb(picture: Picture, placement: Placement, antialias: bool, out: Pixels)
     if isinstance(picture, av.VideoFrame):
         frames.to_rgb(picture, placement, antialias, out)
         return
+    if placement.tonemap or out.itemsize > 1:
+        raise BackendError(
+            Reason.UNSUPPORTED_COLOR, "only PyAV frames can be tone-mapped or keep more than 8 bits"
+        )
     from sureframe.picture import tensors
 
     if placement.padded:

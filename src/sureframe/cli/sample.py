@@ -8,12 +8,14 @@ import math
 import os
 from collections import Counter
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, cast
 
 import numpy as np
 from typer import Argument, Context, Exit, Option
 
+from sureframe.audio.options import Audio
 from sureframe.backends import registry
 from sureframe.cli import options as shared
 from sureframe.cli import terminal
@@ -26,8 +28,10 @@ from sureframe.gpu.process import current_gpu
 from sureframe.jobs.outcomes import OutcomeCounts, failure, success
 from sureframe.jobs.running import require_writable
 from sureframe.jobs.store import Record
+from sureframe.picture.budget import PixelBudget
 from sureframe.quarantine.journal import Journal
 from sureframe.reports.sheets import contact_sheet, encode_image
+from sureframe.sampling.at_fps import AtFps
 from sureframe.sampling.request import SampleRequest
 from sureframe.sampling.uniform import Uniform
 from sureframe.storage.atomic import atomic_path
@@ -46,6 +50,25 @@ def sample(
     size: Annotated[str | None, Option(help="The short side, or HEIGHTxWIDTH.")] = None,
     crop: Annotated[str | None, Option(help="A centre crop: one side, or HEIGHTxWIDTH.")] = None,
     fit: Annotated[Literal["crop", "pad", "stretch"], Option(help="How HEIGHTxWIDTH is reached.")] = "crop",
+    pixel_budget: Annotated[
+        int | None, Option(help="In place of --size: the most pixels in a frame.")
+    ] = None,
+    fps: Annotated[
+        float | None, Option(help="Frames a second, spread more thinly if that passes --frames.")
+    ] = None,
+    interpolation: Annotated[
+        Literal["bilinear", "bicubic"], Option(help="The filter for scaling.")
+    ] = "bilinear",
+    square_pixels: Annotated[bool, Option(help="Stretch pixels that aren't square.")] = True,
+    deinterlace: Annotated[
+        bool, Option("--deinterlace", help="Deinterlace the frames that are flagged.")
+    ] = False,
+    hdr: Annotated[Literal["keep", "tonemap"], Option(help="What to do with HLG and PQ.")] = "keep",
+    dtype: Annotated[
+        Literal["uint8", "uint16"], Option(help="uint16 keeps a source's bits beyond 8.")
+    ] = "uint8",
+    audio: Annotated[int | None, Option(metavar="RATE", help="Also write the sound, at this rate.")] = None,
+    audio_channels: Annotated[int, Option(help="How many channels of sound.")] = 1,
     layout: Annotated[Literal["TCHW", "CTHW", "THWC"], Option(help="The axes of `frames`.")] = "TCHW",
     format: Annotated[Literal["npz", "sheet"], Option(help="NumPy arrays, or a contact sheet PNG.")] = "npz",
     tolerance: Annotated[float, Option(help="Seconds that a slot may move to a cheaper frame.")] = 0.0,
@@ -77,8 +100,17 @@ def sample(
     """Write evenly spread frames from each video."""
     terminal.route_events(verbose=verbose)
     is_default = getattr(context.get_parameter_source("backends"), "name", None) == "DEFAULT"
+    if pixel_budget is not None and size is not None:
+        raise ValueError("--pixel-budget is not allowed with --size")
+    if format == "sheet" and (audio is not None or dtype != "uint8"):
+        raise ValueError("--audio and --dtype are not allowed with --format sheet")
     chosen = make_settings(
-        size=shared.parse_size("--size", size),
+        size=shared.parse_size("--size", size) if pixel_budget is None else PixelBudget(pixel_budget),
+        interpolation=interpolation,
+        square_pixels=square_pixels,
+        deinterlace=deinterlace,
+        hdr=hdr,
+        audio=None if audio is None else Audio(audio, audio_channels),
         crop=shared.parse_size("--crop", crop),
         fit=fit,
         layout=layout,
@@ -100,7 +132,10 @@ def sample(
             os.makedirs(chosen.quarantine, exist_ok=True)
     owners = Journal(os.path.join(out, ".sureframe"), "outputs", FORMAT_VERSION)
     outputs = _output_names(list(sources), "npz" if format == "npz" else "png", owners)
-    engine, request = Engine(chosen), SampleRequest(Uniform(frames))
+    engine = Engine(replace(chosen, item_size=np.dtype(dtype).itemsize))
+    request = SampleRequest(
+        Uniform(frames) if fps is None else AtFps(fps, frames, pad=False, overflow="spread")
+    )
 
     def one(name: str, options: CallOptions) -> Stages[Record]:
         found = yield from engine.try_sample(sources[name], request, options)
@@ -152,8 +187,12 @@ def _member_or_whole(name: str) -> str:
 
 def _npz(found: Sample, engine: Engine) -> bytes:
     frames = np.ascontiguousarray(engine.settings.output.view(found.pixels, engine.settings.layout))
-    buffer = io.BytesIO()
-    np.savez(buffer, frames=frames, indices=found.indices, timestamps=found.timestamps, mask=found.mask)
+    if frames.itemsize < engine.settings.item_size:
+        frames = cast(Any, frames.astype(np.uint16) * 257)
+    buffer, sound = io.BytesIO(), dict[str, Any]() if found.audio is None else {"audio": found.audio}
+    np.savez(
+        buffer, frames=frames, indices=found.indices, timestamps=found.timestamps, mask=found.mask, **sound
+    )
     return buffer.getvalue()
 
 

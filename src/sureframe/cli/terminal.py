@@ -23,7 +23,17 @@ from sureframe.reports.text import printable
 
 _LOG_EVERY = 10.0
 # A command's own results cover the events about single files.
-_ANNOUNCED = frozenset({"backend_off", "ledger_unwritable", "newer_format_skipped", "renumbered"})
+_ANNOUNCED = frozenset(
+    {
+        "backend_off",
+        "ledger_unwritable",
+        "newer_format_skipped",
+        "renumbered",
+        "shard_cut_off",
+        "index_cache_stalled",
+        "hdr_kept",
+    }
+)
 
 
 def note(text: str) -> None:

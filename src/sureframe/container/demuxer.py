@@ -255,6 +255,10 @@ class Demuxer:
         self.container.close()
 
 
+def open_for_audio(content: BlockCache) -> InputContainer:
+    return _open(content, _WITHOUT_DECODERS if sniff.lists_its_streams(content) else {"skip_frame": "all"})
+
+
 def encrypted() -> VideoError:
     return VideoError(Reason.ENCRYPTED, "the video is encrypted (DRM)")
 

@@ -77,9 +77,7 @@ class Collator:
         if self._processes is not None and good:
             done = self._processes.map(self._call_for(one) for one in good.values())
             batch = self._from_clips(dict(zip(good, done, strict=True)), results)
-            return lambda: (
-                batch if self._target.gpu is None else replace(batch, frames=self._on_target(batch.frames))
-            )
+            return lambda: batch if self._target.gpu is None else self._on_target(batch)
 
         def whole() -> Batch:
             if buffer is None:
@@ -92,8 +90,12 @@ class Collator:
         batch = whole()
         return lambda: batch
 
-    def _on_target(self, frames: Any) -> Any:
-        return each_tensor(frames, lambda tensor: tensor.to(self._target.device))
+    def _on_target(self, batch: Batch) -> Batch:
+        frames, audio = (
+            None if value is None else each_tensor(value, lambda tensor: tensor.to(self._target.device))
+            for value in (batch.frames, batch.audio)
+        )
+        return replace(batch, frames=frames, audio=audio)  # type: ignore[arg-type]
 
     def _call_for(self, result: RowResult) -> tuple[Any, ...]:
         assert isinstance(result.outcome, Sample)
@@ -149,8 +151,16 @@ class Collator:
             labels.append(PADDING_LABEL if is_padding else rows.labels[row])
         kind = np.float32 if any(dataset.labels.dtype == np.float32 for dataset in datasets) else np.int64
         names = dict.fromkeys(name for dataset in datasets for name in dataset.columns)
+        outcomes, reader = [result.outcome for result in results], self._readers[0]
+        batch = reader.converter.with_audio(
+            to_batch(frames, outcomes, slots, sources),
+            outcomes,
+            reader.engine.settings.audio,
+            self.decode_target,
+            stacks=self._stacks,
+        )
         return replace(
-            to_batch(frames, [result.outcome for result in results], slots, sources),
+            batch,
             labels=torch.from_numpy(np.array(labels, kind)),
             ids=torch.tensor([result.row for result in results]),
             errors=[result.error for result in results],

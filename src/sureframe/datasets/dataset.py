@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from sureframe import arguments
+from sureframe.api.audio import ItemAudio
 from sureframe.api.batch_buffer import is_unaffordable
 from sureframe.api.decoder import Decoder, reader_of
 from sureframe.api.results import each_tensor
@@ -45,7 +46,8 @@ class VideoDataset(Dataset[dict[str, Any]]):
     """A map-style torch Dataset of clips, for ``VideoLoader`` or a plain DataLoader.
 
     An item is a dict of ``frames``, ``label``, ``ok``, ``mask``, ``indices``, ``timestamps``, ``id`` and
-    ``source``, and of the ``columns``, which default collation takes.
+    ``source``, and of the ``columns``, which default collation takes. The ``audio`` option adds ``audio``,
+    which collation pads, and ``audio_length``.
 
     Args:
         source: A folder of class folders or with a metadata file; a CSV, JSON, Parquet or text manifest; tar shards,
@@ -160,6 +162,7 @@ class VideoDataset(Dataset[dict[str, Any]]):
             "timestamps": timestamps,
             "id": row,
             "source": redact(source) if isinstance(source, str) else f"<{type(source).__name__}>",
+            **self._audio_of(outcome, target),
             **self._columns_of(row),
         }
 
@@ -204,6 +207,13 @@ class VideoDataset(Dataset[dict[str, Any]]):
         return SampleRequest(
             for_row if self._takes_row else self._sampler, salt, 0, self._packed_rows.segment(row)
         )
+
+    def _audio_of(self, outcome: object, target: Target) -> dict[str, Any]:
+        if (wanted := reader_of(self.decoder).engine.settings.audio) is None:
+            return {}
+        samples = outcome.audio if isinstance(outcome, Sample) else np.zeros((wanted.channels, 0), np.float32)
+        sound = torch.from_numpy(samples).to(target.device)
+        return {"audio": sound.as_subclass(ItemAudio), "audio_length": sound.shape[1]}
 
     def _values(self, row: int) -> Any:
         return self._packed_rows.values(row, reader_of(self.decoder).engine.settings.storage_options)

@@ -14,6 +14,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from sureframe.audio.options import Sound
 from sureframe.decode.plan import replace_lost, snap_to_cheapest
 from sureframe.engine import installation
 from sureframe.engine.breaker import Attempt
@@ -25,7 +26,7 @@ from sureframe.engine.scheduler import Stages
 from sureframe.engine.settings import Settings
 from sureframe.engine.stats import StatsRecorder
 from sureframe.engine.task_group import TaskGroup
-from sureframe.errors import Reason, SureframeError, UnsatisfiableRequest, VideoError
+from sureframe.errors import Reason, SourceChanged, SureframeError, UnsatisfiableRequest, VideoError
 from sureframe.events import emit
 from sureframe.faults import Owner, backend_fault, fails_one_sample, fault_of
 from sureframe.gpu.process import current_gpu
@@ -67,9 +68,14 @@ class Sample:
     resize: ResizeSpec
     is_drawn: bool = False
     """Another seed would give other frames or another crop."""
+    audio: NDArray[np.float32] | None = None
+    ends: NDArray[np.float64] | None = None
+    """In a block of windows with sound, the time at which each slot's frame ends."""
 
     @classmethod
-    def of(cls, video: OpenVideo, pixels: Pixels, slots: Slots) -> Sample:
+    def of(
+        cls, video: OpenVideo, pixels: Pixels, slots: Slots, sound: Sound | None, *, is_drawn: bool = False
+    ) -> Sample:
         index, backend = video.index, video.backend or ""
         times = index.timeline.seconds(slots.indices)
         return cls(
@@ -84,6 +90,8 @@ class Sample:
             video.on_gpu,
             video.name,
             video.output.resize,
+            is_drawn,
+            sound and sound.samples,
         )
 
 
@@ -155,8 +163,18 @@ class Engine:
     ) -> Stages[Sample]:
         self.require_backend(options.gpu)
         with self.open(source, replace(options, will_decode=True)) as video:
-            yield from video.build_index()
+            self.note_hdr((yield from video.build_index()).info, video.name)
             return (yield from self.sample_from(video, request, buffer))
+
+    def note_hdr(self, info: VideoInfo, name: str) -> None:
+        if info.hdr and not self.settings.tonemaps and not self.runtime.has_warned_of_hdr:
+            self.runtime.has_warned_of_hdr = True
+            emit(
+                "warning",
+                "hdr_kept",
+                source=name,
+                fix="HDR is left as it is, and looks pale. Set hdr='tonemap'.",
+            )
 
     def try_sample(
         self,
@@ -198,25 +216,33 @@ class Engine:
         if request.entropy is None:
             request = replace(request, entropy=secrets.randbits(63))
         while True:
-            index, info = video.index, video.index.info
+            index, info = video.index, video.geometry
             # A size that depends on the count of slots is checked again, once that is known.
             most = self.most_slots(info) if settings.framing.size is None else settings.max_output_bytes >> 11
             context = SamplingContext(index.timeline, settings.short, cut_off=info.truncated, most_slots=most)
             slots = replace_lost(
-                index, snap_to_cheapest(index, choose(request, info, context), settings.tolerance)
+                index, snap_to_cheapest(index, choose(request, index.info, context), settings.tolerance)
             )
             video.output = self.output_for(info, slots.indices.shape[-1], request)
             if settings.framing.size is not None:
                 replace(context, most_slots=self.most_slots(info, video.output)).allow(slots.indices.size)
+            try:
+                sound = yield from video.sound(slots.indices)
+            except SourceChanged as change:
+                yield from video.start_again(change)
+                continue
             if (pixels := (yield from video.decode_into(slots.indices, buffer))) is not None:
-                sample = Sample.of(video, pixels, slots)
-                return (
-                    replace(sample, is_drawn=True) if context.seeds_used or settings.framing.crop else sample
+                return Sample.of(
+                    video, pixels, slots, sound, is_drawn=bool(context.seeds_used or settings.framing.crop)
                 )
 
     def output_for(self, info: VideoInfo, frames: int, request: SampleRequest) -> OutputSpec:
         """The output with this clip's size and crop. A crop is drawn from the same seed as the sampler's frames."""
         output, framing = self.settings.output, self.settings.framing
+        if self.settings.item_size > 1 and info.bit_depth > 8:
+            output = replace(output, dtype="uint16")
+        if self.settings.tonemaps and info.hdr:
+            output = replace(output, resize=replace(output.resize, tonemap=True))
         if framing.size is None and framing.crop is None:
             return output
         seed = getattr(getattr(request.sampler, "window", request.sampler), "seed", None)

@@ -6,6 +6,7 @@ import time
 
 from sureframe.backends.pyav import PyAVSpec
 from sureframe.backends.spec import BackendSpec
+from sureframe.decode.deinterlace import NEVER_INTERLACED
 from sureframe.engine.breaker import Attempt, CircuitBreaker
 from sureframe.engine.process import WorkerInterrupted, WorkerLost
 from sureframe.engine.router import BackendOff, format_of
@@ -13,6 +14,7 @@ from sureframe.engine.settings import Settings
 from sureframe.errors import BackendError, DeviceError, MachineError, Reason, SureframeError, VideoError
 from sureframe.faults import backend_fault
 from sureframe.index.frame_index import FrameIndex
+from sureframe.picture.output import OutputSpec
 
 
 class Fallback:
@@ -21,6 +23,7 @@ class Fallback:
     def __init__(self, settings: Settings, breaker: CircuitBreaker, refused_by: tuple[str, ...]) -> None:
         self._backends, self._is_ordered = settings.backends, settings.schedule == "ordered"
         self._breaker, self._refused_by, self._started = breaker, refused_by, time.perf_counter()
+        self._output = settings.output
         self._failures: dict[str, Attempt] = {}
         """The backends that tried this file and failed."""
         self._errors: dict[str, SureframeError] = {}
@@ -28,8 +31,8 @@ class Fallback:
         self._ruled_out: dict[str, Attempt] = {}
         """The failures, and the backends that are off or refuse the frames now wanted."""
 
-    def start_request(self) -> None:
-        self._ruled_out = dict(self._failures)
+    def start_request(self, output: OutputSpec) -> None:
+        self._ruled_out, self._output = dict(self._failures), output
 
     def able(self, index: FrameIndex, frames: list[int], *, is_window_block: bool) -> list[BackendSpec]:
         """The backends to choose among, which under ``"ordered"`` is just the first."""
@@ -99,12 +102,21 @@ class Fallback:
                 raise BackendError(
                     Reason.UNSUPPORTED_FORMAT, "sliding windows are streamed by the CPU decoder"
                 )
-            if index.cropping is not None and backend.accelerated:
-                raise BackendError(Reason.UNSUPPORTED_SIZE, "only the CPU applies a container's cropping")
+            if backend.accelerated:
+                _require_plain_picture(index, self._output)
             backend.check(index, frames)
         except BackendError as error:
             return Attempt(backend.name, error.reason, error.message)
         return None
+
+
+def _require_plain_picture(index: FrameIndex, output: OutputSpec) -> None:
+    if index.cropping is not None:
+        raise BackendError(Reason.UNSUPPORTED_SIZE, "only the CPU applies a container's cropping")
+    if output.dtype != "uint8" or output.resize.tonemap:
+        raise BackendError(Reason.UNSUPPORTED_COLOR, "only the CPU maps tones, or keeps more than 8 bits")
+    if output.resize.deinterlace and index.info.codec not in NEVER_INTERLACED:
+        raise BackendError(Reason.UNSUPPORTED_FORMAT, "only the CPU finds and deinterlaces flagged frames")
 
 
 def no_backend(attempts: list[Attempt]) -> BackendError:

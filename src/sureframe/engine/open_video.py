@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import threading
 import time
@@ -11,6 +12,8 @@ from typing import TypeVar
 
 import numpy as np
 
+from sureframe.audio.options import Sound
+from sureframe.audio.reading import read_sound, silence
 from sureframe.decode.video import Video
 from sureframe.engine import cpus
 from sureframe.engine.breaker import Attempt
@@ -25,10 +28,11 @@ from sureframe.engine.scheduler import Stages
 from sureframe.engine.settings import Settings
 from sureframe.engine.stats import StatsRecorder
 from sureframe.engine.workers import Worker
-from sureframe.errors import BackendError, Reason, SourceChanged, VideoError
+from sureframe.errors import BackendError, Reason, SourceChanged, UnsatisfiableRequest, VideoError
 from sureframe.events import emit
 from sureframe.gpu.result_buffer import Reservation
 from sureframe.index.frame_index import FrameIndex
+from sureframe.info import VideoInfo
 from sureframe.ipc.frame_buffer import Destination, FrameBuffer
 from sureframe.ipc.messages import (
     ApplyRequest,
@@ -110,6 +114,10 @@ class OpenVideo:
         return self._reading.request.expected
 
     @property
+    def geometry(self) -> VideoInfo:
+        return self.index.geometry(square_pixels=self.output.resize.square_pixels)
+
+    @property
     def warnings(self) -> tuple[str, ...]:
         return (*self._notes, self.index.damage) if self.index.damage else tuple(self._notes)
 
@@ -142,16 +150,42 @@ class OpenVideo:
                 self._set_index(outcome)
                 return outcome
 
+    def start_again(self, change: SourceChanged | None = None) -> Stages[FrameIndex]:
+        self._reading.start_again(change)
+        return self.build_index()
+
     def apply(self, function: Callable[[Video], T]) -> Stages[T]:
         """Run a picklable function of the open video in a CPU worker."""
         return self._on_cpu(lambda video: ApplyRequest(video, self.index, function))
+
+    def sound(self, indices: Ints) -> Stages[Sound | None]:
+        """The sound under those frames, if any is wanted. Nothing that is wrong with it costs the frames."""
+        wanted, shown = self._settings.audio, indices[indices >= 0]
+        if wanted is None:
+            return None
+        if not len(shown) or not self.index.info.has_audio:
+            return Sound(np.zeros((wanted.channels, 0), np.float32))
+        frames = range(int(shown.min()), int(shown.max()) + 1)
+        seconds = float(self.index.timeline.end_of(frames[-1]) - self.index.timeline.time_of(frames[0]))
+        if 4 * seconds * wanted.rate * wanted.channels > self._settings.max_output_bytes:
+            raise UnsatisfiableRequest(
+                Reason.TOO_LARGE, f"{seconds:.0f} s of sound are over max_output_bytes"
+            )
+        try:
+            sound = yield from self.apply(functools.partial(read_sound, wanted, frames))
+        except (WorkerLost, BackendError, VideoError) as error:
+            sound = Sound(silence(wanted, self.index, frames), f"the sound can't be decoded: {error.message}")
+        if sound.warning and sound.warning not in self._notes:
+            self._notes.append(sound.warning)
+            emit("warning", "audio_damaged", source=self.name, message=sound.warning)
+        return sound
 
     def decode_into(
         self, indices: Ints, buffer: FrameBuffer, block: WindowBlock | None = None
     ) -> Stages[Pixels | None]:
         """The frames, from the first backend that succeeds. None means that ``index`` changed: choose again."""
         frames, fallback = indices.ravel().tolist(), self._fallback
-        fallback.start_request()
+        fallback.start_request(self.output)
         while able := fallback.able(self.index, frames, is_window_block=block is not None):
             choice = self._router.choose(able, self.index, frames)
             backend, worker = choice.backend, (yield from self._worker(choice.claim))
@@ -165,12 +199,10 @@ class OpenVideo:
             except SourceChanged as change:
                 if block is not None:  # The windows so far came from the other version.
                     raise
-                self._reading.start_again(change)
-                yield from self.build_index()
+                yield from self.start_again(change)
                 return None
             if isinstance(answer, Reindexed) and self._reading.is_from_copy:
-                self._reading.start_again()
-                yield from self.build_index()
+                yield from self.start_again()
                 return None
             if isinstance(answer, Reindexed):
                 self._renumber(answer.index)
@@ -184,7 +216,7 @@ class OpenVideo:
     ) -> tuple[Decoded | Reindexed, Pixels]:
         backend, codec = choice.backend, format_of(self.index)
         output, breaker = self.output, self._router.breaker
-        array = output.array(indices.shape, output.resize.output(self.index.info))
+        array = output.array(indices.shape, output.resize.output(self.geometry))
         destination: Destination = buffer.allocate(array)
         request = DecodeRequest(
             video=self._reading.request,

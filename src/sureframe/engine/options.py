@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
 if TYPE_CHECKING:
     import torch
 
+    from sureframe.audio.options import Audio
     from sureframe.backends.protocol import Backend
     from sureframe.picture.framing import CropOption, SizeOption
-    from sureframe.picture.geometry import Fit
+    from sureframe.picture.geometry import Fit, Hdr, Interpolation
     from sureframe.picture.output import Layout
     from sureframe.quarantine.ledger import Quarantine
     from sureframe.sampling.slots import Short
@@ -29,6 +30,11 @@ class _CommonOptions(TypedDict, total=False):
     crop: CropOption
     fit: Fit
     antialias: bool
+    interpolation: Interpolation
+    square_pixels: bool
+    deinterlace: bool
+    hdr: Hdr
+    audio: int | Audio | None
     layout: Layout
     short: Short
     backends: Sequence[str | Backend]

@@ -18,6 +18,7 @@ class Runtime(Locked):
         """How many hardware decoders a backend has on a GPU, where a self-test has found that out."""
         self.stalled_caches: dict[str, float] = {}
         """Index cache folders that stopped answering, and the monotonic time until which they are left alone."""
+        self.has_warned_of_hdr = False
         self._breakers: dict[int, CircuitBreaker] = {}
         self._result_buffers: dict[tuple[GpuChoice, bool], ResultBuffer] = {}
 

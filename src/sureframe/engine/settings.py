@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, get_args
 
 from sureframe import arguments
+from sureframe.audio.options import Audio
 from sureframe.backends import registry
 from sureframe.backends.protocol import Backend
 from sureframe.backends.spec import BackendSpec
@@ -17,7 +18,7 @@ from sureframe.engine.options import Folder, OnDamage, Schedule
 from sureframe.engine.pool import Claim, Resource
 from sureframe.index import cache
 from sureframe.picture.framing import CropOption, Framing, SizeOption, split_options
-from sureframe.picture.geometry import Fit, ResizeSpec
+from sureframe.picture.geometry import Fit, Hdr, Interpolation, ResizeSpec
 from sureframe.picture.output import Layout, OutputSpec
 from sureframe.quarantine.entry import VerdictOptions
 from sureframe.quarantine.ledger import Quarantine
@@ -32,6 +33,8 @@ _LEAST_GPU_MEMORY = 32 << 20
 class Settings:
     output: OutputSpec
     framing: Framing
+    tonemaps: bool
+    audio: Audio | None
     layout: Layout
     short: Short
     backends: tuple[BackendSpec, ...]
@@ -51,7 +54,7 @@ class Settings:
     max_output_bytes: int
     storage_options: Mapping[str, Any] = field(repr=False)
     item_size: int = 1
-    """Bytes that the caller will spend on each value."""
+    """Bytes that the caller will spend on each value. With more than one, a deep source keeps its bits."""
 
     @property
     def terms(self) -> VerdictOptions:
@@ -71,6 +74,11 @@ def make_settings(
     crop: CropOption = None,
     fit: Fit = "crop",
     antialias: bool = True,
+    interpolation: Interpolation = "bilinear",
+    square_pixels: bool = True,
+    deinterlace: bool = False,
+    hdr: Hdr = "keep",
+    audio: int | Audio | None = None,
     layout: Layout = "TCHW",
     short: Short = "repeat",
     backends: Sequence[str | Backend] = registry.DEFAULT,
@@ -92,7 +100,14 @@ def make_settings(
     storage_options: Mapping[str, Any] | None = None,
 ) -> Settings:
     arguments.one_of("fit", fit, get_args(Fit))
-    arguments.one_of("antialias", antialias, (True, False))
+    for name, flag in (
+        ("antialias", antialias),
+        ("square_pixels", square_pixels),
+        ("deinterlace", deinterlace),
+    ):
+        arguments.one_of(name, flag, (True, False))
+    arguments.one_of("interpolation", interpolation, get_args(Interpolation))
+    arguments.one_of("hdr", hdr, get_args(Hdr))
     arguments.one_of("layout", layout, get_args(Layout))
     arguments.one_of("short", short, get_args(Short))
     arguments.one_of("isolate", isolate, (True, False))
@@ -104,13 +119,23 @@ def make_settings(
     if storage_options is not None and not isinstance(storage_options, Mapping):
         raise ValueError("storage_options is not a mapping: give a dict of fsspec options")
     scale, window, framing = split_options(size, crop)
-    resize = ResizeSpec(scale, window, fit, antialias)
+    resize = ResizeSpec(
+        scale,
+        window,
+        fit,
+        antialias,
+        bicubic=interpolation == "bicubic",
+        deinterlace=deinterlace,
+        square_pixels=square_pixels,
+    )
     if isinstance(index_cache, bool):
         index_cache = cache.default_folder() if index_cache else None
     return Settings(
         # Splitting a full-size frame into planes would cost more than converting it.
         output=OutputSpec(resize, "THWC" if size is None and crop is None else layout),
         framing=framing,
+        tonemaps=hdr == "tonemap",
+        audio=audio if audio is None or isinstance(audio, Audio) else Audio(audio),
         layout=layout,
         short=short,
         backends=registry.resolve_backends(backends, isolate=isolate),

@@ -16,9 +16,9 @@ from sureframe.engine.window_buffer import WindowBuffer
 from sureframe.errors import Reason, VideoError
 from sureframe.index.frame_index import LOST
 from sureframe.ipc.messages import WindowBlock
-from sureframe.sampling.paced import Window
 from sureframe.sampling.request import SampleRequest
 from sureframe.sampling.slots import Slots
+from sureframe.sampling.window import Window
 from sureframe.storage.sources import SourceLike
 
 
@@ -42,7 +42,8 @@ def window_blocks(
         engine.runtime.scheduler.dedicated_worker(engine.settings.cpu_claim()) as worker,
         engine.open(source, replace(options, worker=worker)) as video,
     ):
-        info = engine.run(video.build_index()).info
+        engine.note_hdr(engine.run(video.build_index()).info, video.name)
+        info = video.geometry
         if info.num_frames < length:
             yield engine.run(engine.sample_from(video, SampleRequest(Window(length, at=0.0))))
         else:
@@ -68,7 +69,12 @@ def _blocks(
         if engine.run(video.decode_into(slots.indices[kept:], buffer, block)) is not None:
             done += len(starts)
             buffer.finish_block(pixels, len(new))
-            yield Sample.of(video, pixels, slots)
+            sample = Sample.of(video, pixels, slots, engine.run(video.sound(slots.indices)))
+            if sample.audio is not None:
+                sample = replace(
+                    sample, ends=np.array([float(index.timeline.end_of(n)) for n in slots.indices.tolist()])
+                )
+            yield sample
         else:
             given = slice(0, int(new[0]) if done else 0)
             if not np.array_equal(video.index.packet_of[given], index.packet_of[given]):

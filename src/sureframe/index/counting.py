@@ -110,8 +110,9 @@ def count(
         nominal_rate(demuxer),
         spliced=demuxer.format in SPLICED,
     )
+    pts = times[packet_of[:1] if demuxer.format in SPLICED and times[packet_of[0]] != UNSET else packet_of]
     needed = np.maximum(packet_of - entry_of, 0) + 1
-    info, timeline, cropping = describe(demuxer, seen.first, timeline, needed, "count")
+    info, timeline, cropping = describe(demuxer, seen.first, timeline, pts, needed, "count")
     info = replace(
         info,
         variable_size=len(seen.sizes) > 1,

@@ -10,14 +10,14 @@ import av
 import numpy as np
 
 from sureframe.container.demuxer import Demuxer, ratio
+from sureframe.container.packets import DEEPEST_REORDER, UNSET
 from sureframe.index import timestamps
 from sureframe.info import Numbering, VideoInfo
-from sureframe.picture.colour import FULL_RANGE, MATRICES
+from sureframe.picture.colour import FULL_RANGE, HLG, MATRICES, PQ, TRANSFERS
 from sureframe.picture.cropping import Cropping
 from sureframe.picture.geometry import displayed
 from sureframe.sampling.timeline import Ints, Timeline
 
-_HDR_TRANSFERS = (16, 18)
 SPLICED = frozenset({"mpegts", "mpeg"})
 """Containers whose files may be concatenated, so that timestamps jump between the parts."""
 
@@ -38,11 +38,16 @@ def orientation(frame: av.VideoFrame) -> tuple[int, bool]:
 
 
 def describe(
-    demuxer: Demuxer, first: av.VideoFrame, timeline: Timeline, packets_needed: Ints, numbering: Numbering
+    demuxer: Demuxer,
+    first: av.VideoFrame,
+    timeline: Timeline,
+    pts: Ints,
+    packets_needed: Ints,
+    numbering: Numbering,
 ) -> tuple[VideoInfo, Timeline, Cropping | None]:
     """The VideoInfo for no damage and one frame size, the timeline with its final duration, and any cropping.
 
-    ``packets_needed`` is how many packets must be read to reach each frame.
+    ``pts`` has the frames' timestamps. ``packets_needed`` is how many packets must be read to reach each frame.
     """
     stream, decoder = demuxer.stream, demuxer.decoder
     demuxer.limits.allow_size(first.width, first.height)
@@ -85,7 +90,7 @@ def describe(
         pixel_aspect=float(aspect),
         color_matrix=MATRICES.get(first.colorspace, None if first.colorspace in (2, 3) else "other"),
         full_range=first.color_range == FULL_RANGE,
-        hdr=first.color_trc in _HDR_TRANSFERS,
+        hdr=first.color_trc in (PQ, HLG),
         variable_rate=rate is None,
         variable_size=False,
         longest_gop=int(packets_needed.max()),
@@ -96,6 +101,10 @@ def describe(
         header_num_frames=stream.frames or None,
         header_fps=float(header_rate) if header_rate else None,
         header_duration=header_duration or None,
+        transfer=TRANSFERS.get(first.color_trc),
+        bit_depth=max(component.bits for component in first.format.components),
+        interlaced=first.interlaced_frame,
+        start_time=float(min(set(pts[:DEEPEST_REORDER].tolist()) - {UNSET}, default=0) * demuxer.time_base),
     )
     return info, timeline, cropping
 

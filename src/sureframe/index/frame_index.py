@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Final
 
 import numpy as np
@@ -11,6 +11,7 @@ from sureframe.bitstream.base import RANDOM_ACCESS
 from sureframe.container.packets import Packets
 from sureframe.info import VideoInfo
 from sureframe.picture.cropping import Cropping
+from sureframe.picture.geometry import displayed
 from sureframe.sampling.timeline import Ints, Timeline
 
 # The state of a frame, as far as decoding has revealed it.
@@ -53,6 +54,14 @@ class FrameIndex:
     def counted(self) -> bool:
         """Whether the frames were numbered by a full sequential decode."""
         return self.info.numbering == "count"
+
+    def geometry(self, *, square_pixels: bool) -> VideoInfo:
+        """The info, with the size that frames have before any scaling."""
+        if square_pixels or self.info.pixel_aspect == 1:
+            return self.info
+        stored = (self.cropping.height, self.cropping.width) if self.cropping else self.coded_size
+        height, width = displayed(stored, 1, self.info.rotation)
+        return replace(self.info, height=height, width=width, pixel_aspect=1.0)
 
     @property
     def damage(self) -> str:

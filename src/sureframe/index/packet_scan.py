@@ -125,7 +125,9 @@ def to_index(demuxer: Demuxer, scan: PacketScan, first: av.VideoFrame) -> FrameI
     timeline = timestamps.build_timeline(
         packets.pts[packet_of], demuxer.time_base, last, nominal_rate(demuxer), spliced=False
     )
-    info, timeline, cropping = describe(demuxer, first, timeline, packet_of - entry_of + 1, scan.numbering)
+    info, timeline, cropping = describe(
+        demuxer, first, timeline, packets.pts[packet_of[:1]], packet_of - entry_of + 1, scan.numbering
+    )
     return FrameIndex(
         info=replace(info, variable_size=scan.variable_size),
         timeline=timeline,

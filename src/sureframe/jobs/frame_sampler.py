@@ -25,7 +25,7 @@ class FrameSampler:
     """A function for Ray Data's ``map_batches``, which adds sampled frames to a batch of NumPy columns.
 
     The new columns are ``frames`` (uint8), ``indices``, ``timestamps``, ``mask``, ``ok`` and ``reason``. A bad
-    file gives ``ok=False`` and zero frames.
+    file gives ``ok=False`` and zero frames. The ``audio`` option adds a column of that name.
 
     Args:
         sampler: A count, a list of frame numbers, or a sampler of fixed length.
@@ -64,6 +64,7 @@ class FrameSampler:
         indices = np.full((len(sources), *self._slots), -1)
         frames = output.zeros(indices.shape, self._size)
         timestamps, mask, reasons = indices.astype(np.float64), np.zeros(indices.shape, bool), []
+        sounds, wanted = np.empty(len(sources), object), self._settings.audio
         for row, source in enumerate(sources):
             if source is None or isinstance(source, float):  # A null cell, which pandas gives as NaN.
                 source = _NULL
@@ -76,9 +77,12 @@ class FrameSampler:
             if isinstance(outcome, Sample):
                 frames[row], indices[row] = outcome.pixels, outcome.indices
                 timestamps[row], mask[row] = outcome.timestamps, outcome.mask
+            if wanted is not None:
+                sounds[row] = getattr(outcome, "audio", np.zeros((wanted.channels, 0), np.float32))
             reasons.append("" if isinstance(outcome, Sample) else str(outcome.reason))
         return {
             **batch,
+            **({"audio": sounds} if wanted else {}),
             "frames": np.ascontiguousarray(output.view(frames, self._settings.layout)),
             "indices": indices,
             "timestamps": timestamps,

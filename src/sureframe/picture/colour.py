@@ -11,6 +11,26 @@ from numpy.typing import NDArray
 
 MATRICES = {0: "rgb", 1: "bt709", 4: "fcc", 5: "bt601", 6: "bt601", 7: "smpte240m", 9: "bt2020", 10: "bt2020"}
 
+TRANSFERS = {
+    1: "bt709",
+    4: "bt470m",
+    5: "bt470bg",
+    6: "smpte170m",
+    7: "smpte240m",
+    8: "linear",
+    9: "log100",
+    10: "log316",
+    11: "iec61966-2-4",
+    12: "bt1361e",
+    13: "iec61966-2-1",
+    14: "bt2020-10",
+    15: "bt2020-12",
+    16: "smpte2084",
+    17: "smpte428",
+    18: "arib-std-b67",
+}
+PQ, HLG = 16, 18
+
 LIMITED_RANGE, FULL_RANGE = 1, 2
 
 # Kr and Kb, the weights of red and blue in luma (ITU-T H.273, table 4). An untagged video is taken as BT.601.
@@ -41,11 +61,11 @@ class Colours:
 @functools.cache
 def affine(colours: Colours, *, like_unscaled: bool) -> Affine:
     """With ``like_unscaled``, the map has the mean error of the converter that the CPU uses when it doesn't scale."""
-    matrix = _to_rgb(colours.matrix, colours.full_range, colours.bit_depth)
+    matrix = rgb_matrix(colours.matrix, colours.full_range, colours.bit_depth)
     if like_unscaled:
         matrix[:3, 3] += _mean_cpu_error(colours)
     if colours.is_jpeg_rgb:
-        matrix = matrix @ np.linalg.inv(_to_rgb("bt601", True, 8))
+        matrix = matrix @ np.linalg.inv(rgb_matrix("bt601", True, 8))
     return tuple(map(tuple, matrix[:3].tolist()))
 
 
@@ -67,12 +87,12 @@ def _mean_cpu_error(colours: Colours) -> NDArray[np.float64]:
     found = frame.to_ndarray(format="rgb24", threads=1)[4::8, 4::8].mean((0, 1))
     stored = blocks.mean((1, 2)) * (1 if depth == 8 else 1 << 16 - depth)
     error: NDArray[np.float64] = (
-        found - (_to_rgb(colours.matrix, colours.full_range, depth) @ [*stored, 1])[:3]
+        found - (rgb_matrix(colours.matrix, colours.full_range, depth) @ [*stored, 1])[:3]
     )
     return error
 
 
-def _to_rgb(matrix: str | None, full_range: bool, bit_depth: int) -> NDArray[np.float64]:
+def rgb_matrix(matrix: str | None, full_range: bool, bit_depth: int) -> NDArray[np.float64]:
     kr, kb = WEIGHTS[matrix]
     kg = 1 - kr - kb
     level = 1 if bit_depth == 8 else 256

@@ -10,6 +10,8 @@ from sureframe.picture.random_crops import Box
 
 Size = tuple[int, int]
 Fit = Literal["crop", "pad", "stretch"]
+Interpolation = Literal["bilinear", "bicubic"]
+Hdr = Literal["keep", "tonemap"]
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,10 @@ class ResizeSpec:
     region: Box | None = None
     """The part of the displayed frame to scale to ``size``, which is then exact."""
     flipped: bool = False
+    bicubic: bool = False
+    tonemap: bool = False
+    deinterlace: bool = False
+    square_pixels: bool = True
 
     @property
     def fixed_size(self) -> Size | None:
@@ -57,6 +63,8 @@ class Placement:
     """The part of the stored picture to scale, if not all of it."""
     squared: Size | None = None
     """If pixels aren't square, the picture is first scaled to this size, in which ``region`` lies."""
+    bicubic: bool = False
+    tonemap: bool = False
 
 
 def displayed(stored: Size, pixel_aspect: float, rotation: int) -> Size:
@@ -87,6 +95,8 @@ def place(stored: Size, info: VideoInfo, resize: ResizeSpec) -> Placement:
         source=(rows, columns),
         target=(to_rows, to_columns),
         padded=(rows.stop - rows.start, columns.stop - columns.start) != output,
+        bicubic=resize.bicubic,
+        tonemap=resize.tonemap,
     )
 
 
@@ -115,6 +125,8 @@ def _place_region(stored: Size, info: VideoInfo, resize: ResizeSpec, box: Box) -
         padded=False,
         region=(pixels(rows, squared[0]), pixels(columns, squared[1])),
         squared=None if squared == stored else squared,
+        bicubic=resize.bicubic,
+        tonemap=resize.tonemap,
     )
 
 

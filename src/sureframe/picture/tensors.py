@@ -34,10 +34,10 @@ def to_rgb(pictures: Sequence[TensorPicture], placement: Placement, antialias: b
     planes = [
         torch.stack(same).permute(0, 3, 1, 2) for same in zip(*(one.planes for one in pictures), strict=True)
     ]
-    size = first.size
+    size, mode = first.size, "bicubic" if placement.bicubic else "bilinear"
     if placement.squared is not None:
         planes, size = (
-            [_scaled(plane, size, placement.squared, antialias) for plane in planes],
+            [_scaled(plane, size, placement.squared, antialias, mode) for plane in planes],
             placement.squared,
         )
     if placement.region is not None:
@@ -45,7 +45,9 @@ def to_rgb(pictures: Sequence[TensorPicture], placement: Placement, antialias: b
         size = planes[0].shape[2], planes[0].shape[3]
     if first.colours is None and size == placement.scaled and not placement.squared:
         return _oriented(planes[0], placement)
-    scaled = [_oriented(_scaled(plane, size, placement.scaled, antialias), placement) for plane in planes]
+    scaled = [
+        _oriented(_scaled(plane, size, placement.scaled, antialias, mode), placement) for plane in planes
+    ]
     rgb = scaled[0]
     if first.colours is not None:
         # In these cases the CPU converts at the stored size, and scales afterwards.
@@ -69,7 +71,7 @@ def _region(plane: torch.Tensor, stored: Size, rows: slice, columns: slice) -> t
     return plane
 
 
-def _scaled(plane: torch.Tensor, stored: Size, size: Size, antialias: bool) -> torch.Tensor:
+def _scaled(plane: torch.Tensor, stored: Size, size: Size, antialias: bool, mode: str) -> torch.Tensor:
     values = plane.float()
     if plane.dtype == torch.int16:
         values.remainder_(1 << 16)
@@ -77,7 +79,7 @@ def _scaled(plane: torch.Tensor, stored: Size, size: Size, antialias: bool) -> t
     if values.shape[2:] != stored and (size == stored or not antialias):
         values = functional.interpolate(values, stored, mode="nearest")
     if values.shape[2:] != size:
-        values = functional.interpolate(values, size, mode="bilinear", antialias=antialias)
+        values = functional.interpolate(values, size, mode=mode, antialias=antialias)
     return values
 
 

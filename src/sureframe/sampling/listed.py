@@ -6,12 +6,16 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
+from numbers import Real
+from typing import Any, Literal
 
 import numpy as np
 
 from sureframe import arguments
 from sureframe.sampling.slots import Sampler, SamplingContext, Slots
+
+_ROUNDING = 0.001
+"""A time that is less than this before the first frame is a rounded 0."""
 
 
 def _listed(name: str, values: Any) -> tuple[Any, ...]:
@@ -82,36 +86,66 @@ class Fractions(Sampler):
         return Slots(np.array(indices, np.int64), np.ones(len(indices), bool))
 
 
+@arguments.also_named("seconds", "times")
 @dataclass(frozen=True)
 class Timestamps(Sampler):
-    """The frame on screen at each of a list of times.
+    """The frames at a list of times.
 
     Args:
-        seconds: Times from the first frame, in any order and with repeats. A time past the end is
-            padding: its slot is filled as the ``short`` option says, and its ``mask`` is False.
+        seconds: Times from the first frame, in any order and with repeats. It may also be passed as ``times``. A time
+            outside the video is padding: its slot is filled as the ``short`` option says, and its ``mask`` is False.
+        match: ``"shown"`` takes the frame that is on screen. ``"nearest"`` takes the frame that starts closest, which
+            suits times that were rounded, as by float32.
+        within: A slot is masked if its frame starts more than this many seconds from its time.
 
     Raises:
-        ValueError: If there is no time, or one is negative or not a finite number.
+        ValueError: If there is no time, one is not a finite number, or an argument is not allowed. A negative time
+            is allowed only with ``"nearest"`` or ``within``.
 
     Example:
         >>> clip = sureframe.sample("video.mp4", sureframe.Timestamps([0, 1.5, 60]))
         >>> clip.indices.tolist(), clip.mask.tolist()
         ([0, 37, 39], [True, True, False])
+        >>> clip = sureframe.sample("video.mp4", sureframe.Timestamps([-1, 0.399, 0.41], "nearest", within=0.005))
+        >>> clip.indices.tolist(), clip.mask.tolist()
+        ([0, 10, 10], [False, True, False])
     """
 
     seconds: Sequence[float | Fraction]
+    match: Literal["shown", "nearest"] = "shown"
+    within: float | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "seconds", _listed("seconds", self.seconds))
+        arguments.one_of("match", self.match, ("shown", "nearest"))
+        if self.within is not None:
+            arguments.number("within", self.within)
+        may_be_negative = self.match == "nearest" or self.within is not None
         for time in self.seconds:
-            arguments.number("timestamp", time)
+            arguments.number("timestamp", abs(time) if may_be_negative and isinstance(time, Real) else time)
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (len(self.seconds),)
 
     def pick(self, context: SamplingContext) -> Slots:
-        timeline = context.timeline
-        times = [arguments.exact(time) for time in self.seconds]
-        present = np.array([not timeline.has_ended(time) for time in times])
-        return context.fill(timeline.on_screen(times), present, len(timeline) - 1)
+        timeline, last = context.timeline, len(context.timeline) - 1
+        times, floats = (
+            [arguments.exact(max(0, time)) for time in self.seconds],
+            np.array(self.seconds, np.float64),
+        )
+        frames, is_early = timeline.on_screen(times), floats < -_ROUNDING
+        if self.match == "nearest":
+            following = np.minimum(frames + 1, last)
+            frames = np.where(
+                timeline.seconds(following) - floats < floats - timeline.seconds(frames), following, frames
+            )
+        present = np.array([not timeline.has_ended(time) for time in times]) & ~is_early
+        slots = context.fill(frames, present, last)
+        indices = np.where(is_early & (slots.indices == last), 0, slots.indices)
+        if self.within is None:
+            return Slots(indices, slots.mask)
+        return Slots(
+            indices,
+            slots.mask & (np.abs(timeline.seconds(frames) - floats) <= self.within + float(timeline.slack)),
+        )

@@ -41,6 +41,9 @@ class Timeline:
     def time_of(self, frame: int) -> Fraction:
         return int(self.ticks[frame]) * self.time_base
 
+    def end_of(self, frame: int) -> Fraction:
+        return self.time_of(frame + 1) if frame + 1 < len(self) else self.duration
+
     def seconds(self, frames: Ints) -> NDArray[np.float64]:
         """Each frame's timestamp in seconds, or -1 for a frame number of -1."""
         times = self.ticks[frames].astype(np.float64) * self.time_base.numerator / self.time_base.denominator
@@ -76,7 +79,7 @@ class Timeline:
 
     def section(self, frames: range) -> Timeline:
         """The timeline of a range of frames, as if they were a video of their own."""
-        end = self.time_of(frames.stop) if frames.stop < len(self) else self.duration
+        end = self.end_of(frames.stop - 1)
         ticks = self.ticks[frames.start : frames.stop]
         return Timeline(ticks - ticks[0], self.time_base, end - self.time_of(frames.start))
 

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
 
 from sureframe import arguments
-from sureframe.sampling.paced import Window
 from sureframe.sampling.slots import Sampler, SamplingContext, Slots
 from sureframe.sampling.uniform import Uniform
+from sureframe.sampling.window import Window
 
 
+@arguments.also_named("window", "sampler")
 @dataclass(frozen=True)
 class Views(Sampler):
     """Several clips of one video. Results gain a leading dimension of size ``k``.
@@ -45,10 +44,6 @@ class Views(Sampler):
         object.__setattr__(self, "k", arguments.integer("k", self.k, 1))
 
     @property
-    def sampler(self) -> Window | Uniform:
-        return self.window
-
-    @property
     def shape(self) -> tuple[int, ...]:
         return (self.k, self.window.n)
 
@@ -62,14 +57,3 @@ class Views(Sampler):
         if self.window.rule == "random" or self.k == 1:
             return self.window.pick(replace(context, salt=(*context.salt, 0, view)) if view else context)
         return self.window.pick_at(context, Fraction(2 * view + 1, 2 * self.k))
-
-
-_init = Views.__init__
-
-
-@functools.wraps(_init)
-def _init_by_either_name(self: Views, *args: Any, **named: Any) -> None:
-    _init(self, *((named.pop("sampler"), *args) if "sampler" in named else args), **named)
-
-
-Views.__init__ = _init_by_either_name  # type: ignore[method-assign]

@@ -15,7 +15,7 @@ import numpy as np
 
 from sureframe import memory, threads
 from sureframe.backends import verify
-from sureframe.backends.pictures import Picture, Pictures
+from sureframe.backends.pictures import Pictures
 from sureframe.backends.pyav import PyAVSpec
 from sureframe.backends.spec import BackendSpec, Device
 from sureframe.backends.testclip import Traits
@@ -39,15 +39,14 @@ from sureframe.ipc.messages import (
     Request,
     SelfTestPassed,
     SelfTestRequest,
-    WindowBlock,
 )
 from sureframe.picture.convert import Pixels
-from sureframe.picture.cropping import cropped
 from sureframe.storage.block_cache import BlockCache, Fetch
 from sureframe.storage.heartbeat import Heartbeat, Wait
 from sureframe.storage.local_file import FileRange, OpenFile
 from sureframe.storage.retry import changed
 from sureframe.worker.frame_writer import FrameWriter
+from sureframe.worker.pictures import pictures_for
 from sureframe.worker.process_state import ProcessState
 
 R = TypeVar("R")
@@ -177,7 +176,8 @@ class Session:
 
     def _decode(self, request: DecodeRequest, opened: _OpenedVideo, out: Pixels) -> Decoded | Reindexed:
         device, video, output = self._device(request.backend, request.gpu), opened.video, request.output
-        layout = output.view(out), output.resize, video.index.info, request.indices, self._heartbeat
+        info = video.index.geometry(square_pixels=output.resize.square_pixels)
+        layout = output.view(out), output.resize, info, request.indices, self._heartbeat
         if (gpu := device.gpu) is not None:
             from sureframe.worker.gpu_frame_writer import GpuFrameWriter
 
@@ -214,9 +214,9 @@ class Session:
         def decode_group(runs: Sequence[Run], ffmpeg_threads: int) -> None:
             nonlocal check_seconds
             numbers = [frame for run in runs for frame in run.frames]
-            pictures = device.decode(video, runs, ffmpeg_threads)
+            pictures = pictures_for(device, video, runs, ffmpeg_threads, request.output.resize)
             with closing(pictures):  # After an error, this gives a pooled decoder back at once.
-                last = writer.write(_cropped(pictures, index), numbers)
+                last = writer.write(pictures, numbers)
             if request.spot_check and last is not None:
                 started = time.perf_counter()
                 verify.spot_check(video, numbers[-1], last)
@@ -230,9 +230,9 @@ class Session:
         if (block := request.window_block) is not None and len(block.frames):
             numbers = block.frames.tolist()
             if self._window_stream is None:
-                self._window_stream = _window_frames(device, video, block, request.threads, ffmpeg_cpus)
+                self._window_stream = _window_frames(device, video, request, ffmpeg_cpus)
             try:
-                writer.write(_cropped(itertools.islice(self._window_stream, len(numbers)), index), numbers)
+                writer.write(itertools.islice(self._window_stream, len(numbers)), numbers)
             except BaseException:
                 self._end_window_stream()
                 raise
@@ -250,27 +250,19 @@ class Session:
             stream.close()
 
 
-def _cropped(pictures: Iterator[tuple[int, Picture]], index: FrameIndex) -> Iterator[tuple[int, Picture]]:
-    if index.cropping is None:
-        return pictures
-    return ((number, cropped(_as_frame(picture), index.cropping)) for number, picture in pictures)
-
-
-def _as_frame(picture: Picture) -> av.VideoFrame:
-    if not isinstance(picture, av.VideoFrame):
-        raise BackendError(Reason.UNSUPPORTED_SIZE, "a container's cropping is applied only to PyAV frames")
-    return picture
-
-
-def _window_frames(device: Device, video: Video, block: WindowBlock, cpus: int, ffmpeg_cpus: int) -> Pictures:
+def _window_frames(device: Device, video: Video, request: DecodeRequest, ffmpeg_cpus: int) -> Pictures:
     """Every frame that a window needs, from this block to the end of the stream."""
+    block = request.window_block
+    assert block is not None
     frames = np.arange(block.frames[0], block.end)
     frames = frames[(frames % block.step < block.length) & (video.index.state[frames] != LOST)]
     runs = plan(video.index, frames.tolist())
-    pictures = device.decode(video, runs, *threads_for(video.index, [runs], ffmpeg_cpus))
+    found = pictures_for(
+        device, video, runs, threads_for(video.index, [runs], ffmpeg_cpus)[0], request.output.resize
+    )
     # The caller serves reads only during a request, so only a local file can be decoded ahead.
-    may_read_ahead = cpus > 1 and not video.content.remote
-    yield from threads.read_ahead(pictures, _FRAMES_AHEAD) if may_read_ahead else pictures
+    may_read_ahead = request.threads > 1 and not video.content.remote
+    yield from threads.read_ahead(found, _FRAMES_AHEAD) if may_read_ahead else found
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Frames at a fixed rate or stride: through the whole video, or in windows."""
+"""A dense clip: frames at a fixed stride, somewhere in the video."""
 
 from __future__ import annotations
 
@@ -11,48 +11,6 @@ import numpy as np
 
 from sureframe import arguments
 from sureframe.sampling.slots import Sampler, SamplingContext, Slots
-
-
-@dataclass(frozen=True)
-class AtFps(Sampler):
-    """The frames on screen at 0, 1/fps, 2/fps... seconds, whatever the source's rate.
-
-    Args:
-        fps: Frames to take for each second. Above the source's rate, frames repeat.
-        max_frames: Take only the first that many. With None, the count depends on the video.
-        pad: Whether a shorter result is padded at the end to ``max_frames``, as the ``short`` option says.
-
-    Raises:
-        ValueError: If ``fps`` is not above 0, ``max_frames`` is below 1, or an argument has the wrong type.
-
-    Example:
-        >>> clip = sureframe.sample("video.mp4", sureframe.AtFps(2, max_frames=5))
-        >>> clip.indices.tolist(), clip.mask.tolist()
-        ([0, 12, 25, 37, 37], [True, True, True, True, False])
-    """
-
-    fps: float | Fraction
-    max_frames: int | None = None
-    pad: bool = True
-
-    def __post_init__(self) -> None:
-        arguments.number("fps", self.fps, above_zero=True)
-        arguments.one_of("pad", self.pad, (True, False))
-        if self.max_frames is not None:
-            object.__setattr__(self, "max_frames", arguments.integer("max_frames", self.max_frames, 1))
-
-    @property
-    def shape(self) -> tuple[int, ...] | None:
-        return (self.max_frames,) if self.max_frames and self.pad else None
-
-    def pick(self, context: SamplingContext) -> Slots:
-        fps = arguments.exact(self.fps)
-        count = context.timeline.grid_length(fps)
-        count = min(count, self.max_frames or count)
-        context.allow(count)
-        return context.pad(
-            context.timeline.on_grid(range(count), fps), self.shape[0] if self.shape else count
-        )
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""The sound under a clip's frames."""

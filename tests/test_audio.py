@@ -1,0 +1,107 @@
+"""The sound under the frames is on the video's clock. The truth is a beep that starts with a known frame."""
+
+import io
+
+import av
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import sureframe
+
+import numbered
+from sounds import BEEPS, onsets, with_sound
+from truth import GOOD, cli, numbers, write
+
+KINDS = [("mp4", "aac"), ("matroska", "libopus"), ("mpegts", "mp2"), ("mov", "pcm_s16le")]
+
+
+def check(data, first, last, beeps=BEEPS, rate=16000):
+    clip = sureframe.sample(data, [first, last], audio=rate, isolate=False)
+    expected = [(frame - first) / 25 for frame in beeps if first <= frame <= last]
+    assert (clip.audio.shape, clip.audio.dtype) == ((1, (last + 1 - first) * rate // 25), torch.float32)
+    assert (onsets(clip.audio, rate), clip.warnings) == (pytest.approx(expected, abs=0.02), ())
+    return clip
+
+
+@pytest.mark.parametrize("how", [{}, {"late": 0.3}, {"offset": 1.7}, {"gap": (1, 1.9)}], ids=str)
+@pytest.mark.parametrize(("container", "codec"), KINDS)
+def test_each_beep_comes_with_its_frame(container, codec, how):
+    if "gap" in how and container == "mov":
+        how = {"late": 0.1, "offset": 0.5}  # QuickTime's PCM has no timestamps, so it can't hold a gap.
+    for first, last in ((0, 99), (58, 70), (80, 99), (9, 12)):
+        check(with_sound(container, codec, **how), first, last)
+
+
+def test_an_edit_list_that_cuts_the_start_moves_sound_and_picture_alike():
+    clip = check(with_sound("mp4", "aac", offset=-1.0), 0, 74, [frame - 25 for frame in BEEPS])
+    assert numbers(clip.frames) == [25, 99]
+
+
+def test_joined_broadcast_streams_keep_their_sound_though_timestamps_repeat():
+    data = with_sound("mpegts", "mp2") + with_sound("mpegts", "mp2", late=1.0)
+    for first, last in ((0, 199), (105, 170), (80, 120)):
+        check(data, first, last, (*BEEPS, 160, 185))
+
+
+@pytest.mark.parametrize("channels", [1, 2, 6])
+def test_the_level_is_kept_at_any_rate(channels):
+    sound = sureframe.sample(with_sound(*KINDS[3]), [11, 13], audio=sureframe.Audio(44100, channels)).audio
+    assert (sound.shape, sound[0].abs().max()) == ((channels, 5292), pytest.approx(0.5, abs=0.01))
+
+
+def test_damaged_sound_is_silent_there_and_costs_no_frame(tmp_path):
+    data = with_sound("mp4", "aac", noise=0.1)
+    with av.open(io.BytesIO(data)) as container:
+        for packet in [
+            one for one in container.demux(audio=0) if one.size and 1 < one.pts * one.time_base < 1.5
+        ]:
+            data = numbered.overwrite(data, packet.pos, b"\xaa" * packet.size)
+    clip = sureframe.sample(data, [0, 99], audio=16000, quarantine=tmp_path, on_damage="reject")
+    assert (numbers(clip.frames), clip.mask.all(), "sound is damaged from 1.0" in clip.warnings[0]) == (
+        [0, 99],
+        True,
+        True,
+    )
+    assert (clip.audio[0, 17000:23000].any(), clip.audio[0, 27000:28000].any()) == (False, True)
+    assert sureframe.Quarantine(tmp_path).entries(None) == []
+
+
+def test_batches_are_padded_wherever_they_come_from(tmp_path):
+    sources = [with_sound(*KINDS[0]), GOOD / "h264.mp4", b""]
+    dataset = sureframe.VideoDataset(sources, [5, 14], size=(8, 8), audio=8000, isolate=False)
+    (plain,), (ours,) = DataLoader(dataset, 3), sureframe.VideoLoader(dataset, 3, max_failures=1)
+    direct = dataset.decoder.sample_batch(sources, [5, 14])
+    assert (direct.audio.shape, direct.audio_lengths.tolist()) == ((3, 1, 3200), [3200, 0, 0])
+    assert (plain["audio"].equal(direct.audio), plain["audio_length"].tolist()) == (True, [3200, 0, 0])
+    assert (ours.audio.equal(direct.audio), type(plain["audio"])) == (True, torch.Tensor)
+    flags = (
+        "--audio",
+        8000,
+        "--fps",
+        1,
+        "--pixel-budget",
+        800,
+        "--dtype",
+        "uint16",
+        "--hdr",
+        "tonemap",
+        "--deinterlace",
+    )
+    cli("sample", write(tmp_path / "a.mp4", sources[0]), "--out", tmp_path, *flags)
+    with np.load(tmp_path / "a.npz") as stored:
+        assert (stored["frames"].shape, stored["frames"].dtype) == ((4, 3, 28, 28), np.uint16)
+        assert onsets(stored["audio"], 8000) == pytest.approx([0.4, 2.4], abs=0.02)
+
+
+def test_each_sliding_window_has_its_own_sound():
+    with sureframe.Decoder(audio=8000, isolate=False) as decoder:
+        windows = list(decoder.windows(with_sound(*KINDS[1]), 9, step=28))
+    assert [window.audio.shape[1] for window in windows] == [2880] * 4
+    assert [onsets(window.audio, 8000) for window in windows] == [
+        [],
+        [],
+        pytest.approx([0.16], abs=0.02),
+        pytest.approx([0.04], abs=0.02),
+    ]
