@@ -49,6 +49,7 @@ results = {
     "sharded": epoch(good, sampler=DistributedSampler(good, shuffle=False)),
     "batches": epoch(good, batch_size=1, batch_sampler=[[0, 1, 2], [3], [4, 5]]),
     "unseeded": epoch(good, dataset_seed=None, shuffle=True),
+    "sharded_unseen": epoch(good, sampler=range(rank, 7, 2)),
     "bad_sampler": epoch(good, sampler=[99]),
 }
 alone = [distributed.new_group([one]) for one in range(2)][rank]

@@ -70,6 +70,7 @@ def test_a_samplers_rows_are_sharded_once(ranks):
     assert sorted(row for rank in ids("unseeded") for batch in rank for row in batch) == list(range(-1, 7))
     assert ids("batches") == [[[0, 1, 2], [4, 5]], [[3], [-1]]]
     assert [rank["error"] for rank in ranks["bad_sampler"]] == ["IndexError"] * 2
+    assert all("different rows" in rank["message"] for rank in ranks["sharded_unseen"])
 
 
 def test_each_process_group_gets_all_the_rows(ranks):

@@ -215,3 +215,17 @@ def test_views_of_a_random_sampler_are_independent_draws_within_its_segments():
     clip = sureframe.sample(LONG[0], sureframe.Views(sampler=sampler, k=3))
     assert [numbers(view) for view in clip.frames] == clip.indices.tolist()
     assert (len(clip.indices.unique(dim=0)), (clip.indices // 50).tolist()) == (3, [[0, 1, 2, 3]] * 3)
+
+
+@pytest.mark.parametrize("seed", [0, None])
+def test_a_samplers_own_epoch_is_followed_or_advanced(events, seed):
+    sampler = torch.utils.data.DistributedSampler(LONG, 1, 0)
+    loader, passes = VideoLoader(dataset(seed=seed), 4, sampler=sampler), []
+    for epoch in range(3):
+        sampler.set_epoch(epoch) if seed is not None else None
+        passes.append(tuple(draws(loader)))
+    assert (loader.epoch, len({draw for found in passes for draw in found}), events("epoch_repeated")) == (
+        2,
+        12,
+        [],
+    )

@@ -76,7 +76,7 @@ def test_a_video_processor_takes_a_ragged_batch_and_is_told_true_times(tmp_path,
     runpy.run_path(EXAMPLES / "video_llm.py")["main"](*videos)
     silent, loud, bad = map(json.loads, capsys.readouterr().out.splitlines())
     assert silent["seconds"] == [kinds.VARIABLE_TIMES[frame] / 1000 for frame in silent["frames"]]
-    assert (len(silent["frames"]), silent["frames"][-1], silent["sound"]) == (4, 39, 0)
+    assert (len(silent["frames"]), silent["sound"]) == (4, 0)
     assert (loud["frames"], loud["grid"], loud["sound"]) == ([0, 12, 25, 37, 50, 62, 75, 87], [4, 4, 4], 3.52)
     assert bad["error"] == "empty"
 

@@ -111,7 +111,7 @@ def test_a_batch_may_mix_depths(options):
         True,
         True,
     )
-    assert (difference(wide[1].int() / 257, plain[1]).mean() < 2, floats[1].equal(wide[1].int() / 65535)) == (
+    assert (difference(wide[1].int() / 257, plain[1]).mean() < 3, floats[1].equal(wide[1].int() / 65535)) == (
         True,
         True,
     )

@@ -4,6 +4,7 @@ import array
 import json
 import os
 import pickle
+import tarfile
 
 import numpy as np
 import pandas
@@ -213,6 +214,40 @@ def test_a_folder_of_classes_is_read_as_before_unless_columns_are_asked_for(tmp_
     write(tmp_path / "metadata.csv", b"file_name,label\nb/0.mp4,7\n")
     assert sureframe.VideoDataset(tmp_path, 1, crop=8).labels.tolist() == [0, 1]
     assert sureframe.VideoDataset(tmp_path, 1, crop=8, columns=["label"]).labels.tolist() == [7]
+    write(tmp_path / "metadata.csv", b"file_name,txt\nb/0.mp4,x\na/1.mp4,y\n")
+    assert sureframe.VideoDataset(tmp_path, 1, crop=8, columns=["txt"]).labels.tolist() == [1, 0]
+
+
+def test_the_ids_of_a_class_label_are_not_taken_for_its_names():
+    import datasets
+
+    features = datasets.Features(
+        path=datasets.Value("string"), label=datasets.ClassLabel(names=["1", "2", "3"])
+    )
+    dataset = sureframe.VideoDataset(
+        datasets.Dataset.from_dict({"path": ["a"] * 3, "label": [0, 1, 2]}, features), 1, crop=8
+    )
+    assert (dataset.labels.tolist(), dataset.classes) == ([0, 1, 2], ["1", "2", "3"])
+
+
+def test_members_that_cant_be_told_apart_are_refused(tmp_path):
+    with tarfile.open(repeats := write_tar(tmp_path / "a.tar", {"0.mp4": VIDEOS[0]}), "a") as tar:
+        tar.add(write(tmp_path / "0.mp4", VIDEOS[1]), "0.mp4")
+    for path in (repeats, write_tar(tmp_path / "b.tar", {"yt_1.5.mp4": VIDEOS[0], "yt_1.9.mp4": VIDEOS[1]})):
+        with pytest.raises(ValueError, match=f"{path.name}.*several"):
+            sureframe.VideoDataset(path, 1, crop=8)
+
+
+def test_nulls_and_lost_sidecars_dont_stop_default_collation(tmp_path):
+    nulls = sureframe.VideoDataset(
+        [{"video": VIDEOS[0], "txt": text} for text in (None, "a")], 1, crop=8, columns=["txt"]
+    )
+    assert next(iter(torch.utils.data.DataLoader(nulls, 2)))["txt"] == ["", "a"]
+    paths = [write_tar(tmp_path / f"{n}.tar", {"0.mp4": VIDEOS[n], "0.npy": b"\1"}) for n in range(2)]
+    dataset = sureframe.VideoDataset(paths, 1, crop=8, columns=["npy"], retries=0)
+    paths[0].unlink()
+    (batch,) = torch.utils.data.DataLoader(dataset, 2)
+    assert (batch["ok"].tolist(), batch["npy"]) == ([False, True], [b"", b"\1"])
 
 
 def test_arrays_and_named_bytes_are_sources(tmp_path):

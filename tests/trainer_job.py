@@ -23,7 +23,7 @@ class Model(nn.Module):
         super().__init__()
         self.layer = nn.Linear(1, 1)
 
-    def forward(self, frames, id):
+    def forward(self, frames, id, labels=None):
         seen.extend(zip(id.tolist(), frames.flatten().tolist(), strict=True))
         return {"loss": self.layer(frames.to(self.layer.weight)).sum()}
 

@@ -137,7 +137,9 @@ class VideoDataset(Dataset[dict[str, Any]]):
             return reader.engine.try_row(self._packed_rows.source(row), request, options, target)
 
         others = replacements(len(self), seed, epoch, asked) if self._on_error == "replace" else ()
-        row, outcome, _ = reader.engine.run(with_replacements(try_row, asked, others))
+        row, outcome, _, columns = reader.engine.run(
+            with_replacements(try_row, self._columns_of, asked, others)
+        )
         if isinstance(outcome, Sample):
             clip = reader.converter.clip(outcome, target)
             frames, is_drawn = clip.frames, False
@@ -152,7 +154,7 @@ class VideoDataset(Dataset[dict[str, Any]]):
             frames, slots = self._blank(target), shape_of(self._sampler) or (0,)
             indices, mask = torch.full(slots, -1), torch.zeros(slots, dtype=torch.bool)
             timestamps = indices.double()
-        source = self._packed_rows.shown_source(row)
+        source, blanks = self._packed_rows.shown_source(row), self._packed_rows.blanks
         return {
             "frames": frames,
             "label": self._packed_rows.labels[row].item(),
@@ -163,7 +165,10 @@ class VideoDataset(Dataset[dict[str, Any]]):
             "id": row,
             "source": redact(source) if isinstance(source, str) else f"<{type(source).__name__}>",
             **self._audio_of(outcome, target),
-            **self._columns_of(row),
+            **{
+                name: blanks.get(name) if columns.get(name) is None else columns[name]
+                for name in self.columns
+            },
         }
 
     def __enter__(self) -> Self:

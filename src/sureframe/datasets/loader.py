@@ -9,6 +9,7 @@ from contextlib import closing
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, NoReturn, Self
 
+import numpy as np
 import torch
 from torch.utils.data import Dataset
 
@@ -129,7 +130,11 @@ class VideoLoader:
             member._require_fixed_shape()
 
     def __len__(self) -> int:
-        return self._schedule().steps if self._sampler is None else self._sampler.steps(self._ranks().count)
+        if self._sampler is None:
+            return self._schedule().steps
+        order = self._place.order
+        is_known = order is not None and self._sampler.is_sharded  # Another rank's share may be longer.
+        return len(order.sizes[0]) if order and is_known else self._sampler.steps(self._ranks().count)
 
     def __enter__(self) -> Self:
         return self
@@ -277,6 +282,11 @@ class VideoLoader:
 
     def _begin(self, ranks: Ranks) -> tuple[Epoch, int]:
         """The plan for this pass, and the step at which it starts."""
+        if self._sampler is not None and (own := self._sampler.epoch) is not None and not self._resuming:
+            # As with a DataLoader, the epoch may have been set on the sampler. With no seed, nobody need set it.
+            self.set_epoch(
+                own + (self.seed is None and self._is_finished and own == self.epoch and self._step > 0)
+            )
         resuming, self._resuming = self._resuming, False
         if not resuming:
             is_repeat = self.seed is not None and self._is_finished and self._step
@@ -305,6 +315,7 @@ class VideoLoader:
             seed = ranks.gather(fresh_seed())[0]
         if self._sampler is not None and order is None:
             order = self._sampler.order(ranks, schedule.rows, seed, self.epoch)
+            self._has_drawn |= bool((np.diff(order.positions[0][order.positions[0] != PADDING]) < 0).any())
         self._place = _Place(seed, order)
         epoch = Epoch(self._members, order or schedule, seed, self.epoch, ranks.rank)
         self._budget.samples = epoch.samples

@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sureframe.datasets.shared_memory import SharedBytes
+from sureframe.errors import StorageError
 from sureframe.manifests.folders import empty_classes
 from sureframe.manifests.labels import UNLABELLED, Classes, number_labels
-from sureframe.manifests.manifest import Form, Manifest
+from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import locate
 from sureframe.sampling.request import Segment
 from sureframe.storage.members import ListedMember, Member
@@ -22,6 +23,8 @@ from sureframe.storage.named import Cell, Named
 from sureframe.storage.parquet import CELL_URL
 from sureframe.storage.retry import RetryPolicy
 from sureframe.storage.sources import SourceLike, resolve
+
+_BLANKS = {str: "", int: -1, float: math.nan, bool: False, bytes: b"", ListedMember: b"", Cell: b""}
 
 
 class _Blobs:
@@ -50,7 +53,10 @@ class RowValues(Mapping[str, Any]):
         if not isinstance(value := self._values[name], ListedMember | Cell):
             return value
         source = resolve(value, RetryPolicy(), self._storage_options)
-        return source.fetch(0, source.version().size)
+        try:
+            return source.fetch(0, source.version().size)
+        except StorageError as error:
+            raise StorageError(error.reason, error.message, source.display_name) from None
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._values)
@@ -69,6 +75,8 @@ class PackedRows:
         self._extras: _Blobs | None = None
         """For each row, a pickle of its place in a shard, the number of its tuple of column names, and its values."""
         self._names: list[tuple[str, ...]] = []
+        self.blanks: dict[str, Any] = {}
+        """For each column, what stands for a null where default collation needs a value."""
         codes, segments = array.array("q"), array.array("d")
         code_of: dict[str | None, int] = {None: -1}
         first_seen: dict[str, str] = {}
@@ -93,6 +101,10 @@ class PackedRows:
                     self._extras.append(b"")
             if self._extras is not None:
                 values = row.values or {}
+                if len(self.blanks) < len(values):
+                    self.blanks = {
+                        name: _BLANKS.get(type(one)) for name, one in values.items() if one is not None
+                    } | self.blanks
                 shape = shapes.setdefault(tuple(values), len(shapes))
                 self._extras.append(pickle.dumps((member, shape, *values.values()), 3))
             self._paths.append(path.encode(errors="surrogatepass"))
@@ -101,13 +113,15 @@ class PackedRows:
             raise ValueError(f"{manifest.path} has no videos")
         if segments:
             segments.extend([math.nan] * (3 * len(codes) - len(segments)))
-        are_names = manifest.form is Form.FOLDER and manifest.has_class_folders
+        are_names = manifest.has_class_folders
         empty_folders = empty_classes(manifest.path) if are_names and classes is None else []
         numbers, self.class_ids = number_labels(
-            first_seen | dict.fromkeys(empty_folders, ""),
-            manifest.class_names() if classes is None else classes,
-            are_names=are_names,
+            first_seen | dict.fromkeys(empty_folders, ""), classes, are_names=are_names
         )
+        if (
+            classes is None and not self.class_ids
+        ):  # The numbers are the ids of these names, even if those are digits.
+            self.class_ids = {name: number for number, name in enumerate(manifest.class_names() or ())}
         self._label_type = np.float32 if any(isinstance(value, float) for value in numbers) else np.int64
         labels = np.array([*numbers, UNLABELLED], self._label_type)[np.array(codes, np.int64)]
         self._count, self._names = len(codes), list(shapes)

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from dataclasses import replace
+from typing import Any
 
 from sureframe.api.batch_buffer import BatchBuffer
 from sureframe.api.decoder import reader_of
@@ -87,8 +88,12 @@ class Prefetcher:
                 dataset._packed_rows.source(row), request, self._options, buffer
             )
 
+        def read_columns(row_id: int) -> dict[str, Any]:
+            member, row = epoch.members.locate(row_id)
+            return epoch.members.datasets[member]._columns_of(row)
+
         others = epoch.replacements(draw) if self._replacing else ()
-        row_id, outcome, error = yield from with_replacements(try_row, draw.row_id, others)
-        member, row = epoch.members.locate(row_id)
-        columns = epoch.members.datasets[member]._columns_of(row)
+        row_id, outcome, error, columns = yield from with_replacements(
+            try_row, read_columns, draw.row_id, others
+        )
         return RowResult(draw.row_id, row_id, outcome, error, epoch.salt(row_id, draw), columns)

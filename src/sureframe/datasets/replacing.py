@@ -2,32 +2,54 @@
 
 from __future__ import annotations
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 from sureframe.engine.engine import Sample
 from sureframe.engine.scheduler import Stages
-from sureframe.errors import Reason, SureframeError
+from sureframe.errors import Reason, StorageError, SureframeError
 from sureframe.threads import own_cancellation, raise_if_set
 
 # When storage is gone, trying many replacements would only delay the failure budget's error.
 _GIVE_UP_AFTER = {Reason.MISSING: 8, Reason.UNREACHABLE: 3}
 
 
+class Filled(NamedTuple):
+    row: int
+    """The row that was used."""
+    outcome: Sample | SureframeError
+    error: SureframeError | None
+    """Why the row that was asked for failed."""
+    columns: dict[str, Any]
+
+
 def with_replacements(
-    try_row: Callable[[int], Stages[Sample | SureframeError]], asked: int, others: Iterable[int]
-) -> Stages[tuple[int, Sample | SureframeError, SureframeError | None]]:
-    """Returns the row that was used, its outcome, and the error of the row that was asked for."""
-    outcome = yield from try_row(asked)
+    decode: Callable[[int], Stages[Sample | SureframeError]],
+    read_columns: Callable[[int], dict[str, Any]],
+    asked: int,
+    others: Iterable[int],
+) -> Stages[Filled]:
+    """A row also fails if a column that was left in its shard can't be read."""
+
+    def try_row(row: int) -> Stages[tuple[Sample | SureframeError, dict[str, Any]]]:
+        found = yield from decode(row)
+        try:
+            return found, read_columns(row)
+        except StorageError as error:
+            return copy.copy(error) if isinstance(found, Sample) else found, {}
+
+    outcome, columns = yield from try_row(asked)
     if isinstance(outcome, Sample):
-        return asked, outcome, None
+        return Filled(asked, outcome, None, columns)
     failures = Counter([outcome.reason])
     for row in others:
         raise_if_set(own_cancellation())
-        replacement = yield from try_row(row)
+        replacement, its_columns = yield from try_row(row)
         if isinstance(replacement, Sample):
-            return row, replacement, outcome
+            return Filled(row, replacement, outcome, its_columns)
         failures[replacement.reason] += 1
         if failures[replacement.reason] == _GIVE_UP_AFTER.get(replacement.reason):
             break
-    return asked, outcome, outcome
+    return Filled(asked, outcome, outcome, columns)

@@ -18,6 +18,7 @@ from sureframe.datasets.transforming import seeded
 from sureframe.sampling.timeline import Ints
 
 _MOST_DRAWS = 100_000_000
+_SHARD_COUNTS = ("num_replicas", "num_processes", "world_size", "num_shards")
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +64,7 @@ class UserSampler:
     @property
     def is_sharded(self) -> bool:
         """Whether each rank's sampler gives that rank's share already, as DistributedSampler does."""
-        return any(getattr(one, "num_replicas", getattr(one, "num_processes", 1)) > 1 for one in self.layers)
+        return any((getattr(one, name, 1) or 1) > 1 for one in self.layers for name in _SHARD_COUNTS)
 
     @property
     def is_random(self) -> bool:
@@ -75,6 +76,11 @@ class UserSampler:
         """The sampler's own torch generator, if it has one."""
         found = (getattr(one, "generator", None) for one in self.layers)
         return next((one for one in found if hasattr(one, "get_state")), None)
+
+    @property
+    def epoch(self) -> int | None:
+        """The epoch that the sampler keeps for itself, if it does."""
+        return next((one.epoch for one in self.layers if isinstance(getattr(one, "epoch", None), int)), None)
 
     def set_epoch(self, epoch: int) -> None:
         for sampler in self.layers:
@@ -89,23 +95,33 @@ class UserSampler:
 
     def order(self, ranks: Ranks, rows: int, seed: int, epoch: int) -> Order:
         """Every rank gets the same answer, and the same number of batches. Errors are raised on all of them."""
-        own: tuple[Ints, Ints] | Exception | None = None
-        if self.is_sharded or not ranks.rank:
-            try:
-                with seeded((seed, epoch, ranks.rank, 2)):
-                    own = self._drawn(rows)
-            except Exception as error:
-                own = (
-                    error
-                    if ranks.count == 1 or isinstance(error, ValueError | IndexError)
-                    else RuntimeError(repr(error))
-                )
-        drawn = [one for one in ranks.gather(own) if one is not None]
+        own: tuple[Ints, Ints] | Exception
+        try:
+            with seeded((seed, epoch, ranks.rank * self.is_sharded, 2)):
+                own = self._drawn(rows)
+        except Exception as error:
+            own = (
+                error
+                if ranks.count == 1 or type(error) in (ValueError, IndexError)
+                else RuntimeError(repr(error))
+            )
+        checksum = None if isinstance(own, Exception) else zlib.crc32(np.sort(own[0]).data)
+        is_sent = self.is_sharded or not ranks.rank or checksum is None
+        drawn, checksums = zip(*ranks.gather((own if is_sent else None, checksum)), strict=True)
         if errors := [one for one in drawn if isinstance(one, Exception)]:
             raise errors[0]
+        draws_from_all = any(isinstance(one, RandomSampler | WeightedRandomSampler) for one in self.layers)
+        if len(set(checksums)) > 1 and not (self.is_sharded or draws_from_all):
+            raise ValueError(
+                "the ranks' samplers give different rows, which the loader would shard again. Give every rank the "
+                "same sampler or, if it shards by itself, a num_replicas attribute as DistributedSampler has"
+            )
         each = 1 if self.is_sharded else ranks.count
         shares = [
-            self._share(*one, rank, each) for one in drawn if isinstance(one, tuple) for rank in range(each)
+            self._share(one[0], one[1], rank, each)
+            for one in drawn
+            if one is not None
+            for rank in range(each)
         ]
         steps = max(len(sizes) for _, sizes in shares)
         return Order(

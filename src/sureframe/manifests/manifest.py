@@ -59,8 +59,8 @@ class Manifest:
         """The manifests or shards."""
         self.root = options.root or ""
         """What paths are relative to. If empty, the working folder."""
-        self.has_class_folders = True
-        """False once the rows of a folder have taken their labels from its metadata."""
+        self.has_class_folders = False
+        """Whether labels are the names of folders. It is known once the rows have been read."""
         self._object: Any = None
         if isinstance(source, str | os.PathLike):
             self._locate_files(os.fsdecode(source))
@@ -157,10 +157,10 @@ class Manifest:
         labels = self._metadata_labels()
         if labels and any(row.label for row in folders.folder_rows(self.path)):
             labels = {}
+        self.has_class_folders = not any(labels.values())
         for row in folders.folder_rows(self.path):
             if labels:
                 row = row._replace(label=labels.get(row.path))
-                self.has_class_folders &= row.label is None
             yield row._replace(values=self._wanted.among({"label": row.label}, 0)) if self._wanted else row
 
     def _metadata_labels(self) -> dict[str, str | None]:
@@ -189,6 +189,13 @@ class Manifest:
             rows = record_rows(arrow.parquet_records(file, options, wanted), options, self.root, wanted)
         else:
             rows = text.text_rows(file, options, self.root, wanted)
+        if (
+            self.form is Form.FILES
+            and self.files == [file]
+            and os.path.dirname(file) == self.path
+            and not _is_container(file)
+        ):
+            rows = self._with_folder_labels(rows)
         if len(self.files) < 2 and (not self.files or options.root or os.path.dirname(file) == self.root):
             return rows
         folder = "" if options.root else os.path.dirname(file)
@@ -196,6 +203,16 @@ class Manifest:
             row._replace(file=file, path=locate(folder, row.path) if folder and row.path else row.path)
             for row in rows
         )
+
+    def _with_folder_labels(self, rows: Iterator[Row]) -> Iterator[Row]:
+        """Where a folder's metadata gives no label, a video keeps that of its class folder."""
+        has_labels = False
+        for row in rows:
+            folder, slash, _ = os.path.normpath(row.path).partition("/")
+            has_labels |= row.label is not None
+            if not has_labels and slash and folder:
+                self.has_class_folders, row = True, row._replace(label=folder)
+            yield row
 
     def _with_place(self, file: str, rows: Iterator[Row]) -> Iterator[Row]:
         try:

@@ -7,9 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from sureframe.manifests.columns import Columns, is_known_name
 from sureframe.manifests.labels import label_text
-from sureframe.manifests.rows import ManifestOptions, Row, Wanted
+from sureframe.manifests.rows import BadLine, ManifestOptions, Row, Wanted
 from sureframe.storage.sources import is_bytes_or_path, is_in_memory
 
 _VIDEO_NAMES = ("video", "clip", "source", "file", "bytes", "mp4")
@@ -45,7 +47,7 @@ def item_rows(items: Iterable[Any], options: ManifestOptions, wanted: Wanted) ->
         elif is_in_memory(source):
             yield Row("", label_text(label), None, (number, number), values, source)
         else:
-            raise ValueError(f"item {number} is {item!r}: give a source, a (source, label) pair or a dict")
+            raise BadLine(number, f"{item!r} is no video: give a source, a (source, label) pair or a dict")
 
 
 class _Reader:
@@ -59,6 +61,14 @@ class _Reader:
             usual = [name for name in media if name.casefold() in _VIDEO_NAMES]
             options = replace(options, path=usual[0] if usual else None if has_path else media[0])
         self._used = [is_known_name(name, options) or name.casefold() == "split" for name in names]
+        for column, (name, value) in enumerate(zip(names, first.values(), strict=True)):
+            # A robot's "action" is a vector, and not a class.
+            if (
+                isinstance(value, list | np.ndarray)
+                and name in ("action", "target")
+                and options.label is None
+            ):
+                self._used[column] = False
         self._columns = Columns(names, self._cells(first)[0], options, root, number)
 
     def row(self, record: Mapping[str, Any], number: int, wanted: Wanted) -> Row:

@@ -35,11 +35,13 @@ def shard_rows(
 
     archive = resolve(shard, RetryPolicy(), storage_options)
     try:
-        members, contents, is_cut = list_tar(archive, is_needed)
+        members, contents, is_cut, repeated = list_tar(archive, is_needed)
     except StorageError as error:
         if error.reason != "unreachable" or not archive.local or archive.version().size >= 512:
             raise ValueError(f"{archive.display_name}: {error.message}") from None
-        members, contents, is_cut = {}, {}, True
+        members, contents, is_cut, repeated = {}, {}, True, []
+    if repeated:
+        raise ValueError(f"{archive.display_name}: several members are called {repeated[0]!r}")
     samples: dict[str, dict[str, str]] = {}
     for name in members:
         key, extension = _split(name)
@@ -53,13 +55,19 @@ def shard_rows(
     def listed(name: str) -> ListedMember:
         return ListedMember(f"tar://{name}::{shard}", members.get(name, Member(None, 0, is_cut=True)))
 
+    has_classes = False
     for number, (key, names) in enumerate(samples.items()):
         videos = [
             name
             for one, name in names.items()
             if (one == options.path if options.path else looks_like_video(name))
         ]
+        videos = [name for name in videos if "." not in _split(name)[1]] or videos
         try:
+            if len(videos) > 1:
+                raise ValueError(
+                    f"it has several videos, {videos}: choose an extension with path=, or rename them"
+                )
             record: dict[str, Any] = {"__key__": key}
             for extension, name in names.items():
                 if name in contents:
@@ -67,7 +75,9 @@ def shard_rows(
                 elif name not in videos[:1] and not members[name].is_cut:
                     record[extension] = listed(name)
             lacking = [one for one in named if one not in record] + ["mp4"] * (not videos)
-            if key == last and lacking:
+            has_lost_class = has_classes and not options.label and "cls" not in record
+            has_classes = "cls" in record
+            if key == last and (lacking := lacking + ["cls"] * has_lost_class):
                 cut = [name for name in names.values() if members[name].is_cut]
                 source = listed(cut[0] if cut else f"{key}.{lacking[0]}")  # The row fails when it is read.
                 yield Row(source.url, None, None, (number, number), dict.fromkeys(wanted.names), source)

@@ -155,11 +155,14 @@ class TarListing(NamedTuple):
     """In the order in which they are stored."""
     contents: dict[str, bytes]
     is_cut: bool
+    repeated: list[str]
+    """Names that several members have. The last of them counts."""
 
 
 def list_tar(archive: Source, is_wanted: Callable[[str, int], bool] = lambda name, size: False) -> TarListing:
     """The members before any cut, and the content of those that are wanted, going by their names and sizes."""
     members, contents, links, size = {}, {}, {}, archive.version().size
+    repeated: list[str] = []
     with _opened(archive) as file, tarfile.open(fileobj=file) as tar:
         is_plain = tar.fileobj is file
         try:
@@ -173,6 +176,7 @@ def list_tar(archive: Source, is_wanted: Callable[[str, int], bool] = lambda nam
                 if not one.isreg():
                     continue
                 name, is_cut = _normal(one.name), is_plain and one.offset_data + one.size > size
+                repeated += [name] * (name in members)
                 members[name] = Member(None, one.size, str(one.mtime), is_cut=is_cut)
                 if is_plain and not one.issparse():
                     file.seek(one.offset_data - TAR_HEADER)
@@ -191,7 +195,7 @@ def list_tar(archive: Source, is_wanted: Callable[[str, int], bool] = lambda nam
             contents |= {name: contents[target]} if target in contents else {}
         else:
             del members[name]
-    return TarListing(members, contents, not is_whole)
+    return TarListing(members, contents, not is_whole, repeated)
 
 
 def _list_zip(archive: Source) -> dict[str, Member]:
