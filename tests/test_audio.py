@@ -105,3 +105,45 @@ def test_each_sliding_window_has_its_own_sound():
         pytest.approx([0.16], abs=0.02),
         pytest.approx([0.04], abs=0.02),
     ]
+
+
+def test_sound_that_a_transport_stream_drops_without_an_error_is_warned_of():
+    data = bytearray(with_sound("mpegts", "mp2", noise=0.1))
+    of_sound = [at for at in range(0, len(data), 188) if (data[at + 1] & 31, data[at + 2]) == (1, 1)]
+    for at in of_sound[len(of_sound) // 2 :][:200]:
+        data[at + 4 : at + 188] = bytes(184)
+    clip = sureframe.sample(bytes(data), [0, 99], audio=8000, isolate=False)
+    assert clip.mask.all()
+    assert "sound is damaged" in clip.warnings[0]
+
+
+def test_a_time_outside_the_video_adds_no_sound():
+    times = sureframe.Timestamps([-1, 2.4, 2.44, 99], "nearest")
+    clip = sureframe.sample(with_sound(*KINDS[3]), times, audio=8000, isolate=False)
+    assert clip.audio.shape == (1, 640)
+    assert onsets(clip.audio, 8000) == pytest.approx([0], abs=0.02)
+
+
+def test_the_first_track_is_taken_and_its_downmix_does_not_clip():
+    wave = np.float32(0.9 * np.sin(np.arange(48000) / 10))
+    with av.open(io.BytesIO(numbered.encode(frames=25))) as source, numbered.Output("mpegts", None) as target:
+        video = target.container.add_stream_from_template(source.streams.video[0], opaque=True)
+        tracks = [
+            target.container.add_stream("ac3", 48000, layout="5.1", bit_rate=n) for n in (256000, 640000)
+        ]
+        for packet in [one for one in source.demux() if one.size]:
+            packet.stream = video
+            target.container.mux(packet)
+        for track, level in zip(tracks, (1, 0), strict=True):
+            frame = av.AudioFrame.from_ndarray(np.stack([wave * level] * 6), "fltp", "5.1")
+            frame.sample_rate, frame.pts = 48000, 0
+            target.container.mux([*track.encode(frame), *track.encode(None)])
+    sound = sureframe.sample(target.data, 2, audio=sureframe.Audio(16000, 2), isolate=False).audio
+    assert sound.abs().max() == pytest.approx(0.9, abs=0.1)
+
+
+def test_a_column_does_not_take_the_place_of_the_sound():
+    with pytest.raises(ValueError, match="audio_length"):
+        sureframe.VideoDataset(
+            [{"path": "a.mp4", "audio": "a.wav"}], 2, crop=8, audio=8000, columns=["audio"]
+        )

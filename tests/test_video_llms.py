@@ -113,3 +113,9 @@ def test_float32_times_find_their_own_frames_and_times_outside_are_masked(rate):
 def test_what_cant_be_honoured_is_named(make, name):
     with pytest.raises(ValueError, match=name):
         make()
+
+
+@pytest.mark.parametrize("bound", [{"multiple": 2}, {"min_frames": 4}], ids=str)
+def test_a_rate_above_the_source_s_is_still_cut(bound):
+    clip = sureframe.sample(GOOD / "h264.mp4", sureframe.AtFps(50, 8, **bound), isolate=False)
+    assert clip.indices.tolist() == [0, 0, 1, 1, 2, 2, 3, 3]

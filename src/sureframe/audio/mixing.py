@@ -10,6 +10,7 @@ from sureframe.audio.options import Audio
 
 _JITTER = 0.008
 """Seconds by which a timestamp may miss the end of the sound before it, and still follow on. Containers round."""
+_NO_CLIPPING = {"rematrix_maxval": "1"}
 _LAYOUTS = {2: "stereo", 3: "3.0", 4: "4.0", 5: "5.0", 6: "5.1", 7: "6.1", 8: "7.1"}
 
 
@@ -34,7 +35,7 @@ class Mixer:
             has, wants = frame.layout.nb_channels, self._wanted.channels
             # FFmpeg mixes to and from one channel at equal power, which changes the level. So NumPy does that.
             layout = frame.layout if 1 in (has, wants) or has == wants else _LAYOUTS[wants]
-            self._resampler = av.AudioResampler("fltp", layout, self._wanted.rate)
+            self._resampler = av.AudioResampler("fltp", layout, self._wanted.rate, options=_NO_CLIPPING)
             self._kind, self._expected, self._at = kind, time, round((time - self._start) * self._wanted.rate)
         self._expected += frame.samples / frame.sample_rate
         frame.pts = None

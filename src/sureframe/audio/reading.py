@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import av
 import numpy as np
-from av.stream import Discard
+from av.stream import Discard, Disposition
 from numpy.typing import NDArray
 
+from sureframe.audio.losses import LossFinder
 from sureframe.audio.mixing import Mixer
 from sureframe.audio.options import Audio, Sound
 from sureframe.container.demuxer import open_for_audio
@@ -46,8 +47,10 @@ def read_sound(wanted: Audio, frames: range, video: Video) -> Sound:
     index, timeline = video.index, video.index.timeline
     out, start, damaged = silence(wanted, index, frames), timeline.time_of(frames[0]), list[float]()
     with open_for_audio(video.content) as container:
-        stream: Any = container.streams.best("audio") or next(iter(container.streams.audio), None)
-        if stream is None or stream.codec_context is None:
+        decodable = [track for track in container.streams.audio if track.codec_context is not None]
+        flagged = [track for track in decodable if track.disposition & Disposition.default]
+        stream: Any = next(iter(flagged or decodable), None)
+        if stream is None:
             return Sound(out, "the sound can't be decoded: this FFmpeg build has no decoder for it")
         stream.codec_context.thread_count = 1
         for part in _parts(index, frames):
@@ -87,7 +90,7 @@ def _decode(
     container: Any, stream: Any, video: Video, part: _Part, end: float, mixer: Mixer
 ) -> Iterator[float]:
     """Give the mixer the part's sound, and yield the time of each packet that is damaged."""
-    position = -1
+    position, losses = -1, LossFinder(video, stream, part.clock)
     time_base, time = stream.time_base.numerator / stream.time_base.denominator, None
     first_byte, last_byte = _seek(container, stream, video.index, part)
     for packet in _packets(container, stream):
@@ -97,6 +100,8 @@ def _decode(
             continue
         stamp = None if packet.pts is None else packet.pts * time_base
         time, position = time if stamp is None else stamp, position if packet.pos is None else packet.pos
+        if (lost := losses.before(packet, stamp, end)) is not None:
+            yield lost
         is_late = time is not None and time > end + _POST_ROLL
         # Late sound that comes before the part's pictures belongs to the recording before.
         if position > last_byte >= 0 or (is_late and position >= first_byte):

@@ -104,8 +104,9 @@ class VideoDataset(Dataset[dict[str, Any]]):
         self.decoder = Decoder(**decoder_options)
         self.transform, self.seed = transform, None if seed is None else arguments.integer("seed", seed, 0)
         self.columns = (columns,) if isinstance(columns, str) else tuple(columns or ())
-        if not all(isinstance(name, str) and name not in ("frames", "ok") for name in self.columns):
-            raise ValueError(f"columns={columns!r} is not allowed: give names other than 'frames' and 'ok'")
+        taken = ("frames", "ok", *(("audio", "audio_length") if decoder_options.get("audio") else ()))
+        if not all(isinstance(name, str) and name not in taken for name in self.columns):
+            raise ValueError(f"columns={columns!r} is not allowed: give names other than {taken}")
         self._takes_row = _takes_row(sampler)
         self._sampler: Any = checked(sampler)  # type: ignore[arg-type]
         self._on_error, settings = on_error, reader_of(self.decoder).engine.settings

@@ -220,14 +220,13 @@ class Engine:
             # A size that depends on the count of slots is checked again, once that is known.
             most = self.most_slots(info) if settings.framing.size is None else settings.max_output_bytes >> 11
             context = SamplingContext(index.timeline, settings.short, cut_off=info.truncated, most_slots=most)
-            slots = replace_lost(
-                index, snap_to_cheapest(index, choose(request, index.info, context), settings.tolerance)
-            )
+            chosen = snap_to_cheapest(index, choose(request, index.info, context), settings.tolerance)
+            slots = replace_lost(index, chosen)
             video.output = self.output_for(info, slots.indices.shape[-1], request)
             if settings.framing.size is not None:
                 replace(context, most_slots=self.most_slots(info, video.output)).allow(slots.indices.size)
             try:
-                sound = yield from video.sound(slots.indices)
+                sound = yield from video.sound(slots.indices[chosen.mask])
             except SourceChanged as change:
                 yield from video.start_again(change)
                 continue

@@ -16,7 +16,7 @@ from sureframe.picture.colour import PQ
 Floats = NDArray[np.float32]
 
 _WHITE, _PQ_PEAK, _HLG_PEAK = 203, 10_000, 1000
-_GAMMA, _HLG_GAMMA, _KNEE = 2.4, 1.2, 0.87
+_GAMMA, _HLG_GAMMA, _KNEE = 2.4, 1.2, 0.92
 _SIGNAL_STEPS, _LIGHT_STEPS = 4095, 32767
 _BRIGHTEST = 2 * _PQ_PEAK / _WHITE
 _LUMINANCE = np.array([0.2627, 0.6780, 0.0593], np.float32)

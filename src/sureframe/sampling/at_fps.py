@@ -91,7 +91,9 @@ class AtFps(Sampler):
             spreads |= wanted > on_grid
         count = min(wanted, self._most or wanted)
         context.allow(count)
-        if spreads or (count < wanted and self.overflow == "spread"):
+        if count < wanted:
+            spreads = self.overflow == "spread" or count > on_grid
+        if spreads:
             frames = self._spread(context, count, start)
         elif start:
             frames = timeline.on_screen(start + step / fps for step in range(count))
