@@ -40,13 +40,16 @@ def clip(name, recipe=None):
     return path
 
 
-def _encode(path, footage, codec, height, frames, gop):
+def _encode(path, footage, codec, size, frames, gop):
+    """``size`` is a height, or a height and a width."""
     with av.open(source(footage)) as container:
         pictures = list(container.decode(video=0))
     options = {"libx265": {"x265-params": "log-level=none"}, "mpeg4": {"b": "600k"}}.get(codec, {})
     with av.open(path, "w") as output:
         stream = output.add_stream(codec, 25, options)
-        stream.height, stream.width = height, round(height * pictures[0].width / pictures[0].height / 2) * 2
+        if isinstance(size, int):
+            size = size, round(size * pictures[0].width / pictures[0].height / 2) * 2
+        stream.height, stream.width = size
         stream.thread_type = (
             "FRAME"  # Slice threads would split each picture, which ffmpeg's default doesn't.
         )

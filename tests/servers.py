@@ -19,7 +19,7 @@ class Server(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.files, self.requests, self.sent, self.targets, self.stalled = {}, 0, 0, [], set()
         self.fault, self.ranges = lambda method, number: None, True
-        self.tag = zlib.crc32
+        self.tag, self.latency = zlib.crc32, 0
         self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -41,6 +41,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         server = self.server
         server.requests += 1
         server.targets.append(self.path)
+        server.closing.wait(server.latency)
         fault = server.fault(self.command, server.requests)
         data = server.files.get(self.path, server.files.get(self.path.partition("?")[0]))
         if fault == "stall":

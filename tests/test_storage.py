@@ -94,7 +94,7 @@ def test_passing_http_faults_are_retried(server, large, fault, requests):
 @pytest.mark.parametrize("container", ["mp4", "matroska", "mpegts"])
 def test_a_read_that_fails_midway_is_not_a_truncated_file(server, large, tmp_path, container):
     url = server.add("a", numbered.remux(large, container))
-    server.fault = lambda method, number: 503 if number > 3 else None
+    server.fault = lambda method, number: 503 if number > 2 else None
     options = {"retries": 1, "quarantine": tmp_path / "q", "index_cache": tmp_path / "cache"}
     with pytest.raises(sureframe.StorageError, match=r"HTTP 503 \(tried 2 times\)"):
         sureframe.sample(url, 8, **options)

@@ -1,5 +1,6 @@
 """URLs: their keys, their quoting, archives, and servers that are slow or busy."""
 
+import functools
 import io
 import json
 import tarfile
@@ -206,10 +207,12 @@ def test_half_a_listing_does_not_make_a_file_missing():
 
 
 def test_an_etag_that_varies_is_a_change_only_if_the_bytes_differ(server):
-    url = server.add("a.ts", numbered.encode("mpegts", frames=300, size=(288, 512)))
+    # A smaller file would come in one request.
+    encode = functools.partial(numbered.encode, "mpegts", frames=300, muxing={"muxrate": "2000000"})
+    url = server.add("a.ts", encode())
     server.tag = lambda data: server.requests
     assert numbers(sureframe.sample(url, 2, index_cache=False).frames) == [0, 299]
-    server.tag, other = zlib.crc32, numbered.encode("mpegts", frames=300, size=(288, 512), clip=1)
+    server.tag, other = zlib.crc32, encode(clip=1)
     start = server.requests
     server.fault = lambda _, number: None if number != start + 3 else server.files.update({"/a.ts": other})
     assert shown(sureframe.sample(url, 2, index_cache=False).frames) == [(0, 1), (299, 1)]

@@ -14,6 +14,7 @@ from sureframe.errors import (
     SureframeError,
     VideoError,
 )
+from sureframe.frame_cache.options import FrameCache
 from sureframe.info import VideoInfo
 from sureframe.picture.budget import PixelBudget
 from sureframe.picture.random_crops import RandomCrop, RandomResizedCrop
@@ -63,6 +64,7 @@ __all__ = [
     "Decoder",
     "FailureBudgetExceeded",
     "Fractions",
+    "FrameCache",
     "FrameSampler",
     "Named",
     "PixelBudget",

@@ -6,6 +6,7 @@ import functools
 import math
 import numbers
 import operator
+import os
 from collections.abc import Callable, Collection, Sequence
 from fractions import Fraction
 from typing import Any, TypeVar
@@ -14,7 +15,7 @@ Class = TypeVar("Class", bound=type[Any])
 
 
 def is_integer(value: object) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    return isinstance(value, int | numbers.Integral) and not isinstance(value, bool)
 
 
 def integer(name: str, value: object, least: int) -> int:
@@ -69,3 +70,11 @@ def also_named(released: str, other: str) -> Callable[[Class], Class]:
         return cls
 
     return decorate
+
+
+def folder(name: str, value: object) -> str:
+    """The absolute path."""
+    path = os.fsdecode(value) if isinstance(value, str | os.PathLike) else ""
+    if not path or "://" in path:
+        raise ValueError(f"{name}={value!r} is not allowed: give the path of a local or mounted folder")
+    return os.path.abspath(os.path.expanduser(path))

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from sureframe.api.results import Batch, RowInfos
-from sureframe.engine.engine import Sample
+from sureframe.engine.sample import Sample
 from sureframe.engine.settings import MAX_OUTPUT_BYTES
 from sureframe.errors import SureframeError
 from sureframe.ipc.frame_buffer import Destination, FrameBuffer, NewArray
@@ -55,7 +55,7 @@ class BatchBuffer:
         # Another shape is no error yet: this sample, or the one that settled the shape, may still fail.
         return (
             Destination(row)
-            if (row.shape, row.dtype.name) == (spec.shape, spec.dtype)
+            if row.shape == spec.shape and row.dtype == np.dtype(spec.dtype)
             else NewArray().allocate(spec)
         )
 

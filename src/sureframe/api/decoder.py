@@ -22,8 +22,10 @@ from sureframe.container.demuxer import StreamLimits
 from sureframe.engine.engine import Engine
 from sureframe.engine.options import Channels, DecoderOptions, EngineOptions, Folder, OnDamage, Schedule
 from sureframe.engine.settings import MAX_OUTPUT_BYTES, make_settings
+from sureframe.engine.small_reads import Row, in_row_order
 from sureframe.engine.stats import Stats
 from sureframe.engine.windows import window_blocks
+from sureframe.frame_cache.options import FrameCache
 from sureframe.info import VideoInfo
 from sureframe.picture.framing import CropOption, SizeOption
 from sureframe.picture.geometry import Fit, Hdr, Interpolation
@@ -76,6 +78,7 @@ class Decoder:
         tolerance: Seconds by which a slot may move to a frame that is cheaper to decode.
         quarantine: The folder of the ledger of bad files. With None, verdicts last as long as the decoder.
         index_cache: True keeps frame indexes in your cache folder. Also a folder, or False.
+        frame_cache: A folder, or a ``FrameCache``, keeps results on disk and gives them back without decoding.
         stream: The stream's index in the file. None means the best video stream that isn't cover art.
         max_pixels: A video with larger frames is refused as ``too_large``.
         max_frames: So is a video with more frames.
@@ -121,6 +124,7 @@ class Decoder:
         tolerance: float = 0.0,
         quarantine: Folder | Quarantine | None = None,
         index_cache: bool | Folder | None = True,
+        frame_cache: Folder | FrameCache | None = None,
         stream: int | None = None,
         max_pixels: int = StreamLimits.max_pixels,
         max_frames: int = StreamLimits.max_frames,
@@ -229,11 +233,16 @@ class Decoder:
         has_idle_cpus = len(listed) < engine.settings.cpu_claim().capacity
         with engine.group() as group:
             options = replace(options, cancelled=group.cancelled, may_use_idle_cpus=has_idle_cpus)
-            pending = [
-                group.submit(engine.try_row(source, SampleRequest(samplers[row]), options, buffer.row(row)))
+            rows = [
+                Row(source, SampleRequest(samplers[row]), buffer.row(row))
                 for row, (_, source) in enumerate(pairs)
             ]
-            outcomes = [future.result() for future in pending]
+            groups = engine.small_reads.groups([row.source for row in rows], options)
+            pending = [
+                group.submit(engine.try_rows([rows[row] for row in one.rows], options), one.worker)
+                for one in groups
+            ]
+            outcomes = in_row_order(groups, [future.result() for future in pending])
         frames, slots = self._reader.batch_frames(buffer, outcomes, target)
         return self._reader.converter.with_audio(
             to_batch(frames, outcomes, slots, listed), outcomes, engine.settings.audio, target

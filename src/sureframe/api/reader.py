@@ -11,8 +11,9 @@ import torch
 from sureframe.api.batch_buffer import BatchBuffer, Outcome, Shape, indices_of
 from sureframe.api.target import OnGpu, Target
 from sureframe.api.tensor_converter import TensorConverter
-from sureframe.engine.engine import Engine, Sample
+from sureframe.engine.engine import Engine
 from sureframe.engine.open_video import CallOptions
+from sureframe.engine.sample import Sample
 from sureframe.engine.settings import Settings
 from sureframe.gpu import process
 

@@ -19,8 +19,8 @@ from sureframe.api.batch_buffer import Outcome
 from sureframe.api.results import Batch, Clip
 from sureframe.api.target import OnGpu, Target, full_scale
 from sureframe.audio.options import Audio
-from sureframe.engine.engine import Sample
 from sureframe.engine.options import Channels
+from sureframe.engine.sample import Sample
 from sureframe.errors import BackendError, Reason
 from sureframe.events import emit
 from sureframe.faults import FAULTS

@@ -18,9 +18,10 @@ from sureframe.backends import registry, testclip
 from sureframe.cli import options as shared
 from sureframe.cli import terminal
 from sureframe.engine import cpus
-from sureframe.engine.engine import Engine, Sample
+from sureframe.engine.engine import Engine
 from sureframe.engine.open_video import CallOptions
 from sureframe.engine.router import format_of
+from sureframe.engine.sample import Sample
 from sureframe.engine.scheduler import Stages
 from sureframe.engine.settings import make_settings
 from sureframe.errors import Reason, SureframeError

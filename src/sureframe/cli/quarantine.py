@@ -13,8 +13,9 @@ from typer import Argument, BadParameter, Context, Exit, Option, Typer
 from sureframe.cli import options as shared
 from sureframe.cli import terminal
 from sureframe.container.demuxer import StreamLimits
-from sureframe.engine.engine import Engine, Sample
+from sureframe.engine.engine import Engine
 from sureframe.engine.open_video import CallOptions
+from sureframe.engine.sample import Sample
 from sureframe.engine.scheduler import Stages
 from sureframe.engine.settings import make_settings
 from sureframe.jobs.outcomes import OutcomeCounts, failure, success

@@ -20,8 +20,9 @@ from sureframe.backends import registry
 from sureframe.cli import options as shared
 from sureframe.cli import terminal
 from sureframe.container.demuxer import StreamLimits
-from sureframe.engine.engine import Engine, Sample
+from sureframe.engine.engine import Engine
 from sureframe.engine.open_video import CallOptions
+from sureframe.engine.sample import Sample
 from sureframe.engine.scheduler import Stages
 from sureframe.engine.settings import make_settings
 from sureframe.gpu.process import current_gpu
@@ -96,6 +97,9 @@ def sample(
     max_pixels: shared.MaxPixels = StreamLimits.max_pixels,
     max_frames: shared.MaxFrames = StreamLimits.max_frames,
     index_cache: shared.IndexCache = None,
+    frame_cache: Annotated[
+        str | None, Option(metavar="DIR", help="Keep results there, and reuse them.")
+    ] = None,
 ) -> None:
     """Write evenly spread frames from each video."""
     terminal.route_events(verbose=verbose)
@@ -120,6 +124,7 @@ def sample(
         gpu_sessions=gpu_sessions,
         gpu_memory=gpu_memory,
         quarantine=quarantine,
+        frame_cache=frame_cache,
         **shared.decoder_options(context.params),
     )
     sources = {key_of(source): source for source in shared.expand(inputs)}

@@ -18,7 +18,7 @@ from sureframe.datasets.members import Members
 from sureframe.datasets.schedule import PADDING
 from sureframe.datasets.transform_workers import TransformWorkers
 from sureframe.datasets.transforming import Transformed, transformed
-from sureframe.engine.engine import Sample
+from sureframe.engine.sample import Sample
 from sureframe.errors import SureframeError
 from sureframe.picture.convert import Pixels
 from sureframe.sampling.request import shape_of

@@ -24,8 +24,8 @@ from sureframe.datasets.replacing import with_replacements
 from sureframe.datasets.schedule import replacements
 from sureframe.datasets.shared_memory import SharedIntegers
 from sureframe.datasets.transforming import transformed
-from sureframe.engine.engine import Sample
 from sureframe.engine.options import DecoderOptions
+from sureframe.engine.sample import Sample
 from sureframe.events import emit
 from sureframe.info import VideoInfo
 from sureframe.manifests.labels import Classes
@@ -138,8 +138,9 @@ class VideoDataset(Dataset[dict[str, Any]]):
             return reader.engine.try_row(self._packed_rows.source(row), request, options, target)
 
         others = replacements(len(self), seed, epoch, asked) if self._on_error == "replace" else ()
+        first = reader.engine.run(try_row(asked))
         row, outcome, _, columns = reader.engine.run(
-            with_replacements(try_row, self._columns_of, asked, others)
+            with_replacements(asked, first, others, try_row, self._columns_of)
         )
         if isinstance(outcome, Sample):
             clip = reader.converter.clip(outcome, target)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import deque
 from collections.abc import Callable, Generator
@@ -16,11 +17,14 @@ from sureframe.datasets.collating import Collator, RowResult
 from sureframe.datasets.epoch import Draw, Epoch
 from sureframe.datasets.replacing import with_replacements
 from sureframe.datasets.schedule import PADDING
-from sureframe.engine.engine import Sample
+from sureframe.engine.engine import Engine
+from sureframe.engine.sample import Sample
 from sureframe.engine.scheduler import Stages
+from sureframe.engine.small_reads import Group, Row, in_row_order
 from sureframe.engine.task_group import TaskGroup
 from sureframe.errors import SureframeError
 from sureframe.ipc.frame_buffer import FrameBuffer
+from sureframe.storage.sources import SourceLike
 
 _Decoded = tuple[Callable[[], Batch], list[RowResult]]
 
@@ -61,39 +65,67 @@ class Prefetcher:
 
     def _start(self, group: TaskGroup, draws: list[Draw]) -> Future[_Decoded]:
         buffer: BatchBuffer | None = self._collator.buffer(len(draws))
+        targets = [
+            self._collator.decode_target if buffer is None else buffer.row(place)
+            for place in range(len(draws))
+        ]
+        groups = self._groups(draws)
         pending = [
-            group.submit(
-                self._fill(draw, self._collator.decode_target if buffer is None else buffer.row(place))
-            )
-            for place, draw in enumerate(draws)
+            group.submit(self._fill([(draws[place], targets[place]) for place in one.rows]), one.worker)
+            for one in groups
         ]
 
         def assemble() -> _Decoded:
-            results = [future.result() for future in pending]
+            results = in_row_order(groups, [future.result() for future in pending])
             return self._collator.collate(buffer, results), results
 
         return group.when_done(pending, assemble)
 
-    def _fill(self, draw: Draw, buffer: FrameBuffer) -> Stages[RowResult]:
-        """Decode the row that was drawn or, if that fails, its replacements in turn."""
-        if draw.position == PADDING:
-            return RowResult(PADDING, PADDING)
-        epoch = self._epoch
+    def _groups(self, draws: list[Draw]) -> list[Group]:
+        """Which places of the batch to decode together. A group holds rows of one dataset."""
+        members, groups = self._epoch.members, []
+        rows_of: dict[int, list[tuple[int, SourceLike]]] = {}
+        for place, draw in enumerate(draws):
+            if draw.position == PADDING or not self._engines[0].runtime.known_files:
+                groups.append(Group([place]))
+            else:
+                member, row = members.locate(draw.row_id)
+                rows_of.setdefault(member, []).append(
+                    (place, members.datasets[member]._packed_rows.source(row))
+                )
+        for member, rows in rows_of.items():
+            for one in self._engines[member].small_reads.groups(
+                [source for _, source in rows], self._options
+            ):
+                groups.append(Group([rows[number][0] for number in one.rows], one.worker))
+        return groups
 
-        def try_row(row_id: int) -> Stages[Sample | SureframeError]:
-            member, row = epoch.members.locate(row_id)
-            dataset = epoch.members.datasets[member]
-            request = dataset._request_for(row, epoch.salt(row_id, draw))
-            return self._engines[member].try_row(
-                dataset._packed_rows.source(row), request, self._options, buffer
-            )
+    def _fill(self, places: list[tuple[Draw, FrameBuffer]]) -> Stages[list[RowResult]]:
+        """Decode the rows that were drawn and, for each that fails, its replacements in turn."""
+        if places[0][0].position == PADDING:
+            return [RowResult(PADDING, PADDING)]
+        epoch, results = self._epoch, []
 
         def read_columns(row_id: int) -> dict[str, Any]:
             member, row = epoch.members.locate(row_id)
             return epoch.members.datasets[member]._columns_of(row)
 
-        others = epoch.replacements(draw) if self._replacing else ()
-        row_id, outcome, error, columns = yield from with_replacements(
-            try_row, read_columns, draw.row_id, others
-        )
-        return RowResult(draw.row_id, row_id, outcome, error, epoch.salt(row_id, draw), columns)
+        engines, rows = zip(*(self._row(draw, buffer, draw.row_id) for draw, buffer in places), strict=True)
+        outcomes = yield from engines[0].try_rows(rows, self._options)
+        for (draw, buffer), first in zip(places, outcomes, strict=True):
+            others = epoch.replacements(draw) if self._replacing else ()
+            row_id, outcome, error, columns = yield from with_replacements(
+                draw.row_id, first, others, functools.partial(self._try_row, draw, buffer), read_columns
+            )
+            results.append(RowResult(draw.row_id, row_id, outcome, error, epoch.salt(row_id, draw), columns))
+        return results
+
+    def _row(self, draw: Draw, buffer: FrameBuffer, row_id: int) -> tuple[Engine, Row]:
+        member, row = self._epoch.members.locate(row_id)
+        dataset = self._epoch.members.datasets[member]
+        request = dataset._request_for(row, self._epoch.salt(row_id, draw))
+        return self._engines[member], Row(dataset._packed_rows.source(row), request, buffer)
+
+    def _try_row(self, draw: Draw, buffer: FrameBuffer, row_id: int) -> Stages[Sample | SureframeError]:
+        engine, (source, request, _) = self._row(draw, buffer, row_id)
+        return engine.try_row(source, request, self._options, buffer)

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from sureframe.engine.engine import Sample
+from sureframe.engine.sample import Sample
 from sureframe.engine.scheduler import Stages
 from sureframe.errors import Reason, StorageError, SureframeError
 from sureframe.threads import own_cancellation, raise_if_set
@@ -26,27 +26,29 @@ class Filled(NamedTuple):
 
 
 def with_replacements(
+    asked: int,
+    first: Sample | SureframeError,
+    others: Iterable[int],
     decode: Callable[[int], Stages[Sample | SureframeError]],
     read_columns: Callable[[int], dict[str, Any]],
-    asked: int,
-    others: Iterable[int],
 ) -> Stages[Filled]:
-    """A row also fails if a column that was left in its shard can't be read."""
+    """``first`` is what row ``asked`` gave. A row also fails if a column that was left in its shard can't be read."""
 
-    def try_row(row: int) -> Stages[tuple[Sample | SureframeError, dict[str, Any]]]:
-        found = yield from decode(row)
+    def with_columns(
+        row: int, found: Sample | SureframeError
+    ) -> tuple[Sample | SureframeError, dict[str, Any]]:
         try:
             return found, read_columns(row)
         except StorageError as error:
             return copy.copy(error) if isinstance(found, Sample) else found, {}
 
-    outcome, columns = yield from try_row(asked)
+    outcome, columns = with_columns(asked, first)
     if isinstance(outcome, Sample):
         return Filled(asked, outcome, None, columns)
     failures = Counter([outcome.reason])
     for row in others:
         raise_if_set(own_cancellation())
-        replacement, its_columns = yield from try_row(row)
+        replacement, its_columns = with_columns(row, (yield from decode(row)))
         if isinstance(replacement, Sample):
             return Filled(row, replacement, outcome, its_columns)
         failures[replacement.reason] += 1

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sureframe.datasets.collating import RowResult
-from sureframe.engine.engine import Sample
+from sureframe.engine.sample import Sample
 from sureframe.errors import Reason, StorageError, VideoError
 
 

@@ -17,6 +17,7 @@ from sureframe.container import sample_table, sniff
 from sureframe.container.demuxer import Demuxer, StreamLimits
 from sureframe.container.packet_reader import PacketReader
 from sureframe.container.packets import Packet
+from sureframe.decode import byte_spans
 from sureframe.decode.packet_decoder import Frames, PacketDecoder
 from sureframe.decode.plan import Run, plan
 from sureframe.index import counting, packet_scan
@@ -34,12 +35,20 @@ class Video:
         self._thread = threading.get_ident()
         self._packets: list[Packet] | None = None
         self._frames: list[av.VideoFrame] = []
+        self._has_header = False
         if index is None:
+            self._fetch_header(is_indexed=False)
             sniff.refuse_text(content)
             index = self._build(may_use_table=True)
         limits.allow_size(index.coded_size[1], index.coded_size[0])
         limits.allow_frames(index.info.num_frames)
         self.index = index
+
+    def expect(self, runs: Sequence[Run]) -> None:
+        """Say that these runs will be decoded next, so that a remote file's bytes for them are fetched together."""
+        if self.content.plans_reads and not (self._frames or self._packets):
+            self._fetch_header(is_indexed=True)
+            self.content.expect(byte_spans.of_runs(self.index, runs))
 
     def frames(self, runs: Sequence[Run]) -> Frames:
         """Each wanted frame with its number, in order. On IndexUnreliable, call ``reindex`` and plan again."""
@@ -112,6 +121,11 @@ class Video:
             self._ready.pop().close()
         self._packets, self._frames = None, []
 
+    def _fetch_header(self, *, is_indexed: bool) -> None:
+        if self.content.plans_reads and not self._has_header:
+            self._has_header = True
+            byte_spans.fetch_header(self.content, is_indexed=is_indexed)
+
     def _open(self, *, quick: bool = True) -> Demuxer:
         return Demuxer(self.content, self._limits, quick=quick)
 
@@ -122,12 +136,16 @@ class Video:
                 raise IndexUnreliable("the file is cut off")
             scan = None
             if may_use_table and sample_table.is_worthwhile(demuxer):
+                if self.content.plans_reads:
+                    self.content.expect(byte_spans.of_first_packets(demuxer))
                 try:
                     scan = packet_scan.by_table(demuxer)
                 except IndexUnreliable:
                     demuxer.close()
                     demuxer = self._open()
-            scan = scan or packet_scan.by_scan(demuxer)
+            if scan is None:
+                self.content.expect([(0, self.content.size)])
+                scan = packet_scan.by_scan(demuxer)
             demuxer.enable_strict_mode()
             packet_decoder = PacketDecoder(
                 demuxer,
@@ -146,6 +164,7 @@ class Video:
 
     def _count(self, reason: str) -> FrameIndex:
         with closing(self._open(quick=False)) as demuxer:
+            self.content.expect([(0, self.content.size)])
             index, self._frames = counting.count(demuxer, lambda: self._open(quick=False), reason)
         return index
 

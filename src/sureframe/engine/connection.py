@@ -12,16 +12,26 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from sureframe.engine.process import WorkerInterrupted, WorkerLost, WorkerProcess
 from sureframe.errors import MachineError, Reason, StorageError, SureframeError, UnforeseenError
 from sureframe.forks import Locked, no_fork
 from sureframe.ipc import channel
-from sureframe.ipc.messages import CloseFile, Decoded, DecodeRequest, Done, Failed, ReadRange, Request
+from sureframe.ipc.messages import (
+    CloseFile,
+    Decoded,
+    DecodeRequest,
+    Done,
+    Failed,
+    GroupDone,
+    GroupRequest,
+    ReadRanges,
+    Request,
+)
 from sureframe.picture.convert import Pixels
 from sureframe.picture.output import ArraySpec
-from sureframe.storage.block_cache import Fetch
+from sureframe.storage.block_cache import FetchAll
 from sureframe.storage.heartbeat import Heartbeat, Wait
 from sureframe.storage.retry import transient
 from sureframe.threads import Cancelled, raise_if_set
@@ -58,6 +68,7 @@ class Connection(Locked):
         """Start a session, and wait until it is ready. Raises WorkerLost or OSError if it can't start."""
         self.process = process
         self._frames: list[mmap.mmap] = []
+        self._needs_closing = False
         channel.fill_standard_descriptors()
         with no_fork(), contextlib.ExitStack() as ours:
             self._socket, theirs = socket.socketpair()
@@ -77,15 +88,15 @@ class Connection(Locked):
             channel.receive(self._socket, self._watchdog(Deadlines(_LONGEST_START, 0, cancelled)))
         process.has_served = True
 
-    def call(self, request: Request[R], fetch: Fetch, deadlines: Deadlines, out: Pixels | None) -> R:
+    def call(self, request: Request[R], fetch_all: FetchAll, deadlines: Deadlines, out: Pixels | None) -> R:
         """Send a request, and serve the worker's reads until it answers. Decoded frames end up in ``out``."""
         with self._exchange():
-            watchdog = self._watchdog(deadlines)
+            watchdog, self._needs_closing = self._watchdog(deadlines), True
             channel.send(self._socket, request, watchdog)
             if isinstance(request, DecodeRequest) and request.shared is not None:
                 channel.send_descriptors(self._socket, [request.shared.descriptor], watchdog)
-            while isinstance(reply := channel.receive(self._socket, watchdog), ReadRange):
-                channel.send(self._socket, _read(fetch, reply), watchdog)
+            while isinstance(reply := channel.receive(self._socket, watchdog), ReadRanges):
+                channel.send(self._socket, _read(fetch_all, reply), watchdog)
                 watchdog()
             has_frames = (
                 isinstance(reply, Done) and isinstance(reply.value, Decoded) and not reply.value.is_on_gpu
@@ -96,16 +107,27 @@ class Connection(Locked):
                 and request.shared is None
                 and out is not None
             ):
-                self._copy_frames(request.array, out)
-        if isinstance(reply, Failed):
-            raise reply.error
-        assert isinstance(reply, Done)
-        answer: R = reply.value
+                self._copy_frames([(request.array, 0, out)], request.array.nbytes)
+        answer: R = _value_of(reply)
         return answer
+
+    def read_group(self, request: GroupRequest, deadlines: Deadlines, outs: list[Pixels]) -> GroupDone:
+        arrays, size = request.arrays()
+        with self._exchange():
+            watchdog = self._watchdog(deadlines)
+            self._needs_closing |= size > channel.KEPT_BYTES
+            channel.send(self._socket, request, watchdog)
+            if isinstance(reply := channel.receive(self._socket, watchdog), Done):
+                self._copy_frames([(*array, out) for array, out in zip(arrays, outs, strict=True)], size)
+        done: GroupDone = _value_of(reply)
+        return done
 
     def close_file(self) -> None:
         """Tell the worker to close its video, without waiting."""
+        if not self._needs_closing:
+            return
         with contextlib.suppress(SureframeError, Cancelled), self._exchange():
+            self._needs_closing = False
             channel.send(self._socket, CloseFile(), self._watchdog(Deadlines(1, 1)))
 
     def close(self) -> None:
@@ -114,15 +136,16 @@ class Connection(Locked):
             self._close()
             self._lock.release()
 
-    def _copy_frames(self, array: ArraySpec, out: Pixels) -> None:
+    def _copy_frames(self, arrays: list[tuple[ArraySpec, int, Pixels]], size: int) -> None:
         """The mapping is kept for the next sample, since a copy from it takes half as long as a read."""
-        if not array.nbytes:
+        if not size:
             return
-        if not self._frames or len(self._frames[0]) < array.nbytes:
+        if not self._frames or len(self._frames[0]) < size:
             flags, offset = channel.MAPPED_AT_ONCE, channel.HEARTBEAT_BYTES
-            self._frames[:] = [mmap.mmap(self._memory, array.nbytes, flags, mmap.PROT_READ, offset=offset)]
-        out[:] = array.over(self._frames[0])
-        if array.nbytes > channel.KEPT_BYTES:
+            self._frames[:] = [mmap.mmap(self._memory, size, flags, mmap.PROT_READ, offset=offset)]
+        for array, at, out in arrays:
+            out[:] = array.over(self._frames[0], at)
+        if size > channel.KEPT_BYTES:
             self._frames.clear()
 
     @contextlib.contextmanager
@@ -192,8 +215,15 @@ class Connection(Locked):
         self._close()
 
 
-def _read(fetch: Fetch, wanted: ReadRange) -> Done[bytes] | Failed:
+def _value_of(reply: object) -> Any:
+    if isinstance(reply, Failed):
+        raise reply.error
+    assert isinstance(reply, Done)
+    return reply.value
+
+
+def _read(fetch_all: FetchAll, wanted: ReadRanges) -> Done[list[bytes]] | Failed:
     try:
-        return Done(fetch(wanted.offset, wanted.length))
+        return Done(fetch_all(wanted.ranges))
     except StorageError as error:
         return Failed(error)

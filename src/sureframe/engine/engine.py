@@ -4,44 +4,34 @@ from __future__ import annotations
 
 import copy
 import functools
-import math
-import secrets
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
-from sureframe.audio.options import Sound
-from sureframe.decode.plan import replace_lost, snap_to_cheapest
 from sureframe.engine import installation
-from sureframe.engine.breaker import Attempt
+from sureframe.engine.cached_frames import CachedFrames
 from sureframe.engine.fallback import no_backend
 from sureframe.engine.open_video import CallOptions, OpenVideo, Rejected
 from sureframe.engine.router import Router
 from sureframe.engine.runtime import SHARED, Runtime
+from sureframe.engine.sample import Sample
 from sureframe.engine.scheduler import Stages
+from sureframe.engine.selection import select
 from sureframe.engine.settings import Settings
-from sureframe.engine.stats import StatsRecorder
+from sureframe.engine.small_reads import Row, SmallReads, has_no_verdict
+from sureframe.engine.stats import FROM_CACHE, StatsRecorder
 from sureframe.engine.task_group import TaskGroup
 from sureframe.errors import Reason, SourceChanged, SureframeError, UnsatisfiableRequest, VideoError
 from sureframe.events import emit
 from sureframe.faults import Owner, backend_fault, fails_one_sample, fault_of
 from sureframe.gpu.process import current_gpu
-from sureframe.gpu.result_buffer import Reservation
 from sureframe.index.frame_index import FrameIndex
 from sureframe.info import VideoInfo
 from sureframe.ipc.frame_buffer import FrameBuffer, NewArray
-from sureframe.picture.convert import Pixels
-from sureframe.picture.geometry import ResizeSpec
-from sureframe.picture.output import OutputSpec
 from sureframe.quarantine.ledger import Quarantine
 from sureframe.quarantine.recorder import LedgerRecorder
-from sureframe.sampling.request import SampleRequest, choose
-from sureframe.sampling.slots import SamplingContext, Slots
-from sureframe.sampling.timeline import Bools, Ints
+from sureframe.sampling.request import SampleRequest
 from sureframe.storage.sources import SourceLike, resolve
 
 T = TypeVar("T")
@@ -49,50 +39,6 @@ Item = TypeVar("Item")
 
 DEFAULT_CALL = CallOptions()
 _NEW_ARRAY = NewArray()
-
-
-@dataclass(frozen=True, eq=False)
-class Sample:
-    pixels: Pixels
-    """In the memory layout of the settings' ``OutputSpec``."""
-    indices: Ints
-    timestamps: NDArray[np.float64]
-    mask: Bools
-    info: VideoInfo
-    backend: str
-    attempts: tuple[Attempt, ...]
-    warnings: tuple[str, ...]
-    on_gpu: Reservation | None
-    """If set, the frames are there, and ``pixels`` gives only their shape."""
-    name: str
-    resize: ResizeSpec
-    is_drawn: bool = False
-    """Another seed would give other frames or another crop."""
-    audio: NDArray[np.float32] | None = None
-    ends: NDArray[np.float64] | None = None
-    """In a block of windows with sound, the time at which each slot's frame ends."""
-
-    @classmethod
-    def of(
-        cls, video: OpenVideo, pixels: Pixels, slots: Slots, sound: Sound | None, *, is_drawn: bool = False
-    ) -> Sample:
-        index, backend = video.index, video.backend or ""
-        times = index.timeline.seconds(slots.indices)
-        return cls(
-            pixels,
-            slots.indices,
-            times,
-            slots.mask,
-            index.info,
-            backend,
-            video.attempts,
-            video.warnings,
-            video.on_gpu,
-            video.name,
-            video.output.resize,
-            is_drawn,
-            sound and sound.samples,
-        )
 
 
 class Engine:
@@ -117,6 +63,10 @@ class Engine:
         other = copy.copy(self)
         other.runtime = runtime
         return other
+
+    @property
+    def small_reads(self) -> SmallReads:
+        return SmallReads(self.settings, self.runtime, self.ledger, self.stats)
 
     def run(self, stages: Stages[T]) -> T:
         return self.runtime.scheduler.run(stages)
@@ -162,9 +112,32 @@ class Engine:
         buffer: FrameBuffer = _NEW_ARRAY,
     ) -> Stages[Sample]:
         self.require_backend(options.gpu)
-        with self.open(source, replace(options, will_decode=True)) as video:
+        (found,) = yield from self.small_reads.read([Row(source, request, buffer)], options)
+        if found is not None:
+            return found
+        # Frames that are to be stored must come to the host.
+        on_gpu = options.frames_on_gpu and not self._may_cache()
+        with self.open(source, replace(options, will_decode=True, frames_on_gpu=on_gpu)) as video:
+            cache = self._cache_for(video)
+            if cache is not None and (found := cache.by_request(request, buffer)) is not None:
+                self.note_hdr(found.info, video.name)
+                self.stats.sampled(FROM_CACHE, (), None)
+                return found
             self.note_hdr((yield from video.build_index()).info, video.name)
-            return (yield from self.sample_from(video, request, buffer))
+            found = yield from self.sample_from(video, request, buffer, cache)
+            self.small_reads.remember(video, found.indices)
+            return found
+
+    def _may_cache(self) -> bool:
+        return self.settings.frame_cache is not None and self.settings.framing.crop is None
+
+    def _cache_for(self, video: OpenVideo) -> CachedFrames | None:
+        cache, source = self.settings.frame_cache, video.source
+        if cache is None or not (
+            self._may_cache() and source.is_stable and has_no_verdict(self.ledger, source.key)
+        ):
+            return None
+        return CachedFrames(cache, self.settings, self.runtime, video)
 
     def note_hdr(self, info: VideoInfo, name: str) -> None:
         if info.hdr and not self.settings.tonemaps and not self.runtime.has_warned_of_hdr:
@@ -200,7 +173,19 @@ class Engine:
         buffer: FrameBuffer = _NEW_ARRAY,
     ) -> Stages[Sample | SureframeError]:
         """As ``try_sample``, for a row of a batch. A row with no usable frame fails, though its file is not blamed."""
-        found = yield from self.try_sample(source, request, options, buffer)
+        return self._as_row((yield from self.try_sample(source, request, options, buffer)))
+
+    def try_rows(self, rows: Sequence[Row], options: CallOptions) -> Stages[list[Sample | SureframeError]]:
+        """As ``try_row`` for each of a group from ``small_reads.groups``, with one request to a worker if possible."""
+        outcomes = []
+        found = (yield from self.small_reads.read(rows, options)) if len(rows) > 1 else [None]
+        for (source, request, buffer), sample in zip(rows, found, strict=True):
+            outcomes.append(
+                self._as_row(sample or (yield from self.try_sample(source, request, options, buffer)))
+            )
+        return outcomes
+
+    def _as_row(self, found: Sample | SureframeError) -> Sample | SureframeError:
         if isinstance(found, SureframeError) or found.mask.any() or not found.mask.size:
             return found
         reason = found.info.damage or Reason.OUT_OF_RANGE
@@ -209,52 +194,33 @@ class Engine:
         return VideoError(reason, f"none of the frames asked for is usable: {cause}", found.name)
 
     def sample_from(
-        self, video: OpenVideo, request: SampleRequest, buffer: FrameBuffer = _NEW_ARRAY
+        self,
+        video: OpenVideo,
+        request: SampleRequest,
+        buffer: FrameBuffer = _NEW_ARRAY,
+        cache: CachedFrames | None = None,
     ) -> Stages[Sample]:
         """Run the sampler on an indexed video and decode its frames, again if decoding corrects the index."""
-        settings = self.settings
-        if request.entropy is None:
-            request = replace(request, entropy=secrets.randbits(63))
+        request = request.seeded()
         while True:
-            index, info = video.index, video.geometry
-            # A size that depends on the count of slots is checked again, once that is known.
-            most = self.most_slots(info) if settings.framing.size is None else settings.max_output_bytes >> 11
-            context = SamplingContext(index.timeline, settings.short, cut_off=info.truncated, most_slots=most)
-            chosen = snap_to_cheapest(index, choose(request, index.info, context), settings.tolerance)
-            slots = replace_lost(index, chosen)
-            video.output = self.output_for(info, slots.indices.shape[-1], request)
-            if settings.framing.size is not None:
-                replace(context, most_slots=self.most_slots(info, video.output)).allow(slots.indices.size)
+            if cache is None:
+                selection, found = select(self.settings, video.index, request), None
+            else:
+                selection, found = cache.by_selection(request, buffer)
+            if found is not None:
+                self.stats.sampled(FROM_CACHE, (), None)
+                return found
+            slots, in_video, video.output, is_drawn = selection
             try:
-                sound = yield from video.sound(slots.indices[chosen.mask])
+                sound = yield from video.sound(slots.indices[in_video])
             except SourceChanged as change:
                 yield from video.start_again(change)
                 continue
             if (pixels := (yield from video.decode_into(slots.indices, buffer))) is not None:
-                return Sample.of(
-                    video, pixels, slots, sound, is_drawn=bool(context.seeds_used or settings.framing.crop)
-                )
-
-    def output_for(self, info: VideoInfo, frames: int, request: SampleRequest) -> OutputSpec:
-        """The output with this clip's size and crop. A crop is drawn from the same seed as the sampler's frames."""
-        output, framing = self.settings.output, self.settings.framing
-        if self.settings.item_size > 1 and info.bit_depth > 8:
-            output = replace(output, dtype="uint16")
-        if self.settings.tonemaps and info.hdr:
-            output = replace(output, resize=replace(output.resize, tonemap=True))
-        if framing.size is None and framing.crop is None:
-            return output
-        seed = getattr(getattr(request.sampler, "window", request.sampler), "seed", None)
-        seeds = (request.entropy or 0) if seed is None else seed, info.num_frames, *request.salt
-        return replace(output, resize=framing.settle(output.resize, info, frames, seeds))
-
-    def most_slots(self, info: VideoInfo, output: OutputSpec | None = None) -> int:
-        """How many of the video's frames one result may hold."""
-        settings, resize = self.settings, (output or self.settings.output).resize
-        # A very thin video becomes huge when its short side is scaled up, however small the crop.
-        if math.prod(resize.box(info)) > max(settings.limits.max_pixels, 1 << 26):
-            return 0
-        return settings.max_output_bytes // (3 * math.prod(resize.output(info)) * settings.item_size)
+                found = video.sample(pixels, slots, sound, is_drawn=is_drawn)
+                if cache is not None:
+                    cache.store(found)
+                return found
 
     @contextmanager
     def open(self, source: SourceLike, options: CallOptions) -> Iterator[OpenVideo]:
@@ -283,9 +249,8 @@ class Engine:
             if owner is Owner.STORAGE:
                 recorder.unreachable(error)
             elif owner is Owner.FILE and not is_skipped:
-                if (
-                    installation.has_changed()
-                ):  # The verdict would be stored under our version, and isn't ours.
+                # The verdict would be stored under our version, and isn't ours.
+                if installation.has_changed():
                     emit(
                         "warning",
                         "sample_failed",
@@ -306,6 +271,8 @@ class Engine:
         self._record_success(video, recorder, name)
 
     def _record_success(self, video: OpenVideo, recorder: LedgerRecorder, name: str) -> None:
+        if not hasattr(video, "index"):  # The frame cache had the result.
+            return
         recorder.usable(video.index, video.opened, video.report_success(), decoded=video.backend is not None)
         if video.backend is None:
             return

@@ -24,6 +24,7 @@ from sureframe.engine.process import WorkerLost
 from sureframe.engine.reading import Reading
 from sureframe.engine.router import BackendOff, Choice, Router, format_of, traits_for
 from sureframe.engine.runtime import Runtime
+from sureframe.engine.sample import Sample
 from sureframe.engine.scheduler import Stages
 from sureframe.engine.settings import Settings
 from sureframe.engine.stats import StatsRecorder
@@ -45,9 +46,10 @@ from sureframe.ipc.messages import (
     WindowBlock,
 )
 from sureframe.picture.convert import Pixels
+from sureframe.sampling.slots import Slots
 from sureframe.sampling.timeline import Ints
 from sureframe.storage.base import Source
-from sureframe.storage.local_file import FileIdentity
+from sureframe.storage.local_file import FileIdentity, FileVersion
 
 T = TypeVar("T")
 
@@ -120,6 +122,40 @@ class OpenVideo:
     @property
     def warnings(self) -> tuple[str, ...]:
         return (*self._notes, self.index.damage) if self.index.damage else tuple(self._notes)
+
+    @property
+    def request(self) -> OpenRequest:
+        return self._reading.request
+
+    @property
+    def source(self) -> Source:
+        return self._source
+
+    @property
+    def version(self) -> FileVersion | None:
+        """The version of the source that was read."""
+        request = self._reading.request
+        if isinstance(request.location, FileVersion):
+            return request.location
+        return None if request.expected is None else request.expected.version
+
+    def sample(self, pixels: Pixels, slots: Slots, sound: Sound | None, *, is_drawn: bool = False) -> Sample:
+        """The result of the latest ``decode_into``."""
+        return Sample(
+            pixels,
+            slots.indices,
+            self.index.timeline.seconds(slots.indices),
+            slots.mask,
+            self.index.info,
+            self.backend or "",
+            self.attempts,
+            self.warnings,
+            self.on_gpu,
+            self.name,
+            self.output.resize,
+            is_drawn,
+            sound and sound.samples,
+        )
 
     def report_success(self) -> tuple[str, ...]:
         """Call this once the task has ended well. Returns the backends that the file should skip from now on."""
@@ -273,10 +309,10 @@ class OpenVideo:
             buffer = self._runtime.result_buffer(request.gpu, isolate=self._settings.isolate)
             reserved = buffer.reserve(request.array.nbytes)
         if reserved is None:
-            return worker.call(request, self._source.fetch, deadlines, out)
+            return worker.call(request, self._source.fetch_all, deadlines, out)
         try:
             answer = worker.call(
-                replace(request, on_gpu=reserved.address), self._source.fetch, deadlines, out
+                replace(request, on_gpu=reserved.address), self._source.fetch_all, deadlines, out
             )
         except BaseException:
             reserved.busy_until(worker.exit_probe())  # A killed worker may write there until it is reaped.
@@ -304,7 +340,7 @@ class OpenVideo:
         worker, reading = (yield from self._worker(self._router.cpu)), self._reading
         return reading.attempt(
             worker,
-            lambda deadlines: worker.call(request_for(reading.request), self._source.fetch, deadlines),
+            lambda deadlines: worker.call(request_for(reading.request), self._source.fetch_all, deadlines),
             on_cpu=True,
         )
 

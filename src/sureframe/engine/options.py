@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
     from sureframe.audio.options import Audio
     from sureframe.backends.protocol import Backend
+    from sureframe.frame_cache.options import FrameCache
     from sureframe.picture.framing import CropOption, SizeOption
     from sureframe.picture.geometry import Fit, Hdr, Interpolation
     from sureframe.picture.output import Layout
@@ -69,6 +70,8 @@ class PrepareOptions(_CommonOptions, total=False):
 
 class EngineOptions(ScanOptions, PrepareOptions, total=False):
     """Every option that needs no torch."""
+
+    frame_cache: Folder | FrameCache | None
 
 
 class TensorOptions(TypedDict, total=False):

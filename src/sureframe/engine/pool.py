@@ -13,6 +13,8 @@ from sureframe.engine.workers import Worker
 
 T = TypeVar("T")
 
+_LOOK_AHEAD = 32
+
 
 class Resource(NamedTuple):
     """The CPU, or one accelerated backend on one GPU."""
@@ -32,6 +34,8 @@ class Claim(NamedTuple):
     """How long the worker is expected to be needed, if that is known."""
     worker: Worker | None = None
     """The claim waits for this very worker."""
+    prefers: Worker | None = None
+    """A worker that has the claim's files open. The claim takes another rather than leave that one idle."""
 
 
 @dataclass(eq=False)
@@ -77,10 +81,24 @@ class WorkerPool(Generic[T]):
             _, task, claim = self._waiting[0]
             if self.busy >= claim.capacity or claim.worker in self._in_use:
                 break
-            heapq.heappop(self._waiting)
-            granted.append(Lease(self, task, claim, self.take(claim.worker), time.perf_counter()))
+            if claim.prefers in self._in_use and (suited := self._next_for_idle_worker()):
+                self._waiting.remove(suited)
+                heapq.heapify(self._waiting)
+                _, task, claim = suited
+            else:
+                heapq.heappop(self._waiting)
+            worker = claim.prefers if self._is_idle(claim.prefers) else claim.worker
+            granted.append(Lease(self, task, claim, self.take(worker), time.perf_counter()))
             self.running.add(granted[-1])
         return granted
+
+    def _is_idle(self, worker: Worker | None) -> bool:
+        return worker is not None and worker not in self._in_use and worker in self.workers
+
+    def _next_for_idle_worker(self) -> tuple[int, T, Claim] | None:
+        """A claim near the head of the queue whose preferred worker is idle."""
+        nearest = heapq.nsmallest(_LOOK_AHEAD, self._waiting)
+        return next((entry for entry in nearest if self._is_idle(entry[2].prefers)), None)
 
     def take(self, worker: Worker | None = None) -> Worker:
         """Mark a worker as in use: by default the first idle one, which is the likeliest to be warm."""

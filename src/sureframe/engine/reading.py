@@ -49,6 +49,7 @@ class Reading:
             token=next(_tokens),
             source_key=source.key,
             location=source.local or source.version(),
+            has_latency=source.has_latency,
             expected=None,
             limits=settings.limits,
             cache_folder=None if runtime.stalled_caches.get(folder or "", 0) > time.monotonic() else folder,
@@ -139,7 +140,7 @@ class Reading:
             raise MachineError(error.reason, f"{error.message}; the cause may lie outside the file")
         try:
             patient = replace(deadlines, timeout=max(deadlines.timeout, 30))
-            worker.call(HealthRequest(self.pixels), self.source.fetch, patient)
+            worker.call(HealthRequest(self.pixels), self.source.fetch_all, patient)
         except (BackendError, WorkerLost) as other:
             message = f"{error.message}, and a new worker fails without this file too: {other.message}"
             is_memory = other.reason is Reason.OUT_OF_MEMORY

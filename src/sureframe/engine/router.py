@@ -153,5 +153,5 @@ def traits_for(backend: BackendSpec, index: FrameIndex) -> Traits:
     return Traits.of(index, may_hide_pictures=backend.takes_hidden_pictures)
 
 
-def _no_source(offset: int, length: int) -> bytes:
+def _no_source(ranges: Sequence[tuple[int, int]]) -> list[bytes]:
     raise AssertionError("a self-test reads no source")

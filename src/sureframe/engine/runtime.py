@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from sureframe.engine.breaker import CircuitBreaker
 from sureframe.engine.costs import CostModel
+from sureframe.engine.known_files import KnownFiles
 from sureframe.engine.scheduler import Scheduler
 from sureframe.forks import Locked
+from sureframe.frame_cache.folder import BoundedFolder
+from sureframe.frame_cache.options import FrameCache
 from sureframe.gpu.context import GpuChoice
 from sureframe.gpu.result_buffer import ResultBuffer
 
@@ -17,7 +20,10 @@ class Runtime(Locked):
         self.engines: dict[tuple[str, int], int] = {}
         """How many hardware decoders a backend has on a GPU, where a self-test has found that out."""
         self.stalled_caches: dict[str, float] = {}
-        """Index cache folders that stopped answering, and the monotonic time until which they are left alone."""
+        """Cache folders that stopped answering, and the monotonic time until which they are left alone."""
+        self.unwritable_caches: set[str] = set()
+        self._frame_folders: dict[FrameCache, BoundedFolder] = {}
+        self.known_files = KnownFiles()
         self.has_warned_of_hdr = False
         self._breakers: dict[int, CircuitBreaker] = {}
         self._result_buffers: dict[tuple[GpuChoice, bool], ResultBuffer] = {}
@@ -29,6 +35,12 @@ class Runtime(Locked):
                 self._breakers[gpu] = CircuitBreaker()
             return self._breakers[gpu]
 
+    def frame_folder(self, cache: FrameCache) -> BoundedFolder:
+        with self._lock:
+            if cache not in self._frame_folders:
+                self._frame_folders[cache] = BoundedFolder(str(cache.folder), cache.max_bytes)
+            return self._frame_folders[cache]
+
     def result_buffer(self, gpu: GpuChoice, *, isolate: bool) -> ResultBuffer:
         with self._lock:
             if (gpu, isolate) not in self._result_buffers:
@@ -38,7 +50,7 @@ class Runtime(Locked):
     def close(self) -> None:
         """The workers end first, since they have the result buffers mapped."""
         self.scheduler.close()
-        self._result_buffers = {}
+        self._result_buffers, self.known_files = {}, KnownFiles()
 
 
 SHARED = Runtime()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, get_args
@@ -16,6 +15,7 @@ from sureframe.container.demuxer import StreamLimits
 from sureframe.engine import cpus
 from sureframe.engine.options import Folder, OnDamage, Schedule
 from sureframe.engine.pool import Claim, Resource
+from sureframe.frame_cache.options import FrameCache
 from sureframe.index import cache
 from sureframe.picture.framing import CropOption, Framing, SizeOption, split_options
 from sureframe.picture.geometry import Fit, Hdr, Interpolation, ResizeSpec
@@ -50,6 +50,7 @@ class Settings:
     tolerance: float
     quarantine: str | None
     index_cache: str | None
+    frame_cache: FrameCache | None
     limits: StreamLimits
     max_output_bytes: int
     storage_options: Mapping[str, Any] = field(repr=False)
@@ -93,6 +94,7 @@ def make_settings(
     tolerance: float = 0.0,
     quarantine: Folder | Quarantine | None = None,
     index_cache: bool | Folder | None = True,
+    frame_cache: Folder | FrameCache | None = None,
     stream: int | None = None,
     max_pixels: int = StreamLimits.max_pixels,
     max_frames: int = StreamLimits.max_frames,
@@ -156,6 +158,9 @@ def make_settings(
             "quarantine", quarantine.folder if isinstance(quarantine, Quarantine) else quarantine
         ),
         index_cache=_folder("index_cache", index_cache),
+        frame_cache=frame_cache
+        if frame_cache is None or isinstance(frame_cache, FrameCache)
+        else FrameCache(frame_cache),
         limits=StreamLimits(
             None if stream is None else arguments.integer("stream", stream, 0),
             arguments.integer("max_pixels", max_pixels, 1),
@@ -167,9 +172,4 @@ def make_settings(
 
 
 def _folder(name: str, value: object) -> str | None:
-    if value is None:
-        return None
-    path = os.fsdecode(value) if isinstance(value, str | os.PathLike) else ""
-    if not path or "://" in path:
-        raise ValueError(f"{name}={value!r} is not allowed: give the path of a local or mounted folder")
-    return os.path.abspath(os.path.expanduser(path))
+    return None if value is None else arguments.folder(name, value)

@@ -10,11 +10,13 @@ from dataclasses import dataclass, field
 from sureframe.engine.breaker import Attempt
 from sureframe.forks import Locked
 
+FROM_CACHE = "frame_cache"
+
 
 @dataclass(frozen=True)
 class Stats:
     samples: Counter[str] = field(default_factory=Counter)
-    """Decoded samples, by backend."""
+    """Samples by the backend that decoded them, or under ``"frame_cache"``."""
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     """Time spent decoding in each backend, failed tries included."""
     fallbacks: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))

@@ -14,6 +14,7 @@ from typing import Any, Self, TypeVar
 
 from sureframe.engine.pool import Claim
 from sureframe.engine.scheduler import Scheduler, Stages
+from sureframe.engine.workers import Worker
 from sureframe.threads import TaskThread, settle
 
 T = TypeVar("T")
@@ -26,9 +27,11 @@ class TaskGroup:
         self.cancelled = threading.Event()
         self._scheduler, self._cpu, self._pid = scheduler, cpu, os.getpid()
 
-    def submit(self, stages: Stages[T]) -> Future[T]:
+    def submit(self, stages: Stages[T], prefers: Worker | None = None) -> Future[T]:
         """None of the task's code runs until it has a CPU worker, so it may start with slow work."""
-        return self._scheduler.submit(_after_claim(self._cpu, stages), self.cancelled)
+        return self._scheduler.submit(
+            _after_claim(self._cpu._replace(prefers=prefers), stages), self.cancelled
+        )
 
     def unordered(self, tasks: Iterable[Stages[T]], most_pending: int) -> Iterator[T]:
         """Results as they finish. Tasks are taken only as needed, and a slow one holds up no other."""

@@ -8,6 +8,7 @@ import math
 import numpy as np
 
 from sureframe.engine.engine import Engine
+from sureframe.engine.selection import most_slots
 from sureframe.errors import Reason, UnsatisfiableRequest
 from sureframe.info import VideoInfo
 from sureframe.ipc.frame_buffer import Destination
@@ -38,7 +39,7 @@ class WindowBuffer:
         self._output, self._size = output, output.resize.output(info)
         pitch, frame_bytes = min(step, length), 3 * math.prod(self._size) * engine.settings.item_size
         overlap, usual = length - pitch, min(_MOST_NEW_FRAMES, _BLOCK_BYTES // frame_bytes)
-        most_groups = (engine.most_slots(info, output) - overlap) // (pitch * group)
+        most_groups = (most_slots(engine.settings, info, output) - overlap) // (pitch * group)
         if most_groups < 1:
             raise UnsatisfiableRequest(
                 Reason.TOO_LARGE, "the windows are over max_output_bytes; ask for fewer frames"

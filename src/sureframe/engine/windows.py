@@ -10,8 +10,10 @@ from dataclasses import replace
 import numpy as np
 
 from sureframe.decode.plan import replace_lost
-from sureframe.engine.engine import Engine, Sample
+from sureframe.engine.engine import Engine
 from sureframe.engine.open_video import CallOptions, OpenVideo
+from sureframe.engine.sample import Sample
+from sureframe.engine.selection import output_for
 from sureframe.engine.window_buffer import WindowBuffer
 from sureframe.errors import Reason, VideoError
 from sureframe.index.frame_index import LOST
@@ -47,8 +49,8 @@ def window_blocks(
         if info.num_frames < length:
             yield engine.run(engine.sample_from(video, SampleRequest(Window(length, at=0.0))))
         else:
-            video.output = engine.output_for(
-                info, length, SampleRequest(Window(length), (), secrets.randbits(63))
+            video.output = output_for(
+                engine.settings, info, length, SampleRequest(Window(length), (), secrets.randbits(63))
             )
             with closing(WindowBuffer(engine, video.output, info, length, step, group, is_copied)) as buffer:
                 yield from _blocks(engine, buffer, video, length, step)
@@ -69,7 +71,7 @@ def _blocks(
         if engine.run(video.decode_into(slots.indices[kept:], buffer, block)) is not None:
             done += len(starts)
             buffer.finish_block(pixels, len(new))
-            sample = Sample.of(video, pixels, slots, engine.run(video.sound(slots.indices)))
+            sample = video.sample(pixels, slots, engine.run(video.sound(slots.indices)))
             if sample.audio is not None:
                 sample = replace(
                     sample, ends=np.array([float(index.timeline.end_of(n)) for n in slots.indices.tolist()])

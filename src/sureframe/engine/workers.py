@@ -15,10 +15,19 @@ from sureframe.engine.process import WorkerLost
 from sureframe.engine.supervisor import Supervisor
 from sureframe.events import emit
 from sureframe.index.frame_index import FrameIndex
-from sureframe.ipc.messages import ApplyRequest, DecodeRequest, Reindexed, Request, SelfTestRequest
+from sureframe.ipc.messages import (
+    ApplyRequest,
+    DecodeRequest,
+    GroupDone,
+    GroupRequest,
+    Reindexed,
+    Request,
+    SelfTestRequest,
+)
 from sureframe.picture.convert import Pixels
-from sureframe.storage.block_cache import Fetch
+from sureframe.storage.block_cache import FetchAll
 from sureframe.storage.heartbeat import Heartbeat
+from sureframe.worker.kept_videos import KeptVideos
 from sureframe.worker.process_state import ProcessState
 from sureframe.worker.session import Session
 
@@ -35,19 +44,32 @@ class Worker(ABC):
         self._self_tested: dict[tuple[str, Traits], BackendSpec] = {}
         self._index: FrameIndex | None = None
         """The index of the video that the session has open."""
+        self.kept_tokens: frozenset[int] = frozenset()
+        """The files that the session keeps open for small reads."""
 
-    def call(self, request: Request[R], fetch: Fetch, deadlines: Deadlines, out: Pixels | None = None) -> R:
+    def call(
+        self, request: Request[R], fetch_all: FetchAll, deadlines: Deadlines, out: Pixels | None = None
+    ) -> R:
         self._connect(deadlines)
         known, self._index, index = self._index, None, None
         sent: Any = request
         if isinstance(request, DecodeRequest | ApplyRequest) and (index := request.index) is known:
             sent = replace(request, index=None)
-        answer: R = self._send(sent, fetch, deadlines, out)
+        answer: R = self._send(sent, fetch_all, deadlines, out)
         if isinstance(request, SelfTestRequest):
             self._self_tested[request.backend.name, request.traits] = request.backend
         found = answer.index if isinstance(answer, Reindexed) else getattr(answer, "outcome", None)
         self._index = found if isinstance(found, FrameIndex) else index
         return answer
+
+    def read_group(self, request: GroupRequest, deadlines: Deadlines, outs: list[Pixels]) -> list[int | None]:
+        """Write each read's frames to its array. Returns the packets that each took, or None for one that failed."""
+        self._connect(deadlines)
+        kept, self.kept_tokens = self.kept_tokens, frozenset()
+        files = {token: file for token, file in request.files.items() if token not in kept}
+        done = self._send_group(GroupRequest(request.reads, files), deadlines, outs)
+        self.kept_tokens = done.kept_tokens
+        return done.packets
 
     def is_ready(self, backend: BackendSpec, traits: Traits) -> bool:
         """Whether the backend has passed its self-test on that clip in this session."""
@@ -76,7 +98,12 @@ class Worker(ABC):
         """Start the session if it isn't running."""
 
     @abstractmethod
-    def _send(self, request: Request[R], fetch: Fetch, deadlines: Deadlines, out: Pixels | None) -> R: ...
+    def _send(
+        self, request: Request[R], fetch_all: FetchAll, deadlines: Deadlines, out: Pixels | None
+    ) -> R: ...
+
+    @abstractmethod
+    def _send_group(self, request: GroupRequest, deadlines: Deadlines, outs: list[Pixels]) -> GroupDone: ...
 
 
 class InProcessWorker(Worker):
@@ -84,7 +111,7 @@ class InProcessWorker(Worker):
 
     def __init__(self) -> None:
         super().__init__()
-        self._session = Session(_state, Heartbeat())
+        self._session, self._kept = Session(_state, Heartbeat()), KeptVideos(Heartbeat())
 
     def close_file(self) -> None:
         self._index = None
@@ -94,8 +121,11 @@ class InProcessWorker(Worker):
         self.close_file()
         _state.free_gpu_memory()
 
-    def _send(self, request: Request[R], fetch: Fetch, deadlines: Deadlines, out: Pixels | None) -> R:
-        return self._session.handle(request, fetch, out)
+    def _send(self, request: Request[R], fetch_all: FetchAll, deadlines: Deadlines, out: Pixels | None) -> R:
+        return self._session.handle(request, fetch_all, out)
+
+    def _send_group(self, request: GroupRequest, deadlines: Deadlines, outs: list[Pixels]) -> GroupDone:
+        return self._kept.read(request, outs)
 
 
 class SubprocessWorker(Worker):
@@ -149,13 +179,17 @@ class SubprocessWorker(Worker):
         if self._connection is None or not self._connection.process.alive:
             if self._connection is not None:
                 self._connection.close()
-            self._index, self._self_tested = None, {}
+            self._index, self._self_tested, self.kept_tokens = None, {}, frozenset()
             self._connection = self._supervisor.connect(deadlines.cancelled)
 
-    def _send(self, request: Request[R], fetch: Fetch, deadlines: Deadlines, out: Pixels | None) -> R:
+    def _send(self, request: Request[R], fetch_all: FetchAll, deadlines: Deadlines, out: Pixels | None) -> R:
         assert self._connection is not None
         sent: Any = request
         if isinstance(request, DecodeRequest | SelfTestRequest):
             sent = replace(request, backend=request.backend.for_subprocess())
-        answer: R = self._connection.call(sent, fetch, deadlines, out)
+        answer: R = self._connection.call(sent, fetch_all, deadlines, out)
         return answer
+
+    def _send_group(self, request: GroupRequest, deadlines: Deadlines, outs: list[Pixels]) -> GroupDone:
+        assert self._connection is not None
+        return self._connection.read_group(request, deadlines, outs)

@@ -1,14 +1,14 @@
 """Everything that crosses the process boundary.
 
 The caller sends one ``Request`` at a time. The worker answers with ``Done`` or ``Failed``. Until then it may
-send any number of ``ReadRange`` messages, each of which the caller answers with ``Done`` or ``Failed``.
+send any number of ``ReadRanges`` messages, each of which the caller answers with ``Done`` or ``Failed``.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from sureframe.backends.spec import BackendSpec
 from sureframe.backends.testclip import Traits
@@ -38,6 +38,8 @@ class OpenRequest:
     source_key: str
     location: FileRange | FileVersion
     """A local file that the worker reads by itself, or the version of a source that it asks the caller for."""
+    has_latency: bool
+    """Each read is a request over a network."""
     expected: FileIdentity | None
     """The local file that earlier requests read. If the path now leads to another, the worker raises SourceChanged."""
     limits: StreamLimits
@@ -117,6 +119,51 @@ class DecodeRequest(Request[Decoded | Reindexed]):
 
 
 @dataclass(frozen=True, eq=False)
+class KeptFile:
+    """A local file for a worker to keep open. It serves frames only while the file is just as ``identity`` says."""
+
+    location: FileRange
+    identity: FileIdentity
+    limits: StreamLimits
+    index: FrameIndex
+
+
+class SmallRead(NamedTuple):
+    token: int
+    """Names the file."""
+    indices: list[Any]
+    """Frame numbers, in lists of the slots' shape."""
+    output: OutputSpec
+    shape: tuple[int, ...]
+    """Of the array to write."""
+
+
+@dataclass(frozen=True)
+class GroupDone:
+    packets: list[int | None]
+    """For each read, how many packets it took, or None if it failed."""
+    kept_tokens: frozenset[int]
+    """The files that the worker now has open."""
+
+
+@dataclass(frozen=True, eq=False)
+class GroupRequest(Request[GroupDone]):
+    """Several small reads on the CPU. Their arrays lie one after another in the session's shared memory."""
+
+    reads: list[SmallRead]
+    files: dict[int, KeptFile]
+    """By token. Those that the worker has open are left out."""
+
+    def arrays(self) -> tuple[list[tuple[ArraySpec, int]], int]:
+        """Each read's array with its offset, and the bytes that they take in all."""
+        found, at = [], 0
+        for read in self.reads:
+            found.append((array := ArraySpec(read.shape, read.output.dtype), at))
+            at += -(-array.nbytes // 64) * 64
+        return found, at
+
+
+@dataclass(frozen=True, eq=False)
 class ApplyRequest(Request[R]):
     """Run a picklable function of the open video."""
 
@@ -147,11 +194,10 @@ class CloseFile:
 
 
 @dataclass(frozen=True)
-class ReadRange:
-    """Asks the caller for bytes of the source."""
+class ReadRanges:
+    """Asks the caller for bytes of the source, by offsets and lengths."""
 
-    offset: int
-    length: int
+    ranges: Sequence[tuple[int, int]]
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,9 +9,10 @@ from typing import Any, Unpack
 import numpy as np
 
 from sureframe import arguments
-from sureframe.engine.engine import Engine, Sample
+from sureframe.engine.engine import Engine
 from sureframe.engine.open_video import CallOptions
 from sureframe.engine.options import EngineOptions
+from sureframe.engine.sample import Sample
 from sureframe.engine.settings import make_settings
 from sureframe.errors import Reason
 from sureframe.gpu.process import current_gpu

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import secrets
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
@@ -39,6 +40,12 @@ class SampleRequest:
     """The seed of a sampler that has none. None asks for a fresh one."""
     segment: Segment | None = None
 
+    def seeded(self) -> SampleRequest:
+        """The request with its entropy drawn, so that choosing again gives the same frames."""
+        if self.entropy is not None:
+            return self
+        return SampleRequest(self.sampler, self.salt, secrets.randbits(63), self.segment)
+
 
 def as_sampler(choice: Any) -> Sampler:
     if isinstance(choice, Sampler):
@@ -64,8 +71,8 @@ def shape_of(request: Sampler | Callable[[VideoInfo], Choice]) -> tuple[int, ...
 
 
 def choose(request: SampleRequest, info: VideoInfo, context: SamplingContext) -> Slots:
-    """Run the request's sampler. Indices are those of the whole video, even for a segment."""
-    context, first = replace(context, salt=request.salt, entropy=request.entropy or 0), 0
+    """Run the sampler, with the seeds in ``context``. Indices are those of the whole video, even for a segment."""
+    first = 0
     if request.segment is not None:
         start, end, includes_end = request.segment
         frames = context.timeline.between(
@@ -80,7 +87,7 @@ def choose(request: SampleRequest, info: VideoInfo, context: SamplingContext) ->
     sampler = request.sampler if isinstance(request.sampler, Sampler) else as_sampler(request.sampler(info))
     context.allow(math.prod(sampler.shape or ()))
     slots = sampler.pick(context)
-    return Slots(np.where(slots.indices < 0, -1, slots.indices + first), slots.mask)
+    return Slots(np.where(slots.indices < 0, -1, slots.indices + first), slots.mask) if first else slots
 
 
 def per_source(request: Any, count: int) -> list[Sampler | Callable[[VideoInfo], Choice]]:

@@ -54,12 +54,14 @@ class SamplingContext:
 
     def fill(self, indices: Ints, present: Bools, edge: int) -> Slots:
         """Fill the slots that aren't ``present`` as ``short`` says. ``edge`` is the frame to repeat."""
-        lacking = int((~present).sum())
-        if lacking and self.short == "error":
+        lacking = present.size - np.count_nonzero(present)
+        if not lacking:
+            return Slots(indices.copy(), present)
+        if self.short == "error":
             raise ValueError(
                 f"the video has frames for {len(present) - lacking} of {len(present)} slots, and short='error'"
             )
-        if lacking and self.short == "skip":
+        if self.short == "skip":
             message = (
                 f"the video has frames for {len(present) - lacking} of {len(present)} slots, and short='skip'"
             )

@@ -13,7 +13,7 @@ import tarfile
 import zipfile
 import zlib
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -63,7 +63,7 @@ class ArchiveMember(Source):
             f"{found[1]}://{found[2]}::{archive.key if archive.local else found[3]}"
         )
         self.former_key = former if (former := former_key(url)) != self.key else None
-        self.is_copy = archive.is_copy
+        self.is_copy, self.has_latency = archive.is_copy, archive.has_latency
         self._member = listed
         self._content: int | bytes | None = None
         """The offset of the member's bytes in the archive, or the bytes once extracted."""
@@ -82,6 +82,9 @@ class ArchiveMember(Source):
         return FileVersion(member.size, member.mtime, tag)
 
     def fetch(self, at: int, count: int) -> bytes:
+        return self.fetch_all([(at, count)])[0]
+
+    def fetch_all(self, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
         if self._content is None:
             try:
                 self._content = self._locate(self._find())
@@ -91,8 +94,8 @@ class ArchiveMember(Source):
                 self.start_afresh()
                 self._content = self._locate(self._find())
         if isinstance(self._content, bytes):
-            return self._content[at : at + count]
-        return self._archive.fetch(self._content + at, count)
+            return [self._content[at : at + count] for at, count in ranges]
+        return self._archive.fetch_all([(self._content + at, count) for at, count in ranges])
 
     def confirm(self, opened: FileIdentity | None) -> tuple[FileVersion, str] | None:
         then, found = self.version(), self.fingerprint()

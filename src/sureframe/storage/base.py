@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 from sureframe.storage.block_cache import fingerprint
 from sureframe.storage.local_file import FileIdentity, FileRange, FileVersion
@@ -19,12 +20,18 @@ class Source(ABC):
     """Whether the same key and version always mean the same content."""
     is_copy = False
     """Whether reads come from a caching layer, whose copy may be incomplete. A copy is no evidence against a file."""
+    has_latency = False
+    """Whether each read is a request over a network, so that few large ones are best."""
 
     @abstractmethod
     def version(self) -> FileVersion: ...
 
     @abstractmethod
     def fetch(self, at: int, count: int) -> bytes: ...
+
+    def fetch_all(self, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+        """The bytes at each offset and of each length."""
+        return [self.fetch(*one) for one in ranges]
 
     @property
     def local(self) -> FileRange | None:

@@ -7,34 +7,52 @@ import os
 import re
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 
 from sureframe.errors import StorageError
 from sureframe.storage.heartbeat import Heartbeat
 
 BLOCK = 32 * 1024
 _KEPT_BLOCKS = 512
+_WINDOW = 1024
+"""The most expected blocks that are fetched at once."""
+_WIDEST_GAP = 8
+"""Fetching this many unwanted blocks costs less than another request."""
 _FINGERPRINT_SPAN = 16 * 1024
 _ZERO_STRIDE, _ZEROS = 128, re.compile(b"\0\0\0\0+")
 
 Fetch = Callable[[int, int], bytes]
 """Returns exactly the bytes at an offset and of a length, or raises StorageError."""
+FetchAll = Callable[[Sequence[tuple[int, int]]], list[bytes]]
+"""The same for several offsets and lengths at once."""
 
 
 class BlockCache:
     """A thread-safe LRU cache with read-ahead.
 
     After one fetch fails, all later fetches fail, so that an error is never taken for the end of the file.
+    ``fetch_all`` is given for storage that is slow to answer, and makes ``expect`` take effect.
     """
 
-    def __init__(self, fetch: Fetch, size: int, heartbeat: Heartbeat, *, remote: bool) -> None:
+    def __init__(
+        self,
+        fetch: Fetch,
+        size: int,
+        heartbeat: Heartbeat,
+        *,
+        remote: bool,
+        fetch_all: FetchAll | None = None,
+    ) -> None:
         self.size = size
         self.heartbeat = heartbeat
         self.remote = remote
         self.fault: StorageError | None = None
         self.zero_spans: set[tuple[int, int]] = set()
         """Roughly where the bytes read so far may hold a sector of zeros. Only some bytes are looked at."""
-        self._fetch = fetch
+        self._fetch, self._fetch_all = fetch, fetch_all
+        self.plans_reads = fetch_all is not None
+        self._expected: list[range] = []
+        self._capacity = _KEPT_BLOCKS if fetch_all is None else 2 * _WINDOW
         self._blocks: OrderedDict[int, bytes] = OrderedDict()
         self._lock = threading.Lock()
         self._ahead = self._least_ahead = 2 if remote else 1
@@ -53,6 +71,46 @@ class BlockCache:
                 for number in range(at // BLOCK, -(-end // BLOCK) if at < end else 0)
             )
 
+    def expect(self, spans: Iterable[tuple[int, int]]) -> None:
+        """Say which bytes will be read, as starts and ends. When one is first missed, they are fetched together."""
+        if not self.plans_reads:
+            return
+        merged: list[range] = []
+        for start, end in sorted(spans):
+            blocks = range(max(0, start) // BLOCK, -(-min(end, self.size) // BLOCK))
+            if merged and blocks.start <= merged[-1].stop + _WIDEST_GAP:
+                merged[-1] = range(merged[-1].start, max(merged[-1].stop, blocks.stop))
+            elif blocks:
+                merged.append(blocks)
+        with self._lock:
+            step = _WINDOW // 2
+            self._expected = [
+                blocks[at : at + step] for blocks in merged for at in range(0, len(blocks), step)
+            ]
+
+    def prefetch(self, span: tuple[int, int]) -> None:
+        """Fetch those bytes now, as far as they fit the window."""
+        self.expect([span])
+        with self._lock:
+            self.check()
+            if self._expected and (missing := self._take_expected(self._expected[0].start)):
+                self._load(missing)
+
+    def read_once(self, at: int, count: int) -> bytes:
+        """Just those bytes, which must lie within the source, past the cache."""
+        self.heartbeat.set_waiting(True)
+        try:
+            return self._fetch(at, count)
+        finally:
+            self.heartbeat.set_waiting(False)
+
+    def clear(self) -> None:
+        """Free the blocks."""
+        with self._lock:
+            self._blocks.clear()
+            self.zero_spans.clear()
+            self._next, self._fetched = -1, 0
+
     def check(self) -> None:
         """Raise the error of the fetch that failed, if one did."""
         if self.fault is not None:
@@ -61,33 +119,53 @@ class BlockCache:
     def _block(self, number: int, wanted_end: int) -> bytes:
         if number not in self._blocks:
             self.check()
-            growing = min(self._most_ahead, self._ahead + (self._ahead + 1) // 2)
-            self._ahead = growing if number == self._next else self._least_ahead
-            count = min(_KEPT_BLOCKS, max(self._ahead, -(-wanted_end // BLOCK) - number))
-            count = next((step for step in range(count) if number + step in self._blocks), count)
-            self._load(number, count)
+            self._load(self._take_expected(number) or [self._read_ahead(number, wanted_end)])
         self._blocks.move_to_end(number)
         return self._blocks[number]
 
-    def _load(self, number: int, count: int) -> None:
+    def _read_ahead(self, number: int, wanted_end: int) -> range:
+        growing = min(self._most_ahead, self._ahead + (self._ahead + 1) // 2)
+        self._ahead = growing if number == self._next else self._least_ahead
+        count = min(_KEPT_BLOCKS, max(self._ahead, -(-wanted_end // BLOCK) - number))
+        count = next((step for step in range(count) if number + step in self._blocks), count)
+        return range(number, number + count)
+
+    def _take_expected(self, number: int) -> list[range]:
+        """The missing blocks of the expected span that holds this one, and of as many others as fit the window."""
+        first = next((place for place, blocks in enumerate(self._expected) if number in blocks), None)
+        if first is None:
+            return []
+        taken, room = [], _WINDOW
+        for blocks in self._expected[first:] + self._expected[:first]:
+            if (room := room - len(blocks)) < 0:
+                break
+            self._expected.remove(blocks)
+            if missing := [one for one in blocks if one not in self._blocks]:
+                taken.append(range(missing[0], missing[-1] + 1))
+        return taken
+
+    def _load(self, spans: list[range]) -> None:
+        wanted = [(one.start * BLOCK, min(one.stop * BLOCK, self.size) - one.start * BLOCK) for one in spans]
         self.heartbeat.set_waiting(True)
         try:
-            data = self._fetch(number * BLOCK, min(count * BLOCK, self.size - number * BLOCK))
+            parts = [self._fetch(*wanted[0])] if self._fetch_all is None else self._fetch_all(wanted)
         except StorageError as error:
             self.fault = error
             raise
         finally:
             # A demuxer that reads the same bytes for ever is not making progress.
-            self._fetched += count * BLOCK
+            self._fetched += sum(map(len, spans)) * BLOCK
             if self._fetched <= 16 * self.size:
                 self.heartbeat.beat()
             self.heartbeat.set_waiting(False)
-        self._next, at = number + count, number * BLOCK
-        for run in _ZEROS.finditer(data[::_ZERO_STRIDE]):
-            self.zero_spans.add((at + _ZERO_STRIDE * (run.start() - 1), at + _ZERO_STRIDE * run.end()))
-        for step in range(count):
-            self._blocks[number + step] = data[step * BLOCK : (step + 1) * BLOCK]
-        while len(self._blocks) > _KEPT_BLOCKS:
+        for blocks, data in zip(spans, parts, strict=True):
+            self._next, at = blocks.stop, blocks.start * BLOCK
+            for run in _ZEROS.finditer(data[::_ZERO_STRIDE]):
+                self.zero_spans.add((at + _ZERO_STRIDE * (run.start() - 1), at + _ZERO_STRIDE * run.end()))
+            for step, number in enumerate(blocks):
+                self._blocks[number] = data[step * BLOCK : (step + 1) * BLOCK]
+                self._blocks.move_to_end(number)
+        while len(self._blocks) > self._capacity:
             self._blocks.popitem(last=False)
 
 

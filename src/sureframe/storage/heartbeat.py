@@ -31,6 +31,14 @@ class Heartbeat:
         self._cells[1] = on_storage
 
     @contextmanager
+    def reading_source(self) -> Iterator[None]:
+        self._cells[1] = True
+        try:
+            yield
+        finally:
+            self._cells[1] = False
+
+    @contextmanager
     def waiting_for(self, what: Wait) -> Iterator[None]:
         """A hang in the block is not the video's fault."""
         self._cells[3] = what

@@ -96,6 +96,9 @@ class OpenFile:
             raise transient("the file shrank while it was being read")
         return data
 
+    def version(self) -> FileVersion:
+        return self._file.version_in(_stat(self._descriptor))
+
     def require_unchanged(self) -> None:
         """Raise SourceChanged if the file was rewritten in place since it was opened."""
         found, then = _stat(self._descriptor), self.identity

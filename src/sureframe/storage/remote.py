@@ -25,7 +25,9 @@ _VERSION_FIELDS = (
     "created",
 )
 _CHUNK = 1 << 20
+_LONGEST_SILENT_READ = 4 << 20
 _MOST_VALIDATORS = 4
+_READING_AHEAD = ("readahead", "bytes", "blockcache", "background")
 _BINARY = re.compile(rb"[\0-\x08\x0e-\x1a\x1c-\x1f]|^YUV4MPEG")
 
 Span = tuple[int, int] | None
@@ -42,6 +44,8 @@ class RemoteReader:
 
     def __init__(self, filesystem: Any, path: str) -> None:
         self._filesystem, self._path = filesystem, path
+        # A caching layer passes on attributes that it lacks, so the class is asked and not the object.
+        self.is_async: bool = type(filesystem).async_impl and filesystem.loop is not None
 
     def describe(self, timer: StallTimer) -> FileVersion:
         """The size is 0 if the server doesn't give it."""
@@ -60,18 +64,41 @@ class RemoteReader:
 
     def read(self, span: Span, timer: StallTimer) -> bytes:
         """A server that ignores ranges gives the whole object."""
-        data: bytes = self._call("cat_file", timer, **({"start": span[0], "end": span[1]} if span else {}))
-        return data
+        if span is None:
+            return bytes(self._call("cat_file", timer))
+        parts = []
+        for start in range(span[0], span[1], _LONGEST_SILENT_READ):
+            end = min(span[1], start + _LONGEST_SILENT_READ)
+            if len(part := self._read_range(start, end, timer)) != end - start:
+                return part
+            parts.append(part)
+        return b"".join(parts)
 
     def forget(self) -> None:
         """Drop the listings that the file system has cached."""
         self._filesystem.invalidate_cache()
         self._filesystem.dircache.clear()
 
+    def _read_range(self, start: int, end: int, timer: StallTimer) -> bytes:
+        import fsspec
+
+        system = self._filesystem
+        if self.is_async or type(system).cat_file is not fsspec.AbstractFileSystem.cat_file:
+            return bytes(self._call("cat_file", timer, start=start, end=end))
+
+        def read() -> bytes:
+            with system.open(self._path, "rb") as file:
+                # Such a file would read megabytes ahead. Not every file system takes cache_type, which turns that off.
+                if getattr(getattr(file, "cache", None), "name", None) in _READING_AHEAD:
+                    file.cache = fsspec.caching.BaseCache(file.blocksize, file.cache.fetcher, file.size)
+                file.seek(start)
+                return bytes(file.read(end - start))
+
+        return timer.call(read)
+
     def _call(self, method: str, timer: StallTimer, **options: Any) -> Any:
         system = self._filesystem
-        # A caching layer passes on attributes that it lacks, so the class is asked and not the object.
-        if type(system).async_impl and system.loop is not None:
+        if self.is_async:
             return timer.run(getattr(system, f"_{method}")(self._path, **options), system.loop)
         return timer.call(lambda: getattr(system, method)(self._path, **options))
 

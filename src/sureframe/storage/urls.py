@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from sureframe.errors import BackendError, Reason, StorageError
 from sureframe.storage.base import Source
 from sureframe.storage.local_file import FileIdentity, FileVersion
+from sureframe.storage.overlap import overlapping_map
 from sureframe.storage.redaction import former_key, redact, scrub
 from sureframe.storage.remote import RemoteReader, reader_for
 from sureframe.storage.retry import RetryPolicy, storage_error, transient
@@ -28,6 +29,8 @@ def protocols(url: str) -> list[str]:
 
 
 class Url(Source):
+    has_latency = True
+
     def __init__(self, url: str, retry_policy: RetryPolicy, options: Mapping[str, Any]) -> None:
         self.key = self.display_name = redact(url)
         self.former_key = former if (former := former_key(url)) != self.key else None
@@ -37,6 +40,7 @@ class Url(Source):
         self._url, self._retry_policy, self._options = url, retry_policy, options
         self._reader: RemoteReader | None = None
         self._whole: bytes | None = None
+        self._takes_ranges = False
         self._version: FileVersion | None = None
 
     def version(self) -> FileVersion:
@@ -51,6 +55,7 @@ class Url(Source):
             if self._whole is None:
                 data = reader.read((at, at + count), timer)
                 if len(data) == count:
+                    self._takes_ranges = True
                     return data
                 if len(data) != size:
                     raise transient(f"the server sent {len(data)} bytes for a range of {count}")
@@ -58,6 +63,14 @@ class Url(Source):
             return self._whole[at : at + count]
 
         return self._use(read)
+
+    def fetch_all(self, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+        """The reads overlap, once one has shown that the server takes ranges."""
+        first = super().fetch_all(ranges[: not self._takes_ranges])
+        rest, reader = ranges[len(first) :], self._reader
+        if self._takes_ranges and reader is not None and reader.is_async and not self.is_copy:
+            return first + overlapping_map(lambda one: self.fetch(*one), rest)
+        return first + super().fetch_all(rest)
 
     def fingerprint(self) -> str:
         if self.is_copy:
@@ -71,7 +84,7 @@ class Url(Source):
         return (then, found) if self.version() == then else None
 
     def start_afresh(self) -> None:
-        self._version = self._whole = None
+        self._version, self._whole, self._takes_ranges = None, None, False
         if self.is_copy:
             self._leave_cache()
         elif self._reader is not None:

@@ -19,14 +19,14 @@ class Arena:
         self._map: mmap.mmap | None = None
         self._ring: tuple[int, mmap.mmap] | None = None
 
-    def array(self, spec: ArraySpec) -> Pixels:
-        if self._map is None or len(self._map) < spec.nbytes:
+    def memory(self, size: int) -> mmap.mmap:
+        if self._map is None or len(self._map) < size:
             try:
-                os.ftruncate(self._descriptor, channel.HEARTBEAT_BYTES + spec.nbytes)
-                self._map = mmap.mmap(self._descriptor, spec.nbytes, offset=channel.HEARTBEAT_BYTES)
+                os.ftruncate(self._descriptor, channel.HEARTBEAT_BYTES + size)
+                self._map = mmap.mmap(self._descriptor, size, offset=channel.HEARTBEAT_BYTES)
             except OSError as error:
                 raise _no_memory(error) from error
-        return spec.over(self._map)
+        return self._map
 
     def array_in_ring(self, spec: ArraySpec, descriptor: int, offset: int) -> Pixels:
         """An array in the caller's ring, which needs no copy. The descriptor is closed."""

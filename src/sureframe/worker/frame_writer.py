@@ -6,8 +6,6 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from sureframe.backends.pictures import Picture, stored_size, to_rgb
 from sureframe.errors import BackendError, Reason
 from sureframe.info import VideoInfo
@@ -30,7 +28,9 @@ class FrameWriter:
         self._resize, self._info, self._heartbeat = resize, info, heartbeat
         self._placements: dict[Size, Placement] = {}
         self._slots: dict[int, list[tuple[int, ...]]] = {}
-        for slot, frame in zip(np.ndindex(indices.shape), indices.ravel().tolist(), strict=True):
+        for slot, frame in zip(
+            itertools.product(*map(range, indices.shape)), indices.ravel().tolist(), strict=True
+        ):
             self._slots.setdefault(frame, []).append(slot)
         for slot in self._slots.pop(-1, []):
             self._out[slot] = 0

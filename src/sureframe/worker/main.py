@@ -14,14 +14,17 @@ import socket
 import sys
 import threading
 import traceback
+from collections.abc import Sequence
+from typing import Any
 
 from sureframe.container.demuxer import NoSuchStream
 from sureframe.errors import SureframeError
 from sureframe.ipc import channel
-from sureframe.ipc.messages import CloseFile, DecodeRequest, Done, Failed, ReadRange, Request
+from sureframe.ipc.messages import CloseFile, DecodeRequest, Done, Failed, GroupRequest, ReadRanges, Request
 from sureframe.picture.convert import Pixels
 from sureframe.storage.heartbeat import Heartbeat
 from sureframe.worker.arena import Arena
+from sureframe.worker.kept_videos import KeptVideos
 from sureframe.worker.process_state import ProcessState
 from sureframe.worker.session import Session
 
@@ -57,7 +60,7 @@ class _Server:
         self._socket.setblocking(True)
         self._reading = threading.Lock()
         heartbeat = Heartbeat(memoryview(mmap.mmap(memory_fd, Heartbeat.BYTES)).cast("q"))
-        self._session = Session(state, heartbeat)
+        self._session, self._kept = Session(state, heartbeat), KeptVideos(heartbeat)
 
     def serve(self) -> None:
         """Never returns. The end of one session ends the process, whose state is then unknown."""
@@ -79,31 +82,43 @@ class _Server:
         if isinstance(request, CloseFile):
             self._session.close()
             self._arena.trim()
-            if os.fstat(2).st_size > _LONGEST_LOG:
-                os.ftruncate(2, 0)
+            _trim_log()
             return
         assert isinstance(request, Request)
         try:
-            out = self._output_for(request) if isinstance(request, DecodeRequest) else None
-            channel.send(self._socket, Done(self._session.handle(request, self._fetch, out)))
+            channel.send(self._socket, Done(self._handle(request)))
         except (SureframeError, NoSuchStream) as error:
             channel.send(self._socket, Failed(error))
 
+    def _handle(self, request: Request[Any]) -> object:
+        if isinstance(request, GroupRequest):
+            _trim_log()
+            arrays, size = request.arrays()
+            memory = self._arena.memory(size)
+            return self._kept.read(request, [array.over(memory, at) for array, at in arrays])
+        out = self._output_for(request) if isinstance(request, DecodeRequest) else None
+        return self._session.handle(request, self._fetch_all, out)
+
     def _output_for(self, request: DecodeRequest) -> Pixels:
         if request.shared is None:
-            return self._arena.array(request.array)
+            return request.array.over(self._arena.memory(request.array.nbytes))
         (descriptor,) = channel.receive_descriptors(self._socket, 1)
         return self._arena.array_in_ring(request.array, descriptor, request.shared.offset)
 
-    def _fetch(self, offset: int, length: int) -> bytes:
+    def _fetch_all(self, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
         with self._reading:
-            channel.send(self._socket, ReadRange(offset, length))
+            channel.send(self._socket, ReadRanges(ranges))
             reply = channel.receive(self._socket)
         if isinstance(reply, Failed):
             raise reply.error
         assert isinstance(reply, Done)
-        data: bytes = reply.value
+        data: list[bytes] = reply.value
         return data
+
+
+def _trim_log() -> None:
+    if os.fstat(2).st_size > _LONGEST_LOG:
+        os.ftruncate(2, 0)
 
 
 def _die_with_caller(lifeline: int) -> None:

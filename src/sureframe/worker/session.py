@@ -41,7 +41,7 @@ from sureframe.ipc.messages import (
     SelfTestRequest,
 )
 from sureframe.picture.convert import Pixels
-from sureframe.storage.block_cache import BlockCache, Fetch
+from sureframe.storage.block_cache import BlockCache, Fetch, FetchAll
 from sureframe.storage.heartbeat import Heartbeat, Wait
 from sureframe.storage.local_file import FileRange, OpenFile
 from sureframe.storage.retry import changed
@@ -82,25 +82,25 @@ class Session:
         self._file: OpenFile | None = None
         self._window_stream: Pictures | None = None
 
-    def handle(self, request: Request[R], fetch: Fetch, out: Pixels | None) -> R:
-        """Answer a request. ``fetch`` reads a source that isn't a local file, and ``out`` takes frames."""
+    def handle(self, request: Request[R], fetch_all: FetchAll, out: Pixels | None) -> R:
+        """Answer a request. ``fetch_all`` reads a source that isn't a local file, and ``out`` takes frames."""
         has_backend = isinstance(request, DecodeRequest | SelfTestRequest)
         answer: Any = None
         with _classified(accelerated=has_backend and request.backend.accelerated):  # type: ignore[attr-defined]
             if isinstance(request, IndexRequest):
-                answer = self._index(request.video, fetch)
+                answer = self._index(request.video, fetch_all)
             elif isinstance(request, HealthRequest):
                 memory.require(request.pixels)
                 verify.self_test(PyAVSpec().open(0, None), Traits("h264"), self._heartbeat)
             elif isinstance(request, ApplyRequest):
-                answer = request.function(self._open(request.video, fetch, request.index).video)
+                answer = request.function(self._open(request.video, fetch_all, request.index).video)
             elif isinstance(request, SelfTestRequest):
                 answer = self._self_test(request)
             else:
                 assert isinstance(request, DecodeRequest) and out is not None
-                answer = self._decode(request, self._open(request.video, fetch, request.index), out)
+                answer = self._decode(request, self._open(request.video, fetch_all, request.index), out)
             if self._file is not None:
-                with self._reading_source():
+                with self._heartbeat.reading_source():
                     self._file.require_unchanged()
         return answer  # type: ignore[no-any-return]
 
@@ -109,36 +109,35 @@ class Session:
         self._end_window_stream()
         self._cleanup.close()
 
-    def _index(self, request: OpenRequest, fetch: Fetch) -> Indexed:
+    def _index(self, request: OpenRequest, fetch_all: FetchAll) -> Indexed:
         outcome: FrameIndex | VideoError
         try:
-            outcome = self._open(request, fetch, None).video.index
+            outcome = self._open(request, fetch_all, None).video.index
         except VideoError as error:
             outcome = VideoError(error.reason, error.message)  # The traceback would keep the video's memory.
         return Indexed(outcome, self._file.identity if self._file else None)
 
-    @contextmanager
-    def _reading_source(self) -> Iterator[None]:
-        self._heartbeat.set_waiting(True)
-        try:
-            yield
-        finally:
-            self._heartbeat.set_waiting(False)
-
-    def _open(self, request: OpenRequest, fetch: Fetch, index: FrameIndex | None) -> _OpenedVideo:
+    def _open(self, request: OpenRequest, fetch_all: FetchAll, index: FrameIndex | None) -> _OpenedVideo:
         """The video that is already open, unless the request is for another or brings its own ``index``."""
         if self._opened is not None and self._opened.token == request.token and index is None:
             return self._opened
         self.close()
         version = request.location
+        fetch: Fetch = functools.partial(_fetch_one, fetch_all)
         if isinstance(version, FileRange):
-            with self._reading_source():
+            with self._heartbeat.reading_source():
                 self._file = file = OpenFile(version)
             self._cleanup.callback(file.close)
             if request.expected is not None and not file.identity.continues(request.expected):
                 raise changed()
             fetch, version = file.fetch, (request.expected or file.identity).version
-        content = BlockCache(fetch, version.size, self._heartbeat, remote=version is request.location)
+        content = BlockCache(
+            fetch,
+            version.size,
+            self._heartbeat,
+            remote=version is request.location,
+            fetch_all=fetch_all if request.has_latency else None,
+        )
         store = None
         if request.cache_folder is not None and (version.mtime, version.ctime) != (None, None):
             entry = request.cache_folder, f"{request.limits.stream}:{request.source_key}", version.cache_tag
@@ -238,6 +237,7 @@ class Session:
                 raise
             wanted -= set(numbers)
         if runs := plan(index, wanted):
+            video.expect(runs)
             groups = partition_runs(index, runs, cpus)
             first, *others = zip(groups, threads_for(index, groups, ffmpeg_cpus), strict=True)
             calls = [functools.partial(decode_group, *other) for other in others]
@@ -248,6 +248,10 @@ class Session:
         stream, self._window_stream = self._window_stream, None
         if stream is not None:
             stream.close()
+
+
+def _fetch_one(fetch_all: FetchAll, at: int, count: int) -> bytes:
+    return fetch_all([(at, count)])[0]
 
 
 def _window_frames(device: Device, video: Video, request: DecodeRequest, ffmpeg_cpus: int) -> Pictures:

@@ -1,0 +1,59 @@
+"""Says which bytes of a remote file each step will read, so that they are fetched together."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from sureframe.container import sniff
+from sureframe.container.demuxer import Demuxer
+from sureframe.container.mp4 import boxes
+from sureframe.decode.plan import Run
+from sureframe.index.frame_index import FrameIndex
+from sureframe.storage.block_cache import BLOCK, BlockCache
+
+Span = tuple[int, int]
+
+_SMALL_FILE = 1 << 20
+_LONGEST_HEAD, _LONGEST_TAIL = 512 << 10, 16 << 20
+_FIRST_PACKETS = 26
+"""A sample table is checked against about this many."""
+_PACKETS_AFTER = 2
+"""The headers of this many packets after a run are checked too."""
+
+
+def fetch_header(content: BlockCache, *, is_indexed: bool) -> None:
+    """Fetch the start of the file and, if it is an MP4, its moov box."""
+    size = content.size
+    head = 0 if is_indexed else size if size < _SMALL_FILE else min(size // 128, _LONGEST_HEAD)
+    content.prefetch((0, max(head, 2 * BLOCK)))
+    if not sniff.is_mp4(content.read(0, 8)):
+        return
+    for box in boxes(content, 0, size):
+        if box.kind == b"moov":
+            # The first packet may follow, and FFmpeg reads that when it opens the file.
+            content.prefetch((box.start, box.end + head))
+            return
+        if size - _LONGEST_TAIL <= box.end < size and box.kind == b"mdat":
+            content.prefetch((box.end, size))
+        elif box.kind == b"moof":
+            return
+
+
+def of_first_packets(demuxer: Demuxer) -> list[Span]:
+    entries = itertools.islice(demuxer.stream.index_entries, _FIRST_PACKETS)
+    return [(entry.pos, entry.pos + entry.size) for entry in entries]
+
+
+def of_runs(index: FrameIndex, runs: Sequence[Run]) -> list[Span]:
+    """The runs' bytes, and those of the stream's first packet, which a decoder is shown first."""
+    position, size = index.packets.position, index.packets.size
+    # Other containers put headers before and between a packet's bytes.
+    margin = 0 if index.info.container == "mov" else BLOCK
+    spans = []
+    for first, last in [(0, 0), *((run.first, run.last + _PACKETS_AFTER) for run in runs)]:
+        starts = position[first : last + 1]
+        if (known := starts >= 0).any():
+            ends = starts + size[first : last + 1]
+            spans.append((int(starts[known].min()) - margin, int(ends[known].max()) + margin))
+    return spans

@@ -1,0 +1,156 @@
+"""One sample's use of the frame cache. A fault of the cache never fails the sample."""
+
+from __future__ import annotations
+
+import hashlib
+import pickle
+import random
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import fields
+from typing import TypeVar
+
+import av
+import numpy as np
+
+from sureframe.engine.open_video import OpenVideo
+from sureframe.engine.runtime import Runtime
+from sureframe.engine.sample import Sample
+from sureframe.engine.selection import Selection, select
+from sureframe.engine.settings import Settings
+from sureframe.errors import StorageError
+from sureframe.events import emit
+from sureframe.frame_cache import entries
+from sureframe.frame_cache.options import FrameCache
+from sureframe.info import VideoInfo
+from sureframe.ipc.frame_buffer import FrameBuffer
+from sureframe.picture.budget import PixelBudget
+from sureframe.picture.output import ArraySpec
+from sureframe.sampling.request import SampleRequest
+from sureframe.sampling.slots import Sampler
+from sureframe.storage.stalls import StallTimer
+from sureframe.version import __version__
+
+T = TypeVar("T")
+
+_PAUSE = 60.0
+_LONGEST_WAIT = 10.0
+_BUILD = __version__, av.__version__, av.library_versions, [field.name for field in fields(VideoInfo)]
+_NO_EFFECT_ON_RESULT = {
+    *(
+        "schedule",
+        "gpu_sessions",
+        "gpu_memory",
+        "is_concurrency_chosen",
+        "isolate",
+        "workers",
+        "retry_policy",
+    ),
+    *("quarantine", "index_cache", "frame_cache", "storage_options"),
+}
+"""Every other setting is part of the key, so a new one can't be forgotten."""
+
+
+class CachedFrames:
+    """A request made of plain values is its own key, so a hit needs no worker.
+
+    With a function for the sampler or the size, the key is what that function chose.
+    """
+
+    def __init__(self, cache: FrameCache, settings: Settings, runtime: Runtime, video: OpenVideo) -> None:
+        self._settings, self._runtime, self._video = settings, runtime, video
+        self._path, self._folder = str(cache.folder), runtime.frame_folder(cache)
+        self._version = video.source.version()
+        self._name: str | None = None
+        self._has_function = False
+
+    def by_request(self, request: SampleRequest, buffer: FrameBuffer) -> Sample | None:
+        """Call this first."""
+        size = self._settings.framing.size
+        if isinstance(request.sampler, Sampler) and (size is None or isinstance(size, PixelBudget)):
+            return self._get((request.sampler, request.segment, size), buffer)
+        self._has_function = True
+        return None
+
+    def by_selection(self, request: SampleRequest, buffer: FrameBuffer) -> tuple[Selection, Sample | None]:
+        """Choose the frames of the indexed video, and look for them if a function had a say."""
+        before = self._has_function and _random_state()
+        slots, in_video, output, is_drawn = selection = select(self._settings, self._video.index, request)
+        if not self._has_function:
+            return selection, None
+        self._name = None
+        if is_drawn or before != _random_state() or self._video.version != self._version:
+            return selection, None
+        return selection, self._get(
+            (slots.indices.tolist(), slots.mask.tolist(), in_video.tolist(), output), buffer
+        )
+
+    def store(self, sample: Sample) -> None:
+        name = self._name
+        if name is None or sample.is_drawn or sample.warnings or self._video.version != self._version:
+            return
+        entry = entries.Entry(
+            sample.pixels,
+            sample.audio,
+            sample.indices,
+            sample.timestamps,
+            sample.mask,
+            sample.info,
+            sample.backend,
+        )
+        data = entries.serialise(name, entry)
+        self._guarded(lambda: self._folder.put(name, data))
+
+    def _get(self, request: object, buffer: FrameBuffer) -> Sample | None:
+        if self._version.mtime is None and self._version.ctime is None:
+            return None  # Nothing would show that the source has changed.
+        options = {
+            name: value for name, value in vars(self._settings).items() if name not in _NO_EFFECT_ON_RESULT
+        }
+        del options["framing"]
+        options["backends"] = [backend.name for backend in self._settings.backends]
+        key = ascii((_BUILD, self._video.source.key, self._version, options, request))
+        self._name = name = hashlib.sha256(key.encode()).hexdigest()[:40]
+        data = self._guarded(lambda: self._folder.get(name))
+        if not data or (entry := entries.parse(name, data)) is None:
+            return None
+        pixels = buffer.allocate(ArraySpec(entry.pixels.shape, f"uint{8 * entry.pixels.itemsize}")).pixels
+        pixels[:] = entry.pixels
+        return Sample(
+            pixels,
+            entry.indices,
+            entry.timestamps,
+            entry.mask,
+            entry.info,
+            entry.backend,
+            attempts=(),
+            warnings=(),
+            on_gpu=None,
+            name=self._video.name,
+            resize=self._settings.output.resize,
+            audio=entry.audio,
+        )
+
+    def _guarded(self, call: Callable[[], T]) -> T | None:
+        """A folder that stalls is left alone for a while. One that can't be written is still read."""
+        runtime = self._runtime
+        if runtime.stalled_caches.get(self._path, 0) > time.monotonic():
+            return None
+        try:
+            return StallTimer(min(_LONGEST_WAIT, self._settings.retry_policy.timeout)).call(call)
+        except StorageError as error:
+            runtime.stalled_caches[self._path] = time.monotonic() + _PAUSE
+            emit("warning", "frame_cache_stalled", folder=self._path, message=error.message)
+        except OSError as error:
+            if self._path not in runtime.unwritable_caches:
+                runtime.unwritable_caches.add(self._path)
+                emit("warning", "frame_cache_unwritable", folder=self._path, message=error.strerror)
+        return None
+
+
+def _random_state() -> object:
+    """It changes when a function draws from the global generator of Python, NumPy or torch."""
+    torch = sys.modules.get("torch")
+    of_torch = torch and torch.get_rng_state().numpy().tobytes()
+    return random.getstate(), pickle.dumps(np.random.get_state(legacy=False)), of_torch

@@ -1,0 +1,78 @@
+"""The sound local files that were lately read in small pieces, with their indexes. It lives in the caller's process."""
+
+from __future__ import annotations
+
+import weakref
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from sureframe.container.demuxer import StreamLimits
+from sureframe.engine.workers import Worker
+from sureframe.forks import Locked
+from sureframe.index.frame_index import FrameIndex
+from sureframe.ipc.messages import KeptFile
+
+_MOST_PACKETS = 1_000_000
+"""About 72 MB of indexes."""
+_LEAST_PACKETS_EACH = 500
+
+Key = tuple[str, StreamLimits]
+"""A source's key, and which of its streams is read under what limits."""
+
+
+@dataclass(eq=False)
+class KnownFile:
+    key: Key
+    name: str
+    token: int
+    """Workers keep the file under this number, which is new for each version and each index."""
+    file: KeptFile
+    packets: int
+    pixels: int
+    """The packets that the latest read decoded, and the pixels that it decoded and converted."""
+    home: weakref.ref[Worker] | None = None
+
+    @property
+    def index(self) -> FrameIndex:
+        return self.file.index
+
+    @property
+    def worker(self) -> Worker | None:
+        """The first worker that opened the file, if it has it open still."""
+        worker = None if self.home is None else self.home()
+        return worker if worker is not None and self.token in worker.kept_tokens else None
+
+
+class KnownFiles(Locked):
+    """The files read longest ago are forgotten first."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._files: OrderedDict[Key, KnownFile] = OrderedDict()
+        self._packets = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._files)
+
+    def get(self, key: Key) -> KnownFile | None:
+        with self._lock:
+            if (known := self._files.get(key)) is not None:
+                self._files.move_to_end(key)
+            return known
+
+    def add(self, known: KnownFile) -> None:
+        with self._lock:
+            self.forget(known.key)
+            self._files[known.key] = known
+            self._packets += _weight(known)
+            while self._packets > _MOST_PACKETS and len(self._files) > 1:
+                self.forget(next(iter(self._files)))
+
+    def forget(self, key: Key) -> None:
+        with self._lock:
+            if (known := self._files.pop(key, None)) is not None:
+                self._packets -= _weight(known)
+
+
+def _weight(known: KnownFile) -> int:
+    return max(_LEAST_PACKETS_EACH, len(known.index.packets))

@@ -1,0 +1,37 @@
+"""One video's frames as the engine returns them, before torch is involved."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sureframe.engine.breaker import Attempt
+from sureframe.gpu.result_buffer import Reservation
+from sureframe.info import VideoInfo
+from sureframe.picture.convert import Pixels
+from sureframe.picture.geometry import ResizeSpec
+from sureframe.sampling.timeline import Bools, Ints
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    pixels: Pixels
+    """In the memory layout of the settings' ``OutputSpec``."""
+    indices: Ints
+    timestamps: NDArray[np.float64]
+    mask: Bools
+    info: VideoInfo
+    backend: str
+    attempts: tuple[Attempt, ...]
+    warnings: tuple[str, ...]
+    on_gpu: Reservation | None
+    """If set, the frames are there, and ``pixels`` gives only their shape."""
+    name: str
+    resize: ResizeSpec
+    is_drawn: bool = False
+    """Another seed would give other frames or another crop."""
+    audio: NDArray[np.float32] | None = None
+    ends: NDArray[np.float64] | None = None
+    """In a block of windows with sound, the time at which each slot's frame ends."""

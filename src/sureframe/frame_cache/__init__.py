@@ -1,0 +1,1 @@
+"""Keeps decoded results on disk, for requests that will be made again."""

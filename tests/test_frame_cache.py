@@ -1,0 +1,197 @@
+"""The frame cache gives back the same bytes, or decodes again."""
+
+import errno
+import os
+import random
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+
+import sureframe
+from sureframe import FrameCache
+from sureframe.frame_cache.folder import BoundedFolder
+
+import numbered
+from sounds import with_sound
+from truth import DEGRADED, GOOD, python, run, shown, write
+
+VIDEO = GOOD / "h264.mp4"
+
+
+def read(cache, source=VIDEO, sampler=4, **options):
+    """The clip, and whether the cache gave it."""
+    with sureframe.Decoder(
+        **{"frame_cache": cache, "isolate": False, "backends": ["pyav"], **options}
+    ) as decoder:
+        return decoder.sample(source, sampler), bool(decoder.stats.samples["frame_cache"])
+
+
+def entries(folder):
+    return sorted(Path(folder).glob("*/*.frames"))
+
+
+def facts(clip):
+    tensors = clip.frames, clip.indices, clip.timestamps, clip.mask, clip.audio
+    return [None if one is None else (one.dtype, one.tolist()) for one in tensors], clip.info, clip.backend
+
+
+def test_each_option_has_its_own_entry_with_what_decoding_gives(tmp_path):
+    source = write(tmp_path / "a.mp4", with_sound("mp4", "aac"))
+    changes = [
+        {},
+        {"size": 24},
+        {"size": (24, 24)},
+        {"size": (24, 24), "fit": "pad"},
+        {"size": 24, "crop": 16},
+        {"size": 24, "antialias": False},
+        {"size": 24, "interpolation": "bicubic"},
+        {"size": 24, "layout": "CTHW"},
+        {"size": sureframe.PixelBudget(800)},
+        {"size": lambda info: 20},
+        {"size": lambda info: 22},
+        {"dtype": torch.float32},
+        {"audio": 4000},
+        {"audio": 8000},
+        {"tolerance": 0.5},
+        {"sampler": [3, 1]},
+        {"sampler": sureframe.Timestamps([1, 99])},
+        {"sampler": sureframe.Timestamps([1, 99]), "short": "zeros"},
+        {"sampler": sureframe.Views(sureframe.Uniform(2), 2)},
+        {"sampler": lambda info: [7]},
+        {"sampler": lambda info: [8]},
+        {"source": VIDEO, "audio": 8000},
+        {"source": VIDEO.read_bytes()},
+    ]
+    for change in changes:
+        options = {"source": source, "sampler": 2, **change}
+        expected = facts(read(None, **options)[0])
+        for is_second in (False, True):
+            clip, was_cached = read(tmp_path / "cache", **options)
+            assert (was_cached, facts(clip) == expected) == (is_second, True), change
+            clip.frames.zero_()
+
+
+def test_a_loader_s_second_epoch_starts_no_worker_and_keeps_segments_apart(tmp_path, monkeypatch):
+    rows = [{"path": str(VIDEO), "start": start, "end": start + 0.5} for start in (0, 0.5, 1)]
+
+    def epoch():
+        with sureframe.VideoDataset(
+            rows, 2, crop=32, start="start", end="end", frame_cache=tmp_path
+        ) as dataset:
+            return [
+                (batch.indices.tolist(), batch.frames.tolist()) for batch in sureframe.VideoLoader(dataset, 2)
+            ]
+
+    first = epoch()
+    monkeypatch.delattr("subprocess.Popen")
+    assert epoch() == first
+    assert len(entries(tmp_path)) == 3
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"sampler": sureframe.Window(2)},
+        {"sampler": sureframe.Window(2, seed=1)},
+        {"sampler": lambda info: sureframe.Window(2)},
+        {"sampler": lambda info: [random.randrange(40)]},
+        {"sampler": lambda info: torch.randint(40, (2,))},
+        {"crop": sureframe.RandomCrop(16)},
+        {"source": sorted(DEGRADED.iterdir())[0], "on_damage": "salvage", "sampler": 40},
+    ],
+)
+def test_random_draws_and_damaged_files_are_not_kept(tmp_path, options):
+    read(tmp_path, **options)
+    assert entries(tmp_path) == []
+
+
+def test_a_changed_or_missing_file_is_not_served(tmp_path):
+    old, new = (numbered.encode("mov", "v210", clip=clip, pix_fmt="yuv422p10le", frames=2) for clip in (1, 2))
+    path = write(tmp_path / "a.mov", old)
+    before = path.stat()
+    read(tmp_path, path, [1], layout="THWC")
+    os.utime(write(path, new), ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert shown(read(tmp_path, path, [1], layout="THWC")[0].frames) == [(1, 2)]
+    path.unlink()
+    with pytest.raises(sureframe.StorageError):
+        read(tmp_path, path, [1], layout="THWC")
+
+
+def test_a_torn_or_damaged_entry_is_decoded_again(tmp_path):
+    expected = facts(read(tmp_path, size=16)[0])
+    (path,) = entries(tmp_path)
+    read(tmp_path, size=16, sampler=[1, 2, 3, 4])
+    whole, other = path.read_bytes(), next(one for one in entries(tmp_path) if one != path).read_bytes()
+    flipped = [
+        numbered.overwrite(whole, at, bytes([whole[at] ^ 1])) for at in (3, 17, 20, 100, len(whole) - 1)
+    ]
+    for data in (b"", whole[:19], whole[:23], whole[:-1], whole + b"\0", bytes(len(whole)), other, *flipped):
+        path.write_bytes(data)
+        clip, was_cached = read(tmp_path, size=16)
+        assert (was_cached, facts(clip) == expected) == (False, True)
+        assert path.read_bytes() == whole
+
+
+def test_a_full_or_read_only_disk_costs_one_warning_and_leaves_nothing(tmp_path, monkeypatch, events):
+    def half(path, data):
+        path.write_text("half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", half)
+    with sureframe.Decoder(frame_cache=tmp_path, isolate=False, index_cache=False, layout="THWC") as decoder:
+        assert [shown(decoder.sample(VIDEO, [frame]).frames)[0][0] for frame in (1, 2)] == [1, 2]
+    assert len(events("frame_cache_unwritable")) == 1
+    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["usage"]
+
+
+def test_a_folder_that_stalls_is_left_alone(tmp_path, monkeypatch, events):
+    ended = threading.Event()
+    monkeypatch.setattr(BoundedFolder, "get", lambda *_: ended.wait() and None)
+    try:
+        assert read(tmp_path, timeout=0.1)[0].mask.all()
+    finally:
+        ended.set()
+    assert len(events("frame_cache_stalled")) == 1
+
+
+def test_a_cache_too_small_for_an_epoch_keeps_a_steady_part_and_follows_a_new_dataset(tmp_path):
+    folder = BoundedFolder(str(tmp_path), 500)
+
+    def hits(numbers):
+        names = [f"{number:040x}" for number in numbers]
+        return sum(bool(folder.get(name) or folder.put(name, bytes(100))) for name in names)
+
+    assert [hits(range(10)) for _ in range(3)] == [0, 5, 5]
+    assert [hits(range(20, 24)) for _ in range(3)] == [0, 0, 4]
+    assert len(entries(tmp_path)) == 5
+
+
+def test_processes_that_fill_one_folder_keep_to_its_bound_and_to_their_own_files(tmp_path):
+    theirs = write(tmp_path / "00" / "notes.txt", bytes(5000))
+    command = python(
+        """
+        import os, sys
+        from sureframe.frame_cache.folder import BoundedFolder
+
+        children = []
+        for rank in range(4):
+            if not (child := os.fork()):
+                for number in range(60):
+                    BoundedFolder(sys.argv[1], 2000).put(f"{rank * 30 + number:040x}", bytes(100 + number))
+                os._exit(0)
+            children.append(child)
+        assert not any(os.waitpid(child, 0)[1] for child in children)
+        """,
+        tmp_path,
+    )
+    run(command)
+    assert 1700 < sum(path.stat().st_size for path in entries(tmp_path)) <= 2000
+    assert theirs.exists()
+
+
+@pytest.mark.parametrize("arguments", [("",), (True,), ("s3://bucket/a",), ("a", 0), ("a", "1 GB")])
+def test_a_bad_argument_is_named(arguments):
+    with pytest.raises(ValueError, match="max_bytes" if len(arguments) > 1 else "frame_cache"):
+        FrameCache(*arguments)

@@ -1,0 +1,173 @@
+"""Repeated small reads come from videos that a worker keeps open. The truth is the number drawn in each frame."""
+
+import os
+import signal
+
+import numpy as np
+import psutil
+import pytest
+
+import sureframe
+from sureframe.container.demuxer import Demuxer
+from sureframe.engine.pool import Claim, Resource, WorkerPool
+from sureframe.worker import kept_videos
+
+import numbered
+from truth import GOOD, eventually, numbers, rgb, sequential, shown, write, write_tar
+
+
+@pytest.fixture
+def opens(monkeypatch):
+    """Grows whenever this process opens a container."""
+    found, opening = [], Demuxer.__init__
+    monkeypatch.setattr(
+        Demuxer, "__init__", lambda *args, **options: (found.append(1), opening(*args, **options))[1]
+    )
+    return found
+
+
+def clips(folder, count, **options):
+    return [
+        write(folder / f"{clip}.mp4", numbered.encode(clip=clip, gop=2, **options)) for clip in range(count)
+    ]
+
+
+@pytest.mark.parametrize("path", sorted(GOOD.iterdir()), ids=lambda path: path.name)
+def test_reads_in_any_order_give_what_a_fresh_read_gives(path, decoder):
+    count, rng = decoder.probe(path).num_frames, np.random.default_rng(0)
+    expected = decoder.sample(path, list(range(count))).frames
+    reads = [[count - 1, count - 1], [0, 0], *rng.integers(count, size=(10, 2)).tolist(), [count - 1, 0]]
+    with sureframe.Decoder(layout="THWC", backends=["pyav"], isolate=False, workers=1) as keeping:
+        for frames in reads:
+            clip = keeping.sample(path, frames)
+            assert clip.frames.equal(expected[frames])
+            assert not clip.warnings
+
+
+@pytest.mark.parametrize("codec", ["libx264", "libx265"])
+def test_a_long_file_is_opened_once_and_stays_exact(tmp_path, opens, codec):
+    noise = np.random.default_rng(0).integers(256, size=(3200, 16, 3), dtype=np.uint8)
+    data = numbered.encode(
+        codec=codec, frames=3000, gop=6, size=(16, 16), picture=lambda at: noise[at : at + 16]
+    )
+    path, truth = write(tmp_path / "a.mp4", data), np.stack([rgb(frame) for frame in sequential(data)])
+    starts = np.random.default_rng(1).integers(2999, size=(3, 50))
+    with sureframe.Decoder(layout="THWC", backends=["pyav"], isolate=False, workers=1) as decoder:
+        assert decoder.sample(path, [5, 6]).info.numbering == "table"
+        opens.clear()
+        for row in [*starts, *starts, np.array([0, 2998, 0])]:
+            pairs = np.stack([row, row + 1], 1)
+            assert (decoder.sample_batch([path] * len(row), pairs).frames.numpy() == truth[pairs]).all()
+    assert len(opens) == 1
+
+
+def test_a_batch_mixes_known_new_and_bad_files(tmp_path):
+    paths = clips(tmp_path, 3)
+    with sureframe.Decoder(layout="THWC", backends=["pyav"], workers=2) as decoder:
+        decoder.sample_batch(paths[:2], [0, 1])
+        sources = [paths[1], b"", paths[0], paths[2], paths[1], paths[0]]
+        batch = decoder.sample_batch(sources, [[row + 3] for row in range(6)])
+        assert batch.ok.tolist() == [True, False, True, True, True, True]
+        assert shown(batch.frames[batch.ok, 0]) == [(3, 1), (5, 0), (6, 2), (7, 1), (8, 0)]
+        assert decoder.stats.samples == {"pyav": 7}
+        with pytest.raises(IndexError, match="40 frames"):
+            decoder.sample_batch(paths, [[0], [40], [1]])
+
+
+@pytest.mark.parametrize("how", ["in place", "renamed over", "in place with its old date", "relinked"])
+def test_a_file_that_changed_is_noticed(tmp_path, how):
+    old, new = (numbered.encode("mov", "v210", clip=clip, pix_fmt="yuv422p10le", frames=4) for clip in (1, 2))
+    path = tmp_path / "link.mov"
+    path.symlink_to(target := write(tmp_path / "a.mov", old))
+    with sureframe.Decoder(layout="THWC", backends=["pyav"], isolate=False) as decoder:
+        assert [shown(decoder.sample(path, [3]).frames) for _ in range(2)] == [[(3, 1)]] * 2
+        before = target.stat()
+        if how == "renamed over":
+            write(tmp_path / "b", new).replace(target)
+        elif how == "relinked":
+            path.unlink()
+            path.symlink_to(write(tmp_path / "b", new))
+        else:
+            target.write_bytes(new)
+            os.utime(target, ns=(0, before.st_mtime_ns + ("old" not in how)))
+        assert shown(decoder.sample_batch([path] * 2, [3]).frames[:, 0]) == [(3, 2)] * 2
+
+
+def test_a_file_that_grew_went_or_was_damaged_gets_its_own_verdict(tmp_path):
+    grown, gone, emptied, _ = paths = clips(tmp_path, 4)
+    with sureframe.Decoder(layout="THWC", backends=["pyav"], workers=1) as decoder:
+        for _ in range(2):
+            decoder.sample_batch(paths, [1])
+        write(grown, numbered.encode(frames=60)), gone.unlink(), write(emptied, b"")
+        batch = decoder.sample_batch(paths, [[50], [1], [1], [1]])
+        assert [error and error.reason for error in batch.errors] == [None, "missing", "empty", None]
+        assert numbers(batch.frames[batch.ok, 0]) == [50, 1]
+        assert [entry.source for entry in decoder.quarantine.entries()] == [str(emptied)]
+
+
+def test_damage_that_a_later_read_meets_is_masked(tmp_path):
+    data = numbered.encode()
+    at, size = numbered.packet_spans(data)[30]
+    path = write(tmp_path / "a.mp4", numbered.overwrite(data, at + size // 2, bytes(64)))
+    with sureframe.Decoder(backends=["pyav"], isolate=False) as decoder:
+        assert [decoder.sample(path, [frame]).mask.item() for frame in (1, 2, 30, 30)] == [
+            True,
+            True,
+            False,
+            False,
+        ]
+
+
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_lost_group_costs_no_row_and_blames_no_file(tmp_path, fate):
+    paths, others = clips(tmp_path, 2), psutil.Process().children()
+    with sureframe.Decoder(layout="THWC", backends=["pyav"], workers=1, timeout=1) as decoder:
+        for _ in range(2):
+            decoder.sample_batch(paths, [1])
+        (worker,) = set(psutil.Process().children()) - set(others)
+        worker.send_signal(fate)
+        assert shown(decoder.sample_batch(paths, [7]).frames[:, 0]) == [(7, 0), (7, 1)]
+        assert decoder.quarantine.entries(None) == []
+
+
+def test_a_worker_holds_no_file_between_requests(tmp_path):
+    paths, others = clips(tmp_path, 2), psutil.Process().children()
+    with sureframe.Decoder(backends=["pyav"], workers=1) as decoder:
+        for _ in range(3):
+            decoder.sample_batch(paths, [1])
+        (worker,) = set(psutil.Process().children()) - set(others)
+        assert eventually(lambda: not [file for file in worker.open_files() if file.path.endswith(".mp4")])
+
+
+def test_only_so_many_videos_stay_open(tmp_path, opens, monkeypatch):
+    monkeypatch.setattr(kept_videos, "_MOST_VIDEOS", 2)
+    paths = clips(tmp_path, 3)
+    with sureframe.Decoder(layout="THWC", backends=["pyav"], isolate=False) as decoder:
+        for path in paths:
+            decoder.sample(path, [9])
+        opens.clear()
+        for clip in (0, 1, 0, 1, 2, 1, 0):
+            assert shown(decoder.sample(paths[clip], [9]).frames) == [(9, clip)]
+    assert len(opens) == 4
+
+
+def test_a_loader_s_later_epochs_equal_its_first_and_read_tar_members(tmp_path):
+    shard = write_tar(tmp_path / "a.tar", {f"{clip}.mp4": numbered.encode(clip=clip) for clip in range(5)})
+    crop = sureframe.RandomResizedCrop(32, flip=0.5)
+    with sureframe.VideoDataset(str(shard), sureframe.Window(2), crop=crop, isolate=False) as dataset:
+        loader, epochs = sureframe.VideoLoader(dataset, 4, True), []
+        for _ in range(3):
+            loader.set_epoch(0)
+            epochs.append([(batch.ids.tolist(), batch.frames.tolist()) for batch in loader])
+    assert epochs[0] == epochs[1] == epochs[2]
+
+
+def test_a_claim_goes_to_the_worker_that_it_prefers_unless_another_would_be_idle():
+    pool, cpu = WorkerPool(object), Claim(Resource(True), 2)
+    first, second = pool.first_workers(2)
+    for age, prefers in enumerate((second, second, first, second)):
+        pool.enqueue(age, age, cpu._replace(prefers=prefers))
+    leases = pool.grant()
+    assert [(lease.task, lease.worker) for lease in leases] == [(0, second), (2, first)]
+    pool.release(leases[1])
+    assert [(lease.task, lease.worker) for lease in pool.grant()] == [(1, first)]
