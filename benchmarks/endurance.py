@@ -5,16 +5,19 @@ python benchmarks/endurance.py
 
 import functools
 import logging
+import shutil
 import statistics
 import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 import sureframe
 from sureframe.quarantine.entry import Entry
 
+import footage
 from measure import FIXTURES, hardware, megabytes, on_cores, race, show
 
 TINY = FIXTURES / "videos" / "good" / "vp9_two_frames.webm"
@@ -55,12 +58,29 @@ def soak(folder):
             ]
             assert decoder.sample_batch(sources, 2).ok.sum() == 90
             if start + 100 in (2000, 10_000, 20_000):
-                processes = [psutil.Process(), *psutil.Process().children()]
-                caller, workers = megabytes(processes[:1], "rss"), megabytes(processes[1:], "rss")
-                state = (
-                    f"caller {caller:.0f} MB, workers {workers:.0f} MB, {processes[0].num_fds()} descriptors"
-                )
-                yield f"After {start + 100:,} samples, a tenth of them bad", state
+                yield f"After {start + 100:,} samples, a tenth of them bad", state()
+
+
+def small_reads(folder):
+    """More files than the workers keep open, so that videos are closed and opened all the time."""
+    clip = footage.clip("tiny.mp4", ("bikes", "libx264", (32, 32), 100, 2))
+    paths, rng = (
+        [shutil.copy(clip, folder / f"{number}.mp4") for number in range(150)],
+        np.random.default_rng(0),
+    )
+    with sureframe.Decoder(index_cache=folder / "index") as decoder:
+        for done in range(100, 1_000_001, 100):
+            sources = [paths[number] for number in rng.zipf(1.5, 100) % len(paths)]
+            assert decoder.sample_batch(sources, rng.integers(100, size=(100, 1))).ok.all()
+            if done in (100_000, 500_000, 1_000_000):
+                yield f"After {done:,} small reads of {len(paths)} files", state()
+
+
+def state():
+    processes = [psutil.Process(), *psutil.Process().children()]
+    caller, workers = megabytes(processes[:1], "rss"), megabytes(processes[1:], "rss")
+    descriptors = sum(process.num_fds() for process in processes)
+    return f"caller {caller:.0f} MB, workers {workers:.0f} MB, {descriptors} descriptors in all"
 
 
 def ledger(folder):
@@ -89,5 +109,5 @@ if __name__ == "__main__":
     logging.getLogger("sureframe").setLevel(logging.ERROR)
     print(f"{hardware()}\n")
     with tempfile.TemporaryDirectory() as temporary:
-        later = (row for case in (soak, ledger, manifest) for row in case(Path(temporary)))
+        later = (row for case in (soak, small_reads, ledger, manifest) for row in case(Path(temporary)))
         show(["Case", "Result"], [*isolation(), *later])

@@ -65,9 +65,11 @@ def _encode(path, footage, codec, size, frames, gop):
         output.mux(stream.encode(None))
 
 
-def looped(seconds):
-    """Ten seconds of 256p H.264 with 2-second GOPs, copied end to end."""
-    path, part = FOLDER / f"looped_{seconds}s.mp4", clip("loop.mp4", ("bikes", "libx264", 256, 250, 50))
+def looped(seconds, height=256):
+    """Ten seconds of H.264 with 2-second GOPs, copied end to end."""
+    suffix = "" if height == 256 else f"_{height}p"
+    path = FOLDER / f"looped_{seconds}s{suffix}.mp4"
+    part = clip(f"loop{suffix}.mp4", ("bikes", "libx264", height, 250, 50))
     if not path.exists():
         with av.open(part) as container, av.open(draft := path.with_name("draft.mp4"), "w") as output:
             stream = output.add_stream_from_template(container.streams.video[0])

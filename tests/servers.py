@@ -1,9 +1,10 @@
-"""A loopback HTTP server that serves bytes by range, and fails when told to."""
+"""Loopback servers: one for HTTP that serves bytes by range and fails when told to, and one for S3."""
 
 import http.server
 import re
 import select
 import threading
+import time
 import zlib
 
 
@@ -20,6 +21,7 @@ class Server(http.server.ThreadingHTTPServer):
         self.files, self.requests, self.sent, self.targets, self.stalled = {}, 0, 0, [], set()
         self.fault, self.ranges = lambda method, number: None, True
         self.tag, self.latency = zlib.crc32, 0
+        self.longest_range = None
         self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -34,6 +36,38 @@ class Server(http.server.ThreadingHTTPServer):
         self.closing.set()
         self.shutdown()
         self.server_close()
+
+
+class S3Server:
+    """moto, with the counts and the latency that ``Server`` has."""
+
+    def __init__(self):
+        self.requests = self.sent = self.latency = 0
+        from moto.server import DomainDispatcherApplication, create_backend_app
+        from werkzeug.serving import make_server
+
+        self._app = DomainDispatcherApplication(create_backend_app)
+        self._server = make_server("127.0.0.1", 0, self, threaded=True)
+        threading.Thread(target=self._server.serve_forever, daemon=True).start()
+        self.access = {
+            "key": "test",
+            "secret": "test",
+            "endpoint_url": f"http://127.0.0.1:{self._server.port}",
+        }
+        self.access["client_kwargs"] = {"region_name": "eu-west-1"}
+
+    def __call__(self, environ, start_response):
+        self.requests += 1
+        time.sleep(self.latency)
+        body = b"".join(self._app(environ, start_response))
+        self.sent += len(body)
+        return [body]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._server.shutdown()
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
@@ -58,7 +92,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return
         wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")) if server.ranges else None
         body = data[int(wanted[1]) : int(wanted[2]) + 1] if wanted else data
-        self._start(206 if wanted else 200, {"Content-Length": len(body), "ETag": f'"{server.tag(data)}"'})
+        headers = {"ETag": f'"{server.tag(data)}"'}
+        if wanted and server.longest_range:
+            body = body[: server.longest_range]
+            headers["Content-Range"] = f"bytes {wanted[1]}-{int(wanted[1]) + len(body) - 1}/{len(data)}"
+        self._start(206 if wanted else 200, {"Content-Length": len(body), **headers})
         if self.command == "GET":
             server.sent += len(body)
             step = len(body) // 8 + 1 if fault == "trickle" else len(body) + 1

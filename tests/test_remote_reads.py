@@ -14,7 +14,7 @@ from fsspec.spec import AbstractBufferedFile
 import sureframe
 
 import numbered
-from servers import Server
+from servers import S3Server, Server
 from truth import numbers
 
 FRAMES = [33, 70, 111, 155, 199, 232, 277, 319]
@@ -118,3 +118,21 @@ def test_a_file_system_s_own_read_ahead_is_off():
     fsspec.register_implementation("ahead", ReadingAhead)
     assert numbers(read("ahead://a.mp4", FRAMES).frames) == FRAMES
     assert np.sum(fetched) < 0.4 * len(large())
+
+
+def test_a_server_may_limit_the_size_of_a_range(server):
+    server.longest_range = 3_000_000
+    assert (
+        numbers(read(server.add("a.mkv", large("matroska")), FRAMES, index_cache=False, retries=0).frames)
+        == FRAMES
+    )
+
+
+def test_a_slow_s3_server_gets_as_few_requests():
+    with S3Server() as s3:
+        bucket = fsspec.filesystem("s3", skip_instance_cache=True, **s3.access)
+        bucket.mkdir("slow")
+        bucket.pipe("slow/a.mp4", large())
+        s3.requests, s3.latency = 0, 0.02
+        assert numbers(read("s3://slow/a.mp4", FRAMES, storage_options=s3.access).frames) == FRAMES
+        assert s3.requests <= 12

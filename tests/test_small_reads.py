@@ -1,6 +1,7 @@
 """Repeated small reads come from videos that a worker keeps open. The truth is the number drawn in each frame."""
 
 import os
+import re
 import signal
 
 import numpy as np
@@ -13,7 +14,7 @@ from sureframe.engine.pool import Claim, Resource, WorkerPool
 from sureframe.worker import kept_videos
 
 import numbered
-from truth import GOOD, eventually, numbers, rgb, sequential, shown, write, write_tar
+from truth import GOOD, eventually, numbers, rgb, sequential, shown, with_empty_sample, write, write_tar
 
 
 @pytest.fixture
@@ -171,3 +172,47 @@ def test_a_claim_goes_to_the_worker_that_it_prefers_unless_another_would_be_idle
     assert [(lease.task, lease.worker) for lease in leases] == [(0, second), (2, first)]
     pool.release(leases[1])
     assert [(lease.task, lease.worker) for lease in pool.grant()] == [(1, first)]
+
+
+def test_a_sampler_function_is_called_once_for_each_sample(tmp_path):
+    (path,), choices = clips(tmp_path, 1), iter([[1], [2], [999], [3], [4], list(range(40)) * 9, [5]])
+    with sureframe.Decoder(layout="THWC", backends=["pyav"], isolate=False) as decoder:
+
+        def last_frame():
+            return numbers(decoder.sample(path, lambda info: next(choices)).frames[-1:])[0]
+
+        assert [last_frame(), last_frame()] == [1, 2]
+        with pytest.raises(IndexError):
+            last_frame()
+        assert [last_frame() for _ in range(4)] == [3, 4, 39, 5]
+
+
+def test_a_numbering_that_any_reader_disproves_is_dropped(tmp_path):
+    path = write(tmp_path / "a.mp4", with_empty_sample())
+    with sureframe.Decoder(backends=["pyav"], isolate=False) as decoder:
+        assert [decoder.sample(path, [2000]).info.num_frames for _ in range(2)] == [3010] * 2
+        assert sum(1 for _ in decoder.windows(path, 1, step=1009)) == 3
+        assert decoder.sample(path, [2000]).info.num_frames == 3009
+
+
+def test_a_change_of_mpeg4_encoder_gives_the_sequential_pixels_in_any_order(tmp_path):
+    data = numbered.encode("avi", "mpeg4")
+    name = re.search(rb"\0\0\x01\xb2(Lavc[^\0]*)", data)[1]
+    half = numbered.packet_spans(data)[20][0]
+    data = data[:half] + data[half:].replace(name, b"XviD0050".ljust(len(name)))
+    path, truth = write(tmp_path / "a.avi", data), [rgb(frame) for frame in sequential(data)]
+    with sureframe.Decoder(layout="THWC", backends=["pyav"], isolate=False) as decoder:
+        for frame in (12, 12, 32, 12):
+            assert (decoder.sample(path, [frame]).frames[0].numpy() == truth[frame]).all()
+
+
+def test_the_oldest_claim_is_passed_over_only_so_often():
+    pool, cpu, served = WorkerPool(object), Claim(Resource(True), 1), []
+    held, idle = pool.first_workers(2)
+    pool.take(held)
+    for age in range(100):
+        pool.enqueue(age, age, cpu._replace(prefers=idle if age else held))
+    while leases := pool.grant():
+        served.append(leases[0].task)
+        pool.release(leases[0])
+    assert served.index(0) < 40

@@ -151,3 +151,22 @@ def with_false_keyframe():
             packet.pts = packet.dts = number
             target.container.mux(packet)
     return target.data
+
+
+@functools.cache
+def with_empty_sample():
+    """An MP4 of 3,010 samples, so many that its table is trusted. But sample 1,009 holds no picture."""
+
+    def emptied(packet, ordinal):
+        if ordinal == 1009:
+            other = av.Packet(b"\0\0\0\x03\x0c\xff\x80")
+            other.pts, other.dts, other.time_base = packet.pts, packet.dts, packet.time_base
+            return other
+        return None
+
+    def picture(number):
+        return np.full((16, 16, 3), 4 * (number % 64), np.uint8)
+
+    return numbered.remux(
+        numbered.encode(frames=3010, size=(16, 16), bframes=0, picture=picture), "mp4", emptied
+    )

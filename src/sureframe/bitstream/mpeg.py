@@ -13,6 +13,7 @@ from sureframe.bitstream.base import (
 )
 
 # A start code and a VOP header with vop_coded = 0 (an N-VOP), with a little room.
+_ENCODER_NAME = re.compile(rb"\0\0\x01\xb2((?:Lavc|XviD|DivX|FFmpe|ffmpeg)[^\0]*)")
 _LONGEST_PLACEHOLDER = 10
 # picture_start_code and vop_start_code. A regex searches a whole packet faster than bytes.find does.
 _PICTURE, _VOP = re.compile(b"\0\0\1\0"), re.compile(b"\0\0\1\xb6")
@@ -74,6 +75,7 @@ class Mpeg4(_MpegParser):
     def __init__(self, extradata: bytes) -> None:
         super().__init__(extradata)
         self._vol = self._vol_header(extradata)
+        self._first_encoder = _ENCODER_NAME.findall(extradata)
 
     @staticmethod
     def _vol_header(headers: bytes) -> bytes | None:
@@ -92,5 +94,9 @@ class Mpeg4(_MpegParser):
             self._note_tags(
                 "colour description", [part for part in parts if part[:1] == b"\xb5"]
             )  # VisualObject
+        # FFmpeg imitates the encoder that user data names, from then on, even after a seek.
+        names = _ENCODER_NAME.findall(data, 0, at) if at else []
+        if names or not self.count:
+            self._note_tags("encoder", names or self._first_encoder)
         kind = data[at + 4] >> 6  # vop_coding_type: I, P, B or S
         return self._flags_and_order(is_b=kind == 2, is_random_access=kind == 0, has_headers=at > 0)

@@ -14,12 +14,14 @@ from sureframe.storage.block_cache import BLOCK, BlockCache
 
 Span = tuple[int, int]
 
+_SEEKING_BY_INDEX = ("mov", "matroska", "avi")
+"""In other containers, FFmpeg searches the file for a packet, so what it will read isn't known."""
 _SMALL_FILE = 1 << 20
 _LONGEST_HEAD, _LONGEST_TAIL = 512 << 10, 16 << 20
 _FIRST_PACKETS = 26
 """A sample table is checked against about this many."""
 _PACKETS_AFTER = 2
-"""The headers of this many packets after a run are checked too."""
+"""Under a sample table, the headers of this many packets after a run are checked too."""
 
 
 def fetch_header(content: BlockCache, *, is_indexed: bool) -> None:
@@ -47,11 +49,14 @@ def of_first_packets(demuxer: Demuxer) -> list[Span]:
 
 def of_runs(index: FrameIndex, runs: Sequence[Run]) -> list[Span]:
     """The runs' bytes, and those of the stream's first packet, which a decoder is shown first."""
+    if index.info.container not in _SEEKING_BY_INDEX:
+        return []
     position, size = index.packets.position, index.packets.size
+    after = _PACKETS_AFTER if index.info.numbering == "table" else 0
     # Other containers put headers before and between a packet's bytes.
     margin = 0 if index.info.container == "mov" else BLOCK
     spans = []
-    for first, last in [(0, 0), *((run.first, run.last + _PACKETS_AFTER) for run in runs)]:
+    for first, last in [(0, 0), *((run.first, run.last + after) for run in runs)]:
         starts = position[first : last + 1]
         if (known := starts >= 0).any():
             ends = starts + size[first : last + 1]

@@ -112,11 +112,12 @@ class Engine:
         buffer: FrameBuffer = _NEW_ARRAY,
     ) -> Stages[Sample]:
         self.require_backend(options.gpu)
-        (found,) = yield from self.small_reads.read([Row(source, request, buffer)], options)
-        if found is not None:
-            return found
+        (outcome,) = yield from self.small_reads.read([Row(source, request, buffer)], options)
+        if isinstance(outcome, Sample):
+            return outcome
+        request = outcome
         # Frames that are to be stored must come to the host.
-        on_gpu = options.frames_on_gpu and not self._may_cache()
+        on_gpu = options.frames_on_gpu and not self.settings.caches_frames
         with self.open(source, replace(options, will_decode=True, frames_on_gpu=on_gpu)) as video:
             cache = self._cache_for(video)
             if cache is not None and (found := cache.by_request(request, buffer)) is not None:
@@ -128,13 +129,10 @@ class Engine:
             self.small_reads.remember(video, found.indices)
             return found
 
-    def _may_cache(self) -> bool:
-        return self.settings.frame_cache is not None and self.settings.framing.crop is None
-
     def _cache_for(self, video: OpenVideo) -> CachedFrames | None:
         cache, source = self.settings.frame_cache, video.source
         if cache is None or not (
-            self._may_cache() and source.is_stable and has_no_verdict(self.ledger, source.key)
+            self.settings.caches_frames and source.is_stable and has_no_verdict(self.ledger, source.key)
         ):
             return None
         return CachedFrames(cache, self.settings, self.runtime, video)
@@ -178,11 +176,12 @@ class Engine:
     def try_rows(self, rows: Sequence[Row], options: CallOptions) -> Stages[list[Sample | SureframeError]]:
         """As ``try_row`` for each of a group from ``small_reads.groups``, with one request to a worker if possible."""
         outcomes = []
-        found = (yield from self.small_reads.read(rows, options)) if len(rows) > 1 else [None]
-        for (source, request, buffer), sample in zip(rows, found, strict=True):
-            outcomes.append(
-                self._as_row(sample or (yield from self.try_sample(source, request, options, buffer)))
+        found = (yield from self.small_reads.read(rows, options)) if len(rows) > 1 else [rows[0].request]
+        for (source, _, buffer), one in zip(rows, found, strict=True):
+            outcome = (
+                one if isinstance(one, Sample) else (yield from self.try_sample(source, one, options, buffer))
             )
+            outcomes.append(self._as_row(outcome))
         return outcomes
 
     def _as_row(self, found: Sample | SureframeError) -> Sample | SureframeError:

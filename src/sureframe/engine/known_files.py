@@ -27,8 +27,8 @@ class KnownFile:
     token: int
     """Workers keep the file under this number, which is new for each version and each index."""
     file: KeptFile
-    packets: int
-    pixels: int
+    packets: int = 0
+    pixels: int = 0
     """The packets that the latest read decoded, and the pixels that it decoded and converted."""
     home: weakref.ref[Worker] | None = None
 

@@ -78,10 +78,10 @@ class WorkerPool(Generic[T]):
         """Give workers to the tasks at the head of the queue, as far as capacity allows."""
         granted = []
         while self._waiting and not self.is_closed:
-            _, task, claim = self._waiting[0]
+            age, task, claim = self._waiting[0]
             if self.busy >= claim.capacity or claim.worker in self._in_use:
                 break
-            if claim.prefers in self._in_use and (suited := self._next_for_idle_worker()):
+            if claim.prefers in self._in_use and (suited := self._next_for_idle_worker(age)):
                 self._waiting.remove(suited)
                 heapq.heapify(self._waiting)
                 _, task, claim = suited
@@ -95,10 +95,13 @@ class WorkerPool(Generic[T]):
     def _is_idle(self, worker: Worker | None) -> bool:
         return worker is not None and worker not in self._in_use and worker in self.workers
 
-    def _next_for_idle_worker(self) -> tuple[int, T, Claim] | None:
-        """A claim near the head of the queue whose preferred worker is idle."""
-        nearest = heapq.nsmallest(_LOOK_AHEAD, self._waiting)
-        return next((entry for entry in nearest if self._is_idle(entry[2].prefers)), None)
+    def _next_for_idle_worker(self, oldest: int) -> tuple[int, T, Claim] | None:
+        """A claim whose preferred worker is idle. It is little younger than the oldest, which so can't starve."""
+        near = (entry for entry in self._waiting if entry[0] <= oldest + _LOOK_AHEAD)
+        suited = (
+            entry for entry in near if self._is_idle(entry[2].prefers) and self.busy < entry[2].capacity
+        )
+        return min(suited, default=None)
 
     def take(self, worker: Worker | None = None) -> Worker:
         """Mark a worker as in use: by default the first idle one, which is the likeliest to be warm."""

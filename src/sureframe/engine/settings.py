@@ -64,6 +64,11 @@ class Settings:
             limits.stream, self.retry_policy.timeout, limits.max_pixels, limits.max_frames, self.on_damage
         )
 
+    @property
+    def caches_frames(self) -> bool:
+        """A random crop makes every result a draw."""
+        return self.frame_cache is not None and self.framing.crop is None
+
     def cpu_claim(self) -> Claim:
         """The default capacity is worked out for each call, since a fork or a launcher may change it."""
         return Claim(Resource(self.isolate), self.workers or cpus.fair_share())

@@ -10,7 +10,7 @@ import math
 import time
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import NamedTuple, TypeVar
 
@@ -35,6 +35,7 @@ from sureframe.ipc.frame_buffer import FrameBuffer
 from sureframe.ipc.messages import GroupRequest, KeptFile, SmallRead
 from sureframe.picture.convert import Pixels
 from sureframe.quarantine.ledger import Quarantine
+from sureframe.sampling.called_once import CalledOnce
 from sureframe.sampling.request import SampleRequest
 from sureframe.sampling.timeline import Ints
 from sureframe.storage.local_file import FileRange
@@ -86,9 +87,9 @@ class SmallReads:
         files.forget(key := (request.source_key, request.limits))
         if index.counted or index.info.variable_size or video.warnings:
             return
-        packets = sum(run.last + 1 - run.first for run in plan(index, indices.ravel().tolist()))
         file = KeptFile(request.location, request.expected, request.limits, index)
-        known = KnownFile(key, video.name, request.token, file, packets, _work(index, packets, indices))
+        known = KnownFile(key, video.name, request.token, file)
+        _note_read(known, _packets_for(index, indices), indices)
         if _is_within(known, _LARGEST_READ):
             files.add(known)
 
@@ -115,10 +116,10 @@ class SmallReads:
                 work += pixels
         return sorted(groups, key=lambda group: group.rows[0])
 
-    def read(self, rows: Sequence[Row], options: CallOptions) -> Stages[list[Sample | None]]:
-        """None for each row that must be read by itself."""
-        samples: list[Sample | None] = [None] * len(rows)
-        files, attempts = self._look_up([row.source for row in rows], options)
+    def read(self, rows: Sequence[Row], options: CallOptions) -> Stages[list[Sample | SampleRequest]]:
+        """For a row that must be read by itself, the result is the request to do that with."""
+        samples: list[Sample | SampleRequest] = [row.request for row in rows]
+        files, attempts, most_pixels = self._look_up([row.source for row in rows], options)
         if (first := next(filter(None, files), None)) is None:
             return samples
         worker = yield self.settings.cpu_claim()._replace(prefers=first.worker)
@@ -129,11 +130,18 @@ class SmallReads:
         for number, (known, (_, request, buffer)) in enumerate(zip(files, rows, strict=True)):
             if known is None or known not in without_verdict:
                 continue
+            if callable(request.sampler):
+                request = replace(request, sampler=CalledOnce(request.sampler))
+            samples[number] = request = request.seeded()
             try:
-                selection = select(self.settings, known.index, request.seeded())
+                selection = select(self.settings, known.index, request)
             except Exception:  # The file may have changed. If it hasn't, the row raises this again.
                 self.runtime.known_files.forget(known.key)
                 continue
+            if selection.slots.indices.size * known.index.info.longest_gop > _FEW_PACKETS:
+                _note_read(known, _packets_for(known.index, selection.slots.indices), selection.slots.indices)
+                if not _is_within(known, most_pixels):
+                    continue
             indices, output = selection.slots.indices, selection.output
             size = output.resize.output(known.index.geometry(square_pixels=output.resize.square_pixels))
             array = output.array(indices.shape, size)
@@ -146,7 +154,7 @@ class SmallReads:
                 self.runtime.known_files.forget(known.key)
                 continue
             index, slots = known.index, selection.slots
-            known.packets, known.pixels = packets, _work(index, packets, slots.indices)
+            _note_read(known, packets, slots.indices)
             if known.worker is None:
                 known.home = weakref.ref(worker)
             self.stats.sampled(PyAVSpec.name, attempts, None)
@@ -192,16 +200,16 @@ class SmallReads:
 
     def _is_on(self) -> bool:
         settings = self.settings
-        return settings.index_cache is not None and settings.audio is None and settings.frame_cache is None
+        return settings.index_cache is not None and settings.audio is None and not settings.caches_frames
 
     def _look_up(
         self, sources: Sequence[SourceLike], options: CallOptions
-    ) -> tuple[list[KnownFile | None], tuple[Attempt, ...]]:
-        """Each source's file if this path should serve it, and why the backends before pyav are not used."""
+    ) -> tuple[list[KnownFile | None], tuple[Attempt, ...], int | None]:
+        """Each source's file if its latest read was small, why other backends aren't used, and the largest work."""
         settings, files = self.settings, self.runtime.known_files
         is_special = options.audit or options.worker is not None or not (files and self._is_on())
         if is_special or (attempts := self._passed_over(options.gpu)) is None:
-            return [None] * len(sources), ()
+            return [None] * len(sources), (), None
         if any(attempt.reason is Reason.BUSY for attempt in attempts):
             most = None
         elif options.may_use_idle_cpus and settings.cpu_claim().capacity > 1:
@@ -220,7 +228,7 @@ class SmallReads:
 
         paths = [one if isinstance(one, str | PurePath | ListedMember) else None for one in sources]
         found = {path: None if path is None else look_up(path) for path in set(paths)}
-        return [found[path] for path in paths], attempts
+        return [found[path] for path in paths], attempts, most
 
     def _passed_over(self, gpu: int) -> tuple[Attempt, ...] | None:
         """None unless pyav may be chosen, whatever the file."""
@@ -254,8 +262,12 @@ def in_row_order(groups: Sequence[Group], results: Sequence[Sequence[T]]) -> lis
     return [by_row[row] for row in range(len(by_row))]
 
 
-def _work(index: FrameIndex, packets: int, indices: Ints) -> int:
-    return (packets + 2 * indices.size) * index.coded_size[0] * index.coded_size[1]
+def _packets_for(index: FrameIndex, indices: Ints) -> int:
+    return sum(run.last + 1 - run.first for run in plan(index, indices.ravel().tolist()))
+
+
+def _note_read(known: KnownFile, packets: int, indices: Ints) -> None:
+    known.packets, known.pixels = packets, (packets + 2 * indices.size) * math.prod(known.index.coded_size)
 
 
 def _is_within(known: KnownFile, most_pixels: int | None) -> bool:

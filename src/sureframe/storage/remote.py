@@ -162,7 +162,17 @@ class _HttpReader(RemoteReader):
             return _version_in(reply.headers)
 
     async def _read(self, span: Span, timer: StallTimer) -> bytes:
-        data, validators = await self._get(span, timer)
+        """A server may limit the size of a range, so the rest is asked for."""
+        data, is_range = await self._read_once(span, timer)
+        while span and is_range and 0 < len(data) < span[1] - span[0]:
+            more, is_range = await self._read_once((span[0] + len(data), span[1]), timer)
+            if not (more and is_range):
+                break
+            data += more
+        return data
+
+    async def _read_once(self, span: Span, timer: StallTimer) -> tuple[bytes, bool]:
+        data, validators, is_range = await self._get(span, timer)
         if self._first is None:
             self._first, self._validators = (span, zlib.crc32(data)), {validators}
         elif validators not in self._validators and len(self._validators) < _MOST_VALIDATORS:
@@ -170,9 +180,10 @@ class _HttpReader(RemoteReader):
             if zlib.crc32((await self._get(self._first[0], timer))[0]) != self._first[1]:
                 raise changed()
             self._validators.add(validators)
-        return data
+        return data, is_range
 
-    async def _get(self, span: Span, timer: StallTimer) -> tuple[bytes, tuple[str, str]]:
+    async def _get(self, span: Span, timer: StallTimer) -> tuple[bytes, tuple[str, str], bool]:
+        """The bytes, their validators, and whether they are known to start where the span does."""
         async with await self._request("GET", span) as reply:
             reply.raise_for_status()
             timer.reset()
@@ -184,7 +195,10 @@ class _HttpReader(RemoteReader):
         if is_start and (reply.history or is_generated) and not _BINARY.search(data[:1024]):
             how = "redirected to" if reply.history else "answered with"
             raise StorageError(Reason.UNREACHABLE, f"the server {how} a page of text, such as a login page")
-        return data, (tag, date)
+        starts_right = span is not None and reply.headers.get("Content-Range", "").startswith(
+            f"bytes {span[0]}-"
+        )
+        return data, (tag, date), reply.status == 206 and starts_right
 
     async def _request(self, method: str, span: Span) -> Any:
         import aiohttp
