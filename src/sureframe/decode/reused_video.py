@@ -4,24 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
-import av
 import numpy as np
 from numpy.typing import NDArray
 
-from sureframe.bitstream.base import RANDOM_ACCESS, IndexUnreliable
-from sureframe.container.demuxer import Demuxer, StreamLimits
-from sureframe.container.packet_reader import PacketReader
-from sureframe.container.packets import Packet, Packets
+from sureframe.container.demuxer import StreamLimits
+from sureframe.container.packets import Packet
+from sureframe.decode.direct_reader import quickest_reader
 from sureframe.decode.packet_decoder import Frames, PacketDecoder
 from sureframe.decode.plan import Run
 from sureframe.decode.video import Video
 from sureframe.index.frame_index import FrameIndex
 from sureframe.storage.block_cache import BlockCache
-
-_STORED_AS_DECODED = frozenset({"h264", "hevc", "av1", "vp9"})
-"""For these codecs, FFmpeg's packet is an MP4's sample, byte for byte."""
 
 
 class ReusedVideo(Video):
@@ -50,14 +44,7 @@ class ReusedVideo(Video):
     def _new_decoder(self) -> PacketDecoder:
         demuxer, index = self._open(), self.index
         demuxer.enable_strict_mode()
-        is_direct = (
-            demuxer.format == "mov"
-            and demuxer.codec in _STORED_AS_DECODED
-            and len(demuxer.stream.index_entries) == len(index.packets)
-        )
-        reader = (_SampleReader if is_direct else PacketReader)(
-            demuxer, index.packets, self._open, fresh=True
-        )
+        reader = quickest_reader(demuxer, index, self._open)
         return _RememberingDecoder(demuxer, reader, index.reorder_depth)
 
 
@@ -91,26 +78,3 @@ class _RememberingDecoder(PacketDecoder):
             self._flags[step[0]] = step[2]
             yield step
         self._checked_to[run.first] = span.stop
-
-
-class _SampleReader(PacketReader):
-    """Reads an MP4's samples from their places in the file, with no seek. Each place is checked against FFmpeg's."""
-
-    def __init__(self, demuxer: Demuxer, packets: Packets, reopen: Any, *, fresh: bool) -> None:
-        super().__init__(demuxer, packets, reopen, fresh=fresh)
-        self._content, self._entries = demuxer.content, demuxer.stream.index_entries
-
-    def read(self, first: int, last: int) -> Iterator[Packet]:
-        packets = self._packets
-        for ordinal in range(first, last + 1):
-            entry, at, size = (
-                self._entries[ordinal],
-                packets.position.item(ordinal),
-                packets.size.item(ordinal),
-            )
-            if entry.pos != at or entry.size != size:
-                raise IndexUnreliable("the file's packets differ from its index")
-            packet: Any = av.Packet(size)
-            packet.update(self._content.read_once(at, size))
-            packet.pts, packet.is_keyframe = ordinal, bool(packets.flags.item(ordinal) & RANDOM_ACCESS)
-            yield packet

@@ -18,6 +18,7 @@ from sureframe.container.demuxer import Demuxer, StreamLimits
 from sureframe.container.packet_reader import PacketReader
 from sureframe.container.packets import Packet
 from sureframe.decode import byte_spans
+from sureframe.decode.direct_reader import quickest_reader
 from sureframe.decode.packet_decoder import Frames, PacketDecoder
 from sureframe.decode.plan import Run, plan
 from sureframe.index import counting, packet_scan
@@ -57,7 +58,7 @@ class Video:
         elif self.index.counted:
             yield from self._frames_by_checksum(runs)
         elif runs:
-            with self.packet_decoder() as packet_decoder:
+            with self.packet_decoder(reads_directly=True) as packet_decoder:
                 for run in runs:
                     yield from packet_decoder.decode(self.index, run)
 
@@ -74,7 +75,8 @@ class Video:
         yield from self.frames(plan(self.index, (n for run in runs for n in run.frames if n > last_yielded)))
 
     @contextmanager
-    def packet_decoder(self, threads: int = 1) -> Iterator[PacketDecoder]:
+    def packet_decoder(self, threads: int = 1, *, reads_directly: bool = False) -> Iterator[PacketDecoder]:
+        """With ``reads_directly``, packets may have nothing but their bytes and ordinals."""
         if self._ready and threads == 1 and threading.get_ident() == self._thread:
             packet_decoder = self._ready.pop()
         else:
@@ -87,12 +89,12 @@ class Video:
             demuxer = reopen()
             if not index.counted:
                 demuxer.enable_strict_mode()
-            packet_decoder = PacketDecoder(
-                demuxer,
-                PacketReader(demuxer, index.packets, reopen, self._packets, fresh=True),
-                index.reorder_depth,
-                threads,
-            )
+            # Under a sample table, demuxing is what checks the timestamps.
+            if reads_directly and index.info.numbering == "scan" and not self._packets:
+                reader = quickest_reader(demuxer, index, reopen)
+            else:
+                reader = PacketReader(demuxer, index.packets, reopen, self._packets, fresh=True)
+            packet_decoder = PacketDecoder(demuxer, reader, index.reorder_depth, threads)
         with closing(packet_decoder):
             yield packet_decoder
 

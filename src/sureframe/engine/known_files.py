@@ -16,8 +16,8 @@ _MOST_PACKETS = 1_000_000
 """About 72 MB of indexes."""
 _LEAST_PACKETS_EACH = 500
 
-Key = tuple[str, StreamLimits]
-"""A source's key, and which of its streams is read under what limits."""
+Key = tuple[str, StreamLimits, str | None]
+"""A source's key, which of its streams is read under what limits, and the index cache that has its index."""
 
 
 @dataclass(eq=False)

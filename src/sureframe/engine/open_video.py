@@ -346,7 +346,10 @@ class OpenVideo:
 
     def _set_index(self, index: FrameIndex) -> None:
         self.index, self._reading.pixels = index, math.prod(index.coded_size)
-        files, key = self._runtime.known_files, (self._source.key, self._settings.limits)
+        files, key = (
+            self._runtime.known_files,
+            (self._source.key, self._settings.limits, self._settings.index_cache),
+        )
         if (known := files.get(key)) is not None and known.index.info != index.info:
             files.forget(key)
         if index.info.damage is not None and self._settings.on_damage == "reject":

@@ -84,7 +84,7 @@ class SmallReads:
         request, index, files = video.request, video.index, self.runtime.known_files
         if not self._is_on() or not isinstance(request.location, FileRange) or request.expected is None:
             return
-        files.forget(key := (request.source_key, request.limits))
+        files.forget(key := (request.source_key, request.limits, self.settings.index_cache))
         if index.counted or index.info.variable_size or video.warnings:
             return
         file = KeptFile(request.location, request.expected, request.limits, index)
@@ -219,9 +219,8 @@ class SmallReads:
         audits = settings.on_damage == "reject"
 
         def look_up(source: object) -> KnownFile | None:
-            known = files.get(
-                (resolve(source, settings.retry_policy, settings.storage_options).key, settings.limits)
-            )
+            key = resolve(source, settings.retry_policy, settings.storage_options).key
+            known = files.get((key, settings.limits, settings.index_cache))
             return (
                 known if known and _is_within(known, most) and (known.index.audited or not audits) else None
             )
