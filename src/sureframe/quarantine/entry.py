@@ -9,12 +9,23 @@ import av
 
 from sureframe.errors import Reason
 from sureframe.faults import FAULTS
+from sureframe.quarantine import rules
 from sureframe.storage.base import Source
 from sureframe.version import __version__
 
 Status = Literal["quarantined", "degraded", "unreachable", "ok", "released"]
-DECODER = f"sureframe {__version__}, av {av.__version__}"
+DECODER = (
+    f"sureframe {__version__}, av {av.__version__}, ffmpeg {av.ffmpeg_version_info}, rules {rules.REVISION}"
+)
+"""What gave a verdict. Compare it with ``same_rules``, since the version of sureframe is only for people to read."""
 _REASONS: dict[object, Reason] = {reason.value: reason for reason in Reason}
+
+
+def same_rules(decoder: str, status: str, reason: str | None) -> bool:
+    """Whether a verdict or scan row with that ``decoder`` field holds, as far as the decoder and our rules go."""
+    if status not in ("quarantined", "degraded", "ok"):
+        return True  # No decoder had a part in it.
+    return rules.agree(rules.judge_in(str(decoder)), rules.judge_in(DECODER), status, reason)
 
 
 @dataclass(frozen=True)
@@ -54,6 +65,11 @@ class Entry:
         known["refused_by"] = tuple(known.get("refused_by", ()))
         return cls(**known)
 
+    def has_same_rules(self) -> bool:
+        """As ``same_rules``, with what only a whole entry tells."""
+        # A file that was rejected for its damage was judged as a degraded one is.
+        return same_rules(self.decoder, "degraded" if self.salvageable else self.status, self.reason)
+
     def describes(self, source: Source) -> bool:
         """Whether the source is unchanged. It is read only if its times can't tell. May raise StorageError."""
         version = source.version()
@@ -67,7 +83,7 @@ class Entry:
     def applies_to(self, terms: VerdictOptions) -> bool:
         """Whether a run with these options would quarantine the file again."""
         then = self.terms
-        if self.status != "quarantined" or self.decoder != DECODER or then.get("stream") != terms.stream:
+        if self.status != "quarantined" or not self.has_same_rules() or then.get("stream") != terms.stream:
             return False
         if isinstance(self.reason, Reason) and (limits := FAULTS[self.reason].limits):
             return all(getattr(terms, limit) <= then.get(limit, 0) for limit in limits)

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any, get_args
 
 from sureframe import arguments
-from sureframe.errors import StorageError
+from sureframe.errors import Reason, StorageError, SureframeError
 from sureframe.events import emit
 from sureframe.forks import Locked
 from sureframe.quarantine.entry import Entry, Status
@@ -60,13 +60,44 @@ class Quarantine(Locked):
     def __contains__(self, source: SourceLike) -> bool:
         """Whether the source is quarantined and, if it can be reached, has not changed since."""
         if isinstance(source, str) and not is_reopenable(source) and (entry := self.latest(source)):
-            return entry.status == "quarantined"  # Such a name comes from entries(), and can't be read.
+            # Such a name comes from entries(), and can't be read.
+            return entry.status == "quarantined" and entry.has_same_rules()
         found = resolve(source, RetryPolicy(retries=0))
         entry = self.latest_for(found)
+        if entry is None or entry.status != "quarantined" or not entry.has_same_rules():
+            return False
         try:
-            return entry is not None and entry.status == "quarantined" and entry.describes(found)
+            return entry.describes(found)
         except StorageError:
             return True
+
+    def has_lapsed(self, entry: Entry) -> bool:
+        """Whether the file, the decoder or the rules for an entry's verdict have changed since it was stored.
+
+        A file that is gone or can't be reached has not changed, and one that was missing and is there now has.
+
+        Args:
+            entry: One of ``entries()``.
+
+        Example:
+            >>> decoder = sureframe.Decoder()
+            >>> _ = decoder.sample_batch(["broken.mp4"], 8)
+            >>> [decoder.quarantine.has_lapsed(entry) for entry in decoder.quarantine.entries()]
+            [False]
+        """
+        if not entry.has_same_rules():
+            return True
+        # Bytes may have been given a name that looks like a path. Their mtime is a hash.
+        is_named = os.path.isabs(entry.source) and isinstance(entry.mtime, str)
+        if is_named or not is_reopenable(entry.source):
+            return False
+        try:
+            source = resolve(entry.source, RetryPolicy(retries=0))
+            if entry.size is not None:
+                return not entry.describes(source)
+            return entry.reason == Reason.MISSING and source.version() is not None
+        except SureframeError:
+            return False
 
     def entries(self, status: Status | Collection[Status] | None = "quarantined") -> list[Entry]:
         """List each source's latest entry, which has ``source``, ``status``, ``reason``, ``message`` and more.
