@@ -65,6 +65,9 @@ class Entry:
         known["refused_by"] = tuple(known.get("refused_by", ()))
         return cls(**known)
 
+    def to_record(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value not in (None, ())}
+
     def has_same_rules(self) -> bool:
         """As ``same_rules``, with what only a whole entry tells."""
         # A file that was rejected for its damage was judged as a degraded one is.

@@ -7,7 +7,7 @@ import json
 import os
 import secrets
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, BinaryIO
 
 from sureframe.events import emit
 
@@ -16,40 +16,73 @@ class Journal:
     """Not thread-safe. Every line carries ``version``; lines of a later one are skipped, with a warning."""
 
     def __init__(self, folder: str, prefix: str, version: int) -> None:
-        self.folder, self._prefix, self._version = folder, prefix, version
+        self.folder, self._prefix, self.version = folder, prefix, version
         self._own: tuple[int, str] | None = None
         self._read: dict[str, int] = {}
-        self._warned_of_version = False
+        self.skipped: tuple[str, int] | None = None
+        """The file and the version of the first line that was of a later version."""
 
-    def append(self, record: Mapping[str, Any]) -> None:
-        """Once this returns the line survives the process. Closing the file is what sends it over NFS."""
-        line, own, self._own = self.encode(record), self._own, None
-        if own is not None and own[0] == os.getpid():
-            # After an error the line may be torn, or the mount may allow no appending, so a new file takes it.
-            with contextlib.suppress(OSError):
-                _write(own[1], "ab", line)
-                self._own = own
-        if self._own is None:
-            os.makedirs(self.folder, exist_ok=True)
-            path = os.path.join(self.folder, f"{self._prefix}-{os.getpid()}-{secrets.token_hex(6)}.jsonl")
-            _write(path, "wb", line)
-            self._own = os.getpid(), path
+    def append(self, *records: Mapping[str, Any]) -> None:
+        """Once this returns the lines survive the process. Closing the file is what sends them over NFS."""
+        self.write(b"".join(map(self.encode, records)))
         with contextlib.suppress(OSError):
             os.utime(self.folder)  # Readers watch the folder's mtime.
 
+    def write(self, lines: bytes) -> str:
+        """As ``append``, but leave it to the caller to tell the readers. Returns the file's name."""
+        own, self._own = self._own, None
+        if own is not None and own[0] == os.getpid():
+            # After an error a line may be torn, or the mount may allow no appending, so a new file takes them.
+            with contextlib.suppress(OSError):
+                _write(os.path.join(self.folder, own[1]), "ab", lines)
+                self._own = own
+        if self._own is None:
+            os.makedirs(self.folder, exist_ok=True)
+            name = f"{self._prefix}-{os.getpid()}-{secrets.token_hex(6)}.jsonl"
+            _write(os.path.join(self.folder, name), "wb", lines)
+            self._own = os.getpid(), name
+        return self._own[1]
+
     def encode(self, record: Mapping[str, Any]) -> bytes:
-        return json.dumps({"version": self._version, **record}, separators=(",", ":")).encode() + b"\n"
+        return json.dumps({"version": self.version, **record}, separators=(",", ":")).encode() + b"\n"
+
+    def names(self) -> list[str]:
+        """The writers' files, in no order. May raise OSError."""
+        start = f"{self._prefix}-"
+        return [
+            name for name in os.listdir(self.folder) if name.startswith(start) and name.endswith(".jsonl")
+        ]
 
     def new_records(self) -> Iterator[tuple[dict[str, Any], bytes]]:
         """Yield each record not yet returned, with its line. Files and lines that can't be read are skipped."""
         try:
-            names = sorted(os.listdir(self.folder))
+            names = sorted(self.names())
         except OSError:
             return
         for name in names:
-            if name.startswith(f"{self._prefix}-") and name.endswith(".jsonl"):
-                with contextlib.suppress(OSError):
-                    yield from self._tail(name)
+            with contextlib.suppress(OSError):
+                yield from self._tail(name)
+
+    def lines_in(self, file: BinaryIO) -> Iterator[tuple[dict[str, Any] | None, bytes]]:
+        """Each whole line from the file's position on, with its record if it is one of a known version."""
+        for line in file:
+            try:
+                record = json.loads(line.decode())
+            except (ValueError, RecursionError):
+                if not line.endswith(b"\n"):
+                    return  # The line is torn, or still being written.
+                record = None
+            if not isinstance(record, dict) or not isinstance(record.get("version"), int):
+                record = None
+            elif record["version"] > self.version:
+                self.note_skipped(os.path.basename(file.name), record["version"])
+                record = None
+            yield record, line
+
+    def note_skipped(self, name: str, version: int) -> None:
+        if self.skipped is None:
+            self.skipped = name, version
+            emit("warning", "newer_format_skipped", file=os.path.join(self.folder, name), version=version)
 
     def _tail(self, name: str) -> Iterator[tuple[dict[str, Any], bytes]]:
         path, done = os.path.join(self.folder, name), self._read.get(name, 0)
@@ -57,21 +90,10 @@ class Journal:
             return
         with open(path, "rb") as file:
             file.seek(done)
-            for line in file:
-                try:
-                    record = json.loads(line.decode())
-                except (ValueError, RecursionError):
-                    if not line.endswith(b"\n"):
-                        return  # The line is torn, or still being written.
-                    record = None
+            for record, line in self.lines_in(file):
                 self._read[name] = done = done + len(line)
-                if not isinstance(record, dict) or not isinstance(record.get("version"), int):
-                    continue
-                if record["version"] <= self._version:
+                if record is not None:
                     yield record, line
-                elif not self._warned_of_version:
-                    self._warned_of_version = True
-                    emit("warning", "newer_format_skipped", file=path, version=record["version"])
 
 
 def _write(path: str, mode: str, line: bytes) -> None:

@@ -14,23 +14,23 @@ from sureframe.errors import Reason, StorageError, SureframeError
 from sureframe.events import emit
 from sureframe.forks import Locked
 from sureframe.quarantine.entry import Entry, Status
+from sureframe.quarantine.folder import LedgerFolder
 from sureframe.quarantine.journal import Journal
+from sureframe.quarantine.lines import Record
 from sureframe.storage.base import Source
 from sureframe.storage.retry import RetryPolicy
 from sureframe.storage.sources import SourceLike, is_reopenable, resolve
 
 FORMAT_VERSION = 1
 _STATUSES = get_args(Status)
-_LONGEST_UNSEEN = 5.0
-"""The most seconds between reads of the files, for file systems that don't show the folder's mtime promptly."""
-_MTIME_GRAIN = 0.02
 _KEPT_IN_MEMORY = 100_000
+_WRITES_BETWEEN_READS = 10_000
 
 
 class Quarantine(Locked):
     """The ledger of bad files. Any number of processes may share it. Source files are never moved or changed.
 
-    ``source in ledger`` says whether a source is quarantined and has not changed since.
+    ``source in ledger`` says whether a source is quarantined by a verdict that has not lapsed.
 
     Args:
         folder: Where the ledger's files are. With None, the ledger is kept in memory.
@@ -45,10 +45,10 @@ class Quarantine(Locked):
         super().__init__()
         self.folder = None if folder is None else os.path.abspath(os.path.expanduser(folder))
         self._journal = Journal(self.folder or "", "ledger", FORMAT_VERSION)
-        # Lines stay unparsed, which takes much less memory.
-        self._latest: dict[str, tuple[float, bytes]] = {}
-        self._folder_mtime: int | None = None
-        self._looked = 0.0
+        self._files = None if self.folder is None else LedgerFolder(self._journal)
+        self._own: dict[str, tuple[float, bytes]] = {}
+        """This object's lines that it has not read back from the folder. Unparsed, they take much less memory."""
+        self._writes = 0
         self._warned = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -58,7 +58,7 @@ class Quarantine(Locked):
         return f"Quarantine({self.folder!r})"
 
     def __contains__(self, source: SourceLike) -> bool:
-        """Whether the source is quarantined and, if it can be reached, has not changed since."""
+        """Whether the source is quarantined, by a verdict that has not lapsed."""
         if isinstance(source, str) and not is_reopenable(source) and (entry := self.latest(source)):
             # Such a name comes from entries(), and can't be read.
             return entry.status == "quarantined" and entry.has_same_rules()
@@ -102,6 +102,8 @@ class Quarantine(Locked):
     def entries(self, status: Status | Collection[Status] | None = "quarantined") -> list[Entry]:
         """List each source's latest entry, which has ``source``, ``status``, ``reason``, ``message`` and more.
 
+        The list includes verdicts that have lapsed, which ``has_lapsed`` tells.
+
         Args:
             status: Only entries with this status, or with one of these. None gives all.
 
@@ -117,11 +119,16 @@ class Quarantine(Locked):
         wanted = _STATUSES if status is None else [status] if isinstance(status, str) else status
         for item in wanted:
             arguments.one_of("status", item, _STATUSES)
+
+        def timed(record: Record) -> tuple[float, Entry | None]:
+            return record["time"], Entry.from_record(record) if record["status"] in wanted else None
+
         with self._lock:
-            self._refresh(force=True)
-            lines = [line for _, (_, line) in sorted(self._latest.items())]
-        records = (json.loads(line.decode()) for line in lines)
-        return [Entry.from_record(record) for record in records if record["status"] in wanted]
+            found = self._files.each(timed) if self._files else {}
+            for name, (when, line) in self._own.items():
+                if name not in found or when > found[name][0]:
+                    found[name] = timed(json.loads(line))
+        return [entry for name in sorted(found) if (entry := found[name][1])]
 
     def release(self, source: SourceLike) -> bool:
         """Cancel a source's verdict, so that it is tried again. Returns whether it had a verdict.
@@ -139,10 +146,11 @@ class Quarantine(Locked):
             (True, False)
         """
         with self._lock:
-            self._refresh(force=True)
-            is_name = isinstance(source, str) and source in self._latest
-            entry = self.latest(str(source)) if is_name else self.latest_for(resolve(source, RetryPolicy()))
-            if entry is None or entry.status == "released":
+            entry = self._to_release(source)
+            if entry is None and self._files:
+                self._files.latest("", look_at_all=True)
+                entry = self._to_release(source)
+            if entry is None:
                 return False
             self._write(Entry(source=entry.source, status="released"))
         return True
@@ -150,9 +158,8 @@ class Quarantine(Locked):
     def latest(self, name: str) -> Entry | None:
         """For the engine: the latest entry under a source's key, whether or not it has lapsed."""
         with self._lock:
-            self._refresh(force=False)
-            found = self._latest.get(name)
-        return None if found is None else Entry.from_record(json.loads(found[1].decode()))
+            found = self._with_own(name, self._files.latest(name) if self._files else None)
+        return None if found is None else Entry.from_record(found)
 
     def latest_for(self, source: Source) -> Entry | None:
         """For the engine: the latest entry under the source's key or, if it has none, under its former key."""
@@ -169,34 +176,31 @@ class Quarantine(Locked):
                     message = f"{error.strerror}; verdicts that can't be written last only for this run"
                     emit("warning", "ledger_unwritable", folder=self.folder, message=message)
 
-    def _write(self, entry: Entry) -> None:
-        # Clocks differ between machines, and a new verdict must outrank the one that it replaces.
-        when = max(time.time(), self._latest.get(entry.source, (0.0,))[0] + 0.001)
-        record = {
-            name: value for name, value in vars(replace(entry, time=when)).items() if value not in (None, ())
-        }
-        self._latest[entry.source] = when, self._journal.encode(record)
-        if self.folder is not None:
-            self._journal.append(record)
-        elif len(self._latest) > _KEPT_IN_MEMORY:
-            del self._latest[next(iter(self._latest))]
+    def _to_release(self, source: SourceLike) -> Entry | None:
+        entry = self.latest(source) if isinstance(source, str) else None
+        entry = entry or self.latest_for(resolve(source, RetryPolicy()))
+        return None if entry is None or entry.status == "released" else entry
 
-    def _refresh(self, *, force: bool) -> None:
-        if self.folder is None:
-            return
-        try:
-            mtime = os.stat(self.folder).st_mtime_ns
-        except OSError:
-            return
-        if not force and mtime == self._folder_mtime and time.monotonic() < self._looked + _LONGEST_UNSEEN:
-            return
-        # A write in the same tick of the file system's clock would leave the mtime as it is.
-        self._folder_mtime = None if abs(time.time() - mtime / 1e9) < _MTIME_GRAIN else mtime
-        for record, line in self._journal.new_records():
-            name, when = record.get("source"), record.get("time")
-            is_whole = (
-                isinstance(name, str) and isinstance(when, int | float) and record.get("status") in _STATUSES
-            )
-            if is_whole and (name not in self._latest or record["time"] >= self._latest[name][0]):
-                self._latest[record["source"]] = record["time"], line
-        self._looked = time.monotonic()
+    def _with_own(self, name: str, stored: Record | None) -> Record | None:
+        own = self._own.get(name)
+        return json.loads(own[1]) if own and (stored is None or own[0] > stored["time"]) else stored
+
+    def _write(self, entry: Entry) -> None:
+        name, files = entry.source, self._files
+        # Clocks differ between machines, and a new verdict must outrank the one that it replaces.
+        earlier = self._with_own(name, files.known(name) if files else None)
+        when = max(time.time(), earlier["time"] + 0.001 if earlier else 0)
+        self._own[name] = when, self._journal.encode(replace(entry, time=when).to_record())
+        if files is not None:
+            files.append(self._own[name][1])
+            self._writes += 1
+            if not self._writes % _WRITES_BETWEEN_READS:
+                self._forget_own(files)
+        elif len(self._own) > _KEPT_IN_MEMORY:
+            del self._own[next(iter(self._own))]
+
+    def _forget_own(self, files: LedgerFolder) -> None:
+        """Drop from memory the lines that can be read back."""
+        for name, (when, _) in list(self._own.items()):
+            if (stored := files.latest(name)) and stored["time"] >= when:
+                del self._own[name]
