@@ -16,7 +16,7 @@ from sureframe.bitstream.base import RANDOM_ACCESS
 from sureframe.container import chunks, matroska, mp4, transport
 from sureframe.container.demuxer import Demuxer, ratio
 from sureframe.container.packets import DEEPEST_REORDER, UNSET, Packets
-from sureframe.sampling.timeline import Ints
+from sureframe.sampling.timeline import Bools, Ints
 from sureframe.storage.block_cache import BlockCache
 
 _CHAINS: dict[str, Callable[[BlockCache, int | None, int | None], bool]] = {
@@ -63,16 +63,16 @@ def _broken_chains(demuxer: Demuxer, packets: Packets, is_suspect: bool) -> set[
             return set()
         # The headers of many sound files claim one frame too many.
         is_suspect |= len(stream.index_entries) > count or stream.frames > count + 1
-        near_gaps = []
+        near_gaps = np.zeros(count + 1, bool)
     else:
         near_gaps = _near_gaps(packets)
-    suspects = set(range(count) if is_suspect else near_gaps) | _near_zeros(content, packets)
-    if packets.pts[0] > 0:
-        suspects.add(0)
-    if near_gaps[-1:] == [count - 1] or not _lasts_as_stated(demuxer, packets):
-        suspects.add(count)
+    suspects = near_gaps | _near_zeros(content, packets)
+    suspects[:count] |= is_suspect
+    suspects[0] |= packets.pts[0] > 0
+    if near_gaps[count - 1] or not _lasts_as_stated(demuxer, packets):
+        suspects[count] = True
     elif not is_suspect and not _may_end_in_zeros(content, packets):
-        suspects.discard(count)
+        suspects[count] = False
     chains, position = _CHAINS[demuxer.format], packets.position.item
 
     def is_broken(place: int) -> bool:
@@ -80,7 +80,7 @@ def _broken_chains(demuxer: Demuxer, packets: Packets, is_suspect: bool) -> set[
         is_placed = -1 not in (start, end) and (start is None or end is None or start < end)
         return is_placed and not chains(content, start, end)
 
-    return set(filter(is_broken, suspects))
+    return set(filter(is_broken, np.flatnonzero(suspects).data))
 
 
 def _lasts_as_stated(demuxer: Demuxer, packets: Packets) -> bool:
@@ -95,22 +95,27 @@ def _lasts_as_stated(demuxer: Demuxer, packets: Packets) -> bool:
     return int(packets.pts.max()) * float(demuxer.time_base) + 1.5 / float(rate) >= stated / av.time_base
 
 
-def _near_gaps(packets: Packets) -> list[int]:
-    """The ordinals of the packets at or near a gap in the timestamps, in order."""
-    timed = np.flatnonzero(packets.pts != UNSET)
-    by_time = timed[np.argsort(packets.pts[timed])]
+def _near_gaps(packets: Packets) -> Bools:
+    """Whether each packet is at or near a gap in the timestamps. One more value stands for the end."""
+    near, by_time = np.zeros(len(packets) + 1, bool), np.flatnonzero(packets.pts != UNSET)
+    by_time = by_time[np.argsort(packets.pts[by_time])]
     gaps = np.diff(packets.pts[by_time])
     if len(gaps) < 2 or gaps.max() <= 1.5 * gaps.min():
-        return []
-    margin = DEEPEST_REORDER if (np.diff(by_time) < 0).any() else 0
-    near = np.unique(by_time[1:][gaps > 1.5 * np.median(gaps), None] + np.arange(-margin, margin + 1))
-    found: list[int] = near[(near > 0) & (near < len(packets))].tolist()
-    return found
+        return near
+    margin = DEEPEST_REORDER if (by_time[1:] < by_time[:-1]).any() else 0
+    after_gaps = by_time[1:][gaps > 1.5 * np.median(gaps)]
+    for step in range(-margin, margin + 1):
+        near[np.clip(after_gaps + step, 0, len(packets))] = True
+    near[[0, -1]] = False
+    return near
 
 
-def _near_zeros(content: BlockCache, packets: Packets) -> set[int]:
-    places = (_places(packets, span).tolist() for span in list(content.zero_spans))
-    return {place for first, last in places for place in range(first, last + 1)}
+def _near_zeros(content: BlockCache, packets: Packets) -> Bools:
+    near = np.zeros(len(packets) + 1, bool)
+    if spans := list(content.zero_spans):
+        for first, last in _places(packets, spans):
+            near[first : last + 1] = True
+    return near
 
 
 def _may_end_in_zeros(content: BlockCache, packets: Packets) -> bool:
@@ -119,7 +124,7 @@ def _may_end_in_zeros(content: BlockCache, packets: Packets) -> bool:
     )
 
 
-def _places(packets: Packets, offsets: list[int] | tuple[int, ...]) -> Ints:
+def _places(packets: Packets, offsets: list[int] | list[tuple[int, int]]) -> Ints:
     """For each offset in the file, the ordinal of the first packet after it."""
     return np.maximum.accumulate(packets.position).searchsorted(offsets, side="right")
 
@@ -141,7 +146,7 @@ def _lost_samples(demuxer: Demuxer, packets: Packets) -> set[int]:
 
 
 def _lost_transport_packets(demuxer: Demuxer, packets: Packets, is_suspect: bool) -> set[int]:
-    if not (is_suspect or demuxer.content.zero_spans or _near_gaps(packets)):
+    if not (is_suspect or demuxer.content.zero_spans or _near_gaps(packets).any()):
         return set()
     breaks, steps = transport.breaks(demuxer.content, demuxer.stream.id), np.diff(packets.dts)
     usual = np.median(steps) if len(steps) else 0

@@ -6,12 +6,12 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Final, TypeAlias
+from typing import Any, Final, TypeAlias
 
 import av
-import numpy as np
 
 from sureframe.bitstream.base import EDIT_LIST_DISCARD
+from sureframe.container.column import Column
 from sureframe.sampling.timeline import Ints
 
 Packet: TypeAlias = "av.Packet[av.VideoStream]"
@@ -25,6 +25,7 @@ DEEPEST_REORDER: Final = 16
 _columns_of = attrgetter("pos", "size", "pts", "dts", "duration")
 
 _DEFAULTS = -1, 0, UNSET, UNSET, 0
+_MOST_CELLS = 1 << 14
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,30 +46,34 @@ class PacketLog:
     """Collects ``Packets`` while a stream is read."""
 
     def __init__(self) -> None:
-        self.flags: list[int] = []
-        self._cells: list[int | None] = []
+        self.flags = Column()
+        self._columns = [Column() for _ in _DEFAULTS]
+        self._cells: list[Any] = []
 
     def extend(self, packets: Sequence[Packet], flags: Sequence[int]) -> None:
         self._cells += itertools.chain.from_iterable(map(_columns_of, packets))
-        self.flags += [
-            found | EDIT_LIST_DISCARD * packet.is_discard
-            for packet, found in zip(packets, flags, strict=True)
-        ]
+        self.flags.extend(
+            [
+                found | EDIT_LIST_DISCARD * packet.is_discard
+                for packet, found in zip(packets, flags, strict=True)
+            ]
+        )
+        if len(self._cells) >= _MOST_CELLS:
+            self._move_cells()
 
     def packets(self) -> tuple[Packets, Ints]:
-        """The packets collected so far, and their durations."""
-        position, size, pts, dts, durations = (
-            _to_array(self._cells[column :: len(_DEFAULTS)], default)
-            for column, default in enumerate(_DEFAULTS)
-        )
-        return Packets(position, size, pts, dts, _to_array(self.flags, 0)), durations
+        """The packets collected, and their durations. Call it once, since they take over the log's memory."""
+        self._move_cells()
+        position, size, pts, dts, durations = (column.values() for column in self._columns)
+        self._columns = []
+        return Packets(position, size, pts, dts, self.flags.values()), durations
 
-
-def _to_array(column: Sequence[int | None], default: int) -> Ints:
-    try:
-        return np.fromiter(column, np.int64, len(column))
-    except TypeError:
-        return np.array([default if value is None else value for value in column], np.int64)
+    def _move_cells(self) -> None:
+        for number, (column, default) in enumerate(zip(self._columns, _DEFAULTS, strict=True)):
+            column.extend(
+                [default if cell is None else cell for cell in self._cells[number :: len(_DEFAULTS)]]
+            )
+        self._cells.clear()
 
 
 def rises(values: Ints) -> bool:

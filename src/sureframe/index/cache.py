@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 import json
 import os
+import time
 import zlib
 from collections import OrderedDict
+from collections.abc import Iterable, Iterator
 from dataclasses import fields
 from fractions import Fraction
 from pathlib import Path
@@ -17,19 +20,23 @@ import numpy as np
 
 from sureframe.container.packets import Packets
 from sureframe.forks import Locked
+from sureframe.index import eviction
+from sureframe.index.differences import CHUNK, differences
 from sureframe.index.frame_index import FrameIndex
 from sureframe.info import VideoInfo
 from sureframe.picture.cropping import Cropping
-from sureframe.sampling.timeline import Timeline
+from sureframe.sampling.timeline import Ints, Timeline
 from sureframe.storage.atomic import atomic_path
 
 FORMAT_VERSION = 1
-_RULES = 5
+_RULES = 6
 """The version of the indexing logic. Raise it when indexing detects more: other entries are then rebuilt."""
 _MAGIC = b"sureframe index\n"
 _MEMORY_ROWS = 400_000
 """About 32 MB."""
 _ROWS_PER_ENTRY = 40
+_USE_GRAIN = 600
+"""An entry's mtime says when it was last used, to within so many seconds."""
 
 
 def default_folder() -> str:
@@ -44,6 +51,7 @@ class IndexCache(Locked):
         super().__init__()
         self._memory: OrderedDict[Path, tuple[str, FrameIndex]] = OrderedDict()
         self._rows = 0
+        self._evictors: dict[tuple[str, int], eviction.Evictor] = {}
 
     def get(self, folder: str, key: str, version: str) -> FrameIndex | None:
         path = _path(folder, key)
@@ -53,11 +61,8 @@ class IndexCache(Locked):
             index = remembered[1]
         else:
             try:
-                with open(
-                    path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)
-                ) as file:
-                    index = _parse(file.read() or b"", version)
-            except (OSError, ValueError, LookupError, TypeError, zlib.error):
+                index = _load(path, version)
+            except (OSError, ValueError, LookupError, TypeError, MemoryError, zlib.error):
                 return None
         self._remember(path, version, index)
         return index
@@ -65,8 +70,13 @@ class IndexCache(Locked):
     def put(self, folder: str, key: str, version: str, index: FrameIndex) -> None:
         path = _path(folder, key)
         self._remember(path, version, index)
-        with contextlib.suppress(OSError), atomic_path(path) as temporary:
-            Path(temporary).write_bytes(_serialise(index, version))
+        with contextlib.suppress(OSError, ValueError):
+            data, bounded = _serialise(index, version), (folder, eviction.bound())
+            evictor = self._evictors.setdefault(bounded, eviction.Evictor(*bounded))
+            if evictor.has_room_for(len(data)):
+                with atomic_path(path) as temporary:
+                    Path(temporary).write_bytes(data)
+            evictor.wrote(path, len(data))
 
     def _remember(self, path: Path, version: str, index: FrameIndex) -> None:
         with self._lock:
@@ -81,6 +91,15 @@ class IndexCache(Locked):
 def _path(folder: str, key: str) -> Path:
     name = hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()[:40]
     return Path(folder, name[:2], f"{name}.index")
+
+
+def _load(path: Path, version: str) -> FrameIndex:
+    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+        index = _parse(file.read() or b"", version)
+        with contextlib.suppress(OSError):
+            if os.fstat(file.fileno()).st_mtime < time.time() - _USE_GRAIN:
+                os.utime(file.fileno())
+    return index
 
 
 def _validity(version: str) -> dict[str, object]:
@@ -105,21 +124,44 @@ def _serialise(index: FrameIndex, version: str) -> bytes:
         "rules": _RULES,
         "lengths": [len(array) for array in arrays],
     }
-    # Differences are small and repeat, so they compress well. They wrap, and so does the sum that undoes them.
-    values = np.concatenate([[0], *arrays])
-    steps, packer = np.diff(values).astype("<i8", copy=False), zlib.compressobj(1)
-    parts = packer.compress(json.dumps(header).encode() + b"\n"), packer.compress(steps.data), packer.flush()
-    return _MAGIC + b"".join(parts)
+    packer = zlib.compressobj(1)
+    parts = [_MAGIC, packer.compress(json.dumps(header).encode() + b"\n")]
+    parts += (packer.compress(steps.astype("<i8", copy=False).data) for steps in differences(arrays))
+    return b"".join([*parts, packer.flush()])
+
+
+def _inflated(data: bytes) -> Iterator[bytes]:
+    """A piece at a time, so that a long video's index is not held twice."""
+    unpacker = zlib.decompressobj()
+    for start in range(0, len(data), CHUNK):
+        yield unpacker.decompress(data[start : start + CHUNK], 8 * CHUNK)
+        while unpacker.unconsumed_tail and not unpacker.eof:
+            yield unpacker.decompress(unpacker.unconsumed_tail, 8 * CHUNK)
+    yield unpacker.flush()
+    if not unpacker.eof:
+        raise ValueError("the entry is cut off")
+
+
+def _values(pieces: Iterable[bytes], count: int) -> Ints:
+    values = np.empty(count, "<i8")
+    rest = values.data.cast("B")
+    for piece in pieces:
+        rest[: len(piece)] = piece
+        rest = rest[len(piece) :]
+    if rest:
+        raise ValueError("the entry has too few values")
+    return np.cumsum(values, out=values)
 
 
 def _parse(data: bytes, version: str) -> FrameIndex:
-    text, _, body = zlib.decompress(data.removeprefix(_MAGIC)).partition(b"\n")
+    pieces = _inflated(data.removeprefix(_MAGIC))
+    text, _, body = next(pieces).partition(b"\n")
     header = json.loads(text)
     if any(header[name] != value for name, value in _validity(version).items()):
         raise ValueError("the entry is for other content, or of another version")
     if header["rules"] != _RULES:
         raise ValueError("the entry was built by other indexing rules")
-    values = np.cumsum(np.frombuffer(body, "<i8"), dtype=np.int64)
+    values = _values(itertools.chain([body], pieces), sum(header["lengths"]))
     *columns, ticks, packet_of, entry_of, state, checksums = np.split(
         values, np.cumsum(header["lengths"])[:-1]
     )

@@ -63,7 +63,7 @@ def count(
         with closing(reopen()) as again:
             again.enable_strict_mode()
             seen.failed |= decode_all(again).failed
-    (packets, durations), tags = seen.log.packets(), np.array(seen.tags, np.int64)
+    (packets, durations), tags = seen.log.packets(), seen.tags.values()
     last = len(packets) - 1
     losses = find_losses(
         demuxer, packets, is_suspect=bool(seen.failed or seen.flagged or demuxer.demux_errors)
@@ -73,7 +73,7 @@ def count(
     times = packets.pts if 2 * (packets.pts != UNSET).sum() >= len(packets) else packets.dts
     bad, lost = _find_damage(seen, packets, tags, has_extradata=demuxer.format in HAS_EXTRADATA)
     packets.flags[_unconfirmed_keyframes(seen)] &= ~RANDOM_ACCESS
-    _mark_losses(bad, packets, losses, seen.zero_ended, is_spliced=demuxer.format in SPLICED)
+    _mark_losses(bad, packets, losses, seen.zero_ended.values(), is_spliced=demuxer.format in SPLICED)
     if seen.is_last_cut or (truncated and demuxer.format in SPLICED):
         bad[last] = True  # Such packets don't state their length, so a cut one looks whole.
     if truncated:
@@ -83,8 +83,7 @@ def count(
 
     # Put the frames in display order. ``order`` indexes the decoded frames followed by the lost ones.
     packet_of = np.concatenate((tags, lost))
-    places = np.concatenate((np.arange(len(tags)), np.searchsorted(np.sort(tags), lost) - 0.5))
-    order = np.argsort(places, kind="stable")
+    order = np.argsort(np.append(np.arange(len(tags)), np.sort(tags).searchsorted(lost) - 0.5), kind="stable")
     if bad.any() and _are_in_order(times[packet_of], ~_affected_by_damage(tags, packets.flags, bad, times)):
         order = np.argsort(times[packet_of])  # The order that a packet scan would give.
     elif (np.diff(tags) < 0).any():
@@ -103,10 +102,14 @@ def count(
         raise encrypted()
     entry_of = random_access_points_for(packet_of, packets.flags, shown_at)
 
+    last_duration = int(durations[packet_of[-1]])
+    checksums = np.append(seen.checksums.values(), np.full(len(lost), -1))[order]
+    del shown_at, order, durations  # A long video's arrays are large.
+
     timeline = timestamps.build_timeline(
         np.where(packet_of < 0, UNSET, times[packet_of]),
         demuxer.time_base,
-        int(durations[packet_of[-1]]),
+        last_duration,
         nominal_rate(demuxer),
         spliced=demuxer.format in SPLICED,
     )
@@ -119,7 +122,6 @@ def count(
         truncated=truncated,
         damaged_frames=int(np.count_nonzero(state)),
     )
-    checksums = np.array(seen.checksums + [-1] * len(lost), np.int64)[order]
     size = seen.first.height, seen.first.width
     index = FrameIndex(
         info,
@@ -138,13 +140,11 @@ def count(
     return index, [] if bad.any() else seen.kept
 
 
-def _mark_losses(
-    bad: Bools, packets: Packets, losses: Losses, zero_ended: list[int], *, is_spliced: bool
-) -> None:
+def _mark_losses(bad: Bools, packets: Packets, losses: Losses, zero_ended: Ints, *, is_spliced: bool) -> None:
     """Mark the packets that lost data damages, and make whatever follows them in their GOPs count as dependent."""
     follows_damage = np.append(bad, losses.at_end)
     follows_damage[list(losses.before)] = True
-    bad[[ordinal for ordinal in zero_ended if follows_damage[ordinal + 1]]] = True
+    bad[zero_ended[follows_damage[zero_ended + 1]]] = True
     for ordinal in losses.before:
         # The packet after a loss lacks its references. A keyframe needs none, but its leading pictures do, so the
         # packet before it is marked. In a transport stream, that packet may have lost its end.
@@ -193,7 +193,7 @@ def _unconfirmed_keyframes(seen: DecodeLog) -> Bools:
     AVI may flag false keyframes, as for Xvid's placeholders or H.263. Some decoders mark no keyframe at all,
     and then the container's flags are trusted.
     """
-    is_key = np.isin(np.arange(len(seen.kinds)), seen.keyframes)
+    is_key = np.isin(np.arange(len(seen.kinds)), seen.keyframes.values())
     unconfirmed: Bools = np.isin(seen.kinds, (UNUSUAL, UNPARSED)) & ~is_key & is_key.any()
     return unconfirmed
 

@@ -16,6 +16,7 @@ from sureframe.bitstream.base import (
 )
 from sureframe.bitstream.zero_runs import Zeros, zero_check_for
 from sureframe.container import transport
+from sureframe.container.column import Column
 from sureframe.container.demuxer import Demuxer, tag_of, tagged
 from sureframe.container.packets import Packet, PacketLog
 from sureframe.index import slice_ends
@@ -24,6 +25,10 @@ from sureframe.picture.convert import checksum
 from sureframe.picture.tags import packed_tags
 
 _KEPT_PIXELS = 64 << 20
+_LEAST_PIXELS = 128 * 128
+"""A smaller frame takes about as much memory as one of this size."""
+_LONGEST_KEPT = 600
+"""In seconds. A longer video's frames would not all fit, and the decoder's pool never frees those that were kept."""
 _FEWEST_PADDED = 4
 """An encoder that pads to keep its bit rate pads many pictures. Zeros that end fewer, or under a tenth, are damage."""
 HAS_EXTRADATA = frozenset({"mov", "matroska", "flv"})
@@ -37,18 +42,18 @@ class DecodeLog:
     """What one sequential decode saw."""
 
     log: PacketLog = field(default_factory=PacketLog)
-    kinds: list[int] = field(default_factory=list)
+    kinds: bytearray = field(default_factory=bytearray)
     failed: set[int] = field(default_factory=set)
     flagged: list[int] = field(default_factory=list)
     """The packets that the demuxer marked corrupt. ``failed`` has those that the decoder found damaged."""
     encrypted: list[int] = field(default_factory=list)
-    zero_ended: list[int] = field(default_factory=list)
+    zero_ended: Column = field(default_factory=Column)
     """The packets that end in zeros. That is legal, but if damage follows, it began there."""
     is_last_cut: bool = False
-    tags: list[int] = field(default_factory=list)
+    tags: Column = field(default_factory=Column)
     """For each frame that came out, the ordinal of its packet, or -1."""
-    keyframes: list[int] = field(default_factory=list)
-    checksums: list[int] = field(default_factory=list)
+    keyframes: Column = field(default_factory=Column)
+    checksums: Column = field(default_factory=Column)
     sizes: set[tuple[int, int]] = field(default_factory=set)
     first: av.VideoFrame | None = None
     kept: list[av.VideoFrame] = field(default_factory=list)
@@ -63,7 +68,8 @@ def may_end_in_a_picture(demuxer: Demuxer) -> bool:
 
 
 def decode_all(demuxer: Demuxer) -> DecodeLog:
-    seen, pixels = DecodeLog(), 0
+    is_long = (demuxer.container.duration or 0) > _LONGEST_KEPT * av.time_base
+    seen, pixels = DecodeLog(), _KEPT_PIXELS * is_long
     parser = header_parser_for(demuxer.codec, demuxer.extradata)
     find_zeros = zero_check_for(demuxer.codec, demuxer.extradata)
 
@@ -88,7 +94,7 @@ def decode_all(demuxer: Demuxer) -> DecodeLog:
             seen.tags.append(tag)
             seen.checksums.append(packed_tags(frame) << 32 | checksum(frame))
             seen.sizes.add((frame.height, frame.width))
-            pixels += frame.width * frame.height
+            pixels += max(_LEAST_PIXELS, frame.width * frame.height)
             if pixels <= _KEPT_PIXELS:
                 seen.kept.append(frame)
             else:
@@ -98,7 +104,7 @@ def decode_all(demuxer: Demuxer) -> DecodeLog:
     zero_end = bytes(
         4 if demuxer.codec not in ("h264", "hevc") else 1 if demuxer.format in HAS_EXTRADATA else 2
     )
-    ordinal, data, padded = -1, b"", []
+    ordinal, data, padded = -1, b"", Column()
     for ordinal, packet in enumerate(demuxer.read()):
         kind, flags = _parse_packet(parser, data := bytes(packet), is_keyframe=packet.is_keyframe)
         seen.kinds.append(kind)
@@ -122,7 +128,7 @@ def decode_all(demuxer: Demuxer) -> DecodeLog:
         decode(None, ordinal)
     demuxer.limits.allow_frames(len(seen.tags))
     if len(padded) < max(_FEWEST_PADDED, ordinal // 10) and len(padded) <= ordinal:
-        seen.failed.update(padded)
+        seen.failed.update(padded.values().tolist())
     seen.is_last_cut = may_end_in_a_picture(demuxer) and slice_ends.is_cut(demuxer, parser, data)
     if demuxer.format in SPLICED:
         seen.flagged = _packets_with_loss(seen)
@@ -144,7 +150,7 @@ def _packets_with_loss(seen: DecodeLog) -> list[int]:
 
     The demuxer's corrupt flag comes one packet early. On a GOP's last packet it means a splice, not a loss.
     """
-    flags = seen.log.flags
+    flags = seen.log.flags.values()
     return [
         ordinal
         for marked in seen.flagged

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import Final
+from dataclasses import dataclass, fields, replace
+from typing import Any, Final, SupportsIndex
 
 import numpy as np
 
 from sureframe.bitstream.base import RANDOM_ACCESS
 from sureframe.container.packets import Packets
+from sureframe.index.differences import CHUNK, Pickled
 from sureframe.info import VideoInfo
 from sureframe.picture.cropping import Cropping
 from sureframe.picture.geometry import displayed
@@ -50,6 +51,12 @@ class FrameIndex:
     damage_cause: str = ""
     """What is known of the damage, besides the frames that it touches."""
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        """A long video's index is pickled in a small form, since sending it takes several copies of the pickle."""
+        if len(self.packets) <= CHUNK:
+            return super().__reduce_ex__(protocol)
+        return _with_small_arrays(self).__reduce__()
+
     @property
     def counted(self) -> bool:
         """Whether the frames were numbered by a full sequential decode."""
@@ -77,6 +84,25 @@ class FrameIndex:
         return "; ".join(filter(None, [*parts, self.damage_cause]))
 
 
+class _Call:
+    """Unpickles as the result of calling a class."""
+
+    def __init__(self, kind: type, *arguments: object) -> None:
+        self._call = kind, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._call
+
+
+def _with_small_arrays(value: FrameIndex | Timeline | Packets) -> _Call:
+    def small(part: object) -> object:
+        if isinstance(part, Timeline | Packets):
+            return _with_small_arrays(part)
+        return Pickled(part) if isinstance(part, np.ndarray) else part
+
+    return _Call(type(value), *(small(getattr(value, item.name)) for item in fields(value)))
+
+
 def random_access_points_for(packet_of: Ints, flags: Ints, shown_at: Ints) -> Ints:
     """For each packet in ``packet_of``, the ordinal of the random access point to decode it from.
 
@@ -84,10 +110,13 @@ def random_access_points_for(packet_of: Ints, flags: Ints, shown_at: Ints) -> In
     a RASL picture after a CRA) starts from the previous GOP. ``shown_at`` holds a display position for every
     packet. The first packet always counts as a random access point.
     """
-    is_start = flags & RANDOM_ACCESS
-    is_start[:1] = RANDOM_ACCESS
-    starts = np.flatnonzero(is_start)
-    place = np.maximum(0, np.searchsorted(starts, packet_of, side="right") - 1)
-    while (leading := (place > 0) & (shown_at[starts[place]] > shown_at[packet_of])).any():
-        place -= leading
-    return starts[place].astype(np.int64)
+    is_start = flags & RANDOM_ACCESS > 0
+    is_start[:1] = True
+    starts, points = np.flatnonzero(is_start), np.empty(len(packet_of), np.int64)
+    for at in range(0, len(packet_of), CHUNK):
+        ordinals = packet_of[at : at + CHUNK]
+        place = np.maximum(0, np.searchsorted(starts, ordinals, side="right") - 1)
+        while (leading := (place > 0) & (shown_at[starts[place]] > shown_at[ordinals])).any():
+            place -= leading
+        points[at : at + CHUNK] = starts[place]
+    return points

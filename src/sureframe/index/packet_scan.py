@@ -11,9 +11,17 @@ import numpy as np
 
 from sureframe.bitstream import header_parser_for
 from sureframe.bitstream.base import CLOSED_GOP, EDIT_LIST_DISCARD, HIDDEN, RANDOM_ACCESS, IndexUnreliable
+from sureframe.container.column import Column
 from sureframe.container.demuxer import Demuxer
 from sureframe.container.losses import find_losses
-from sureframe.container.packets import DEEPEST_REORDER, UNSET, Packet, PacketLog, Packets, rises
+from sureframe.container.packets import (
+    DEEPEST_REORDER,
+    UNSET,
+    Packet,
+    PacketLog,
+    Packets,
+    rises,
+)
 from sureframe.container.sample_table import agrees, read_table
 from sureframe.index import slice_ends, timestamps
 from sureframe.index.decode_log import may_end_in_a_picture
@@ -22,7 +30,7 @@ from sureframe.index.frame_index import FrameIndex, random_access_points_for
 from sureframe.info import Numbering
 from sureframe.sampling.timeline import Ints
 
-_KEPT_BYTES = 48 << 20
+_KEPT_BYTES, _KEPT_PACKETS = 48 << 20, 20_000
 # Containers that store timestamps. For raw streams and still pictures, FFmpeg makes them up.
 _TIMED = frozenset({"mov", "matroska", "avi", "mpegts", "mpeg", "flv", "asf", "ivf", "nut", "mxf", "dv"})
 
@@ -61,11 +69,12 @@ def by_scan(demuxer: Demuxer) -> PacketScan:
         raise IndexUnreliable(
             f"packets of {demuxer.codec} in {demuxer.format} don't prove how frames are numbered"
         )
-    log, orders, sets_at = PacketLog(), list[int](), list[int]()
-    kept: list[Packet] | None = [] if demuxer.content.size <= _KEPT_BYTES else None
+    log, orders, sets_at = PacketLog(), Column(), Column()
+    is_small = demuxer.content.size <= _KEPT_BYTES
+    kept: list[Packet] | None = [] if is_small else None
     reader = itertools.islice(demuxer.read(), 2 * demuxer.limits.max_frames + 2)
     # Each step takes a batch at a time, which keeps its code in the CPU's caches.
-    while batch := list(itertools.islice(reader, 4 if kept is None else 128)):
+    while batch := list(itertools.islice(reader, 128 if is_small else 4)):
         if any(packet.is_corrupt or _is_new_or_encrypted(packet) for packet in batch):
             raise IndexUnreliable(
                 "a packet is incomplete or encrypted, or the stream's set-up changes midway"
@@ -73,29 +82,37 @@ def by_scan(demuxer: Demuxer) -> PacketScan:
         found = [(*parser.read(bytes(packet)), parser.parameter_sets_at) for packet in batch]
         flags, order, set_at = zip(*found, strict=True)
         log.extend(batch, flags)
-        orders += order
+        orders.extend(order)
         last = batch[-1]
-        sets_at += set_at
+        sets_at.extend(set_at)
         if kept is not None:
             kept += batch
+            kept = kept if len(kept) <= _KEPT_PACKETS else None
     demuxer.limits.allow_frames(len(orders) // 2)
     packets, durations = log.packets()
+    if parser.parameter_sets_changed:
+        # A packet stays a random access point only if no later picture uses a parameter set sent before it.
+        uses_earlier = np.minimum.accumulate(sets_at.values()[::-1])[::-1] < np.arange(len(packets))
+        packets.flags[1:][uses_earlier[1:]] &= ~(RANDOM_ACCESS | CLOSED_GOP)
+    del sets_at  # A long video's arrays are large.
+    is_in_order = _is_in_display_order(packets, orders.values())
+    del orders
     if demuxer.demux_errors or not len(packets) or find_losses(demuxer, packets):
         raise IndexUnreliable("the container can't be read through")
     if parser.needs_counting:
         raise IndexUnreliable(parser.needs_counting)
     if may_end_in_a_picture(demuxer) and slice_ends.is_cut(demuxer, parser, bytes(last)):
         raise IndexUnreliable("the last picture is cut off")
-    pictures = packets.flags & HIDDEN == 0
-    if (packets.pts[pictures] == UNSET).any() or not agrees(
-        packets.pts[pictures], np.array(orders)[pictures]
-    ):
+    if not is_in_order:
         raise IndexUnreliable("timestamps are missing, repeated or not in display order")
-    if parser.parameter_sets_changed:
-        # A packet stays a random access point only if no later picture uses a parameter set sent before it.
-        earliest = np.minimum.accumulate(np.array(sets_at)[::-1])[::-1]
-        packets.flags[1:][(earliest < np.arange(len(packets)))[1:]] &= ~(RANDOM_ACCESS | CLOSED_GOP)
     return _validated(demuxer, PacketScan(packets, durations, "scan", len(parser.sizes) > 1, kept))
+
+
+def _is_in_display_order(packets: Packets, orders: Ints) -> bool:
+    pts, is_picture = packets.pts, packets.flags & HIDDEN == 0
+    if not is_picture.all():
+        pts, orders = pts[is_picture], orders[is_picture]
+    return not (pts == UNSET).any() and agrees(pts, orders)
 
 
 def _is_new_or_encrypted(packet: Packet) -> bool:
@@ -120,6 +137,7 @@ def to_index(demuxer: Demuxer, scan: PacketScan, first: av.VideoFrame) -> FrameI
     packets = scan.packets
     shown = np.flatnonzero(packets.flags & (HIDDEN | EDIT_LIST_DISCARD) == 0)
     packet_of = shown[np.argsort(packets.pts[shown], kind="stable")]
+    del shown
     entry_of = random_access_points_for(packet_of, packets.flags, packets.pts)
     last = int(scan.durations[packet_of[-1]])
     timeline = timestamps.build_timeline(

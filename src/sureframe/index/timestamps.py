@@ -8,6 +8,7 @@ from fractions import Fraction
 import numpy as np
 
 from sureframe.container.packets import DEEPEST_REORDER, UNSET, rises
+from sureframe.index.differences import CHUNK
 from sureframe.sampling.timeline import Ints, Timeline
 
 _LONGEST_GAP = 10
@@ -71,7 +72,6 @@ def constant_rate(timeline: Timeline, claimed: Iterable[Fraction | None]) -> Fra
     count = len(timeline)
     if count == 1:
         return 1 / timeline.duration
-    times = timeline.seconds(np.arange(count))
     measured = (count - 1) / timeline.time_of(count - 1)
     allowed = min(0.25 / float(measured), 1.01 * max(float(timeline.time_base), 0.001))
     whole = round(measured)
@@ -81,6 +81,11 @@ def constant_rate(timeline: Timeline, claimed: Iterable[Fraction | None]) -> Fra
         whole,
         measured,
     ):
-        if rate and np.abs(times - np.arange(count) / float(rate)).max() <= allowed:
+        if rate and _keeps_rate(timeline, float(rate), allowed):
             return Fraction(rate)
     return None
+
+
+def _keeps_rate(timeline: Timeline, rate: float, allowed: float) -> bool:
+    chunks = (np.arange(at, min(at + CHUNK, len(timeline))) for at in range(0, len(timeline), CHUNK))
+    return all(np.abs(timeline.seconds(frames) - frames / rate).max() <= allowed for frames in chunks)
