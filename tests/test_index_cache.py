@@ -1,14 +1,23 @@
 """Indexes are reused while a file is unchanged, and the cache's own faults fail nothing."""
 
 import contextlib
+import dataclasses
 import os
+import pickle
+import random
 
+import numpy as np
 import pytest
 
 import sureframe
+from sureframe.container.demuxer import StreamLimits
+from sureframe.container.packets import Packets
 from sureframe.decode.video import Video
 from sureframe.engine import workers
-from sureframe.index import cache
+from sureframe.index import cache, eviction
+from sureframe.index.differences import CHUNK
+from sureframe.storage.block_cache import BlockCache
+from sureframe.storage.heartbeat import Heartbeat
 
 import kinds
 from truth import DEGRADED, GOOD, needs_dali, numbers, shown, write
@@ -102,3 +111,87 @@ def test_a_sample_stores_its_index_once_whoever_decodes_and_even_if_nobody_does(
     builds.clear()
     assert sureframe.probe(GOOD / "vp9.webm", **options).num_frames == 40
     assert (stored, builds) == ([1], [])
+
+
+def on_disk(folder):
+    return sum(path.stat().st_blocks * 512 for path in folder.rglob("*.index"))
+
+
+@pytest.fixture
+def index():
+    data = (GOOD / "h264.mp4").read_bytes()
+    content = BlockCache(lambda at, count: data[at : at + count], len(data), Heartbeat(), remote=False)
+    with contextlib.closing(Video(content, StreamLimits())) as video:
+        return video.index
+
+
+def test_workers_keep_the_cache_within_the_bound_that_the_environment_gives(tmp_path, monkeypatch):
+    monkeypatch.setenv(eviction.VARIABLE, "40kB")
+    video, other = (GOOD / "vp9_two_frames.webm").read_bytes(), write(tmp_path / "ab" / "notes.index", b"")
+    with sureframe.Decoder(index_cache=tmp_path, workers=2, backends="pyav") as decoder:
+        assert decoder.sample_batch([video + bytes(number) for number in range(40)], 1).ok.all()
+    assert 20_000 < on_disk(tmp_path) <= 40_000
+    assert other.exists()
+
+
+def test_the_entries_used_longest_ago_go_first(tmp_path, monkeypatch, index):
+    for age, key in enumerate("dcba", 1):
+        cache.IndexCache().put(tmp_path, key, "", index)
+        os.utime(cache._path(tmp_path, key), (0, 10_000 - age))
+    left = write(tmp_path / "00" / ".0123abcd.part", b"")
+    os.utime(left, (0, 0))
+    cache.IndexCache().get(tmp_path, "a", "")
+    monkeypatch.setenv(eviction.VARIABLE, "16KiB")
+    cache.IndexCache().put(tmp_path, "e", "", index)
+    assert [key for key in "abcde" if cache.IndexCache().get(tmp_path, key, "")] == ["a", "d", "e"]
+    assert not left.exists()
+
+
+def test_a_cache_that_is_trimmed_in_parts_stays_near_its_bound(tmp_path, monkeypatch, index):
+    monkeypatch.setattr(eviction, "_LEAST_SHARE", 1 << 19)
+    monkeypatch.setattr(eviction, "_random", random.Random(0))
+    monkeypatch.setenv(eviction.VARIABLE, "2MiB")
+    indexes = cache.IndexCache()
+    for number in range(800):
+        indexes.put(tmp_path, str(number), "", index)
+    assert 3 << 19 < on_disk(tmp_path) <= 2 << 20
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("", 5 << 30), ("0", 0), ("1.5 GB", 15 * 10**8), ("2mib", 2 << 20)]
+)
+def test_the_bound_is_a_size(monkeypatch, text, size):
+    monkeypatch.setenv(eviction.VARIABLE, text)
+    assert eviction.bound() == size
+
+
+def test_a_bound_that_is_no_size_is_refused_by_name(monkeypatch):
+    monkeypatch.setenv(eviction.VARIABLE, "lots")
+    with pytest.raises(ValueError, match="SUREFRAME_INDEX_CACHE_SIZE='lots'"):
+        sureframe.Decoder()
+
+
+def test_a_long_index_survives_the_cache_and_a_pickle(tmp_path, index):
+    rng, count = np.random.default_rng(0), 2 * CHUNK + 1
+    wide = rng.integers(-(2**63), 2**63 - 1, count)
+    narrow = [np.cumsum(rng.integers(-limit, limit, count)) for limit in (129, 2**15 + 1, 2**31 + 1)]
+    narrow[0][:2] = -(2**63)
+    packets = Packets(wide, *narrow, np.zeros(count, np.int64))
+    long = dataclasses.replace(index, packets=packets, state=np.full(CHUNK, 2), packet_of=np.arange(count))
+    cache.IndexCache().put(tmp_path, "key", "", long)
+    for found in (cache.IndexCache().get(tmp_path, "key", ""), pickle.loads(pickle.dumps(long))):
+        np.testing.assert_equal(dataclasses.asdict(found), dataclasses.asdict(long))
+
+
+@pytest.mark.parametrize("name", ["h264_open_gop.mp4", "vp9.webm", "h264_raw.h264"])
+def test_an_index_built_in_small_pieces_is_the_same(monkeypatch, name):
+    expected = sureframe.sample(GOOD / name, 13, index_cache=False, isolate=False, backends="pyav")
+    for limit in (
+        "container.column._MOST_LISTED",
+        "container.packets._MOST_CELLS",
+        "index.frame_index.CHUNK",
+    ):
+        monkeypatch.setattr(f"sureframe.{limit}", 3)
+    monkeypatch.setattr("sureframe.index.packet_scan._KEPT_PACKETS", 3)
+    found = sureframe.sample(GOOD / name, 13, index_cache=False, isolate=False, backends="pyav")
+    assert (found.info, numbers(found.frames)) == (expected.info, found.indices.tolist())

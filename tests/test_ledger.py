@@ -9,6 +9,7 @@ import subprocess
 import time
 from pathlib import Path
 
+import av
 import pytest
 
 import sureframe
@@ -16,7 +17,7 @@ from sureframe.engine.open_video import OpenVideo
 from sureframe.quarantine import entry as entry_module
 from sureframe.reports.findings import Findings
 
-from truth import BROKEN, GOOD, python, write
+from truth import BROKEN, GOOD, cli, python, write
 
 STORED = Path(__file__).with_name("stored")
 
@@ -178,3 +179,56 @@ def test_a_relative_path_that_looks_like_a_file_objects_name_is_a_path(tmp_path,
         with pytest.raises(sureframe.VideoError):
             decoder.probe("<b>.mp4")
         assert "<b>.mp4" in decoder.quarantine
+
+
+def stored_as(folder, change):
+    for path in folder.glob("ledger-*.jsonl"):
+        path.write_text(
+            "".join(json.dumps(change(json.loads(line))) + "\n" for line in path.read_text().splitlines())
+        )
+
+
+@pytest.mark.parametrize(
+    ("decoder", "name", "holds"),
+    [
+        (entry_module.DECODER.replace(sureframe.__version__, "9.9", 1), "unknown_codec.mkv", True),
+        (entry_module.DECODER.replace(f"av {av.__version__}", "av 1.0"), "zeros.mp4", False),
+        (entry_module.DECODER.replace("ffmpeg ", "ffmpeg 0."), "zeros.mp4", False),
+        (entry_module.DECODER + "9", "zeros.mp4", False),
+        (f"sureframe 0.1.0, av {av.__version__}", "zeros.mp4", True),
+        (f"sureframe 0.1.0, av {av.__version__}", "unknown_codec.mkv", False),
+    ],
+    ids=["sureframe", "av", "ffmpeg", "later rules", "the release", "the release's changed rule"],
+)
+def test_a_verdict_lapses_with_the_decoder_or_its_rules_alone(tmp_path, opened, decoder, name, holds):
+    reason(BROKEN / name, tmp_path, isolate=False)
+    stored_as(tmp_path, lambda record: record | {"decoder": decoder})
+    ledger = sureframe.Quarantine(tmp_path)
+    assert (BROKEN / name in ledger, ledger.has_lapsed(ledger.entries()[0])) == (holds, not holds)
+    reason(BROKEN / name, tmp_path, isolate=False)
+    assert (len(opened), BROKEN / name in ledger) == (2 - holds, True)
+
+
+def test_a_change_in_the_middle_ends_a_verdict_even_with_the_old_mtime(tmp_path):
+    path = write(tmp_path / "a.mp4", bytes(100_000))
+    reason(path, tmp_path / "q", isolate=False)
+    then = path.stat()
+    path.write_bytes(bytes(50_000) + b"x" + bytes(49_999))
+    os.utime(path, ns=(then.st_atime_ns, then.st_mtime_ns))
+    assert path not in sureframe.Quarantine(tmp_path / "q")
+
+
+def test_the_commands_leave_out_verdicts_that_have_lapsed(tmp_path):
+    paths = {name: write(tmp_path / f"{name}.mp4", b"<html>") for name in ("same", "mended", "deleted")}
+    for path in (*paths.values(), tmp_path / "arrived.mp4"):
+        reason(path, tmp_path / "q", isolate=False)
+    paths["deleted"].unlink()
+    for name in ("mended", "arrived"):
+        write(tmp_path / f"{name}.mp4", GOOD / "h264.mp4")
+    holding = [str(paths["deleted"]), str(paths["same"])]
+    listed = cli("quarantine", "list", tmp_path / "q", "--status", "all", "--json")
+    assert [entry["source"] for entry in json.loads(listed.stdout)] == holding
+    assert "2 more verdicts have lapsed" in listed.stderr
+    assert json.loads(cli("quarantine", "release", tmp_path / "q", "--all", "--json").stdout) == {
+        "released": holding
+    }

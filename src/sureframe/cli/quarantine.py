@@ -1,9 +1,10 @@
-"""``sureframe quarantine list | retry | release``."""
+"""``sureframe quarantine list | retry | release | rebase``."""
 
 from __future__ import annotations
 
 import errno
 import os
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from typing import Annotated, Any, Literal
@@ -17,7 +18,9 @@ from sureframe.engine.engine import Engine, Sample
 from sureframe.engine.open_video import CallOptions
 from sureframe.engine.scheduler import Stages
 from sureframe.engine.settings import make_settings
+from sureframe.jobs import rebasing
 from sureframe.jobs.outcomes import OutcomeCounts, failure, success
+from sureframe.jobs.recognising import Match
 from sureframe.jobs.running import require_writable
 from sureframe.jobs.store import Record
 from sureframe.quarantine.entry import Entry
@@ -27,7 +30,19 @@ from sureframe.sampling.uniform import Uniform
 from sureframe.storage.retry import RetryPolicy
 from sureframe.storage.sources import is_reopenable, resolve
 
-app = Typer(help="List, retry and release the ledger's files.", no_args_is_help=True)
+app = Typer(
+    help="List, retry, release and rebase the ledger's verdicts.",
+    no_args_is_help=True,
+)
+
+_REQUESTS_AT_ONCE = 16
+_NEXT: dict[str, str] = {
+    Match.SAME: "",
+    Match.DIFFERENT: "The next scan examines them.",
+    Match.UNPROVEN: "Nothing shows that they are the same, so the next scan examines them.",
+    Match.ABSENT: "They are not at the new place.",
+    Match.UNREACHABLE: "They could not be read. Run this again.",
+}
 
 Folder = Annotated[str, Argument(metavar="DIR", help="The quarantine folder.")]
 Sources = Annotated[list[str] | None, Argument(metavar="[SOURCE]...", help="Paths, or names from `list`.")]
@@ -43,15 +58,21 @@ def list_entries(
     reason: ReasonFilter = None,
     json: shared.Json = False,
 ) -> None:
-    """Show each file's verdict."""
-    entries = _open(folder).entries(("quarantined", "degraded", "unreachable") if status == "all" else status)
-    entries = [entry for entry in entries if reason in (None, entry.reason)]
+    """Show each file's verdict. Those that have lapsed are left out."""
+    ledger = _open(folder)
+    stored = ledger.entries(("quarantined", "degraded", "unreachable") if status == "all" else status)
+    stored = _chosen(stored, None, reason)
+    entries = _holding(ledger, stored)
     if json:
         terminal.show_json([vars(entry) for entry in entries])
     else:
         for entry in entries:
             terminal.say(f"{entry.status:<12} {entry.reason:<17} {entry.source}: {entry.message}")
         terminal.note(f"{len(entries)} files")
+    if len(entries) < len(stored):
+        terminal.note(
+            f"{len(stored) - len(entries)} more verdicts have lapsed; `retry` or `scan` judges them again"
+        )
 
 
 @app.command()
@@ -121,11 +142,54 @@ def release(
         raise BadParameter("name the sources, or give --reason or --all")
     ledger = _open(folder)
     entries = ledger.entries(("quarantined", "degraded", "unreachable", "ok") if sources else "quarantined")
-    released = [entry.source for entry in _chosen(entries, sources, reason) if ledger.release(entry.source)]
+    chosen = _chosen(entries, sources, reason)
+    # A lapsed verdict is cancelled too, since it may hold for another machine's decoder, but it kept no file out.
+    counted = {entry.source for entry in (chosen if sources else _holding(ledger, chosen))}
+    released = [entry.source for entry in chosen if ledger.release(entry.source) and entry.source in counted]
     if json:
         terminal.show_json({"released": released})
     else:
         terminal.say(f"Released {len(released)} files")
+
+
+@app.command()
+def rebase(
+    folder: Folder,
+    old: Annotated[str, Argument(metavar="OLD", help="The folder, archive or URL where the dataset was.")],
+    new: Annotated[str, Argument(metavar="NEW", help="Where it is now.")],
+    keep: Annotated[bool, Option("--keep", help="Keep the old place's records as well.")] = False,
+    quick: Annotated[
+        bool, Option("--quick", help="Don't compare large files with their originals in full.")
+    ] = False,
+    json: shared.Json = False,
+) -> None:
+    """Carry verdicts and scan results over to a dataset that has moved or been copied."""
+    _open(folder)
+    with terminal.progress("Comparing") as progress:
+        result = rebasing.rebase(folder, old, new, keep=keep, quick=quick, progress=progress)
+    if json:
+        terminal.show_json(vars(result))
+    else:
+        counts = (item for item in result.counts.items() if item[1] or item[0] == Match.SAME)
+        terminal.show_table(("now", "files", ""), ((*item, _NEXT[item[0]]) for item in counts))
+    if result.stale_input is not None:
+        terminal.note(
+            f"warning: {result.stale_input} still leads to the old place: update its paths, "
+            "or give `report` the new manifest as --input"
+        )
+    if result.counts[Match.UNREACHABLE]:
+        raise Exit(1)
+
+
+def _holding(ledger: Quarantine, entries: list[Entry]) -> list[Entry]:
+    """The entries that have not lapsed. Each may cost a request, so several are checked at once."""
+    local = {entry.source: ledger.has_lapsed(entry) for entry in entries if os.path.isabs(entry.source)}
+    others = [entry for entry in entries if entry.source not in local]
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        lapsed = local | dict(
+            zip((entry.source for entry in others), pool.map(ledger.has_lapsed, others), strict=True)
+        )
+    return [entry for entry in entries if not lapsed[entry.source]]
 
 
 def _open(folder: str) -> Quarantine:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
@@ -10,7 +11,9 @@ import av
 from sureframe.errors import Reason
 from sureframe.faults import FAULTS
 from sureframe.quarantine import rules
+from sureframe.quarantine.content_hash import has_hash
 from sureframe.storage.base import Source
+from sureframe.storage.local_file import FileVersion
 from sureframe.version import __version__
 
 Status = Literal["quarantined", "degraded", "unreachable", "ok", "released"]
@@ -18,6 +21,9 @@ DECODER = (
     f"sureframe {__version__}, av {av.__version__}, ffmpeg {av.ffmpeg_version_info}, rules {rules.REVISION}"
 )
 """What gave a verdict. Compare it with ``same_rules``, since the version of sureframe is only for people to read."""
+_CACHE_LAYER = re.compile(r"cached?(?:://)?::")
+_MOST_REMEMBERED = 10_000
+_hashed: dict[tuple[str, FileVersion, str], bool | None] = {}
 _REASONS: dict[object, Reason] = {reason.value: reason for reason in Reason}
 
 
@@ -51,6 +57,7 @@ class Entry:
     mtime: int | str | None = None
     ctime: int | None = None
     fingerprint: str | None = None
+    content_hash: str | None = None
     decoder: str = DECODER
     terms: dict[str, Any] = field(default_factory=dict)
     salvageable: bool = False
@@ -70,6 +77,10 @@ class Entry:
 
     def has_same_rules(self) -> bool:
         """As ``same_rules``, with what only a whole entry tells."""
+        # Release 0.1.0 took a caching layer's unfinished copy for the object at a URL.
+        is_first_rules = rules.judge_in(str(self.decoder)).revision == 1
+        if is_first_rules and self.reason == Reason.NOT_VIDEO and _CACHE_LAYER.search(self.source):
+            return False
         # A file that was rejected for its damage was judged as a degraded one is.
         return same_rules(self.decoder, "degraded" if self.salvageable else self.status, self.reason)
 
@@ -79,9 +90,12 @@ class Entry:
         if (version.size, version.mtime) != (self.size, self.mtime) or not source.is_stable:
             return False
         # Under a former key, the entry may be another object's, of the same size and date.
-        return (
-            version.ctime == self.ctime and version.mtime is not None and self.source == source.key
-        ) or source.fingerprint() == self.fingerprint
+        if version.ctime == self.ctime and version.mtime is not None and self.source == source.key:
+            return True
+        is_same = (
+            _has_hash(source, version, self.content_hash) if self.content_hash and source.local else None
+        )
+        return source.fingerprint() == self.fingerprint if is_same is None else is_same
 
     def applies_to(self, terms: VerdictOptions) -> bool:
         """Whether a run with these options would quarantine the file again."""
@@ -91,6 +105,15 @@ class Entry:
         if isinstance(self.reason, Reason) and (limits := FAULTS[self.reason].limits):
             return all(getattr(terms, limit) <= then.get(limit, 0) for limit in limits)
         return not self.salvageable or terms.on_damage == "reject"
+
+
+def _has_hash(source: Source, version: FileVersion, stored: str) -> bool | None:
+    """The answer is remembered, since a file whose ctime alone has changed is asked about at every sample."""
+    if (found := _hashed.get(question := (source.key, version, stored))) is None:
+        if len(_hashed) >= _MOST_REMEMBERED:
+            _hashed.clear()
+        found = _hashed[question] = has_hash(source, stored)
+    return found
 
 
 _FIELDS = tuple(item.name for item in fields(Entry))

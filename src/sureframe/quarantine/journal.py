@@ -24,6 +24,8 @@ class Journal:
 
     def append(self, *records: Mapping[str, Any]) -> None:
         """Once this returns the lines survive the process. Closing the file is what sends them over NFS."""
+        if not records:
+            return
         self.write(b"".join(map(self.encode, records)))
         with contextlib.suppress(OSError):
             os.utime(self.folder)  # Readers watch the folder's mtime.

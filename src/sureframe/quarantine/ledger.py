@@ -27,6 +27,10 @@ _KEPT_IN_MEMORY = 100_000
 _WRITES_BETWEEN_READS = 10_000
 
 
+def ledger_journal(folder: str) -> Journal:
+    return Journal(folder, "ledger", FORMAT_VERSION)
+
+
 class Quarantine(Locked):
     """The ledger of bad files. Any number of processes may share it. Source files are never moved or changed.
 
@@ -44,7 +48,7 @@ class Quarantine(Locked):
     def __init__(self, folder: str | os.PathLike[str] | None) -> None:
         super().__init__()
         self.folder = None if folder is None else os.path.abspath(os.path.expanduser(folder))
-        self._journal = Journal(self.folder or "", "ledger", FORMAT_VERSION)
+        self._journal = ledger_journal(self.folder or "")
         self._files = None if self.folder is None else LedgerFolder(self._journal)
         self._own: dict[str, tuple[float, bytes]] = {}
         """This object's lines that it has not read back from the folder. Unparsed, they take much less memory."""

@@ -7,6 +7,8 @@ from dataclasses import replace
 from sureframe.errors import Reason, StorageError, SureframeError, VideoError
 from sureframe.events import emit
 from sureframe.index.frame_index import FrameIndex
+from sureframe.quarantine import rules
+from sureframe.quarantine.content_hash import content_hash
 from sureframe.quarantine.entry import DECODER, Entry, VerdictOptions
 from sureframe.quarantine.ledger import Quarantine
 from sureframe.storage.base import Source
@@ -19,12 +21,17 @@ class LedgerRecorder:
         self._key, self._name = source.key, source.display_name
         self._earlier = ledger.latest_for(source)
         self._current: Entry | None = None
-        """The earlier entry, if the source has not changed since."""
+        """The earlier entry, unless it has lapsed."""
 
     def check(self, *, ignore_quarantine: bool) -> None:
         """Raise VideoError for a file that is known to be bad, without opening it."""
         entry = self._earlier
-        if entry is None or entry.size is None or not entry.describes(self._source):
+        if (
+            entry is None
+            or entry.size is None
+            or not entry.has_same_rules()
+            or not entry.describes(self._source)
+        ):
             return
         self._current = entry
         if entry.applies_to(self._terms) and not ignore_quarantine:
@@ -38,7 +45,9 @@ class LedgerRecorder:
     @property
     def refused_by(self) -> tuple[str, ...]:
         entry = self._current
-        return entry.refused_by if entry is not None and entry.decoder == DECODER else ()
+        # Any change of rules may concern a backend, and trying one again costs little.
+        is_ours = entry is not None and rules.judge_in(str(entry.decoder)) == rules.judge_in(DECODER)
+        return entry.refused_by if entry is not None and is_ours else ()
 
     def quarantine(self, error: SureframeError, opened: FileIdentity | None, *, salvageable: bool) -> None:
         emit("warning", "quarantined", source=self._name, reason=str(error.reason), message=error.message)
@@ -86,11 +95,18 @@ class LedgerRecorder:
     def _record(self, entry: Entry, opened: FileIdentity | None) -> None:
         """Store the verdict, unless the source has changed since it was opened, as a download in progress does."""
         try:
+            hashed = content_hash(self._source) if self._source.local else None
             confirmed = self._source.confirm(opened)
         except StorageError:
             return
         if confirmed is not None:
             version, fingerprint = confirmed
             self._ledger.record(
-                replace(entry, **vars(version), fingerprint=fingerprint, terms=vars(self._terms))
+                replace(
+                    entry,
+                    **vars(version),
+                    fingerprint=fingerprint,
+                    content_hash=hashed,
+                    terms=vars(self._terms),
+                )
             )
