@@ -104,7 +104,7 @@ def count(
 
     last_duration = int(durations[packet_of[-1]])
     checksums = np.append(seen.checksums.values(), np.full(len(lost), -1))[order]
-    del shown_at, order, durations  # A long video's arrays are large.
+    del shown_at, order, durations, tags, seen.tags, seen.checksums  # A long video's arrays are large.
 
     timeline = timestamps.build_timeline(
         np.where(packet_of < 0, UNSET, times[packet_of]),

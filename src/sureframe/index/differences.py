@@ -6,18 +6,19 @@ that none is ever copied whole.
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sureframe.sampling.timeline import Ints
 
 CHUNK = 1 << 16
+_KINDS = ("int8", "int16", "int32", "int64")
 
-Packed = list[tuple[int, NDArray[Any]]]
-"""For each chunk, its first value, and the differences in the narrowest type that holds them."""
+Packed = list[tuple[int, str, bytes]]
+"""For each chunk, its first value, the narrowest type that holds its differences, and those, compressed."""
 
 
 def differences(arrays: Iterable[Ints]) -> Iterator[Ints]:
@@ -39,20 +40,21 @@ class Pickled:
 
     def __reduce__(self) -> tuple[Any, ...]:
         chunks = (self._values[start : start + CHUNK] for start in range(0, len(self._values), CHUNK))
-        return _unpacked, ([(int(chunk[0]), _narrowed(np.diff(chunk))) for chunk in chunks],)
+        return _unpacked, (len(self._values), [_packed(chunk) for chunk in chunks])
 
 
-def _narrowed(steps: Ints) -> NDArray[Any]:
+def _packed(chunk: Ints) -> tuple[int, str, bytes]:
+    steps = np.diff(chunk)
     least, most = steps.min(initial=0), steps.max(initial=0)
-    kinds = (np.int8, np.int16, np.int32, np.int64)
-    return steps.astype(
-        next(kind for kind in kinds if np.iinfo(kind).min <= least and most <= np.iinfo(kind).max)
-    )
+    kind = next(kind for kind in _KINDS if np.iinfo(kind).min <= least and most <= np.iinfo(kind).max)
+    # Sizes and positions need the wider types, and would take long to compress for little gain.
+    return int(chunk[0]), kind, zlib.compress(steps.astype(kind).data, int(kind == _KINDS[0]))
 
 
-def _unpacked(chunks: Packed) -> Ints:
-    values = np.zeros(sum(len(steps) + 1 for _, steps in chunks), np.int64)
-    for number, (first, steps) in enumerate(chunks):
+def _unpacked(count: int, chunks: Packed) -> Ints:
+    values = np.zeros(count, np.int64)
+    for number, (first, kind, data) in enumerate(chunks):
+        steps = np.frombuffer(zlib.decompress(data), kind)
         if first or steps.any():  # Pages of zeros take no memory until they are written.
             chunk = values[number * CHUNK : (number + 1) * CHUNK]
             chunk[0], chunk[1:] = first, steps

@@ -64,7 +64,7 @@ def _evenly_spaced(count: int, rate: Fraction) -> Timeline:
 
 
 def _median_duration(gaps: Ints, time_base: Fraction, rate: Fraction) -> Fraction:
-    return int(np.median(gaps)) * time_base if len(gaps) else 1 / rate
+    return int(np.median(gaps, overwrite_input=True)) * time_base if len(gaps) else 1 / rate
 
 
 def constant_rate(timeline: Timeline, claimed: Iterable[Fraction | None]) -> Fraction | None:

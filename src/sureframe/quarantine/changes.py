@@ -12,11 +12,13 @@ import contextlib
 import os
 import re
 import time
+from collections import deque
 
 _LOG = "changes-1.log"
 _NOTE = re.compile(rb"(-?\d{1,20}) (\d{1,20}) (ledger-[\w-]+\.jsonl)")
 _LONGEST_LOG = 1 << 20
-_MOST_READ = 1 << 16
+_MOST_READ = 1 << 18
+_MOST_NOTED = 64
 
 
 class ChangeLog:
@@ -27,6 +29,7 @@ class ChangeLog:
         self._read = 0
         self._explained: set[int] = set()
         """The folder's mtimes that hide no line from this reader."""
+        self._noted: deque[int] = deque(maxlen=_MOST_NOTED)
 
     def start(self) -> None:
         """Make the log. Writers note nothing until it exists."""
@@ -57,11 +60,13 @@ class ChangeLog:
                 continue
             is_whole &= int(note[1]) in self._explained
             self._explained.add(int(note[2]))
+            self._noted.append(int(note[2]))
             names.add(note[3].decode())
         return names if is_whole and mtime in self._explained else None
 
     def is_noted(self, mtime: int) -> bool:
-        return mtime in self._explained
+        """Whether the latest notes give this mtime."""
+        return mtime in self._noted
 
     def all_read_at(self, mtime: int | None) -> None:
         """Every file was read while the folder had this mtime. None says that its mtime may hide a later write."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from sureframe.quarantine.changes import ChangeLog
@@ -19,6 +19,8 @@ DERIVED = "ledger-index"
 """The subfolder for what is derived from the ledger. It may be deleted at any time."""
 _LONGEST_UNSEEN = 5.0
 """The most seconds between looks at every file, for file systems that don't show the folder's mtime promptly."""
+_LONGEST_UNSEEN_IF_NOTED = 60.0
+"""The same, while the folder has the very mtime that a writer noted. That shows that its mtime can be relied on."""
 _MTIME_GRAIN = 0.02
 _FEW_FILES = 128
 """So many files are looked at whenever the folder changes: all of them, or those that were written last."""
@@ -37,7 +39,7 @@ class LedgerFolder:
         self._lines: LatestLines | None = None
         self._mtime: int | None = None
         """The folder's mtime when it was last read, if a later write is sure to change that."""
-        self._next_look = 0.0
+        self._looked = self._next_look = 0.0
         self._written_last: list[str] | None = None
         """None while the files are few."""
         self._is_up_to_date = False
@@ -86,21 +88,25 @@ class LedgerFolder:
 
     def _refresh(self, lines: LatestLines, *, look_at_all: bool) -> None:
         mtime, now = self._present_mtime(), time.time()
-        look_at_all |= not self._is_up_to_date or time.monotonic() >= self._next_look
-        if not look_at_all and mtime == self._mtime:
-            return
+        look_at_all |= not self._is_up_to_date
         self._mtime, self._is_up_to_date, is_sure = None, False, True
         grown = self._changes.grown(mtime)
-        if look_at_all or grown is None or self._written_last is None:
+        is_noted = self._written_last is not None and self._changes.is_noted(mtime)
+        longest = _LONGEST_UNSEEN_IF_NOTED if is_noted else _LONGEST_UNSEEN
+        look_at_all |= self._written_last is None or time.monotonic() >= self._looked + longest
+        if look_at_all or grown is None:
             # A write in the same tick of the file system's clock would leave the mtime as it is.
-            is_sure = self._changes.is_noted(mtime) or abs(now - mtime / 1e9) >= _MTIME_GRAIN
+            is_sure = is_noted or abs(now - mtime / 1e9) >= _MTIME_GRAIN
             self._read_all(lines)
             self._changes.all_read_at(mtime if is_sure else None)
         else:
+            for name in sorted(grown):
+                lines.read(name)  # NFS gives a file's present size only when it is opened.
             # A writer that notes nothing may have written while another was setting the mtime.
-            self._read_changed(lines, {*grown, *self._written_last})
+            self._read_changed(lines, self._written_last or ())
         if merged := lines.merge():
             self._snapshots.store(*merged)
+        self._next_look = self._looked + longest
         self._is_up_to_date, self._mtime = True, mtime if is_sure else None
 
     def _read_all(self, lines: LatestLines) -> None:
@@ -114,9 +120,9 @@ class LedgerFolder:
             self._written_last = heapq.nlargest(_FEW_FILES, files, key=lambda name: files[name].mtime)
         else:
             self._written_last = None
-        self._next_look = time.monotonic() + _LONGEST_UNSEEN
+        self._looked = time.monotonic()
 
-    def _read_changed(self, lines: LatestLines, names: set[str]) -> None:
+    def _read_changed(self, lines: LatestLines, names: Iterable[str]) -> None:
         changed, files, prefix = [], lines.files, self._journal.folder + os.sep
         for name in names:
             try:
