@@ -228,7 +228,7 @@ def test_the_commands_leave_out_verdicts_that_have_lapsed(tmp_path):
     holding = [str(paths["deleted"]), str(paths["same"])]
     listed = cli("quarantine", "list", tmp_path / "q", "--status", "all", "--json")
     assert [entry["source"] for entry in json.loads(listed.stdout)] == holding
-    assert "2 more verdicts have lapsed" in listed.stderr
+    assert "2 with a lapsed verdict" in listed.stderr
     assert json.loads(cli("quarantine", "release", tmp_path / "q", "--all", "--json").stdout) == {
         "released": holding
     }

@@ -71,7 +71,7 @@ def list_entries(
         terminal.note(f"{len(entries)} files")
     if len(entries) < len(stored):
         terminal.note(
-            f"{len(stored) - len(entries)} more verdicts have lapsed; `retry` or `scan` judges them again"
+            f"Not listed: {len(stored) - len(entries)} with a lapsed verdict, which `scan` judges again"
         )
 
 

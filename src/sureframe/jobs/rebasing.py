@@ -90,7 +90,7 @@ def rebase(
     ledger, journal, counts = ledger_journal(folder), scan_journal(folder), dict.fromkeys(map(str, Match), 0)
     with closing(_Folder(folder, places)) as known, closing(Store()) as left, closing(Store()) as arrived:
         total = sum(1 for _ in known.at_old_place())
-        if not total and not known.has_new_place():
+        if not total and not known.has_left_old_place():
             raise ValueError(f"{folder} has no verdict or scan row under {places.old}{known.example()}")
         _require_a_file(known.moves(), places)
         require_writable(folder)
@@ -130,8 +130,9 @@ class _Folder:
     def at_old_place(self) -> Iterator[_Records]:
         return (self._records(key) for key in self._keys() if self._places.is_old(key))
 
-    def has_new_place(self) -> bool:
-        return any(map(self._places.is_new, self._keys()))
+    def has_left_old_place(self) -> bool:
+        """Whether the old place has records that are cancelled, as an earlier run leaves them."""
+        return any(self._places.is_old(one["source"]) for one in itertools.chain(self._rows, self._entries))
 
     def example(self) -> str:
         return next((f"; it has one for {key}" for key in self._keys()), "")

@@ -28,11 +28,11 @@ class Match(StrEnum):
     UNREACHABLE = "unreachable"
 
 
-def hash_of(source: SourceLike, settings: Settings) -> Record:
+def hash_of(source: SourceLike, size: int | None, settings: Settings) -> Record:
     """The field of a scan's row by which its file is recognised. It is left out if storage fails."""
     found = resolve(source, replace(settings.retry_policy, retries=0), settings.storage_options)
     try:
-        return {"content_hash": hashed} if (hashed := content_hash(found)) else {}
+        return {"content_hash": hashed} if size and (hashed := content_hash(found, size)) else {}
     except StorageError:
         return {}
 
@@ -56,7 +56,7 @@ class Recogniser:
         if then == now and now.ctime is not None:  # Only a folder above the file was renamed.
             return Match.SAME
         stored, fingerprint = record.get("content_hash"), record.get("fingerprint")
-        if (is_hashed := has_hash(found, stored)) is False:
+        if (is_hashed := has_hash(found, now.size, stored)) is False:
             return Match.DIFFERENT
         if is_hashed and (self._quick or covers_all(str(stored))):
             return Match.SAME
@@ -96,7 +96,10 @@ class Recogniser:
                 return None
             if original.version() != then:
                 return None
-            return all(old == new for old, new in zip(chunks_of(original), chunks_of(found), strict=True))
+            return all(
+                old == new
+                for old, new in zip(chunks_of(original, then.size), chunks_of(found, then.size), strict=True)
+            )
         except (StorageError, OSError, ValueError):
             return None
 

@@ -22,14 +22,11 @@ class Relocation:
     def is_old(self, key: str) -> bool:
         return self.location(key) is not None
 
-    def is_new(self, key: str) -> bool:
-        return _split(key, self.new) is not None
-
     def location(self, key: str) -> str | None:
         """The new path or URL of what had this key, or None if that has not moved."""
         # If the dataset moved into a folder of its own, what is there already stays.
         is_nested = self.old != self.new and _split(self.new, self.old) is not None
-        if (parts := _split(key, self.old)) is None or (is_nested and self.is_new(key)):
+        if (parts := _split(key, self.old)) is None or (is_nested and _split(key, self.new)):
             return None
         member, rest = parts
         if _is_http(self.old) and (f"={HIDDEN}" in rest or not _is_http(self._new)):

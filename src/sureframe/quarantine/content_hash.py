@@ -15,7 +15,7 @@ _SPAN, _CHUNK = 32 << 10, 1 << 20
 _FORM = re.compile(r"sha256:(all|[2-9]|[1-9]\d{1,3}):[0-9a-f]{32}")
 
 
-def content_hash(source: Source) -> str | None:
+def content_hash(source: Source, size: int) -> str | None:
     """``sha256:all:…`` of every byte, or ``sha256:N:…`` of N evenly spaced spans. May raise StorageError.
 
     A source that is not at a path or a URL can't move, and has none.
@@ -23,32 +23,30 @@ def content_hash(source: Source) -> str | None:
     if not (is_reopenable(source.key) or is_url(source.key)):
         return None
     most, spans = _LOCAL if source.local else _REMOTE
-    return _hash(source, "all" if source.version().size <= most else str(spans))
+    return _hash(source, size, "all" if size <= most else str(spans))
 
 
-def has_hash(source: Source, stored: object) -> bool | None:
+def has_hash(source: Source, size: int, stored: object) -> bool | None:
     """Whether the source has a hash that was stored, or None if that is of no known form. May raise StorageError."""
     form = _FORM.fullmatch(stored) if isinstance(stored, str) else None
-    return None if form is None else _hash(source, form[1]) == stored
+    return None if form is None else _hash(source, size, form[1]) == stored
 
 
 def covers_all(stored: str) -> bool:
     return stored.startswith("sha256:all:")
 
 
-def chunks_of(source: Source) -> Iterator[bytes]:
-    size = source.version().size
+def chunks_of(source: Source, size: int) -> Iterator[bytes]:
     return (source.fetch(at, min(_CHUNK, size - at)) for at in range(0, size, _CHUNK))
 
 
-def _hash(source: Source, spans: str) -> str:
+def _hash(source: Source, size: int, spans: str) -> str:
     digest = hashlib.sha256()
-    for data in chunks_of(source) if spans == "all" else _spans_of(source, int(spans)):
+    for data in chunks_of(source, size) if spans == "all" else _spans_of(source, size, int(spans)):
         digest.update(data)
     return f"sha256:{spans}:{digest.hexdigest()[:32]}"
 
 
-def _spans_of(source: Source, count: int) -> Iterator[bytes]:
-    size = source.version().size
+def _spans_of(source: Source, size: int, count: int) -> Iterator[bytes]:
     length = min(_SPAN, size)
     return (source.fetch((size - length) * number // (count - 1), length) for number in range(count))

@@ -112,7 +112,7 @@ def _has_hash(source: Source, version: FileVersion, stored: str) -> bool | None:
     if (found := _hashed.get(question := (source.key, version, stored))) is None:
         if len(_hashed) >= _MOST_REMEMBERED:
             _hashed.clear()
-        found = _hashed[question] = has_hash(source, stored)
+        found = _hashed[question] = has_hash(source, version.size, stored)
     return found
 
 

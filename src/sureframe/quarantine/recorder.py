@@ -95,7 +95,7 @@ class LedgerRecorder:
     def _record(self, entry: Entry, opened: FileIdentity | None) -> None:
         """Store the verdict, unless the source has changed since it was opened, as a download in progress does."""
         try:
-            hashed = content_hash(self._source) if self._source.local else None
+            hashed = content_hash(self._source, opened.version.size) if opened else None
             confirmed = self._source.confirm(opened)
         except StorageError:
             return
