@@ -1,4 +1,4 @@
-"""What isolation costs, whether anything leaks, and how large ledgers and manifests open.
+"""What isolation costs, whether anything leaks, and how a large manifest opens.
 
 python benchmarks/endurance.py
 """
@@ -8,14 +8,12 @@ import logging
 import shutil
 import statistics
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 import psutil
 
 import sureframe
-from sureframe.quarantine.entry import Entry
 
 import footage
 from measure import FIXTURES, hardware, megabytes, on_cores, race, show
@@ -83,21 +81,6 @@ def state():
     return f"caller {caller:.0f} MB, workers {workers:.0f} MB, {descriptors} descriptors in all"
 
 
-def ledger(folder):
-    writer = sureframe.Quarantine(folder / "large")
-    sureframe.Decoder(quarantine=writer, isolate=False).sample_batch([b"<html>"], 1)
-    (model,) = writer.entries()
-    for number in range(100_000):
-        writer.record(Entry(**vars(model) | {"source": f"/data/class_{number % 400}/clip_{number}.mp4"}))
-    time.sleep(0.1)
-    opening = race({0: lambda: "/absent.mp4" in sureframe.Quarantine(folder / "large")})[0]
-    lookup = race({0: lambda: writer.latest("/data/class_7/clip_7.mp4")}, 1000)[0]
-    yield (
-        "A ledger of 100,000 entries",
-        f"opens in {opening / 1000:.1f} s; a lookup takes {1000 * lookup:.0f} µs",
-    )
-
-
 def manifest(folder):
     rows = (f"class_{row % 400}/clip_{row:07}.mp4,class_{row % 400}\n" for row in range(1_000_000))
     (folder / "m.csv").write_text("path,label\n" + "".join(rows))
@@ -109,5 +92,5 @@ if __name__ == "__main__":
     logging.getLogger("sureframe").setLevel(logging.ERROR)
     print(f"{hardware()}\n")
     with tempfile.TemporaryDirectory() as temporary:
-        later = (row for case in (soak, small_reads, ledger, manifest) for row in case(Path(temporary)))
+        later = (row for case in (soak, small_reads, manifest) for row in case(Path(temporary)))
         show(["Case", "Result"], [*isolation(), *later])

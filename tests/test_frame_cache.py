@@ -15,7 +15,7 @@ from sureframe.frame_cache.folder import BoundedFolder
 
 import numbered
 from sounds import with_sound
-from truth import DEGRADED, GOOD, python, run, shown, write
+from truth import DEGRADED, GOOD, python, run, shown, with_empty_sample, write
 
 VIDEO = GOOD / "h264.mp4"
 
@@ -195,3 +195,11 @@ def test_processes_that_fill_one_folder_keep_to_its_bound_and_to_their_own_files
 def test_a_bad_argument_is_named(arguments):
     with pytest.raises(ValueError, match="max_bytes" if len(arguments) > 1 else "frame_cache"):
         FrameCache(*arguments)
+
+
+def test_an_entry_is_dropped_once_any_reader_has_renumbered_its_file(tmp_path):
+    path = write(tmp_path / "a.mp4", with_empty_sample())
+    assert read(tmp_path, path, [2000])[0].info.num_frames == 3010
+    read(None, path, [1009])
+    found = [read(tmp_path, path, [2000]) for _ in range(2)]
+    assert [(clip.info.num_frames, was_cached) for clip, was_cached in found] == [(3009, False), (3009, True)]

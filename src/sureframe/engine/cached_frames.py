@@ -23,6 +23,7 @@ from sureframe.errors import StorageError
 from sureframe.events import emit
 from sureframe.frame_cache import entries
 from sureframe.frame_cache.options import FrameCache
+from sureframe.index.cache import key_for, stored_info
 from sureframe.info import VideoInfo
 from sureframe.ipc.frame_buffer import FrameBuffer
 from sureframe.picture.budget import PixelBudget
@@ -112,8 +113,7 @@ class CachedFrames:
         options["backends"] = [backend.name for backend in self._settings.backends]
         key = ascii((_BUILD, self._video.source.key, self._version, options, request))
         self._name = name = hashlib.sha256(key.encode()).hexdigest()[:40]
-        data = self._guarded(lambda: self._folder.get(name))
-        if not data or (entry := entries.parse(name, data)) is None:
+        if (entry := self._guarded(lambda: self._read(name))) is None:
             return None
         pixels = buffer.allocate(ArraySpec(entry.pixels.shape, f"uint{8 * entry.pixels.itemsize}")).pixels
         pixels[:] = entry.pixels
@@ -130,6 +130,18 @@ class CachedFrames:
             name=self._video.name,
             resize=self._settings.output.resize,
             audio=entry.audio,
+        )
+
+    def _read(self, name: str) -> entries.Entry | None:
+        """None too if any process has since found that the video's frames are numbered otherwise, or damaged."""
+        entry, opening = entries.parse(name, self._folder.get(name) or b""), self._video.request
+        if entry is None or opening.cache_folder is None:
+            return entry
+        key = key_for(opening.source_key, opening.limits.stream)
+        return (
+            entry
+            if stored_info(opening.cache_folder, key, self._version.cache_tag) in (None, entry.info)
+            else None
         )
 
     def _guarded(self, call: Callable[[], T]) -> T | None:

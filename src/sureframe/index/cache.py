@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import fields
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
@@ -32,6 +33,7 @@ FORMAT_VERSION = 1
 _RULES = 6
 """The version of the indexing logic. Raise it when indexing detects more: other entries are then rebuilt."""
 _MAGIC = b"sureframe index\n"
+_LONGEST_HEADER = 4096
 _MEMORY_ROWS = 400_000
 """About 32 MB."""
 _ROWS_PER_ENTRY = 40
@@ -88,13 +90,32 @@ class IndexCache(Locked):
                 self._rows -= _ROWS_PER_ENTRY + len(self._memory.popitem(last=False)[1][1].packets)
 
 
+def key_for(source_key: str, stream: int | None) -> str:
+    return f"{stream}:{source_key}"
+
+
+def stored_info(folder: str, key: str, version: str) -> VideoInfo | None:
+    """What the entry on disk says of the video, if there is one. Only its header is read."""
+    try:
+        with open(_path(folder, key), "rb", opener=_without_blocking) as file:
+            start = (file.read(_LONGEST_HEADER) or b"").removeprefix(_MAGIC)
+        text = zlib.decompressobj().decompress(start, _LONGEST_HEADER).partition(b"\n")[0]
+        return VideoInfo(**_header(text, version)["info"])
+    except (OSError, ValueError, LookupError, TypeError, zlib.error):
+        return None
+
+
+def _without_blocking(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NONBLOCK)
+
+
 def _path(folder: str, key: str) -> Path:
     name = hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()[:40]
     return Path(folder, name[:2], f"{name}.index")
 
 
 def _load(path: Path, version: str) -> FrameIndex:
-    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+    with open(path, "rb", opener=_without_blocking) as file:
         index = _parse(file.read() or b"", version)
         with contextlib.suppress(OSError):
             if os.fstat(file.fileno()).st_mtime < time.time() - _USE_GRAIN:
@@ -153,14 +174,19 @@ def _values(pieces: Iterable[bytes], count: int) -> Ints:
     return np.cumsum(values, out=values)
 
 
-def _parse(data: bytes, version: str) -> FrameIndex:
-    pieces = _inflated(data.removeprefix(_MAGIC))
-    text, _, body = next(pieces).partition(b"\n")
+def _header(text: bytes, version: str) -> Any:
     header = json.loads(text)
     if any(header[name] != value for name, value in _validity(version).items()):
         raise ValueError("the entry is for other content, or of another version")
     if header["rules"] != _RULES:
         raise ValueError("the entry was built by other indexing rules")
+    return header
+
+
+def _parse(data: bytes, version: str) -> FrameIndex:
+    pieces = _inflated(data.removeprefix(_MAGIC))
+    text, _, body = next(pieces).partition(b"\n")
+    header = _header(text, version)
     values = _values(itertools.chain([body], pieces), sum(header["lengths"]))
     *columns, ticks, packet_of, entry_of, state, checksums = np.split(
         values, np.cumsum(header["lengths"])[:-1]

@@ -26,6 +26,7 @@ from sureframe.decode.video import Video
 from sureframe.errors import BackendError, MachineError, Reason, SureframeError, UnforeseenError, VideoError
 from sureframe.gpu import errors
 from sureframe.gpu.context import GpuChoice
+from sureframe.index.cache import key_for
 from sureframe.index.frame_index import LOST, FrameIndex
 from sureframe.ipc.messages import (
     ApplyRequest,
@@ -140,7 +141,11 @@ class Session:
         )
         store = None
         if request.cache_folder is not None and (version.mtime, version.ctime) != (None, None):
-            entry = request.cache_folder, f"{request.limits.stream}:{request.source_key}", version.cache_tag
+            entry = (
+                request.cache_folder,
+                key_for(request.source_key, request.limits.stream),
+                version.cache_tag,
+            )
             if index is None:
                 with self._heartbeat.waiting_for(Wait.INDEX_CACHE):
                     index = self._state.indexes.get(*entry)
