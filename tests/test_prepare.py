@@ -1,16 +1,32 @@
 """Re-encoding a mixed dataset."""
 
+import json
+
 import av
 import numpy as np
+import pyarrow.parquet
 import pytest
 
 import sureframe
-from sureframe.jobs import converting
+from sureframe.jobs import converting, soundtrack
 from sureframe.reports.findings import Findings
 
 import kinds
 import numbered
-from truth import BROKEN, DEGRADED, GOOD, class_folders, difference, numbers, rgb, sequential, shown, write
+import sounds
+from truth import (
+    BROKEN,
+    DEGRADED,
+    GOOD,
+    class_folders,
+    difference,
+    numbers,
+    rgb,
+    sequential,
+    shown,
+    write,
+    write_tar,
+)
 
 MIXED = [
     "h264_rotated_270_mirrored.mov",
@@ -146,3 +162,104 @@ def test_an_output_folder_that_could_touch_a_source_is_refused(tmp_path, out):
     with pytest.raises(ValueError, match="choose another"):
         sureframe.prepare(tmp_path / "in", tmp_path / out)
     assert contents(tmp_path / "in") == before
+
+
+CAPTIONS = [' Two spaces,  "quotes"\r\nand a line', "=é 猫"]
+
+
+def described(out, columns, name="manifest.csv"):
+    dataset = sureframe.VideoDataset(out / name, 1, columns=columns, size=(72, 128), isolate=False)
+    return [(shown(item["frames"])[0], *(item[column] for column in columns)) for item in dataset]
+
+
+@pytest.mark.parametrize("form", ["jsonl", "parquet"])
+def test_the_new_manifest_keeps_every_column_with_its_type(tmp_path, form):
+    ids = [
+        kinds.clip_id(write(tmp_path / "in" / name, GOOD / name).name) for name in ("vp9.webm", "h264.mp4")
+    ]
+    write(tmp_path / "in" / "bad.mp4", b"")
+    rows = [
+        {
+            "file_name": name,
+            "class": "a",
+            "label": n,
+            "start_time": n * 0.4,
+            "caption": caption,
+            "tags": [n, 7],
+        }
+        for n, (name, caption) in enumerate(
+            zip(["vp9.webm", "h264.mp4", "bad.mp4"], [*CAPTIONS, ""], strict=True)
+        )
+    ]
+    source = write(tmp_path / "in" / f"m.{form}", "\n".join(map(json.dumps, rows)).encode())
+    if form == "parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), source, row_group_size=2)
+    sureframe.prepare(source, tmp_path / "out", label="class", size=72, isolate=False)
+    columns = ["file_name", "class", "original_label", "start_time", "caption", "tags"]
+    assert described(tmp_path / "out", columns) == [
+        ((0, ids[0]), "vp9.mp4", "a", "0", "0.0", CAPTIONS[0], "[0, 7]"),
+        ((10, ids[1]), "h264.mp4", "a", "1", "0.4", CAPTIONS[1], "[1, 7]"),
+    ]
+    typed = described(tmp_path / "out", columns, f"manifest.{form}")
+    assert typed[1] == ((10, ids[1]), "h264.mp4", "a", 1, 0.4, CAPTIONS[1], [1, 7])
+
+
+def test_captions_survive_from_shards_and_from_a_folders_metadata(tmp_path):
+    video = (GOOD / "h264.mp4").read_bytes()
+    shard = write_tar(
+        tmp_path / "s.tar", {"a.mp4": video, "a.txt": CAPTIONS[0].encode(), "a.json": b'{"n": 3}'}
+    )
+    sureframe.prepare(shard, tmp_path / "one", size=72, isolate=False)
+    assert [row[1:] for row in described(tmp_path / "one", ["txt", "json.n"])] == [(CAPTIONS[0], "3")]
+    for name in ("a.mov", "unlisted.mp4"):
+        write(tmp_path / "in" / name, video)
+    write(tmp_path / "in" / "metadata.csv", f"file_name,caption\na.mov,{CAPTIONS[1]}\n".encode())
+    sureframe.prepare(tmp_path / "in", tmp_path / "two", size=72, isolate=False)
+    assert [row[1] for row in described(tmp_path / "two", ["caption"])] == [CAPTIONS[1], ""]
+
+
+def beeps(path):
+    """The times of the beeps by a plain decode, from the first frame's, and the track's rate and channels."""
+    first = next(sequential(path)).time
+    with av.open(path) as container:
+        frames = list(container.decode(audio=0))
+    samples, rate = np.concatenate([frame.to_ndarray() for frame in frames], 1), frames[0].sample_rate
+    return [frames[0].time - first + onset for onset in sounds.onsets(samples, rate)], rate, len(samples)
+
+
+@pytest.mark.parametrize(
+    ("kind", "timing", "options", "form"),
+    [
+        (("mp4", "aac"), {}, {"audio": True}, (48000, 2)),
+        (("matroska", "libopus"), {"late": 0.3, "gap": (1, 2)}, {"audio": 16000, "fps": 7}, (16000, 1)),
+        (("mpegts", "mp2"), {"offset": 100}, {"audio": sureframe.Audio(44100, 2), "fps": 30}, (44100, 2)),
+    ],
+)
+def test_the_sound_stays_in_step(tmp_path, monkeypatch, kind, timing, options, form):
+    monkeypatch.setattr(soundtrack, "_SAMPLES_AT_ONCE", 20_000)  # The sound is then read in several parts.
+    for name in "ab":
+        write(tmp_path / "in" / f"{name}.mp4", sounds.with_sound(*kind, **timing))
+    write(tmp_path / "in" / "silent.mp4", GOOD / "vp9_two_frames.webm")
+    assert sureframe.prepare(tmp_path / "in", tmp_path / "out", isolate=False, **options).counts["ok"] == 3
+    times, *found = beeps(tmp_path / "out" / "a.mp4")
+    assert (times, tuple(found)) == (pytest.approx([frame / 25 for frame in sounds.BEEPS], abs=0.004), form)
+    assert (tmp_path / "out" / "a.mp4").read_bytes() == (tmp_path / "out" / "b.mp4").read_bytes()
+    assert not sureframe.probe(tmp_path / "out" / "silent.mp4").has_audio
+
+
+def test_sound_is_off_by_default_and_its_faults_cost_no_frames(tmp_path, monkeypatch, events):
+    source, out = write(tmp_path / "in" / "a.mp4", sounds.with_sound("mp4", "aac")), tmp_path / "out"
+
+    def prepared(**options):
+        result = sureframe.prepare(source, out, isolate=False, **options)
+        return result.counts["ok"], result.examined, sureframe.probe(out / "a.mp4").has_audio
+
+    assert [prepared(), prepared(audio=True), prepared(audio=True)] == [
+        (1, 1, False),
+        (1, 1, True),
+        (1, 0, True),
+    ]
+    monkeypatch.setattr(soundtrack, "read_sound", lambda *_: 1 / 0)
+    assert (prepared(audio=8000), len(events("audio_damaged"))) == ((1, 1, False), 1)
+    with pytest.raises(ValueError, match="audio rate"):
+        prepared(audio=12345)

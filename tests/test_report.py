@@ -10,7 +10,7 @@ import pytest
 
 import sureframe
 from sureframe.reports.advice import command_for
-from sureframe.reports.exports import write_clean_manifest
+from sureframe.reports.clean_manifest import write_clean_manifest
 from sureframe.reports.findings import Findings
 
 from truth import DEGRADED, GOOD, class_folders, cli, run, write

@@ -13,9 +13,12 @@ from typer import Argument, BadParameter, Context, Option
 
 from sureframe.cli import options as shared
 from sureframe.cli import terminal
+from sureframe.cli.report import EndColumn, StartColumn, show_findings
 from sureframe.container.demuxer import StreamLimits
 from sureframe.jobs import preparing, scanning
 from sureframe.jobs.outcomes import JobResult
+from sureframe.jobs.prepared_manifest import MANIFEST
+from sureframe.reports.findings import Findings
 from sureframe.storage.retry import RetryPolicy
 
 Input = Annotated[str, Argument(metavar="INPUT", help="A folder, a manifest or one video.")]
@@ -34,6 +37,8 @@ def scan(
     root: shared.Root = None,
     path: shared.PathColumn = None,
     label: shared.LabelColumn = None,
+    start: StartColumn = None,
+    end: EndColumn = None,
     format: shared.ListFormat = None,
     workers: shared.Workers = None,
     timeout: shared.Timeout = RetryPolicy.timeout,
@@ -46,11 +51,17 @@ def scan(
     address: shared.Address = None,
     shard: shared.Shard = "0/1",
 ) -> None:
-    """Find a dataset's broken files before training does. Run it again to resume."""
+    """Find a dataset's broken, repeated and blank clips before training does. Run it again to resume."""
     terminal.route_events(verbose=verbose)
     with contextlib.redirect_stdout(sys.stderr), terminal.progress("Scanning") as progress:
         result = scanning.scan(source, quarantine, depth=depth, progress=progress, **_common(context.params))
-    _show(result, f"For details: sureframe report {shlex.quote(quarantine)}", json=json, strict=strict)
+    _show(result, json=json)
+    if not json:
+        if shared.parse_shard(shard)[1] == 1:  # A shard knows only a part of each finding.
+            with contextlib.closing(Findings(os.path.expanduser(quarantine), is_fresh=True)) as findings:
+                show_findings(findings.summary())
+        terminal.say(f"For details: sureframe report {shlex.quote(quarantine)}")
+    terminal.finish(result.counts, strict=strict)
 
 
 def prepare(
@@ -61,6 +72,7 @@ def prepare(
     fps: Annotated[str | None, Option(help="Such as 30 or 30000/1001. Default: each video's own.")] = None,
     gop: Annotated[int, Option(help="Frames from one keyframe to the next.")] = 12,
     crf: Annotated[int, Option(help="x264's quality: lower is better and larger.")] = 20,
+    audio: Annotated[bool, Option("--audio", help="Keep the sound, as AAC.")] = False,
     quarantine: shared.QuarantineFolder = None,
     strict: shared.Strict = False,
     json: shared.Json = False,
@@ -68,6 +80,8 @@ def prepare(
     root: shared.Root = None,
     path: shared.PathColumn = None,
     label: shared.LabelColumn = None,
+    start: StartColumn = None,
+    end: EndColumn = None,
     format: shared.ListFormat = None,
     workers: shared.Workers = None,
     timeout: shared.Timeout = RetryPolicy.timeout,
@@ -88,16 +102,23 @@ def prepare(
         raise BadParameter(f"{fps!r} is not a rate", param_hint="--fps") from None
     encoding: dict[str, Any] = {"size": size, "fps": rate, "gop": gop, "crf": crf, "quarantine": quarantine}
     with contextlib.redirect_stdout(sys.stderr), terminal.progress("Preparing") as progress:
-        result = preparing.prepare(source, out, progress=progress, **encoding, **_common(context.params))
-    _show(result, f"The new manifest is {os.path.join(out, preparing.MANIFEST)}", json=json, strict=strict)
+        result = preparing.prepare(
+            source, out, audio=audio, progress=progress, **encoding, **_common(context.params)
+        )
+    _show(result, json=json)
+    if not json:
+        terminal.say(f"The new manifest is {os.path.join(out, MANIFEST)}")
+    terminal.finish(result.counts, strict=strict)
 
 
 def _common(given: dict[str, Any]) -> dict[str, Any]:
-    same = {name: given[name] for name in ("root", "path", "label", "format", "engine", "address")}
+    same = {
+        name: given[name] for name in ("root", "path", "label", "start", "end", "format", "engine", "address")
+    }
     return same | shared.decoder_options(given) | {"shard": shared.parse_shard(given["shard"])}
 
 
-def _show(result: JobResult, last_line: str, *, json: bool, strict: bool) -> None:
+def _show(result: JobResult, *, json: bool) -> None:
     if json:
         terminal.show_json(vars(result))
     else:
@@ -110,5 +131,3 @@ def _show(result: JobResult, last_line: str, *, json: bool, strict: bool) -> Non
         terminal.say(
             f"Worked on {result.examined} files in {result.seconds:.1f} s; {unchanged} were unchanged."
         )
-        terminal.say(last_line)
-    terminal.finish(result.counts, strict=strict)

@@ -32,6 +32,7 @@ _ANNOUNCED = frozenset(
         "shard_cut_off",
         "index_cache_stalled",
         "hdr_kept",
+        "audio_damaged",
     }
 )
 
@@ -51,7 +52,7 @@ def show_json(value: object) -> None:
 def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     table = Table(box=None, pad_edge=False, header_style="bold")
     for name in header:
-        table.add_column(name, overflow="fold", justify="right" if name == "files" else "left")
+        table.add_column(name, overflow="fold", justify="right" if name in ("files", "count") else "left")
     for row in rows:
         table.add_row(*(Text(printable("" if cell is None else cell)) for cell in row))
     # In a pipe, a row stays on one line.

@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Literal, NamedTuple
 
 import av
 import numpy as np
 from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
 
+from sureframe.audio.options import Audio
 from sureframe.bitstream.base import IndexUnreliable
 from sureframe.container.packets import Packet
 from sureframe.decode.plan import nearest, plan
@@ -20,6 +22,7 @@ from sureframe.decode.video import Video
 from sureframe.errors import Reason, UnsatisfiableRequest
 from sureframe.index.frame_index import SOUND, FrameIndex
 from sureframe.info import VideoInfo
+from sureframe.jobs.soundtrack import Soundtrack
 from sureframe.picture import convert
 from sureframe.picture.cropping import cropped
 from sureframe.picture.geometry import ResizeSpec, Size, place
@@ -40,6 +43,14 @@ class EncodeOptions:
     fps: Fraction | None
     gop: int
     crf: int
+    audio: Audio | Literal[True] | None = None
+    """True keeps the sound at its own rate and channels."""
+
+    @property
+    def recipe(self) -> list[object]:
+        """What an output's record stores of these options. It says nothing of sound unless that is kept."""
+        sound = f"{self.audio.rate}x{self.audio.channels}" if isinstance(self.audio, Audio) else "own"
+        return [self.size, self.fps, self.gop, self.crf, *[f"audio {sound}"] * bool(self.audio)]
 
     def output_size(self, info: VideoInfo) -> Size:
         """The output's sides are even, and within NVDEC's limits."""
@@ -66,15 +77,18 @@ class EncodeOptions:
         return nearest(sound, index.timeline.on_grid(range(count), rate))
 
 
-def encode(encoding: EncodeOptions, frames: Ints, target: str, video: Video) -> bool | OSError:
-    """True when written; False if the source proved damaged; or the error, if the target can't be written."""
+class Written(NamedTuple):
+    sound_warning: str
+
+
+def encode(encoding: EncodeOptions, frames: Ints, target: str, video: Video) -> Written | OSError | None:
+    """None if the source proved damaged, and the error if the target can't be written."""
     try:
-        _encode(encoding, frames, target, video)
+        return _encode(encoding, frames, target, video)
     except IndexUnreliable:
-        return False
+        return None
     except OSError as error:
         return OSError(error.errno, error.strerror, target)
-    return True
 
 
 class _Output:
@@ -94,7 +108,7 @@ class _Output:
             self.container.close()
 
 
-def _encode(encoding: EncodeOptions, frames: Ints, target: str, video: Video) -> None:
+def _encode(encoding: EncodeOptions, frames: Ints, target: str, video: Video) -> Written:
     info, repeats = video.index.info, Counter(frames.tolist())
     size, rate, converter = encoding.output_size(info), encoding.rate(info), VideoReformatter()
     resize, written = ResizeSpec(size, fit="stretch"), 0
@@ -105,6 +119,9 @@ def _encode(encoding: EncodeOptions, frames: Ints, target: str, video: Video) ->
         encoder.height, encoder.width = size
         encoder.pix_fmt, encoder.gop_size, encoder.thread_count = "yuv420p", encoding.gop, 1
         encoder.colorspace, encoder.color_range, encoder.sample_aspect_ratio = _BT601, _LIMITED, Fraction(1)
+        sound = (
+            Soundtrack(output.container, encoding.audio, video) if encoding.audio and info.has_audio else None
+        )
         for number, whole in video.frames(plan(video.index, repeats)):
             frame = cropped(whole, video.index.cropping)
             if not written:
@@ -124,4 +141,7 @@ def _encode(encoding: EncodeOptions, frames: Ints, target: str, video: Video) ->
             for _ in range(repeats[number]):
                 converted.pts, converted.time_base, written = written, 1 / rate, written + 1
                 output.mux(stream.encode(converted))
-        output.mux(stream.encode(None))
+                if sound is not None:
+                    output.mux(list(sound.packets_until(written / rate)))
+        output.mux([*stream.encode(None), *(sound.last_packets() if sound else ())])
+    return Written(sound.warning if sound else "")

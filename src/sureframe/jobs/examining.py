@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 from typing import Literal
+
+import numpy as np
 
 from sureframe.backends.dali import Dali
 from sureframe.backends.nvdec import Nvdec
 from sureframe.engine.engine import Engine
-from sureframe.engine.open_video import CallOptions
+from sureframe.engine.open_video import CallOptions, OpenVideo
 from sureframe.engine.scheduler import Stages
 from sureframe.engine.settings import Settings
 from sureframe.errors import BackendError, StorageError, SureframeError
 from sureframe.index.frame_index import FrameIndex
+from sureframe.jobs import blanks
+from sureframe.jobs.digests import digests
 from sureframe.jobs.outcomes import FAILED, failure, success
 from sureframe.jobs.running import JobItem, JobOutput
 from sureframe.jobs.store import Record
-from sureframe.quarantine.entry import DECODER
+from sureframe.quarantine.entry import DECODER, same_rules
+from sureframe.quarantine.ledger import Quarantine
 from sureframe.sampling.request import SampleRequest
+from sureframe.sampling.timeline import Ints
 from sureframe.sampling.uniform import Uniform
 from sureframe.storage.sources import SourceLike, resolve
 
@@ -46,6 +53,7 @@ INFO_FIELDS = [
     "numbering",
 ]
 _SAMPLED = SampleRequest(Uniform(8))
+_ALWAYS_HASHED_BYTES, _HASHED_PER_DECODED_BYTE = 64 << 10, 4
 
 
 def version_of(source: SourceLike, settings: Settings) -> Record:
@@ -63,12 +71,17 @@ def examine(depth: Depth, engine: Engine, item: JobItem, options: CallOptions) -
     # The version is taken first, so that the next scan looks again at a file that changes meanwhile.
     row |= version_of(item.source, settings)
     if item.previous is not None and _still_holds(item.previous, row, engine):
-        return JobOutput(item.previous, unchanged=True)
+        if item.previous["status"] == "quarantined" or not _lacks_findings(item.previous, depth):
+            return JobOutput(item.previous, unchanged=True)
+        row["depth"] = item.previous["depth"]  # What a deeper scan showed still holds.
     try:
         with engine.open(item.source, replace(options, audit=depth == "full")) as video:
             yield from video.build_index()
-            if depth != "index":
-                yield from engine.sample_from(video, _SAMPLED)
+            sample = None if depth == "index" else (yield from engine.sample_from(video, _SAMPLED))
+            is_cheap = _is_cheap_to_hash(
+                video.index, np.zeros(0, np.int64) if sample is None else sample.indices
+            )
+            row |= yield from _digests(video, whole=is_cheap)
     except SureframeError as error:
         verdict, entry = failure(error), engine.ledger.latest(item.key)
         if verdict["status"] == "quarantined" and (entry is None or entry.status != "quarantined"):
@@ -78,24 +91,63 @@ def examine(depth: Depth, engine: Engine, item: JobItem, options: CallOptions) -
     verdict = success(index.info, index.damage)
     if not index.damage and entry is not None and entry.status == "degraded":  # A deeper scan found damage.
         verdict = {"status": "degraded", "reason": str(entry.reason), "message": entry.message}
-    return JobOutput(
-        {**row, **{name: getattr(index.info, name) for name in INFO_FIELDS}, **_nvdec(index), **verdict}
-    )
+    row |= {name: getattr(index.info, name) for name in (*INFO_FIELDS, "interlaced")}
+    row["latest_start"] = float(index.timeline.duration - index.timeline.slack)
+    if sample is not None:
+        row |= blanks.judge(video.output.view(sample.pixels)[sample.mask], index)
+    return JobOutput({**row, **_nvdec(index), **verdict})
+
+
+def hash_stream(engine: Engine, item: JobItem, options: CallOptions) -> Stages[JobOutput]:
+    """Add the ``stream_digest`` to a file's row. No verdict comes of it, so the job's ledger is not used."""
+    row, found = item.previous or {}, dict[str, str]()
+    version = version_of(item.source, engine.settings)
+    if version and all(row.get(name) == value for name, value in version.items()):
+        try:
+            with Engine(engine.settings, engine.runtime, Quarantine(None)).open(
+                item.source, options
+            ) as video:
+                yield from video.build_index()
+                found = yield from _digests(video, whole=True)
+        except SureframeError as error:
+            failure(error)  # This raises an error that concerns more than one file.
+    return JobOutput(row | found, unchanged="stream_digest" not in found)
+
+
+def _digests(video: OpenVideo, *, whole: bool) -> Stages[dict[str, str]]:
+    """Nothing that goes wrong here counts against the file. It is then left for the next scan to hash."""
+    try:
+        return (yield from video.apply(functools.partial(digests, whole)))
+    except SureframeError:
+        return {}
+
+
+def _is_cheap_to_hash(index: FrameIndex, sampled: Ints) -> bool:
+    """Whether hashing every packet costs little beside decoding those frames. It needs no second visit then."""
+    if index.info.numbering == "table":  # Most of the file has not been read.
+        return False
+    sizes = index.packets.size
+    # Frames come in order, so this keeps the last one that was decoded after each keyframe.
+    runs = dict(zip(index.entry_of[sampled].tolist(), index.packet_of[sampled].tolist(), strict=True))
+    decoded = sum(int(sizes[first : last + 1].sum()) for first, last in runs.items())
+    return int(sizes.sum()) <= _ALWAYS_HASHED_BYTES + _HASHED_PER_DECODED_BYTE * decoded
+
+
+def _lacks_findings(previous: Record, depth: Depth) -> bool:
+    return "head_digest" not in previous or (depth != "index" and "black" not in previous)
 
 
 def _still_holds(previous: Record, row: Record, engine: Engine) -> bool:
     entry = engine.ledger.latest(row["source"])
+    is_quarantined = entry is not None and entry.status == "quarantined" and entry.has_same_rules()
     # A quarantined file that was released, or has since decoded, is examined again. So is one newly quarantined.
-    agrees = (entry is not None and entry.status == "quarantined") == (previous["status"] == "quarantined")
     return (
-        agrees
+        is_quarantined == (previous["status"] == "quarantined")
         and previous["status"] in ("ok", "degraded", "quarantined")
         and "size" in row
-        and all(previous.get(name) == row[name] for name in ("size", "mtime", "ctime", "decoder", "terms"))
-        and (
-            DEPTHS.index(previous["depth"]) >= DEPTHS.index(row["depth"])
-            or previous["status"] == "quarantined"
-        )
+        and all(previous.get(name) == row[name] for name in ("size", "mtime", "ctime", "terms"))
+        and same_rules(previous.get("decoder", ""), previous["status"], previous.get("reason"))
+        and (DEPTHS.index(previous["depth"]) >= DEPTHS.index(row["depth"]) or is_quarantined)
     )
 
 

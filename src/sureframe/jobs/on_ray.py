@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from sureframe.errors import BackendError, Reason
@@ -13,8 +14,9 @@ T = TypeVar("T")
 _PENDING_PER_CPU = 4
 
 
-def on_ray(call: Callable[[Item], T], items: Iterable[Item], address: str | None) -> Generator[T, None, None]:
-    """Yield each item's result once, in any order. Ray runs a task again if its worker dies."""
+@contextmanager
+def connected(address: str | None) -> Iterator[None]:
+    """Start Ray or join a cluster for the block, unless this process has done so already."""
     try:
         import ray
     except ImportError as error:
@@ -24,6 +26,17 @@ def on_ray(call: Callable[[Item], T], items: Iterable[Item], address: str | None
     if started:
         local = {"include_dashboard": False} if address is None else {}
         ray.init(address=address, log_to_driver=False, logging_level="ERROR", **local)
+    try:
+        yield
+    finally:
+        if started:
+            ray.shutdown()
+
+
+def on_ray(call: Callable[[Item], T], items: Iterable[Item]) -> Generator[T, None, None]:
+    """Yield each item's result once, in any order. Ray runs a task again if its worker dies."""
+    import ray
+
     task, pending = ray.remote(_apply), list[Any]()
 
     def next_result() -> Any:
@@ -46,8 +59,6 @@ def on_ray(call: Callable[[Item], T], items: Iterable[Item], address: str | None
     finally:
         for abandoned in pending:
             ray.cancel(abandoned)
-        if started:
-            ray.shutdown()
 
 
 def _apply(call: Callable[[Item], T], item: Item) -> T:

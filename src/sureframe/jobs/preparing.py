@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import csv
 import functools
 import hashlib
 import os
@@ -10,25 +9,27 @@ import re
 from collections.abc import Iterable
 from contextlib import closing
 from fractions import Fraction
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack
 
 from sureframe import arguments
+from sureframe.audio.options import Audio
 from sureframe.engine.options import Folder, PrepareOptions
 from sureframe.engine.settings import make_settings
+from sureframe.events import emit
 from sureframe.jobs.converting import convert
 from sureframe.jobs.encoding import EncodeOptions
 from sureframe.jobs.outcomes import JobResult, OutcomeCounts, Progress
-from sureframe.jobs.running import EngineName, JobItem, JobPlacement, require_writable, run
+from sureframe.jobs.prepared_manifest import PreparedManifest
+from sureframe.jobs.running import EngineName, JobItem, JobPlacement, require_writable, workers
 from sureframe.jobs.scanning import time_after
+from sureframe.jobs.soundtrack import AAC_RATES
 from sureframe.jobs.store import Sources, Store
 from sureframe.manifests.manifest import Manifest
-from sureframe.manifests.rows import ListFormat, ManifestOptions, looks_like_video, readable
+from sureframe.manifests.rows import ListFormat, ManifestOptions, looks_like_video
 from sureframe.quarantine.journal import Journal
-from sureframe.storage.atomic import atomic_text
 from sureframe.storage.sources import is_url, key_of
 
 FORMAT_VERSION = 1
-MANIFEST = "manifest.csv"
 
 
 def prepare(
@@ -39,6 +40,7 @@ def prepare(
     fps: float | Fraction | None = None,
     gop: int = 12,
     crf: int = 20,
+    audio: bool | int | Audio | None = False,
     engine: EngineName = "local",
     address: str | None = None,
     shard: tuple[int, int] = (0, 1),
@@ -46,6 +48,8 @@ def prepare(
     root: Folder | None = None,
     path: str | None = None,
     label: str | None = None,
+    start: str | None = None,
+    end: str | None = None,
     format: ListFormat | None = None,
     **options: Unpack[PrepareOptions],
 ) -> JobResult:
@@ -53,16 +57,17 @@ def prepare(
 
     Args:
         source: One video, or anything that ``VideoDataset`` takes.
-        out: The folder for the new videos and their ``manifest.csv``.
+        out: The folder for the new videos and their ``manifest.csv``, which keeps every column of the input.
         size: The short side. None keeps each video's own.
         fps: The frame rate. None keeps each video's own.
         gop: Frames from one keyframe to the next.
         crf: x264's quality, from 1 to 51. Lower is better and larger.
+        audio: True keeps the sound as AAC, in step with the frames. A rate or an ``Audio`` also converts it.
         engine: ``"local"`` for this machine's workers, or ``"ray"``.
         address: A Ray cluster's address. None starts Ray here, unless it is running.
         shard: ``(i, n)`` takes part i of n, counted from 0.
         progress: Is called with the files done and the files in all.
-        root, path, label, format: How to read a manifest, as for ``VideoDataset``.
+        root, path, label, start, end, format: How to read a manifest, as for ``VideoDataset``.
         **options: Options of ``Decoder``, such as ``quarantine``, ``timeout`` and ``workers``.
 
     Returns:
@@ -86,34 +91,47 @@ def prepare(
         None if fps is None else arguments.exact(fps),
         arguments.integer("gop", gop, 1),
         int(arguments.number("crf", arguments.integer("crf", crf, 1), most=51)),
+        _sound(audio),
     )
     chosen: dict[str, Any] = {"backends": ("pyav",), **options}
     placement, settings = JobPlacement(engine, address, shard), make_settings(**chosen)
     manifest = Manifest(
         source,
-        ManifestOptions(None if root is None else os.fsdecode(root), path, label, format=format),
+        ManifestOptions(None if root is None else os.fsdecode(root), path, label, start, end, format),
         storage_options=settings.storage_options,
     )
     sources = Sources()
     folder = os.path.realpath(os.path.expanduser(out))
     journal = Journal(os.path.join(folder, ".sureframe"), "prepared", FORMAT_VERSION)
     with closing(_outputs(manifest, folder, sources)) as files:
+        new_manifest = PreparedManifest(manifest, folder)
         require_writable(journal.folder)
-        with closing(Store.of(journal)) as done:
+        with closing(Store.of(journal)) as done, workers(settings, placement) as run:
             counts = OutcomeCounts(sum(placement.takes(file["name"]) for file in files), progress)
             items = (
                 JobItem(sources.unpack(file["source"]), file["name"], done.get(file["name"]), file["output"])
                 for file in files
                 if placement.takes(file["name"])
             )
-            for output in run(functools.partial(convert, encoding, folder), items, settings, placement):
+            for output in run(functools.partial(convert, encoding, folder), items):
+                record = output.record
                 if not output.unchanged:
-                    journal.append(output.record | {"time": time_after(done.get(output.record["source"]))})
-                counts.add(output.record, examined=not output.unchanged)
+                    journal.append(record | {"time": time_after(done.get(record["source"]))})
+                if "sound_warning" in record:
+                    emit("warning", "audio_damaged", source=record["source"], message=record["sound_warning"])
+                counts.add(record, examined=not output.unchanged)
     # The records are read again, so that the manifest has what other shards have finished too.
     with closing(Store.of(Journal(journal.folder, "prepared", FORMAT_VERSION))) as done:
-        _write_manifest(manifest, done, os.path.join(folder, MANIFEST))
+        new_manifest.write(done)
     return counts.result()
+
+
+def _sound(audio: bool | int | Audio | None) -> Audio | Literal[True] | None:
+    if audio is None or isinstance(audio, bool):
+        return audio or None
+    wanted = audio if isinstance(audio, Audio) else Audio(audio)
+    arguments.one_of("audio rate", wanted.rate, AAC_RATES)
+    return wanted
 
 
 def _within(path: str, folder: str) -> bool:
@@ -124,8 +142,6 @@ def _outputs(manifest: Manifest, out: str, packer: Sources) -> Store:
     """Each distinct source, with an output path of its own that keeps the folder layout."""
     if os.path.isdir(manifest.path) and _within(out, os.path.realpath(manifest.path)):
         raise ValueError(f"the output folder {out} is inside the input: choose another")
-    if os.path.realpath(manifest.path) == os.path.join(out, MANIFEST):
-        raise ValueError(f"the new manifest would replace {manifest.path}: choose another output folder")
     files, base = Store(), None
     with closing(Store()) as sources, closing(Store()) as taken, closing(Store()) as originals:
         for row in manifest:
@@ -160,17 +176,3 @@ def _names(name: str, base: str) -> list[str]:
     stem = os.path.splitext(relative)[0] if looks_like_video(relative) else relative
     digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:12]
     return [f"{stem}.mp4", f"{relative}.mp4", f"{stem}-{digest}.mp4"]
-
-
-def _write_manifest(manifest: Manifest, done: Store, path: str) -> None:
-    has_segments = any(row.segment for row in manifest)
-    with atomic_text(path, "utf-8") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(["path", "label", *(["start", "end"] if has_segments else [])])
-        for row in manifest:
-            record = done.get(key_of(manifest.source(row)))
-            if record is not None and "output_size" in record:
-                times = [] if not has_segments else row.segment[:2] if row.segment else ["", ""]
-                # "./" keeps a name from being read as a spreadsheet formula or a comment.
-                output = record["output"] if record["output"][0].isalnum() else f"./{record['output']}"
-                writer.writerow([output, readable(row.label or ""), *times])

@@ -8,7 +8,7 @@ import os
 import secrets
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
@@ -19,7 +19,7 @@ from sureframe.engine.runtime import SHARED, Runtime
 from sureframe.engine.scheduler import Stages
 from sureframe.engine.settings import Settings
 from sureframe.gpu.process import current_gpu
-from sureframe.jobs.on_ray import on_ray
+from sureframe.jobs.on_ray import connected, on_ray
 from sureframe.jobs.store import Record
 from sureframe.quarantine.entry import Entry
 from sureframe.quarantine.ledger import Quarantine
@@ -49,6 +49,7 @@ class JobOutput:
 
 Work = Callable[[Engine, JobItem, CallOptions], Stages[JobOutput]]
 """A job's function of one file. It must pickle."""
+Run = Callable[[Work, Iterable[JobItem]], Iterator[JobOutput]]
 _Job = tuple[JobItem, Entry | None]
 """An item with its latest ledger entry, which travels with it."""
 
@@ -86,23 +87,29 @@ def require_writable(folder: str) -> None:
         raise OSError(error.errno, f"can't write to the folder ({cause})", folder) from None
 
 
-def run(
-    work: Work, items: Iterable[JobItem], settings: Settings, placement: JobPlacement
-) -> Iterator[JobOutput]:
-    """Yield results in any order. Only this process writes the ledger, so Ray's nodes need not see it."""
-    with closing(Engine(settings)) as engine:
-        jobs = ((item, engine.ledger.latest(item.key)) for item in items)
+@contextmanager
+def workers(settings: Settings, placement: JobPlacement) -> Iterator[Run]:
+    """Yield a function that runs work, and gives results in any order. The workers last until the block ends.
+
+    Only this process writes the ledger, so Ray's nodes need not see it.
+    """
+    with ExitStack() as stack:
+        engine = stack.enter_context(closing(Engine(settings)))
         if placement.engine == "ray":
-            results = on_ray(
-                functools.partial(_run_on_node, work, replace(settings, workers=1)), jobs, placement.address
-            )
-        else:
-            results = engine.map(functools.partial(_one_file, work, settings, engine.runtime), jobs)
-        with closing(results):
-            for output, entry in results:
+            stack.enter_context(connected(placement.address))
+
+        def run(work: Work, items: Iterable[JobItem]) -> Iterator[JobOutput]:
+            jobs = ((item, engine.ledger.latest(item.key)) for item in items)
+            if placement.engine == "ray":
+                results = on_ray(functools.partial(_run_on_node, work, replace(settings, workers=1)), jobs)
+            else:
+                results = engine.map(functools.partial(_one_file, work, settings, engine.runtime), jobs)
+            for output, entry in stack.enter_context(closing(results)):
                 if entry is not None and engine.ledger.folder is not None:
                     engine.ledger.record(entry)
                 yield output
+
+        yield run
 
 
 def _one_file(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import asdict, replace
 from typing import Any, Unpack
@@ -13,17 +13,21 @@ from typing import Any, Unpack
 from sureframe import arguments
 from sureframe.engine.options import Folder, ScanOptions
 from sureframe.engine.settings import make_settings
-from sureframe.jobs.examining import DEPTHS, Depth, examine
+from sureframe.jobs import blanks
+from sureframe.jobs.examining import DEPTHS, Depth, examine, hash_stream
 from sureframe.jobs.outcomes import JobResult, OutcomeCounts, Progress
-from sureframe.jobs.running import EngineName, JobItem, JobPlacement, require_writable, run
-from sureframe.jobs.store import Record, Sources, Store
+from sureframe.jobs.running import EngineName, JobItem, JobPlacement, require_writable, workers
+from sureframe.jobs.store import Files, Record, Sources, Store
+from sureframe.jobs.suspects import Heads
 from sureframe.manifests.manifest import Manifest
-from sureframe.manifests.rows import ListFormat, ManifestOptions, readable
+from sureframe.manifests.rows import ListFormat, ManifestOptions, Row, readable
 from sureframe.quarantine.journal import Journal
 from sureframe.storage.redaction import redact
-from sureframe.storage.sources import key_of
+from sureframe.storage.sources import is_reopenable, key_of
 
 FORMAT_VERSION = 1
+PLACE = ("input", "label", "rows")
+"""The fields of a row that come from the manifest."""
 
 
 def scan_journal(folder: str) -> Journal:
@@ -52,10 +56,14 @@ def scan(
     root: Folder | None = None,
     path: str | None = None,
     label: str | None = None,
+    start: str | None = None,
+    end: str | None = None,
     format: ListFormat | None = None,
     **options: Unpack[ScanOptions],
 ) -> JobResult:
     """Try each file of a dataset, and record what is found. It is safe to kill, and resumes when run again.
+
+    ``sureframe report`` shows the results: broken files, duplicates, black and frozen clips, and rows out of range.
 
     Args:
         source: One video, or anything that ``VideoDataset`` takes.
@@ -65,7 +73,7 @@ def scan(
         address: A Ray cluster's address. None starts Ray here, unless it is running.
         shard: ``(i, n)`` takes part i of n, counted from 0.
         progress: Is called with the files done and the files in all.
-        root, path, label, format: How to read a manifest, as for ``VideoDataset``.
+        root, path, label, start, end, format: How to read a manifest, as for ``VideoDataset``.
         **options: Options of ``Decoder``, such as ``timeout``, ``workers`` and ``on_damage``.
 
     Returns:
@@ -82,51 +90,78 @@ def scan(
     """
     arguments.one_of("depth", depth, DEPTHS)
     placement = JobPlacement(engine, address, shard)
-    defaults: dict[str, Any] = {"backends": ("pyav",), "size": (32, 32), "fit": "stretch"}
+    defaults: dict[str, Any] = {"backends": ("pyav",), "size": blanks.SIZE, "fit": "stretch"}
     settings = make_settings(**{**defaults, **options}, quarantine=quarantine)
     manifest = Manifest(
         source,
-        ManifestOptions(None if root is None else os.fsdecode(root), path, label, format=format),
+        ManifestOptions(None if root is None else os.fsdecode(root), path, label, start, end, format),
         storage_options=settings.storage_options,
     )
     folder, origin = settings.quarantine, redact(manifest.path)
     if folder is None:
         raise ValueError("quarantine=None is not allowed: give the folder for the results")
     journal, sources = scan_journal(folder), Sources()
-    with closing(Store()) as files, closing(Store.of(journal)) as rows:
-        # The whole input is read first, so that a bad line stops the job before any work.
-        listed = 0
-        for row in manifest:
-            location, listed = manifest.source(row), listed + 1
-            if placement.takes(key := key_of(location)):
-                files.add(
-                    key,
-                    {
-                        "source": sources.pack(location),
-                        "key": key,
-                        "label": row.label and readable(row.label),
-                    },
-                )
-        if not listed:
-            raise ValueError(f"{origin} has no videos")
+    # The whole input is read first, so that a bad line stops the job before any work.
+    with closing(_files(manifest, placement, sources)) as files, closing(Store.of(journal)) as rows:
         require_writable(journal.folder)
         reading = replace(manifest.options, root=redact(manifest.root))
         is_in_memory = not isinstance(source, str | os.PathLike)
         how = {"reading": asdict(reading), "is_in_memory": is_in_memory}
         input_journal(folder).append({"source": origin, "time": time.time(), **how})
 
-        counts = OutcomeCounts(len(files), progress)
-        items = (
-            JobItem(sources.unpack(file["source"]), file["key"], rows.get(file["key"])) for file in files
-        )
-        for output in run(functools.partial(examine, depth), items, settings, placement):
-            found, key = output.record, output.record["source"]
-            place = {"input": origin, "label": (files.get(key) or {})["label"]}
-            if not output.unchanged or any(found.get(name) != value for name, value in place.items()):
-                journal.append(found | place | {"time": time_after(rows.get(key))})
-            counts.add(found, examined=not output.unchanged)
-        for old in rows:
-            key, was_listed = old["source"], old.get("input") == origin and old.get("status") != "gone"
-            if was_listed and not is_in_memory and placement.takes(key) and not files.get(key):
-                journal.append({"source": key, "status": "gone", "input": origin, "time": time_after(old)})
+        counts, heads = OutcomeCounts(len(files), progress), Heads()
+        items = (JobItem(sources.unpack(packed), key, rows.get(key)) for key, packed in files)
+        with workers(settings, placement) as run:
+            for output in run(functools.partial(examine, depth), items):
+                found, key = output.record, output.record["source"]
+                place = {"input": origin, **listing(files.rows(key))}
+                if not output.unchanged or any(found.get(name) != place.get(name) for name in PLACE):
+                    rest = {name: value for name, value in found.items() if name not in PLACE}
+                    journal.append(rest | place | {"time": time_after(rows.get(key))})
+                counts.add(found, examined=not output.unchanged)
+                heads.add(found)
+            rows.update(journal)  # Other shards may have written rows meanwhile.
+            for old in rows:
+                key, was_listed = old["source"], old.get("input") == origin and old.get("status") != "gone"
+                if was_listed and not is_in_memory and placement.takes(key) and not files.rows(key):
+                    journal.append(
+                        {"source": key, "status": "gone", "input": origin, "time": time_after(old)}
+                    )
+                else:
+                    heads.compare(old)
+            for output in run(hash_stream, _suspects(heads.suspects(), rows, manifest)):
+                if not output.unchanged:
+                    journal.append(output.record | {"time": time_after(output.record)})
     return counts.result()
+
+
+def listed(row: Row) -> list[Any]:
+    """A manifest's row as a scan stores it: the label, and the span's start and end."""
+    return [row.label and readable(row.label), *(row.segment[:2] if row.segment else (0.0, None))]
+
+
+def listing(rows: list[list[Any]]) -> Record:
+    """The fields that say how a manifest lists a file. ``rows`` is left out if one row takes the whole file."""
+    return {"label": rows[0][0]} | ({} if rows == [[rows[0][0], 0.0, None]] else {"rows": rows})
+
+
+def _files(manifest: Manifest, placement: JobPlacement, sources: Sources) -> Files:
+    """Each distinct file that this shard takes."""
+    files, is_empty = Files(), True
+    for row in manifest:
+        location, is_empty = manifest.source(row), False
+        if placement.takes(key := key_of(location)):
+            files.add(key, sources.pack(location), listed(row))
+    if is_empty:
+        files.close()
+        raise ValueError(f"{redact(manifest.path)} has no videos")
+    return files
+
+
+def _suspects(keys: set[str], rows: Store, manifest: Manifest) -> Iterator[JobItem]:
+    """The files with those keys. Some may be another shard's, or from an earlier scan of another input."""
+    for row in manifest if keys else ():
+        if (key := key_of(source := manifest.source(row))) in keys:
+            keys.remove(key)
+            yield JobItem(source, key, rows.get(key))
+    yield from (JobItem(key, key, rows.get(key)) for key in sorted(keys) if is_reopenable(key))

@@ -25,7 +25,12 @@ class Store:
     def of(cls, journal: Journal) -> Store:
         """The latest record of each source."""
         store = cls()
-        store._db.executemany(
+        store.update(journal)
+        return store
+
+    def update(self, journal: Journal) -> None:
+        """Take in what the journal has gained since it was last read."""
+        self._db.executemany(
             "insert into records values (?, ?, ?) on conflict (name) do update "
             "set time = excluded.time, body = excluded.body where excluded.time >= time",
             (
@@ -34,7 +39,6 @@ class Store:
                 if isinstance(record.get("source"), str) and isinstance(record.get("time"), int | float)
             ),
         )
-        return store
 
     def __len__(self) -> int:
         return int(self._db.execute("select count(*) from records").fetchone()[0])
@@ -57,6 +61,35 @@ class Store:
 
     def put(self, name: str, record: Record) -> None:
         self._db.execute("insert or replace into records values (?, 0, ?)", (_key(name), json.dumps(record)))
+
+    def close(self) -> None:
+        self._db.close()
+
+
+class Files:
+    """A manifest's distinct files, each with the rows that list it. It is private and temporary, as a Store is."""
+
+    def __init__(self) -> None:
+        self._db = sqlite3.connect("")
+        self._db.execute("create table files (name blob unique, source text)")
+        self._db.execute("create table rows (name blob, body text)")
+        self._db.execute("create index names on rows (name)")
+
+    def __len__(self) -> int:
+        return int(self._db.execute("select count(*) from files").fetchone()[0])
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        """Each file's name and packed source, in the manifest's order."""
+        found = self._db.execute("select name, source from files order by rowid")
+        return ((name.decode(errors="surrogatepass"), json.loads(source)) for name, source in found)
+
+    def add(self, name: str, source: object, row: list[Any]) -> None:
+        self._db.execute("insert or ignore into files values (?, ?)", (_key(name), json.dumps(source)))
+        self._db.execute("insert into rows values (?, ?)", (_key(name), json.dumps(row)))
+
+    def rows(self, name: str) -> list[list[Any]]:
+        found = self._db.execute("select body from rows where name = ? order by rowid", (_key(name),))
+        return [json.loads(body) for (body,) in found]
 
     def close(self) -> None:
         self._db.close()

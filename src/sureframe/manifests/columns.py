@@ -31,6 +31,7 @@ _NAMES = {
     "start": ("start starttime startsec startseconds timestart begin",),
     "end": ("end endtime endsec endseconds timeend stop",),
 }
+_ROLES = tuple(_NAMES)
 _KINETICS = ("youtubeid", "timestart", "timeend")
 _BLANKS = frozenset({"", "nan", "NaN", "NA", "N/A", "null", "NULL"})
 
@@ -63,7 +64,11 @@ class Columns:
     def __init__(self, header: Cells, sample: Cells, options: ManifestOptions, root: str, line: int) -> None:
         self._header, self._keys, self._line = header, [_normalise(name) for name in header], line
         self._sample, self._options, self._root = sample, options, root
-        is_kinetics = all(name in self._keys for name in _KINETICS)
+        # Our own manifests start with these columns, and may carry others that could be taken for them.
+        self._leading = next(
+            (roles for roles in (_ROLES, _ROLES[:2]) if tuple(header[: len(roles)]) == roles), ()
+        )
+        is_kinetics = all(name in self._keys for name in _KINETICS) and self._leading != _ROLES
         self._label = self._find("label")
         path = self._find("path") or (self._kinetics_path() if is_kinetics else None)
         if path is None:
@@ -96,6 +101,8 @@ class Columns:
     def _find(self, role: str) -> Getter | None:
         if template := getattr(self._options, role):
             return self._template(role, template)
+        if role in self._leading:
+            return self._column(self._leading.index(role))
         for rank, group in enumerate(_NAMES[role]):
             found = [column for column, name in enumerate(self._keys) if name in group.split()]
             if role == "path" and not rank:

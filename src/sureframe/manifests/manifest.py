@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import errno
 import glob
 import itertools
@@ -81,6 +82,12 @@ class Manifest:
     @property
     def is_sharded(self) -> bool:
         return any(map(_SHARD.search, self.files))
+
+    def wanting(self, wanted: Wanted) -> Manifest:
+        """The same rows, with those columns."""
+        other = copy.copy(self)
+        other._wanted = wanted
+        return other
 
     def locate(self, row: Row) -> str:
         """The path or URL of a row whose video isn't in memory."""

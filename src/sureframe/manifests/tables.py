@@ -88,6 +88,11 @@ def delimited_rows(
         itertools.islice(lines, table.skip, None), delimiter=table.delimiter, skipinitialspace=True
     )
     columns, width, last = None, len(table.header), table.skip
+    # A name that the header repeats gets a number, as pandas gives it.
+    repeats = (table.header[:column].count(name) for column, name in enumerate(table.header))
+    names = [
+        readable(name) + f".{count}" * bool(count) for name, count in zip(table.header, repeats, strict=True)
+    ]
     try:
         for cells in records:
             span = last + 1, table.skip + records.line_num
@@ -108,7 +113,7 @@ def delimited_rows(
                 raise BadLine(span[0], "a quote is not closed, so the lines after it would be lost")
             row = columns.row(cells, span)
             if wanted:
-                record = dict(zip(table.header, map(readable, [*cells, *[""] * width]), strict=False))
+                record = dict(zip(names, map(readable, [*cells, *[""] * width]), strict=False))
                 row = row._replace(values=wanted.among(record, span[0]))
             yield row
     except csv.Error as error:

@@ -26,6 +26,15 @@ _DEGRADED = {
     "truncated": "Usable: the frames that remain are sampled. Download them again for the whole clip.",
     "damaged": "Usable: damaged frames are masked. Use batch.mask, or set on_damage='reject'.",
 }
+FINDINGS = {
+    "duplicates": "--drop duplicates keeps the first row of each group.",
+    "black": "--drop black leaves them out.",
+    "frozen": "--drop frozen leaves them out.",
+    "out_of_range": "They start after their video ends, so they fail. Correct them, or use --drop out_of_range.",
+    "hdr": "They look pale as they are. Decode them with hdr='tonemap', or use --drop hdr.",
+    "interlaced": "Motion in them looks combed. Decode them with deinterlace=True, or use --drop interlaced.",
+}
+"""What to do about each finding. None of them quarantines a file."""
 _USUAL_TERMS = vars(make_settings(backends=("pyav",)).terms)
 
 

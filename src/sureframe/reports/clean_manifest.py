@@ -2,56 +2,106 @@
 
 from __future__ import annotations
 
-import csv
 import json
 import os
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Collection
 
-from sureframe.manifests import text
+from sureframe.jobs.scanning import listed
+from sureframe.jobs.store import Record
+from sureframe.manifests import text, writing
+from sureframe.manifests.copying import Layout, WholeRows
 from sureframe.manifests.manifest import Form, Manifest
 from sureframe.manifests.rows import Row
+from sureframe.reports.clips import Clip, identity, is_out_of_range
 from sureframe.reports.findings import Findings
-from sureframe.storage.atomic import atomic_path, atomic_text
+from sureframe.reports.tally import FILE_FLAGS, LOST, USABLE
+from sureframe.storage.atomic import atomic_text
 from sureframe.storage.parquet import open_parquet
 
 IsDropped = Callable[[Row], bool]
 
 
-def write_clean_manifest(findings: Findings, path: str) -> tuple[int, int]:
-    """Returns how many rows were kept and dropped. A folder, tar shards or several text files give a CSV."""
+def write_clean_manifest(
+    findings: Findings, path: str, drop: Collection[str] = (), causes: Counter[str] | None = None
+) -> tuple[int, int]:
+    """Returns how many rows were kept and dropped. ``drop`` names findings, and ``causes`` counts why rows went.
+
+    A folder, tar shards or several text files have no one format to keep. They give a CSV file, or JSON Lines.
+    """
     manifest = findings.manifest()
     if os.path.exists(path) and any(
         os.path.exists(one) and os.path.samefile(path, one) for one in manifest.files
     ):
         raise ValueError(f"{path} is the input: write the clean manifest to another file")
-    counts = [0, 0]
+    counts, judge = [0, 0], _Judge(findings, drop)
 
     def is_dropped(row: Row) -> bool:
-        dropped = findings.is_lost(manifest.source(row))
-        counts[dropped] += 1
-        return dropped
+        cause = judge.why_dropped(manifest, row)
+        counts[cause is not None] += 1
+        if cause is not None and causes is not None:
+            causes[cause] += 1
+        return cause is not None
 
     files = manifest.files if manifest.form is Form.FILES else []
-    if files and all(file.endswith(".parquet") for file in files):
+    is_parquet = bool(files) and all(file.endswith(".parquet") for file in files)
+    if is_parquet != path.endswith(".parquet"):
+        should = "must" if is_parquet else "must not"
+        raise ValueError(f"a clean manifest keeps its input's format, so {path} {should} end in .parquet")
+    if is_parquet:
         _write_parquet(manifest, path, is_dropped)
     elif len(files) != 1 or manifest.is_sharded:
         _write_listing(manifest, path, is_dropped)
     elif text.is_json_array(files[0]):
-        kept = [
-            item for item, row in zip(text.json_array(files[0]), manifest, strict=True) if not is_dropped(row)
-        ]
-        with atomic_text(path, "utf-8") as file:
-            json.dump(kept, file, ensure_ascii=False, indent=1)
+        _write_json_array(manifest, path, is_dropped)
     else:
         _copy_lines(manifest, path, is_dropped)
     return counts[0], counts[1]
 
 
+class _Judge:
+    """It must be asked about each row once, in order."""
+
+    def __init__(self, findings: Findings, drop: Collection[str]) -> None:
+        self._findings, self._drop = findings, drop
+        self._kept: set[str] = set()
+
+    def why_dropped(self, manifest: Manifest, row: Row) -> str | None:
+        file = self._findings.row_for(source := manifest.source(row))
+        cause = self._cause(file, Clip(file["source"], *listed(row)))
+        return None if cause is None or self._findings.has_changed(source, file) else cause
+
+    def _cause(self, file: Record, clip: Clip) -> str | None:
+        if (status := file.get("status")) not in USABLE or "duration" not in file:
+            return str(status) if status in LOST else None
+        if is_out_of_range(clip, file) and "out_of_range" in self._drop:
+            return "out_of_range"
+        if flag := next((name for name in FILE_FLAGS if name in self._drop and file.get(name)), None):
+            return flag
+        if "duplicates" in self._drop and (key := identity(clip, file)) in self._findings.tally.groups:
+            if key in self._kept:
+                return "duplicates"
+            # A copy that has been deleted since the scan must not be the only one that is kept.
+            if os.path.exists(clip.source) or not os.path.isdir(os.path.dirname(clip.source)):
+                self._kept.add(key)
+        return None
+
+
 def _write_listing(manifest: Manifest, path: str, is_dropped: IsDropped) -> None:
+    layout = Layout(rows := WholeRows(manifest))
+    records = (layout.record(row, manifest.locate(row)) for row in rows if not is_dropped(row))
+    if path.endswith((".json", ".jsonl", ".ndjson")):
+        writing.write_json_lines(path, records)
+    else:
+        writing.write_csv(path, layout.header, records)
+
+
+def _write_json_array(manifest: Manifest, path: str, is_dropped: IsDropped) -> None:
+    if not path.endswith(".json"):
+        raise ValueError(f"a clean manifest keeps its input's format, so {path} must end in .json")
+    items = zip(text.json_array(manifest.files[0]), manifest, strict=True)
     with atomic_text(path, "utf-8") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(["path", "label"])
-        writer.writerows([manifest.locate(row), row.label] for row in manifest if not is_dropped(row))
+        json.dump([item for item, row in items if not is_dropped(row)], file, ensure_ascii=False, indent=1)
 
 
 def _copy_lines(manifest: Manifest, path: str, is_dropped: IsDropped) -> None:
@@ -72,12 +122,11 @@ def _write_parquet(manifest: Manifest, path: str, is_dropped: IsDropped) -> None
     """Each row group keeps its size, less the dropped rows."""
     with open_parquet(manifest.files[0]) as first:
         schema = first.schema_arrow
-    import pyarrow.parquet
+    import pyarrow
 
     rows = iter(manifest)
-    with atomic_path(path) as temporary, pyarrow.parquet.ParquetWriter(temporary, schema) as writer:
-        for name in manifest.files:
-            with open_parquet(name) as file:
-                for table in map(file.read_row_group, range(file.num_row_groups)):
-                    kept = [not is_dropped(next(rows)) for _ in range(table.num_rows)]
-                    writer.write_table(table.filter(pyarrow.array(kept, "bool")))
+    tables = (
+        table.filter(pyarrow.array([not is_dropped(next(rows)) for _ in range(table.num_rows)], "bool"))
+        for table in writing.row_groups(manifest.files)
+    )
+    writing.write_parquet(path, schema, tables)

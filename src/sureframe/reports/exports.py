@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+from collections import Counter
 from typing import TextIO
 
 from sureframe.jobs.examining import INFO_FIELDS
@@ -20,10 +21,22 @@ COLUMNS = (
     *INFO_FIELDS,
     "nvdec",
     "nvdec_reason",
+    "interlaced",
+    "black",
+    "frozen",
+    "rows_out_of_range",
+    "duplicate_group",
 )
 
 
 def write_csv(findings: Findings, file: TextIO) -> None:
+    """Groups are numbered from 1, in the order of the JSON's ``duplicates``. A file in several has its first."""
+    groups: dict[str, int] = {}
+    for number, group in enumerate(findings.tally.groups.values(), 1):
+        groups |= {clip.source: number for clip in group if clip.source not in groups}
+    beyond = Counter(clip.source for clip, _ in findings.tally.out_of_range)
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(COLUMNS)
-    writer.writerows([spreadsheet_safe(row.get(column)) for column in COLUMNS] for row in findings)
+    for row in findings:
+        row |= {"rows_out_of_range": beyond.get(row["source"]), "duplicate_group": groups.get(row["source"])}
+        writer.writerow([spreadsheet_safe(row.get(column)) for column in COLUMNS])

@@ -1,4 +1,4 @@
-"""A strip of frames from a degraded file, and where in it the damage lies."""
+"""A strip of frames from a file, and where in it any damage lies."""
 
 from __future__ import annotations
 
@@ -16,36 +16,52 @@ from sureframe.engine.settings import make_settings
 from sureframe.errors import SureframeError
 from sureframe.index.frame_index import FrameIndex
 from sureframe.jobs.store import Record
+from sureframe.reports.clips import Clip
 from sureframe.reports.sheets import contact_sheet, encode_image
 from sureframe.sampling.listed import Indices
-from sureframe.sampling.request import SampleRequest
+from sureframe.sampling.request import SampleRequest, Segment
+from sureframe.sampling.uniform import Uniform
 from sureframe.storage.sources import is_reopenable
 
-_SLOTS = 8
+_SLOTS, _SLOTS_OF_A_CLIP = 8, 4
 _MARKS = 200
 
+Strip = Record
+"""An ``image`` URL with ``marks`` in percent of the video's length, or else an ``error``."""
 
-def filmstrips(sources: Sequence[str]) -> dict[str, Record]:
-    """For each source, an ``image`` URL with ``marks`` in percent of the video's length, or else an ``error``."""
+
+def filmstrips(degraded: Sequence[str], clips: Sequence[Clip]) -> dict[str | Clip, Strip]:
+    """A degraded file is decoded in full, to find its damage. A clip gets a shorter strip, from its own span."""
     engine = Engine(make_settings(size=(72, 112), fit="pad", layout="THWC", backends=("pyav",), retries=0))
 
-    def one(source: str, options: CallOptions) -> Stages[tuple[str, Record]]:
+    def one(item: str | Clip, options: CallOptions) -> Stages[tuple[str | Clip, Strip]]:
+        source = item if isinstance(item, str) else item.source
         if not is_reopenable(source):
-            return source, {"error": "it was given as bytes, a file object or a signed URL"}
+            return item, {"error": "it was given as bytes, a file object or a signed URL"}
         try:
-            with engine.open(source, replace(options, audit=True)) as video:
-                index = yield from video.build_index()
-                sample = yield from engine.sample_from(video, SampleRequest(Indices(_frames_to_show(index))))
+            with engine.open(source, replace(options, audit=isinstance(item, str))) as video:
+                sample = yield from engine.sample_from(
+                    video, _request(item, (yield from video.build_index()))
+                )
         except SureframeError as error:
-            return source, {"error": error.message}
-        image = encode_image(contact_sheet(sample.pixels, sample.indices, sample.mask, _SLOTS), "mjpeg")
-        return source, {
+            return item, {"error": error.message}
+        image = encode_image(
+            contact_sheet(sample.pixels, sample.indices, sample.mask, len(sample.mask)), "mjpeg"
+        )
+        return item, {
             "image": f"data:image/jpeg;base64,{base64.b64encode(image).decode()}",
             "marks": _marks(video.index),
         }
 
+    items: list[str | Clip] = [*degraded, *dict.fromkeys(clips)]
     with closing(engine):
-        return dict(engine.map(one, sources))
+        return dict(engine.map(one, items))
+
+
+def _request(item: str | Clip, index: FrameIndex) -> SampleRequest:
+    if isinstance(item, str):
+        return SampleRequest(Indices(_frames_to_show(index)))
+    return SampleRequest(Uniform(_SLOTS_OF_A_CLIP), segment=Segment(item.start, item.end))
 
 
 def _frames_to_show(index: FrameIndex) -> list[int]:

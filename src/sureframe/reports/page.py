@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 
 import jinja2
 
 from sureframe.reports.advice import command_for
 from sureframe.reports.charts import charts
+from sureframe.reports.clips import Clip, labels_disagree
 from sureframe.reports.filmstrips import filmstrips
 from sureframe.reports.findings import Findings
+from sureframe.reports.overview import finding_lines, notes
+from sureframe.reports.tally import LAPSED
 from sureframe.reports.text import printable
 from sureframe.storage.atomic import atomic_text
 
-_MAX_CLASSES = 1000
+_MAX_CLASSES = _MAX_LISTED = 1000
+_SIDE_BY_SIDE, _NAMED_IN_A_GROUP = 4, 20
 
 
 def write_page(findings: Findings, path: str, most_strips: int) -> None:
@@ -27,12 +32,24 @@ def write_page(findings: Findings, path: str, most_strips: int) -> None:
             command_for(row),
         )
         for row in findings
-        if row["status"] != "ok"
+        if row["status"] not in ("ok", LAPSED)
     ]
-    degraded = [problem for problem in problems if problem[1] == "degraded"]
-    strips = filmstrips([problem[0] for problem in degraded[:most_strips]])
+    tally, degraded = findings.tally, [problem for problem in problems if problem[1] == "degraded"]
+    # Groups whose labels disagree come first. Within a group, so does one row of each label.
+    groups = sorted(tally.groups.values(), key=labels_disagree, reverse=True)[:_MAX_LISTED]
+    groups = list(map(_each_label_first, groups))
+    blanks = {
+        name: [Clip(source, findings.label_of(source), 0.0, None) for source in sources[:_MAX_LISTED]]
+        for name, sources in tally.blanks.items()
+    }
+    pictured = [clip for clips in blanks.values() for clip in clips[:most_strips]]
+    pictured += _within(most_strips, [group[:_SIDE_BY_SIDE] for group in groups])
+    strips = filmstrips([problem[0] for problem in degraded[:most_strips]], pictured)
+    beyond = tally.out_of_range[:_MAX_LISTED]
     # Names are shown without the folder that they all share.
-    base = os.path.commonprefix([problem[0] for problem in problems])  # noqa: RUF071 (URLs are among them)
+    clips = itertools.chain(*groups, *blanks.values(), (clip for clip, _ in beyond))
+    names = [*(problem[0] for problem in problems), *(clip.source for clip in clips)]
+    base = os.path.commonprefix(names)  # noqa: RUF071 (URLs are among them)
     base = base[: base.rfind("/") + 1]
     summary = findings.summary()
     environment = jinja2.Environment(
@@ -48,6 +65,15 @@ def write_page(findings: Findings, path: str, most_strips: int) -> None:
         has_good_files=findings.has_good_files,
         classes=[found for found in summary["classes"] if found["lost"] or found["degraded"]][:_MAX_CLASSES],
         charts=charts(findings),
+        finding_lines=finding_lines(summary),
+        notes=notes(summary),
+        groups=[
+            {"clips": group[:_NAMED_IN_A_GROUP], "size": len(group), "disagrees": labels_disagree(group)}
+            for group in groups
+        ],
+        blanks=blanks,
+        beyond=beyond,
+        pictures=strips,
         strips=[
             {"name": source.removeprefix(base), "message": message, **strips[source]}
             for source, _, _, _, message, _ in degraded[:most_strips]
@@ -59,3 +85,20 @@ def write_page(findings: Findings, path: str, most_strips: int) -> None:
     )
     with atomic_text(path, "utf-8") as file:
         file.writelines(page)
+
+
+def _each_label_first(group: list[Clip]) -> list[Clip]:
+    firsts = {clip.label: at for at, clip in reversed(list(enumerate(group)))}
+    return [
+        clip for _, clip in sorted(enumerate(group), key=lambda found: firsts[found[1].label] != found[0])
+    ]
+
+
+def _within(most: int, groups: list[list[Clip]]) -> list[Clip]:
+    """The clips of the first groups, without splitting a group."""
+    found: list[Clip] = []
+    for group in groups:
+        if len(found) >= most:
+            break
+        found += group
+    return found

@@ -1,0 +1,98 @@
+"""Hashes a video stream's coded pictures, in a way that no container changes. It runs in a worker.
+
+The *head* digest covers the first picture and the stream's shape. It costs almost nothing, and videos with different
+heads differ. The *stream* digest covers every picture, and only it shows that two videos are the same.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Iterable
+
+from sureframe.bitstream import av1, header_parser_for
+from sureframe.bitstream.base import IndexUnreliable
+from sureframe.bitstream.nal import NalParser
+from sureframe.decode.video import Video
+from sureframe.storage.block_cache import fingerprint
+
+_PICTURE_START = {"mpeg1video": b"\0\0\1\0", "mpeg2video": b"\0\0\1\0", "mpeg4": b"\0\0\1\xb6"}
+_SEQUENCE_END = b"\0\0\1\xb7"
+_AV1_PICTURE_OBUS = (av1.FRAME_HEADER, 4, av1.FRAME)
+# For each codec: the shift and mask that give nal_unit_type, the types that hold slices, and the type of a PPS.
+_NAL_TYPES = {"h264": (0, 31, range(1, 6), 8), "hevc": (1, 63, range(32), 34)}
+_HEX_DIGITS = 32
+
+
+def digests(whole: bool, video: Video) -> dict[str, str]:
+    """The file's ``fingerprint`` and ``head_digest``, and with ``whole`` its ``stream_digest``.
+
+    The digests are left out if the packets can't be read as the index lists them.
+    """
+    index, found = video.index, {"fingerprint": fingerprint(video.content.read, video.content.size)}
+    # A stream may start with packets that can't be decoded, which some muxers drop.
+    is_known = bool((index.packet_of >= 0).all())
+    first, last = (
+        (int(index.entry_of.min()), int(index.packet_of.max())) if is_known else (0, len(index.packets) - 1)
+    )
+    # An edit list may hide frames, so two files with the same packets can show different parts of them.
+    hidden = int(index.packet_of[0]) - first if is_known else 0
+    shape = index.info.codec, index.coded_size, index.info.num_frames, hidden
+    digest = hashlib.sha256(repr(shape).encode())
+    try:
+        with video.packet_decoder() as decoder:
+            pictures = _Pictures(index.info.codec, decoder.demuxer.extradata)
+            for ordinal, packet in enumerate(decoder.reader.read(0, last if whole else first)):
+                for part in pictures.parts(bytes(packet)):
+                    digest.update(part if ordinal >= first else b"")
+                if ordinal == first:
+                    found["head_digest"] = digest.hexdigest()[:_HEX_DIGITS]
+    except IndexUnreliable:
+        return found
+    if whole:
+        digest.update(b"".join(sorted(pictures.parameter_sets)))
+        found["stream_digest"] = digest.hexdigest()[:_HEX_DIGITS]
+    return found
+
+
+class _Pictures:
+    """Takes from each packet the bytes that code its picture.
+
+    Muxers change the rest: they add or drop delimiters, repeat headers, and swap start codes for lengths.
+    """
+
+    def __init__(self, codec: str, extradata: bytes) -> None:
+        self.parameter_sets: set[bytes] = set()
+        """Each distinct PPS, whether the container or a packet holds it. It sets the slices' quantiser."""
+        self._codec = codec
+        self._split: Callable[[bytes], list[bytes]] = lambda data: [data]
+        if codec in _NAL_TYPES and isinstance(parser := header_parser_for(codec, extradata), NalParser):
+            self._slices(parser.extradata_units)
+            self._split = lambda data: self._slices(parser.units(data))
+        elif codec == "av1":
+            self._split = _av1_frames
+        elif codec in _PICTURE_START:
+            self._split = self._mpeg_picture
+
+    def parts(self, data: bytes) -> list[bytes]:
+        try:
+            return self._split(data)
+        except (IndexUnreliable, IndexError):  # The packet is damaged.
+            return [data]
+
+    def _slices(self, units: Iterable[bytes]) -> list[bytes]:
+        shift, mask, slice_types, pps_type = _NAL_TYPES[self._codec]
+        slices = []
+        for unit in filter(None, units):
+            if (kind := unit[0] >> shift & mask) in slice_types:
+                slices.append(unit.rstrip(b"\0"))
+            elif kind == pps_type:
+                self.parameter_sets.add(unit.rstrip(b"\0"))
+        return slices
+
+    def _mpeg_picture(self, data: bytes) -> list[bytes]:
+        picture = data[max(0, data.find(_PICTURE_START[self._codec])) :]
+        return [picture.rstrip(b"\0").removesuffix(_SEQUENCE_END).rstrip(b"\0")]
+
+
+def _av1_frames(data: bytes) -> list[bytes]:
+    return [data[start:end] for kind, start, end in av1.obus(data) if kind in _AV1_PICTURE_OBUS]

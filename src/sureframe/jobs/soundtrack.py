@@ -1,0 +1,89 @@
+"""Encodes a video's sound as AAC beside its new frames, on the video's clock. It runs in a worker."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Any, Literal
+
+import av
+import numpy as np
+from av.container import OutputContainer
+
+from sureframe.audio.options import Audio
+from sureframe.audio.reading import read_sound
+from sureframe.container.demuxer import open_for_audio
+from sureframe.decode.video import Video
+
+AAC_RATES = (7350, 8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000, 64000, 88200, 96000)
+# FFmpeg's usual layout for each count of channels, as AAC has it.
+_LAYOUTS = {1: "mono", 2: "stereo", 3: "3.0", 4: "4.0", 5: "5.0", 6: "5.1", 7: "6.1", 8: "7.1"}
+_BITS_PER_CHANNEL = 80_000
+_SAMPLES_AT_ONCE, _MOST_SAMPLES = 1 << 24, 1 << 29
+_PACKET_SAMPLES = 1024
+
+
+def own_format(video: Video) -> Audio:
+    """The track's rate and channels, or the nearest that AAC has."""
+    with open_for_audio(video.content) as container:
+        stream: Any = container.streams.best("audio") or next(iter(container.streams.audio), None)
+        decoder = stream and stream.codec_context
+        rate, channels = (decoder.sample_rate, decoder.layout.nb_channels) if decoder else (0, 0)
+    nearest = next((one for one in AAC_RATES if one >= (rate or 48000)), 48000)
+    return Audio(nearest, channels if channels in _LAYOUTS else 2)
+
+
+class Soundtrack:
+    """Add it before anything is muxed. Sound is read a few minutes at a time, so a long video needs little memory."""
+
+    def __init__(self, container: OutputContainer, wanted: Audio | Literal[True], video: Video) -> None:
+        self._video, self._audio = video, own_format(video) if wanted is True else wanted
+        self._layout = _LAYOUTS[self._audio.channels]
+        self._stream = container.add_stream(
+            "aac", self._audio.rate, {"aac_coder": "fast"}, layout=self._layout
+        )
+        self._stream.bit_rate = self._audio.channels * min(_BITS_PER_CHANNEL, 3 * self._audio.rate)
+        self._samples = np.zeros((self._audio.channels, 0), np.float32)
+        """What has been read and not yet encoded."""
+        self._written = self._next_frame = 0
+        self.warning = ""
+
+    def packets_until(self, time: Fraction) -> Iterator[Any]:
+        """Encode the sound up to that time. Where the source has none, it is silent."""
+        end = round(time * self._audio.rate)
+        while self._written < end:
+            if not self._samples.shape[1]:
+                self._read()
+            count = min(end - self._written, self._samples.shape[1], 64 * _PACKET_SAMPLES)
+            piece, self._samples = self._samples[:, :count], self._samples[:, count:]
+            frame = av.AudioFrame.from_ndarray(np.clip(piece, -1, 1, order="C"), "fltp", self._layout)
+            frame.sample_rate, frame.time_base = self._audio.rate, Fraction(1, self._audio.rate)
+            frame.pts, self._written = self._written, self._written + count
+            self._video.content.heartbeat.beat()
+            yield from self._stream.encode(frame)
+
+    def last_packets(self) -> list[Any]:
+        return list(self._stream.encode(None))
+
+    def _read(self) -> None:
+        timeline, audio, first = self._video.index.timeline, self._audio, self._next_frame
+        if first == len(timeline):  # The last new frame may outlast the source.
+            self._samples = np.zeros((audio.channels, audio.rate), np.float32)
+            return
+        seconds = Fraction(_SAMPLES_AT_ONCE, audio.rate * audio.channels)
+        frames = range(
+            first, max(first + 1, int(timeline.on_screen([timeline.time_of(first) + seconds])[0]) + 1)
+        )
+        # Each part ends at its own time, so rounding never adds up.
+        count = round(timeline.end_of(frames[-1]) * audio.rate) - self._written
+        if count * audio.channels > _MOST_SAMPLES:
+            raise ValueError(
+                f"one frame lasts {count / audio.rate:.0f} s, which is too long to read the sound under it"
+            )
+        samples, warning = read_sound(audio, frames, self._video)
+        samples = samples[:, :count]
+        if samples.shape[1] < count:
+            samples = np.pad(
+                samples, ((0, 0), (0, count - samples.shape[1])), "edge" if samples.size else "constant"
+            )
+        self._samples, self._next_frame, self.warning = samples, frames.stop, self.warning or warning

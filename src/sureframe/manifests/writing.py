@@ -1,0 +1,76 @@
+"""Writes records as a manifest: CSV, JSON Lines, or Parquet."""
+
+from __future__ import annotations
+
+import base64
+import csv
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from sureframe.storage.atomic import atomic_path, atomic_text
+from sureframe.storage.members import ListedMember
+from sureframe.storage.named import Cell, Named
+from sureframe.storage.parquet import open_parquet
+from sureframe.storage.redaction import redact
+
+
+def write_csv(path: str, header: Sequence[str], records: Iterable[Mapping[str, Any]]) -> None:
+    """Lists and objects are written as JSON."""
+    with atomic_text(path, "utf-8") as file:
+        plain, quoted = (
+            csv.writer(file, lineterminator="\n", quoting=how) for how in (csv.QUOTE_MINIMAL, csv.QUOTE_ALL)
+        )
+        plain.writerow(header)
+        for record in records:
+            cells = [_cell(record.get(name)) for name in header]
+            # The reader skips spaces before a field that isn't quoted, and ends a line at a carriage return.
+            (quoted if any(cell.startswith(" ") or "\r" in cell for cell in cells) else plain).writerow(cells)
+
+
+def write_json_lines(path: str, records: Iterable[Mapping[str, Any]]) -> None:
+    with atomic_text(path, "utf-8") as file:
+        file.writelines(json.dumps(record, default=_plain) + "\n" for record in records)
+
+
+def row_groups(files: Sequence[str], without: Sequence[str] = ()) -> Iterator[Any]:
+    """Each row group of the Parquet files as an Arrow table, less those columns."""
+    for name in files:
+        with open_parquet(name) as file:
+            columns = (
+                [column for column in file.schema_arrow.names if column not in without] if without else None
+            )
+            yield from (file.read_row_group(group, columns) for group in range(file.num_row_groups))
+
+
+def write_parquet(path: str, schema: Any, tables: Iterable[Any]) -> None:
+    import pyarrow.parquet
+
+    with atomic_path(path) as temporary, pyarrow.parquet.ParquetWriter(temporary, schema) as writer:
+        for table in tables:
+            if set(table.column_names) != set(schema.names):
+                raise ValueError(
+                    f"the Parquet files differ in their columns: {schema.names} and {table.column_names}"
+                )
+            writer.write_table(table.select(schema.names).cast(schema))
+
+
+def _cell(value: Any) -> str:
+    if not isinstance(value, str | int | float | list | tuple | dict | None):
+        value = _plain(value)
+    if isinstance(value, list | tuple | dict):
+        return json.dumps(value, default=_plain, ensure_ascii=False)
+    return "" if value is None else str(value)
+
+
+def _plain(value: Any) -> Any:
+    """Something that JSON can hold. Bytes that are stored in a shard or a table are given by their URL."""
+    if isinstance(value, ListedMember):
+        return redact(value.url)
+    if isinstance(value, Cell | Named):
+        return value.name
+    if isinstance(value, bytes | bytearray | memoryview):
+        return base64.b64encode(value).decode()
+    if isinstance(value, Mapping):
+        return dict(value)
+    return value.tolist() if hasattr(value, "tolist") else str(value)

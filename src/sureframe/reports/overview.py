@@ -1,0 +1,37 @@
+"""Puts a summary's findings into words, for the terminal and the page."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from sureframe.reports.advice import FINDINGS
+
+
+def finding_lines(summary: dict[str, Any]) -> list[tuple[str, str, str]]:
+    """Each finding's name, count and advice."""
+    groups, lines = summary["duplicates"], []
+    counts = summary["flags"] | {"duplicates": None if groups is None else len(groups)}
+    for name, advice in FINDINGS.items():
+        count, unchecked = counts[name], summary["needs_scan"].get(name)
+        parts = [advice] if count else []
+        if name == "duplicates" and count:
+            parts.insert(0, f"The groups have {sum(map(len, groups)):,} rows in all.")
+        if unchecked or count is None:
+            files = f" of {unchecked:,} files" if unchecked else ""
+            depth = ", at --depth sample or full" if name in ("black", "frozen") else ""
+            parts.append(f"Needs a new scan{files}{depth}.")
+        unit = {"duplicates": "group", "out_of_range": "row"}.get(name, "file") + "s" * (count != 1)
+        lines.append((name, "unknown" if count is None else f"{count:,} {unit}", " ".join(parts)))
+    return lines
+
+
+def notes(summary: dict[str, Any]) -> list[str]:
+    found = []
+    if cut := summary["rows_cut_short"]:
+        found.append(f"Rows that end after their video does: {cut:,}. They give the part that exists.")
+    if lapsed := summary["lapsed"]:
+        found.append(
+            f"Verdicts that have lapsed, since the file, the decoder or its rules changed: {lapsed:,}. "
+            "They are not used. Scan again."
+        )
+    return found

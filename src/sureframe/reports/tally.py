@@ -1,0 +1,148 @@
+"""Adds up a dataset's files in one pass: their verdicts, and the findings about those that are usable."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from contextlib import closing
+from typing import Any
+
+from sureframe.jobs.outcomes import STATUSES
+from sureframe.jobs.store import Record
+from sureframe.jobs.suspects import Heads
+from sureframe.reports.advice import FINDINGS, advice_for
+from sureframe.reports.clips import (
+    Clip,
+    Grouper,
+    clips_of,
+    identity,
+    is_cut_short,
+    is_out_of_range,
+    labels_disagree,
+)
+
+USABLE, LOST = ("ok", "degraded"), ("quarantined", "unreachable")
+LAPSED = "lapsed"
+"""The status of a file whose verdict no longer holds, so that nothing is known of it."""
+FILE_FLAGS = ("black", "frozen", "hdr", "interlaced")
+
+
+class Tally:
+    def __init__(self, rows: Iterable[Record]) -> None:
+        self.blanks: dict[str, list[str]] = {"black": [], "frozen": []}
+        self.out_of_range: list[tuple[Clip, float]] = []
+        """Each such row, with its video's duration."""
+        self.cut_short = 0
+        self._verdicts: Counter[tuple[str, str | None]] = Counter()
+        self._classes: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._nvdec, self._depths, self._flagged, self._unchecked = (Counter[str]() for _ in range(4))
+        self._heads = Heads()
+        with closing(Grouper()) as grouper:
+            for row in rows:
+                self._add_verdict(row)
+                if row["status"] in USABLE:
+                    self._add_findings(row, grouper)
+            self.groups = dict(grouper.groups())
+            """The rows that repeat each other, by their identity."""
+        self._unchecked["duplicates"] += len(self._heads.suspects())
+
+    def _add_verdict(self, row: Record) -> None:
+        self._verdicts[row["status"], row.get("reason")] += 1
+        if "depth" in row:
+            self._depths[row["depth"]] += 1
+        if row.get("label") is not None:
+            self._classes[row["label"]][row["status"]] += 1
+        if "nvdec" in row:
+            self._nvdec[row.get("nvdec_reason", "accepted")] += 1
+
+    def _add_findings(self, row: Record, grouper: Grouper) -> None:
+        for name in FILE_FLAGS:
+            if name not in row:
+                self._unchecked[name] += 1
+            elif row[name]:
+                self._flagged[name] += 1
+                self.blanks.get(name, []).append(row["source"])
+        self._heads.add(row)
+        self._heads.compare(row)
+        if "head_digest" not in row:
+            self._unchecked["duplicates"] += 1
+        # A scan that stored no ``latest_start`` stored no spans either.
+        if "duration" not in row or not ("latest_start" in row or "position" in row):
+            self._unchecked["out_of_range"] += 1
+            return
+        for clip in clips_of(row):
+            if is_out_of_range(clip, row):
+                self.out_of_range.append((clip, row["duration"]))
+                continue
+            self.cut_short += is_cut_short(clip, row)
+            if "stream_digest" in row or "rows" in row:
+                grouper.add(identity(clip, row), clip)
+
+    def summary(self, *, is_scanned: bool) -> dict[str, Any]:
+        counts, reasons = dict.fromkeys(STATUSES, 0), Counter[str]()
+        for (status, reason), count in self._verdicts.items():
+            counts[status] = counts.get(status, 0) + count
+            reasons.update({reason: count} if reason else {})
+        lapsed = counts.pop(LAPSED, 0)
+        losses = [
+            {
+                "label": label,
+                "files": found.total(),
+                "lost": sum(found[s] for s in LOST),
+                "degraded": found["degraded"],
+            }
+            for label, found in sorted(self._classes.items())
+        ]
+        has_usable = any(counts[status] for status in USABLE)
+        return {
+            "files": self._verdicts.total(),
+            "counts": counts,
+            "lapsed": lapsed,
+            "reasons": dict(reasons.most_common()),
+            "problems": [
+                {
+                    "status": status,
+                    "reason": why or "",
+                    "files": count,
+                    "advice": advice_for(status, why or ""),
+                }
+                for (status, why), count in self._verdicts.most_common()
+                if status not in ("ok", LAPSED)
+            ],
+            "classes": sorted(losses, key=_share_lost, reverse=True),
+            "depths": dict(self._depths),
+            "nvdec": dict(self._nvdec.most_common()),
+            **self._findings(lapsed, is_blind=not is_scanned or bool(lapsed and not has_usable)),
+        }
+
+    def _findings(self, lapsed: int, *, is_blind: bool) -> dict[str, Any]:
+        """Where nothing was found but not every file was checked, the count is None, since zero would mislead."""
+        groups = list(self.groups.values())
+        found = {**self._flagged, "out_of_range": len(self.out_of_range), "duplicates": len(groups)}
+        counts = {
+            name: found.get(name) or (None if is_blind or self._unchecked[name] else 0) for name in FINDINGS
+        }
+        has_groups = counts.pop("duplicates") is not None
+        return {
+            "duplicates": [[clip.source for clip in group] for group in groups] if has_groups else None,
+            "label_conflicts": [
+                {"sources": [clip.source for clip in group], "labels": [clip.label for clip in group]}
+                for group in filter(labels_disagree, groups)
+            ]
+            if has_groups
+            else None,
+            "flags": counts,
+            "flagged": {
+                **self.blanks,
+                "out_of_range": [clip._asdict() | {"duration": end} for clip, end in self.out_of_range],
+            },
+            "rows_cut_short": self.cut_short,
+            "needs_scan": {
+                name: self._unchecked[name] + lapsed for name in FINDINGS if self._unchecked[name] + lapsed
+            },
+            "advice": {name: advice for name, advice in FINDINGS.items() if found.get(name)},
+        }
+
+
+def _share_lost(found: Record) -> tuple[float, float]:
+    return found["lost"] / found["files"], found["degraded"] / found["files"]
