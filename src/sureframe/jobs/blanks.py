@@ -25,6 +25,8 @@ _MOST_CHANGE, _MOST_CHANGE_IF_SMALL, _MOST_MEAN_CHANGE = 0.08, 0.16, 0.03
 """Shares of the picture's contrast. An encoder draws a still picture a little differently at each keyframe, and
 scaling averages less of that away in a small video."""
 _EMPTY_PACKET_BYTES, _PIXELS_PER_EMPTY_BYTE, _EMPTY_SHARE_OF_KEYFRAME = 48, 10_000, 0.008
+_SKIPS_CHEAPLY = ("h264", "hevc", "vp9", "av1")
+"""Older codecs spend a bit or more on every block that they repeat."""
 
 
 def judge(frames: Pixels, index: FrameIndex) -> dict[str, bool]:
@@ -75,6 +77,5 @@ def _has_empty_packets(index: FrameIndex) -> bool:
     if is_key.all() or not is_key.any():
         return False
     headers = _EMPTY_PACKET_BYTES + math.prod(index.coded_size) / _PIXELS_PER_EMPTY_BYTE
-    return bool(
-        np.median(sizes[~is_key]) <= max(headers, _EMPTY_SHARE_OF_KEYFRAME * np.median(sizes[is_key]))
-    )
+    share = _EMPTY_SHARE_OF_KEYFRAME / (2 if index.info.codec in _SKIPS_CHEAPLY else 1)
+    return bool(np.median(sizes[~is_key]) <= max(headers, share * np.median(sizes[is_key])))

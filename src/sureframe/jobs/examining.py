@@ -19,6 +19,7 @@ from sureframe.index.frame_index import FrameIndex
 from sureframe.jobs import blanks
 from sureframe.jobs.digests import digests
 from sureframe.jobs.outcomes import FAILED, failure, success
+from sureframe.jobs.recognising import hash_of
 from sureframe.jobs.running import JobItem, JobOutput
 from sureframe.jobs.store import Record
 from sureframe.quarantine.entry import DECODER, same_rules
@@ -74,6 +75,7 @@ def examine(depth: Depth, engine: Engine, item: JobItem, options: CallOptions) -
         if item.previous["status"] == "quarantined" or not _lacks_findings(item.previous, depth):
             return JobOutput(item.previous, unchanged=True)
         row["depth"] = item.previous["depth"]  # What a deeper scan showed still holds.
+    row |= hash_of(item.source, settings)
     try:
         with engine.open(item.source, replace(options, audit=depth == "full")) as video:
             yield from video.build_index()
