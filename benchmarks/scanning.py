@@ -4,6 +4,7 @@ python benchmarks/scanning.py
 python benchmarks/scanning.py --against OTHER/src    # The default depth, beside another version of the source.
 """
 
+import compileall
 import os
 import shutil
 import subprocess
@@ -106,9 +107,10 @@ def against(other, temporary, rounds=3):
         "12 different videos, 10 min of 256p": distinct,
         "12 copies, 10 min of 256p": links(Path(temporary, "long"), distinct / "0.mp4", 12),
     }
-    rows = []
+    rows, sources = [], [Path(temporary, "other"), Path(temporary, "this")]
+    for original, source in zip((other, Path(__file__).parent.parent / "src"), sources, strict=True):
+        compileall.compile_dir(shutil.copytree(original, source), quiet=1)  # As an installed package is.
     for name, folder in cases.items():
-        sources = other, Path(__file__).parent.parent / "src"
         then, now = np.transpose([[cpu_seconds(folder, source) for source in sources] for _ in range(rounds)])
         rows.append((name, np.median(then), np.median(now), f"{ratio(now, then):.2f}"))
     show(["`scan`", "CPU seconds, other", "CPU seconds, this", "Ratio"], rows)

@@ -16,8 +16,11 @@ import sureframe
 from sureframe.jobs import examining
 from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import ManifestOptions
+from sureframe.quarantine.content_hash import has_hash
 from sureframe.reports.clean_manifest import write_clean_manifest
 from sureframe.reports.findings import Findings
+from sureframe.storage.retry import RetryPolicy
+from sureframe.storage.sources import resolve
 
 import numbered
 from truth import DEGRADED, GOOD, REAL, cli, needs_real_files, sequential, write, write_tar
@@ -109,6 +112,26 @@ def test_videos_that_differ_in_one_frame_or_in_length_are_not_grouped(tmp_path, 
     assert len(list(sequential(files["edited.mp4"]))) == 58
     scan(dataset(tmp_path / "data", files), tmp_path / "q")
     assert (groups(tmp_path / "q"), summary(tmp_path / "q")["needs_scan"]) == ([], {})
+
+
+def test_a_long_mp4_that_is_read_by_its_sample_table_is_grouped_with_its_matroska_copy(tmp_path):
+    data = numbered.encode(
+        frames=3000, size=(16, 16), picture=lambda n: np.full((16, 16, 3), n % 251, np.uint8)
+    )
+    scan(
+        dataset(tmp_path / "data", {"a.mp4": data, "b.mkv": numbered.remux(data, "matroska")}), tmp_path / "q"
+    )
+    assert [row["numbering"] for row in Findings(tmp_path / "q")] == ["table", "scan"]
+    assert groups(tmp_path / "q") == [["a.mp4", "b.mkv"]]
+
+
+@pytest.mark.parametrize("spans", [None, 3])
+def test_rebase_knows_a_file_by_the_hash_in_its_row(tmp_path, monkeypatch, spans):
+    monkeypatch.setattr(examining, "_spans_to_hash", lambda *_: spans)
+    path = write(tmp_path / "a.mp4", small() + b"\0\x20\0\x08free" + os.urandom(2 << 20))
+    scan(path, tmp_path / "q")
+    (row,) = Findings(tmp_path / "q")
+    assert has_hash(resolve(path, RetryPolicy()), row["content_hash"])
 
 
 def test_shards_find_each_others_duplicates(tmp_path, either_way):

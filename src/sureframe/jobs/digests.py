@@ -7,7 +7,8 @@ heads differ. The *stream* digest covers every picture, and only it shows that t
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 
 from sureframe.bitstream import av1, header_parser_for
 from sureframe.bitstream.base import IndexUnreliable
@@ -21,37 +22,64 @@ _AV1_PICTURE_OBUS = (av1.FRAME_HEADER, 4, av1.FRAME)
 # For each codec: the shift and mask that give nal_unit_type, the types that hold slices, and the type of a PPS.
 _NAL_TYPES = {"h264": (0, 31, range(1, 6), 8), "hevc": (1, 63, range(32), 34)}
 _HEX_DIGITS = 32
+_SPAN, _CHUNK = 32 << 10, 1 << 20
 
 
-def digests(whole: bool, video: Video) -> dict[str, str]:
-    """The file's ``fingerprint`` and ``head_digest``, and with ``whole`` its ``stream_digest``.
+def file_digests(spans: int | None, whole: bool, video: Video) -> dict[str, str]:
+    """As ``stream_digests``, with the hashes of the file's own bytes. ``spans`` is as in a ``content_hash``."""
+    content, digest = video.content, hashlib.sha256()
+    if spans is None:
+        starts, length = list(range(0, content.size, _CHUNK)), _CHUNK
+    else:
+        length = min(_SPAN, content.size)
+        starts = [(content.size - length) * number // (spans - 1) for number in range(spans)]
+    for start in starts:
+        digest.update(content.read(start, length))
+    return {
+        "fingerprint": fingerprint(content.read, content.size),
+        "content_hash": f"sha256:{spans or 'all'}:{digest.hexdigest()[:_HEX_DIGITS]}",
+        **stream_digests(whole, video),
+    }
 
-    The digests are left out if the packets can't be read as the index lists them.
-    """
-    index, found = video.index, {"fingerprint": fingerprint(video.content.read, video.content.size)}
-    # A stream may start with packets that can't be decoded, which some muxers drop.
-    is_known = bool((index.packet_of >= 0).all())
-    first, last = (
-        (int(index.entry_of.min()), int(index.packet_of.max())) if is_known else (0, len(index.packets) - 1)
-    )
-    # An edit list may hide frames, so two files with the same packets can show different parts of them.
-    hidden = int(index.packet_of[0]) - first if is_known else 0
-    shape = index.info.codec, index.coded_size, index.info.num_frames, hidden
-    digest = hashlib.sha256(repr(shape).encode())
-    try:
-        with video.packet_decoder() as decoder:
-            pictures = _Pictures(index.info.codec, decoder.demuxer.extradata)
-            for ordinal, packet in enumerate(decoder.reader.read(0, last if whole else first)):
-                for part in pictures.parts(bytes(packet)):
-                    digest.update(part if ordinal >= first else b"")
-                if ordinal == first:
-                    found["head_digest"] = digest.hexdigest()[:_HEX_DIGITS]
-    except IndexUnreliable:
-        return found
-    if whole:
-        digest.update(b"".join(sorted(pictures.parameter_sets)))
-        found["stream_digest"] = digest.hexdigest()[:_HEX_DIGITS]
+
+def stream_digests(whole: bool, video: Video) -> dict[str, str]:
+    """The ``head_digest``, and with ``whole`` the ``stream_digest``, as far as the packets match the index."""
+    index, found = video.index, {}
+    first, last, hidden = 0, len(index.packets) - 1, 0
+    if (index.packet_of >= 0).all():
+        # A stream may start with packets that can't be decoded, which some muxers drop.
+        first, last = int(index.entry_of.min()), int(index.packet_of.max())
+        # An edit list may hide frames, so two files with the same packets can show different parts of them.
+        hidden = int(index.packet_of[0]) - first
+    shape = index.info.codec, *index.coded_size, index.info.num_frames, hidden
+    digest = hashlib.sha256(" ".join(map(str, shape)).encode())
+    with suppress(IndexUnreliable), _packets(video, last if whole else first) as (extradata, packets):
+        pictures = _Pictures(index.info.codec, extradata)
+        for ordinal, packet in enumerate(packets):
+            for part in pictures.parts(packet):
+                digest.update(part if ordinal >= first else b"")
+            if ordinal == first:
+                found["head_digest"] = digest.hexdigest()[:_HEX_DIGITS]
+        if whole:
+            digest.update(b"".join(sorted(pictures.parameter_sets)))
+            found["stream_digest"] = digest.hexdigest()[:_HEX_DIGITS]
     return found
+
+
+@contextmanager
+def _packets(video: Video, last: int) -> Iterator[tuple[bytes, Iterable[bytes]]]:
+    """The extradata, and the packets up to ``last``. The container is opened again only if that is needed."""
+    (extradata, kept), table = video.left_from_indexing(), video.index.packets
+    packets: Iterable[bytes] | None = map(bytes, kept[: last + 1]) if kept else None
+    if video.index.info.numbering == "table":
+        packets = map(
+            video.content.read, table.position[: last + 1].tolist(), table.size[: last + 1].tolist()
+        )
+    if extradata is not None and packets is not None:
+        yield extradata, packets
+    else:
+        with video.packet_decoder() as decoder:
+            yield decoder.demuxer.extradata, packets or map(bytes, decoder.reader.read(0, last))
 
 
 class _Pictures:

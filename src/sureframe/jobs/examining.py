@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
-import numpy as np
-
 from sureframe.backends.dali import Dali
 from sureframe.backends.nvdec import Nvdec
+from sureframe.decode.video import Video
 from sureframe.engine.engine import Engine
 from sureframe.engine.open_video import CallOptions, OpenVideo
 from sureframe.engine.scheduler import Stages
@@ -17,7 +17,7 @@ from sureframe.engine.settings import Settings
 from sureframe.errors import BackendError, StorageError, SureframeError
 from sureframe.index.frame_index import FrameIndex
 from sureframe.jobs import blanks
-from sureframe.jobs.digests import digests
+from sureframe.jobs.digests import file_digests, stream_digests
 from sureframe.jobs.outcomes import FAILED, failure, success
 from sureframe.jobs.recognising import hash_of
 from sureframe.jobs.running import JobItem, JobOutput
@@ -54,7 +54,10 @@ INFO_FIELDS = [
     "numbering",
 ]
 _SAMPLED = SampleRequest(Uniform(8))
-_ALWAYS_HASHED_BYTES, _HASHED_PER_DECODED_BYTE = 64 << 10, 4
+# Hashing is held to a small share of a file's time, by comparing the bytes to hash with those that were decoded.
+_SMALL_STREAM, _PACKETS_PER_DECODED_BYTE = 64 << 10, 4
+_SMALL_FILE, _FILE_PER_DECODED_BYTE = 1 << 20, 10
+_LOCAL_SPANS, _REMOTE_SPANS = 32, 4
 
 
 def version_of(source: SourceLike, settings: Settings) -> Record:
@@ -75,19 +78,19 @@ def examine(depth: Depth, engine: Engine, item: JobItem, options: CallOptions) -
         if item.previous["status"] == "quarantined" or not _lacks_findings(item.previous, depth):
             return JobOutput(item.previous, unchanged=True)
         row["depth"] = item.previous["depth"]  # What a deeper scan showed still holds.
-    row |= hash_of(item.source, settings)
     try:
         with engine.open(item.source, replace(options, audit=depth == "full")) as video:
             yield from video.build_index()
             sample = None if depth == "index" else (yield from engine.sample_from(video, _SAMPLED))
-            is_cheap = _is_cheap_to_hash(
-                video.index, np.zeros(0, np.int64) if sample is None else sample.indices
-            )
-            row |= yield from _digests(video, whole=is_cheap)
+            decoded = 0 if sample is None else _bytes_decoded(video.index, sample.indices)
+            spans = _spans_to_hash(row, decoded)
+            whole = _is_cheap_to_hash(video.index, decoded)
+            row |= yield from _hashed(video, functools.partial(file_digests, spans, whole))
     except SureframeError as error:
         verdict, entry = failure(error), engine.ledger.latest(item.key)
         if verdict["status"] == "quarantined" and (entry is None or entry.status != "quarantined"):
             verdict["status"] = FAILED  # The request was at fault, or the file changed meanwhile.
+        row |= hash_of(item.source, settings) if verdict["status"] == "quarantined" else {}
         return JobOutput({**row, **verdict})
     index, entry = video.index, engine.ledger.latest(item.key)
     verdict = success(index.info, index.damage)
@@ -110,29 +113,37 @@ def hash_stream(engine: Engine, item: JobItem, options: CallOptions) -> Stages[J
                 item.source, options
             ) as video:
                 yield from video.build_index()
-                found = yield from _digests(video, whole=True)
+                found = yield from _hashed(video, functools.partial(stream_digests, True))
         except SureframeError as error:
             failure(error)  # This raises an error that concerns more than one file.
     return JobOutput(row | found, unchanged="stream_digest" not in found)
 
 
-def _digests(video: OpenVideo, *, whole: bool) -> Stages[dict[str, str]]:
+def _hashed(video: OpenVideo, hashes: Callable[[Video], dict[str, str]]) -> Stages[dict[str, str]]:
     """Nothing that goes wrong here counts against the file. It is then left for the next scan to hash."""
     try:
-        return (yield from video.apply(functools.partial(digests, whole)))
+        return (yield from video.apply(hashes))
     except SureframeError:
         return {}
 
 
-def _is_cheap_to_hash(index: FrameIndex, sampled: Ints) -> bool:
-    """Whether hashing every packet costs little beside decoding those frames. It needs no second visit then."""
-    if index.info.numbering == "table":  # Most of the file has not been read.
-        return False
-    sizes = index.packets.size
+def _bytes_decoded(index: FrameIndex, sampled: Ints) -> int:
     # Frames come in order, so this keeps the last one that was decoded after each keyframe.
     runs = dict(zip(index.entry_of[sampled].tolist(), index.packet_of[sampled].tolist(), strict=True))
-    decoded = sum(int(sizes[first : last + 1].sum()) for first, last in runs.items())
-    return int(sizes.sum()) <= _ALWAYS_HASHED_BYTES + _HASHED_PER_DECODED_BYTE * decoded
+    return sum(int(index.packets.size[first : last + 1].sum()) for first, last in runs.items())
+
+
+def _is_cheap_to_hash(index: FrameIndex, decoded: int) -> bool:
+    """Whether hashing every packet costs little beside decoding that many bytes. It needs no second visit then."""
+    is_read = index.info.numbering != "table"
+    return is_read and int(index.packets.size.sum()) <= _SMALL_STREAM + _PACKETS_PER_DECODED_BYTE * decoded
+
+
+def _spans_to_hash(row: Record, decoded: int) -> int | None:
+    """For the hash by which ``rebase`` knows a copy of the file. None takes every byte, where that costs little."""
+    is_local = "://" not in row["source"].rpartition("::")[2]
+    most = _SMALL_FILE + _FILE_PER_DECODED_BYTE * decoded * is_local
+    return None if row.get("size", most + 1) <= most else _LOCAL_SPANS if is_local else _REMOTE_SPANS
 
 
 def _lacks_findings(previous: Record, depth: Depth) -> bool:
