@@ -5,18 +5,26 @@ import os
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import sureframe
 from sureframe.reports.findings import Findings
 
-from truth import REPO, class_folders, on_loopback, run
+import numbered
+from truth import REPO, class_folders, on_loopback, run, write
 
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ray")
     class_folders(folder / "data", 37, bad={1, 20, 39})
+    # The MP4 is indexed from its sample table, so it is hashed on a second visit.
+    long = numbered.encode(
+        frames=3000, size=(16, 16), picture=lambda n: np.full((16, 16, 3), n % 251, np.uint8)
+    )
+    write(folder / "data" / "dog" / "long.mp4", long)
+    write(folder / "data" / "dog" / "long.mkv", numbered.remux(long, "matroska"))
     command = on_loopback([sys.executable, Path(__file__).with_name("ray_job.py"), folder])
     run(command, env={**os.environ, "PYTHONPATH": f"{REPO}/src:{REPO}/fixtures"})
     return folder, json.loads((folder / "results.json").read_text())
@@ -28,12 +36,14 @@ def test_a_scan_survives_a_killed_worker_and_equals_the_local_one(job):
     assert (results["killed"], results["scan"]["counts"], results["scan"]["examined"]) == (
         True,
         local.counts,
-        40,
+        42,
     )
     on_ray, here = (
         [row | {"time": 0} for row in Findings(folder / name)] for name in ("ray_scan", "local_scan")
     )
     assert on_ray == here
+    groups = Findings(folder / "ray_scan").summary()["duplicates"]
+    assert [[Path(source).name for source in group] for group in groups] == [["long.mkv", "long.mp4"]]
     assert len(sureframe.Quarantine(folder / "ray_scan").entries()) == 3
 
 

@@ -10,6 +10,7 @@ from sureframe.jobs.scanning import scan_journal
 from sureframe.reports.findings import Findings
 from sureframe.reports.page import write_page
 
+import numbered
 from truth import DEGRADED, GOOD, class_folders, write
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
@@ -59,6 +60,23 @@ def test_the_page_shows_counts_classes_charts_and_damage(show, tmp_path):
     expect(page.locator("#problems tbody tr")).to_contain_text(
         [f"sureframe probe --full --strict {data}/dog/hurt.mp4"]
     )
+
+
+def test_duplicates_are_side_by_side_with_their_labels_as_text(show, tmp_path):
+    write(tmp_path / "a.mp4", GOOD / "h264.mp4")
+    write(tmp_path / "b.mkv", numbered.remux((GOOD / "h264.mp4").read_bytes(), "matroska"))
+    write(tmp_path / "black.mp4", numbered.encode(frames=4, picture=lambda n: 0 * numbered.draw(n)))
+    rows = [("a.mp4", "cat", 0), ("b.mkv", HOSTILE, 0), ("black.mp4", HOSTILE, 0), ("a.mp4", HOSTILE, 9)]
+    records = [{"path": tmp_path / name, "label": label, "start": start} for name, label, start in rows]
+    sureframe.scan(records, tmp_path, isolate=False)
+    page = show(tmp_path)
+    expect(page.locator("#finding-duplicates")).to_contain_text("1 group")
+    expect(page.locator("#duplicates .group")).to_contain_text("their labels disagree")
+    left, right = (image.bounding_box() for image in page.locator("#duplicates img").all())
+    assert (left["y"], left["x"] + left["width"] < right["x"]) == (right["y"], True)
+    for part in ("#duplicates", "#black", "#out-of-range"):
+        expect(page.locator(part)).to_contain_text(HOSTILE)
+    assert (page.locator("img").count(), "hacked" in page.title()) == (3, False)
 
 
 def test_names_and_labels_are_shown_as_text(show, tmp_path):
