@@ -23,6 +23,7 @@ from sureframe.storage.retry import RetryPolicy
 from sureframe.storage.sources import resolve
 
 import numbered
+from servers import Server
 from truth import DEGRADED, GOOD, REAL, cli, needs_real_files, sequential, write, write_tar
 
 SMALL = (48, 64)
@@ -343,3 +344,25 @@ def test_results_lapse_with_the_decoder_and_not_with_our_version(tmp_path, now, 
     found = summary(tmp_path / "q")
     assert (found["lapsed"], found["flags"]["black"]) == (lapsed, None if lapsed else 0)
     assert (len(cleaned(tmp_path / "q")), scan(data, tmp_path / "q").examined) == (2 if lapsed else 1, lapsed)
+
+
+@pytest.fixture
+def server():
+    with Server() as running:
+        yield running
+
+
+@pytest.mark.parametrize("query", ["", "?X-Amz-Signature=secret"])
+def test_remote_files_are_grouped_and_their_results_lapse(tmp_path, server, either_way, query):
+    files = {
+        "a.mp4": small(),
+        "b.mkv": numbered.remux(small(), "matroska"),
+        "c.mp4": small(),
+        "bad.mp4": b"\1",
+    }
+    urls = [server.add(name, data) + query for name, data in files.items()]
+    scan(write(tmp_path / "m.csv", "\n".join(["path", *urls]).encode()), tmp_path / "q")
+    assert [row["path"] for row in cleaned(tmp_path / "q", "duplicates")] == urls[:1]
+    for number, name in enumerate(["c.mp4", "bad.mp4"]):
+        server.add(name, small(number + 1, 30))
+    assert [row["path"] for row in cleaned(tmp_path / "q", "duplicates")] == [urls[0], *urls[2:]]

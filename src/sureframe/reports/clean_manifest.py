@@ -29,7 +29,7 @@ def write_clean_manifest(
 
     A folder, tar shards or several text files have no one format to keep. They give a CSV file, or JSON Lines.
     """
-    manifest = findings.manifest()
+    manifest, path = findings.manifest(), os.fspath(path)
     if os.path.exists(path) and any(
         os.path.exists(one) and os.path.samefile(path, one) for one in manifest.files
     ):
