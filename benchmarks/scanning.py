@@ -81,7 +81,7 @@ def cpu_seconds(folder, source):
         return sum(os.times()[2:4]) - before
 
 
-def against(other, temporary, rounds=3):
+def against(other, temporary, rounds=5):
     """Copies are the worst case, since each must be hashed in full. The two versions take turns."""
     tiny, long = FIXTURES / "videos" / "good" / "h264.mp4", footage.looped(3600)
     distinct = Path(temporary, "distinct")

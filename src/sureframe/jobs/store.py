@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import marshal
 import sqlite3
 from collections.abc import Iterator
 from typing import Any
@@ -34,8 +35,8 @@ class Store:
             "insert into records values (?, ?, ?) on conflict (name) do update "
             "set time = excluded.time, body = excluded.body where excluded.time >= time",
             (
-                (_key(record["source"]), record["time"], line)
-                for record, line in journal.new_records()
+                (_key(record["source"]), record["time"], marshal.dumps(record))
+                for record, _ in journal.new_records()
                 if isinstance(record.get("source"), str) and isinstance(record.get("time"), int | float)
             ),
         )
@@ -45,14 +46,14 @@ class Store:
 
     def __iter__(self) -> Iterator[Record]:
         """In the order of arrival."""
-        return (json.loads(body) for (body,) in self._db.execute("select body from records order by rowid"))
+        return (_loaded(body) for (body,) in self._db.execute("select body from records order by rowid"))
 
     def by_name(self) -> Iterator[Record]:
-        return (json.loads(body) for (body,) in self._db.execute("select body from records order by name"))
+        return (_loaded(body) for (body,) in self._db.execute("select body from records order by name"))
 
     def get(self, name: str) -> Record | None:
         found = self._db.execute("select body from records where name = ?", (_key(name),)).fetchone()
-        return None if found is None else dict(json.loads(found[0]))
+        return None if found is None else _loaded(found[0])
 
     def add(self, name: str, record: Record) -> bool:
         """False, with nothing changed, if the name is taken."""
@@ -93,6 +94,12 @@ class Files:
 
     def close(self) -> None:
         self._db.close()
+
+
+def _loaded(body: bytes | str) -> Record:
+    """A journal's records have been parsed once already, so they are kept in a form that loads faster than JSON."""
+    record: Record = marshal.loads(body) if isinstance(body, bytes) else json.loads(body)
+    return record
 
 
 def _key(name: str) -> bytes:
