@@ -132,7 +132,7 @@ def test_rebase_knows_a_file_by_the_hash_in_its_row(tmp_path, monkeypatch, spans
     path = write(tmp_path / "a.mp4", small() + b"\0\x20\0\x08free" + os.urandom(2 << 20))
     scan(path, tmp_path / "q")
     (row,) = Findings(tmp_path / "q")
-    assert has_hash(resolve(path, RetryPolicy()), row["content_hash"])
+    assert has_hash(resolve(path, RetryPolicy()), row["size"], row["content_hash"])
 
 
 def test_shards_find_each_others_duplicates(tmp_path, either_way):

@@ -90,7 +90,7 @@ def examine(depth: Depth, engine: Engine, item: JobItem, options: CallOptions) -
         verdict, entry = failure(error), engine.ledger.latest(item.key)
         if verdict["status"] == "quarantined" and (entry is None or entry.status != "quarantined"):
             verdict["status"] = FAILED  # The request was at fault, or the file changed meanwhile.
-        row |= hash_of(item.source, settings) if verdict["status"] == "quarantined" else {}
+        row |= hash_of(item.source, row.get("size"), settings) if verdict["status"] == "quarantined" else {}
         return JobOutput({**row, **verdict})
     index, entry = video.index, engine.ledger.latest(item.key)
     verdict = success(index.info, index.damage)

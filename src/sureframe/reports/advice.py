@@ -35,7 +35,7 @@ FINDINGS = {
     "interlaced": "Motion in them looks combed. Decode them with deinterlace=True, or use --drop interlaced.",
 }
 """What to do about each finding. None of them quarantines a file."""
-_USUAL_TERMS = vars(make_settings(backends=("pyav",)).terms)
+_USUAL_TERMS = vars(make_settings(backends=("pyav",), index_cache=False).terms)
 
 
 def advice_for(status: str, reason: str) -> str:
