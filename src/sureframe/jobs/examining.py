@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
 from sureframe.backends.dali import Dali
 from sureframe.backends.nvdec import Nvdec
+from sureframe.decode.video import Video
 from sureframe.engine.engine import Engine
-from sureframe.engine.open_video import CallOptions
+from sureframe.engine.open_video import CallOptions, OpenVideo
 from sureframe.engine.scheduler import Stages
 from sureframe.engine.settings import Settings
 from sureframe.errors import BackendError, StorageError, SureframeError
 from sureframe.index.frame_index import FrameIndex
+from sureframe.jobs import blanks
+from sureframe.jobs.digests import file_digests, stream_digests
 from sureframe.jobs.outcomes import FAILED, failure, success
+from sureframe.jobs.recognising import hash_of
 from sureframe.jobs.running import JobItem, JobOutput
 from sureframe.jobs.store import Record
-from sureframe.quarantine.entry import DECODER
+from sureframe.quarantine.entry import DECODER, same_rules
+from sureframe.quarantine.ledger import Quarantine
 from sureframe.sampling.request import SampleRequest
+from sureframe.sampling.timeline import Ints
 from sureframe.sampling.uniform import Uniform
 from sureframe.storage.sources import SourceLike, resolve
 
@@ -46,6 +54,10 @@ INFO_FIELDS = [
     "numbering",
 ]
 _SAMPLED = SampleRequest(Uniform(8))
+# Hashing is held to a small share of a file's time, by comparing the bytes to hash with those that were decoded.
+_SMALL_STREAM, _PACKETS_PER_DECODED_BYTE = 64 << 10, 4
+_SMALL_FILE, _FILE_PER_DECODED_BYTE = 1 << 20, 10
+_LOCAL_SPANS, _REMOTE_SPANS = 32, 4
 
 
 def version_of(source: SourceLike, settings: Settings) -> Record:
@@ -63,39 +75,92 @@ def examine(depth: Depth, engine: Engine, item: JobItem, options: CallOptions) -
     # The version is taken first, so that the next scan looks again at a file that changes meanwhile.
     row |= version_of(item.source, settings)
     if item.previous is not None and _still_holds(item.previous, row, engine):
-        return JobOutput(item.previous, unchanged=True)
+        if item.previous["status"] == "quarantined" or not _lacks_findings(item.previous, depth):
+            return JobOutput(item.previous, unchanged=True)
+        row["depth"] = item.previous["depth"]  # What a deeper scan showed still holds.
     try:
         with engine.open(item.source, replace(options, audit=depth == "full")) as video:
             yield from video.build_index()
-            if depth != "index":
-                yield from engine.sample_from(video, _SAMPLED)
+            sample = None if depth == "index" else (yield from engine.sample_from(video, _SAMPLED))
+            decoded = 0 if sample is None else _bytes_decoded(video.index, sample.indices)
+            spans = _spans_to_hash(row, decoded)
+            whole = _is_cheap_to_hash(video.index, decoded)
+            row |= yield from _hashed(video, functools.partial(file_digests, spans, whole))
     except SureframeError as error:
         verdict, entry = failure(error), engine.ledger.latest(item.key)
         if verdict["status"] == "quarantined" and (entry is None or entry.status != "quarantined"):
             verdict["status"] = FAILED  # The request was at fault, or the file changed meanwhile.
+        row |= hash_of(item.source, row.get("size"), settings) if verdict["status"] == "quarantined" else {}
         return JobOutput({**row, **verdict})
     index, entry = video.index, engine.ledger.latest(item.key)
     verdict = success(index.info, index.damage)
     if not index.damage and entry is not None and entry.status == "degraded":  # A deeper scan found damage.
         verdict = {"status": "degraded", "reason": str(entry.reason), "message": entry.message}
-    return JobOutput(
-        {**row, **{name: getattr(index.info, name) for name in INFO_FIELDS}, **_nvdec(index), **verdict}
-    )
+    row |= {name: getattr(index.info, name) for name in (*INFO_FIELDS, "interlaced")}
+    row["latest_start"] = float(index.timeline.duration - index.timeline.slack)
+    if sample is not None:
+        row |= blanks.judge(video.output.view(sample.pixels)[sample.mask], index)
+    return JobOutput({**row, **_nvdec(index), **verdict})
+
+
+def hash_stream(engine: Engine, item: JobItem, options: CallOptions) -> Stages[JobOutput]:
+    """Add the ``stream_digest`` to a file's row. No verdict comes of it, so the job's ledger is not used."""
+    row, found = item.previous or {}, dict[str, str]()
+    version = version_of(item.source, engine.settings)
+    if version and all(row.get(name) == value for name, value in version.items()):
+        try:
+            with Engine(engine.settings, engine.runtime, Quarantine(None)).open(
+                item.source, options
+            ) as video:
+                yield from video.build_index()
+                found = yield from _hashed(video, functools.partial(stream_digests, True))
+        except SureframeError as error:
+            failure(error)  # This raises an error that concerns more than one file.
+    return JobOutput(row | found, unchanged="stream_digest" not in found)
+
+
+def _hashed(video: OpenVideo, hashes: Callable[[Video], dict[str, str]]) -> Stages[dict[str, str]]:
+    """Nothing that goes wrong here counts against the file. It is then left for the next scan to hash."""
+    try:
+        return (yield from video.apply(hashes))
+    except SureframeError:
+        return {}
+
+
+def _bytes_decoded(index: FrameIndex, sampled: Ints) -> int:
+    # Frames come in order, so this keeps the last one that was decoded after each keyframe.
+    runs = dict(zip(index.entry_of[sampled].tolist(), index.packet_of[sampled].tolist(), strict=True))
+    return sum(int(index.packets.size[first : last + 1].sum()) for first, last in runs.items())
+
+
+def _is_cheap_to_hash(index: FrameIndex, decoded: int) -> bool:
+    """Whether hashing every packet costs little beside decoding that many bytes. It needs no second visit then."""
+    is_read = index.info.numbering != "table"
+    return is_read and int(index.packets.size.sum()) <= _SMALL_STREAM + _PACKETS_PER_DECODED_BYTE * decoded
+
+
+def _spans_to_hash(row: Record, decoded: int) -> int | None:
+    """For the hash by which ``rebase`` knows a copy of the file. None takes every byte, where that costs little."""
+    is_local = "://" not in row["source"].rpartition("::")[2]
+    most = _SMALL_FILE + _FILE_PER_DECODED_BYTE * decoded * is_local
+    return None if row.get("size", most + 1) <= most else _LOCAL_SPANS if is_local else _REMOTE_SPANS
+
+
+def _lacks_findings(previous: Record, depth: Depth) -> bool:
+    return "head_digest" not in previous or (depth != "index" and "black" not in previous)
 
 
 def _still_holds(previous: Record, row: Record, engine: Engine) -> bool:
     entry = engine.ledger.latest(row["source"])
+    is_quarantined = entry is not None and entry.status == "quarantined" and entry.has_same_rules()
     # A quarantined file that was released, or has since decoded, is examined again. So is one newly quarantined.
-    agrees = (entry is not None and entry.status == "quarantined") == (previous["status"] == "quarantined")
     return (
-        agrees
+        is_quarantined == (previous["status"] == "quarantined")
         and previous["status"] in ("ok", "degraded", "quarantined")
         and "size" in row
-        and all(previous.get(name) == row[name] for name in ("size", "mtime", "ctime", "decoder", "terms"))
-        and (
-            DEPTHS.index(previous["depth"]) >= DEPTHS.index(row["depth"])
-            or previous["status"] == "quarantined"
-        )
+        and all(previous.get(name) == row[name] for name in ("size", "mtime", "ctime", "terms"))
+        and same_rules(previous.get("decoder", ""), previous["status"], previous.get("reason"))
+        and (DEPTHS.index(previous["depth"]) >= DEPTHS.index(row["depth"]) or is_quarantined)
     )
 
 

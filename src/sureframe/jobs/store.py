@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import marshal
 import sqlite3
 from collections.abc import Iterator
 from typing import Any
@@ -25,30 +26,34 @@ class Store:
     def of(cls, journal: Journal) -> Store:
         """The latest record of each source."""
         store = cls()
-        store._db.executemany(
+        store.update(journal)
+        return store
+
+    def update(self, journal: Journal) -> None:
+        """Take in what the journal has gained since it was last read."""
+        self._db.executemany(
             "insert into records values (?, ?, ?) on conflict (name) do update "
             "set time = excluded.time, body = excluded.body where excluded.time >= time",
             (
-                (_key(record["source"]), record["time"], line)
-                for record, line in journal.new_records()
+                (_key(record["source"]), record["time"], marshal.dumps(record))
+                for record, _ in journal.new_records()
                 if isinstance(record.get("source"), str) and isinstance(record.get("time"), int | float)
             ),
         )
-        return store
 
     def __len__(self) -> int:
         return int(self._db.execute("select count(*) from records").fetchone()[0])
 
     def __iter__(self) -> Iterator[Record]:
         """In the order of arrival."""
-        return (json.loads(body) for (body,) in self._db.execute("select body from records order by rowid"))
+        return (_loaded(body) for (body,) in self._db.execute("select body from records order by rowid"))
 
     def by_name(self) -> Iterator[Record]:
-        return (json.loads(body) for (body,) in self._db.execute("select body from records order by name"))
+        return (_loaded(body) for (body,) in self._db.execute("select body from records order by name"))
 
     def get(self, name: str) -> Record | None:
         found = self._db.execute("select body from records where name = ?", (_key(name),)).fetchone()
-        return None if found is None else dict(json.loads(found[0]))
+        return None if found is None else _loaded(found[0])
 
     def add(self, name: str, record: Record) -> bool:
         """False, with nothing changed, if the name is taken."""
@@ -60,6 +65,41 @@ class Store:
 
     def close(self) -> None:
         self._db.close()
+
+
+class Files:
+    """A manifest's distinct files, each with the rows that list it. It is private and temporary, as a Store is."""
+
+    def __init__(self) -> None:
+        self._db = sqlite3.connect("")
+        self._db.execute("create table files (name blob unique, source text)")
+        self._db.execute("create table rows (name blob, body text)")
+        self._db.execute("create index names on rows (name)")
+
+    def __len__(self) -> int:
+        return int(self._db.execute("select count(*) from files").fetchone()[0])
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        """Each file's name and packed source, in the manifest's order."""
+        found = self._db.execute("select name, source from files order by rowid")
+        return ((name.decode(errors="surrogatepass"), json.loads(source)) for name, source in found)
+
+    def add(self, name: str, source: object, row: list[Any]) -> None:
+        self._db.execute("insert or ignore into files values (?, ?)", (_key(name), json.dumps(source)))
+        self._db.execute("insert into rows values (?, ?)", (_key(name), json.dumps(row)))
+
+    def rows(self, name: str) -> list[list[Any]]:
+        found = self._db.execute("select body from rows where name = ? order by rowid", (_key(name),))
+        return [json.loads(body) for (body,) in found]
+
+    def close(self) -> None:
+        self._db.close()
+
+
+def _loaded(body: bytes | str) -> Record:
+    """A journal's records have been parsed once already, so they are kept in a form that loads faster than JSON."""
+    record: Record = marshal.loads(body) if isinstance(body, bytes) else json.loads(body)
+    return record
 
 
 def _key(name: str) -> bytes:
