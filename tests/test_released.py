@@ -46,7 +46,9 @@ def test_a_public_name_takes_what_it_took(name, then):
 def test_every_flag_keeps_its_spelling_and_default():
     now, then = released.flags(), stored("flags")
     assert {flag: now.get(flag) for flag in then} == then
-    assert [flag for flag in now if flag not in then and now[flag]["required"]] == []
+    commands = {flag.rpartition(" ")[0] for flag in then}
+    added = [flag for flag in now if flag not in then and flag.rpartition(" ")[0] in commands]
+    assert [flag for flag in added if now[flag]["required"]] == []
 
 
 def test_seeds_draw_what_they_drew():
@@ -112,7 +114,11 @@ def test_a_stored_scan_is_reported_and_resumed(tmp_path):
     report = json.loads(cli("report", folder, "--json", "--clean-manifest", tmp_path / "clean.csv").stdout)
     assert report["counts"] == {"ok": 2, "degraded": 1, "quarantined": 3, "unreachable": 1}
     assert len((tmp_path / "clean.csv").read_text().splitlines()) == 1 + 3
-    assert sureframe.scan(data, folder).examined == 0
+    assert (report["duplicates"], report["flags"]["black"], report["flags"]["hdr"]) == (None, None, 0)
+    examined = [sureframe.scan(data, folder).examined for _ in range(2)]
+    assert examined == [3, 0], (
+        "the usable files are examined once more, for the findings that their rows lack"
+    )
 
 
 def test_stored_records_of_prepare_are_resumed(tmp_path):

@@ -37,6 +37,7 @@ class Video:
         self._packets: list[Packet] | None = None
         self._frames: list[av.VideoFrame] = []
         self._has_header = False
+        self._extradata: bytes | None = None
         if index is None:
             self._fetch_header(is_indexed=False)
             sniff.refuse_text(content)
@@ -97,6 +98,10 @@ class Video:
             packet_decoder = PacketDecoder(demuxer, reader, index.reorder_depth, threads)
         with closing(packet_decoder):
             yield packet_decoder
+
+    def left_from_indexing(self) -> tuple[bytes | None, list[Packet] | None]:
+        """The stream's extradata and all its packets, each if it is still in memory."""
+        return self._extradata, self._packets
 
     def reindex(self, error: IndexUnreliable) -> None:
         """Number the frames by the next surer method, after decoding contradicted the index."""
@@ -161,7 +166,7 @@ class Video:
         except BaseException:
             demuxer.close()
             raise
-        self._ready, self._packets = [packet_decoder], scan.kept
+        self._ready, self._packets, self._extradata = [packet_decoder], scan.kept, demuxer.extradata
         return index
 
     def _count(self, reason: str) -> FrameIndex:

@@ -35,7 +35,6 @@ class _CommonOptions(TypedDict, total=False):
     square_pixels: bool
     deinterlace: bool
     hdr: Hdr
-    audio: int | Audio | None
     layout: Layout
     short: Short
     backends: Sequence[str | Backend]
@@ -60,10 +59,11 @@ class ScanOptions(_CommonOptions, total=False):
     """``scan`` has a ``quarantine`` argument of its own."""
 
     size: SizeOption
+    audio: int | Audio | None
 
 
 class PrepareOptions(_CommonOptions, total=False):
-    """``prepare`` has a ``size`` argument of its own."""
+    """``prepare`` has ``size`` and ``audio`` arguments of its own."""
 
     quarantine: Folder | Quarantine | None
 

@@ -16,7 +16,7 @@ from sureframe.engine import cpus
 from sureframe.engine.options import Folder, OnDamage, Schedule
 from sureframe.engine.pool import Claim, Resource
 from sureframe.frame_cache.options import FrameCache
-from sureframe.index import cache
+from sureframe.index import cache, eviction
 from sureframe.picture.framing import CropOption, Framing, SizeOption, split_options
 from sureframe.picture.geometry import Fit, Hdr, Interpolation, ResizeSpec
 from sureframe.picture.output import Layout, OutputSpec
@@ -137,6 +137,8 @@ def make_settings(
     )
     if isinstance(index_cache, bool):
         index_cache = cache.default_folder() if index_cache else None
+    if index_cache is not None:
+        eviction.bound()  # A worker would take a bad value for a fault of the cache, and say nothing.
     return Settings(
         # Splitting a full-size frame into planes would cost more than converting it.
         output=OutputSpec(resize, "THWC" if size is None and crop is None else layout),
