@@ -196,9 +196,9 @@ def stored_as(folder, change):
         (entry_module.DECODER.replace("ffmpeg ", "ffmpeg 0."), "zeros.mp4", False),
         (entry_module.DECODER + "9", "zeros.mp4", False),
         (f"sureframe 0.1.0, av {av.__version__}", "zeros.mp4", True),
-        (f"sureframe 0.1.0, av {av.__version__}", "unknown_codec.mkv", False),
+        (f"sureframe 0.1.0, av {av.__version__}", "unknown_codec.mkv", True),
     ],
-    ids=["sureframe", "av", "ffmpeg", "later rules", "the release", "the release's changed rule"],
+    ids=["sureframe", "av", "ffmpeg", "later rules", "the release", "the release's codec"],
 )
 def test_a_verdict_lapses_with_the_decoder_or_its_rules_alone(tmp_path, opened, decoder, name, holds):
     reason(BROKEN / name, tmp_path, isolate=False)
@@ -207,6 +207,33 @@ def test_a_verdict_lapses_with_the_decoder_or_its_rules_alone(tmp_path, opened, 
     assert (BROKEN / name in ledger, ledger.has_lapsed(ledger.entries()[0])) == (holds, not holds)
     reason(BROKEN / name, tmp_path, isolate=False)
     assert (len(opened), BROKEN / name in ledger) == (2 - holds, True)
+
+
+@pytest.mark.parametrize(
+    ("cause", "message", "holds"),
+    [
+        ("crash", "the decoder was killed by SIGKILL", False),
+        ("crash", "the decoder was killed by SIGSEGV", True),
+        ("timeout", "the decoder made no progress for 60 s", False),
+        (
+            "damaged",
+            "no frame can be decoded: the h264 decoder says: Invalid data found when processing input",
+            False,
+        ),
+        ("damaged", "the MP4's structure breaks off before its index (moov)", True),
+        ("unsupported_codec", "this FFmpeg build has no decoder for the video's codec", False),
+        ("too_large", "frames of 1280x720 are over max_pixels=200704", False),
+        ("too_large", "frames of 16384x8704 are over max_pixels=67108864", False),
+        ("too_large", "frames of 9000x9000 are over max_pixels=67108864", True),
+    ],
+)
+def test_only_those_verdicts_of_the_release_lapse_that_it_also_gave_to_good_files(
+    tmp_path, cause, message, holds
+):
+    reason(BROKEN / "zeros.mp4", tmp_path, isolate=False)
+    then = {"decoder": f"sureframe 0.1.0, av {av.__version__}", "reason": cause, "message": message}
+    stored_as(tmp_path, lambda record: record | then)
+    assert (BROKEN / "zeros.mp4" in sureframe.Quarantine(tmp_path)) == holds
 
 
 def test_a_change_in_the_middle_ends_a_verdict_even_with_the_old_mtime(tmp_path):

@@ -159,7 +159,7 @@ def _still_holds(previous: Record, row: Record, engine: Engine) -> bool:
         and previous["status"] in ("ok", "degraded", "quarantined")
         and "size" in row
         and all(previous.get(name) == row[name] for name in ("size", "mtime", "ctime", "terms"))
-        and same_rules(previous.get("decoder", ""), previous["status"], previous.get("reason"))
+        and same_rules(previous)
         and (DEPTHS.index(previous["depth"]) >= DEPTHS.index(row["depth"]) or is_quarantined)
     )
 

@@ -213,11 +213,7 @@ def _carry_if_same(move: _Move, recogniser: Recogniser) -> _Outcome:
     now = found.version()
 
     def is_current(record: Record | None) -> bool:
-        return bool(
-            record
-            and version_in(record) == now
-            and same_rules(record.get("decoder", ""), record["status"], record.get("reason"))
-        )
+        return bool(record and version_in(record) == now and same_rules(record))
 
     if there.row and is_current(there.row) and _depth(there.row) >= _depth(old.row):
         return _Outcome(Match.SAME)  # The new place has been scanned, or an earlier run got this far.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
@@ -21,17 +20,16 @@ DECODER = (
     f"sureframe {__version__}, av {av.__version__}, ffmpeg {av.ffmpeg_version_info}, rules {rules.REVISION}"
 )
 """What gave a verdict. Compare it with ``same_rules``, since the version of sureframe is only for people to read."""
-_CACHE_LAYER = re.compile(r"cached?(?:://)?::")
 _MOST_REMEMBERED = 10_000
 _hashed: dict[tuple[str, FileVersion, str], bool | None] = {}
 _REASONS: dict[object, Reason] = {reason.value: reason for reason in Reason}
 
 
-def same_rules(decoder: str, status: str, reason: str | None) -> bool:
-    """Whether a verdict or scan row with that ``decoder`` field holds, as far as the decoder and our rules go."""
-    if status not in ("quarantined", "degraded", "ok"):
+def same_rules(verdict: rules.Verdict) -> bool:
+    """Whether a ledger's line or a scan's row holds, as far as the decoder and our rules go."""
+    if verdict.get("status") not in ("quarantined", "degraded", "ok"):
         return True  # No decoder had a part in it.
-    return rules.agree(rules.judge_in(str(decoder)), rules.judge_in(DECODER), status, reason)
+    return rules.agree(rules.judge_in(str(verdict.get("decoder"))), rules.judge_in(DECODER), verdict)
 
 
 @dataclass(frozen=True)
@@ -76,13 +74,7 @@ class Entry:
         return {name: value for name, value in vars(self).items() if value not in (None, ())}
 
     def has_same_rules(self) -> bool:
-        """As ``same_rules``, with what only a whole entry tells."""
-        # Release 0.1.0 took a caching layer's unfinished copy for the object at a URL.
-        is_first_rules = rules.judge_in(str(self.decoder)).revision == 1
-        if is_first_rules and self.reason == Reason.NOT_VIDEO and _CACHE_LAYER.search(self.source):
-            return False
-        # A file that was rejected for its damage was judged as a degraded one is.
-        return same_rules(self.decoder, "degraded" if self.salvageable else self.status, self.reason)
+        return same_rules(vars(self))
 
     def describes(self, source: Source) -> bool:
         """Whether the source is unchanged. It is read only if its times can't tell. May raise StorageError."""

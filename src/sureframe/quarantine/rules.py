@@ -4,25 +4,45 @@ from __future__ import annotations
 
 import functools
 import re
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from sureframe.errors import Reason
 
-_CHANGED: dict[int, frozenset[tuple[str, str | None]]] = {
-    # Revision 1, which is release 0.1.0, blamed files for lack of memory, for killed workers and for stalled
-    # storage. It refused some vendors' MP4s and some AV1 streams, and took a pixel budget for a limit.
-    2: frozenset(
-        ("quarantined", reason)
-        for reason in (
-            Reason.DAMAGED,
-            Reason.CRASH,
-            Reason.TIMEOUT,
-            Reason.UNSUPPORTED_CODEC,
-            Reason.TOO_LARGE,
-        )
-    ),
-}
-"""For each revision, the status and reason of the verdicts that it may judge otherwise than the one before.
+Verdict = Mapping[str, Any]
+"""The fields of a ledger's line or a scan's row."""
+
+_NOT_MP4 = (".mkv", ".webm", ".avi", ".ts", ".m2ts", ".mpg", ".flv", ".wmv", ".ogv", ".gif", ".webp")
+_OWN_SIGNAL = re.compile(r"killed by SIG(?:SEGV|ABRT|ILL|FPE|TRAP)")
+_CACHE_LAYER = re.compile(r"cached?(?:://)?::")
+_AV1_LARGEST = "16384x8704"
+"""The size that an AV1 stream with switch frames may state, whatever its frames' own."""
+
+
+def _may_be_wrong_in_first(verdict: Verdict) -> bool:
+    """Whether release 0.1.0 also gave this very verdict to good files."""
+    if verdict.get("status") != "quarantined" or verdict.get("salvageable"):
+        return False
+    source, message = str(verdict.get("source")), str(verdict.get("message"))
+    match verdict.get("reason"):
+        case Reason.DAMAGED:  # FFmpeg's errors when memory ran short.
+            return message.startswith("no frame can be decoded")
+        case Reason.CRASH:  # A worker that was killed from outside.
+            return not _OWN_SIGNAL.search(message)
+        case Reason.TIMEOUT:  # A stalled cache or output, or a worker that got no CPU.
+            return True
+        case Reason.UNSUPPORTED_CODEC:  # An unusual colour tag, or a vendor's sample entry in an MP4.
+            return "converted to RGB" in message or not source.lower().endswith(_NOT_MP4)
+        case Reason.TOO_LARGE:  # A pixel budget that was given as a limit.
+            limit = re.search(r"max_pixels=(\d+)", message)
+            return _AV1_LARGEST in message or (limit is not None and int(limit[1]) % (28 * 28) == 0)
+        case Reason.NOT_VIDEO:  # A caching layer's unfinished copy.
+            return _CACHE_LAYER.search(source) is not None
+    return False
+
+
+_CHANGED: dict[int, Callable[[Verdict], bool]] = {2: _may_be_wrong_in_first}
+"""For each revision, whether it may judge a file otherwise than the revision before it did.
 
 Add a revision when a change can turn a stored verdict into another. A new version of sureframe is not one.
 """
@@ -46,9 +66,9 @@ def judge_in(decoder: str) -> Judge:
     return Judge(parts.get("av"), parts.get("ffmpeg"), int(revision) if revision.isdecimal() else 0)
 
 
-def agree(then: Judge, now: Judge, status: str, reason: str | None) -> bool:
+def agree(then: Judge, now: Judge, verdict: Verdict) -> bool:
     """Whether both would give that verdict. What a later revision than ``now`` changed is unknown."""
     if then.av != now.av or then.ffmpeg not in (None, now.ffmpeg) or not 1 <= then.revision <= now.revision:
         return False
     revisions = range(then.revision + 1, now.revision + 1)
-    return not any((status, reason) in _CHANGED.get(revision, ()) for revision in revisions)
+    return not any(_CHANGED[revision](verdict) for revision in revisions)

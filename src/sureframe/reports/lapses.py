@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +11,6 @@ from sureframe.quarantine.entry import Entry, same_rules
 from sureframe.quarantine.ledger import Quarantine
 
 _REQUESTS_AT_ONCE = 16
-_same_rules = functools.lru_cache(maxsize=256)(same_rules)
 
 
 def is_local(row: Record) -> bool:
@@ -21,7 +19,7 @@ def is_local(row: Record) -> bool:
 
 def has_lapsed(ledger: Quarantine, row: Record) -> bool:
     """Only a local file is looked at. For any other, this asks only whether the decoder or the rules have changed."""
-    if "decoder" in row and not _same_rules(row["decoder"], row["status"], row.get("reason")):
+    if "decoder" in row and not same_rules(row):
         return True
     if not is_local(row):
         return False
