@@ -53,7 +53,7 @@ def test_a_bad_option_is_refused_at_construction_by_name_and_value(options):
         lambda: Timestamps([]),
         lambda: AtFps(-1),
         lambda: Window(8, at="middle"),
-        lambda: Views(Uniform(8), 2),
+        lambda: Views(Uniform(8), 0),
         lambda: sureframe.Decoder(mean=0.5),
         lambda: sureframe.Decoder(backends=["decord"]),
         lambda: sureframe.sample(GOOD / "h264.mp4", [0.5]),
@@ -111,7 +111,7 @@ def test_a_batch_of_nothing_good_keeps_its_shape():
 
 
 def test_mixed_shapes_name_the_option_to_set(decoder):
-    with pytest.raises(ValueError, match=r"256x144 and 255x143: set crop=, or size="):
+    with pytest.raises(ValueError, match=r"256x144 and 255x143: set crop= or size="):
         decoder.sample_batch([GOOD / "h264.mp4", GOOD / "vp9_odd_size.webm"], 2)
     with pytest.raises(ValueError, match="max_frames="):
         decoder.sample_batch([GOOD / "h264.mp4", GOOD / "mpeg4.avi"], AtFps(10))

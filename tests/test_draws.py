@@ -219,6 +219,7 @@ def test_views_of_a_random_sampler_are_independent_draws_within_its_segments():
 
 @pytest.mark.parametrize("seed", [0, None])
 def test_a_samplers_own_epoch_is_followed_or_advanced(events, seed):
+    torch.manual_seed(0)  # Two fresh draws may be the same window by chance.
     sampler = torch.utils.data.DistributedSampler(LONG, 1, 0)
     loader, passes = VideoLoader(dataset(seed=seed), 4, sampler=sampler), []
     for epoch in range(3):

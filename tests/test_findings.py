@@ -5,6 +5,7 @@ import functools
 import io
 import json
 import os
+import shutil
 from contextlib import closing
 
 import av
@@ -287,7 +288,7 @@ def test_a_copy_that_was_deleted_is_not_the_one_kept(tmp_path):
     data = dataset(tmp_path / "data", dict.fromkeys(["a.mp4", "b.mp4", "c.mp4"], small()))
     scan(write(data / "m.csv", b"path\na.mp4\nb.mp4\nc.mp4\n"), tmp_path / "q")
     (data / "a.mp4").unlink()
-    assert names(row["path"] for row in cleaned(tmp_path / "q", "duplicates")) == ["a.mp4", "b.mp4"]
+    assert names(row["path"] for row in cleaned(tmp_path / "q", "duplicates")) == ["b.mp4"]
 
 
 def test_nothing_is_held_against_a_file_that_has_changed(tmp_path):
@@ -366,3 +367,32 @@ def test_remote_files_are_grouped_and_their_results_lapse(tmp_path, server, eith
     for number, name in enumerate(["c.mp4", "bad.mp4"]):
         server.add(name, small(number + 1, 30))
     assert [row["path"] for row in cleaned(tmp_path / "q", "duplicates")] == [urls[0], *urls[2:]]
+
+
+def test_a_folder_of_copies_that_was_deleted_is_not_the_one_kept(tmp_path):
+    dataset(tmp_path, {"x/a.mp4": small(), "y/b.mp4": small(), "m.csv": b"path\nx/a.mp4\ny/b.mp4\n"})
+    scan(tmp_path / "m.csv", tmp_path / "q")
+    shutil.rmtree(tmp_path / "x")
+    assert cleaned(tmp_path / "q", "duplicates") == [{"path": "y/b.mp4"}]
+
+
+def test_dropping_duplicates_keeps_each_caption_of_the_first_copy(tmp_path):
+    rows = b"path,label,caption\na.mp4,x,one\na.mp4,x,uno\na.mp4,x,one\nb.mp4,x,eins\n"
+    dataset(tmp_path, {"a.mp4": small(), "b.mp4": small(), "m.csv": rows})
+    scan(tmp_path / "m.csv", tmp_path / "q")
+    assert [row["caption"] for row in cleaned(tmp_path / "q", "duplicates")] == ["one", "uno"]
+
+
+def test_awkward_captions_survive_prepare_and_a_clean_manifest(tmp_path):
+    captions = ["A trip\nDownload: https://example.org/trip.mp4", "word " * 40_000, "cut \ud83d"]
+    rows = [{"path": "a.mp4", "caption": caption} for caption in captions]
+    data = dataset(tmp_path / "data", {"a.mp4": small(), "m.json": json.dumps(rows).encode()})
+    sureframe.prepare(data / "m.json", tmp_path / "out", isolate=False)
+    prepared = sureframe.VideoDataset(
+        tmp_path / "out" / "manifest.csv", 1, crop=8, columns=["caption"], isolate=False
+    )
+    assert [prepared[row]["caption"] for row in range(3)] == [*captions[:2], "cut \\ud83d"]
+    scan(data / "m.json", tmp_path / "q")
+    with closing(Findings(tmp_path / "q")) as findings:
+        write_clean_manifest(findings, tmp_path / "clean.json")
+    assert json.loads((tmp_path / "clean.json").read_text()) == rows

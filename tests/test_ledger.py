@@ -134,7 +134,7 @@ def test_an_unwritable_ledger_gives_one_warning_and_the_job_goes_on(
             "sureframe.quarantine.journal.open", lambda *_: io.FileIO("/dev/full", "a"), raising=False
         )
     sources = [BROKEN / "empty.mp4", BROKEN / "zeros.mp4", GOOD / "h264.mp4"]
-    with sureframe.Decoder(quarantine=folder) as decoder:
+    with sureframe.Decoder(quarantine=folder, index_cache=False) as decoder:
         for _ in range(2):
             assert decoder.sample_batch(sources, 1).ok.tolist() == [False, False, True]
     assert (len(events("ledger_unwritable")), len(opened)) == (1, 4)

@@ -20,6 +20,7 @@ from sureframe.quarantine import content_hash
 from sureframe.quarantine.journal import Journal
 from sureframe.reports.findings import Findings
 
+import numbered
 from truth import BROKEN, GOOD, cli, write
 
 COUNTS = {"ok": 2, "degraded": 0, "quarantined": 1, "unreachable": 0}
@@ -279,3 +280,42 @@ def test_a_mistyped_place_changes_nothing(tmp_path, data, old, new, message):
 )
 def test_a_key_moves_only_if_it_is_under_the_old_place(old, new, key, location):
     assert Relocation(old, new).location(key) == location
+
+
+@pytest.mark.parametrize("when", ["before a copy", "after a move"])
+def test_a_partial_hash_does_not_hide_a_change_that_the_times_show(tmp_path, data, monkeypatch, when):
+    monkeypatch.setattr("sureframe.jobs.examining._spans_to_hash", lambda *_: 2)
+    scan(data, folder := tmp_path / "q")
+    changed = data / "cat" / "long.mp4"
+    change_one_byte(changed, PADDED // 2)
+    os.utime(changed, (1, 1))
+    (copy if when == "before a copy" else os.rename)(data, tmp_path / "b")
+    assert found(rebase(str(folder), str(data), str(tmp_path / "b"))) == {"carried": 2, "unproven": 1}
+    assert scan(tmp_path / "b", folder).examined == 1
+
+
+def test_a_folder_of_other_files_with_the_same_names_takes_no_record(tmp_path, data):
+    scan(data, folder := tmp_path / "q")
+    for path in (other := copy(data, tmp_path / "b")).glob("*/*"):
+        path.write_bytes(b"other")
+    with pytest.raises(ValueError, match="is another file"):
+        rebase(str(folder), str(data), str(other))
+    assert scan(data, folder).examined == 0
+
+
+def test_an_original_keeps_a_verdict_that_its_unfinished_copy_does_not_get(tmp_path, data):
+    scan(data, folder := tmp_path / "q")
+    os.truncate(copy(data, tmp_path / "b") / "cat" / "bad #1.mp4", 9)
+    rebase(str(folder), str(data), str(tmp_path / "b"))
+    assert data / "cat" / "bad #1.mp4" in sureframe.Quarantine(folder)
+
+
+def test_damage_that_training_met_is_carried_past_a_shallow_scan_of_the_copy(tmp_path):
+    sound = numbered.encode()
+    at, size = numbered.packet_spans(sound)[25]
+    path = write(tmp_path / "a" / "d.mp4", numbered.overwrite(sound, at + size // 2, bytes(16)))
+    with pytest.raises(sureframe.VideoError):
+        sureframe.sample(path, 1, on_damage="reject", quarantine=tmp_path / "q", isolate=False)
+    scan(new := copy(path.parent, tmp_path / "b"), tmp_path / "q", depth="index")
+    rebase(str(tmp_path / "q"), str(path.parent), str(new))
+    assert new / "d.mp4" in sureframe.Quarantine(tmp_path / "q")

@@ -108,6 +108,11 @@ def _clean(findings: Findings, path: str, drop: list[str], summary: dict[str, An
         terminal.note(
             f"warning: {summary['lapsed']} files whose verdicts have lapsed were kept unchecked: scan again"
         )
+    if findings.unknown_rows:
+        terminal.note(
+            f"warning: {findings.unknown_rows} rows were kept unchecked, since their files were not scanned where "
+            "the manifest says they are: correct its paths, or scan again"
+        )
     for name in drop:
         if unchecked := summary["needs_scan"].get(name):
             terminal.note(

@@ -83,7 +83,7 @@ def examine(depth: Depth, engine: Engine, item: JobItem, options: CallOptions) -
             yield from video.build_index()
             sample = None if depth == "index" else (yield from engine.sample_from(video, _SAMPLED))
             decoded = 0 if sample is None else _bytes_decoded(video.index, sample.indices)
-            spans = _spans_to_hash(row, decoded)
+            spans = _spans_to_hash(row, row.get("size", 0) if depth == "full" else decoded)
             whole = _is_cheap_to_hash(video.index, decoded)
             row |= yield from _hashed(video, functools.partial(file_digests, spans, whole))
     except SureframeError as error:

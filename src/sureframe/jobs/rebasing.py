@@ -11,7 +11,7 @@ import itertools
 import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -19,7 +19,7 @@ from sureframe.errors import Reason, StorageError
 from sureframe.jobs.examining import DEPTHS
 from sureframe.jobs.moved_inputs import moved_inputs, stale_input, with_input
 from sureframe.jobs.outcomes import Progress
-from sureframe.jobs.recognising import Match, Recogniser, version_in
+from sureframe.jobs.recognising import Match, Recogniser, is_same_time, version_in
 from sureframe.jobs.relocation import Relocation
 from sureframe.jobs.running import require_writable
 from sureframe.jobs.scanning import input_journal, scan_journal, time_after
@@ -27,13 +27,14 @@ from sureframe.jobs.store import Record, Store
 from sureframe.quarantine.entry import Entry, same_rules
 from sureframe.quarantine.ledger import Quarantine, ledger_journal
 from sureframe.storage.base import Source
+from sureframe.storage.local_file import FileVersion
 from sureframe.storage.retry import RetryPolicy
 from sureframe.storage.sources import is_url, resolve
 
 T = TypeVar("T")
 
 _BATCH, _THREADS = 256, 8
-_MOST_UNREACHABLE = 3
+_MOST_UNREACHABLE, _TIMES_COMPARED = 3, 8
 _OF_THE_CONTENT = ("size", "mtime", "ctime", "fingerprint", "content_hash")
 _TICK = 0.001
 
@@ -82,7 +83,7 @@ def rebase(
     progress: Progress | None = None,
 ) -> RebaseResult:
     """Raises ValueError or OSError, with nothing written, if no record is under ``old`` or no file is at ``new``."""
-    places, recogniser = Relocation(old, new), Recogniser(quick=quick)
+    places = Relocation(old, new)
     if not is_url(places.new) and not os.path.exists(places.new):
         raise FileNotFoundError(
             errno.ENOENT, "no such folder or file; move or copy the dataset first", places.new
@@ -93,6 +94,7 @@ def rebase(
         if not total and not known.has_left_old_place():
             raise ValueError(f"{folder} has no verdict or scan row under {places.old}{known.example()}")
         _require_a_file(known.moves(), places)
+        recogniser = Recogniser(quick=quick, keeps_times=_keeps_times(known.moves()))
         require_writable(folder)
         inputs = moved_inputs(folder, places)
         with ThreadPoolExecutor(_THREADS) as pool:
@@ -103,7 +105,9 @@ def rebase(
                 for move, outcome in zip(batch, outcomes, strict=True):
                     counts[outcome.match] += 1
                     if outcome.has_left:
-                        left.add(move.old.key, vars(move.old))
+                        # An original that is still there keeps a verdict that was not carried.
+                        stays = outcome.match is not Match.SAME and recogniser.original(move.old.key)
+                        left.add(move.old.key, vars(move.old) | ({"entry": None} if stays else {}))
                         arrived.add(move.found.key, {})
                 if progress is not None:
                     progress(sum(counts.values()), total)
@@ -175,10 +179,15 @@ def _require_a_file(moves: Iterable[_Move], places: Relocation) -> None:
     """A mistyped place must not take the records with it."""
     first, unreachable = None, 0
     for move in moves:
-        if any(map(version_in, filter(None, (move.old.row, move.old.entry)))):
+        if sizes := [version.size for version in _versions(move.old)]:
             try:
-                move.found.version()
-                return
+                if (
+                    move.found.version().size in sizes
+                    or not os.path.exists(move.old.key)
+                    or move.old.key == move.found.key
+                ):
+                    return
+                first = first or f"{move.found.display_name} is another file"
             except StorageError as error:
                 first = first or f"{move.found.display_name}: {error.message}"
                 unreachable += error.reason is Reason.UNREACHABLE
@@ -186,6 +195,19 @@ def _require_a_file(moves: Iterable[_Move], places: Relocation) -> None:
                     break
     if first is not None:
         raise ValueError(f"none of the files under {places.old} was found under {places.new} ({first})")
+
+
+def _versions(records: _Records) -> list[FileVersion]:
+    return [version for one in (records.row, records.entry) if one and (version := version_in(one))]
+
+
+def _keeps_times(moves: Iterable[_Move]) -> bool:
+    """Whether any of the first files has its old mtime at the new place."""
+    for move in itertools.islice(moves, _TIMES_COMPARED):
+        with suppress(StorageError):
+            if any(is_same_time(then.mtime, move.found.version().mtime) for then in _versions(move.old)):
+                return True
+    return False
 
 
 def _carry(move: _Move, recogniser: Recogniser) -> _Outcome:
@@ -215,7 +237,12 @@ def _carry_if_same(move: _Move, recogniser: Recogniser) -> _Outcome:
     def is_current(record: Record | None) -> bool:
         return bool(record and version_in(record) == now and same_rules(record))
 
-    if there.row and is_current(there.row) and _depth(there.row) >= _depth(old.row):
+    is_scanned = is_current(there.row) and _depth(there.row) >= _depth(old.row)
+    # Training may have met damage that a scan of the new place was too shallow to find.
+    is_damaged = old.entry is not None and (old.entry.get("salvageable") or old.entry["status"] == "degraded")
+    if is_scanned and not (
+        is_damaged and not is_current(there.entry) and _depth(there.row) < len(DEPTHS) - 1
+    ):
         return _Outcome(Match.SAME)  # The new place has been scanned, or an earlier run got this far.
     # A row and an entry that are about one version of the file share their evidence.
     evidence: dict[object, Record] = {}
@@ -232,7 +259,10 @@ def _carry_if_same(move: _Move, recogniser: Recogniser) -> _Outcome:
             return record
         return record | vars(now) if matches[version_in(record)] is Match.SAME else None
 
-    row, entry = carried(old.row), None if is_current(there.entry) else carried(old.entry)
+    row, entry = (
+        None if is_scanned else carried(old.row),
+        None if is_current(there.entry) else carried(old.entry),
+    )
     match = matches[version_in(versioned[-1])]
     if old.row and row is None and not is_current(there.row):
         # A row that names no decoder has lapsed, so the file is still counted and the next scan examines it.

@@ -43,10 +43,13 @@ def version_in(record: Record) -> FileVersion | None:
 
 
 class Recogniser:
-    """With ``quick``, a large file is not compared with its original if its hash matches. Threads may share it."""
+    """With ``quick``, a large file is not compared with its original if its hash matches. Threads may share it.
 
-    def __init__(self, *, quick: bool) -> None:
-        self._quick, self._has_originals = quick, True
+    ``keeps_times`` says that the move or copy left mtimes as they were, so that another one shows a change.
+    """
+
+    def __init__(self, *, quick: bool, keeps_times: bool) -> None:
+        self._quick, self._keeps_times, self._has_originals = quick, keeps_times, True
 
     def match(self, record: Record, found: Source) -> Match:
         """The strongest evidence at hand decides. May raise StorageError, which is about ``found``."""
@@ -67,11 +70,16 @@ class Recogniser:
         if (is_equal := self._equals_original(record["source"], then, found)) is not None:
             return Match.SAME if is_equal else Match.DIFFERENT
         # An archive's writer may give every member one date.
-        is_dated = _is_same_time(then.mtime, now.mtime) and (
+        is_dated = is_same_time(then.mtime, now.mtime) and (
             fingerprint or now.ctime is None or not is_url(found.key)
         )
         is_told_by_ends = fingerprint and record.get("reason") == Reason.NOT_VIDEO
-        return Match.SAME if is_hashed or is_dated or is_told_by_ends else Match.UNPROVEN
+        if is_dated or is_told_by_ends:
+            return Match.SAME
+        # The hash covers only part of the file, so it counts only where nothing hints at a change.
+        original = self.original(record["source"]) if record["source"] != found.key else None
+        is_doubtful = self._keeps_times or original is not None or record.get("status") == "quarantined"
+        return Match.SAME if is_hashed and not is_doubtful else Match.UNPROVEN
 
     def original(self, key: str) -> Source | None:
         """The source at its old place, if it is still there."""
@@ -104,6 +112,6 @@ class Recogniser:
             return None
 
 
-def _is_same_time(then: int | str | None, now: int | str | None) -> bool:
+def is_same_time(then: int | str | None, now: int | str | None) -> bool:
     """Some tools and file systems keep only a time's whole seconds."""
     return then is not None and (then == now or (isinstance(then, int) and then - then % _SECOND == now))

@@ -15,6 +15,7 @@ from sureframe.manifests.rows import BadLine, ManifestOptions, Row, Wanted, look
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\x1f"
 _MAX_TITLE_LINES = 12
+_LONGEST_CELL = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,7 @@ def _split(line: str, delimiter: str) -> list[str]:
 def delimited_rows(
     lines: Iterable[str], table: Table, options: ManifestOptions, root: str, wanted: Wanted
 ) -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
     records = csv.reader(
         itertools.islice(lines, table.skip, None), delimiter=table.delimiter, skipinitialspace=True
     )
@@ -121,8 +123,14 @@ def delimited_rows(
 
 
 def _holds_other_rows(cells: list[str], delimiter: str) -> bool:
-    further = (line for cell in cells for line in cell.splitlines()[1:])
-    return any(looks_like_video(part.strip('" ')) for line in further for part in line.split(delimiter))
+    """Whether a cell's later lines have the shape of records. A description may merely name a video."""
+    further = (line.split(delimiter) for cell in cells for line in cell.splitlines()[1:])
+    own = [column for column, cell in enumerate(cells) if "\n" not in cell and looks_like_video(cell)]
+    return any(
+        looks_like_video(part.strip('" ')) and (not own or (column in own and len(parts) > 1))
+        for parts in further
+        for column, part in enumerate(parts)
+    )
 
 
 def json_lines(lines: Iterable[str]) -> Iterator[tuple[int, dict[str, Any]]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import csv
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,9 @@ from sureframe.storage.members import ListedMember
 from sureframe.storage.named import Cell, Named
 from sureframe.storage.parquet import open_parquet
 from sureframe.storage.redaction import redact
+
+_LONE_SURROGATE = re.compile("[\ud800-\udc7f\udd00-\udfff]")
+"""The others stand for the stray bytes of a file's name."""
 
 
 def write_csv(path: str, header: Sequence[str], records: Iterable[Mapping[str, Any]]) -> None:
@@ -23,9 +27,14 @@ def write_csv(path: str, header: Sequence[str], records: Iterable[Mapping[str, A
         )
         plain.writerow(header)
         for record in records:
-            cells = [_cell(record.get(name)) for name in header]
+            cells = [escaped(_cell(record.get(name))) for name in header]
             # The reader skips spaces before a field that isn't quoted, and ends a line at a carriage return.
             (quoted if any(cell.startswith(" ") or "\r" in cell for cell in cells) else plain).writerow(cells)
+
+
+def escaped(text: str) -> str:
+    """Half a surrogate pair, as in a caption cut within an emoji, is written as JSON escapes it."""
+    return _LONE_SURROGATE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def write_json_lines(path: str, records: Iterable[Mapping[str, Any]]) -> None:

@@ -113,6 +113,7 @@ class Quarantine(Locked):
 
         Raises:
             ValueError: A status is not ``quarantined``, ``degraded``, ``unreachable``, ``ok`` or ``released``.
+            OSError: One of a large ledger's files can no longer be read.
 
         Example:
             >>> decoder = sureframe.Decoder()

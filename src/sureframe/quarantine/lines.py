@@ -59,11 +59,11 @@ class LatestLines:
         return dict(json.loads(newest[1].decode()))
 
     def records(self) -> Iterator[Record]:
-        """Each source's latest record. May raise Rewritten."""
+        """Each source's latest record. May raise Rewritten, or OSError rather than leave a file's records out."""
         newest = dict(self._newest)
         for number, places in itertools.groupby(self._table.places(), itemgetter(0)):
-            with self._opened(self._names[number]) as file:
-                for _, offset in places if file else ():
+            with self._opened(self._names[number], is_required=True) as file:
+                for _, offset in places:
                     assert file is not None
                     file.seek(offset)
                     record = _parsed(file.readline())
@@ -142,13 +142,15 @@ class LatestLines:
         return record
 
     @contextlib.contextmanager
-    def _opened(self, name: str) -> Iterator[BinaryIO | None]:
+    def _opened(self, name: str, *, is_required: bool = False) -> Iterator[BinaryIO | None]:
         """None stands for a file that can't be opened."""
         try:
             file = open(os.path.join(self._journal.folder, name), "rb", opener=_without_waiting)  # noqa: SIM115
         except OSError as error:
             if isinstance(error, FileNotFoundError) and name in self.files:
                 raise Rewritten from None
+            if is_required:
+                raise
             file = None
         with file or contextlib.nullcontext():
             yield file

@@ -64,14 +64,16 @@ class _Judge:
 
     def __init__(self, findings: Findings, drop: Collection[str]) -> None:
         self._findings, self._drop = findings, drop
-        self._kept: set[str] = set()
+        self._kept: dict[str, tuple[str, set[str]]] = {}
+        """For each group, the file that is kept, and its rows so far."""
 
     def why_dropped(self, manifest: Manifest, row: Row) -> str | None:
         file = self._findings.row_for(source := manifest.source(row))
-        cause = self._cause(file, Clip(file["source"], *listed(row)))
+        cause = self._cause(file, Clip(file["source"], *listed(row)), row)
+        self._findings.unknown_rows += "status" not in file or file["status"] == "gone"
         return None if cause is None or self._findings.has_changed(source, file) else cause
 
-    def _cause(self, file: Record, clip: Clip) -> str | None:
+    def _cause(self, file: Record, clip: Clip, row: Row) -> str | None:
         if (status := file.get("status")) not in USABLE or "duration" not in file:
             return str(status) if status in LOST else None
         if is_out_of_range(clip, file) and "out_of_range" in self._drop:
@@ -79,12 +81,20 @@ class _Judge:
         if flag := next((name for name in FILE_FLAGS if name in self._drop and file.get(name)), None):
             return flag
         if "duplicates" in self._drop and (key := identity(clip, file)) in self._findings.tally.groups:
-            if key in self._kept:
-                return "duplicates"
             # A copy that has been deleted since the scan must not be the only one that is kept.
-            if os.path.exists(clip.source) or not os.path.isdir(os.path.dirname(clip.source)):
-                self._kept.add(key)
+            group = self._findings.tally.groups[key]
+            if key not in self._kept and _is_gone(clip) and not all(map(_is_gone, group)):
+                return "duplicates"
+            source, rows = self._kept.setdefault(key, (clip.source, set()))
+            # Another row of the same file may hold another caption or label.
+            if clip.source != source or (values := repr((row.label, row.values))) in rows:
+                return "duplicates"
+            rows.add(values)
         return None
+
+
+def _is_gone(clip: Clip) -> bool:
+    return os.path.isabs(clip.source) and not os.path.exists(clip.source)
 
 
 def _write_listing(manifest: Manifest, path: str, is_dropped: IsDropped) -> None:
@@ -99,15 +109,16 @@ def _write_listing(manifest: Manifest, path: str, is_dropped: IsDropped) -> None
 def _write_json_array(manifest: Manifest, path: str, is_dropped: IsDropped) -> None:
     if not path.endswith(".json"):
         raise ValueError(f"a clean manifest keeps its input's format, so {path} must end in .json")
-    items = zip(text.json_array(manifest.files[0]), manifest, strict=True)
+    items = zip(text.json_array(manifest.files[0]), WholeRows(manifest), strict=True)
     with atomic_text(path, "utf-8") as file:
-        json.dump([item for item, row in items if not is_dropped(row)], file, ensure_ascii=False, indent=1)
+        kept = [item for item, row in items if not is_dropped(row)]
+        file.write(writing.escaped(json.dumps(kept, ensure_ascii=False, indent=1)))
 
 
 def _copy_lines(manifest: Manifest, path: str, is_dropped: IsDropped) -> None:
     """The rest of the file is copied byte for byte."""
     has_mark, codec = text.encoding(manifest.files[0])
-    dropped = (row.lines for row in manifest if is_dropped(row))
+    dropped = (row.lines for row in WholeRows(manifest) if is_dropped(row))
     span = next(dropped, None)
     with text.open_text(manifest.files[0]) as lines, atomic_text(path, codec) as file:
         file.write("\ufeff" if has_mark else "")
@@ -124,7 +135,7 @@ def _write_parquet(manifest: Manifest, path: str, is_dropped: IsDropped) -> None
         schema = first.schema_arrow
     import pyarrow
 
-    rows = iter(manifest)
+    rows = iter(WholeRows(manifest))
     tables = (
         table.filter(pyarrow.array([not is_dropped(next(rows)) for _ in range(table.num_rows)], "bool"))
         for table in writing.row_groups(manifest.files)

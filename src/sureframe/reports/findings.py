@@ -42,6 +42,8 @@ class Findings:
         self.has_good_files = manifest is not None or self._is_scanned
         self.is_elsewhere = False
         """The folder knows of files, but of none in the manifest, as happens when a dataset has moved."""
+        self.unknown_rows = 0
+        """How many rows of a clean manifest name a file that the folder says nothing of."""
         self._lapsed: set[str] = set()
         if is_fresh:
             origin = (self._last_input or {}).get("source")
