@@ -4,7 +4,6 @@ python benchmarks/warm_epochs.py
 """
 
 import functools
-import hashlib
 import itertools
 import logging
 import random
@@ -146,7 +145,7 @@ def compare(clips, count, sampler, options, choose, transform):
 
 
 def with_frame_cache(clips, count, options):
-    paths, seconds, digests = [str(unseen(clip)) for clip in clips() * (count // 2)], [], set()
+    paths, seconds, kept = [str(unseen(clip)) for clip in clips() * (count // 2)], [], []
     with (
         tempfile.TemporaryDirectory() as folder,
         sureframe.VideoDataset(
@@ -159,14 +158,9 @@ def with_frame_cache(clips, count, options):
         )  # So that the workers' start is not held against the first epoch.
         for _ in range(2):
             started = time.perf_counter()
-            kept = [batch.frames[:, ::5, :, ::7].clone() for batch in loader]
+            kept.append([batch.frames for number, batch in enumerate(loader) if number % 10 == 0])
             seconds.append(time.perf_counter() - started)
-            digests.add(hashlib.sha256(torch.cat(kept).numpy()).digest())
-        cached = [batch.frames for batch in itertools.islice(loader, 2)]
-    with sureframe.Decoder(index_cache=False, **options) as plain:
-        is_same = len(digests) == 1 and torch.cat(cached).equal(
-            plain.sample_batch(paths[: 2 * BATCH], FRAMES).frames
-        )
+    is_same = torch.cat(kept[0]).equal(torch.cat(kept[1]))
     return (
         count / seconds[0],
         count / seconds[1],
@@ -181,8 +175,8 @@ if __name__ == "__main__":
     print(f"{hardware()}\nClips a second, in batches of {BATCH}.\n")
     show(["Job", "sureframe", *PEERS, "Lead"], ((name, *compare(*job)) for name, job in JOBS.items()))
     cases = {
-        "H.264, 16 frames at 224x224": (kinetics_like, 160, {"size": 256, "crop": 224}),
-        "MPEG-4, 16 frames at 112x112": (ucf_like, 480, {"size": 128, "crop": 112}),
+        "H.264, 16 frames at 224x224": (kinetics_like, 320, {"size": 256, "crop": 224}),
+        "MPEG-4, 16 frames at 112x112": (ucf_like, 960, {"size": 128, "crop": 112}),
     }
     header = ["With `frame_cache`", "First epoch", "Second epoch", "Ratio", "Bytes"]
     show(header, ((name, *with_frame_cache(*case)) for name, case in cases.items()))

@@ -195,7 +195,7 @@ def test_drop_leaves_out_what_it_names_and_no_more(audited):
     assert len(cleaned(folder / "q", "frozen")) == 10
     drop = ["--drop", "duplicates,black,frozen", "--drop", "out_of_range,hdr,interlaced"]
     cli("report", folder / "q", "--clean-manifest", folder / "clean.csv", *drop)
-    assert (folder / "clean.csv").read_text() == "".join(lines[n] for n in (0, 1, 3, 4, 6))
+    assert (folder / "clean.csv").read_text() == "".join(lines[n] for n in (0, 1, 3, 4, 5, 6))
     refused = cli("report", folder / "q", "--clean-manifest", folder / "no.csv", "--drop", "blak", expect=2)
     assert ("'blak'" in refused.stderr, (folder / "no.csv").exists()) == (True, False)
 

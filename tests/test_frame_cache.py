@@ -14,8 +14,9 @@ from sureframe import FrameCache
 from sureframe.frame_cache.folder import BoundedFolder
 
 import numbered
+from servers import Server
 from sounds import with_sound
-from truth import DEGRADED, GOOD, python, run, shown, with_empty_sample, write
+from truth import DEGRADED, GOOD, python, run, shown, with_empty_sample, write, write_tar
 
 VIDEO = GOOD / "h264.mp4"
 
@@ -203,3 +204,15 @@ def test_an_entry_is_dropped_once_any_reader_has_renumbered_its_file(tmp_path):
     read(None, path, [1009])
     found = [read(tmp_path, path, [2000]) for _ in range(2)]
     assert [(clip.info.num_frames, was_cached) for clip, was_cached in found] == [(3009, False), (3009, True)]
+
+
+def test_members_of_archives_and_urls_are_kept(tmp_path):
+    shard = write_tar(tmp_path / "a.tar", {"a.mp4": VIDEO.read_bytes()})
+    with Server() as server:
+        remote = server.add("a.tar", shard.read_bytes())
+        for source in (
+            f"tar://a.mp4::{shard}",
+            f"tar://a.mp4::{remote}",
+            server.add("a.mp4", VIDEO.read_bytes()),
+        ):
+            assert [read(tmp_path, source, size=16)[1] for _ in range(2)] == [False, True]

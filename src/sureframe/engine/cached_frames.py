@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import fields
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import av
 import numpy as np
@@ -30,6 +30,7 @@ from sureframe.picture.budget import PixelBudget
 from sureframe.picture.output import ArraySpec
 from sureframe.sampling.request import SampleRequest
 from sureframe.sampling.slots import Sampler
+from sureframe.storage.local_file import FileRange, FileVersion
 from sureframe.storage.stalls import StallTimer
 from sureframe.version import __version__
 
@@ -38,7 +39,7 @@ T = TypeVar("T")
 _PAUSE = 60.0
 _LONGEST_WAIT = 10.0
 _BUILD = __version__, av.__version__, av.library_versions, [field.name for field in fields(VideoInfo)]
-_NO_EFFECT_ON_RESULT = {
+_NOT_IN_KEY = {
     *(
         "schedule",
         "gpu_sessions",
@@ -48,9 +49,9 @@ _NO_EFFECT_ON_RESULT = {
         "workers",
         "retry_policy",
     ),
-    *("quarantine", "index_cache", "frame_cache", "storage_options"),
+    *("quarantine", "index_cache", "frame_cache", "storage_options", "framing"),
 }
-"""Every other setting is part of the key, so a new one can't be forgotten."""
+"""These don't affect a result, or come with the request. Any other setting is in the key, so none can be forgotten."""
 
 
 class CachedFrames:
@@ -62,8 +63,8 @@ class CachedFrames:
     def __init__(self, cache: FrameCache, settings: Settings, runtime: Runtime, video: OpenVideo) -> None:
         self._settings, self._runtime, self._video = settings, runtime, video
         self._path, self._folder = str(cache.folder), runtime.frame_folder(cache)
-        self._version = video.source.version()
-        self._name: str | None = None
+        self._missed: tuple[str, FileVersion] | None = None
+        """The name of the entry that was not found, and the version of the source that it is for."""
         self._has_function = False
 
     def by_request(self, request: SampleRequest, buffer: FrameBuffer) -> Sample | None:
@@ -80,16 +81,16 @@ class CachedFrames:
         slots, in_video, output, is_drawn = selection = select(self._settings, self._video.index, request)
         if not self._has_function:
             return selection, None
-        self._name = None
-        if is_drawn or before != _random_state() or self._video.version != self._version:
+        self._missed = None
+        if is_drawn or before != _random_state():
             return selection, None
         return selection, self._get(
             (slots.indices.tolist(), slots.mask.tolist(), in_video.tolist(), output), buffer
         )
 
     def store(self, sample: Sample) -> None:
-        name = self._name
-        if name is None or sample.is_drawn or sample.warnings or self._video.version != self._version:
+        name, version = self._missed or (None, None)
+        if name is None or sample.is_drawn or sample.warnings or self._video.version != version:
             return
         entry = entries.Entry(
             sample.pixels,
@@ -104,16 +105,8 @@ class CachedFrames:
         self._guarded(lambda: self._folder.put(name, data))
 
     def _get(self, request: object, buffer: FrameBuffer) -> Sample | None:
-        if self._version.mtime is None and self._version.ctime is None:
-            return None  # Nothing would show that the source has changed.
-        options = {
-            name: value for name, value in vars(self._settings).items() if name not in _NO_EFFECT_ON_RESULT
-        }
-        del options["framing"]
-        options["backends"] = [backend.name for backend in self._settings.backends]
-        key = ascii((_BUILD, self._video.source.key, self._version, options, request))
-        self._name = name = hashlib.sha256(key.encode()).hexdigest()[:40]
-        if (entry := self._guarded(lambda: self._read(name))) is None:
+        entry, self._missed = self._guarded(lambda: self._read(request)) or (None, None)
+        if entry is None:
             return None
         pixels = buffer.allocate(ArraySpec(entry.pixels.shape, f"uint{8 * entry.pixels.itemsize}")).pixels
         pixels[:] = entry.pixels
@@ -132,17 +125,27 @@ class CachedFrames:
             audio=entry.audio,
         )
 
-    def _read(self, name: str) -> entries.Entry | None:
-        """None too if any process has since found that the video's frames are numbered otherwise, or damaged."""
-        entry, opening = entries.parse(name, self._folder.get(name) or b""), self._video.request
-        if entry is None or opening.cache_folder is None:
-            return entry
-        key = key_for(opening.source_key, opening.limits.stream)
-        return (
-            entry
-            if stored_info(opening.cache_folder, key, self._version.cache_tag) in (None, entry.info)
-            else None
-        )
+    def _read(self, request: object) -> tuple[entries.Entry | None, tuple[str, FileVersion] | None]:
+        """The entry, or else the name and version under which to store one."""
+        opening, settings = self._video.request, self._settings
+        try:
+            # Until a worker has opened the file, only a local file's version is unknown.
+            version = self._video.version or cast(FileRange, opening.location).version()
+        except StorageError:
+            return None, None
+        if version.mtime is None and version.ctime is None:
+            return None, None  # Nothing would show that the source has changed.
+        options = {name: value for name, value in vars(settings).items() if name not in _NOT_IN_KEY}
+        options["backends"] = [backend.name for backend in settings.backends]
+        key = ascii((_BUILD, opening.source_key, version, options, request))
+        name = hashlib.sha256(key.encode()).hexdigest()[:40]
+        entry = entries.parse(name, self._folder.get(name) or b"")
+        if entry is not None and opening.cache_folder is not None:
+            # Any process may since have found that the video's frames are numbered otherwise, or damaged.
+            index_key = key_for(opening.source_key, opening.limits.stream)
+            if stored_info(opening.cache_folder, index_key, version.cache_tag) not in (None, entry.info):
+                entry = None
+        return entry, None if entry else (name, version)
 
     def _guarded(self, call: Callable[[], T]) -> T | None:
         """A folder that stalls is left alone for a while. One that can't be written is still read."""
