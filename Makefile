@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # PyAV 19 needs Python 3.12 or later.
 PYTHON_FOR_AV19 ?= python3.12
 
-.PHONY: demo test test-slow test-av19 lint bench gpu-pack gpu-check
+.PHONY: demo test test-slow test-av19 lint bench figures gpu-pack gpu-check
 
 demo: $(VENV)/.base
 	$(BIN)/sureframe sample fixtures/videos -n 8 --size 256 --crop 224 --out out/frames --quarantine out/quarantine
@@ -31,6 +31,10 @@ lint: $(VENV)/.dev
 # make bench CLIPS=folder times your own videos.
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/sampling.py $(CLIPS)
+
+# Every figure in docs/performance.md. It takes a few hours.
+figures: $(VENV)/.bench
+	PYTHON=$(BIN)/python benchmarks/all.sh
 
 gpu-pack: $(VENV)/.bench
 	$(BIN)/python benchmarks/gpu_pack.py

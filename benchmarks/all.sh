@@ -1,0 +1,28 @@
+#!/usr/bin/env bash
+# Makes every figure in docs/performance.md, in the page's order, and keeps each benchmark's tables in out/figures.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+python=${PYTHON:-python3}
+
+mkdir -p out/figures out/release
+git archive 1e95387 src | tar -xC out/release
+
+run() {
+    local name=$1
+    shift
+    echo "## $name"
+    "$python" "$@" | tee "out/figures/$name.md"
+}
+
+for name in small_reads warm_epochs epoch training remote sampling chart right_frames models scaling scanning; do
+    run "$name" "benchmarks/$name.py"
+done
+run findings benchmarks/scanning.py --against out/release/src
+run auditing benchmarks/auditing.py
+run grouping benchmarks/auditing.py --million
+for name in ledger endurance scheduling; do
+    run "$name" "benchmarks/$name.py"
+done
+tests/standin/install
+run gpu_simulated tests/standin "$python" benchmarks/gpu_simulated.py
+run paired benchmarks/paired.py out/release/src
