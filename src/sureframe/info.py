@@ -49,6 +49,7 @@ class VideoInfo:
         bit_depth: The bits in each sample of the first frame.
         interlaced: Whether the first frame is flagged as interlaced.
         start_time: The first frame's time on the container's own clock, in seconds. Other times count from it.
+        dolby_vision: The Dolby Vision profile that the container states, such as ``"5"`` or ``"8.4"``, or None.
 
     Example:
         >>> info = sureframe.probe("video.mp4")
@@ -86,6 +87,7 @@ class VideoInfo:
     bit_depth: int = 8
     interlaced: bool = False
     start_time: float = 0.0
+    dolby_vision: str | None = None
 
     @property
     def damage(self) -> Reason | None:

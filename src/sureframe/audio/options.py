@@ -43,3 +43,8 @@ class Sound(NamedTuple):
     samples: NDArray[np.float32]
     """Channels by samples."""
     warning: str = ""
+
+    @property
+    def event(self) -> str:
+        """The warning's name in the log."""
+        return "audio_damaged"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Iterator
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import av
@@ -43,7 +44,23 @@ def silence(wanted: Audio, index: FrameIndex, frames: range) -> NDArray[np.float
     return np.zeros((wanted.channels, round(seconds * wanted.rate)), np.float32)
 
 
+def read_audio(wanted: Audio, samples: range, video: Video) -> Sound:
+    timeline = video.index.timeline
+    first, last = timeline.on_screen(Fraction(at, wanted.rate) for at in (samples.start - 1, samples.stop))
+    first = max(0, int(first))
+    sound = _read(wanted, range(first, int(last) + 1), video)
+    skipped = max(0, samples.start - round(timeline.time_of(first) * wanted.rate))
+    out = np.zeros((wanted.channels, len(samples)), np.float32)
+    kept = sound.samples[:, skipped : skipped + len(samples)]
+    out[:, : kept.shape[1]] = kept
+    return Sound(out, sound.warning)
+
+
 def read_sound(wanted: Audio, frames: range, video: Video) -> Sound:
+    return _read(wanted, frames, video)
+
+
+def _read(wanted: Audio, frames: range, video: Video) -> Sound:
     index, timeline = video.index, video.index.timeline
     out, start, damaged = silence(wanted, index, frames), timeline.time_of(frames[0]), list[float]()
     with open_for_audio(video.content) as container:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -107,7 +107,8 @@ def snap_to_cheapest(index: FrameIndex, slots: Slots, tolerance: float) -> Slots
         extra = np.maximum(0, index.packet_of[options] - np.maximum(index.entry_of[options] - 1, decoded))
         chosen[slot] = previous = int(options[np.lexsort((np.abs(options - frame), extra))[0]])
         decoded = max(decoded, int(index.packet_of[previous]))
-    return Slots(np.where(slots.indices < 0, -1, chosen[np.searchsorted(asked, slots.indices)]), slots.mask)
+    indices = np.where(slots.indices < 0, -1, chosen[np.searchsorted(asked, slots.indices)])
+    return replace(slots, indices=indices)
 
 
 def replace_lost(index: FrameIndex, slots: Slots) -> Slots:
@@ -117,7 +118,7 @@ def replace_lost(index: FrameIndex, slots: Slots) -> Slots:
     state = np.where(slots.indices < 0, SOUND, index.state[slots.indices])
     usable = np.flatnonzero(index.state == SOUND if (index.state == SOUND).any() else index.state != LOST)
     indices = np.where(state == LOST, nearest(usable, slots.indices), slots.indices)
-    return Slots(indices, slots.mask & (state == SOUND))
+    return replace(slots, indices=indices, mask=slots.mask & (state == SOUND))
 
 
 def nearest(usable: Ints, frames: Ints) -> Ints:

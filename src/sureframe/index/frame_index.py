@@ -22,6 +22,9 @@ CONCEALED: Final = 1
 LOST: Final = 2
 """The frame is in the file but gives no picture."""
 
+_WITHOUT_BASE_LAYER = ("5", "10", "20")
+"""These Dolby Vision profiles store IPT, which a decoder takes for YUV. Profile 10.1 and the like do store YUV."""
+
 
 @dataclass(frozen=True, eq=False)
 class FrameIndex:
@@ -69,6 +72,16 @@ class FrameIndex:
         stored = (self.cropping.height, self.cropping.width) if self.cropping else self.coded_size
         height, width = displayed(stored, 1, self.info.rotation)
         return replace(self.info, height=height, width=width, pixel_aspect=1.0)
+
+    @property
+    def colour_warning(self) -> str:
+        """Why the frames' colours will be wrong; empty if there is no known reason."""
+        if self.info.dolby_vision not in _WITHOUT_BASE_LAYER:
+            return ""
+        return (
+            f"the colours are wrong: Dolby Vision profile {self.info.dolby_vision} has no picture in ordinary "
+            "colours, so convert it first, as FFmpeg's libplacebo filter does"
+        )
 
     @property
     def damage(self) -> str:
