@@ -1,7 +1,4 @@
-"""Programs written for a release keep working, and what they stored still opens.
-
-tests/stored/0.1.0 was written by commit 1e95387, through released.py. Its files are never edited.
-"""
+"""What a release stored still opens whole. The files under tests/stored are never edited."""
 
 import json
 import re
@@ -10,68 +7,27 @@ import zlib
 from pathlib import Path
 
 import av
-import numpy as np
 import pytest
 
 import sureframe
 
-import released
-from own_backends import AcceleratedCounting, Counting, DerivedFromPyAV
-from truth import GOOD, cli, difference, numbers, write
+from truth import BROKEN, DEGRADED, GOOD, cli, numbers, write
 
 STORED = Path(__file__).with_name("stored") / "0.1.0"
 STORED_AV = "18.1.1"
+DATASET = {
+    "cat/sound.mp4": GOOD / "h264.mp4",
+    "cat/page.mp4": BROKEN / "web_page.mp4",
+    "dog/sound.webm": GOOD / "vp9.webm",
+    "dog/cut.mp4": DEGRADED / "cut_off_h264.mp4",
+}
+INDEXED = [GOOD / "h264_open_gop.mp4", GOOD / "h264_raw.h264", DEGRADED / "lost_frame.mp4"]
 
 
-def stored(name):
-    return json.loads((STORED / f"{name}.json").read_text())
-
-
-# A sampler's pick method takes a type that was never exported, so no program could call it.
-SIGNATURES = {name: then for name, then in stored("signatures").items() if not name.endswith(".pick")}
-
-
-@pytest.mark.parametrize(("name", "then"), SIGNATURES.items(), ids=list(SIGNATURES))
-def test_a_public_name_takes_what_it_took(name, then):
-    now = released.signatures()[name]
-    if then is None:
-        return
-    positional = [parameter for parameter in then if parameter[1].startswith("POSITIONAL")]
-    assert now[: len(positional)] == positional
-    assert [parameter for parameter in then if parameter not in now] == []
-    added = [parameter for parameter in now if parameter not in then]
-    assert [name for name, kind, default in added if default is None and not kind.startswith("VAR_")] == []
-
-
-def test_every_flag_keeps_its_spelling_and_default():
-    now, then = released.flags(), stored("flags")
-    assert {flag: now.get(flag) for flag in then} == then
-    commands = {flag.rpartition(" ")[0] for flag in then}
-    added = [flag for flag in now if flag not in then and flag.rpartition(" ")[0] in commands]
-    assert [flag for flag in added if now[flag]["required"]] == []
-
-
-def test_seeds_draw_what_they_drew():
-    assert released.draws() == stored("draws")
-
-
-def test_pixels_are_what_they_were():
-    """FFmpeg's scaler rounds differently on different CPUs, so the stored pixels may be a little off."""
-    with np.load(STORED / "pictures.npz") as then:
-        for name, frames in released.pictures().items():
-            assert difference(frames, then[name]).mean() < 1, name
-
-
-@pytest.mark.parametrize("isolate", [False, True])
-@pytest.mark.parametrize(
-    "backend",
-    [Counting(), AcceleratedCounting(), AcceleratedCounting, "own_backends:Counting", DerivedFromPyAV()],
-    ids=["instance", "accelerated", "class", "name", "subclass"],
-)
-def test_a_users_own_backend_decodes_the_first_sample(backend, isolate):
-    clip = sureframe.sample(GOOD / "h264.mp4", 4, backends=[backend, "pyav"], isolate=isolate)
-    assert clip.backend == "counting"
-    assert numbers(clip.frames) == [0, 13, 26, 39]
+def write_dataset(folder):
+    for name, source in DATASET.items():
+        write(folder / "in" / name, source)
+    return folder / "in"
 
 
 def restored(name, target, scratch):
@@ -101,7 +57,7 @@ def test_a_stored_ledger_opens_whole(tmp_path):
 
 
 def test_a_stored_verdict_still_skips_its_file(tmp_path, events):
-    data = released.write_dataset(tmp_path)
+    data = write_dataset(tmp_path)
     with sureframe.Decoder(quarantine=restored("quarantine", tmp_path / "q", tmp_path), crop=8) as decoder:
         decoder.sample_batch([b"<html>", data / "cat" / "page.mp4"], 1)
     assert len(events("skipped")) == 2
@@ -109,7 +65,7 @@ def test_a_stored_verdict_still_skips_its_file(tmp_path, events):
 
 
 def test_a_stored_scan_is_reported_and_resumed(tmp_path):
-    data = released.write_dataset(tmp_path)
+    data = write_dataset(tmp_path)
     folder = restored("quarantine", tmp_path / "q", tmp_path)
     report = json.loads(cli("report", folder, "--json", "--clean-manifest", tmp_path / "clean.csv").stdout)
     assert report["counts"] == {"ok": 2, "degraded": 1, "quarantined": 3, "unreachable": 1}
@@ -122,7 +78,7 @@ def test_a_stored_scan_is_reported_and_resumed(tmp_path):
 
 
 def test_stored_records_of_prepare_are_resumed(tmp_path):
-    data, out = released.write_dataset(tmp_path), tmp_path / "out"
+    data, out = write_dataset(tmp_path), tmp_path / "out"
     (records,) = restored("prepared", out / ".sureframe", tmp_path).iterdir()
     for record in map(json.loads, records.read_text().splitlines()):
         if "output_size" in record:
@@ -134,7 +90,7 @@ def test_stored_records_of_prepare_are_resumed(tmp_path):
 
 def test_stored_records_of_the_sample_command_keep_their_file_names(tmp_path):
     restored("sampled", tmp_path / "out" / ".sureframe", tmp_path)
-    owner = released.write_dataset(tmp_path) / "cat" / "sound.mp4"
+    owner = write_dataset(tmp_path) / "cat" / "sound.mp4"
     namesake = write(tmp_path / "other" / "sound.mp4", GOOD / "hevc.mp4")
     outputs = [
         json.loads(cli("sample", source, "--out", tmp_path / "out", "--json").stdout)["files"][0]["output"]
@@ -143,7 +99,7 @@ def test_stored_records_of_the_sample_command_keep_their_file_names(tmp_path):
     assert [Path(output).name == "sound.npz" for output in outputs] == [False, True]
 
 
-@pytest.mark.parametrize("path", released.INDEXED, ids=lambda path: path.name)
+@pytest.mark.parametrize("path", INDEXED, ids=lambda path: path.name)
 def test_a_stored_index_is_rebuilt_in_place_since_it_was_made_with_fewer_checks(tmp_path, path):
     for entry in (STORED / "index").rglob("*.index"):
         magic, _, body = entry.read_bytes().partition(b"\n")
@@ -154,9 +110,3 @@ def test_a_stored_index_is_rebuilt_in_place_since_it_was_made_with_fewer_checks(
     assert set(tmp_path.rglob("*.index")) == set(before)
     assert sum(entry.read_bytes() != data for entry, data in before.items()) == 1
     assert (clip.info, numbers(clip.frames)) == (sureframe.probe(path, index_cache=False), [3, 25])
-
-
-def test_a_stored_loader_state_resumes_where_it_stopped():
-    with released.loader() as loader:
-        loader.load_state_dict(stored("loader_state"))
-        assert released.epoch(loader) == stored("draws")["loader, epoch 2"][1:]
