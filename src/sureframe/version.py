@@ -1,3 +1,3 @@
 """The package version, which the build reads too."""
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"

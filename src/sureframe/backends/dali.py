@@ -14,7 +14,7 @@ import importlib.util
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -69,6 +69,7 @@ def _build(gpu: int | None) -> Any:
 class Dali(BackendSpec):
     name: str
     """``"dali"`` for NVDEC, or ``"dali-cpu"``."""
+    is_optional: bool = field(default=False, compare=False)
     accelerated = True
 
     @property

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import av
@@ -43,6 +43,7 @@ _WAITING_FRAMES = 4
 
 @dataclass(frozen=True)
 class Nvdec(BackendSpec):
+    is_optional: bool = field(default=False, compare=False)
     name = "nvdec"
     accelerated = True
 

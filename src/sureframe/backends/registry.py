@@ -24,7 +24,11 @@ ON_GPU = ("dali", "nvdec")
 _BUILT_IN = {spec.name: spec for spec in (Dali("dali"), Dali("dali-cpu"), Nvdec(), PyAVSpec())}
 
 
-def resolve_backends(listed: object, *, isolate: bool) -> tuple[BackendSpec, ...]:
+def resolve_backends(listed: object, *, isolate: bool, asks_for_gpu: bool = False) -> tuple[BackendSpec, ...]:
+    """None lists the default backends. ``asks_for_gpu`` says that the caller set an option about the GPU."""
+    if listed is None:
+        is_optional = not asks_for_gpu
+        return Dali("dali", is_optional), Nvdec(is_optional), PyAVSpec()
     items = list(listed) if isinstance(listed, Iterable) and not isinstance(listed, str) else [listed]
     found = tuple(_backend(item, isolate) for item in items)
     if not found or len({backend.name for backend in found}) < len(found):

@@ -40,6 +40,8 @@ class BackendSpec(ABC):
     name: str
     accelerated: bool
     """The backend gets sessions in the device's worker and is verified, and its failures blame no file."""
+    is_optional: bool = False
+    """Nobody asked for a GPU, so on a machine without one this backend is off with no warning."""
     uses_threads: ClassVar[bool] = False
     """One sample may be split among the CPUs that other samples leave idle."""
     is_thread_safe: ClassVar[bool] = True

@@ -54,8 +54,6 @@ class Router:
             return self.cpu
         engines = self._runtime.engines.get((backend.name, self._gpu))
         default = _SESSIONS_PER_ENGINE * engines if engines else _SESSIONS_IF_UNKNOWN
-        if not (backend.is_thread_safe or self._settings.is_concurrency_chosen):
-            default = 1  # The first release promised a user's backend one sample at a time.
         resource = Resource(self._settings.isolate, backend.name, self._gpu)
         return Claim(resource, self._settings.gpu_sessions or default, seconds)
 
