@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from sureframe import arguments
-from sureframe.sampling.slots import Sampler, SamplingContext, Slots
+from sureframe.sampling.slots import Sampler, SamplingContext, Slots, Span
 from sureframe.sampling.timeline import Ints, Timeline
 from sureframe.sampling.uniform import Uniform
 
@@ -100,6 +100,14 @@ class AtFps(Sampler):
         else:
             frames = timeline.on_grid(range(count), fps)
         return context.pad(frames, self.shape[0] if self.shape else max(count, self.multiple))
+
+    def span(self, timeline: Timeline) -> Span | None:
+        span = Uniform(1, by="time", start=self.start, end=self.end).span(timeline)
+        if span is None or self.end is not None or self._most is None or self.overflow == "spread":
+            return span
+        # With no end, max_frames says where the part stops.
+        start, end = span
+        return start, min(end, start + self._most / arguments.exact(self.fps))
 
     def _count_as_qwen(self, timeline: Timeline, start: Fraction, end: Fraction) -> tuple[int, bool]:
         """The count before ``max_frames``, and whether a bound raised or lowered it."""

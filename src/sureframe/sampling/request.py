@@ -14,7 +14,8 @@ from sureframe import arguments
 from sureframe.errors import Reason, SureframeError
 from sureframe.info import VideoInfo
 from sureframe.sampling.listed import Indices
-from sureframe.sampling.slots import Sampler, SamplingContext, Slots
+from sureframe.sampling.slots import Sampler, SamplingContext, Slots, Span
+from sureframe.sampling.timeline import Timeline
 from sureframe.sampling.uniform import Uniform
 
 Choice: TypeAlias = int | Sequence[int] | Sampler
@@ -73,6 +74,7 @@ def shape_of(request: Sampler | Callable[[VideoInfo], Choice]) -> tuple[int, ...
 def choose(request: SampleRequest, info: VideoInfo, context: SamplingContext) -> Slots:
     """Run the sampler, with the seeds in ``context``. Indices are those of the whole video, even for a segment."""
     first = 0
+    whole = context.timeline
     if request.segment is not None:
         start, end, includes_end = request.segment
         frames = context.timeline.between(
@@ -87,7 +89,23 @@ def choose(request: SampleRequest, info: VideoInfo, context: SamplingContext) ->
     sampler = request.sampler if isinstance(request.sampler, Sampler) else as_sampler(request.sampler(info))
     context.allow(math.prod(sampler.shape or ()))
     slots = sampler.pick(context)
-    return Slots(np.where(slots.indices < 0, -1, slots.indices + first), slots.mask) if first else slots
+    indices = np.where(slots.indices < 0, -1, slots.indices + first)
+    span = sampler.span(context.timeline)
+    if request.segment is not None:
+        span = _within(request.segment, span, whole, frames)
+    return Slots(indices, slots.mask, span)
+
+
+def _within(segment: Segment, span: Span | None, timeline: Timeline, frames: range) -> Span:
+    """The segment's span in the whole video, narrowed to the sampler's. That one counts from the first of ``frames``."""
+    start = arguments.exact(segment.start)
+    end = timeline.end_of(frames[-1])
+    if segment.end is not None and not segment.includes_end:
+        end = min(arguments.exact(segment.end), timeline.duration)
+    if span is None:
+        return start, end
+    zero = timeline.time_of(frames[0])
+    return max(start, zero + span[0]), max(start, min(end, zero + span[1]))
 
 
 def per_source(request: Any, count: int) -> list[Sampler | Callable[[VideoInfo], Choice]]:

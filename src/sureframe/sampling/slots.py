@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import Literal
 
 import numpy as np
@@ -13,6 +14,8 @@ from sureframe.errors import Reason, UnsatisfiableRequest
 from sureframe.sampling.timeline import Bools, Ints, Timeline
 
 Short = Literal["repeat", "edge", "loop", "zeros", "error", "skip"]
+Span = tuple[Fraction, Fraction]
+"""A start and an end, in seconds."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +24,8 @@ class Slots:
 
     indices: Ints
     mask: Bools
+    span: Span | None = None
+    """The part of the video that the sampler or the row named, if either did. The audio covers it."""
 
 
 @dataclass(frozen=True)
@@ -89,3 +94,7 @@ class Sampler(ABC):
     @abstractmethod
     def pick(self, context: SamplingContext) -> Slots:
         """Choose the frames. Equal contexts give equal slots."""
+
+    def span(self, timeline: Timeline) -> Span | None:
+        """The part of the video that the sampler's ``start`` and ``end`` name, if it has either."""
+        return None

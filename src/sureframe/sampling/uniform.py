@@ -10,7 +10,7 @@ from typing import Literal, get_args
 import numpy as np
 
 from sureframe import arguments
-from sureframe.sampling.slots import Sampler, SamplingContext, Slots
+from sureframe.sampling.slots import Sampler, SamplingContext, Slots, Span
 from sureframe.sampling.timeline import Ints, Timeline
 
 Rule = Literal["linspace", "round", "start", "center", "random"]
@@ -89,9 +89,23 @@ class Uniform(Sampler):
         indices = (self._by_time if self.by == "time" else self._by_index)(context, frames, phase)
         return Slots(indices, np.diff(indices, prepend=-1) > 0 if too_few else np.ones(self.n, bool))
 
-    def _range(self, timeline: Timeline) -> range:
+    def span(self, timeline: Timeline) -> Span | None:
+        frames = self._range(timeline)
+        if not frames or (self.start is None and self.end is None):
+            return None
+        if self._counts_frames:
+            return timeline.time_of(frames[0]), timeline.end_of(frames[-1])
+        end = timeline.duration if self.end is None else arguments.exact(self.end)
+        return arguments.exact(self.start or 0), min(end, timeline.duration)
+
+    @property
+    def _counts_frames(self) -> bool:
+        """Whether the bounds are frame numbers."""
         bounds = [bound for bound in (self.start, self.end) if bound is not None]
-        if self.by == "index" and all(map(arguments.is_integer, bounds)):
+        return self.by == "index" and all(map(arguments.is_integer, bounds))
+
+    def _range(self, timeline: Timeline) -> range:
+        if self._counts_frames:
             return range(len(timeline))[int(self.start or 0) : None if self.end is None else int(self.end)]
         end = None if self.end is None else arguments.exact(self.end)
         return timeline.between(arguments.exact(self.start or 0), end)

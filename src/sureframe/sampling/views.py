@@ -8,7 +8,8 @@ from fractions import Fraction
 import numpy as np
 
 from sureframe import arguments
-from sureframe.sampling.slots import Sampler, SamplingContext, Slots
+from sureframe.sampling.slots import Sampler, SamplingContext, Slots, Span
+from sureframe.sampling.timeline import Timeline
 from sureframe.sampling.uniform import Uniform
 from sureframe.sampling.window import Window
 
@@ -50,6 +51,9 @@ class Views(Sampler):
     def pick(self, context: SamplingContext) -> Slots:
         views = [self._view(context, view) for view in range(self.k)]
         return Slots(np.stack([view.indices for view in views]), np.stack([view.mask for view in views]))
+
+    def span(self, timeline: Timeline) -> Span | None:
+        return self.window.span(timeline)
 
     def _view(self, context: SamplingContext, view: int) -> Slots:
         if isinstance(self.window, Window):
