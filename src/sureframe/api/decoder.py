@@ -16,7 +16,6 @@ from sureframe.api.results import Batch, Clip
 from sureframe.api.tensor_converter import TensorConverter
 from sureframe.api.window_slicer import WindowSlicer
 from sureframe.audio.options import Audio
-from sureframe.backends import registry
 from sureframe.backends.protocol import Backend
 from sureframe.container.demuxer import StreamLimits
 from sureframe.engine.engine import Engine
@@ -62,14 +61,16 @@ class Decoder:
         short: What fills slots when frames are too few: ``"repeat"``, ``"edge"``, ``"loop"``, ``"zeros"``
             or ``"error"``. ``"skip"`` fails that sample alone, with reason ``too_short``.
         device: Where frames land, whichever backend decoded them.
-        backends: Names, or objects of the ``Backend`` protocol, in order of preference.
+        backends: Names, or objects of the ``Backend`` protocol, in order of preference. None means ``dali``,
+            ``nvdec`` and ``pyav``.
         schedule: With ``"fastest"``, a sample takes the first backend that can decode it unless a later one
             would finish clearly sooner. With ``"ordered"`` it always waits, so pixels repeat from run to run.
             None means ``"fastest"`` with the default backends, and ``"ordered"`` when ``backends`` is given.
-        gpu_sessions: How many samples each accelerated backend decodes at once. None means two for each NVDEC
-            engine, or 4 where that is unknown. Your own backend gets 1 unless ``schedule`` is given.
+        gpu_sessions: How many samples a GPU decodes at once, over all accelerated backends. None means two for
+            each NVDEC engine, or 4 where that is unknown.
         gpu_memory: The most bytes of GPU memory for decoders, conversion and results on their way, by estimate.
             None means a tenth of the GPU's memory, up to 4 GiB.
+        trust_gpu: True lets ``dali`` and ``nvdec`` take files in which they could miss damage.
         isolate: False decodes in this process, with no protection from hangs and crashes.
         workers: How many samples the CPU decodes at once. None means this process's share of the CPUs.
         timeout: Seconds without progress before a worker is killed.
@@ -112,10 +113,11 @@ class Decoder:
         std: Channels = None,
         short: Short = "repeat",
         device: str | torch.device = "cpu",
-        backends: Sequence[str | Backend] = registry.DEFAULT,
+        backends: Sequence[str | Backend] | None = None,
         schedule: Schedule | None = None,
         gpu_sessions: int | None = None,
         gpu_memory: int | None = None,
+        trust_gpu: bool = False,
         isolate: bool = True,
         workers: int | None = None,
         timeout: float = RetryPolicy.timeout,

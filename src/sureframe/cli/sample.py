@@ -73,7 +73,9 @@ def sample(
     layout: Annotated[Literal["TCHW", "CTHW", "THWC"], Option(help="The axes of `frames`.")] = "TCHW",
     format: Annotated[Literal["npz", "sheet"], Option(help="NumPy arrays, or a contact sheet PNG.")] = "npz",
     tolerance: Annotated[float, Option(help="Seconds that a slot may move to a cheaper frame.")] = 0.0,
-    backends: Annotated[str, Option(help="In order of preference.")] = ",".join(registry.DEFAULT),
+    backends: Annotated[
+        str | None, Option(help=f"In order of preference. Default: {','.join(registry.DEFAULT)}.")
+    ] = None,
     schedule: Annotated[
         Literal["fastest", "ordered"] | None,
         Option(
@@ -81,11 +83,14 @@ def sample(
         ),
     ] = None,
     gpu_sessions: Annotated[
-        int | None, Option(help="Samples at once on each GPU backend. Default: two for each NVDEC engine.")
+        int | None, Option(help="Samples at once on the GPU. Default: two for each NVDEC engine.")
     ] = None,
     gpu_memory: Annotated[
         int | None, Option(help="The most bytes of GPU memory to use. Default: a tenth of it, up to 4 GiB.")
     ] = None,
+    trust_gpu: Annotated[
+        bool, Option("--trust-gpu", help="Let the GPU take files in which it could miss damage.")
+    ] = False,
     quarantine: shared.QuarantineFolder = None,
     strict: shared.Strict = False,
     json: shared.Json = False,
@@ -103,7 +108,6 @@ def sample(
 ) -> None:
     """Write evenly spread frames from each video."""
     terminal.route_events(verbose=verbose)
-    is_default = getattr(context.get_parameter_source("backends"), "name", None) == "DEFAULT"
     if pixel_budget is not None and size is not None:
         raise ValueError("--pixel-budget is not allowed with --size")
     if format == "sheet" and (audio is not None or dtype != "uint8"):
@@ -119,10 +123,11 @@ def sample(
         fit=fit,
         layout=layout,
         tolerance=tolerance,
-        backends=registry.DEFAULT if is_default else [name.strip() for name in backends.split(",")],
+        backends=None if backends is None else [name.strip() for name in backends.split(",")],
         schedule=schedule,
         gpu_sessions=gpu_sessions,
         gpu_memory=gpu_memory,
+        trust_gpu=trust_gpu,
         quarantine=quarantine,
         frame_cache=frame_cache,
         **shared.decoder_options(context.params),

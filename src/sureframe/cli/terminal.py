@@ -69,11 +69,11 @@ def route_events(*, verbose: bool = False, quiet: bool = False) -> None:
     def note_no_gpu() -> None:
         note("This machine has no NVIDIA GPU driver, so GPU decoding is off.")
 
-    def write(_: object, __: str, event: EventDict) -> EventDict:
+    def write(_: object, level: str, event: EventDict) -> EventDict:
         name = event.pop("event")
         if verbose:
             note(" ".join([name, *(f"{key}={value!r}" for key, value in event.items())]))
-        elif name == "backend_off" and not quiet:
+        elif name == "backend_off" and level == "warning" and not quiet:
             if event["backend"] in registry.ON_GPU and not process.has_driver():
                 note_no_gpu()
             else:

@@ -87,10 +87,11 @@ class Engine:
     def capacity(self, gpu: int) -> int:
         """How many samples can be decoded at once, on the CPU and on the backends that are on."""
         router = Router(self.settings, self.runtime, self.settings.cpu_claim(), gpu)
-        devices = (
-            one for one in self.settings.backends if one.accelerated and not router.breaker.why_off(one)
-        )
-        return router.cpu.capacity + sum(router.claim(backend).capacity for backend in devices)
+        for backend in self.settings.backends:
+            if backend.accelerated and not router.breaker.why_off(backend):
+                # All accelerated backends share the GPU's sessions.
+                return router.cpu.capacity + router.claim(backend).capacity
+        return router.cpu.capacity
 
     def close(self) -> None:
         self.runtime.close()

@@ -37,10 +37,11 @@ class _CommonOptions(TypedDict, total=False):
     hdr: Hdr
     layout: Layout
     short: Short
-    backends: Sequence[str | Backend]
+    backends: Sequence[str | Backend] | None
     schedule: Schedule | None
     gpu_sessions: int | None
     gpu_memory: int | None
+    trust_gpu: bool
     isolate: bool
     workers: int | None
     timeout: float

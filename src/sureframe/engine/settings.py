@@ -41,8 +41,7 @@ class Settings:
     schedule: Schedule
     gpu_sessions: int | None
     gpu_memory: int | None
-    is_concurrency_chosen: bool
-    """The caller gave ``schedule`` or ``gpu_sessions``, and so knows that a backend is called from threads."""
+    trust_gpu: bool
     isolate: bool
     workers: int | None
     retry_policy: RetryPolicy
@@ -87,10 +86,11 @@ def make_settings(
     audio: int | Audio | None = None,
     layout: Layout = "TCHW",
     short: Short = "repeat",
-    backends: Sequence[str | Backend] = registry.DEFAULT,
+    backends: Sequence[str | Backend] | None = None,
     schedule: Schedule | None = None,
     gpu_sessions: int | None = None,
     gpu_memory: int | None = None,
+    trust_gpu: bool = False,
     isolate: bool = True,
     workers: int | None = None,
     timeout: float = RetryPolicy.timeout,
@@ -119,9 +119,10 @@ def make_settings(
     arguments.one_of("short", short, get_args(Short))
     arguments.one_of("isolate", isolate, (True, False))
     arguments.one_of("on_damage", on_damage, get_args(OnDamage))
-    is_concurrency_chosen = schedule is not None or gpu_sessions is not None
+    arguments.one_of("trust_gpu", trust_gpu, (True, False))
+    asks_for_gpu = trust_gpu or gpu_sessions is not None or gpu_memory is not None
     if schedule is None:
-        schedule = "fastest" if isinstance(backends, registry.DefaultBackends) else "ordered"
+        schedule = "fastest" if backends is None else "ordered"
     arguments.one_of("schedule", schedule, get_args(Schedule))
     if storage_options is not None and not isinstance(storage_options, Mapping):
         raise ValueError("storage_options is not a mapping: give a dict of fsspec options")
@@ -147,13 +148,13 @@ def make_settings(
         audio=audio if audio is None or isinstance(audio, Audio) else Audio(audio),
         layout=layout,
         short=short,
-        backends=registry.resolve_backends(backends, isolate=isolate),
+        backends=registry.resolve_backends(backends, isolate=isolate, asks_for_gpu=asks_for_gpu),
         schedule=schedule,
         gpu_sessions=None if gpu_sessions is None else arguments.integer("gpu_sessions", gpu_sessions, 1),
         gpu_memory=None
         if gpu_memory is None
         else arguments.integer("gpu_memory", gpu_memory, _LEAST_GPU_MEMORY),
-        is_concurrency_chosen=is_concurrency_chosen,
+        trust_gpu=trust_gpu,
         isolate=isolate,
         workers=None if workers is None else arguments.integer("workers", workers, 1),
         retry_policy=RetryPolicy(
