@@ -8,12 +8,14 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import TypeVar
 
 import numpy as np
 
 from sureframe.audio.options import Sound
-from sureframe.audio.reading import read_sound, silence
+from sureframe.audio.reading import read_audio
+from sureframe.audio.span import no_samples, samples_for
 from sureframe.decode.video import Video
 from sureframe.engine import cpus
 from sureframe.engine.breaker import Attempt
@@ -194,27 +196,28 @@ class OpenVideo:
         """Run a picklable function of the open video in a CPU worker."""
         return self._on_cpu(lambda video: ApplyRequest(video, self.index, function))
 
-    def sound(self, indices: Ints) -> Stages[Sound | None]:
-        """The sound under those frames, if any is wanted. Nothing that is wrong with it costs the frames."""
-        wanted, shown = self._settings.audio, indices[indices >= 0]
+    def sound(self, indices: Ints, span: tuple[Fraction, Fraction] | None = None) -> Stages[Sound | None]:
+        """The audio of the span, or else under those frames. Nothing that is wrong with it costs the frames."""
+        wanted = self._settings.audio
         if wanted is None:
             return None
-        if not len(shown) or not self.index.info.has_audio:
-            return Sound(np.zeros((wanted.channels, 0), np.float32))
-        frames = range(int(shown.min()), int(shown.max()) + 1)
-        seconds = float(self.index.timeline.end_of(frames[-1]) - self.index.timeline.time_of(frames[0]))
-        if 4 * seconds * wanted.rate * wanted.channels > self._settings.max_output_bytes:
-            raise UnsatisfiableRequest(
-                Reason.TOO_LARGE, f"{seconds:.0f} s of sound are over max_output_bytes"
-            )
+        samples = samples_for(wanted, self.index, indices, span)
+        if not samples:
+            return Sound(no_samples(wanted, samples))
+        if 4 * len(samples) * wanted.channels > self._settings.max_output_bytes:
+            message = f"{len(samples) / wanted.rate:.0f} s of sound are over max_output_bytes"
+            raise UnsatisfiableRequest(Reason.TOO_LARGE, message)
         try:
-            sound = yield from self.apply(functools.partial(read_sound, wanted, frames))
+            sound = yield from self.apply(functools.partial(read_audio, wanted, samples))
         except (WorkerLost, BackendError, VideoError) as error:
-            sound = Sound(silence(wanted, self.index, frames), f"the sound can't be decoded: {error.message}")
-        if sound.warning and sound.warning not in self._notes:
-            self._notes.append(sound.warning)
-            emit("warning", "audio_damaged", source=self.name, message=sound.warning)
+            sound = Sound(no_samples(wanted, samples), f"the sound can't be decoded: {error.message}")
+        self._warn_once(sound.event, sound.warning)
         return sound
+
+    def _warn_once(self, event: str, message: str) -> None:
+        if message and message not in self._notes:
+            self._notes.append(message)
+            emit("warning", event, source=self.name, message=message)
 
     def decode_into(
         self, indices: Ints, buffer: FrameBuffer, block: WindowBlock | None = None
@@ -352,6 +355,7 @@ class OpenVideo:
         )
         if (known := files.get(key)) is not None and known.index.info != index.info:
             files.forget(key)
+        self._warn_once("wrong_colours", index.colour_warning)
         if index.info.damage is not None and self._settings.on_damage == "reject":
             raise Rejected(index.info.damage, f"{index.damage} (on_damage='reject')")
 
