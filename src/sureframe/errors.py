@@ -36,6 +36,7 @@ class Reason(StrEnum):
     CRASH = "crash"
     MISSING = "missing"
     UNREACHABLE = "unreachable"
+    BAD_ROW = "bad_row"
     NOT_INSTALLED = "not_installed"
     NO_GPU = "no_gpu"
     NO_NVCUVID = "no_nvcuvid"
