@@ -309,7 +309,7 @@ def test_nothing_is_held_against_a_file_that_has_changed(tmp_path):
         (tmp_path / name).chmod(0o600)  # This changes the ctime alone.
     found = summary(tmp_path / "q")
     assert (found["counts"], found["lapsed"]) == (
-        {"ok": 1, "degraded": 0, "quarantined": 1, "unreachable": 0},
+        {"ok": 1, "degraded": 0, "quarantined": 1, "unreachable": 0, "failed": 0},
         4,
     )
     kept = [row["path"] for row in cleaned(tmp_path / "q", "duplicates", "black")]
@@ -329,6 +329,7 @@ def test_a_training_runs_verdict_lapses_too_and_input_counts_each_file_once(tmp_
         "degraded": 0,
         "quarantined": 1,
         "unreachable": 0,
+        "failed": 0,
     }
     assert summary(tmp_path / "q", data.rename(tmp_path / "moved"))["files"] == 3
 

@@ -71,7 +71,6 @@ def test_outputs_are_upright_constant_rate_short_gop_h264(tmp_path):
             assert (
                 np.diff([n for n, packet in enumerate(container.demux()) if packet.is_keyframe]).max() <= 12
             )
-    assert sureframe.probe(tmp_path / "out" / "class" / "hevc_hdr.mp4").hdr
     sureframe.scan(tmp_path / "out", tmp_path / "q")
     assert Findings(tmp_path / "q").summary()["nvdec"] == {"accepted": len(MIXED)}
 
@@ -259,7 +258,7 @@ def test_sound_is_off_by_default_and_its_faults_cost_no_frames(tmp_path, monkeyp
         (1, 1, True),
         (1, 0, True),
     ]
-    monkeypatch.setattr(soundtrack, "read_sound", lambda *_: 1 / 0)
+    monkeypatch.setattr(soundtrack.Soundtrack, "packets_until", lambda *_: 1 / 0)
     assert (prepared(audio=8000), len(events("audio_damaged"))) == ((1, 1, False), 1)
     with pytest.raises(ValueError, match="audio rate"):
         prepared(audio=12345)

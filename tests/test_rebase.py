@@ -23,7 +23,7 @@ from sureframe.reports.findings import Findings
 import numbered
 from truth import BROKEN, GOOD, cli, write
 
-COUNTS = {"ok": 2, "degraded": 0, "quarantined": 1, "unreachable": 0}
+COUNTS = {"ok": 2, "degraded": 0, "quarantined": 1, "unreachable": 0, "failed": 0}
 PADDED = 300_000
 
 

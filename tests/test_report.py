@@ -37,7 +37,7 @@ def test_the_terminal_report_says_what_to_do(scanned):
 
 def test_json_has_all_four_counts_and_losses_by_class(scanned, tmp_path):
     summary = json.loads(cli("report", scanned, "--json").stdout)
-    assert summary["counts"] == {"ok": 8, "degraded": 1, "quarantined": 3, "unreachable": 1}
+    assert summary["counts"] == {"ok": 8, "degraded": 1, "quarantined": 3, "unreachable": 1, "failed": 0}
     assert [(found["label"], found["lost"]) for found in summary["classes"]] == [
         ("=cmd|calc", 1),
         ("cat", 2),

@@ -32,6 +32,7 @@ def test_a_scan_keeps_one_row_a_file_and_feeds_the_ledger(tmp_path):
         "degraded": 5,
         "quarantined": len(kinds.BROKEN),
         "unreachable": 0,
+        "failed": 0,
     }
     found = rows(tmp_path)
     assert {name: found[name]["reason"] for name in kinds.BROKEN} == {
@@ -75,7 +76,7 @@ def test_a_second_scan_looks_only_at_what_is_new_changed_or_released(tmp_path):
     result = sureframe.scan(data, folder)
     assert (result.examined, result.counts) == (
         3,
-        {"ok": 6, "degraded": 1, "quarantined": 1, "unreachable": 0},
+        {"ok": 6, "degraded": 1, "quarantined": 1, "unreachable": 0, "failed": 0},
     )
     assert Findings(folder).summary()["counts"] == result.counts
 
@@ -87,6 +88,7 @@ def test_a_manifests_missing_and_repeated_files(tmp_path):
         "degraded": 0,
         "quarantined": 0,
         "unreachable": 1,
+        "failed": 0,
     }
     write(tmp_path / "absent.mp4", GOOD / "hevc.mp4")
     assert sureframe.scan(manifest, tmp_path / "q").counts["ok"] == 2

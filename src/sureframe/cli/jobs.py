@@ -68,7 +68,15 @@ def prepare(
     context: Context,
     source: Input,
     out: Annotated[str, Option(metavar="DIR", help="Where the new dataset goes.")],
-    size: Annotated[int | None, Option(help="The short side. Default: each video's own.")] = None,
+    size: Annotated[
+        str | None, Option(metavar="N|HxW", help="The short side, or both. Default: each video's own.")
+    ] = None,
+    crop: Annotated[str | None, Option(metavar="N|HxW", help="Keep the centre, after scaling.")] = None,
+    fit: Annotated[
+        Literal["crop", "pad", "stretch"], Option(help="How a frame of another shape fills HxW.")
+    ] = "crop",
+    hdr: Annotated[Literal["tonemap", "keep"], Option(help="Convert HDR to SDR, or keep it.")] = "tonemap",
+    deinterlace: Annotated[bool, Option(help="Without it, interlaced video stays interlaced.")] = True,
     fps: Annotated[str | None, Option(help="Such as 30 or 30000/1001. Default: each video's own.")] = None,
     gop: Annotated[int, Option(help="Frames from one keyframe to the next.")] = 12,
     crf: Annotated[int, Option(help="x264's quality: lower is better and larger.")] = 20,
@@ -100,11 +108,20 @@ def prepare(
         rate = None if fps is None else Fraction(fps)
     except (ValueError, ZeroDivisionError):
         raise BadParameter(f"{fps!r} is not a rate", param_hint="--fps") from None
-    encoding: dict[str, Any] = {"size": size, "fps": rate, "gop": gop, "crf": crf, "quarantine": quarantine}
+    encoding: dict[str, Any] = {
+        "size": shared.parse_size("--size", size),
+        "crop": shared.parse_size("--crop", crop),
+        "fit": fit,
+        "hdr": hdr,
+        "deinterlace": deinterlace,
+        "fps": rate,
+        "gop": gop,
+        "crf": crf,
+        "audio": audio,
+        "quarantine": quarantine,
+    }
     with contextlib.redirect_stdout(sys.stderr), terminal.progress("Preparing") as progress:
-        result = preparing.prepare(
-            source, out, audio=audio, progress=progress, **encoding, **_common(context.params)
-        )
+        result = preparing.prepare(source, out, progress=progress, **encoding, **_common(context.params))
     _show(result, json=json)
     if not json:
         terminal.say(f"The new manifest is {os.path.join(out, MANIFEST)}")

@@ -2,61 +2,91 @@
 
 from __future__ import annotations
 
+import errno
 import functools
 import os
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from sureframe.engine.engine import Engine
 from sureframe.engine.open_video import CallOptions, OpenVideo
 from sureframe.engine.process import WorkerLost
 from sureframe.engine.scheduler import Stages
-from sureframe.errors import BackendError, MachineError, Reason, SureframeError, UnforeseenError, VideoError
+from sureframe.errors import (
+    BackendError,
+    MachineError,
+    Reason,
+    SureframeError,
+    UnforeseenError,
+    UnsatisfiableRequest,
+    VideoError,
+)
 from sureframe.index.frame_index import FrameIndex
 from sureframe.jobs.encoding import EncodeOptions, Written, encode
-from sureframe.jobs.examining import version_of
-from sureframe.jobs.outcomes import failure, success
+from sureframe.jobs.examining import verdict_on, version_of
+from sureframe.jobs.outcomes import FAILED, success
+from sureframe.jobs.recipes import Recipe
 from sureframe.jobs.running import JobItem, JobOutput
 from sureframe.jobs.store import Record
-from sureframe.picture.geometry import Size
 from sureframe.sampling.timeline import Ints
 from sureframe.storage.atomic import atomic_path
 from sureframe.storage.sources import SourceLike
 
+# These concern one output's name. Any other error, such as a full disk, would meet every file, and ends the job.
+_BAD_NAME = (
+    errno.ENAMETOOLONG,
+    errno.EISDIR,
+    errno.ENOTDIR,
+    errno.EEXIST,
+    errno.EINVAL,
+    errno.EILSEQ,
+    errno.ELOOP,
+)
+
+
+@dataclass(frozen=True)
+class _Encoded:
+    source_index: FrameIndex
+    frames: int
+    written: Written
+
 
 def convert(
-    encoding: EncodeOptions, out: str, engine: Engine, item: JobItem, options: CallOptions
+    recipe: Recipe, out: str, engine: Engine, item: JobItem, options: CallOptions
 ) -> Stages[JobOutput]:
-    settings, target = engine.settings, os.path.join(out, item.output)
-    recipe = [str(value) for value in (*encoding.recipe, settings.limits.stream, settings.on_damage)]
-    record: Record = {
-        "source": item.key,
-        "output": item.output,
-        "recipe": recipe,
-        **version_of(item.source, settings),
-    }
-    if item.previous is not None and "size" in record and _still_holds(item.previous, record, target):
-        return JobOutput(item.previous, unchanged=True)
+    target = os.path.join(out, item.output)
+    place: Record = {"source": item.key, "output": item.output, **version_of(item.source, engine.settings)}
+    record = place | recipe.fields()
+    previous = item.previous
     try:
+        if previous is not None and _is_in_place(previous, place, target):
+            if recipe.made(previous):
+                return JobOutput(previous, unchanged=True)
+            if recipe.may_equal_earlier_release(previous):
+                index = yield from engine.index(item.source, options)
+                if recipe.equals_earlier_release(index.info):
+                    return JobOutput(previous | record, unchanged=True)
         with atomic_path(target, sole_writer=True) as temporary:
-            index, frames, sound_warning = yield from _encode(
-                encoding, engine, item.source, temporary, options
-            )
-            yield from _check(engine, temporary, frames, encoding.output_size(index.info), options)
+            encoded = yield from _encode(recipe.encoding, engine, item.source, temporary, options)
+            yield from _check(engine, temporary, encoded, options)
             with open(temporary, "rb") as file:
                 os.fsync(file.fileno())
     except SureframeError as error:
-        return JobOutput({**record, **failure(error)})
-    record |= {"sound_warning": sound_warning} if sound_warning else {}
+        return JobOutput({**record, **verdict_on(error, engine, item.key)})
+    except OSError as error:
+        if error.errno not in _BAD_NAME:
+            raise
+        message = f"its output can't be written at {item.output}: {error.strerror}"
+        return JobOutput(record | {"status": FAILED, "reason": "unwritable", "message": message})
+    if encoded.written.sound_warning:
+        record["sound_warning"] = encoded.written.sound_warning
+    index = encoded.source_index
     return JobOutput({**record, **success(index.info, index.damage), "output_size": os.path.getsize(target)})
 
 
 def _encode(
     encoding: EncodeOptions, engine: Engine, source: SourceLike, target: str, options: CallOptions
-) -> Stages[tuple[FrameIndex, int, str]]:
-    """Returns the source's index, how many frames were written, and what is wrong with the sound.
-
-    On meeting damage, it audits and starts again.
-    """
+) -> Stages[_Encoded]:
+    """On meeting damage, it audits and starts again."""
     for audit in (False, True):
         with engine.open(source, replace(options, audit=audit)) as video:
             index = yield from video.build_index()
@@ -65,7 +95,7 @@ def _encode(
         if isinstance(written, OSError):
             raise written
         if written is not None:
-            return index, len(frames), written.sound_warning
+            return _Encoded(index, len(frames), written)
     raise BackendError(Reason.DECODE_FAILED, "it decodes differently when read by seeking")
 
 
@@ -75,29 +105,40 @@ def _write(
     """Nothing that is wrong with the sound costs the frames, or counts against the file."""
     try:
         return (yield from video.apply(functools.partial(encode, encoding, frames, target)))
+    except UnsatisfiableRequest:
+        raise
     except (WorkerLost, BackendError, VideoError) as error:
         is_machine = isinstance(error, MachineError) and not isinstance(error, UnforeseenError)
         if is_machine or not (encoding.audio and video.index.info.has_audio):
             raise
         warning = f"the sound can't be decoded, and is left out: {error.message}"
     written = yield from _write(replace(encoding, audio=None), frames, target, video)
-    return Written(warning) if isinstance(written, Written) else written
+    if isinstance(written, Written):
+        return written._replace(sound_warning=warning)
+    return written
 
 
-def _still_holds(previous: Record, record: Record, target: str) -> bool:
-    is_whole = os.path.isfile(target) and os.path.getsize(target) == previous.get("output_size")
-    return is_whole and all(previous.get(name) == value for name, value in record.items())
+def _is_in_place(previous: Record, place: Record, target: str) -> bool:
+    """Whether the output that the record describes is still there, and was made from this version of the source."""
+    if "size" not in place or not os.path.isfile(target):
+        return False
+    if os.path.getsize(target) != previous.get("output_size"):
+        return False
+    return all(previous.get(name) == value for name, value in place.items())
 
 
-def _check(engine: Engine, path: str, frames: int, size: Size, options: CallOptions) -> Stages[None]:
+def _check(engine: Engine, path: str, encoded: _Encoded, options: CallOptions) -> Stages[None]:
     """Decode the whole output. A fault in it is never the source's, so the job's ledger is not used."""
-    limits = replace(engine.settings.limits, stream=None, max_pixels=size[0] * size[1])
+    height, width = encoded.written.size
+    limits = replace(engine.settings.limits, stream=None, max_pixels=height * width)
     settings = replace(engine.settings, limits=limits, quarantine=None, index_cache=None)
     try:
-        info = (yield from Engine(settings, engine.runtime).index(path, replace(options, audit=True))).info
+        index = yield from Engine(settings, engine.runtime).index(path, replace(options, audit=True))
     except SureframeError as error:
         raise BackendError(
             Reason.DECODE_FAILED, f"the re-encoded file can't be read: {error.message}"
         ) from error
-    if (info.num_frames, info.height, info.width) != (frames, *size) or info.damage or info.variable_rate:
+    info = index.geometry(square_pixels=False)
+    is_as_written = (info.num_frames, info.height, info.width) == (encoded.frames, height, width)
+    if not is_as_written or info.damage or info.variable_rate:
         raise BackendError(Reason.DECODE_FAILED, "the re-encoded file is not what was written")

@@ -18,7 +18,7 @@ from sureframe.errors import BackendError, StorageError, SureframeError
 from sureframe.index.frame_index import FrameIndex
 from sureframe.jobs import blanks
 from sureframe.jobs.digests import file_digests, stream_digests
-from sureframe.jobs.outcomes import FAILED, failure, success
+from sureframe.jobs.outcomes import FAILED, Verdict, failure, success
 from sureframe.jobs.recognising import hash_of
 from sureframe.jobs.running import JobItem, JobOutput
 from sureframe.jobs.store import Record
@@ -69,6 +69,17 @@ def version_of(source: SourceLike, settings: Settings) -> Record:
         return {}
 
 
+def verdict_on(error: SureframeError, engine: Engine, key: str) -> Verdict:
+    """A file is called quarantined only if the ledger has it so."""
+    verdict = failure(error)
+    entry = engine.ledger.latest(key)
+    was_skipped = getattr(error, "quarantined_at", None) is not None
+    is_recorded = was_skipped or (entry is not None and entry.status == "quarantined")
+    if verdict["status"] == "quarantined" and not is_recorded:
+        verdict["status"] = FAILED  # The request was at fault, or the file changed meanwhile.
+    return verdict
+
+
 def examine(depth: Depth, engine: Engine, item: JobItem, options: CallOptions) -> Stages[JobOutput]:
     settings = engine.settings
     row: Record = {"source": item.key, "depth": depth, "decoder": DECODER, "terms": vars(settings.terms)}
@@ -87,9 +98,7 @@ def examine(depth: Depth, engine: Engine, item: JobItem, options: CallOptions) -
             whole = _is_cheap_to_hash(video.index, decoded)
             row |= yield from _hashed(video, functools.partial(file_digests, spans, whole))
     except SureframeError as error:
-        verdict, entry = failure(error), engine.ledger.latest(item.key)
-        if verdict["status"] == "quarantined" and (entry is None or entry.status != "quarantined"):
-            verdict["status"] = FAILED  # The request was at fault, or the file changed meanwhile.
+        verdict = verdict_on(error, engine, item.key)
         row |= hash_of(item.source, row.get("size"), settings) if verdict["status"] == "quarantined" else {}
         return JobOutput({**row, **verdict})
     index, entry = video.index, engine.ledger.latest(item.key)

@@ -12,9 +12,9 @@ from sureframe.errors import SureframeError
 from sureframe.faults import Owner, fails_one_sample, fault_of
 from sureframe.info import VideoInfo
 
-STATUSES = ("ok", "degraded", "quarantined", "unreachable")
 FAILED = "failed"
-"""The status of a file that the machine, a backend or the request failed on. It is counted only if it occurs."""
+"""The status of a file that the machine, a backend or the request failed on."""
+STATUSES = ("ok", "degraded", "quarantined", "unreachable", FAILED)
 Progress = Callable[[int, int], None]
 """Is given how many files are done, and how many there are in all."""
 
@@ -42,7 +42,7 @@ def success(info: VideoInfo, message: str) -> Verdict:
 @dataclass(frozen=True)
 class JobResult:
     counts: dict[str, int]
-    """Files by status: ok, degraded, quarantined, unreachable and, if any, failed. Earlier runs' count too."""
+    """Files by status: ok, degraded, quarantined, unreachable and failed. Earlier runs' count too."""
     reasons: dict[str, int]
     examined: int
     """Files that this run worked on. The others were unchanged since an earlier one."""
@@ -65,7 +65,7 @@ class OutcomeCounts:
         return dict(self._reasons.most_common())
 
     def add(self, row: Mapping[str, Any], *, examined: bool = True) -> None:
-        self.statuses[row["status"]] = self.statuses.get(row["status"], 0) + 1
+        self.statuses[row["status"]] += 1
         self._reasons.update(filter(None, [row.get("reason")]))
         self._examined += examined
         if self._progress is not None:

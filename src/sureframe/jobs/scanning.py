@@ -15,12 +15,13 @@ from sureframe.engine.options import Folder, ScanOptions
 from sureframe.engine.settings import make_settings
 from sureframe.jobs import blanks
 from sureframe.jobs.examining import DEPTHS, Depth, examine, hash_stream
+from sureframe.jobs.listing import files_of
 from sureframe.jobs.outcomes import JobResult, OutcomeCounts, Progress
 from sureframe.jobs.running import EngineName, JobItem, JobPlacement, require_writable, workers
-from sureframe.jobs.store import Files, Record, Sources, Store
+from sureframe.jobs.store import Record, Store
 from sureframe.jobs.suspects import Heads
 from sureframe.manifests.manifest import Manifest
-from sureframe.manifests.rows import ListFormat, ManifestOptions, Row, readable
+from sureframe.manifests.rows import ListFormat, ManifestOptions
 from sureframe.quarantine.journal import Journal
 from sureframe.storage.redaction import redact
 from sureframe.storage.sources import is_reopenable, key_of
@@ -86,7 +87,7 @@ def scan(
 
     Example:
         >>> sureframe.scan("train.csv", "quarantine/").counts
-        {'ok': 2, 'degraded': 0, 'quarantined': 1, 'unreachable': 0}
+        {'ok': 2, 'degraded': 0, 'quarantined': 1, 'unreachable': 0, 'failed': 0}
     """
     arguments.one_of("depth", depth, DEPTHS)
     placement = JobPlacement(engine, address, shard)
@@ -100,17 +101,17 @@ def scan(
     folder, origin = settings.quarantine, redact(manifest.path)
     if folder is None:
         raise ValueError("quarantine=None is not allowed: give the folder for the results")
-    journal, sources = scan_journal(folder), Sources()
+    journal = scan_journal(folder)
     # The whole input is read first, so that a bad line stops the job before any work.
-    with closing(_files(manifest, placement, sources)) as files, closing(Store.of(journal)) as rows:
+    with closing(files_of(manifest)) as files, closing(Store.of(journal)) as rows:
         require_writable(journal.folder)
         reading = replace(manifest.options, root=redact(manifest.root))
         is_in_memory = not isinstance(source, str | os.PathLike)
         how = {"reading": asdict(reading), "is_in_memory": is_in_memory}
         input_journal(folder).append({"source": origin, "time": time.time(), **how})
 
-        counts, heads = OutcomeCounts(len(files), progress), Heads()
-        items = (JobItem(sources.unpack(packed), key, rows.get(key)) for key, packed in files)
+        counts, heads = OutcomeCounts(sum(map(placement.takes, files.each_key())), progress), Heads()
+        items = (JobItem(video, key, rows.get(key)) for key, video in files if placement.takes(key))
         with workers(settings, placement) as run:
             for output in run(functools.partial(examine, depth), items):
                 found, key = output.record, output.record["source"]
@@ -135,27 +136,9 @@ def scan(
     return counts.result()
 
 
-def listed(row: Row) -> list[Any]:
-    """A manifest's row as a scan stores it: the label, and the span's start and end."""
-    return [row.label and readable(row.label), *(row.segment[:2] if row.segment else (0.0, None))]
-
-
 def listing(rows: list[list[Any]]) -> Record:
     """The fields that say how a manifest lists a file. ``rows`` is left out if one row takes the whole file."""
     return {"label": rows[0][0]} | ({} if rows == [[rows[0][0], 0.0, None]] else {"rows": rows})
-
-
-def _files(manifest: Manifest, placement: JobPlacement, sources: Sources) -> Files:
-    """Each distinct file that this shard takes."""
-    files, is_empty = Files(), True
-    for row in manifest:
-        location, is_empty = manifest.source(row), False
-        if placement.takes(key := key_of(location)):
-            files.add(key, sources.pack(location), listed(row))
-    if is_empty:
-        files.close()
-        raise ValueError(f"{redact(manifest.path)} has no videos")
-    return files
 
 
 def _suspects(keys: set[str], rows: Store, manifest: Manifest) -> Iterator[JobItem]:

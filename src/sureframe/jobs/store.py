@@ -71,6 +71,7 @@ class Files:
     """A manifest's distinct files, each with the rows that list it. It is private and temporary, as a Store is."""
 
     def __init__(self) -> None:
+        self._sources = _Sources()
         self._db = sqlite3.connect("")
         self._db.execute("create table files (name blob unique, source text)")
         self._db.execute("create table rows (name blob, body text)")
@@ -79,17 +80,22 @@ class Files:
     def __len__(self) -> int:
         return int(self._db.execute("select count(*) from files").fetchone()[0])
 
-    def __iter__(self) -> Iterator[tuple[str, Any]]:
-        """Each file's name and packed source, in the manifest's order."""
-        found = self._db.execute("select name, source from files order by rowid")
-        return ((name.decode(errors="surrogatepass"), json.loads(source)) for name, source in found)
+    def __iter__(self) -> Iterator[tuple[str, SourceLike]]:
+        """Each file's key and source, in the manifest's order."""
+        for name, packed in self._db.execute("select name, source from files order by rowid"):
+            yield name.decode(errors="surrogatepass"), self._sources.unpack(json.loads(packed))
 
-    def add(self, name: str, source: object, row: list[Any]) -> None:
-        self._db.execute("insert or ignore into files values (?, ?)", (_key(name), json.dumps(source)))
-        self._db.execute("insert into rows values (?, ?)", (_key(name), json.dumps(row)))
+    def each_key(self) -> Iterator[str]:
+        for (name,) in self._db.execute("select name from files order by rowid"):
+            yield name.decode(errors="surrogatepass")
 
-    def rows(self, name: str) -> list[list[Any]]:
-        found = self._db.execute("select body from rows where name = ? order by rowid", (_key(name),))
+    def add(self, key: str, source: SourceLike, row: list[Any]) -> None:
+        packed = json.dumps(self._sources.pack(source))
+        self._db.execute("insert or ignore into files values (?, ?)", (_key(key), packed))
+        self._db.execute("insert into rows values (?, ?)", (_key(key), json.dumps(row)))
+
+    def rows(self, key: str) -> list[list[Any]]:
+        found = self._db.execute("select body from rows where name = ? order by rowid", (_key(key),))
         return [json.loads(body) for (body,) in found]
 
     def close(self) -> None:
@@ -106,7 +112,7 @@ def _key(name: str) -> bytes:
     return name.encode(errors="surrogatepass")
 
 
-class Sources:
+class _Sources:
     """Turns each source into something that JSON can hold, and back. Those that aren't text stay in memory."""
 
     def __init__(self) -> None:

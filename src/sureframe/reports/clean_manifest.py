@@ -7,7 +7,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Collection
 
-from sureframe.jobs.scanning import listed
+from sureframe.jobs.listing import listed
 from sureframe.jobs.store import Record
 from sureframe.manifests import text, writing
 from sureframe.manifests.copying import Layout, WholeRows

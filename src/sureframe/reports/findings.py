@@ -10,8 +10,9 @@ from contextlib import closing, suppress
 from typing import Any
 
 from sureframe.errors import StorageError, SureframeError
-from sureframe.jobs.outcomes import FAILED, STATUSES
-from sureframe.jobs.scanning import PLACE, input_journal, listed, listing, scan_journal
+from sureframe.jobs.listing import listed
+from sureframe.jobs.outcomes import STATUSES
+from sureframe.jobs.scanning import PLACE, input_journal, listing, scan_journal
 from sureframe.jobs.store import Files, Record, Store
 from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import ManifestOptions
@@ -22,7 +23,7 @@ from sureframe.reports.tally import FILE_FLAGS, LAPSED, Tally
 from sureframe.storage.retry import RetryPolicy
 from sureframe.storage.sources import SourceLike, is_reopenable, is_url, key_of, resolve
 
-_LISTED = (*STATUSES, FAILED, LAPSED)
+_LISTED = (*STATUSES, LAPSED)
 _OF_THE_ENTRY = ("status", "message", "terms", "decoder", "salvageable")
 
 
@@ -139,7 +140,7 @@ class Findings:
         known, self._rows = self._rows, Store()
         with closing(known), closing(Files()) as files:
             for one in manifest:
-                files.add(key_of(manifest.source(one)), None, listed(one))
+                files.add(key_of(manifest.source(one)), "", listed(one))
             self.is_elsewhere = len(known) > 0
             for position, (name, _) in enumerate(files):
                 row = known.get(name) or {}
