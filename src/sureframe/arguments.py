@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import numbers
-import operator
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from fractions import Fraction
-from typing import Any, TypeVar
-
-Class = TypeVar("Class", bound=type[Any])
+from typing import Any
 
 
 def is_integer(value: object) -> bool:
@@ -55,21 +51,14 @@ def sides(name: str, value: object) -> tuple[int, int]:
     return int(pair[0]), int(pair[1])
 
 
-def also_named(released: str, other: str) -> Callable[[Class], Class]:
-    """Lets a class's first argument be passed, and read back, by another name too."""
-
-    def decorate(cls: Class) -> Class:
-        init = cls.__init__
-
-        @functools.wraps(init)
-        def either(self: object, *args: Any, **named: Any) -> None:
-            init(self, *((named.pop(other), *args) if other in named else args), **named)
-
-        cls.__init__ = either
-        setattr(cls, other, property(operator.attrgetter(released)))
-        return cls
-
-    return decorate
+def stated_length(value: Any) -> float:
+    """How many items the value says that it has, or 0 if it doesn't say. None of them is read."""
+    try:
+        return len(value)
+    except OverflowError:
+        return math.inf
+    except (TypeError, NotImplementedError):
+        return 0
 
 
 def folder(name: str, value: object) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import operator
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -107,8 +106,8 @@ class VideoDataset(Dataset[dict[str, Any]]):
         taken = ("frames", "ok", *(("audio", "audio_length") if decoder_options.get("audio") else ()))
         if not all(isinstance(name, str) and name not in taken for name in self.columns):
             raise ValueError(f"columns={columns!r} is not allowed: give names other than {taken}")
-        self._takes_row = _takes_row(sampler)
-        self._sampler: Any = checked(sampler)  # type: ignore[arg-type]
+        self._sampler: Any = checked(sampler)
+        self._takes_row = getattr(self._sampler, "takes_row", False)
         self._on_error, settings = on_error, reader_of(self.decoder).engine.settings
         options = ManifestOptions(
             None if root is None else os.fsdecode(root), path, label, start, end, format
@@ -208,12 +207,8 @@ class VideoDataset(Dataset[dict[str, Any]]):
         self._shared[_EPOCH], self._shared[_FIRST_REPEAT] = arguments.integer("epoch", epoch, 0), 0
 
     def _request_for(self, row: int, salt: tuple[int, ...]) -> SampleRequest:
-        def for_row(info: VideoInfo) -> Any:
-            return self._sampler(info, self._values(row))
-
-        return SampleRequest(
-            for_row if self._takes_row else self._sampler, salt, 0, self._packed_rows.segment(row)
-        )
+        values = self._values(row) if self._takes_row else {}
+        return SampleRequest(self._sampler, salt, 0, self._packed_rows.segment(row), values)
 
     def _audio_of(self, outcome: object, target: Target) -> dict[str, Any]:
         if (wanted := reader_of(self.decoder).engine.settings.audio) is None:
@@ -276,15 +271,6 @@ class VideoDataset(Dataset[dict[str, Any]]):
 
 def fresh_seed() -> int:
     return int(torch.randint(1 << 62, (), device="cpu"))
-
-
-def _takes_row(sampler: object) -> bool:
-    try:
-        parameters = inspect.signature(sampler).parameters.values() if callable(sampler) else ()
-    except ValueError:
-        return False
-    positional = [one for one in parameters if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
-    return len(positional) > 1 and positional[1].default is inspect.Parameter.empty
 
 
 def _shape(tensor: torch.Tensor) -> torch.Tensor:

@@ -7,13 +7,24 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from sureframe.decode.plan import replace_lost, snap_to_cheapest
+from sureframe.engine.pool import Claim, Resource
+from sureframe.engine.scheduler import Stages
 from sureframe.engine.settings import Settings
 from sureframe.index.frame_index import FrameIndex
 from sureframe.info import VideoInfo
 from sureframe.picture.output import OutputSpec
+from sureframe.sampling.functions import UserFunction
 from sureframe.sampling.request import SampleRequest, choose
 from sureframe.sampling.slots import SamplingContext, Slots
 from sureframe.sampling.timeline import Bools
+from sureframe.sampling.views import Views
+
+USERS_TURN = Claim(Resource(isolate=False, backend="the user's thread"), capacity=1)
+"""A loader's task yields this to go on in the user's thread, up to its next claim.
+
+A function may draw from the global generators, which all threads share. Only in the user's own thread can they be
+seeded for it without disturbing the user's draws, and the transform's.
+"""
 
 
 class Selection(NamedTuple):
@@ -23,6 +34,29 @@ class Selection(NamedTuple):
     output: OutputSpec
     is_drawn: bool
     """Another seed would give other frames or another crop."""
+
+
+def functions_of(settings: Settings, sampler: object) -> list[UserFunction]:
+    """The user's sampler and size functions."""
+    return [one for one in (sampler, settings.framing.size) if isinstance(one, UserFunction)]
+
+
+def needs_users_turn(settings: Settings, request: SampleRequest) -> bool:
+    return request.is_prefetched and bool(functions_of(settings, request.sampler))
+
+
+def select_in_turn(settings: Settings, index: FrameIndex, request: SampleRequest) -> Stages[Selection]:
+    """``select``, in the thread where the request's functions must run."""
+    if not needs_users_turn(settings, request):
+        return select(settings, index, request)
+    yield USERS_TURN
+    try:
+        selection = select(settings, index, request)
+    except Exception:
+        yield settings.cpu_claim()  # Recording the failure is no work for the user's thread.
+        raise
+    yield settings.cpu_claim()
+    return selection
 
 
 def select(settings: Settings, index: FrameIndex, request: SampleRequest) -> Selection:
@@ -37,7 +71,8 @@ def select(settings: Settings, index: FrameIndex, request: SampleRequest) -> Sel
     output = output_for(settings, info, chosen.indices.shape[-1], request)
     if varies is not None:
         replace(context, most_slots=most_slots(settings, info, output)).allow(chosen.indices.size)
-    is_drawn = bool(context.seeds_used or settings.framing.crop)
+    takes_rng = any(function.takes_rng for function in functions_of(settings, request.sampler))
+    is_drawn = bool(context.seeds_used or settings.framing.crop or takes_rng)
     return Selection(replace_lost(index, chosen), chosen.mask, output, is_drawn)
 
 
@@ -50,9 +85,10 @@ def output_for(settings: Settings, info: VideoInfo, frames: int, request: Sample
         output = replace(output, resize=replace(output.resize, tonemap=True))
     if framing.size is None and framing.crop is None:
         return output
-    seed = getattr(getattr(request.sampler, "window", request.sampler), "seed", None)
+    sampler = request.sampler.sampler if isinstance(request.sampler, Views) else request.sampler
+    seed = getattr(sampler, "seed", None)
     seeds = (request.entropy or 0) if seed is None else seed, info.num_frames, *request.salt
-    return replace(output, resize=framing.settle(output.resize, info, frames, seeds))
+    return replace(output, resize=framing.settle(output.resize, info, frames, seeds, request.row))
 
 
 def most_slots(settings: Settings, info: VideoInfo, output: OutputSpec) -> int:

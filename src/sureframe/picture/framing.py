@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,26 +13,36 @@ from sureframe.info import VideoInfo
 from sureframe.picture.budget import PixelBudget
 from sureframe.picture.geometry import ResizeSpec, Size
 from sureframe.picture.random_crops import RandomCrop, RandomResizedCrop
+from sureframe.sampling.functions import UserFunction
 
-SizeFunction: TypeAlias = Callable[[VideoInfo], int | Sequence[int] | None]
+SizeFunction: TypeAlias = Callable[..., int | Sequence[int] | None]
 SizeOption: TypeAlias = int | Sequence[int] | PixelBudget | SizeFunction | None
 CropOption: TypeAlias = int | Sequence[int] | RandomCrop | RandomResizedCrop | None
 
 _CROP_STREAM = 0x63726F70
-"""Keeps a crop's random numbers apart from the sampler's."""
+_SIZE_STREAM = 0x73697A65
+"""These keep a crop's and a size function's random numbers apart from the sampler's."""
 
 
 @dataclass(frozen=True)
 class Framing:
-    size: PixelBudget | SizeFunction | None = None
+    size: PixelBudget | UserFunction | None = None
     crop: RandomCrop | RandomResizedCrop | None = None
 
-    def settle(self, resize: ResizeSpec, info: VideoInfo, frames: int, seeds: Sequence[int]) -> ResizeSpec:
+    def settle(
+        self,
+        resize: ResizeSpec,
+        info: VideoInfo,
+        frames: int,
+        seeds: Sequence[int],
+        row: Mapping[str, Any] | None,
+    ) -> ResizeSpec:
         """``resize`` with this clip's size and region."""
         if isinstance(self.size, PixelBudget):
             return replace(resize, size=self.size.size_for(info.height, info.width, frames), fit="stretch")
         if self.size is not None:
-            return replace(resize, size=plain_size("the size function's result", self.size(info)))
+            size = self.size(info, row, (_SIZE_STREAM, *seeds))
+            return replace(resize, size=plain_size("the size function's result", size))
         if self.crop is None:
             return resize
         random = np.random.default_rng([_CROP_STREAM, *seeds])
@@ -52,7 +62,11 @@ def plain_size(name: str, value: object) -> int | Size | None:
 
 def split_options(size: SizeOption, crop: CropOption) -> tuple[int | Size | None, Size | None, Framing]:
     """The size and the centre crop that are the same for every clip, and the rest."""
-    varying = size if isinstance(size, PixelBudget) or callable(size) else None
+    varying: PixelBudget | UserFunction | None = None
+    if isinstance(size, PixelBudget):
+        varying = size
+    elif callable(size):
+        varying = UserFunction(size)
     scale = plain_size("size", None if varying else size)
     if not isinstance(crop, RandomCrop | RandomResizedCrop):
         return scale, None if crop is None else arguments.sides("crop", crop), Framing(varying)

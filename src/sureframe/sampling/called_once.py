@@ -2,30 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sureframe.info import VideoInfo
-from sureframe.sampling.request import Choice, as_sampler
+from sureframe.sampling.functions import UserFunction
+from sureframe.sampling.request import as_sampler
+from sureframe.sampling.slots import Sampler
 
 
-class CalledOnce:
+class CalledOnce(UserFunction):
     """Repeats the function's result or error, unless the video is no longer the same."""
 
-    def __init__(self, function: Callable[[VideoInfo], Choice]) -> None:
+    def __init__(self, function: UserFunction) -> None:
         self._function = function
-        self._latest: tuple[VideoInfo, Choice | Exception] | None = None
+        self.takes_row = function.takes_row
+        self.takes_rng = function.takes_rng
+        self._latest: tuple[VideoInfo, Sampler | Exception] | None = None
 
-    def __call__(self, info: VideoInfo) -> Choice:
+    def __call__(self, info: VideoInfo, row: Mapping[str, Any] | None, seeds: Sequence[int]) -> Sampler:
         if self._latest is None or self._latest[0] != info:
             try:
-                self._latest = info, as_sampler(self._function(info))
+                self._latest = info, as_sampler(self._function(info, row, seeds))
             except Exception as error:
                 self._latest = info, error
-        if isinstance(outcome := self._latest[1], Exception):
+        outcome = self._latest[1]
+        if isinstance(outcome, Exception):
             raise outcome
         return outcome
-
-    def __getattr__(self, name: str) -> Any:
-        """A random crop takes the sampler's ``seed``, if it has one."""
-        return getattr(self._function, name)

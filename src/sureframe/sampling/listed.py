@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -16,11 +17,19 @@ from sureframe.sampling.slots import Sampler, SamplingContext, Slots
 
 _ROUNDING = 0.001
 """A time that is less than this before the first frame is a rounded 0."""
+_MOST_LISTED = 5_000_000
 
 
 def _listed(name: str, values: Any) -> tuple[Any, ...]:
+    too_many = ValueError(f"{name} is not allowed: a sampler lists at most {_MOST_LISTED:,} frames")
+    if arguments.stated_length(values) > _MOST_LISTED:
+        raise too_many
     items = values.tolist() if hasattr(values, "tolist") else values
-    found = tuple(items) if isinstance(items, Iterable) and not isinstance(items, str | bytes) else ()
+    found: tuple[Any, ...] = ()
+    if isinstance(items, Iterable) and not isinstance(items, str | bytes):
+        found = tuple(itertools.islice(items, _MOST_LISTED + 1))
+    if len(found) > _MOST_LISTED:
+        raise too_many
     if not found:
         raise ValueError(f"{name}={values!r} is not allowed: give a list of at least one number")
     return found
@@ -86,21 +95,19 @@ class Fractions(Sampler):
         return Slots(np.array(indices, np.int64), np.ones(len(indices), bool))
 
 
-@arguments.also_named("seconds", "times")
 @dataclass(frozen=True)
 class Timestamps(Sampler):
     """The frames at a list of times.
 
     Args:
-        seconds: Times from the first frame, in any order and with repeats. It may also be passed as ``times``. A time
-            outside the video is padding: its slot is filled as the ``short`` option says, and its ``mask`` is False.
+        times: Seconds from the first frame, in any order and with repeats. A time before or after the video is
+            padding: its slot is filled as the ``short`` option says, and its ``mask`` is False.
         match: ``"shown"`` takes the frame that is on screen. ``"nearest"`` takes the frame that starts closest, which
             suits times that were rounded, as by float32.
         within: A slot is masked if its frame starts more than this many seconds from its time.
 
     Raises:
-        ValueError: If there is no time, one is not a finite number, or an argument is not allowed. A negative time
-            is allowed only with ``"nearest"`` or ``within``.
+        ValueError: If there is no time, one is not a finite number, or an argument is not allowed.
 
     Example:
         >>> clip = sureframe.sample("video.mp4", sureframe.Timestamps([0, 1.5, 60]))
@@ -111,29 +118,27 @@ class Timestamps(Sampler):
         ([0, 10, 10], [False, True, False])
     """
 
-    seconds: Sequence[float | Fraction]
+    times: Sequence[float | Fraction]
     match: Literal["shown", "nearest"] = "shown"
     within: float | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "seconds", _listed("seconds", self.seconds))
+        object.__setattr__(self, "times", _listed("times", self.times))
         arguments.one_of("match", self.match, ("shown", "nearest"))
         if self.within is not None:
             arguments.number("within", self.within)
-        may_be_negative = self.match == "nearest" or self.within is not None
-        for time in self.seconds:
-            arguments.number("timestamp", abs(time) if may_be_negative and isinstance(time, Real) else time)
+        for time in self.times:
+            if not isinstance(time, Real) or isinstance(time, bool) or not math.isfinite(time):
+                raise ValueError(f"timestamp={time!r} is not allowed: give a finite number")
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (len(self.seconds),)
+        return (len(self.times),)
 
     def pick(self, context: SamplingContext) -> Slots:
         timeline, last = context.timeline, len(context.timeline) - 1
-        times, floats = (
-            [arguments.exact(max(0, time)) for time in self.seconds],
-            np.array(self.seconds, np.float64),
-        )
+        times = [arguments.exact(max(0, time)) for time in self.times]
+        floats = np.array(self.times, np.float64)
         frames, is_early = timeline.on_screen(times), floats < -_ROUNDING
         if self.match == "nearest":
             following = np.minimum(frames + 1, last)

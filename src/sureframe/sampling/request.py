@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import secrets
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,13 +13,17 @@ import numpy as np
 from sureframe import arguments
 from sureframe.errors import Reason, SureframeError
 from sureframe.info import VideoInfo
+from sureframe.sampling.functions import UserFunction
 from sureframe.sampling.listed import Indices
 from sureframe.sampling.slots import Sampler, SamplingContext, Slots, Span
 from sureframe.sampling.timeline import Timeline
 from sureframe.sampling.uniform import Uniform
 
 Choice: TypeAlias = int | Sequence[int] | Sampler
-Request: TypeAlias = Choice | Callable[[VideoInfo], Choice]
+Request: TypeAlias = Choice | Callable[..., Choice]
+
+_FUNCTION_STREAM = 0x7069636B
+"""Keeps a sampler function's random numbers apart from those of the sampler that it returns."""
 
 
 class Segment(NamedTuple):
@@ -35,39 +39,43 @@ class Segment(NamedTuple):
 class SampleRequest:
     """One request, with all that its result may depend on besides the video."""
 
-    sampler: Sampler | Callable[[VideoInfo], Choice]
+    sampler: Sampler | UserFunction
     salt: tuple[int, ...] = ()
     entropy: int | None = None
     """The seed of a sampler that has none. None asks for a fresh one."""
     segment: Segment | None = None
+    row: Mapping[str, Any] | None = None
+    """In a dataset, the columns for a sampler or size function."""
+    is_prefetched: bool = False
+    """A loader decodes it in the background, while the user's thread runs the user's code."""
 
     def seeded(self) -> SampleRequest:
         """The request with its entropy drawn, so that choosing again gives the same frames."""
         if self.entropy is not None:
             return self
-        return SampleRequest(self.sampler, self.salt, secrets.randbits(63), self.segment)
+        return replace(self, entropy=secrets.randbits(63))
 
 
 def as_sampler(choice: Any) -> Sampler:
     if isinstance(choice, Sampler):
         return choice
-    plain = choice.tolist() if hasattr(choice, "tolist") else choice
+    plain = choice.tolist() if getattr(choice, "ndim", None) == 0 else choice
     if arguments.is_integer(plain):
         return Uniform(plain)
     if isinstance(plain, Iterable) and not isinstance(plain, str | bytes):
-        return Indices(tuple(plain))
+        return Indices(plain)  # type: ignore[arg-type]
     raise ValueError(
         f"{choice!r} is not a way to choose frames: give a count, a list of frame indices, a sampler, "
         "or a function from VideoInfo to one of those"
     )
 
 
-def checked(request: Request) -> Sampler | Callable[[VideoInfo], Choice]:
+def checked(request: Request) -> Sampler | UserFunction:
     """Refuse a bad request before any file is touched."""
-    return request if callable(request) else as_sampler(request)
+    return UserFunction(request) if callable(request) else as_sampler(request)
 
 
-def shape_of(request: Sampler | Callable[[VideoInfo], Choice]) -> tuple[int, ...] | None:
+def shape_of(request: Sampler | UserFunction) -> tuple[int, ...] | None:
     return request.shape if isinstance(request, Sampler) else None
 
 
@@ -86,7 +94,10 @@ def choose(request: SampleRequest, info: VideoInfo, context: SamplingContext) ->
         frames = range(frames.start, min(len(context.timeline), frames.stop + includes_end))
         context, first = replace(context, timeline=context.timeline.section(frames)), frames.start
         info = replace(info, num_frames=len(frames), duration=float(context.timeline.duration))
-    sampler = request.sampler if isinstance(request.sampler, Sampler) else as_sampler(request.sampler(info))
+    sampler = request.sampler
+    if not isinstance(sampler, Sampler):
+        seeds = (_FUNCTION_STREAM, context.entropy, *context.salt)
+        sampler = as_sampler(sampler(info, request.row, seeds))
     context.allow(math.prod(sampler.shape or ()))
     slots = sampler.pick(context)
     indices = np.where(slots.indices < 0, -1, slots.indices + first)
@@ -97,7 +108,7 @@ def choose(request: SampleRequest, info: VideoInfo, context: SamplingContext) ->
 
 
 def _within(segment: Segment, span: Span | None, timeline: Timeline, frames: range) -> Span:
-    """The segment's span in the whole video, narrowed to the sampler's. That one counts from the first of ``frames``."""
+    """The segment's span in the video, narrowed to the sampler's, which counts from the first of ``frames``."""
     start = arguments.exact(segment.start)
     end = timeline.end_of(frames[-1])
     if segment.end is not None and not segment.includes_end:
@@ -108,9 +119,10 @@ def _within(segment: Segment, span: Span | None, timeline: Timeline, frames: ran
     return max(start, zero + span[0]), max(start, min(end, zero + span[1]))
 
 
-def per_source(request: Any, count: int) -> list[Sampler | Callable[[VideoInfo], Choice]]:
+def per_source(request: Any, count: int) -> list[Sampler | UserFunction]:
     """One request for each of ``count`` sources. A flat list of ints is one request: frame indices."""
-    plain = request.tolist() if hasattr(request, "tolist") else request
+    is_one_list = getattr(request, "ndim", None) == 1 and request.dtype != object
+    plain = request.tolist() if hasattr(request, "tolist") and not is_one_list else request
     if not isinstance(plain, list | tuple) or not any(
         isinstance(item, Sampler | list | tuple | range) or callable(item) or getattr(item, "ndim", 0)
         for item in plain

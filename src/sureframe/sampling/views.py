@@ -14,16 +14,14 @@ from sureframe.sampling.uniform import Uniform
 from sureframe.sampling.window import Window
 
 
-@arguments.also_named("window", "sampler")
 @dataclass(frozen=True)
 class Views(Sampler):
     """Several clips of one video. Results gain a leading dimension of size ``k``.
 
     Args:
-        window: The sampler to repeat, which may also be passed as ``sampler``. The views of a ``Window`` are placed
-            evenly from the start of the video to its end, whatever its ``at`` and ``seed``. Those of
-            ``Uniform(rule="random")`` are independent draws. Those of any other ``Uniform`` take their frames at
-            evenly spaced places within its segments.
+        sampler: The sampler to repeat. The views of a ``Window`` are placed evenly from the start of the video to its
+            end, whatever its ``at`` and ``seed``. Those of ``Uniform(rule="random")`` are independent draws. Those
+            of any other ``Uniform`` take their frames at evenly spaced places within its segments.
         k: How many views. A single window is centred.
 
     Raises:
@@ -36,28 +34,28 @@ class Views(Sampler):
         [[5, 25], [15, 35]]
     """
 
-    window: Window | Uniform
+    sampler: Window | Uniform
     k: int
 
     def __post_init__(self) -> None:
-        if not isinstance(self.window, Window | Uniform):
-            raise ValueError(f"window={self.window!r} is not allowed: give a Window or a Uniform")
+        if not isinstance(self.sampler, Window | Uniform):
+            raise ValueError(f"sampler={self.sampler!r} is not allowed: give a Window or a Uniform")
         object.__setattr__(self, "k", arguments.integer("k", self.k, 1))
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (self.k, self.window.n)
+        return (self.k, self.sampler.n)
 
     def pick(self, context: SamplingContext) -> Slots:
         views = [self._view(context, view) for view in range(self.k)]
         return Slots(np.stack([view.indices for view in views]), np.stack([view.mask for view in views]))
 
     def span(self, timeline: Timeline) -> Span | None:
-        return self.window.span(timeline)
+        return self.sampler.span(timeline)
 
     def _view(self, context: SamplingContext, view: int) -> Slots:
-        if isinstance(self.window, Window):
-            return self.window.place(context, Fraction(view, self.k - 1) if self.k > 1 else Fraction(1, 2))
-        if self.window.rule == "random" or self.k == 1:
-            return self.window.pick(replace(context, salt=(*context.salt, 0, view)) if view else context)
-        return self.window.pick_at(context, Fraction(2 * view + 1, 2 * self.k))
+        if isinstance(self.sampler, Window):
+            return self.sampler.place(context, Fraction(view, self.k - 1) if self.k > 1 else Fraction(1, 2))
+        if self.sampler.rule == "random" or self.k == 1:
+            return self.sampler.pick(replace(context, salt=(*context.salt, 0, view)) if view else context)
+        return self.sampler.pick_at(context, Fraction(2 * view + 1, 2 * self.k))
