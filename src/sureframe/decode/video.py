@@ -22,6 +22,7 @@ from sureframe.decode.direct_reader import quickest_reader
 from sureframe.decode.packet_decoder import Frames, PacketDecoder
 from sureframe.decode.plan import Run, plan
 from sureframe.index import counting, packet_scan
+from sureframe.index.audio_entry import AudioEntry
 from sureframe.index.frame_index import FrameIndex
 from sureframe.storage.block_cache import BlockCache
 
@@ -31,6 +32,8 @@ class Video:
 
     def __init__(self, content: BlockCache, limits: StreamLimits, index: FrameIndex | None = None) -> None:
         self.content, self._limits = content, limits
+        self.audio_entry: AudioEntry | None = None
+        """Where the audio's index is cached, if anywhere."""
         # The decoder, packets and frames left from indexing, so that the first decode repeats no work.
         self._ready: list[PacketDecoder] = []
         self._thread = threading.get_ident()
