@@ -105,7 +105,7 @@ class Decoder:
         interpolation: Interpolation = "bilinear",
         square_pixels: bool = True,
         deinterlace: bool = False,
-        hdr: Hdr = "keep",
+        hdr: Hdr = "tonemap",
         audio: int | Audio | None = None,
         layout: Layout = "TCHW",
         dtype: torch.dtype = torch.uint8,

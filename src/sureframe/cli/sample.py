@@ -64,7 +64,7 @@ def sample(
     deinterlace: Annotated[
         bool, Option("--deinterlace", help="Deinterlace the frames that are flagged.")
     ] = False,
-    hdr: Annotated[Literal["keep", "tonemap"], Option(help="What to do with HLG and PQ.")] = "keep",
+    hdr: Annotated[Literal["keep", "tonemap"], Option(help="What to do with HLG and PQ.")] = "tonemap",
     dtype: Annotated[
         Literal["uint8", "uint16"], Option(help="uint16 keeps a source's bits beyond 8.")
     ] = "uint8",

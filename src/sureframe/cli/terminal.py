@@ -31,7 +31,6 @@ _ANNOUNCED = frozenset(
         "renumbered",
         "shard_cut_off",
         "index_cache_stalled",
-        "hdr_kept",
         "audio_damaged",
     }
 )

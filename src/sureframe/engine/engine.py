@@ -27,7 +27,6 @@ from sureframe.events import emit
 from sureframe.faults import Owner, backend_fault, fails_one_sample, fault_of
 from sureframe.gpu.process import current_gpu
 from sureframe.index.frame_index import FrameIndex
-from sureframe.info import VideoInfo
 from sureframe.ipc.frame_buffer import FrameBuffer, NewArray
 from sureframe.quarantine.ledger import Quarantine
 from sureframe.quarantine.recorder import LedgerRecorder
@@ -122,10 +121,9 @@ class Engine:
         with self.open(source, replace(options, will_decode=True, frames_on_gpu=on_gpu)) as video:
             cache = self._cache_for(video)
             if cache is not None and (found := cache.by_request(request, buffer)) is not None:
-                self.note_hdr(found.info, video.name)
                 self.stats.sampled(FROM_CACHE, (), None)
                 return found
-            self.note_hdr((yield from video.build_index()).info, video.name)
+            yield from video.build_index()
             found = yield from self.sample_from(video, request, buffer, cache)
             self.small_reads.remember(video, found.indices)
             return found
@@ -137,16 +135,6 @@ class Engine:
         ):
             return None
         return CachedFrames(cache, self.settings, self.runtime, video)
-
-    def note_hdr(self, info: VideoInfo, name: str) -> None:
-        if info.hdr and not self.settings.tonemaps and not self.runtime.has_warned_of_hdr:
-            self.runtime.has_warned_of_hdr = True
-            emit(
-                "warning",
-                "hdr_kept",
-                source=name,
-                fix="HDR is left as it is, and looks pale. Set hdr='tonemap'.",
-            )
 
     def try_sample(
         self,

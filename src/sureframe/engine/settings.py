@@ -82,7 +82,7 @@ def make_settings(
     interpolation: Interpolation = "bilinear",
     square_pixels: bool = True,
     deinterlace: bool = False,
-    hdr: Hdr = "keep",
+    hdr: Hdr = "tonemap",
     audio: int | Audio | None = None,
     layout: Layout = "TCHW",
     short: Short = "repeat",

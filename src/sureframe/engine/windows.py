@@ -44,7 +44,7 @@ def window_blocks(
         engine.runtime.scheduler.dedicated_worker(engine.settings.cpu_claim()) as worker,
         engine.open(source, replace(options, worker=worker)) as video,
     ):
-        engine.note_hdr(engine.run(video.build_index()).info, video.name)
+        engine.run(video.build_index())
         info = video.geometry
         if info.num_frames < length:
             yield engine.run(engine.sample_from(video, SampleRequest(Window(length, at=0.0))))

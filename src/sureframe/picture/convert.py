@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from sureframe import memory
 from sureframe.errors import Reason, VideoError
-from sureframe.picture import deep, swscale
-from sureframe.picture.colour import FULL_RANGE, HLG, PQ
+from sureframe.picture import alpha, deep, swscale, tonemap
+from sureframe.picture.colour import FULL_RANGE
 from sureframe.picture.geometry import Placement, Size
-from sureframe.picture.scaling import padded_planes, reformat, rows_of, scaled_planes
+from sureframe.picture.scaling import packed_rgb, padded_planes, reformat, rows_of, scaled_planes
 
 Pixels = NDArray[np.uint8]
 
@@ -29,17 +29,58 @@ _MATRIX_SUBSTITUTES = {10: 9, 13: 9, 14: 9}
 
 def to_rgb(frame: av.VideoFrame, placement: Placement, antialias: bool, out: Pixels) -> None:
     """Write the frame to ``out``, which is 3 x H x W with any strides, in uint8 or uint16."""
+    try:
+        _write_rgb(frame, placement, antialias, out)
+    except av.FFmpegError as error:
+        memory.require(frame.width * frame.height)
+        message = f"frames in {frame.format.name} can't be converted to RGB ({error.strerror})"
+        raise VideoError(Reason.UNSUPPORTED_CODEC, message) from None
+
+
+def as_shown(
+    frame: av.VideoFrame,
+    *,
+    tonemaps: bool,
+    may_pad_rgb: bool,
+    keeps_bits: bool = False,
+    scale_to: Size | None = None,
+    bicubic: bool = False,
+) -> av.VideoFrame:
+    """The frame, or a new one, with colours that swscale can convert: tone-mapped, and laid over black.
+
+    ``may_pad_rgb`` is what ``geometry.may_pad_rgb`` says of the video. A frame that is tone-mapped has 8 bits unless
+    ``keeps_bits``, and may come back scaled to ``scale_to``.
+    """
+    opacity = alpha.opacity_of(frame, may_be_padding=may_pad_rgb)
     if frame.colorspace == _YCGCO and len(frame.format.components) >= 3 and not frame.format.is_rgb:
         frame = _from_ycgco(frame)
     elif frame.colorspace not in _CONVERTIBLE:
         frame.colorspace = _MATRIX_SUBSTITUTES.get(frame.colorspace, _UNSPECIFIED)
+    if opacity is not None:
+        scale_to = None  # Scaling first would mix hidden colours into their neighbours.
+    if tonemaps and tonemap.is_hdr(frame):
+        frame = tonemap.to_sdr(frame, scale_to, bicubic=bicubic, deep=keeps_bits)
+    if opacity is not None:
+        frame = alpha.over_black(frame, opacity)
+    return frame
+
+
+def _write_rgb(frame: av.VideoFrame, placement: Placement, antialias: bool, out: Pixels) -> None:
+    is_deep = out.dtype != np.uint8
+    frame = as_shown(
+        frame,
+        tonemaps=placement.tonemap,
+        may_pad_rgb=placement.may_pad_rgb,
+        keeps_bits=is_deep,
+        scale_to=_size_to_map(frame, placement, antialias),
+        bicubic=placement.bicubic,
+    )
     if placement.padded:
         out[:] = 0
         out = out[:, placement.target[0], placement.target[1]]
     is_as_stored = placement.scaled == (frame.height, frame.width) and not (
         placement.turns or placement.mirrored
     )
-    is_deep = out.dtype != np.uint8 or (placement.tonemap and frame.color_trc in (PQ, HLG))
     if (
         is_as_stored
         and not is_deep
@@ -48,17 +89,12 @@ def to_rgb(frame: av.VideoFrame, placement: Placement, antialias: bool, out: Pix
     ):
         return
     planes: Any
-    try:
-        if is_deep:
-            planes = deep.to_rgb(frame, placement, antialias, out.dtype)
-        elif placement.region is None:
-            planes = _scaled(frame, placement.scaled, antialias, placement.bicubic)
-        else:
-            planes = _scaled_region(frame, *placement.region, placement, antialias)
-    except av.FFmpegError as error:
-        memory.require(frame.width * frame.height)
-        message = f"frames in {frame.format.name} can't be converted to RGB ({error.strerror})"
-        raise VideoError(Reason.UNSUPPORTED_CODEC, message) from None
+    if is_deep:
+        planes = deep.to_rgb(frame, placement, antialias, out.dtype)
+    elif placement.region is None:
+        planes = _scaled(frame, placement.scaled, antialias, placement.bicubic)
+    else:
+        planes = _scaled_region(frame, *placement.region, placement, antialias)
     if isinstance(planes, np.ndarray):
         out[:] = _orient_and_crop(planes, placement)
     else:
@@ -77,6 +113,16 @@ def checksum(frame: av.VideoFrame) -> int:
     return zlib.crc32(frame.planes[1], value) if layout.has_palette else value
 
 
+def _size_to_map(frame: av.VideoFrame, placement: Placement, antialias: bool) -> Size | None:
+    """The scaled size, if scaling comes before tone mapping. It does where it leaves fewer chroma samples to map."""
+    if placement.region is not None or not antialias or frame.interlaced_frame:
+        return None  # These are scaled as RGB.
+    height, width = placement.scaled
+    if 4 * height * width > frame.height * frame.width:
+        return None
+    return placement.scaled
+
+
 def _from_ycgco(frame: av.VideoFrame) -> av.VideoFrame:
     """By ITU-T H.273, 8.3. All three channels have the range of luma."""
     frame.colorspace, size = _UNSPECIFIED, (frame.height, frame.width)
@@ -88,7 +134,10 @@ def _from_ycgco(frame: av.VideoFrame) -> av.VideoFrame:
     rgb = np.stack((y - cg + co, y + cg - 128, y - cg - co + 256), axis=-1)
     if frame.color_range != FULL_RANGE:
         rgb = (rgb - 16) * np.float32(255 / 219)
-    return av.VideoFrame.from_ndarray(rgb.round().clip(0, 255).astype(np.uint8), "rgb24")
+    converted = av.VideoFrame.from_ndarray(rgb.round().clip(0, 255).astype(np.uint8), "rgb24")
+    converted.color_trc = frame.color_trc
+    converted.color_primaries = frame.color_primaries
+    return converted
 
 
 def _orient_and_crop(picture: Pixels, placement: Placement) -> Pixels:
@@ -103,10 +152,7 @@ def _scaled(frame: av.VideoFrame, size: Size, antialias: bool, bicubic: bool) ->
     """The scaled red, green and blue planes, as one array or as one array each."""
     stored = frame.height, frame.width
     if size == stored or not antialias or frame.format.name not in _ONE_STEP or frame.interlaced_frame:
-        # Unscaled, swscale's planar output is wrong in the last columns of some widths. Packed is right.
-        packed = rows_of(reformat("whole", frame, "rgb24", stored).planes[0], 3 * frame.width).reshape(
-            *stored, 3
-        )
+        packed = packed_rgb(frame)
         if size == stored or not antialias:
             planes: Pixels = scaled_planes(packed.transpose(2, 0, 1), size, antialias=False, bicubic=bicubic)
             return planes

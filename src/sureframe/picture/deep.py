@@ -1,4 +1,4 @@
-"""Converts a frame without rounding it to 8 bits on the way: for 16-bit output, and for tone mapping.
+"""Converts a frame without rounding it to 8 bits on the way, for 16-bit output.
 
 swscale only scales here. Its 16-bit RGB falls short of full scale, so the matrix is applied in NumPy.
 """
@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from sureframe.picture.colour import FULL_RANGE, HLG, MATRICES, PQ, WEIGHTS, rgb_matrix
 from sureframe.picture.geometry import Placement, Size
 from sureframe.picture.scaling import padded_planes, reformat, samples_of, scaled_planes
-from sureframe.picture.tonemap import to_sdr
 
 _DEPTHS = (8, 9, 10, 12, 14, 16)
 _TOP = 65535
@@ -25,27 +24,25 @@ def to_rgb(frame: av.VideoFrame, placement: Placement, antialias: bool, dtype: n
     stored, bicubic = (frame.height, frame.width), placement.bicubic
     # swscale scales an interlaced frame field by field, which the 8-bit path doesn't.
     if placement.region is None and antialias and not frame.interlaced_frame:
-        signal = _signal(frame, placement.scaled, bicubic)
+        signal = signal_of(frame, placement.scaled, bicubic)
     else:
-        whole = _signal(frame, placement.squared or stored, bicubic)[:, *(placement.region or ())]
+        whole = signal_of(frame, placement.squared or stored, bicubic)[:, *(placement.region or ())]
         part = padded_planes(*whole.shape[1:], np.uint16)  # type: ignore[call-arg]
-        part[:] = _rounded(whole, np.dtype(np.uint16))
+        part[:] = rounded(whole, np.dtype(np.uint16))
         signal = np.asarray(
             scaled_planes(part, placement.scaled, antialias=antialias, bicubic=bicubic), np.float32
         )
         signal /= _TOP
-    if placement.tonemap and frame.color_trc in (PQ, HLG):
-        signal = to_sdr(signal, frame.color_trc, frame.color_primaries)
-    return _rounded(signal, dtype)
+    return rounded(signal, dtype)
 
 
-def _rounded(signal: NDArray[np.float32], dtype: np.dtype[Any]) -> NDArray[Any]:
+def rounded(signal: NDArray[np.float32], dtype: np.dtype[Any]) -> NDArray[Any]:
     values = signal * np.float32(np.iinfo(dtype).max)
     values += np.float32(0.5)
     return values.astype(dtype)
 
 
-def _signal(frame: av.VideoFrame, size: Size, bicubic: bool) -> NDArray[np.float32]:
+def signal_of(frame: av.VideoFrame, size: Size, bicubic: bool) -> NDArray[np.float32]:
     """3 x H x W of nonlinear RGB, from 0 to 1."""
     layout = frame.format
     depth = next((one for one in _DEPTHS if one >= max(part.bits for part in layout.components)), 16)

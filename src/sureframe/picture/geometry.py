@@ -65,6 +65,12 @@ class Placement:
     """If pixels aren't square, the picture is first scaled to this size, in which ``region`` lies."""
     bicubic: bool = False
     tonemap: bool = False
+    may_pad_rgb: bool = False
+
+
+def may_pad_rgb(info: VideoInfo) -> bool:
+    """Whether the fourth byte of 32-bit RGB may be padding, though FFmpeg calls it alpha."""
+    return info.container == "avi"
 
 
 def displayed(stored: Size, pixel_aspect: float, rotation: int) -> Size:
@@ -97,6 +103,7 @@ def place(stored: Size, info: VideoInfo, resize: ResizeSpec) -> Placement:
         padded=(rows.stop - rows.start, columns.stop - columns.start) != output,
         bicubic=resize.bicubic,
         tonemap=resize.tonemap,
+        may_pad_rgb=may_pad_rgb(info),
     )
 
 
@@ -127,6 +134,7 @@ def _place_region(stored: Size, info: VideoInfo, resize: ResizeSpec, box: Box) -
         squared=None if squared == stored else squared,
         bicubic=resize.bicubic,
         tonemap=resize.tonemap,
+        may_pad_rgb=may_pad_rgb(info),
     )
 
 

@@ -21,20 +21,36 @@ _scalers = threading.local()
 
 
 def reformat(
-    use: str, frame: av.VideoFrame, layout: str, size: Size, *, bicubic: bool = False
+    use: str,
+    frame: av.VideoFrame,
+    layout: str,
+    size: Size,
+    *,
+    bicubic: bool = False,
+    matrix: int | None = None,
 ) -> av.VideoFrame:
-    """Each thread keeps a scaler for each use, since building its filters costs more than running them."""
+    """Each thread keeps a scaler for each use, since building its filters costs more than running them.
+
+    ``matrix`` is FFmpeg's number for the result's colour matrix, if that is not the frame's.
+    """
     scaler: VideoReformatter = vars(_scalers).get(use) or vars(_scalers).setdefault(use, VideoReformatter())
     if frame.format.name == layout and frame.planes[0].line_size < 0:
         # A bottom-up picture that needs no conversion would come back as it is.
         frame = frame.reformat(format="bgra", threads=1)
+    interpolation = "BICUBIC" if bicubic else "BILINEAR"
     return scaler.reformat(
-        frame, size[1], size[0], layout, interpolation="BICUBIC" if bicubic else "BILINEAR", threads=1
+        frame, size[1], size[0], layout, dst_colorspace=matrix, interpolation=interpolation, threads=1
     )
 
 
 def rows_of(plane: VideoPlane, length: int) -> Pixels:
     return np.ndarray((plane.height, length), np.uint8, memoryview(plane), 0, (plane.line_size, 1))
+
+
+def packed_rgb(frame: av.VideoFrame) -> Pixels:
+    """H x W x 3. Unscaled, swscale's planar output is wrong in the last columns of some widths. Packed is right."""
+    size = frame.height, frame.width
+    return rows_of(reformat("whole", frame, "rgb24", size).planes[0], 3 * frame.width).reshape(*size, 3)
 
 
 def samples_of(plane: VideoPlane, depth: int) -> NDArray[Any]:
