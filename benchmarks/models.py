@@ -1,4 +1,4 @@
-"""What today's models ask for: Qwen-VL's frames beside qwen-vl-utils, tone mapping, and sound from a long file.
+"""What today's models ask for: Qwen-VL's frames beside qwen-vl-utils, and sound from a long file.
 
 python benchmarks/models.py
 """
@@ -47,17 +47,6 @@ def beside_qwen():
             yield compared(name, theirs, lambda path=path: decoder.sample(unseen(path), sampler), 3)
 
 
-def tone_mapping():
-    source = "-i", footage.clip("h264_1080p.mp4"), "-t", 2, "-pix_fmt", "yuv420p10le", "-c:v", "libx265"
-    for transfer in ("smpte2084", "arib-std-b67"):
-        tags = f"log-level=none:transfer={transfer}:colorprim=bt2020:colormatrix=bt2020nc"
-        path = made(f"{transfer}.mp4", *source, "-preset", "ultrafast", "-x265-params", tags)
-        with sureframe.Decoder(size=256, hdr="tonemap") as mapping, sureframe.Decoder(size=256) as plain:
-            for count in (8, 50):
-                calls = (functools.partial(decoder.sample, path, count) for decoder in (mapping, plain))
-                yield compared(f"{transfer}, {count} of 50 frames", *calls)
-
-
 def sound():
     tone = made("tone.m4a", "-f", "lavfi", "-i", "sine=d=10")
     for suffix in ("mp4", "mkv", "ts"):
@@ -91,5 +80,4 @@ if __name__ == "__main__":
     print(hardware(), "\n")
     with on_cores(1):
         show(["Clip", "qwen-vl-utils, ms", "sureframe, ms", "Lead"], beside_qwen())
-        show(["1080p to 256", "tonemap, ms", "keep, ms", "Ratio"], tone_mapping())
         show(["A window of 2.5 s", "Of an hour, ms", "Of a minute, ms", "Ratio"], sound())

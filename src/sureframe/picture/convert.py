@@ -37,29 +37,18 @@ def to_rgb(frame: av.VideoFrame, placement: Placement, antialias: bool, out: Pix
         raise VideoError(Reason.UNSUPPORTED_CODEC, message) from None
 
 
-def as_shown(
-    frame: av.VideoFrame,
-    *,
-    tonemaps: bool,
-    may_pad_rgb: bool,
-    keeps_bits: bool = False,
-    scale_to: Size | None = None,
-    bicubic: bool = False,
-) -> av.VideoFrame:
-    """The frame, or a new one, with colours that swscale can convert: tone-mapped, and laid over black.
-
-    ``may_pad_rgb`` is what ``geometry.may_pad_rgb`` says of the video. A frame that is tone-mapped has 8 bits unless
-    ``keeps_bits``, and may come back scaled to ``scale_to``.
-    """
-    opacity = alpha.opacity_of(frame, may_be_padding=may_pad_rgb)
+def _as_shown(frame: av.VideoFrame, placement: Placement, antialias: bool, is_deep: bool) -> av.VideoFrame:
+    """The frame, or a new one, with colours that swscale can convert: tone-mapped, and laid over black."""
+    opacity = alpha.opacity_of(frame, may_be_padding=placement.may_pad_rgb)
     if frame.colorspace == _YCGCO and len(frame.format.components) >= 3 and not frame.format.is_rgb:
         frame = _from_ycgco(frame)
     elif frame.colorspace not in _CONVERTIBLE:
         frame.colorspace = _MATRIX_SUBSTITUTES.get(frame.colorspace, _UNSPECIFIED)
-    if opacity is not None:
-        scale_to = None  # Scaling first would mix hidden colours into their neighbours.
-    if tonemaps and tonemap.is_hdr(frame):
-        frame = tonemap.to_sdr(frame, scale_to, bicubic=bicubic, deep=keeps_bits)
+    if placement.tonemap and tonemap.is_hdr(frame):
+        size = None
+        if opacity is None:  # Scaling first would mix hidden colours into their neighbours.
+            size = _size_to_map(frame, placement, antialias)
+        frame = tonemap.to_sdr(frame, size, bicubic=placement.bicubic, deep=is_deep)
     if opacity is not None:
         frame = alpha.over_black(frame, opacity)
     return frame
@@ -67,14 +56,7 @@ def as_shown(
 
 def _write_rgb(frame: av.VideoFrame, placement: Placement, antialias: bool, out: Pixels) -> None:
     is_deep = out.dtype != np.uint8
-    frame = as_shown(
-        frame,
-        tonemaps=placement.tonemap,
-        may_pad_rgb=placement.may_pad_rgb,
-        keeps_bits=is_deep,
-        scale_to=_size_to_map(frame, placement, antialias),
-        bicubic=placement.bicubic,
-    )
+    frame = _as_shown(frame, placement, antialias, is_deep)
     if placement.padded:
         out[:] = 0
         out = out[:, placement.target[0], placement.target[1]]

@@ -68,7 +68,7 @@ class Placement:
     may_pad_rgb: bool = False
 
 
-def may_pad_rgb(info: VideoInfo) -> bool:
+def _may_pad_rgb(info: VideoInfo) -> bool:
     """Whether the fourth byte of 32-bit RGB may be padding, though FFmpeg calls it alpha."""
     return info.container == "avi"
 
@@ -103,7 +103,7 @@ def place(stored: Size, info: VideoInfo, resize: ResizeSpec) -> Placement:
         padded=(rows.stop - rows.start, columns.stop - columns.start) != output,
         bicubic=resize.bicubic,
         tonemap=resize.tonemap,
-        may_pad_rgb=may_pad_rgb(info),
+        may_pad_rgb=_may_pad_rgb(info),
     )
 
 
@@ -134,7 +134,7 @@ def _place_region(stored: Size, info: VideoInfo, resize: ResizeSpec, box: Box) -
         squared=None if squared == stored else squared,
         bicubic=resize.bicubic,
         tonemap=resize.tonemap,
-        may_pad_rgb=may_pad_rgb(info),
+        may_pad_rgb=_may_pad_rgb(info),
     )
 
 
