@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
+import random
 import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
+
+import tenacity
 
 from sureframe.errors import Reason, SourceChanged, StorageError
 from sureframe.events import emit
@@ -19,6 +23,9 @@ T = TypeVar("T")
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.ELOOP)
 _MAX_TIMEOUT = 30.0
 _LONGEST_RETRY_AFTER = 300.0
+_BACKOFF = tenacity.wait_exponential(multiplier=0.1, max=5)
+_JITTER = random.SystemRandom()
+"""tenacity's own jitter draws from the global generator, which would disturb the caller's seeded draws."""
 
 
 def changed() -> SourceChanged:
@@ -94,43 +101,41 @@ class RetryPolicy:
 
     def retry(self, name: str, call: Callable[[float], T]) -> T:
         """Run ``call``, retrying transient errors. It is passed the seconds it may stall, more on each try."""
-        tries, first_error = 1, None
-        try:  # Nearly every call ends here, without the cost of setting up retries.
-            return call(self._timeout_for(1))
-        except StorageError as error:
-            if not error.transient:
-                raise
-            first_error = error
-        import tenacity
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(_is_transient),
+            stop=tenacity.stop_after_attempt(self.retries + 1),
+            wait=_wait,
+            sleep=_sleep,
+            before_sleep=functools.partial(_log_retry, name),
+            reraise=True,
+        )
+        tries = 0
 
         def attempt() -> T:
-            nonlocal tries, first_error
-            if first_error is not None:
-                replayed, first_error = first_error, None
-                raise replayed
+            nonlocal tries
             tries += 1
             return call(self._timeout_for(tries))
 
-        def log(state: tenacity.RetryCallState) -> None:
-            error = state.outcome and state.outcome.exception()
-            emit("info", "storage_retry", source=name, attempt=tries, message=getattr(error, "message", ""))
-
-        def asked_for(state: tenacity.RetryCallState) -> float:
-            return getattr(state.outcome and state.outcome.exception(), "retry_after", 0.0)
-
-        backoff = tenacity.wait_exponential(multiplier=0.1, max=5)
         try:
-            return tenacity.Retrying(
-                retry=tenacity.retry_if_exception(lambda e: isinstance(e, StorageError) and e.transient),
-                stop=tenacity.stop_after_attempt(self.retries + 1),
-                wait=lambda state: (
-                    max(backoff(state), asked_for(state)) + tenacity.wait_random(0, 0.2)(state)
-                ),
-                sleep=_sleep,
-                before_sleep=log,
-                reraise=True,
-            )(attempt)
+            return retrying(attempt)
         except StorageError as error:
             if error.transient:
                 raise StorageError(error.reason, f"{error.message} (tried {tries} times)", name) from None
             raise
+
+
+def _is_transient(error: BaseException) -> bool:
+    return isinstance(error, StorageError) and error.transient
+
+
+def _error_in(state: tenacity.RetryCallState) -> StorageError:
+    assert state.outcome is not None
+    return cast(StorageError, state.outcome.exception())
+
+
+def _wait(state: tenacity.RetryCallState) -> float:
+    return max(_BACKOFF(state), _error_in(state).retry_after) + _JITTER.uniform(0, 0.2)
+
+
+def _log_retry(name: str, state: tenacity.RetryCallState) -> None:
+    emit("info", "storage_retry", source=name, attempt=state.attempt_number, message=_error_in(state).message)
