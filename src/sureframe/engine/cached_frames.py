@@ -11,7 +11,6 @@ from collections.abc import Callable
 from dataclasses import fields
 from typing import TypeVar, cast
 
-import av
 import numpy as np
 
 from sureframe.engine.open_video import OpenVideo
@@ -30,25 +29,17 @@ from sureframe.picture.budget import PixelBudget
 from sureframe.picture.output import ArraySpec
 from sureframe.sampling.request import SampleRequest
 from sureframe.sampling.slots import Sampler
+from sureframe.storage.build import BUILD
 from sureframe.storage.local_file import FileRange, FileVersion
 from sureframe.storage.stalls import StallTimer
-from sureframe.version import __version__
 
 T = TypeVar("T")
 
 _PAUSE = 60.0
 _LONGEST_WAIT = 10.0
-_BUILD = __version__, av.__version__, av.library_versions, [field.name for field in fields(VideoInfo)]
+_BUILD = BUILD, [field.name for field in fields(VideoInfo)]
 _NOT_IN_KEY = {
-    *(
-        "schedule",
-        "gpu_sessions",
-        "gpu_memory",
-        "is_concurrency_chosen",
-        "isolate",
-        "workers",
-        "retry_policy",
-    ),
+    *("schedule", "gpu_sessions", "gpu_memory", "isolate", "workers", "retry_policy"),
     *("quarantine", "index_cache", "frame_cache", "storage_options", "framing"),
 }
 """These don't affect a result, or come with the request. Any other setting is in the key, so none can be forgotten."""

@@ -16,7 +16,6 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-import av
 import numpy as np
 
 from sureframe.container.packets import Packets
@@ -28,15 +27,18 @@ from sureframe.info import VideoInfo
 from sureframe.picture.cropping import Cropping
 from sureframe.sampling.timeline import Ints, Timeline
 from sureframe.storage.atomic import atomic_path
+from sureframe.storage.build import BUILD
 
 FORMAT_VERSION = 1
-_RULES = 6
+_RULES = 7
 """The version of the indexing logic. Raise it when indexing detects more: other entries are then rebuilt."""
 _MAGIC = b"sureframe index\n"
 _LONGEST_HEADER = 4096
 _MEMORY_ROWS = 400_000
 """About 32 MB."""
 _ROWS_PER_ENTRY = 40
+_UNUSABLE = (OSError, ValueError, LookupError, TypeError, MemoryError, zlib.error)
+"""What an entry that is absent, damaged or out of date raises."""
 _USE_GRAIN = 600
 """An entry's mtime says when it was last used, to within so many seconds."""
 
@@ -63,8 +65,8 @@ class IndexCache(Locked):
             index = remembered[1]
         else:
             try:
-                index = _load(path, version)
-            except (OSError, ValueError, LookupError, TypeError, MemoryError, zlib.error):
+                index = _parse(_read(path), version)
+            except _UNUSABLE:
                 return None
         self._remember(path, version, index)
         return index
@@ -73,12 +75,31 @@ class IndexCache(Locked):
         path = _path(folder, key)
         self._remember(path, version, index)
         with contextlib.suppress(OSError, ValueError):
-            data, bounded = _serialise(index, version), (folder, eviction.bound())
-            evictor = self._evictors.setdefault(bounded, eviction.Evictor(*bounded))
-            if evictor.has_room_for(len(data)):
-                with atomic_path(path) as temporary:
-                    Path(temporary).write_bytes(data)
-            evictor.wrote(path, len(data))
+            self._write(folder, path, _serialise(index, version))
+
+    def get_bytes(self, folder: str, key: str, version: str) -> bytes | None:
+        """What ``put_bytes`` stored under that key, if it is whole and for this version."""
+        try:
+            stored = _read(_path(folder, key))
+            header, _, data = zlib.decompress(stored.removeprefix(_MAGIC)).partition(b"\n")
+            _header(header, version)
+        except _UNUSABLE:
+            return None
+        return data
+
+    def put_bytes(self, folder: str, key: str, version: str, data: bytes) -> None:
+        """Keep something else that was derived from a source. It goes on disk only."""
+        header = json.dumps(_validity(version)).encode()
+        with contextlib.suppress(OSError, ValueError):
+            self._write(folder, _path(folder, key), _MAGIC + zlib.compress(header + b"\n" + data, 1))
+
+    def _write(self, folder: str, path: Path, data: bytes) -> None:
+        most_bytes = eviction.bound()
+        evictor = self._evictors.setdefault((folder, most_bytes), eviction.Evictor(folder, most_bytes))
+        if evictor.has_room_for(len(data)):
+            with atomic_path(path) as temporary:
+                Path(temporary).write_bytes(data)
+        evictor.wrote(path, len(data))
 
     def _remember(self, path: Path, version: str, index: FrameIndex) -> None:
         with self._lock:
@@ -101,7 +122,7 @@ def stored_info(folder: str, key: str, version: str) -> VideoInfo | None:
             start = (file.read(_LONGEST_HEADER) or b"").removeprefix(_MAGIC)
         text = zlib.decompressobj().decompress(start, _LONGEST_HEADER).partition(b"\n")[0]
         return VideoInfo(**_header(text, version)["info"])
-    except (OSError, ValueError, LookupError, TypeError, zlib.error):
+    except _UNUSABLE:
         return None
 
 
@@ -114,18 +135,18 @@ def _path(folder: str, key: str) -> Path:
     return Path(folder, name[:2], f"{name}.index")
 
 
-def _load(path: Path, version: str) -> FrameIndex:
+def _read(path: Path) -> bytes:
+    """The entry's bytes. It is marked as used."""
     with open(path, "rb", opener=_without_blocking) as file:
-        index = _parse(file.read() or b"", version)
+        data = file.read() or b""
         with contextlib.suppress(OSError):
             if os.fstat(file.fileno()).st_mtime < time.time() - _USE_GRAIN:
                 os.utime(file.fileno())
-    return index
+    return data
 
 
 def _validity(version: str) -> dict[str, object]:
-    # Another FFmpeg may split packets differently.
-    return {"version": FORMAT_VERSION, "stamp": version, "av": av.__version__}
+    return {"version": FORMAT_VERSION, "source_version": version, "build": BUILD, "rules": _RULES}
 
 
 def _serialise(index: FrameIndex, version: str) -> bytes:
@@ -142,7 +163,6 @@ def _serialise(index: FrameIndex, version: str) -> bytes:
         "doubt": index.count_reason,
         "cropping": index.cropping,
         "cause": index.damage_cause,
-        "rules": _RULES,
         "lengths": [len(array) for array in arrays],
     }
     packer = zlib.compressobj(1)
@@ -177,9 +197,7 @@ def _values(pieces: Iterable[bytes], count: int) -> Ints:
 def _header(text: bytes, version: str) -> Any:
     header = json.loads(text)
     if any(header[name] != value for name, value in _validity(version).items()):
-        raise ValueError("the entry is for other content, or of another version")
-    if header["rules"] != _RULES:
-        raise ValueError("the entry was built by other indexing rules")
+        raise ValueError("the entry is for other content, or was made by other code")
     return header
 
 

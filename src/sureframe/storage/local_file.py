@@ -26,8 +26,8 @@ class FileVersion:
 
     @property
     def cache_tag(self) -> str:
-        """The text by which the index cache stores this version. It is part of that stored format."""
-        return f"Stamp(size={self.size!r}, mtime={self.mtime!r}, ctime={self.ctime!r})"
+        """The text by which the index cache knows this version."""
+        return repr((self.size, self.mtime, self.ctime))
 
 
 @dataclass(frozen=True)
