@@ -20,6 +20,8 @@ from sureframe.reports.findings import Findings
 from truth import BROKEN, GOOD, cli, python, write
 
 STORED = Path(__file__).with_name("stored")
+OTHER_AV = entry_module.DECODER.replace(f"av {av.__version__}", "av 1.0")
+SECOND_RELEASE = f"sureframe 0.1.0, av {av.__version__}, ffmpeg {av.ffmpeg_version_info}, rules 2"
 
 
 def reason(source, folder, **options):
@@ -192,13 +194,17 @@ def stored_as(folder, change):
     ("decoder", "name", "holds"),
     [
         (entry_module.DECODER.replace(sureframe.__version__, "9.9", 1), "unknown_codec.mkv", True),
-        (entry_module.DECODER.replace(f"av {av.__version__}", "av 1.0"), "zeros.mp4", False),
-        (entry_module.DECODER.replace("ffmpeg ", "ffmpeg 0."), "zeros.mp4", False),
+        (OTHER_AV, "unknown_codec.mkv", False),
+        (entry_module.DECODER.replace("ffmpeg ", "ffmpeg 0."), "unknown_codec.mkv", False),
+        *(
+            (OTHER_AV, name, True)
+            for name in ("empty.mp4", "zeros.mp4", "web_page.mp4", "cut_before_index.mp4")
+        ),
+        (SECOND_RELEASE, "unknown_codec.mkv", True),
         (entry_module.DECODER + "9", "zeros.mp4", False),
         (f"sureframe 0.1.0, av {av.__version__}", "zeros.mp4", True),
         (f"sureframe 0.1.0, av {av.__version__}", "unknown_codec.mkv", True),
     ],
-    ids=["sureframe", "av", "ffmpeg", "later rules", "the release", "the release's codec"],
 )
 def test_a_verdict_lapses_with_the_decoder_or_its_rules_alone(tmp_path, opened, decoder, name, holds):
     reason(BROKEN / name, tmp_path, isolate=False)
@@ -234,6 +240,25 @@ def test_only_those_verdicts_of_the_release_lapse_that_it_also_gave_to_good_file
     then = {"decoder": f"sureframe 0.1.0, av {av.__version__}", "reason": cause, "message": message}
     stored_as(tmp_path, lambda record: record | then)
     assert (BROKEN / "zeros.mp4" in sureframe.Quarantine(tmp_path)) == holds
+
+
+@pytest.mark.parametrize(
+    ("verdict", "holds"),
+    [
+        ({"status": "quarantined", "reason": "too_large", "message": "over max_pixels=1000000"}, False),
+        (
+            {"status": "quarantined", "reason": "too_large", "message": "more than max_frames=900 frames"},
+            False,
+        ),
+        ({"status": "quarantined", "reason": "too_large", "message": "over max_pixels=67108864"}, True),
+        ({"status": "quarantined", "reason": "timeout"}, True),
+        ({"status": "degraded", "reason": "truncated", "container": "asf"}, True),
+        ({"status": "ok", "container": "asf"}, False),
+        ({"status": "ok", "container": "mov"}, True),
+    ],
+)
+def test_the_second_releases_verdicts_hold_unless_it_could_be_wrong_in_them(verdict, holds):
+    assert entry_module.same_rules(verdict | {"decoder": SECOND_RELEASE}) == holds
 
 
 def test_a_change_in_the_middle_ends_a_verdict_even_with_the_old_mtime(tmp_path):

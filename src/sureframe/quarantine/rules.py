@@ -17,6 +17,14 @@ _OWN_SIGNAL = re.compile(r"killed by SIG(?:SEGV|ABRT|ILL|FPE|TRAP)")
 _CACHE_LAYER = re.compile(r"cached?(?:://)?::")
 _AV1_LARGEST = "16384x8704"
 """The size that an AV1 stream with switch frames may state, whatever its frames' own."""
+_ONCE_UNCHECKED = ("asf", "mxf", "ogg", "mpeg", "hevc")
+_DEFAULT_LIMITS = {"max_pixels": 8192 * 8192, "max_frames": 5_000_000}
+"""As they were in release 0.2.0."""
+_KNOWN_BY_CONTENT = re.compile(
+    r"the file is (?:a Git LFS|a git-annex|an HTML|a playlist|a concat|an XML|JSON text|plain text|a run of zeros"
+    r"|a ZIP|a gzip|a PDF|macOS metadata)"
+)
+"""The messages for files that their first bytes give away, whatever FFmpeg makes of them."""
 
 
 def _may_be_wrong_in_first(verdict: Verdict) -> bool:
@@ -41,7 +49,19 @@ def _may_be_wrong_in_first(verdict: Verdict) -> bool:
     return False
 
 
-_CHANGED: dict[int, Callable[[Verdict], bool]] = {2: _may_be_wrong_in_first}
+def _may_be_wrong_in_second(verdict: Verdict) -> bool:
+    """Whether release 0.2.0 also gave this very verdict to files that deserve another."""
+    if verdict.get("status") == "ok":
+        # It didn't look for lost frames in these containers, or for a raw stream's cut last picture.
+        return verdict.get("container") in _ONCE_UNCHECKED
+    if verdict.get("reason") == Reason.TOO_LARGE:
+        # A limit below the default is the request's, and says nothing against the file.
+        limit = re.search(r"(max_pixels|max_frames)=(\d+)", str(verdict.get("message")))
+        return limit is not None and int(limit[2]) < _DEFAULT_LIMITS[limit[1]]
+    return False
+
+
+_CHANGED: dict[int, Callable[[Verdict], bool]] = {2: _may_be_wrong_in_first, 3: _may_be_wrong_in_second}
 """For each revision, whether it may judge a file otherwise than the revision before it did.
 
 Add a revision when a change can turn a stored verdict into another. A new version of sureframe is not one.
@@ -68,7 +88,25 @@ def judge_in(decoder: str) -> Judge:
 
 def agree(then: Judge, now: Judge, verdict: Verdict) -> bool:
     """Whether both would give that verdict. What a later revision than ``now`` changed is unknown."""
-    if then.av != now.av or then.ffmpeg not in (None, now.ffmpeg) or not 1 <= then.revision <= now.revision:
+    is_same_decoder = then.av == now.av and then.ffmpeg in (None, now.ffmpeg)
+    if not is_same_decoder and _depends_on_decoder(verdict):
+        return False
+    if not 1 <= then.revision <= now.revision:
         return False
     revisions = range(then.revision + 1, now.revision + 1)
     return not any(_CHANGED[revision](verdict) for revision in revisions)
+
+
+def _depends_on_decoder(verdict: Verdict) -> bool:
+    """Whether another PyAV or FFmpeg might judge the file otherwise."""
+    if verdict.get("status") != "quarantined":
+        return True
+    message = str(verdict.get("message"))
+    match verdict.get("reason"):
+        case Reason.EMPTY:
+            return False
+        case Reason.NOT_VIDEO:
+            return _KNOWN_BY_CONTENT.match(message) is None
+        case Reason.TRUNCATED | Reason.DAMAGED:
+            return "before its index (moov)" not in message  # No demuxer can find the frames without it.
+    return True
