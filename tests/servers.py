@@ -11,7 +11,8 @@ import zlib
 class Server(http.server.ThreadingHTTPServer):
     """``fault(method, number)`` gives the nth request's fate.
 
-    That is a status, a status with headers, "stall", "drop", "trickle" or None.
+    That is a status, a status with headers, "stall", "drop", "trickle" or None. It may also be a status, headers
+    and the chunks of a body, which are sent as they are.
     """
 
     daemon_threads, request_queue_size = True, 256
@@ -84,6 +85,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
                 pass  # Until the client hangs up.
             server.stalled.remove(self)
             return
+        if isinstance(fault, tuple) and len(fault) == 3:
+            self._start(fault[0], fault[1])
+            for chunk in fault[2] if self.command == "GET" else ():
+                self.wfile.write(chunk)
+            return
         if isinstance(fault, tuple):
             self._start(fault[0], {"Content-Length": 0, **fault[1]})
             return
@@ -95,6 +101,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         headers = {"ETag": f'"{server.tag(data)}"'}
         if wanted and server.longest_range:
             body = body[: server.longest_range]
+        if wanted:
             headers["Content-Range"] = f"bytes {wanted[1]}-{int(wanted[1]) + len(body) - 1}/{len(data)}"
         self._start(206 if wanted else 200, {"Content-Length": len(body), **headers})
         if self.command == "GET":

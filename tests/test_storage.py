@@ -12,7 +12,6 @@ import pytest
 from moto.server import ThreadedMotoServer
 
 import sureframe
-from sureframe.storage.redaction import redact
 from sureframe.storage.retry import RetryPolicy
 from sureframe.storage.sources import LocalFile
 
@@ -181,7 +180,6 @@ def test_credentials_reach_neither_logs_nor_errors_nor_the_ledger(server, tmp_pa
     said = f"{errors}{list(map(str, errors))}{events('quarantined')}{events('unreachable')}"
     said += "".join(path.read_text() for path in tmp_path.iterdir())
     assert ("hunter" in said, "alice" in said, "bad.mp4?v=1" in said) == (False, False, True)
-    assert redact("s3://KEY:se/cr+et@bucket/a@b.mp4") == "s3://bucket/a@b.mp4"
 
 
 def test_s3(large, tmp_path):

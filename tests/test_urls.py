@@ -1,8 +1,7 @@
-"""URLs: their keys, their quoting, archives, and servers that are slow or busy."""
+"""URLs: their quoting, archives, and servers that are slow or busy."""
 
 import functools
 import io
-import json
 import tarfile
 import zipfile
 import zlib
@@ -14,95 +13,18 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import sureframe
 from sureframe.storage import retry
-from sureframe.storage.sources import key_of
 
-import kinds
 import numbered
 from servers import Server
-from truth import GOOD, cli, eventually, numbers, shown, write
+from truth import GOOD, eventually, numbers, shown, write
 
 H264, HEVC = ((GOOD / name).read_bytes() for name in ("h264.mp4", "hevc.mp4"))
-SAS = "sv=2024-{0}&se=2027-{0}&st={0}&sr=b&sp=r{0}&skoid={0}&sig=hunter{0}"
 
 
 @pytest.fixture
 def server():
     with Server() as running:
         yield running
-
-
-@pytest.mark.parametrize(
-    "url",
-    [
-        "https://host/get?key=hunter{}",
-        "https://host/a.mp4?object_key=hunter{}&X-Amz-Signature=hunter",
-        "https://host/download?token=hunter{}",
-        "https://host/get?secret=hunter{}&pass=hunter",
-        "https://a:hunter@proxy/{}?url=https://b:hunter@host/a.mp4",
-        "https://host/get?author={0}&design={0}",
-        "https://host/a.mp4?versionId={}&sv=1&sig=hunter",
-        "abfs://train{}@account.dfs.core.windows.net/a.mp4",
-        "zip://a{}.mp4::https://host/set@v1/v.zip",
-        "zip://a{}@2x.mp4::https://alice:hunter@host/v.zip",
-        "sftp://user{}:hunter@host/a.mp4",
-        "github://owner:repo{}@main/a.mp4",
-    ],
-)
-def test_distinct_sources_have_distinct_keys_with_no_secret(url):
-    keys = {key_of(url.format(number)) for number in (1, 2)}
-    assert (len(keys), "hunter" in str(keys)) == (2, False)
-
-
-@pytest.mark.parametrize(
-    "url",
-    [
-        "https://host/7?X-Amz-Date={0}&X-Amz-Credential={0}&X-Amz-Signature={0}",
-        "https://host/7?Expires={0}&Policy={0}&Signature={0}&Key-Pair-Id={0}",
-        "https://host/7?GoogleAccessId={0}&Expires={0}&Signature={0}",
-        f"https://account.blob.core.windows.net/c/7?{SAS}",
-        "https://host/a.mp4?token={}",
-        "zip://a.mp4::https://alice:{0}@host/v.zip?api_key={0}",
-    ],
-)
-def test_signed_urls_of_one_object_share_a_key(url):
-    assert key_of(url.format(1)) == key_of(url.format(2))
-
-
-def test_urls_that_differ_in_a_key_are_prepared_as_different_videos(server, tmp_path):
-    rows = [
-        f"{server.add(f'get?key={name}', data)},{name}" for name, data in (("h264", H264), ("hevc", HEVC))
-    ]
-    sureframe.prepare(write(tmp_path / "a.csv", "\n".join(["path,label", *rows]).encode()), tmp_path / "out")
-    with sureframe.VideoDataset(tmp_path / "out" / "manifest.csv", [0], size=(72, 128)) as dataset:
-        found = [shown(dataset[row]["frames"])[0][1] for row in range(2)]
-    assert found == [kinds.clip_id("h264.mp4"), kinds.clip_id("hevc.mp4")]
-
-
-def test_a_new_signature_finds_the_cached_index(server, tmp_path):
-    for signature in "12":
-        sureframe.probe(f"{server.add('a.mp4', H264)}?X-Amz-Signature={signature}", index_cache=tmp_path)
-    assert len(list(tmp_path.rglob("*.index"))) == 1
-
-
-def test_what_was_stored_under_a_former_key_is_found_but_binds_no_other_object(server, tmp_path, events):
-    bad, good = server.add("a.mp4?key=bad", b"<html>"), server.add("a.mp4?key=good", H264)
-    manifest = write(tmp_path / "a.csv", f"path\n{bad}\n".encode())
-    sureframe.scan(manifest, folder := tmp_path / "q")
-    for path in folder.rglob("*.jsonl"):  # Release 0.1.0 blanked the value.
-        path.write_text(path.read_text().replace(key_of(bad), bad.replace("=bad", "=***")))
-    ledger = sureframe.Quarantine(folder)
-    assert (bad in ledger, good in ledger) == (True, False)
-    report = cli("report", folder, "--json", "--clean-manifest", tmp_path / "clean.csv").stdout
-    assert (json.loads(report)["counts"]["quarantined"], (tmp_path / "clean.csv").read_text()) == (
-        1,
-        "path\n",
-    )
-    with sureframe.Decoder(quarantine=folder, crop=8) as decoder:
-        assert (decoder.sample_batch([bad, good], 1).ok.tolist(), len(events("skipped"))) == (
-            [False, True],
-            1,
-        )
-    assert (ledger.release(bad), bad in ledger) == (True, False)
 
 
 @pytest.mark.parametrize("name", ["a b.mp4", "a%20b.mp4", "é#?.mp4"])

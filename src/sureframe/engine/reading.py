@@ -53,14 +53,14 @@ class Reading:
             expected=None,
             limits=settings.limits,
             cache_folder=None if runtime.stalled_caches.get(folder or "", 0) > time.monotonic() else folder,
-            may_store_damage=not source.is_copy,
+            may_store_damage=not (source.is_copy or source.may_be_cut),
             audit=audit,
             will_decode=will_decode,
         )
 
     @property
     def is_from_copy(self) -> bool:
-        """Whether any of what was read may have come from a caching layer."""
+        """Whether any of what was read may have come from a caching layer, or from a reply that was cut off."""
         return not self.request.may_store_damage
 
     def pin(self, opened: FileIdentity | None) -> None:
@@ -74,10 +74,19 @@ class Reading:
             self._changes += 1
             if self._changes > _MOST_CHANGES:
                 raise change
+        elif self.source.may_be_cut:
+            message = (
+                "the reply states no length and holds no intact video, so it may be cut off (tried twice)"
+            )
+            raise StorageError(Reason.UNREACHABLE, message)
         self.source.start_afresh()
         location = self.source.local or self.source.version()
         self.request = replace(
-            self.request, token=next(_tokens), location=location, expected=None, may_store_damage=True
+            self.request,
+            token=next(_tokens),
+            location=location,
+            expected=None,
+            may_store_damage=not self.source.may_be_cut,
         )
 
     def attempt(

@@ -10,8 +10,9 @@ import av
 from sureframe.errors import Reason
 from sureframe.faults import FAULTS
 from sureframe.quarantine import rules
-from sureframe.quarantine.content_hash import has_hash
+from sureframe.quarantine.content_hash import covers_all, has_hash
 from sureframe.storage.base import Source
+from sureframe.storage.block_cache import FINGERPRINTED_BYTES
 from sureframe.storage.local_file import FileVersion
 from sureframe.version import __version__
 
@@ -22,6 +23,8 @@ DECODER = (
 """What gave a verdict. Compare it with ``same_rules``, since the version of sureframe is only for people to read."""
 _MOST_REMEMBERED = 10_000
 _hashed: dict[tuple[str, FileVersion, str], bool | None] = {}
+_FAULTS_ANYWHERE = (Reason.DAMAGED, Reason.CRASH, Reason.TIMEOUT)
+"""Their cause may lie in any part of a file."""
 _REASONS: dict[object, Reason] = {reason.value: reason for reason in Reason}
 
 
@@ -81,13 +84,25 @@ class Entry:
         version = source.version()
         if (version.size, version.mtime) != (self.size, self.mtime) or not source.is_stable:
             return False
-        # Under a former key, the entry may be another object's, of the same size and date.
-        if version.ctime == self.ctime and version.mtime is not None and self.source == source.key:
+        if self.source != source.key:
+            return self._is_of_same_object(source, version)
+        if version.ctime == self.ctime and version.mtime is not None:
             return True
         is_same = (
             _has_hash(source, version, self.content_hash) if self.content_hash and source.local else None
         )
         return source.fingerprint() == self.fingerprint if is_same is None else is_same
+
+    def _is_of_same_object(self, source: Source, version: FileVersion) -> bool:
+        """Under a former key, the entry may be another object's, of the same size and date."""
+        if source.fingerprint() != self.fingerprint:
+            return False
+        if self.content_hash and has_hash(source, version.size, self.content_hash) is False:
+            return False
+        # The fingerprint covers only the ends, which a damaged copy shares with an intact one.
+        has_etag = isinstance(version.mtime, str) and version.mtime.endswith('"')
+        is_all_known = has_etag or version.size <= FINGERPRINTED_BYTES or covers_all(self.content_hash or "")
+        return is_all_known or self.reason not in _FAULTS_ANYWHERE
 
     def applies_to(self, terms: VerdictOptions) -> bool:
         """Whether a run with these options would quarantine the file again."""

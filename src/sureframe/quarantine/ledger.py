@@ -63,9 +63,11 @@ class Quarantine(Locked):
 
     def __contains__(self, source: SourceLike) -> bool:
         """Whether the source is quarantined, by a verdict that has not lapsed."""
-        if isinstance(source, str) and not is_reopenable(source) and (entry := self.latest(source)):
+        if isinstance(source, str) and not is_reopenable(source):
             # Such a name comes from entries(), and can't be read.
-            return entry.status == "quarantined" and entry.has_same_rules()
+            listed = self.latest(source)
+            if listed is not None:
+                return listed.status == "quarantined" and listed.has_same_rules()
         found = resolve(source, RetryPolicy(retries=0))
         entry = self.latest_for(found)
         if entry is None or entry.status != "quarantined" or not entry.has_same_rules():
@@ -73,7 +75,7 @@ class Quarantine(Locked):
         try:
             return entry.describes(found)
         except StorageError:
-            return True
+            return entry.source == found.key  # Under a former key, nothing shows that it is this object's.
 
     def has_lapsed(self, entry: Entry) -> bool:
         """Whether the file, the decoder or the rules for an entry's verdict have changed since it was stored.
@@ -167,8 +169,15 @@ class Quarantine(Locked):
         return None if found is None else Entry.from_record(found)
 
     def latest_for(self, source: Source) -> Entry | None:
-        """For the engine: the latest entry under the source's key or, if it has none, under its former key."""
-        return self.latest(source.key) or (self.latest(source.former_key) if source.former_key else None)
+        """For the engine: the latest entry under the source's key or, if it has none, under a former key.
+
+        One under a former key may be another object's, which ``Entry.describes`` tells.
+        """
+        for key in (source.key, *source.former_keys):
+            entry = self.latest(key)
+            if entry is not None:
+                return entry
+        return None
 
     def record(self, entry: Entry) -> None:
         """For the engine: store a verdict. If the folder can't take it, warn once and keep it in memory."""

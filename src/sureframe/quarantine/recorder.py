@@ -56,7 +56,8 @@ class LedgerRecorder:
 
     def unreachable(self, error: SureframeError) -> None:
         earlier, reason, message = self._earlier, error.reason, error.message
-        is_new = earlier is None or (earlier.status, earlier.reason) != ("unreachable", reason)
+        known = earlier and (earlier.source, earlier.status, earlier.reason)
+        is_new = known != (self._key, "unreachable", reason)
         emit(
             "warning" if is_new else "info",
             "unreachable",

@@ -12,14 +12,17 @@ from sureframe.storage.local_file import FileIdentity, FileRange, FileVersion
 class Source(ABC):
     key: str
     """Identifies the source in the ledger, the index cache and a job's records. It holds no credentials."""
+    former_keys: tuple[str, ...] = ()
+    """The other keys that earlier releases gave the source, latest first. Other sources may have had them too."""
     former_key: str | None = None
-    """The key that release 0.1.0 gave the source, if that was another. Other sources may have had it too."""
     display_name: str
     """Names the source in logs and errors."""
     is_stable = True
     """Whether the same key and version always mean the same content."""
     is_copy = False
     """Whether reads come from a caching layer, whose copy may be incomplete. A copy is no evidence against a file."""
+    may_be_cut = False
+    """Whether it came in a reply whose end nothing marked. That is no evidence either. ``version`` sets it."""
     has_latency = False
     """Whether each read is a request over a network, so that few large ones are best."""
 

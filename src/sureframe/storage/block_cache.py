@@ -19,6 +19,7 @@ _WINDOW = 1024
 _WIDEST_GAP = 8
 """Fetching this many unwanted blocks costs less than another request."""
 _FINGERPRINT_SPAN = 16 * 1024
+FINGERPRINTED_BYTES = 2 * _FINGERPRINT_SPAN
 _ZERO_STRIDE, _ZEROS = 128, re.compile(b"\0\0\0\0+")
 
 Fetch = Callable[[int, int], bytes]

@@ -10,6 +10,7 @@ from typing import Any
 from sureframe.errors import StorageError
 from sureframe.storage.base import Source
 from sureframe.storage.local_file import FileVersion
+from sureframe.storage.redaction import redact, scrub
 from sureframe.storage.retry import storage_error
 
 
@@ -40,7 +41,7 @@ class Named:
             raise ValueError(f"name={self.name!r} is not allowed: give some text")
 
     def __repr__(self) -> str:
-        return f"Named(<{type(self.source).__name__}>, {self.name!r})"
+        return f"Named(<{type(self.source).__name__}>, {_key(self.name)!r})"
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,10 @@ class Loaded(Source):
     """Bytes that are loaded whole when first needed."""
 
     def __init__(self, name: str, load: Callable[[], bytes]) -> None:
-        self.key = self.display_name = name
+        self.key = self.display_name = _key(name)
+        if self.key != name:
+            self.former_keys = (name,)
+        self._name = name
         self._load = load
         self._loaded: tuple[bytes, FileVersion] | None = None
 
@@ -70,7 +74,12 @@ class Loaded(Source):
             try:
                 data = self._load()
             except (OSError, ValueError, LookupError) as error:
-                found = storage_error(error)
+                found = storage_error(error, lambda text: scrub(text, self._name))
                 raise StorageError(found.reason, found.message) from None
             self._loaded = data, FileVersion(len(data), hashlib.sha256(data).hexdigest()[:32])
         return self._loaded
+
+
+def _key(name: str) -> str:
+    """A name is often the URL that the bytes came from."""
+    return redact(name) if "://" in name else name

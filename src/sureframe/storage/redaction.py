@@ -1,86 +1,188 @@
-"""Makes a URL's key: a name that holds no credentials, yet tells the URL from those of other objects.
+"""Makes a URL's key: a name that holds no secret, yet tells the URL from those of all other objects.
 
-What can only be a credential or part of a signature is blanked, so that every signed URL of an object has one key.
-What may be a secret but may also name the object is replaced by its hash.
+Only a password and the parameters of a whole signature are left out. Anything else that may be a secret may also
+name the object, so it is replaced by its hash.
 """
 
 from __future__ import annotations
 
 import hashlib
 import re
-from urllib.parse import unquote
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import quote, unquote
+
+from sureframe.storage.former_keys import former_keys
+from sureframe.storage.signing import signing_parameters
 
 HIDDEN = "***"
-_LINK = re.compile(r"::(?=[a-zA-Z][\w+.-]*(?:://|::)|/)")
-_USER = re.compile(r"(?<=://)(?:[^/?#]*|[^/?#:@\[]+:(?!\d+/)[^?#@\s]*)@")  # A password may hold a slash.
-_SAME_FOR_ALL_USERS = ("http", "https", "s3", "s3a")
-# In these, what comes before an @ is a container, a bucket, a repository or part of a file's name.
+LONGEST_URL = 16 * 1024
+"""Characters. Servers take about half as many, and a longer URL has one hash for its key."""
+
+_NEXT_LINK = re.compile(r"::(?=[a-zA-Z][\w+.-]*(?:://|::)|/)")
+_PROTOCOL = re.compile(r"\s*([a-zA-Z][\w+.-]*):/")
+_HTTP = ("http", "https")
+_WITH_LOGINS = frozenset({*_HTTP, "ftp", "sftp", "ssh", "smb", "hdfs", "webhdfs", "s3", "s3a"})
 _WITHOUT_USERS = frozenset(
-    {"abfs", "abfss", "adl", "az", "wasb", "wasbs", "oci", "hf", "github", "git", "zip", "tar", "libarchive"}
-    | {"memory", "file", "local", "dir"}
+    {"abfs", "abfss", "adl", "az", "wasb", "wasbs", "oci", "hf", "github", "git", "memory", "dir"}
 )
-_MAY_BE_SECRET = re.compile(
-    r"(?i)([?&;#][^=&;?#/\s]*(?:sig|token|secret|credential|pass|pwd|auth|key|policy|expires|session|jwt|hmac"
-    r"|hdnts|accessid|x-amz-|x-goog-)[^=&;\s]*=)([^&;#\s'\"]*)"
+"""In these, what comes before an @ is a container, a bucket, a repository or part of a file's name."""
+_ONLY_NAMES = frozenset({"zip", "tar", "libarchive", "parquet", "file", "local"})
+"""These name a member or a local file, in which no character has a meaning."""
+
+# pathlib leaves one slash after the protocol. A password that was not quoted may hold any character, so a colon
+# that no port follows starts one.
+_USER = re.compile(
+    r"(?P<start>://|(?<=http):/|(?<=https):/)"
+    r"(?P<user>(?:[^/?#:\[]*:(?!\d+/|\d+[?#][^@]*=)[^@]*@(?:[^/?#]*@)?|[^/?#]*@))"
+    r"(?P<host>[^/?#]*)"
 )
-_CREDENTIAL = re.compile(
-    r"(?i)x-(?:amz|goog|oss)-.*|(?:.*[-_])?(?:sig|signature|expires|hmac|pass|passcode|password|passwd|pwd|credentials?)"
-    r"|policy|key-pair-id|keyname|\w*access(?:key)?id|api[-_]?key|client[-_]?secret|(?:access|security)[-_]?token|hdnts|hdnea|__token__"
+_SECRET_WORDS = (
+    "sig|token|secret|credential|pass|pwd|auth|key|session|jwt|hmac|hdnts|hdnea|ticket|cookie|bearer"
 )
-_TICKET = re.compile(r"(?i)(?:.*[-_])?(?:token|secret|jwt|auth|authorization|auth_?key)")
-"""These sign a URL whose path names a video. Elsewhere, as in /download?token=, they say which video is meant."""
-_VIDEO_PATH = re.compile(
-    r"(?i)[^?#]*\.(?:mp4|m4v|mov|mkv|webm|avi|ts|m2ts|mts|flv|mpe?g|wmv|ogv|3gp|gif|zip|tar)[?#;]"
+_SECRET_NAME = re.compile(
+    rf"(?i){_SECRET_WORDS}|policy|expires|accessid|x-amz-|x-goog-|^(?:code|hash|md5|otp|sas)$"
 )
-_AZURE_SIGNATURE = re.compile(r"[?&]sig=")
-_AZURE_FIELD = re.compile(r"([?&](?:s[veptris]|srt|spr|sip|sdd|ses|sk[a-z]+|s[au]oid|scid)=)[^&#]*")
+_PATH_PARAMETER = re.compile(r"([/;&#])([^/;&#=]*)=([^/;&#]*)")
+_SECRET_IN_PATH = re.compile(rf"(?i){_SECRET_WORDS}")
+_SECRET_FOLDER = re.compile(r"(?i)(?:token|secret|signature|password|hmac|jwt|hdnts)$")
+"""Folders such as ``session=3`` are how tables are partitioned, so fewer names count."""
+_ASSIGNED_NAME = re.compile(r"(?<![\w.-])([\w.-]+)=")
+_URL_IN_TEXT = re.compile(r"(?<![\w+.-])[a-zA-Z][\w+.-]*://[^\s'\"<>]+")
+_QUERY_IN_TEXT = re.compile(r"\?[^\s'\"<>]+")
+_SHORTEST_SECRET = 4
+"""Shorter text would also match ordinary words of a message."""
+_DEEPEST_QUOTING = 4
 
 
 def redact(url: str) -> str:
-    """The key of a URL, or of a chain of them. Other text is returned as it is, unless it has a query."""
-    return "::".join(map(_redact_link, _LINK.split(url)))
+    """The key of a URL, or of a chain of them. A local path is returned as it is."""
+    if "=" not in url and "@" not in url:
+        return url
+    if len(url) > LONGEST_URL:
+        return f"{_protocol(url)}://{_hashed(url, '')}"
+    return "::".join(_redacted(link, []) for link in _links(url))
+
+
+def scrub(text: str, url: str = "", options: Mapping[str, Any] | None = None) -> str:
+    """A library's message without the secrets of ``url`` or of its storage options, or those of any URL in it."""
+    secrets = list(_secrets_in_options(options or {}))
+    if len(url) > LONGEST_URL:
+        return "the URL is too long"
+    for link in _links(url):
+        _redacted(link, secrets)
+    forms = set()
+    for secret in secrets:
+        encoded = secret.encode(errors="replace")
+        forms |= {secret, unquote(secret), quote(encoded), quote(encoded, safe=""), repr(secret)[1:-1]}
+    for form in sorted(forms, key=len, reverse=True):
+        if len(form) >= _SHORTEST_SECRET:
+            text = text.replace(form, "(hidden)")
+    # A redirect may lead to a signed URL that the caller never saw.
+    text = _URL_IN_TEXT.sub(_as_key, text)
+    return _QUERY_IN_TEXT.sub(_as_key, text)
+
+
+def _as_key(found: re.Match[str]) -> str:
+    is_key_already = HIDDEN in found[0]
+    return found[0] if is_key_already else redact(found[0])
+
+
+def _links(url: str) -> list[str]:
+    """An HTTP URL ends its chain, so a ``::`` in its password or query starts no other link."""
+    links = _NEXT_LINK.split(url)
+    for place, link in enumerate(links):
+        if _protocol(link) in _HTTP:
+            return [*links[:place], "::".join(links[place:])]
+    return links
+
+
+def _protocol(link: str) -> str:
+    found = _PROTOCOL.match(link)
+    return found[1].lower() if found else ""
+
+
+def _redacted(link: str, secrets: list[str]) -> str:
+    """One link's part of a key. What is hidden is added to ``secrets``."""
+    protocol = _protocol(link)
+    if link.startswith("/") or protocol in _ONLY_NAMES:
+        return link
+    if protocol not in _WITHOUT_USERS:
+        link = _without_user(link, protocol, secrets)
+    path, mark, query = link.partition("?")
+    if protocol in _HTTP:
+        path = _redacted_path(path, secrets)
+    return path + mark + _redacted_query(query, path, secrets)
+
+
+def _without_user(link: str, protocol: str, secrets: list[str]) -> str:
+    """Users may have folders of their own, so the user counts. The password only lets that user in."""
+
+    def hide(found: re.Match[str]) -> str:
+        login = found["user"].removesuffix("@")
+        user, _, password = login.partition(":")
+        secrets.extend([login, user, password])
+        # With a delimiter in it, what looks like a password may be part of the object's name.
+        is_own = found.start() == link.index(":")
+        is_password = is_own and protocol in _WITH_LOGINS and not re.search("[/?#]", login)
+        kept = user if is_password else login
+        return f"{found['start']}{_hashed(kept, found['host'])}@{found['host']}"
+
+    # The URL of a proxy may hold another.
+    return _USER.sub(hide, link) if "@" in link else link
+
+
+def _redacted_path(path: str, secrets: list[str]) -> str:
+    def hide(found: re.Match[str]) -> str:
+        delimiter, name, value = found.groups()
+        names = _SECRET_FOLDER if delimiter == "/" else _SECRET_IN_PATH
+        if not (names.search(unquote(name)) or _holds_secret(value)):
+            return found[0]
+        secrets.append(value)
+        return f"{delimiter}{name}={_hashed(value, name)}"
+
+    return _PATH_PARAMETER.sub(hide, path)
+
+
+def _redacted_query(query: str, path: str, secrets: list[str]) -> str:
+    parts = [part.partition("=") for part in query.split("&")]
+    signature = signing_parameters([(name, value) for name, _, value in parts])
+    redacted = []
+    for name, equals, value in parts:
+        is_secret = bool(_SECRET_NAME.search(unquote(name))) or _holds_secret(value)
+        if is_secret:
+            secrets.append(value)
+        if name in signature:
+            value = HIDDEN
+        elif is_secret and equals:
+            value = _hashed(value, path)
+        redacted.append(name + equals + value)
+    return "&".join(redacted)
+
+
+def _holds_secret(value: str) -> bool:
+    """Whether a value is itself a URL or a query with a secret, however often it was quoted."""
+    for _ in range(_DEEPEST_QUOTING):
+        value = unquote(value)
+    # A value that looks hidden is hashed too, so that no URL has another's key for its own.
+    if value.startswith(HIDDEN) or ("@" in value and _USER.search(value)):
+        return True
+    return any(_SECRET_NAME.search(name) for name in _ASSIGNED_NAME.findall(value))
+
+
+def _secrets_in_options(options: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in options.items():
+        if isinstance(value, Mapping):
+            yield from _secrets_in_options(value)
+        elif isinstance(value, str) and _SECRET_NAME.search(str(name)):
+            yield value
+            yield value.strip()
+
+
+def _hashed(text: str, salt: str) -> str:
+    """The salt keeps a table of hashes from giving the text."""
+    return HIDDEN + hashlib.sha256((salt + text).encode(errors="surrogatepass")).hexdigest()[:16]
 
 
 def former_key(url: str) -> str:
-    """The key under which release 0.1.0 stored the URL. Several objects may share it."""
-    return _MAY_BE_SECRET.sub(rf"\1{HIDDEN}", _USER.sub("", url))
-
-
-def scrub(text: str, url: str = "") -> str:
-    """Remove from a library's message all that may be a secret, and every secret that ``url`` holds."""
-    users = [user for link in _LINK.split(url) if _has_users(link) for user in _USER.findall(link)]
-    secrets = [part for user in users for part in user[:-1].split(":")]
-    secrets += [value for _, value in _MAY_BE_SECRET.findall(url)]
-    text = former_key(text)
-    forms = {form for secret in secrets for form in (secret, unquote(secret)) if len(form) >= 4}
-    for secret in sorted(forms, key=len, reverse=True):
-        text = text.replace(secret, HIDDEN)
-    return text
-
-
-def _redact_link(link: str) -> str:
-    def user(found: re.Match[str]) -> str:
-        # Users of an FTP or SSH server have folders of their own.
-        is_shared = link.partition("://")[0].lower() in _SAME_FOR_ALL_USERS
-        return "" if is_shared else f"{_hashed(found[0][:-1].partition(':')[0], link)}@"
-
-    def value(found: re.Match[str]) -> str:
-        name = found[1][1:-1]
-        is_blank = _CREDENTIAL.fullmatch(name) or (_TICKET.fullmatch(name) and _VIDEO_PATH.match(link))
-        return found[1] + (HIDDEN if is_blank else _hashed(found[2], link))
-
-    if _has_users(link):
-        link = _USER.sub(user, link)
-    if _AZURE_SIGNATURE.search(link) and re.search(r"[?&]sv=", link):
-        link = _AZURE_FIELD.sub(rf"\1{HIDDEN}", link)
-    return _MAY_BE_SECRET.sub(value, link)
-
-
-def _has_users(link: str) -> bool:
-    return link.partition("://")[0].lower() not in _WITHOUT_USERS
-
-
-def _hashed(text: str, link: str) -> str:
-    """The host and the path are the salt, so that no table of hashes gives the text."""
-    salted = _USER.sub("", link).partition("?")[0] + text
-    return HIDDEN + hashlib.sha256(salted.encode(errors="surrogatepass")).hexdigest()[:16]
+    return former_keys(url)[1]

@@ -17,10 +17,11 @@ from sureframe.errors import Reason, StorageError
 from sureframe.storage import parquet
 from sureframe.storage.base import Source
 from sureframe.storage.block_cache import fingerprint
+from sureframe.storage.former_keys import former_keys
 from sureframe.storage.local_file import FileIdentity, FileRange, FileVersion, OpenFile
 from sureframe.storage.members import MEMBER_URL, ListedMember, Member
 from sureframe.storage.named import Cell, Loaded, Named
-from sureframe.storage.redaction import redact, scrub
+from sureframe.storage.redaction import HIDDEN, LONGEST_URL, redact, scrub
 from sureframe.storage.retry import RetryPolicy, storage_error, transient
 from sureframe.storage.stalls import StallTimer
 
@@ -38,6 +39,9 @@ SourceLike: TypeAlias = (
 _ARCHIVE_OPTIONS = {"zip", "tar", "target_options", "target_protocol", "compression", "index_store"}
 """With one of these storage options, fsspec opens an archive."""
 _URL = re.compile(r"(?:[a-zA-Z][\w+.-]*::)*[a-zA-Z][\w+.-]+://")
+_HIDDEN_PART = re.compile(rf"(?:=|://|:/){re.escape(HIDDEN)}")
+_SPOILT_URL = re.compile(r".*?(?=https?:/)", re.DOTALL)
+"""What comes before a URL that went through pathlib, or was joined to a folder. Such a path may hold a secret."""
 
 
 def is_url(text: str) -> bool:
@@ -46,7 +50,7 @@ def is_url(text: str) -> bool:
 
 def is_reopenable(key: str) -> bool:
     """Whether a source can be read from its key. Bytes, file objects and URLs that lost a secret can't."""
-    return (os.path.isabs(key) or is_url(key)) and "=***" not in key and "://***" not in key
+    return (os.path.isabs(key) or is_url(key)) and not _HIDDEN_PART.search(key)
 
 
 def key_of(source: object) -> str:
@@ -62,9 +66,10 @@ def resolve(
     if isinstance(source, os.PathLike):
         source = str(source) if is_url(str(source)) else os.fsdecode(source)
     if isinstance(source, str):
-        return _named(source, retry_policy, storage_options or {})
+        return _with_former_keys(_named(source, retry_policy, storage_options or {}), source)
     if isinstance(source, ListedMember):
-        return _named(source.url, retry_policy, storage_options or {}, source.member)
+        member = _named(source.url, retry_policy, storage_options or {}, source.member)
+        return _with_former_keys(member, source.url)
     if isinstance(source, Cell):
         return Loaded(source.name, source.load)
     if isinstance(source, Named):
@@ -138,6 +143,17 @@ def _can_seek(file: Any) -> bool:
         return False
 
 
+def _with_former_keys(source: Source, text: str) -> Source:
+    # Every release has left a URL with no user and no parameter as it is.
+    if ("=" in text or "@" in text) and len(text) <= LONGEST_URL and is_url(text):
+        keys = former_keys(text)
+        if HIDDEN not in source.key:
+            keys = (*former_keys(source.key), *keys)  # A local archive's key has its absolute path.
+        source.former_keys = tuple(key for key in dict.fromkeys(keys) if key != source.key)
+        source.former_key = next(iter(source.former_keys), None)
+    return source
+
+
 def _named(
     text: str, retry_policy: RetryPolicy, options: Mapping[str, Any], listed: Member | None = None
 ) -> Source:
@@ -149,6 +165,10 @@ def _named(
             os.fsdecode(unquote_to_bytes(os.fsencode(path))) if is_quoted else path, retry_policy
         )
     if not is_url(text):
+        spoilt = _SPOILT_URL.match(text) if ":/" in text else None
+        if spoilt and not os.path.lexists(text):
+            message = "there is no such file: give a URL as text, with nothing before it, and not as a Path"
+            return Unreadable(spoilt[0] + redact(text[spoilt.end() :]), Reason.MISSING, message)
         return LocalFile(text, retry_policy)
     if cell := parquet.CELL_URL.fullmatch(text):
         return Loaded(text, lambda: parquet.read_cell(cell[1], int(cell[2]), cell[3]))

@@ -8,10 +8,12 @@ from typing import Any, TypeVar
 
 from sureframe.errors import BackendError, Reason, StorageError
 from sureframe.storage.base import Source
+from sureframe.storage.http import HttpReader
 from sureframe.storage.local_file import FileIdentity, FileVersion
 from sureframe.storage.overlap import overlapping_map
-from sureframe.storage.redaction import former_key, redact, scrub
-from sureframe.storage.remote import RemoteReader, reader_for
+from sureframe.storage.redaction import redact, scrub
+from sureframe.storage.remote import RemoteReader, S3Reader
+from sureframe.storage.replies import WholeObject
 from sureframe.storage.retry import RetryPolicy, storage_error, transient
 from sureframe.storage.stalls import StallTimer
 from sureframe.threads import Cancelled
@@ -20,6 +22,7 @@ T = TypeVar("T")
 
 _CACHE_LAYERS = ("simplecache", "filecache", "blockcache", "cached")
 _CACHE_LAYER = re.compile(rf"(?:^|(?<=::))(?:{'|'.join(_CACHE_LAYERS)})(?:://)?::")
+_READERS = {"HTTPFileSystem": HttpReader, "S3FileSystem": S3Reader}
 _PROTOCOL = re.compile(r"(?:^|::)([a-zA-Z][\w+.-]+)(?=://|::)")
 
 
@@ -33,13 +36,12 @@ class Url(Source):
 
     def __init__(self, url: str, retry_policy: RetryPolicy, options: Mapping[str, Any]) -> None:
         self.key = self.display_name = redact(url)
-        self.former_key = former if (former := former_key(url)) != self.key else None
         self.is_copy = _CACHE_LAYER.search(url) is not None
         if "::" not in url and isinstance(own := options.get(url.partition("://")[0]), Mapping):
             options = own  # An archive's storage options name the protocol that they are for.
         self._url, self._retry_policy, self._options = url, retry_policy, options
         self._reader: RemoteReader | None = None
-        self._whole: bytes | None = None
+        self._whole: WholeObject | None = None
         self._takes_ranges = False
         self._version: FileVersion | None = None
 
@@ -53,21 +55,23 @@ class Url(Source):
 
         def read(reader: RemoteReader, timer: StallTimer) -> bytes:
             if self._whole is None:
-                data = reader.read((at, at + count), timer)
-                if len(data) == count:
+                found = reader.read(at, at + count, size, timer)
+                if isinstance(found, bytes):
+                    if len(found) != count:
+                        raise transient(f"the server sent {len(found)} bytes for a range of {count}")
                     self._takes_ranges = True
-                    return data
-                if len(data) != size:
-                    raise transient(f"the server sent {len(data)} bytes for a range of {count}")
-                self._whole = data  # The server ignores ranges.
-            return self._whole[at : at + count]
+                    return found
+                self._whole = found  # The server ignores ranges.
+            return self._whole.read(at, count)
 
         return self._use(read)
 
     def fetch_all(self, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
         """The reads overlap, once one has shown that the server takes ranges."""
-        first = super().fetch_all(ranges[: not self._takes_ranges])
-        rest, reader = ranges[len(first) :], self._reader
+        probe = [] if self._takes_ranges else ranges[:1]
+        first = super().fetch_all(probe)
+        rest = ranges[len(first) :]
+        reader = self._reader
         if self._takes_ranges and reader is not None and reader.is_async and not self.is_copy:
             return first + overlapping_map(lambda one: self.fetch(*one), rest)
         return first + super().fetch_all(rest)
@@ -78,13 +82,19 @@ class Url(Source):
         return super().fingerprint()
 
     def confirm(self, opened: FileIdentity | None) -> tuple[FileVersion, str] | None:
-        then, found = self.version(), self.fingerprint()
+        then = self.version()
+        found = self.fingerprint()
         if self._whole is None:
             self.start_afresh()
-        return (then, found) if self.version() == then else None
+        if self.version() != then or self.may_be_cut:
+            return None
+        return then, found
 
     def start_afresh(self) -> None:
-        self._version, self._whole, self._takes_ranges = None, None, False
+        self._version = None
+        self._whole = None
+        self._takes_ranges = False
+        self.may_be_cut = False
         if self.is_copy:
             self._leave_cache()
         elif self._reader is not None:
@@ -103,10 +113,21 @@ class Url(Source):
         self._reader, self.is_copy = None, False
 
     def _describe(self, reader: RemoteReader, timer: StallTimer) -> FileVersion:
-        if (version := reader.describe(timer)).size:
+        version = reader.describe(timer)
+        if version.size:
             return version
-        self._whole = reader.read(None, timer)
-        return FileVersion(len(self._whole), version.mtime)
+        if self.is_copy:
+            # A caching layer would download a reply of unknown length with no limit.
+            self._leave_cache()
+            self._reader = self._connect(timer)
+            return self._describe(self._reader, timer)
+        whole = reader.read_whole(timer)
+        # A lost connection looks like the end of such a reply, but seldom comes twice at the same byte.
+        if whole.may_be_cut and reader.read_whole(timer).size != whole.size:
+            raise transient("the reply states no length, and two tries ended at different bytes")
+        self._whole = whole
+        self.may_be_cut = whole.may_be_cut
+        return FileVersion(whole.size, version.mtime)
 
     def _connect(self, timer: StallTimer) -> RemoteReader:
         import fsspec
@@ -118,10 +139,12 @@ class Url(Source):
             def locate() -> Any:
                 return fsspec.core.url_to_fs(self._url, **self._options)
 
-            return reader_for(*(locate() if len(kinds) == 1 and kinds[0].async_impl else timer.call(locate)))
+            reads_nothing = len(kinds) == 1 and kinds[0].async_impl
+            filesystem, path = locate() if reads_nothing else timer.call(locate)
+            return _READERS.get(type(filesystem).__name__, RemoteReader)(filesystem, path)
         except ImportError as error:
             raise BackendError(
-                Reason.NOT_INSTALLED, scrub(str(error), self._url), self.display_name
+                Reason.NOT_INSTALLED, scrub(str(error), self._url, self._options), self.display_name
             ) from None
 
     def _use(self, call: Callable[[RemoteReader, StallTimer], T]) -> T:
@@ -138,6 +161,6 @@ class Url(Source):
                     return attempt(stall)
                 if isinstance(error, StorageError):
                     raise
-                raise storage_error(error, lambda text: scrub(text, self._url)) from None
+                raise storage_error(error, lambda text: scrub(text, self._url, self._options)) from None
 
         return self._retry_policy.retry(self.display_name, attempt)
