@@ -2,7 +2,6 @@
 
 import errno
 import os
-import random
 import threading
 from pathlib import Path
 
@@ -97,8 +96,8 @@ def test_a_loader_s_second_epoch_starts_no_worker_and_keeps_segments_apart(tmp_p
         {"sampler": sureframe.Window(2)},
         {"sampler": sureframe.Window(2, seed=1)},
         {"sampler": lambda info: sureframe.Window(2)},
-        {"sampler": lambda info: [random.randrange(40)]},
-        {"sampler": lambda info: torch.randint(40, (2,))},
+        {"sampler": lambda info, row, rng: [rng.integers(40)]},
+        {"size": lambda info, row, rng: rng.integers(16, 32)},
         {"crop": sureframe.RandomCrop(16)},
         {"source": sorted(DEGRADED.iterdir())[0], "on_damage": "salvage", "sampler": 40},
     ],

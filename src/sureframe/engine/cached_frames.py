@@ -3,15 +3,10 @@
 from __future__ import annotations
 
 import hashlib
-import pickle
-import random
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import fields
 from typing import TypeVar, cast
-
-import numpy as np
 
 from sureframe.engine.open_video import OpenVideo
 from sureframe.engine.runtime import Runtime
@@ -67,17 +62,19 @@ class CachedFrames:
         return None
 
     def by_selection(self, request: SampleRequest, buffer: FrameBuffer) -> tuple[Selection, Sample | None]:
-        """Choose the frames of the indexed video, and look for them if a function had a say."""
-        before = self._has_function and _random_state()
-        slots, in_video, output, is_drawn = selection = select(self._settings, self._video.index, request)
+        selection = select(self._settings, self._video.index, request)
+        return selection, self.for_selection(selection, buffer)
+
+    def for_selection(self, selection: Selection, buffer: FrameBuffer) -> Sample | None:
+        """Look for the frames that were chosen, if a function had a say. One that takes ``rng`` counts as random."""
         if not self._has_function:
-            return selection, None
+            return None
         self._missed = None
-        if is_drawn or before != _random_state():
-            return selection, None
-        return selection, self._get(
-            (slots.indices.tolist(), slots.mask.tolist(), in_video.tolist(), output), buffer
-        )
+        if selection.is_drawn:
+            return None
+        slots = selection.slots
+        chosen = (slots.indices.tolist(), slots.mask.tolist(), selection.in_video.tolist(), slots.span)
+        return self._get((*chosen, selection.output), buffer)
 
     def store(self, sample: Sample) -> None:
         name, version = self._missed or (None, None)
@@ -153,10 +150,3 @@ class CachedFrames:
                 runtime.unwritable_caches.add(self._path)
                 emit("warning", "frame_cache_unwritable", folder=self._path, message=error.strerror)
         return None
-
-
-def _random_state() -> object:
-    """It changes when a function draws from the global generator of Python, NumPy or torch."""
-    torch = sys.modules.get("torch")
-    of_torch = torch and torch.get_rng_state().numpy().tobytes()
-    return random.getstate(), pickle.dumps(np.random.get_state(legacy=False)), of_torch
