@@ -171,6 +171,7 @@ def test_version_1_ledgers_and_scans_open_whole(tmp_path):
         "degraded": 1,
         "quarantined": 1,
         "unreachable": 1,
+        "failed": 0,
     }
 
 

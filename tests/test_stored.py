@@ -68,7 +68,7 @@ def test_a_stored_scan_is_reported_and_resumed(tmp_path):
     data = write_dataset(tmp_path)
     folder = restored("quarantine", tmp_path / "q", tmp_path)
     report = json.loads(cli("report", folder, "--json", "--clean-manifest", tmp_path / "clean.csv").stdout)
-    assert report["counts"] == {"ok": 2, "degraded": 1, "quarantined": 3, "unreachable": 1}
+    assert report["counts"] == {"ok": 2, "degraded": 1, "quarantined": 3, "unreachable": 1, "failed": 0}
     assert len((tmp_path / "clean.csv").read_text().splitlines()) == 1 + 3
     assert (report["duplicates"], report["flags"]["black"], report["flags"]["hdr"]) == (None, None, 0)
     examined = [sureframe.scan(data, folder).examined for _ in range(2)]
@@ -84,7 +84,7 @@ def test_stored_records_of_prepare_are_resumed(tmp_path):
         if "output_size" in record:
             write(out / record["output"], bytes(record["output_size"]))
     result = sureframe.prepare(data, out, size=32, fps=10)
-    assert result.counts == {"ok": 2, "degraded": 1, "quarantined": 1, "unreachable": 0}
+    assert result.counts == {"ok": 2, "degraded": 1, "quarantined": 1, "unreachable": 0, "failed": 0}
     assert result.examined == 1, "only the file that gave no output is tried again"
 
 
