@@ -55,6 +55,7 @@ class Reason(StrEnum):
     BUSY = "busy"
     TOO_SHORT = "too_short"
     OUT_OF_RANGE = "out_of_range"
+    CANCELLED = "cancelled"
     FAILURE_BUDGET = "failure_budget"
 
 

@@ -82,6 +82,7 @@ FAULTS: dict[Reason, Fault] = {
     Reason.CRASH: _BAD_FILE,
     Reason.TOO_SHORT: _BAD_REQUEST,
     Reason.OUT_OF_RANGE: _BAD_REQUEST,
+    Reason.CANCELLED: _BAD_REQUEST,
     Reason.FAILURE_BUDGET: _BAD_REQUEST,
     Reason.MISSING: _BAD_STORAGE,
     Reason.UNREACHABLE: _BAD_STORAGE,

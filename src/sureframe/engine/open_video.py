@@ -240,7 +240,7 @@ class OpenVideo:
                     raise
                 yield from self.start_again(change)
                 return None
-            if isinstance(answer, Reindexed) and self._reading.is_from_copy:
+            if isinstance(answer, Reindexed) and self._reading.is_from_copy and answer.index.damage:
                 yield from self.start_again()
                 return None
             if isinstance(answer, Reindexed):

@@ -24,7 +24,6 @@ class Runtime(Locked):
         self.unwritable_caches: set[str] = set()
         self._frame_folders: dict[FrameCache, BoundedFolder] = {}
         self.known_files = KnownFiles()
-        self.has_warned_of_hdr = False
         self._breakers: dict[int, CircuitBreaker] = {}
         self._result_buffers: dict[tuple[GpuChoice, bool], ResultBuffer] = {}
 

@@ -26,6 +26,7 @@ from sureframe.decode.video import Video
 from sureframe.errors import BackendError, MachineError, Reason, SureframeError, UnforeseenError, VideoError
 from sureframe.gpu import errors
 from sureframe.gpu.context import GpuChoice
+from sureframe.index.audio_entry import AudioEntry
 from sureframe.index.cache import key_for
 from sureframe.index.frame_index import LOST, FrameIndex
 from sureframe.ipc.messages import (
@@ -151,6 +152,8 @@ class Session:
                     index = self._state.indexes.get(*entry)
             store = functools.partial(self._state.indexes.put, *entry)
         video = Video(content, request.limits, index)
+        if store is not None and request.may_store_damage:
+            video.audio_entry = AudioEntry(self._state.indexes, *entry)
         self._cleanup.callback(video.close)
         if request.audit:
             video.audit()
