@@ -41,9 +41,8 @@ def _may_be_wrong_in_first(verdict: Verdict) -> bool:
             return True
         case Reason.UNSUPPORTED_CODEC:  # An unusual colour tag, or a vendor's sample entry in an MP4.
             return "converted to RGB" in message or not source.lower().endswith(_NOT_MP4)
-        case Reason.TOO_LARGE:  # A pixel budget that was given as a limit.
-            limit = re.search(r"max_pixels=(\d+)", message)
-            return _AV1_LARGEST in message or (limit is not None and int(limit[1]) % (28 * 28) == 0)
+        case Reason.TOO_LARGE:
+            return _AV1_LARGEST in message
         case Reason.NOT_VIDEO:  # A caching layer's unfinished copy.
             return _CACHE_LAYER.search(source) is not None
     return False
@@ -58,6 +57,10 @@ def _may_be_wrong_in_second(verdict: Verdict) -> bool:
         # A limit below the default is the request's, and says nothing against the file.
         limit = re.search(r"(max_pixels|max_frames)=(\d+)", str(verdict.get("message")))
         return limit is not None and int(limit[2]) < _DEFAULT_LIMITS[limit[1]]
+    if verdict.get("reason") == Reason.DAMAGED:
+        # Frames over such a limit were called damaged, if they came after smaller ones.
+        most_pixels = _DEFAULT_LIMITS["max_pixels"]
+        return bool(verdict.get("terms", {}).get("max_pixels", most_pixels) < most_pixels)
     return False
 
 
