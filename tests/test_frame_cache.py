@@ -5,12 +5,16 @@ import os
 import threading
 from pathlib import Path
 
+import av
 import pytest
 import torch
 
 import sureframe
 from sureframe import FrameCache
+from sureframe.engine import cached_frames
 from sureframe.frame_cache.folder import BoundedFolder
+from sureframe.index import cache as index_cache
+from sureframe.storage.build import BUILD
 
 import numbered
 from servers import Server
@@ -35,6 +39,21 @@ def entries(folder):
 def facts(clip):
     tensors = clip.frames, clip.indices, clip.timestamps, clip.mask, clip.audio
     return [None if one is None else (one.dtype, one.tolist()) for one in tensors], clip.info, clip.backend
+
+
+@pytest.mark.parametrize("part", [sureframe.__version__, av.__version__, av.ffmpeg_version_info])
+def test_neither_cache_outlives_an_upgrade(tmp_path, monkeypatch, part):
+    assert part in BUILD
+    read(tmp_path / "frames", index_cache=tmp_path / "index")
+    (index,) = tmp_path.rglob("*.index")
+    before = index.read_bytes()
+    monkeypatch.setattr(cached_frames, "_BUILD", BUILD.replace(part, "99"))
+    monkeypatch.setattr(index_cache, "BUILD", BUILD.replace(part, "99"))
+    # Under another name, the folder's entries are not in memory, as in a new process.
+    (tmp_path / "link").symlink_to(tmp_path / "index")
+    _, was_cached = read(tmp_path / "frames", index_cache=tmp_path / "link")
+    assert not was_cached
+    assert index.read_bytes() != before
 
 
 def test_each_option_has_its_own_entry_with_what_decoding_gives(tmp_path):
