@@ -9,7 +9,6 @@ import json
 import logging
 import os
 import re
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -22,7 +21,6 @@ import numpy as np
 import psutil
 
 import sureframe
-from sureframe.quarantine.entry import Entry
 
 from measure import hardware, show
 
@@ -56,7 +54,7 @@ def model():
 
 
 def append(path, numbers):
-    """Write as release 0.1.0 does, which tells readers no more than that the folder has changed."""
+    """Add many lines at once, which is quicker than recording each."""
     with open(path, "a") as file:
         file.writelines(
             json.dumps(model() | {"source": name_of(n)}, separators=(",", ":")) + "\n" for n in numbers
@@ -106,28 +104,11 @@ def ledger(scratch):
 
 def writers(scratch):
     write_ledger(folder := scratch / "writers", 10_000, 10_000)
-    reader, writer = sureframe.Quarantine(folder), sureframe.Quarantine(folder)
+    reader = sureframe.Quarantine(folder)
     reader.latest("")
-
-    def record(ledger, number):
-        ledger.record(Entry.from_record(model() | {"source": name_of(number)}))
-
-    ways = {
-        "a new writer": lambda number: record(sureframe.Quarantine(folder), number),
-        "a writer that has a file": lambda number: record(writer, number),
-        "release 0.1.0": lambda number: append(folder / "ledger-5-0.jsonl", [number]),
-    }
-    for step, (way, write) in enumerate(ways.items(), 1):
-        times = []
-        for number in range(100_000 * step, 100_000 * step + 50):
-            write(number)
-            started = time.perf_counter()
-            assert reader.latest(name_of(number))
-            times.append(1000 * (time.perf_counter() - started))
-        yield (
-            f"A reader of 10,000 files finds one new verdict from {way}",
-            f"{statistics.median(times):.2f} ms",
-        )
+    # Releasing a source that has no verdict looks at every file, as a reader does every 5 s.
+    look = microseconds(functools.partial(reader.release, name_of(-1)), rounds=20)
+    yield "A reader looks at 10,000 files", f"{look / 1000:.0f} ms"
 
 
 def write_ten_hours(path, codec, fps):

@@ -18,7 +18,6 @@ from sureframe.quarantine.journal import Journal
 @pytest.fixture(autouse=True)
 def small_limits(monkeypatch):
     monkeypatch.setattr(lines, "_FEWEST_MERGED", 8)
-    monkeypatch.setattr(folder_module, "_FEW_FILES", 2)
     monkeypatch.setattr(folder_module, "_LONGEST_UNSEEN", 1000)
 
 
@@ -32,8 +31,8 @@ def parsed(monkeypatch):
     return calls
 
 
-def as_the_release(folder, writer, source, message="", when=1.0, **fields):
-    """Release 0.1.0 appends a line and touches the folder, and notes nothing."""
+def append_line(folder, writer, source, message="", when=1.0, **fields):
+    """Append a line and touch the folder, as another process does."""
     record = {
         "version": 1,
         "source": source,
@@ -64,26 +63,29 @@ def by_the_ledger(ledger):
 def folder(tmp_path):
     (folder := tmp_path / "q").mkdir()
     for number in range(100):
-        as_the_release(folder, number % 10, f"/{number}", f"m{number}")
+        append_line(folder, number % 10, f"/{number}", f"m{number}")
     assert sureframe.Quarantine(folder).latest("/7").message == "m7"
     return folder
 
 
 def test_a_second_process_parses_only_the_lines_added_since(folder, parsed):
-    as_the_release(folder, 3, "/7", "later", when=2)
-    as_the_release(folder, 3, "/8", "earlier", when=0)
+    append_line(folder, 3, "/7", "later", when=2)
+    append_line(folder, 3, "/8", "earlier", when=0)
     ledger = sureframe.Quarantine(folder)
     assert [ledger.latest(f"/{number}").message for number in (7, 8, 99)] == ["later", "m8", "m99"]
     assert (ledger.latest("/100"), len(parsed)) == (None, 2)
 
 
-def test_a_new_verdict_is_found_without_a_look_at_every_file(folder, monkeypatch):
-    reader, writer = sureframe.Quarantine(folder), sureframe.Quarantine(folder)
+def test_many_files_are_looked_at_only_every_few_seconds(folder, monkeypatch):
+    monkeypatch.setattr(folder_module, "_FEW_FILES", 2)
+    reader = sureframe.Quarantine(folder)
     assert reader.latest("/new") is None
-    monkeypatch.setattr(Journal, "names", lambda journal: pytest.fail("the folder was listed"))
-    for message in ("in a new file", "appended"):
-        writer.record(Entry(source="/new", status="quarantined", message=message))
-        assert reader.latest("/new").message == message
+    sureframe.Quarantine(folder).record(Entry(source="/new", status="quarantined"))
+    assert reader.latest("/new") is None
+    monkeypatch.setattr(time, "monotonic", lambda now=time.monotonic: now() + 2000)
+    assert reader.latest("/new").status == "quarantined"
+    sureframe.Quarantine(folder).record(Entry(source="/newer", status="quarantined"))
+    assert reader.release("/newer"), "a release looks at once"
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -96,7 +98,7 @@ def test_readers_agree_with_the_lines_whoever_writes_and_whatever_is_deleted(fol
             rng.choice(ledgers).record(Entry(source=source, status="degraded", message=str(step)))
         elif action < 0.9:
             when = rng.choice([time.time(), 2 + rng.random()])
-            as_the_release(folder, rng.randrange(14), source, str(step), when)
+            append_line(folder, rng.randrange(14), source, str(step), when)
         elif action < 0.95:
             ledgers[rng.randrange(3)] = sureframe.Quarantine(folder)
         else:
@@ -161,7 +163,7 @@ def test_a_folder_that_takes_nothing_derived_is_still_read_and_written(folder):
 def test_a_line_that_left_the_folders_mtime_alone_is_found_by_the_next_full_look(folder, monkeypatch):
     reader, then = sureframe.Quarantine(folder), folder.stat()
     reader.latest("/new")
-    as_the_release(folder, 0, "/new")
+    append_line(folder, 0, "/new")
     os.utime(folder, ns=(then.st_atime_ns, then.st_mtime_ns))
     monkeypatch.setattr(time, "monotonic", lambda now=time.monotonic: now() + 2000)
     assert reader.latest("/new") is not None
@@ -169,6 +171,6 @@ def test_a_line_that_left_the_folders_mtime_alone_is_found_by_the_next_full_look
 
 def test_a_line_of_a_later_version_is_warned_of_though_a_snapshot_covers_it(folder, events):
     for number in range(10):
-        as_the_release(folder, 0, f"/more/{number}", version=1 if number else 99)
+        append_line(folder, 0, f"/more/{number}", version=1 if number else 99)
     assert [len(sureframe.Quarantine(folder).entries()) for _ in range(2)] == [109, 109]
     assert len(events("newer_format_skipped")) == 2

@@ -24,15 +24,13 @@ class Journal:
 
     def append(self, *records: Mapping[str, Any]) -> None:
         """Once this returns the lines survive the process. Closing the file is what sends them over NFS."""
-        if not records:
-            return
-        self.write(b"".join(map(self.encode, records)))
-        with contextlib.suppress(OSError):
-            os.utime(self.folder)  # Readers watch the folder's mtime.
+        if records:
+            self.write(b"".join(map(self.encode, records)))
 
-    def write(self, lines: bytes) -> str:
-        """As ``append``, but leave it to the caller to tell the readers. Returns the file's name."""
-        own, self._own = self._own, None
+    def write(self, lines: bytes) -> None:
+        """As ``append``, for records that are already encoded."""
+        own = self._own
+        self._own = None
         if own is not None and own[0] == os.getpid():
             # After an error a line may be torn, or the mount may allow no appending, so a new file takes them.
             with contextlib.suppress(OSError):
@@ -43,7 +41,8 @@ class Journal:
             name = f"{self._prefix}-{os.getpid()}-{secrets.token_hex(6)}.jsonl"
             _write(os.path.join(self.folder, name), "wb", lines)
             self._own = os.getpid(), name
-        return self._own[1]
+        with contextlib.suppress(OSError):
+            os.utime(self.folder)  # Readers watch the folder's mtime.
 
     def encode(self, record: Mapping[str, Any]) -> bytes:
         return json.dumps({"version": self.version, **record}, separators=(",", ":")).encode() + b"\n"

@@ -155,7 +155,7 @@ class Quarantine(Locked):
         with self._lock:
             entry = self._to_release(source)
             if entry is None and self._files:
-                self._files.latest("", look_at_all=True)
+                self._files.latest("", look=True)
                 entry = self._to_release(source)
             if entry is None:
                 return False
@@ -206,7 +206,7 @@ class Quarantine(Locked):
         when = max(time.time(), earlier["time"] + 0.001 if earlier else 0)
         self._own[name] = when, self._journal.encode(replace(entry, time=when).to_record())
         if files is not None:
-            files.append(self._own[name][1])
+            self._journal.write(self._own[name][1])
             self._writes += 1
             if not self._writes % _WRITES_BETWEEN_READS:
                 self._forget_own(files)
@@ -215,6 +215,8 @@ class Quarantine(Locked):
 
     def _forget_own(self, files: LedgerFolder) -> None:
         """Drop from memory the lines that can be read back."""
+        files.latest("", look=True)
         for name, (when, _) in list(self._own.items()):
-            if (stored := files.latest(name)) and stored["time"] >= when:
+            stored = files.known(name)
+            if stored is not None and stored["time"] >= when:
                 del self._own[name]
