@@ -70,7 +70,9 @@ class WindowSlicer:
             return [] if block.audio is None else [block.audio]
         starts, rate = block.timestamps.numpy(), self.audio.rate
         windows = (slice(at, at + self.length) for at in range(0, len(starts) - self.length + 1, self.pitch))
-        spans = (
-            (starts[window].min() - starts.min(), ends[window].max() - starts.min()) for window in windows
-        )
-        return [block.audio[:, round(first * rate) : round(last * rate)] for first, last in spans]
+        # Times are rounded to the whole video's samples, so that windows which meet have audio that meets.
+        zero = round(starts.min() * rate)
+        return [
+            block.audio[:, round(starts[window].min() * rate) - zero : round(ends[window].max() * rate) - zero]
+            for window in windows
+        ]

@@ -17,7 +17,7 @@ from sureframe.engine.router import Router
 from sureframe.engine.runtime import SHARED, Runtime
 from sureframe.engine.sample import Sample
 from sureframe.engine.scheduler import Stages
-from sureframe.engine.selection import select
+from sureframe.engine.selection import select_in_turn
 from sureframe.engine.settings import Settings
 from sureframe.engine.small_reads import Row, SmallReads, has_no_verdict
 from sureframe.engine.stats import FROM_CACHE, StatsRecorder
@@ -191,16 +191,14 @@ class Engine:
         """Run the sampler on an indexed video and decode its frames, again if decoding corrects the index."""
         request = request.seeded()
         while True:
-            if cache is None:
-                selection, found = select(self.settings, video.index, request), None
-            else:
-                selection, found = cache.by_selection(request, buffer)
+            selection = yield from select_in_turn(self.settings, video.index, request)
+            found = None if cache is None else cache.for_selection(selection, buffer)
             if found is not None:
                 self.stats.sampled(FROM_CACHE, (), None)
                 return found
             slots, in_video, video.output, is_drawn = selection
             try:
-                sound = yield from video.sound(slots.indices[in_video])
+                sound = yield from video.sound(slots.indices[in_video], slots.span)
             except SourceChanged as change:
                 yield from video.start_again(change)
                 continue

@@ -24,7 +24,7 @@ from sureframe.engine.process import WorkerLost
 from sureframe.engine.runtime import Runtime
 from sureframe.engine.sample import Sample
 from sureframe.engine.scheduler import Stages
-from sureframe.engine.selection import Selection, select
+from sureframe.engine.selection import USERS_TURN, Selection, needs_users_turn, select
 from sureframe.engine.settings import Settings
 from sureframe.engine.stats import StatsRecorder
 from sureframe.engine.workers import Worker
@@ -122,10 +122,14 @@ class SmallReads:
         files, attempts, most_pixels = self._look_up([row.source for row in rows], options)
         if (first := next(filter(None, files), None)) is None:
             return samples
-        worker = yield self.settings.cpu_claim()._replace(prefers=first.worker)
+        claim = self.settings.cpu_claim()._replace(prefers=first.worker)
+        worker = yield claim
         without_verdict = {
             known for known in set(filter(None, files)) if has_no_verdict(self.ledger, known.key[0])
         }
+        takes_turn = needs_users_turn(self.settings, rows[0].request)
+        if takes_turn:
+            yield USERS_TURN
         planned, reads = [], []
         for number, (known, (_, request, buffer)) in enumerate(zip(files, rows, strict=True)):
             if known is None or known not in without_verdict:
@@ -147,6 +151,8 @@ class SmallReads:
             array = output.array(indices.shape, size)
             planned.append(_Planned(number, known, selection, buffer.allocate(array).pixels))
             reads.append(SmallRead(known.token, indices.tolist(), output, array.shape))
+        if takes_turn:
+            worker = yield claim
         for (number, known, selection, pixels), packets in zip(
             planned, self._decode(worker, planned, reads, options), strict=True
         ):

@@ -71,7 +71,8 @@ def _blocks(
         if engine.run(video.decode_into(slots.indices[kept:], buffer, block)) is not None:
             done += len(starts)
             buffer.finish_block(pixels, len(new))
-            sample = video.sample(pixels, slots, engine.run(video.sound(slots.indices)))
+            span = index.timeline.time_of(slots.indices.min()), index.timeline.end_of(slots.indices.max())
+            sample = video.sample(pixels, slots, engine.run(video.sound(slots.indices, span)))
             if sample.audio is not None:
                 sample = replace(
                     sample, ends=np.array([float(index.timeline.end_of(n)) for n in slots.indices.tolist()])
