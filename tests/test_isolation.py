@@ -7,17 +7,26 @@ import signal
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing
 
 import psutil
 import pytest
 
 import sureframe
+from sureframe.engine.engine import Engine
+from sureframe.engine.settings import make_settings
+from sureframe.sampling.request import SampleRequest, checked
 
 from faults import Faulty
 from truth import GOOD, eventually, numbers, on_loopback, python, run, write
 
 H264, SHORT = GOOD / "h264.mp4", GOOD / "mpeg4.avi"
+CALLS = {
+    "sample": lambda decoder: decoder.sample(H264, 1),
+    "sample_batch": lambda decoder: decoder.sample_batch([H264] * 2, 1),
+    "windows": lambda decoder: next(decoder.windows(H264, 2)),
+}
 
 
 def children():
@@ -126,13 +135,51 @@ def test_no_child_or_descriptor_outlives_the_decoder(ending):
     assert numbers(clip.frames[0]) == [8]
 
 
-def test_closing_from_another_thread_blames_no_file(tmp_path):
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_closing_from_another_thread_blames_no_file(tmp_path, call):
     backend = Faulty(tmp_path, "spin")
     decoder = sureframe.Decoder(backends=[backend])
     threading.Thread(target=lambda: eventually(lambda: backend.calls) and decoder.close()).start()
-    with pytest.raises(RuntimeError, match="closed"):
-        decoder.sample(H264, 1)
+    with pytest.raises(sureframe.SureframeError, match="closed") as raised:
+        call(decoder)
+    assert (type(raised.value), raised.value.reason) == (sureframe.SureframeError, "cancelled")
     assert decoder.quarantine.entries(None) == []
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_ctrl_c_just_after_a_worker_is_forked_leaves_no_child(monkeypatch, call):
+    fork_exec = subprocess._fork_exec
+    forked = []
+
+    def interrupted(*arguments):
+        forked.append(fork_exec(*arguments))
+        if len(forked) == 1:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return forked[-1]
+
+    monkeypatch.setattr(subprocess, "_fork_exec", interrupted)
+    former = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt), sureframe.Decoder(workers=1, backends="pyav") as decoder:
+            call(decoder)
+    finally:
+        signal.signal(signal.SIGINT, former)
+    assert not children() & set(forked)
+
+
+def test_cancelling_a_future_ends_its_task_and_the_rest_go_on(tmp_path):
+    backend = Faulty(tmp_path, "spin", "fine")
+    with closing(Engine(make_settings(backends=[backend], workers=1))) as engine, engine.group() as group:
+        running, waiting, wanted = (
+            group.submit(engine.sample(H264, SampleRequest(checked([number])))) for number in (1, 2, 3)
+        )
+        eventually(lambda: backend.calls)
+        spinning = backend.calls[0]
+        assert waiting.cancel()
+        assert running.cancel()
+        assert numbers(wanted.result(50).pixels) == [3]
+        assert not wait([running, waiting], 0).not_done
+        assert (len(backend.calls), is_gone(spinning), engine.ledger.entries(None)) == (2, True, [])
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])

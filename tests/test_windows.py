@@ -8,6 +8,7 @@ from sureframe.decode.packet_decoder import _END_OF_SEQUENCE, PacketDecoder
 
 import kinds
 import numbered
+from sounds import with_sound
 from truth import BROKEN, DEGRADED, GOOD, numbers
 
 LONG = numbered.encode(frames=200, bframes=3, params="open-gop=1")
@@ -74,6 +75,35 @@ def test_damage_met_midway_is_masked_and_the_stream_goes_on(decoder):
     assert all(numbers(clip.frames) == [n, n + 1] for n, clip in enumerate(clips) if clip.mask.all())
     lost = list(decoder.windows(DEGRADED / "lost_frame.mp4", 3))[13]
     assert (lost.indices.tolist(), numbers(lost.frames[:2])) == ([13, 13, 15], [13, 13])
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16])
+def test_a_window_with_no_usable_frame_is_a_failed_row(dtype):
+    video = kinds.damaged(numbered.encode(frames=30, bframes=0), 10)
+    with sureframe.Decoder(isolate=False, dtype=dtype) as decoder:
+        (batch,) = decoder.windows(video, 4, 2, batch_size=14)
+        rows = decoder.sample_batch([video] * 14, [list(range(at, at + 4)) for at in range(0, 27, 2)])
+    assert (~batch.ok).nonzero().ravel().tolist() == [5, 6, 7, 8]
+    for name in ("ok", "frames", "indices", "timestamps", "mask"):
+        assert getattr(batch, name).equal(getattr(rows, name)), name
+    assert batch.backends == rows.backends
+    assert [error and error.reason for error in batch.errors] == [
+        error and error.reason for error in rows.errors
+    ]
+
+
+def test_max_output_bytes_covers_the_padding_of_a_batchs_audio():
+    """Each window has 0.4 s, or 76,800 bytes, and each short clip 0.08 s."""
+    video = with_sound("matroska", "flac")
+    with sureframe.Decoder(isolate=False, size=4, audio=48000, max_output_bytes=1_000_000) as decoder:
+        batch = decoder.sample_batch([video] * 4, [[0, 1], [0, 99], [5, 6], [8, 9]])
+        assert (batch.ok.tolist(), batch.audio.shape) == ([True, False, True, True], (4, 1, 3840))
+        assert (batch.errors[1].reason, "max_output_bytes" in batch.errors[1].message) == ("too_large", True)
+        assert decoder.sample(video, [0, 99]).audio.shape == (1, 192000)
+        assert next(decoder.windows(video, 10, batch_size=13)).ok.all()
+        too_many = next(decoder.windows(video, 10, batch_size=14))
+        assert (too_many.ok.any(), too_many.audio.numel()) == (False, 0)
+        assert decoder.quarantine.entries(None) == []
 
 
 def test_the_decoder_can_be_used_inside_the_loop_and_after_leaving_it():

@@ -6,26 +6,36 @@ import queue
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 
 class Cancelled(RuntimeError):
-    """The decoder was closed, or the batch given up, while this sample was under way."""
+    """The decoder was closed, or the task given up, while this sample was under way.
+
+    Inside a task it is no SureframeError, so that nothing takes it for one sample's failure. The scheduler makes it
+    one as it leaves.
+    """
 
     def __init__(self, message: str = "the decoder was closed") -> None:
         super().__init__(message)
 
 
 def raise_if_set(cancelled: threading.Event | None) -> None:
+    """Raise Cancelled if the event is set, or if the future of this thread's task has been cancelled."""
     if cancelled is not None and cancelled.is_set():
         raise Cancelled("the batch was given up")
+    thread = threading.current_thread()
+    if isinstance(thread, TaskThread) and thread.future is not None and thread.future.cancelled():
+        raise Cancelled("the task was cancelled")
 
 
 class TaskThread(threading.Thread):
     cancelled: threading.Event | None = None
     """The cancellation event of the task that the thread is running, or ran last."""
+    future: Future[Any] | None = None
+    """That task's future, while it runs."""
 
 
 def own_cancellation() -> threading.Event | None:
@@ -35,7 +45,9 @@ def own_cancellation() -> threading.Event | None:
 
 
 def settle(future: Future[T], call: Callable[[], T]) -> None:
-    """Give the future the call's result, or its error."""
+    """Give the future the call's result, or its error. If it has been cancelled, the call is not made."""
+    if not future.set_running_or_notify_cancel():
+        return
     try:
         future.set_result(call())
     except BaseException as error:
@@ -46,6 +58,17 @@ def in_thread(call: Callable[[], T]) -> Future[T]:
     future: Future[T] = Future()
     threading.Thread(target=settle, args=(future, call), daemon=True, name="sureframe").start()
     return future
+
+
+def uninterrupted(call: Callable[[], T]) -> T:
+    """Make a call that Ctrl-C can't cut short, though it can end the wait. Only the main thread handles signals."""
+    if threading.current_thread() is not threading.main_thread():
+        return call()
+    try:
+        future = in_thread(call)
+    except RuntimeError:  # The machine has no thread to spare, or Python is exiting.
+        return call()
+    return future.result()
 
 
 def run_together(calls: Sequence[Callable[[], None]]) -> None:

@@ -14,13 +14,13 @@ from sureframe.api.batch_buffer import BatchBuffer, different_lengths, to_batch
 from sureframe.api.reader import Reader
 from sureframe.api.results import Batch, Clip
 from sureframe.api.tensor_converter import TensorConverter
-from sureframe.api.window_slicer import WindowSlicer
+from sureframe.api.window_slicer import Block, WindowSlicer
 from sureframe.audio.options import Audio
 from sureframe.backends.protocol import Backend
 from sureframe.container.demuxer import StreamLimits
 from sureframe.engine.engine import Engine
 from sureframe.engine.options import Channels, DecoderOptions, EngineOptions, Folder, OnDamage, Schedule
-from sureframe.engine.settings import MAX_OUTPUT_BYTES, make_settings
+from sureframe.engine.settings import MAX_OUTPUT_BYTES, Settings, make_settings
 from sureframe.engine.small_reads import Row, in_row_order
 from sureframe.engine.stats import Stats
 from sureframe.engine.windows import window_blocks
@@ -43,7 +43,7 @@ class Decoder:
 
     Args:
         size: An int scales the short side to that length. ``(height, width)`` is exact. A ``PixelBudget``, or a
-            function from ``VideoInfo`` to a size, gives each video its own.
+            function of ``(info)``, ``(info, row)`` or ``(info, row, rng)``, gives each video its own.
         crop: A centre crop after scaling, as an int or ``(height, width)``. Or a ``RandomCrop`` or a
             ``RandomResizedCrop``, which is drawn once for each clip.
         fit: How an exact ``size`` is reached: ``"crop"``, ``"pad"`` or ``"stretch"``.
@@ -81,9 +81,10 @@ class Decoder:
         index_cache: True keeps frame indexes in your cache folder. Also a folder, or False.
         frame_cache: A folder, or a ``FrameCache``, keeps results on disk and gives them back without decoding.
         stream: The stream's index in the file. None means the best video stream that isn't cover art.
-        max_pixels: A video with larger frames is refused as ``too_large``.
-        max_frames: So is a video with more frames.
-        max_output_bytes: A sample that would be larger fails, without blaming its file.
+        max_pixels: A video with larger frames is refused as ``too_large``. Below the default, no file is blamed.
+        max_frames: The same for a video with more frames.
+        max_output_bytes: A sample that would be larger fails, without blaming its file. So does a row whose audio
+            would make a batch's padded audio larger.
         storage_options: Passed to fsspec for URLs.
 
     Raises:
@@ -147,7 +148,8 @@ class Decoder:
     def close(self) -> None:
         """End the workers. Using the decoder again starts new ones.
 
-        With ``isolate=True``, a call that is under way in another thread raises RuntimeError.
+        With ``isolate=True``, a call that is under way in another thread raises ``SureframeError``, with
+        reason ``cancelled``.
         """
         self._reader.engine.close()
 
@@ -183,7 +185,8 @@ class Decoder:
 
         Args:
             source: A path, bytes, a binary file object or an fsspec URL.
-            sampler: A count, a list of frame numbers, a sampler, or a function from ``VideoInfo`` to one of those.
+            sampler: A count, a list of frame numbers, a sampler, or a function that returns one of those. It takes
+                ``(info)``, ``(info, row)`` or ``(info, row, rng)``. Here ``row`` is empty, and ``rng`` is fresh.
 
         Raises:
             VideoError: The file is bad.
@@ -240,10 +243,10 @@ class Decoder:
                 for row, (_, source) in enumerate(pairs)
             ]
             groups = engine.small_reads.groups([row.source for row in rows], options)
-            pending = [
-                group.submit(engine.try_rows([rows[row] for row in one.rows], options), one.worker)
-                for one in groups
-            ]
+            pending = []
+            for one in groups:
+                stages = engine.try_rows([rows[row] for row in one.rows], options, batch_rows=len(rows))
+                pending.append(group.submit(stages, one.worker))
             outcomes = in_row_order(groups, [future.result() for future in pending])
         frames, slots = self._reader.batch_frames(buffer, outcomes, target)
         return self._reader.converter.with_audio(
@@ -271,10 +274,11 @@ class Decoder:
             source: A path, bytes, a binary file object or an fsspec URL.
             length: The frames in a window. A shorter video gives one padded window.
             step: Windows start at the multiples of this.
-            batch_size: Yield a ``Batch`` of that many windows in place of each ``Clip``.
+            batch_size: Yield a ``Batch`` of that many windows in place of each ``Clip``. A window with no usable
+                frame has ``ok=False``, as in any batch.
 
         Raises:
-            ValueError: An argument is not allowed.
+            ValueError: An argument is not allowed, or the decoder has a ``tolerance`` or a ``frame_cache``.
             VideoError, StorageError, BackendError: As for ``sample``, while iterating.
 
         Example:
@@ -284,13 +288,21 @@ class Decoder:
         length, step = arguments.integer("length", length, 1), arguments.integer("step", step, 1)
         group = 1 if batch_size is None else arguments.integer("batch_size", batch_size, 1)
         engine, (target, options) = self._reader.engine, self._reader.target_and_options()
+        _require_streamable(engine.settings)
         is_copied = target.gpu is not None or engine.settings.item_size > 1
-        blocks = window_blocks(engine, source, length, step, group, options, is_copied=is_copied)
-        clips = ((self._reader.converter.clip(block, target), block.ends) for block in blocks)
-        slicer = WindowSlicer(
-            engine.settings.layout.index("T"), length, min(step, length), engine.settings.audio
-        )
-        return slicer.clips(clips) if batch_size is None else slicer.batches(clips, group, source)
+        samples = window_blocks(engine, source, length, step, group, options, is_copied=is_copied)
+        blocks = (Block(sample, self._reader.converter.clip(sample, target)) for sample in samples)
+        slicer = WindowSlicer(engine, length, min(step, length))
+        if batch_size is None:
+            return slicer.clips(blocks)
+        return slicer.batches(blocks, group, source)
+
+
+def _require_streamable(settings: Settings) -> None:
+    if settings.tolerance:
+        raise ValueError("tolerance is not allowed with windows(), whose frames are always consecutive")
+    if settings.frame_cache is not None:
+        raise ValueError("frame_cache is not allowed with windows(), whose frames are never kept")
 
 
 def reader_of(decoder: Decoder) -> Reader:

@@ -99,7 +99,8 @@ class Batch:
         frames, indices, timestamps, mask: As in ``Clip``, with a first axis for the row. Under
             ``collate="list"`` each is a list.
         ok: False for a row that failed or is padding.
-        labels: Each row's label, or None unless the batch comes from a dataset.
+        labels: Each row's label, -100 for a row that failed or is padding, or None unless the batch comes from a
+            dataset.
         ids: The dataset row that each clip is from, or else its place in the call. Padding has -1.
         sources: Each row's source.
         backends: The backend that decoded each row, or None.

@@ -4,75 +4,123 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from sureframe.api import audio
 from sureframe.api.results import Batch, Clip, RowInfos
-from sureframe.audio.options import Audio
+from sureframe.engine.engine import Engine
+from sureframe.engine.sample import Sample
+from sureframe.errors import SureframeError
 
-Block = tuple[Clip, NDArray[np.float64] | None]
-"""Several windows' frames and, if they have sound, the time at which each frame ends."""
+
+class Block(NamedTuple):
+    """Several windows' frames, as the engine gave them and as tensors."""
+
+    sample: Sample
+    clip: Clip
+
+
+class _Windows(NamedTuple):
+    """Each has a first axis for the window."""
+
+    frames: torch.Tensor
+    indices: torch.Tensor
+    timestamps: torch.Tensor
+    mask: torch.Tensor
 
 
 @dataclass(frozen=True)
 class WindowSlicer:
-    time_axis: int
+    engine: Engine
     length: int
     pitch: int
     """How many frames apart the windows start within a block."""
-    audio: Audio | None
 
     def clips(self, blocks: Iterator[Block]) -> Iterator[Clip]:
-        for block, ends in blocks:
-            sounds = self._sounds(block, ends)
-            for window, (frames, indices, timestamps, mask) in enumerate(zip(*self._cut(block), strict=True)):
+        for block in blocks:
+            sounds = self._sounds(block)
+            for window, (frames, indices, timestamps, mask) in enumerate(
+                zip(*self._cut(block.clip), strict=True)
+            ):
                 sound = sounds[window] if sounds else None
                 yield replace(
-                    block, frames=frames, indices=indices, timestamps=timestamps, mask=mask, audio=sound
+                    block.clip, frames=frames, indices=indices, timestamps=timestamps, mask=mask, audio=sound
                 )
 
     def batches(self, blocks: Iterator[Block], size: int, source: object) -> Iterator[Batch]:
         done = 0
-        for block, ends in blocks:
-            groups, sounds = (torch.split(part, size) for part in self._cut(block)), self._sounds(block, ends)
-            for frames, indices, timestamps, mask in zip(*groups, strict=True):
-                count, own, sounds = len(frames), sounds[:size], sounds[size:]
-                yield Batch(
-                    frames=frames,
-                    indices=indices,
-                    timestamps=timestamps,
-                    mask=mask,
-                    ok=torch.ones(count, dtype=torch.bool),
-                    labels=None,
-                    ids=torch.arange(done, done + count),
-                    sources=[source] * count,
-                    backends=[block.backend] * count,
-                    errors=[None] * count,
-                    replaced=torch.full((count,), -1),
-                    infos=RowInfos([block.info] * count),
-                    audio=audio.padded(own) if own else None,
-                    audio_lengths=audio.lengths(own) if own else None,
-                )
-                done += count
+        for block in blocks:
+            sounds = self._sounds(block)
+            groups = zip(*(torch.split(part, size) for part in self._cut(block.clip)), strict=True)
+            for number, parts in enumerate(groups):
+                own_sounds = sounds[number * size : (number + 1) * size]
+                batch = self._batch(block.sample, _Windows(*parts), own_sounds, source, done)
+                done += len(batch)
+                yield batch
 
-    def _cut(self, block: Clip) -> list[torch.Tensor]:
-        """The frames and each per-slot tensor, with a new first axis for the window."""
-        axis = self.time_axis
+    def _batch(
+        self, sample: Sample, windows: _Windows, sounds: list[torch.Tensor], source: object, first_id: int
+    ) -> Batch:
+        count = len(windows.frames)
+        errors: list[SureframeError | None] = []
+        for row, mask in enumerate(windows.mask.numpy()):
+            audio_bytes = sounds[row].nbytes if sounds else 0
+            errors.append(self.engine.row_error(sample, mask, audio_bytes, count))
+        failed = [row for row, error in enumerate(errors) if error is not None]
+        if failed:
+            windows = _blanked(windows, failed)
+            sounds = [sound[:, :0] if row in failed else sound for row, sound in enumerate(sounds)]
+        return Batch(
+            frames=windows.frames,
+            indices=windows.indices,
+            timestamps=windows.timestamps,
+            mask=windows.mask,
+            ok=torch.tensor([error is None for error in errors]),
+            labels=None,
+            ids=torch.arange(first_id, first_id + count),
+            sources=[source] * count,
+            backends=[None if error else sample.backend for error in errors],
+            errors=errors,
+            replaced=torch.full((count,), -1),
+            infos=RowInfos(None if error else sample.info for error in errors),
+            audio=audio.padded(sounds) if sounds else None,
+            audio_lengths=audio.lengths(sounds) if sounds else None,
+        )
+
+    def _cut(self, block: Clip) -> _Windows:
+        axis = self.engine.settings.layout.index("T")
         frames = block.frames.unfold(axis, self.length, self.pitch).movedim((axis, -1), (0, axis + 1))
         slots = (block.indices, block.timestamps, block.mask)
-        return [frames, *(values.unfold(0, self.length, self.pitch).contiguous() for values in slots)]
+        return _Windows(frames, *(values.unfold(0, self.length, self.pitch).contiguous() for values in slots))
 
-    def _sounds(self, block: Clip, ends: NDArray[np.float64] | None) -> list[torch.Tensor]:
-        if block.audio is None or self.audio is None or ends is None:
-            return [] if block.audio is None else [block.audio]
-        starts, rate = block.timestamps.numpy(), self.audio.rate
-        windows = (slice(at, at + self.length) for at in range(0, len(starts) - self.length + 1, self.pitch))
+    def _sounds(self, block: Block) -> list[torch.Tensor]:
+        """Each window's audio. The list is empty without the ``audio`` option."""
+        wanted = self.engine.settings.audio
+        whole = block.clip.audio
+        if wanted is None or whole is None:
+            return []
+        starts = block.sample.timestamps
+        ends = block.sample.ends
+        if ends is None:  # The video is shorter than one window.
+            return [whole]
         # Times are rounded to the whole video's samples, so that windows which meet have audio that meets.
-        zero = round(starts.min() * rate)
-        return [
-            block.audio[:, round(starts[window].min() * rate) - zero : round(ends[window].max() * rate) - zero]
-            for window in windows
-        ]
+        zero = round(starts.min() * wanted.rate)
+        sounds = []
+        for at in range(0, len(starts) - self.length + 1, self.pitch):
+            first = round(starts[at : at + self.length].min() * wanted.rate)
+            last = round(ends[at : at + self.length].max() * wanted.rate)
+            sounds.append(whole[:, first - zero : last - zero])
+        return sounds
+
+
+def _blanked(windows: _Windows, rows: list[int]) -> _Windows:
+    """A copy with those rows as a failed row is. The windows themselves share frames with their neighbours."""
+    copy = _Windows(*(part.clone() for part in windows))
+    for row in rows:
+        copy.frames[row].zero_()
+    copy.indices[rows] = -1
+    copy.timestamps[rows] = -1
+    copy.mask[rows] = False
+    return copy

@@ -31,6 +31,7 @@ from sureframe.ipc.frame_buffer import FrameBuffer, NewArray
 from sureframe.quarantine.ledger import Quarantine
 from sureframe.quarantine.recorder import LedgerRecorder
 from sureframe.sampling.request import SampleRequest
+from sureframe.sampling.timeline import Bools
 from sureframe.storage.sources import SourceLike, resolve
 
 T = TypeVar("T")
@@ -147,7 +148,7 @@ class Engine:
         try:
             return (yield from self.sample(source, request, options, buffer))
         except SureframeError as error:
-            if not fails_one_sample(error):
+            if error.reason is Reason.CANCELLED or not fails_one_sample(error):
                 raise
             # A copy has no traceback, which would keep the whole batch's memory alive.
             return copy.copy(error)
@@ -158,11 +159,19 @@ class Engine:
         request: SampleRequest,
         options: CallOptions,
         buffer: FrameBuffer = _NEW_ARRAY,
+        *,
+        batch_rows: int = 1,
     ) -> Stages[Sample | SureframeError]:
-        """As ``try_sample``, for a row of a batch. A row with no usable frame fails, though its file is not blamed."""
-        return self._as_row((yield from self.try_sample(source, request, options, buffer)))
+        """As ``try_sample``, for a row of a batch, which may also fail as ``row_error`` says.
 
-    def try_rows(self, rows: Sequence[Row], options: CallOptions) -> Stages[list[Sample | SureframeError]]:
+        ``batch_rows`` is how many rows will have their audio padded to one length.
+        """
+        found = yield from self.try_sample(source, request, options, buffer)
+        return self._as_row(found, batch_rows)
+
+    def try_rows(
+        self, rows: Sequence[Row], options: CallOptions, *, batch_rows: int = 1
+    ) -> Stages[list[Sample | SureframeError]]:
         """As ``try_row`` for each of a group from ``small_reads.groups``, with one request to a worker if possible."""
         outcomes = []
         found = (yield from self.small_reads.read(rows, options)) if len(rows) > 1 else [rows[0].request]
@@ -170,16 +179,32 @@ class Engine:
             outcome = (
                 one if isinstance(one, Sample) else (yield from self.try_sample(source, one, options, buffer))
             )
-            outcomes.append(self._as_row(outcome))
+            outcomes.append(self._as_row(outcome, batch_rows))
         return outcomes
 
-    def _as_row(self, found: Sample | SureframeError) -> Sample | SureframeError:
-        if isinstance(found, SureframeError) or found.mask.any() or not found.mask.size:
+    def _as_row(self, found: Sample | SureframeError, batch_rows: int) -> Sample | SureframeError:
+        if isinstance(found, SureframeError):
             return found
-        reason = found.info.damage or Reason.OUT_OF_RANGE
-        cause = "; ".join(found.warnings) or f"the video ends at {found.info.duration:g} s"
+        audio_bytes = 0 if found.audio is None else found.audio.nbytes
+        return self.row_error(found, found.mask, audio_bytes, batch_rows) or found
+
+    def row_error(self, found: Sample, mask: Bools, audio_bytes: int, batch_rows: int) -> VideoError | None:
+        """Why those slots of a sample can't be a row of a batch, if they can't. The file is not blamed for it."""
+        most = self.settings.max_output_bytes
+        if mask.size and not mask.any():
+            reason = found.info.damage or Reason.OUT_OF_RANGE
+            cause = "; ".join(found.warnings) or f"the video ends at {found.info.duration:g} s"
+            message = f"none of the frames asked for is usable: {cause}"
+        elif audio_bytes * batch_rows > most:
+            reason = Reason.TOO_LARGE
+            message = (
+                f"padding {batch_rows} rows to the length of its audio would take {audio_bytes * batch_rows} bytes, "
+                f"which is over max_output_bytes={most}"
+            )
+        else:
+            return None
         self.stats.failed(reason)
-        return VideoError(reason, f"none of the frames asked for is usable: {cause}", found.name)
+        return VideoError(reason, message, found.name)
 
     def sample_from(
         self,
@@ -230,6 +255,8 @@ class Engine:
         except SureframeError as error:
             if error.source not in (None, name):
                 raise  # The caller's sampler met this error on another video.
+            if error.reason is Reason.CANCELLED:
+                raise  # It says nothing of this video.
             self.stats.failed(error.reason)
             owner = fault_of(error).owner
             if owner is Owner.STORAGE:

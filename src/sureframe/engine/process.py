@@ -98,7 +98,7 @@ class WorkerProcess(Locked):
 
     @property
     def alive(self) -> bool:
-        return self._end.alive and self._child.poll() is None
+        return self._end.alive and not _has_exited(self._child)
 
     def is_reaped(self) -> bool:
         return self._child.poll() is not None
@@ -121,6 +121,9 @@ class WorkerProcess(Locked):
         """Any thread may call this. Requests under way raise Cancelled if ``closing``, or else WorkerLost."""
         with self._lock:
             self._is_closed |= closing
+            # If Ctrl-C cuts this short, the finalizer is still there to try again.
+            if self._end.alive:
+                _reap(self._child)
             self._end()
 
     def exit_error(self) -> Exception:
@@ -157,9 +160,23 @@ class WorkerProcess(Locked):
         self._end()
 
 
-def _end(child: subprocess.Popen[bytes], descriptors: contextlib.ExitStack) -> None:
+def _has_exited(child: subprocess.Popen[bytes]) -> bool:
+    """Ctrl-C inside ``poll`` can leave its lock held, and then the child can never be reaped. This takes no lock."""
+    if child.returncode is not None:
+        return True
+    try:
+        return os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+    except ChildProcessError:
+        return True
+
+
+def _reap(child: subprocess.Popen[bytes]) -> None:
     child.kill()
     # A process that waits on a dead mount can't die until the kernel lets it.
     with contextlib.suppress(subprocess.TimeoutExpired):
         child.wait(2)
-    descriptors.close()
+
+
+def _end(child: subprocess.Popen[bytes], descriptors: contextlib.ExitStack) -> None:
+    with descriptors:
+        _reap(child)

@@ -20,6 +20,7 @@ from sureframe.engine.pool import Claim, Lease, Resource, WorkerPool
 from sureframe.engine.routing import Load
 from sureframe.engine.supervisor import Supervisor
 from sureframe.engine.workers import InProcessWorker, SubprocessWorker, Worker
+from sureframe.errors import Reason, SureframeError
 from sureframe.forks import Locked
 from sureframe.threads import Cancelled, TaskThread, raise_if_set
 
@@ -56,12 +57,18 @@ class Scheduler(Locked):
     def submit(
         self, stages: Stages[T], cancelled: threading.Event | None = None, *, daemon: bool = True
     ) -> Future[T]:
-        """Queue a task. Its code before the first claim runs now, and the rest on the scheduler's threads."""
+        """Queue a task. Its code before the first claim runs now, and the rest on the scheduler's threads.
+
+        Cancelling the future ends the task, whether it is waiting or running.
+        """
         task = _Task(stages, next(self._ages), self._next_depth(), cancelled, daemon)
+        task.future.add_done_callback(self._drop_if_cancelled)
         try:
             self._start(self._move(task, next(stages)))
-        except BaseException:
+        except BaseException as error:
             self._recover()
+            if isinstance(error, Cancelled):
+                raise _public(error) from None
             raise
         return task.future
 
@@ -82,8 +89,10 @@ class Scheduler(Locked):
             finally:
                 self._start(self._leave(task))
                 stages.close()
-        except BaseException:
+        except BaseException as error:
             self._recover(ended=task)
+            if isinstance(error, Cancelled):
+                raise _public(error) from None
             raise
 
     @contextmanager
@@ -127,7 +136,7 @@ class Scheduler(Locked):
         self._drop_waiting(pools, lambda task: task.cancelled is cancelled)
 
     def close(self) -> None:
-        """End the worker processes. Tasks that use them or wait for them raise Cancelled."""
+        """End the worker processes. Tasks that use them or wait for them fail with reason ``cancelled``."""
         with self._lock:
             closing = [self._pools.pop(key) for key in list(self._pools) if key[0].isolate]
             self._supervisors.clear()
@@ -137,6 +146,14 @@ class Scheduler(Locked):
         for pool in closing:
             for worker in pool.workers:
                 worker.close()
+
+    def _drop_if_cancelled(self, future: Future[Any]) -> None:
+        """A task that is running notices by itself."""
+        if not future.cancelled():
+            return
+        with self._lock:
+            pools = list(self._pools.values())
+        self._drop_waiting(pools, lambda task: task.future is future)
 
     def _recover(self, ended: _Task | None = None) -> None:
         """Finish whatever an exception, such as Ctrl-C, cut short in the caller's thread."""
@@ -165,9 +182,12 @@ class Scheduler(Locked):
         while lease is not None and self._take(lease):
             task = lease.task
             thread.cancelled = task.cancelled
+            thread.future = task.future
             try:
                 ready = self._move(task, self._advance(task))
+                thread.future = None
             except BaseException as ending:
+                thread.future = None
                 ready = self._leave(task)
                 _finish(task, ending)
             suitable = (one for one in ready if one.task.wake is None and one.task.daemon == thread.daemon)
@@ -282,11 +302,21 @@ class Scheduler(Locked):
         self._reset()
 
 
+def _public(error: Cancelled) -> SureframeError:
+    return SureframeError(Reason.CANCELLED, str(error))
+
+
 def _finish(task: _Task, ending: BaseException) -> None:
+    # From here on the future can't be cancelled.
+    is_wanted = task.future.set_running_or_notify_cancel()
     if isinstance(ending, StopIteration):
-        task.future.set_result(ending.value)
+        if is_wanted:
+            task.future.set_result(ending.value)
         return
+    if isinstance(ending, Cancelled):
+        ending = _public(ending)
     try:
         task.stages.close()
     finally:
-        task.future.set_exception(ending)
+        if is_wanted:
+            task.future.set_exception(ending)

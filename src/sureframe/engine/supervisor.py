@@ -12,7 +12,7 @@ from sureframe.engine import installation
 from sureframe.engine.connection import TICK, Connection, Deadlines
 from sureframe.engine.process import WorkerInterrupted, WorkerLost, WorkerProcess
 from sureframe.errors import BackendError, MachineError, Reason
-from sureframe.threads import Cancelled, raise_if_set
+from sureframe.threads import Cancelled, raise_if_set, uninterrupted
 
 _START_TRIES = 3
 _PAUSES = (0.1, 0.2, 0.4, 0.8, 1, 1, 2, 2, 4, 4, 8, 8)
@@ -37,7 +37,9 @@ class Supervisor:
         for tries in itertools.count(1):
             process, may_pass = None, True
             try:
-                return Connection(process := self._running_process(), cancelled)
+                # A start that is cut short would leave a child that nothing knows of, and so never reaps.
+                process = uninterrupted(self._running_process)
+                return Connection(process, cancelled)
             except (WorkerLost, MachineError) as error:
                 if process is not None and process.has_served:
                     raise  # The process did start, so one of its other sessions ended it.

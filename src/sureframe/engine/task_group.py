@@ -59,7 +59,8 @@ class TaskGroup:
                 try:
                     thread.start()
                 except RuntimeError as error:
-                    result.set_exception(error)
+                    if result.set_running_or_notify_cancel():
+                        result.set_exception(error)
 
         count = len(futures)
         for future in futures:
