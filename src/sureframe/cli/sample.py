@@ -137,9 +137,9 @@ def sample(
         terminal.note("error: the input has no videos")
         raise Exit(1)
     require_writable(out)
-    if chosen.quarantine is not None:
+    if chosen.ledger_folder is not None:
         with suppress(OSError):  # The ledger gives its own warning, if it is needed.
-            os.makedirs(chosen.quarantine, exist_ok=True)
+            os.makedirs(chosen.ledger_folder, exist_ok=True)
     owners = Journal(os.path.join(out, ".sureframe"), "outputs", FORMAT_VERSION)
     outputs = _output_names(list(sources), "npz" if format == "npz" else "png", owners)
     engine = Engine(replace(chosen, item_size=np.dtype(dtype).itemsize))

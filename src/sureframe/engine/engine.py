@@ -50,13 +50,18 @@ class Engine:
     def __init__(
         self, settings: Settings, runtime: Runtime | None = None, ledger: Quarantine | None = None
     ) -> None:
-        self.settings, self.runtime, self.stats = settings, runtime or Runtime(), StatsRecorder()
-        self.ledger = ledger or Quarantine(settings.quarantine)
+        self.settings = settings
+        self.runtime = runtime or Runtime()
+        self.stats = StatsRecorder()
+        given = ledger or settings.quarantine
+        self.ledger = given if isinstance(given, Quarantine) else Quarantine(given)
 
     @classmethod
     def shared(cls, settings: Settings) -> Engine:
-        """An engine on this process's shared workers. Without a ledger's folder, it remembers no verdict."""
-        return cls(settings, SHARED, _shared_ledger(settings.quarantine) if settings.quarantine else None)
+        """An engine on this process's shared workers. Without a ledger, it remembers no verdict."""
+        if isinstance(settings.quarantine, str):
+            return cls(settings, SHARED, _shared_ledger(settings.quarantine))
+        return cls(settings, SHARED)
 
     def on(self, runtime: Runtime) -> Engine:
         """The same settings, ledger and statistics, on other workers."""

@@ -27,7 +27,29 @@ OnDamage = Literal["salvage", "reject"]
 Schedule = Literal["fastest", "ordered"]
 
 
-class _CommonOptions(TypedDict, total=False):
+class ReadingOptions(TypedDict, total=False):
+    """Limits, workers and storage: what it takes to open and index a file."""
+
+    isolate: bool
+    workers: int | None
+    timeout: float
+    retries: int
+    on_damage: OnDamage
+    index_cache: bool | Folder | None
+    stream: int | None
+    max_pixels: int
+    max_frames: int
+    storage_options: Mapping[str, Any] | None
+
+
+class ProbeOptions(ReadingOptions, total=False):
+    quarantine: Folder | Quarantine | None
+
+
+class EngineOptions(ProbeOptions, total=False):
+    """Every option that needs no torch."""
+
+    size: SizeOption
     crop: CropOption
     fit: Fit
     antialias: bool
@@ -35,44 +57,20 @@ class _CommonOptions(TypedDict, total=False):
     square_pixels: bool
     deinterlace: bool
     hdr: Hdr
+    audio: int | Audio | None
     layout: Layout
     short: Short
+    tolerance: float
+    max_output_bytes: int
+    frame_cache: Folder | FrameCache | None
     backends: Sequence[str | Backend] | None
     schedule: Schedule | None
     gpu_sessions: int | None
     gpu_memory: int | None
     trust_gpu: bool
-    isolate: bool
-    workers: int | None
-    timeout: float
-    retries: int
-    on_damage: OnDamage
-    tolerance: float
-    index_cache: bool | Folder | None
-    stream: int | None
-    max_pixels: int
-    max_frames: int
-    max_output_bytes: int
-    storage_options: Mapping[str, Any] | None
 
 
-class ScanOptions(_CommonOptions, total=False):
-    """``scan`` has a ``quarantine`` argument of its own."""
-
-    size: SizeOption
-    audio: int | Audio | None
-
-
-class PrepareOptions(_CommonOptions, total=False):
-    """``prepare`` has ``size`` and ``audio`` arguments of its own."""
-
-    quarantine: Folder | Quarantine | None
-
-
-class EngineOptions(ScanOptions, PrepareOptions, total=False):
-    """Every option that needs no torch."""
-
-    frame_cache: Folder | FrameCache | None
+ScanOptions = EngineOptions
 
 
 class TensorOptions(TypedDict, total=False):
@@ -84,3 +82,11 @@ class TensorOptions(TypedDict, total=False):
 
 class DecoderOptions(EngineOptions, TensorOptions, total=False):
     """Every option."""
+
+
+def refuse_others(function: str, given: Mapping[str, Any], taken: type) -> None:
+    """Raise TypeError for an option that is not a key of ``taken``, since it would do nothing."""
+    for name in given:
+        if name not in taken.__annotations__:
+            allowed = ", ".join(sorted(taken.__annotations__))
+            raise TypeError(f"{function}() doesn't take {name}=: its options of Decoder are {allowed}")

@@ -47,7 +47,8 @@ class Settings:
     retry_policy: RetryPolicy
     on_damage: OnDamage
     tolerance: float
-    quarantine: str | None
+    quarantine: Quarantine | str | None
+    """The caller's own ledger, or the folder of one."""
     index_cache: str | None
     frame_cache: FrameCache | None
     limits: StreamLimits
@@ -62,6 +63,12 @@ class Settings:
         return VerdictOptions(
             limits.stream, self.retry_policy.timeout, limits.max_pixels, limits.max_frames, self.on_damage
         )
+
+    @property
+    def ledger_folder(self) -> str | None:
+        if isinstance(self.quarantine, Quarantine):
+            return self.quarantine.folder
+        return self.quarantine
 
     @property
     def caches_frames(self) -> bool:
@@ -162,9 +169,7 @@ def make_settings(
         ),
         on_damage=on_damage,
         tolerance=arguments.number("tolerance", tolerance),
-        quarantine=_folder(
-            "quarantine", quarantine.folder if isinstance(quarantine, Quarantine) else quarantine
-        ),
+        quarantine=_ledger(quarantine),
         index_cache=_folder("index_cache", index_cache),
         frame_cache=frame_cache
         if frame_cache is None or isinstance(frame_cache, FrameCache)
@@ -177,6 +182,12 @@ def make_settings(
         max_output_bytes=arguments.integer("max_output_bytes", max_output_bytes, 1),
         storage_options=dict(storage_options or {}),
     )
+
+
+def _ledger(quarantine: Folder | Quarantine | None) -> Quarantine | str | None:
+    if isinstance(quarantine, Quarantine):
+        return quarantine.folder or quarantine
+    return _folder("quarantine", quarantine)
 
 
 def _folder(name: str, value: object) -> str | None:
