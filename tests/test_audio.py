@@ -17,11 +17,14 @@ from truth import GOOD, cli, numbers, write
 KINDS = [("mp4", "aac"), ("matroska", "libopus"), ("mpegts", "mp2"), ("mov", "pcm_s16le")]
 
 
-def check(data, first, last, beeps=BEEPS, rate=16000):
+def check(data, first, last, beeps=BEEPS, rate=16000, silent=(0, 0)):
+    """``silent`` has the seconds between which the file has no sound."""
     clip = sureframe.sample(data, [first, last], audio=rate, isolate=False)
     expected = [(frame - first) / 25 for frame in beeps if first <= frame <= last]
     assert (clip.audio.shape, clip.audio.dtype) == ((1, (last + 1 - first) * rate // 25), torch.float32)
-    assert (onsets(clip.audio, rate), clip.warnings) == (pytest.approx(expected, abs=0.02), ())
+    assert onsets(clip.audio, rate) == pytest.approx(expected, abs=0.02)
+    has_gap = first / 25 < silent[1] and (last + 1) / 25 > silent[0]
+    assert ["the track has no sound from" in warning for warning in clip.warnings] == [True] * has_gap
     return clip
 
 
@@ -29,9 +32,10 @@ def check(data, first, last, beeps=BEEPS, rate=16000):
 @pytest.mark.parametrize(("container", "codec"), KINDS)
 def test_each_beep_comes_with_its_frame(container, codec, how):
     if "gap" in how and container == "mov":
-        how = {"late": 0.1, "offset": 0.5}  # QuickTime's PCM has no timestamps, so it can't hold a gap.
+        how = {"late": 0.2, "offset": 0.5}  # QuickTime's PCM has no timestamps, so it can't hold a gap.
+    silent = how.get("gap", (0, how.get("late", 0)))
     for first, last in ((0, 99), (58, 70), (80, 99), (9, 12)):
-        check(with_sound(container, codec, **how), first, last)
+        check(with_sound(container, codec, **how), first, last, silent=silent)
 
 
 def test_an_edit_list_that_cuts_the_start_moves_sound_and_picture_alike():
@@ -39,10 +43,20 @@ def test_an_edit_list_that_cuts_the_start_moves_sound_and_picture_alike():
     assert numbers(clip.frames) == [25, 99]
 
 
+@pytest.mark.parametrize("codec", ["pcm_s16le", "mp2"])
+@pytest.mark.parametrize(("container", "video"), [("avi", "mpeg4"), ("avi", "libx264")])
+def test_reordered_pictures_do_not_move_the_sound_of_an_avi(container, video, codec):
+    check(with_sound(container, codec, reordered=video), 5, 64)
+
+
+def test_a_program_stream_that_times_few_of_its_pictures_keeps_its_sound_in_step():
+    check(with_sound("mpeg", "mp2", reordered="libx264"), 5, 64)
+
+
 def test_joined_broadcast_streams_keep_their_sound_though_timestamps_repeat():
     data = with_sound("mpegts", "mp2") + with_sound("mpegts", "mp2", late=1.0)
     for first, last in ((0, 199), (105, 170), (80, 120)):
-        check(data, first, last, (*BEEPS, 160, 185))
+        check(data, first, last, (*BEEPS, 160, 185), silent=(4, 5))
 
 
 @pytest.mark.parametrize("channels", [1, 2, 6])

@@ -15,7 +15,7 @@ import kinds
 import numbered
 from truth import GOOD, difference, needs_dali, numbers, rgb, sequential, shown, write
 
-RESHAPED = ("rotated", "mirrored", "anamorphic", "size_change")
+CONVERTED = ("rotated", "mirrored", "anamorphic", "size_change", "hdr")
 
 
 @pytest.mark.parametrize("name", kinds.GOOD)
@@ -32,7 +32,7 @@ def test_every_kind_of_file_gives_the_frames_asked_for(decoder, name):
         assert shown(clip.frames) == [(first + number, kinds.clip_id(name)) for number in request]
         assert (clip.indices.tolist(), clip.info.num_frames, clip.warnings) == (request, count, ())
         assert clip.mask.all()
-        if clip.backend == "pyav" and not any(word in name for word in RESHAPED):
+        if clip.backend == "pyav" and not any(word in name for word in CONVERTED):
             assert np.array_equal(clip.frames, [expected[number] for number in request]), (
                 "skipping changed a bit"
             )
@@ -41,7 +41,7 @@ def test_every_kind_of_file_gives_the_frames_asked_for(decoder, name):
 @pytest.mark.parametrize("name", kinds.GOOD)
 def test_a_cached_index_gives_the_same_frames_by_seeking(tmp_path, backends, name):
     options = {"index_cache": tmp_path, "backends": backends}
-    count = sureframe.probe(GOOD / name, **options).num_frames
+    count = sureframe.probe(GOOD / name, index_cache=tmp_path).num_frames
     for request in [*([number] for number in range(count)), [count - 1, 0, count // 2]]:
         clip = sureframe.sample(GOOD / name, request, **options)
         assert numbers(clip.frames) == [kinds.FIRST.get(name, 0) + number for number in request]

@@ -72,11 +72,20 @@ def test_content_never_makes_ffmpeg_open_a_file_or_a_connection(tmp_path, monkey
 
 @pytest.mark.parametrize("name", ["h264.mp4", "hevc.ts", "mjpeg.avi", "animation.gif", "h264_raw.h264"])
 @pytest.mark.parametrize("limit", [{"max_pixels": 5000}, {"max_frames": 7}])
-def test_limits_give_too_large_and_lapse_when_raised(tmp_path, name, limit):
+def test_limits_below_the_default_give_too_large_and_blame_no_file(tmp_path, name, limit):
     error = refusal(GOOD / name, quarantine=tmp_path, **limit)
     assert (error.reason, next(iter(limit)) in error.message) == ("too_large", True)
+    assert sureframe.Quarantine(tmp_path).entries(None) == []
     assert sureframe.sample(GOOD / name, 2, quarantine=tmp_path).mask.all()
     assert refusal(GOOD / name, **limit).reason == "too_large", "a cached index is held to the limits too"
+
+
+@pytest.mark.parametrize(("container", "codec"), [("hevc", "hevc"), ("m4v", "mpeg4")])
+def test_a_video_that_grows_past_a_low_max_pixels_is_not_called_damaged(tmp_path, container, codec):
+    data = b"".join(numbered.encode(container, codec, frames=3, size=size) for size in ((64, 64), (480, 640)))
+    assert refusal(data, max_pixels=5000, quarantine=tmp_path).reason == "too_large"
+    assert sureframe.Quarantine(tmp_path).entries(None) == []
+    assert sureframe.sample(data, 6).mask.all()
 
 
 def test_too_much_output_fails_the_sample_but_not_the_file(tmp_path):

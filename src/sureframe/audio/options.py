@@ -15,7 +15,7 @@ _LEAST_RATE, _MOST_RATE = 1000, 384_000
 
 @dataclass(frozen=True)
 class Audio:
-    """As ``audio=``, asks for the sound from the first slot's time to the end of the last slot's frame.
+    """As ``audio=``, asks for the sound under the frames, or from a sampler's or row's ``start`` to its ``end``.
 
     Args:
         rate: Samples a second, from 1,000 to 384,000.
@@ -43,8 +43,5 @@ class Sound(NamedTuple):
     samples: NDArray[np.float32]
     """Channels by samples."""
     warning: str = ""
-
-    @property
-    def event(self) -> str:
-        """The warning's name in the log."""
-        return "audio_damaged"
+    event: str = "audio_damaged"
+    """The warning's name in the log."""

@@ -1,183 +1,237 @@
-"""Reads the sound under a range of frames, from the file that the worker has open, on the video's clock."""
+"""Reads a range of samples from the file that the worker has open: the same that the whole track has there."""
 
 from __future__ import annotations
 
-import contextlib
-import itertools
+import bisect
+import math
 from collections.abc import Iterator
-from fractions import Fraction
-from typing import Any, NamedTuple
+from contextlib import suppress
+from functools import cached_property
+from typing import NamedTuple
 
 import av
 import numpy as np
-from av.stream import Discard, Disposition
 from numpy.typing import NDArray
 
-from sureframe.audio.losses import LossFinder
-from sureframe.audio.mixing import Mixer
+from sureframe.audio import decoding
+from sureframe.audio.index import AudioIndex, build, index_of
+from sureframe.audio.mixing import Mixer, Resampler, Samples
 from sureframe.audio.options import Audio, Sound
-from sureframe.container.demuxer import open_for_audio
-from sureframe.container.packets import UNSET
+from sureframe.audio.packets import SUSPECT
+from sureframe.audio.placement import Run
+from sureframe.audio.span import no_samples
+from sureframe.bitstream.base import IndexUnreliable
 from sureframe.decode.video import Video
-from sureframe.index.describe import SPLICED
-from sureframe.index.frame_index import FrameIndex
+from sureframe.errors import Reason, VideoError
 
-_PRE_ROLL = 0.25
-"""Seconds decoded before the span, since a decoder's first output after a seek is wrong."""
-_POST_ROLL = 0.05
-_INTERLEAVING = 2.0
-"""The most seconds by which a broadcast stream's sound comes before or after its pictures in the file."""
-_SPLICE = 0.1
-_MOST_ERRORS_IN_A_ROW = 64
-
-
-class _Part(NamedTuple):
-    """Frames whose timestamps don't jump."""
-
-    frames: range
-    clock: float
-    """The first one's time on the container's clock."""
-
-
-def silence(wanted: Audio, index: FrameIndex, frames: range) -> NDArray[np.float32]:
-    seconds = index.timeline.end_of(frames[-1]) - index.timeline.time_of(frames[0])
-    return np.zeros((wanted.channels, round(seconds * wanted.rate)), np.float32)
+_FILTER_REACH = 64
+"""The resampler's filter reaches less than this many samples each way, at the lower of the two rates."""
+_RAGGED_EDGE = 0.1
+"""Tracks are coded in blocks, so most start or end up to this many seconds off their pictures."""
+_ROUNDING = 0.002
+"""Runs that follow on may still miss each other by this many seconds."""
+_MOST_JOINED = 256
+"""Decoding this many unwanted packets costs less than opening the file again."""
+_RATES = range(1000, 768_001)
 
 
 def read_audio(wanted: Audio, samples: range, video: Video) -> Sound:
-    timeline = video.index.timeline
-    first, last = timeline.on_screen(Fraction(at, wanted.rate) for at in (samples.start - 1, samples.stop))
-    first = max(0, int(first))
-    sound = _read(wanted, range(first, int(last) + 1), video)
-    skipped = max(0, samples.start - round(timeline.time_of(first) * wanted.rate))
-    out = np.zeros((wanted.channels, len(samples)), np.float32)
-    kept = sound.samples[:, skipped : skipped + len(samples)]
-    out[:, : kept.shape[1]] = kept
-    return Sound(out, sound.warning)
+    """``samples`` are numbered from the video's first frame. Where the track has none, there is silence and a warning.
+
+    Raises VideoError if the sound can't be read at all.
+    """
+    index = index_of(video)
+    with suppress(IndexUnreliable):
+        return _Reading(wanted, samples, video, index).read(may_seek=True)
+    if not index.is_counted:
+        index = build(video, decodes_all=True)
+    try:
+        return _Reading(wanted, samples, video, index).read(may_seek=False)
+    except IndexUnreliable as error:
+        raise VideoError(Reason.DAMAGED, str(error)) from None
 
 
-def read_sound(wanted: Audio, frames: range, video: Video) -> Sound:
-    return _read(wanted, frames, video)
+class _Piece(NamedTuple):
+    """What is wanted of a run."""
+
+    run: Run
+    packets: range
+    samples: range
+    """Those of the result that it fills, numbered as the result's are."""
+    zero: int
+    """The number of the run's first sample."""
 
 
-def _read(wanted: Audio, frames: range, video: Video) -> Sound:
-    index, timeline = video.index, video.index.timeline
-    out, start, damaged = silence(wanted, index, frames), timeline.time_of(frames[0]), list[float]()
-    with open_for_audio(video.content) as container:
-        decodable = [track for track in container.streams.audio if track.codec_context is not None]
-        flagged = [track for track in decodable if track.disposition & Disposition.default]
-        stream: Any = next(iter(flagged or decodable), None)
-        if stream is None:
-            return Sound(out, "the sound can't be decoded: this FFmpeg build has no decoder for it")
-        stream.codec_context.thread_count = 1
-        for part in _parts(index, frames):
-            begins, ends = timeline.time_of(part.frames[0]), timeline.end_of(part.frames[-1])
-            span = slice(round((begins - start) * wanted.rate), round((ends - start) * wanted.rate))
-            mixer, end = Mixer(out[:, span], part.clock, wanted), part.clock + float(ends - begins)
-            for time in _decode(container, stream, video, part, end, mixer):
-                if part.clock - _POST_ROLL <= time < end:
-                    damaged.append(max(0.0, time - part.clock) + float(begins))
-    video.content.check()
-    if not np.isfinite(out).all():
-        damaged.append(float(start) + int(np.isfinite(out).all(0).argmin()) / wanted.rate)
-        out[~np.isfinite(out)] = 0
-    return Sound(
-        out, f"the sound is damaged from {min(damaged):.2f} s, and is silent there" if damaged else ""
-    )
+class _Reading:
+    def __init__(self, wanted: Audio, samples: range, video: Video, index: AudioIndex) -> None:
+        self._wanted = wanted
+        self._samples = samples
+        self._video = video
+        self._index = index
+        self._mixer = Mixer(wanted.channels)
+        self._out = no_samples(wanted, samples)
+        self._is_filled = np.zeros(len(samples), bool)
+        self._damaged_from = math.inf
 
+    def read(self, *, may_seek: bool) -> Sound:
+        if not self._index.runs:
+            return Sound(self._out, "the sound can't be decoded: this FFmpeg build gets no samples from it")
+        pieces = [piece for piece in map(self._piece_of, self._index.runs) if piece is not None]
+        for group in self._groups(pieces):
+            packets = range(group[0].packets.start, group[-1].packets.stop)
+            decoded = decoding.decode(self._video, self._index, packets, may_seek=may_seek)
+            for piece in group:
+                self._write(piece, decoded, is_checked=may_seek)
+            decoded.close()
+        self._video.content.check()
+        is_finite = np.isfinite(self._out)
+        if not is_finite.all():
+            self._note_damage(self._samples.start + int(is_finite.all(axis=0).argmin()))
+            self._out[~is_finite] = 0
+        return self._sound()
 
-def _parts(index: FrameIndex, frames: range) -> Iterator[_Part]:
-    """Joined broadcast streams have timestamps that jump, where the timeline runs on."""
-    times = index.timeline.seconds(np.arange(frames.start, frames.stop))
-    shifts = np.full(len(times), index.info.start_time)
-    if index.info.container in SPLICED and index.counted:
-        pts = np.where(index.packet_of < 0, UNSET, index.packets.pts[index.packet_of])
-        if len(timed := np.flatnonzero(pts != UNSET)):
-            # A frame with no timestamp belongs with the last that had one.
-            known = timed[
-                np.maximum(0, timed.searchsorted(np.arange(frames.start, frames.stop), "right") - 1)
-            ]
-            shifts = pts[known] / 90_000 - index.timeline.seconds(known)
-    bounds = [0, *(np.flatnonzero(np.abs(np.diff(shifts)) > _SPLICE) + 1).tolist(), len(times)]
-    for first, last in itertools.pairwise(bounds):
-        yield _Part(frames[first:last], float(times[first] + shifts[first]))
+    def _piece_of(self, run: Run) -> _Piece | None:
+        new_rate = self._wanted.rate
+        before = self._index.samples_before
+        rate = self._index.packets.rate.item(run.first)
+        if rate not in _RATES:
+            return None
+        zero = round(run.start * new_rate)
+        length = -(-(before.item(run.stop) - before.item(run.first)) * new_rate // rate)
+        start = max(self._samples.start, zero, round(run.heard_from * new_rate))
+        stop = min(self._samples.stop, zero + length)
+        if run.heard_until < self._video.index.info.duration:
+            stop = min(stop, round(run.heard_until * new_rate))
+        if start >= stop:
+            return None
+        reach = _FILTER_REACH * max(1, rate / new_rate)
+        first_sample = before[run.first] + (start - zero) * rate / new_rate - reach
+        last_sample = before[run.first] + (stop - zero) * rate / new_rate + reach
+        first = max(run.first, int(before.searchsorted(int(first_sample), "right")) - 1)
+        last = min(run.stop, int(before.searchsorted(int(last_sample), "right")))
+        return _Piece(run, range(first, last), range(start, stop), zero)
 
-
-def _decode(
-    container: Any, stream: Any, video: Video, part: _Part, end: float, mixer: Mixer
-) -> Iterator[float]:
-    """Give the mixer the part's sound, and yield the time of each packet that is damaged."""
-    position, losses = -1, LossFinder(video, stream, part.clock)
-    time_base, time = stream.time_base.numerator / stream.time_base.denominator, None
-    first_byte, last_byte = _seek(container, stream, video.index, part)
-    for packet in _packets(container, stream):
-        video.content.heartbeat.beat()
-        if packet is None:
-            yield part.clock if time is None else time
-            continue
-        stamp = None if packet.pts is None else packet.pts * time_base
-        time, position = time if stamp is None else stamp, position if packet.pos is None else packet.pos
-        if (lost := losses.before(packet, stamp, end)) is not None:
-            yield lost
-        is_late = time is not None and time > end + _POST_ROLL
-        # Late sound that comes before the part's pictures belongs to the recording before.
-        if position > last_byte >= 0 or (is_late and position >= first_byte):
-            break
-        if time is None or is_late or time + (packet.duration or 0) * time_base < part.clock - _PRE_ROLL:
-            continue
-        try:
-            frames = (
-                [] if packet.is_corrupt and video.index.info.container not in SPLICED else packet.decode()
+    def _groups(self, pieces: list[_Piece]) -> list[list[_Piece]]:
+        """Pieces that one decoder can give in turn."""
+        starts = self._index.part_starts
+        groups: list[list[_Piece]] = []
+        for piece in pieces:
+            first = piece.packets.start
+            previous = groups[-1][-1].packets if groups else None
+            follows = (
+                previous is not None
+                and 0 <= first - previous.stop <= _MOST_JOINED
+                and bisect.bisect_right(starts, first) == bisect.bisect_right(starts, previous.start)
             )
-        except av.FFmpegError:
-            frames = []
-            yield time
-        else:
-            yield from [time] * (packet.is_corrupt and not frames)
-        for frame in frames:
-            mixer.add(frame, None if frame.pts is None else frame.pts * time_base)
-    mixer.flush()
+            if follows:
+                groups[-1].append(piece)
+            else:
+                groups.append([piece])
+        return groups
 
+    def _write(
+        self, piece: _Piece, decoded: Iterator[tuple[int, list[av.AudioFrame] | None]], *, is_checked: bool
+    ) -> None:
+        """With ``is_checked``, raises IndexUnreliable if a packet decodes to another length than the index has."""
+        before = self._index.samples_before
+        rate = self._index.packets.rate.item(piece.run.first)
+        first = before.item(piece.packets.start) - before.item(piece.run.first)
+        resampler = Resampler(rate, self._wanted.rate, self._wanted.channels, first)
+        for number, frames in decoded:
+            if number < piece.packets.start:
+                continue
+            resampler.add(self._samples_of(piece, number, frames, is_checked=is_checked))
+            is_last = number == piece.packets[-1]
+            if resampler.is_full or is_last:
+                for at, samples in resampler.take(is_last=is_last):
+                    self._fill(piece, piece.zero + at, samples)
+            if is_last:
+                return
 
-def _packets(container: Any, stream: Any) -> Iterator[Any]:
-    """None stands for data that the demuxer rejects."""
-    failures = 0
-    while failures < _MOST_ERRORS_IN_A_ROW:
-        try:
-            for packet in container.demux(stream):
-                if packet.size:
-                    failures = 0
-                    yield packet
-            return
-        except IndexError:  # PyAV can't flush a stream that appeared after the file was opened.
-            return
-        except av.FFmpegError:
-            failures += 1
-            yield None
+    def _samples_of(
+        self, piece: _Piece, number: int, frames: list[av.AudioFrame] | None, *, is_checked: bool
+    ) -> Samples:
+        """Just as many samples as the index has for the packet, so that later ones keep their places."""
+        packets = self._index.packets
+        length = packets.samples.item(number)
+        rate = packets.rate.item(piece.run.first)
+        samples = self._mixer.mix([frame for frame in frames or () if frame.sample_rate == rate])
+        if samples.shape[1] == length:
+            return samples
+        # An MP4's table doesn't say how much padding ends the last packet.
+        is_padded = bool(frames) and number == len(packets) - 1 and 0 < samples.shape[1] < length
+        if frames is not None and is_checked and not is_padded:
+            raise IndexUnreliable("a packet's length differs from the index")
+        if not is_padded:
+            before = self._index.samples_before
+            first = (
+                piece.zero + (before.item(number) - before.item(piece.run.first)) * self._wanted.rate // rate
+            )
+            if first < piece.samples.stop and first + length * self._wanted.rate / rate > piece.samples.start:
+                self._note_damage(max(first, piece.samples.start))
+        return np.pad(samples[:, :length], ((0, 0), (0, max(0, length - samples.shape[1]))))
 
+    def _fill(self, piece: _Piece, at: int, samples: Samples) -> None:
+        """Where runs overlap, the one that comes first in the file is heard."""
+        start = max(at, piece.samples.start)
+        stop = min(at + samples.shape[1], piece.samples.stop)
+        if start < stop:
+            place = slice(start - self._samples.start, stop - self._samples.start)
+            np.copyto(self._out[:, place], samples[:, start - at : stop - at], where=~self._is_filled[place])
+            self._is_filled[place] = True
 
-def _seek(container: Any, stream: Any, index: FrameIndex, part: _Part) -> tuple[int, int]:
-    """Go to before the part's sound. For a broadcast stream, also returns the bytes between which its pictures lie."""
-    timeline, begins = index.timeline, float(index.timeline.time_of(part.frames[0]))
-    if index.info.container in SPLICED:
-        # Timestamps may repeat, so the place is found by the pictures' bytes.
-        positions = np.maximum.accumulate(index.packets.position)
-        ends = float(timeline.end_of(part.frames[-1]))
-        ticks = np.array([begins - _INTERLEAVING, begins, ends + _INTERLEAVING]) / float(timeline.time_base)
-        before, first, after = np.minimum(timeline.ticks.searchsorted(ticks), len(timeline) - 1).tolist()
-        container.seek(
-            max(0, int(positions[index.packet_of[before]])) * bool(before), unsupported_byte_offset=True
-        )
-        last_byte = int(positions[index.packet_of[after]]) if after < len(timeline) - 1 else -1
-        return int(positions[index.packet_of[first]]), last_byte
-    # Only an MP4 indexes its sound. Other containers are searched by their keyframes.
-    guide = stream if index.info.container == "mov" else container.streams[index.info.stream]
-    if guide is stream:
-        for other in container.streams:
-            other.discard = Discard.default if other is stream else Discard.all
-    margin = _PRE_ROLL if guide is stream else _INTERLEAVING
-    if begins > margin:
-        ticks_per_second = guide.time_base.denominator / guide.time_base.numerator
-        with contextlib.suppress(av.FFmpegError):  # The sound is then read from the start.
-            container.seek(int((part.clock - margin) * ticks_per_second), stream=guide)
-    return -1, -1
+    def _note_damage(self, sample: int) -> None:
+        self._damaged_from = min(self._damaged_from, sample / self._wanted.rate)
+
+    def _sound(self) -> Sound:
+        """The result, with a warning for any silence in it that is not the track's own."""
+        gaps = []
+        for start, end in self._gaps():
+            if self._is_lost(start, end):
+                self._damaged_from = min(self._damaged_from, start)
+            else:
+                gaps.append((start, end))
+        warnings = {}
+        if self._damaged_from < math.inf:
+            warnings["audio_damaged"] = (
+                f"the sound is damaged from {self._damaged_from:.2f} s, and is silent there"
+            )
+        if self._mixer.has_cancelled:
+            warnings["audio_cancelled"] = (
+                "the sound's channels are in opposite phase, so their mean is nearly silent; "
+                "ask for Audio(channels=2), and take one of them"
+            )
+        if gaps:
+            others = f", nor in {len(gaps) - 1} later gaps" if len(gaps) > 1 else ""
+            warnings["audio_filled"] = (
+                f"the track has no sound from {gaps[0][0]:.2f} s to {gaps[0][1]:.2f} s{others}, so that is silence"
+            )
+        if not warnings:
+            return Sound(self._out)
+        return Sound(self._out, "; ".join(warnings.values()), next(iter(warnings)))
+
+    def _gaps(self) -> Iterator[tuple[float, float]]:
+        """The seconds between which nothing was written."""
+        rate = self._wanted.rate
+        edges = np.flatnonzero(np.diff(self._is_filled, prepend=True, append=True)) + self._samples.start
+        joins = sorted({time for run in self._index.runs for time in (run.heard_from, run.heard_until)})
+        is_all_silent = not self._is_filled.any()
+        for start, end in (edges / rate).reshape(-1, 2).tolist():
+            # The video's start and end count as joins.
+            is_ragged_edge = bisect.bisect(joins, end - _RAGGED_EDGE) < bisect.bisect(
+                joins, start + _RAGGED_EDGE
+            )
+            if is_all_silent or not (is_ragged_edge or end - start <= _ROUNDING):
+                yield start, end
+
+    def _is_lost(self, start: float, end: float) -> bool:
+        """Whether there are signs of damage between the runs on each side of a gap."""
+        runs = self._index.runs
+        following = int(self._run_starts.searchsorted((start + end) / 2))
+        first = runs[following - 1].stop if following else 0
+        stop = runs[following].first if following < len(runs) else len(self._index.packets)
+        return bool((self._index.packets.flags[max(0, first - 2) : stop + 1] & SUSPECT).any())
+
+    @cached_property
+    def _run_starts(self) -> NDArray[np.float64]:
+        return np.maximum.accumulate([max(run.start, run.heard_from) for run in self._index.runs])

@@ -6,14 +6,13 @@ Each function says whether they lead from one packet's position to another's. No
 from __future__ import annotations
 
 import re
-import zlib
 from collections.abc import Callable
 
+from sureframe.container.checksums import crc32_msb
 from sureframe.storage.block_cache import BlockCache
 
 _CHUNK_ID = re.compile(rb"[0-9A-Za-z ]{4}")
 _FLV_TAG_TYPES = (8, 9, 18)
-_REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
 def avi_chains(content: BlockCache, packet: int | None, target: int | None) -> bool:
@@ -43,9 +42,7 @@ def ogg_chains(content: BlockCache, packet: int | None, target: int | None) -> b
     def step(at: int) -> int | None:
         header = content.read(at, 27 + 255).ljust(27, b"\0")
         page = content.read(at, 27 + header[26] + sum(header[27 : 27 + header[26]]))
-        # Ogg's CRC is zlib's with the bits in the other order, and with no inversion.
-        unsigned = (page[:22] + bytes(4) + page[26:]).translate(_REVERSED_BITS)
-        crc = (zlib.crc32(unsigned, 0xFFFFFFFF) ^ 0xFFFFFFFF).to_bytes(4).translate(_REVERSED_BITS)
+        crc = crc32_msb(page[:22] + bytes(4) + page[26:], 0).to_bytes(4, "little")
         if header[:4] != b"OggS" or crc != header[22:26]:
             return None
         # Zeros may follow the page that has the end-of-stream flag.

@@ -30,7 +30,7 @@ _WITHOUT_DECODING = {"skip_frame": "all", "probesize": "32", "analyzeduration": 
 _WITHOUT_DECODERS = {**_WITHOUT_DECODING, "codec_whitelist": "none"}
 _TAG_OPTIONS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
 _MOST_DEMUX_ERRORS = 64
-_QWEN_PATCH = 28 * 28
+_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 # The starts of the GUIDs of ASF's two content encryption objects.
 _ASF_ENCRYPTION = b"\xfb\xb3\x11\x22\x23\xbd\xd2\x11", b"\x14\xe6\x8a\x29\x22\x26\x17\x4c"
 
@@ -48,24 +48,30 @@ class StreamLimits:
     max_frames: int = 5_000_000
 
     def allow_size(self, width: int, height: int) -> None:
-        if width * height > self.max_pixels:
-            message = f"frames of {width}x{height} are over max_pixels={self.max_pixels}"
-            if self.max_pixels < StreamLimits.max_pixels:
-                message += "; that option refuses large videos, and size=PixelBudget(...) scales them down"
-            if (
-                not self.max_pixels % _QWEN_PATCH
-            ):  # Such a limit was meant as a budget, so no file is at fault.
-                raise UnsatisfiableRequest(Reason.TOO_LARGE, message)
-            raise VideoError(Reason.TOO_LARGE, message)
+        if width * height <= self.max_pixels:
+            return
+        message = f"frames of {width}x{height} are over max_pixels={self.max_pixels}"
+        if self.max_pixels < StreamLimits.max_pixels:
+            # A limit below the default is one caller's wish, so it is never held against the file.
+            hint = "that option refuses large videos, and size=PixelBudget(...) scales them down"
+            raise UnsatisfiableRequest(Reason.TOO_LARGE, f"{message}; {hint}")
+        raise VideoError(Reason.TOO_LARGE, message)
 
     def allow_frames(self, count: int) -> None:
-        if count > self.max_frames:
-            raise VideoError(Reason.TOO_LARGE, f"the video has more than max_frames={self.max_frames} frames")
+        if count <= self.max_frames:
+            return
+        message = f"the video has more than max_frames={self.max_frames} frames"
+        if self.max_frames < StreamLimits.max_frames:
+            hint = "that option refuses long videos, and AtFps(max_frames=...) limits a clip"
+            raise UnsatisfiableRequest(Reason.TOO_LARGE, f"{message}; {hint}")
+        raise VideoError(Reason.TOO_LARGE, message)
 
     @property
     def decoder_options(self) -> dict[str, str]:
         # FFmpeg counts row padding against its limit, so this one is loose. allow_size is the exact check.
-        return {"max_pixels": str(min(2**31 - 1, self.max_pixels * 5 // 4 + 2**18))}
+        # It is never below the default, since a frame that FFmpeg refuses can't be told from a damaged one.
+        most = max(self.max_pixels, StreamLimits.max_pixels)
+        return {"max_pixels": str(min(2**31 - 1, most * 5 // 4 + 2**18))}
 
 
 def ratio(value: Any) -> Fraction | None:
@@ -120,20 +126,25 @@ class Demuxer:
 
     def _reopen_under_usual_entry(self, options: dict[str, str]) -> None:
         """FFmpeg finds an MP4's codec by the type of its sample entry, and doesn't know every vendor's."""
-        if (entry := self._sample_entry()) and (patch := mp4.usual_entry_type(self.content, entry)):
+        if (entry := self.sample_entry()) and (patch := mp4.usual_entry_type(self.content, entry)):
             index = self.stream.index
             self.container.close()
             self.container = _open(self.content, options, patch)
             self.stream = next(stream for stream in self.container.streams.video if stream.index == index)
 
-    def _sample_entry(self) -> mp4.Box | None:
+    def sample_entry(self) -> mp4.Box | None:
         is_mp4 = self.container.format.name.startswith("mov")
         return mp4.sample_entry(self.content, self.stream.index) if is_mp4 else None
 
+    @property
+    def video_track(self) -> int:
+        """The stream's place among the video streams."""
+        return _video_streams(self.container).index(self.stream)
+
     def cropping(self) -> Cropping | None:
         if self.format == "matroska":
-            return matroska.pixel_crop(self.content, _video_streams(self.container).index(self.stream))
-        entry = self._sample_entry()
+            return matroska.pixel_crop(self.content, self.video_track)
+        entry = self.sample_entry()
         return entry and mp4.clean_aperture(self.content, entry)
 
     def is_encrypted(self) -> bool:
@@ -143,7 +154,7 @@ class Demuxer:
             return transport.is_scrambled(self.content, self.stream.id)
         if name == "asf":
             return any(guid in self.content.read(0, BLOCK) for guid in _ASF_ENCRYPTION)
-        entry = self._sample_entry()
+        entry = self.sample_entry()
         return entry.kind in mp4.ENCRYPTED_ENTRIES if entry else "enc_key_id" in self.stream.metadata
 
     def _why_no_stream(self) -> VideoError:
@@ -173,6 +184,8 @@ class Demuxer:
             raise VideoError(
                 Reason.UNSUPPORTED_CODEC, "this FFmpeg build has no decoder for the video's codec"
             )
+        if self._has_separate_alpha(decoder):
+            decoder = _alpha_decoder(decoder)
         self.decoder = decoder
         self.codec: str = decoder.codec.canonical_name
         self.format: str = self.container.format.name.split(",")[0]
@@ -192,6 +205,11 @@ class Demuxer:
             for other in self.container.streams:
                 if other is not self.stream:
                     other.discard = Discard.all
+
+    def _has_separate_alpha(self, decoder: av.VideoCodecContext) -> bool:
+        """WebM keeps the alpha of VP8 and VP9 beside each packet, where FFmpeg's own decoders don't look."""
+        tags = {name.lower(): value for name, value in self.stream.metadata.items()}
+        return tags.get("alpha_mode") == "1" and _ALPHA_DECODERS.get(decoder.name) in av.codecs_available
 
     @property
     def has_strict_mode(self) -> bool:
@@ -255,8 +273,10 @@ class Demuxer:
         self.container.close()
 
 
-def open_for_audio(content: BlockCache) -> InputContainer:
-    return _open(content, _WITHOUT_DECODERS if sniff.lists_its_streams(content) else {"skip_frame": "all"})
+def open_for_audio(content: BlockCache, known_format: str | None = None) -> InputContainer:
+    if sniff.lists_its_streams(content):
+        return _open(content, _WITHOUT_DECODERS)
+    return _open(content, {"skip_frame": "all"}, known_format=known_format)
 
 
 def encrypted() -> VideoError:
@@ -269,6 +289,14 @@ def tagged(packet: Packet, ordinal: int) -> Packet:
         packet = repacked(bytes(packet), packet)
     packet.pts = ordinal
     return packet
+
+
+def _alpha_decoder(plain: av.VideoCodecContext) -> av.VideoCodecContext:
+    """A decoder that reads the alpha too, and knows what the container told the plain one."""
+    decoder: Any = av.CodecContext.create(_ALPHA_DECODERS[plain.name], "r")
+    for name in ("width", "height", "colorspace", "color_range", "color_primaries", "color_trc"):
+        setattr(decoder, name, getattr(plain, name))
+    return decoder  # type: ignore[no-any-return]
 
 
 def repacked(data: bytes, like: Packet) -> Packet:
@@ -296,14 +324,17 @@ def _whitelists() -> dict[str, str]:
 
 
 def _open(
-    content: BlockCache, options: dict[str, str], patch: tuple[int, bytes] | None = None
+    content: BlockCache,
+    options: dict[str, str],
+    patch: tuple[int, bytes] | None = None,
+    known_format: str | None = None,
 ) -> InputContainer:
     file: Any = BlockCacheFile(content, patch)
     try:
         container: InputContainer = av.open(
             file,
             "r",
-            sniff.demuxer_for(content),
+            known_format or sniff.demuxer_for(content),
             options=options,
             container_options=_whitelists(),
             buffer_size=BLOCK,

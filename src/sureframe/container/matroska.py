@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,6 +13,9 @@ from sureframe.storage.block_cache import BlockCache
 _SEGMENT, _TRACKS, _TRACK_ENTRY, _VIDEO = 0x18538067, 0x1654AE6B, 0xAE, 0xE0
 _CLUSTER, _BLOCK_GROUP, _BLOCKS = 0x1F43B675, 0xA0, (0xA3, 0xA1)
 _WIDTH, _HEIGHT, _CROP_BOTTOM, _CROP_TOP, _CROP_LEFT, _CROP_RIGHT = 0xB0, 0xBA, 0x54AA, 0x54BB, 0x54CC, 0x54DD
+_ADDITION_MAPPING = 0x41E4
+_ADDITION_TYPE = 0x41E7
+_ADDITION_DATA = 0x41ED
 _CROP_ELEMENT = re.compile(rb"\x54[\xaa\xbb\xcc\xdd][\x81-\x88]")
 _BLOCK_HEADER = 4
 _HEADER_BYTES = 16 * 1024
@@ -28,19 +32,27 @@ def pixel_crop(content: BlockCache, video_track: int) -> Cropping | None:
     """The PixelCrop elements of the file's nth video track."""
     if not _CROP_ELEMENT.search(content.read(0, _HEADER_BYTES)):
         return None
-    parents = [_Element(0, 0, content.size)]
-    for kind in (_SEGMENT, _TRACKS, _TRACK_ENTRY, _VIDEO):
-        parents = [child for parent in parents for child in _children(content, parent) if child.kind == kind]
-    if video_track >= len(parents):
-        return None
     values = {
-        child.kind: int.from_bytes(content.read(child.start, min(8, child.end - child.start)))
-        for child in _children(content, parents[video_track])
+        child.kind: int.from_bytes(_body(content, child))
+        for video in _descendants(content, _video_track(content, video_track), _VIDEO)
+        for child in _children(content, video)
     }
     height, width, top, bottom, left, right = (
         values.get(kind, 0) for kind in (_HEIGHT, _WIDTH, _CROP_TOP, _CROP_BOTTOM, _CROP_LEFT, _CROP_RIGHT)
     )
     return Cropping((height, width), top, left, height - top - bottom, width - left - right)
+
+
+def block_addition_setup(content: BlockCache, video_track: int, kinds: tuple[bytes, ...]) -> bytes:
+    """The first 8 bytes of the nth video track's BlockAdditionMapping of one of those kinds, if it has one."""
+    head = content.read(0, _HEADER_BYTES)
+    if not any(kind in head for kind in kinds):
+        return b""
+    for mapping in _descendants(content, _video_track(content, video_track), _ADDITION_MAPPING):
+        values = {child.kind: _body(content, child) for child in _children(content, mapping)}
+        if values.get(_ADDITION_TYPE) in kinds:
+            return values.get(_ADDITION_DATA, b"")
+    return b""
 
 
 def chains(content: BlockCache, block: int | None, target: int | None) -> bool:
@@ -76,11 +88,30 @@ def _segment_end(content: BlockCache) -> int:
     return min(content.size, next((one.end for one in top if one.kind == _SEGMENT), content.size))
 
 
+def _video_track(content: BlockCache, number: int) -> _Element:
+    """The TrackEntry of the nth video track, or an empty element."""
+    entries = _descendants(content, _Element(0, 0, content.size), _SEGMENT, _TRACKS, _TRACK_ENTRY)
+    videos = (entry for entry in entries if any(_descendants(content, entry, _VIDEO)))
+    return next(itertools.islice(videos, number, None), _Element(0, 0, 0))
+
+
+def _descendants(content: BlockCache, parent: _Element, *path: int) -> Iterator[_Element]:
+    for child in _children(content, parent):
+        if child.kind == path[0]:
+            yield from _descendants(content, child, *path[1:]) if path[1:] else [child]
+
+
+def _body(content: BlockCache, element: _Element) -> bytes:
+    """Up to the 8 bytes that a number may have."""
+    return content.read(element.start, min(8, element.end - element.start))
+
+
 def _children(content: BlockCache, parent: _Element) -> Iterator[_Element]:
     """Up to the first cluster, since all settings come before that."""
     at = parent.start
     while at < parent.end and (element := _element(content, at)) and element.kind != _CLUSTER:
-        yield element
+        # A child that claimed more than its parent has would have the same bytes walked again for each parent.
+        yield element._replace(end=min(element.end, parent.end))
         at = element.end
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import struct
 from collections.abc import Iterator
 from fractions import Fraction
@@ -18,6 +19,8 @@ Span = tuple[int, int]
 ENCRYPTED_ENTRIES = (b"encv", b"drmi")
 _VISUAL_FIELDS = 78
 """The bytes of a visual sample entry before its child boxes."""
+_EMPTY_EDIT = -1
+_MOST_EDITS = 100_000
 _ENTRY_FOR_RECORD = {b"avcC": b"avc1", b"hvcC": b"hvc1", b"av1C": b"av01", b"vpcC": b"vp09", b"vvcC": b"vvc1"}
 
 
@@ -53,18 +56,47 @@ def find(content: BlockCache, span: Span, *path: bytes) -> Span | None:
 
 def sample_entry(content: BlockCache, stream: int) -> Box | None:
     """The first sample entry of the stream with that index."""
+    stsd = find(content, _track(content, stream), b"mdia", b"minf", b"stbl", b"stsd")
+    if stsd is None:
+        return None
+    return next(boxes(content, stsd[0] + 8, stsd[1]), None)
+
+
+def entry_child(content: BlockCache, entry: Box, *kinds: bytes) -> Box | None:
+    """The first box of those kinds within a visual sample entry."""
+    children = boxes(content, entry.start + _VISUAL_FIELDS, entry.end)
+    return next((box for box in children if box.kind in kinds), None)
+
+
+def edited_duration(content: BlockCache, stream: int) -> Fraction | None:
+    """The seconds of the stream that its edit list shows, if it has one that says (ISO/IEC 14496-12, 8.6.6)."""
+    elst = find(content, _track(content, stream), b"edts", b"elst")
+    mvhd = find(content, (0, content.size), b"moov", b"mvhd")
+    # The edit list of a fragmented file may have been written when it had only its first fragment.
+    if elst is None or mvhd is None or find(content, (0, content.size), b"moov", b"mvex"):
+        return None
+    has_wide_times = content.read(mvhd[0], 1) == b"\1"
+    ticks_per_second = int.from_bytes(content.read(mvhd[0] + (20 if has_wide_times else 12), 4))
+    row = struct.Struct(">Qq4x" if content.read(elst[0], 1) == b"\1" else ">Ii4x")
+    count = (elst[1] - elst[0] - 8) // row.size
+    if not ticks_per_second or not 0 < count <= _MOST_EDITS:
+        return None
+    edits = row.iter_unpack(content.read(elst[0] + 8, count * row.size))
+    return Fraction(sum(length for length, start in edits if start != _EMPTY_EDIT), ticks_per_second) or None
+
+
+def _track(content: BlockCache, stream: int) -> Span:
+    """The body of that stream's trak box, or an empty span."""
     moov = find(content, (0, content.size), b"moov") or (0, 0)
-    for number, trak in enumerate(box for box in boxes(content, *moov) if box.kind == b"trak"):
-        if number == stream and (stsd := find(content, trak[1:], b"mdia", b"minf", b"stbl", b"stsd")):
-            return next(boxes(content, stsd[0] + 8, stsd[1]), None)
-    return None
+    tracks = (box for box in boxes(content, *moov) if box.kind == b"trak")
+    track = next(itertools.islice(tracks, stream, None), None)
+    return (0, 0) if track is None else (track.start, min(track.end, content.size))
 
 
 def usual_entry_type(content: BlockCache, entry: Box) -> tuple[int, bytes] | None:
     """The offset of the entry's type, and the type that goes with its configuration record."""
-    children = boxes(content, entry.start + _VISUAL_FIELDS, entry.end)
-    usual = next((_ENTRY_FOR_RECORD[box.kind] for box in children if box.kind in _ENTRY_FOR_RECORD), None)
-    return None if usual is None else (entry.start - 4, usual)
+    record = entry_child(content, entry, *_ENTRY_FOR_RECORD)
+    return None if record is None else (entry.start - 4, _ENTRY_FOR_RECORD[record.kind])
 
 
 def clean_aperture(content: BlockCache, entry: Box) -> Cropping | None:

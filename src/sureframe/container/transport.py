@@ -27,7 +27,8 @@ class Break(NamedTuple):
 def breaks(content: BlockCache, pid: int) -> list[Break]:
     found: list[Break] = []
     expected, previous = 0, np.zeros((0, 6), np.uint8)
-    for at, stride, headers in _runs(content, 0):
+    for at, stride, packets in runs(content, 0):
+        headers = packets[:, :6]
         # A recording may start inside a packet.
         if at - expected > (0 if expected else 2 * _PACKET):
             found.append(Break(max(0, expected - 1)))
@@ -53,14 +54,14 @@ def breaks(content: BlockCache, pid: int) -> list[Break]:
 
 def ends_whole(content: BlockCache, pid: int) -> bool:
     """Whether the stream's last packet is stuffed, which shows that a PES packet ended in it."""
-    runs = _runs(content, max(0, content.size - _LONGEST_TAIL))
-    last = [row for _, _, headers in runs for row in headers[_carries(headers, pid)][-1:]]
+    tail = runs(content, max(0, content.size - _LONGEST_TAIL))
+    last = [row for _, _, headers in tail for row in headers[_carries(headers, pid)][-1:]]
     return bool(last) and _is_stuffed(last[-1])
 
 
 def is_scrambled(content: BlockCache, pid: int) -> bool:
     """Whether transport_scrambling_control is set in most of the stream's first packets."""
-    for _, _, headers in _runs(content, 0):
+    for _, _, headers in runs(content, 0):
         ours = headers[_carries(headers, pid)]
         return bool(2 * np.count_nonzero(ours[:, 3] & 128) > len(ours))
     return False
@@ -78,8 +79,8 @@ def _is_stuffed(header: np.ndarray) -> bool:
     return bool(header[3] & 32 and (not header[4] or not header[5] & 16 or header[4] > 7))
 
 
-def _runs(content: BlockCache, at: int) -> Iterator[tuple[int, int, np.ndarray]]:
-    """Runs of packets that follow one another: the offset, the stride, and each packet's first six bytes."""
+def runs(content: BlockCache, at: int) -> Iterator[tuple[int, int, np.ndarray]]:
+    """Runs of packets that follow one another: the offset, the stride, and a row for each packet."""
     stride = 0
     while len(data := content.read(at, _CHUNK)) >= _PACKET:
         if not stride or data[0] != _SYNC:
@@ -89,8 +90,8 @@ def _runs(content: BlockCache, at: int) -> Iterator[tuple[int, int, np.ndarray]]
                 at += max(1, len(data) - 2 * max(_STRIDES)) if len(data) == _CHUNK else len(data)
             continue
         count = (len(data) - _PACKET) // stride + 1
-        headers = np.ndarray((count, 6), np.uint8, data, 0, (stride, 1))
-        lost = np.flatnonzero(headers[:, 0] != _SYNC)
-        headers = headers[: lost[0]] if len(lost) else headers
-        yield at, stride, headers
-        at += stride * len(headers)
+        packets = np.ndarray((count, _PACKET), np.uint8, data, 0, (stride, 1))
+        lost = np.flatnonzero(packets[:, 0] != _SYNC)
+        packets = packets[: lost[0]] if len(lost) else packets
+        yield at, stride, packets
+        at += stride * len(packets)

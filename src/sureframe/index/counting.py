@@ -19,7 +19,7 @@ from sureframe.bitstream.base import (
 from sureframe.container import sniff
 from sureframe.container.demuxer import Demuxer, encrypted
 from sureframe.container.losses import Losses, find_losses
-from sureframe.container.packets import UNSET, Packets, rises
+from sureframe.container.packets import DEEPEST_REORDER, UNSET, Packets, rises
 from sureframe.errors import Reason, VideoError
 from sureframe.index import timestamps
 from sureframe.index.decode_log import (
@@ -31,7 +31,7 @@ from sureframe.index.decode_log import (
     DecodeLog,
     decode_all,
 )
-from sureframe.index.describe import SPLICED, describe, nominal_rate
+from sureframe.index.describe import SPLICED, describe, last_duration, nominal_rate
 from sureframe.index.frame_index import CONCEALED, LOST, FrameIndex, random_access_points_for
 from sureframe.sampling.timeline import Bools, Ints
 
@@ -102,20 +102,24 @@ def count(
         raise encrypted()
     entry_of = random_access_points_for(packet_of, packets.flags, shown_at)
 
-    last_duration = int(durations[packet_of[-1]])
+    last_ticks = last_duration(demuxer, packets, durations, int(packet_of[-1]))
     checksums = np.append(seen.checksums.values(), np.full(len(lost), -1))[order]
     del shown_at, order, durations, tags, seen.tags, seen.checksums  # A long video's arrays are large.
 
     timeline = timestamps.build_timeline(
         np.where(packet_of < 0, UNSET, times[packet_of]),
         demuxer.time_base,
-        last_duration,
+        last_ticks,
         nominal_rate(demuxer),
         spliced=demuxer.format in SPLICED,
     )
-    pts = times[packet_of[:1] if demuxer.format in SPLICED and times[packet_of[0]] != UNSET else packet_of]
+    pts = times[packet_of[:DEEPEST_REORDER]]
+    if demuxer.format in SPLICED and packets.pts[packet_of[0]] != UNSET:
+        # A later recording's times may be earlier. And decode times, which stand in where few frames have
+        # their own, run ahead of the sound's.
+        pts = packets.pts[packet_of[:1]]
     needed = np.maximum(packet_of - entry_of, 0) + 1
-    info, timeline, cropping = describe(demuxer, seen.first, timeline, pts, needed, "count")
+    info, timeline, cropping = describe(demuxer, seen.first, timeline, packets, pts, needed, "count")
     info = replace(
         info,
         variable_size=len(seen.sizes) > 1,

@@ -9,8 +9,10 @@ from fractions import Fraction
 import av
 import numpy as np
 
+from sureframe.bitstream.base import EDIT_LIST_DISCARD
+from sureframe.container import dolby_vision, mp4
 from sureframe.container.demuxer import Demuxer, ratio
-from sureframe.container.packets import DEEPEST_REORDER, UNSET
+from sureframe.container.packets import DEEPEST_REORDER, UNSET, Packets
 from sureframe.index import timestamps
 from sureframe.info import Numbering, VideoInfo
 from sureframe.picture.colour import FULL_RANGE, HLG, MATRICES, PQ, TRANSFERS
@@ -41,6 +43,7 @@ def describe(
     demuxer: Demuxer,
     first: av.VideoFrame,
     timeline: Timeline,
+    packets: Packets,
     pts: Ints,
     packets_needed: Ints,
     numbering: Numbering,
@@ -60,7 +63,8 @@ def describe(
     shown = cropping or first
     height, width = displayed((shown.height, shown.width), float(aspect), rotation)
     if demuxer.format == "mov" and stream.duration:
-        timeline = _ended_by(timeline, stream.duration * demuxer.time_base)
+        edited = mp4.edited_duration(demuxer.content, stream.index)
+        timeline = _ended_by(timeline, edited or stream.duration * demuxer.time_base)
     header_rate = ratio(stream.average_rate)
     rate = timestamps.constant_rate(timeline, (header_rate, ratio(decoder.framerate)))
     if (
@@ -104,9 +108,31 @@ def describe(
         transfer=TRANSFERS.get(first.color_trc),
         bit_depth=max(component.bits for component in first.format.components),
         interlaced=first.interlaced_frame,
-        start_time=float(min(set(pts[:DEEPEST_REORDER].tolist()) - {UNSET}, default=0) * demuxer.time_base),
+        start_time=float(_first_tick(demuxer, packets, pts) * demuxer.time_base),
+        dolby_vision=dolby_vision.profile(demuxer),
     )
     return info, timeline, cropping
+
+
+def last_duration(demuxer: Demuxer, packets: Packets, durations: Ints, last_shown: int) -> int:
+    """The ticks that the container gives the last frame, whose packet is ``last_shown``, or 0."""
+    # An MP4's durations are steps in decode order, so only its last one is a frame's time on screen.
+    if demuxer.format == "mov" and not packets.flags[-1] & EDIT_LIST_DISCARD:
+        return int(durations[-1])
+    return int(durations[last_shown])
+
+
+def _first_tick(demuxer: Demuxer, packets: Packets, pts: Ints) -> int:
+    """The first frame's time on the container's clock."""
+    first = _earliest(pts)
+    if demuxer.format == "avi":
+        # An AVI stores no times. FFmpeg counts the packets, and adds a frame if the decoder may reorder them.
+        return first - max(0, _earliest(packets.pts) - _earliest(packets.dts))
+    return first
+
+
+def _earliest(ticks: Ints) -> int:
+    return int(min(set(ticks[:DEEPEST_REORDER].tolist()) - {UNSET}, default=0))
 
 
 def _ended_by(timeline: Timeline, end: Fraction) -> Timeline:
@@ -117,4 +143,10 @@ def _ended_by(timeline: Timeline, end: Fraction) -> Timeline:
     usual = last / (len(timeline) - 1) if last else end
     if max(end, last) + usual >= timeline.duration:
         return timeline
-    return replace(timeline, duration=end if end > last else last + usual)
+    if end > last:
+        return replace(timeline, duration=end)
+    # That end is wrong too, so the last frame's own duration holds, unless it is unlike every other's.
+    longest = int(np.diff(timeline.ticks).max(initial=0)) * timeline.time_base
+    if timeline.duration - last <= longest:
+        return timeline
+    return replace(timeline, duration=last + usual)

@@ -25,7 +25,7 @@ from sureframe.container.packets import (
 from sureframe.container.sample_table import agrees, read_table
 from sureframe.index import slice_ends, timestamps
 from sureframe.index.decode_log import may_end_in_a_picture
-from sureframe.index.describe import SPLICED, describe, nominal_rate
+from sureframe.index.describe import SPLICED, describe, last_duration, nominal_rate
 from sureframe.index.frame_index import FrameIndex, random_access_points_for
 from sureframe.info import Numbering
 from sureframe.sampling.timeline import Ints
@@ -139,12 +139,18 @@ def to_index(demuxer: Demuxer, scan: PacketScan, first: av.VideoFrame) -> FrameI
     packet_of = shown[np.argsort(packets.pts[shown], kind="stable")]
     del shown
     entry_of = random_access_points_for(packet_of, packets.flags, packets.pts)
-    last = int(scan.durations[packet_of[-1]])
+    last = last_duration(demuxer, packets, scan.durations, int(packet_of[-1]))
     timeline = timestamps.build_timeline(
         packets.pts[packet_of], demuxer.time_base, last, nominal_rate(demuxer), spliced=False
     )
     info, timeline, cropping = describe(
-        demuxer, first, timeline, packets.pts[packet_of[:1]], packet_of - entry_of + 1, scan.numbering
+        demuxer,
+        first,
+        timeline,
+        packets,
+        packets.pts[packet_of[:1]],
+        packet_of - entry_of + 1,
+        scan.numbering,
     )
     return FrameIndex(
         info=replace(info, variable_size=scan.variable_size),

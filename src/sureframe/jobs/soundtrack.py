@@ -11,7 +11,8 @@ import numpy as np
 from av.container import OutputContainer
 
 from sureframe.audio.options import Audio
-from sureframe.audio.reading import read_sound
+from sureframe.audio.reading import read_audio
+from sureframe.audio.track import choose_track
 from sureframe.container.demuxer import open_for_audio
 from sureframe.decode.video import Video
 
@@ -19,14 +20,14 @@ AAC_RATES = (7350, 8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000,
 # FFmpeg's usual layout for each count of channels, as AAC has it.
 _LAYOUTS = {1: "mono", 2: "stereo", 3: "3.0", 4: "4.0", 5: "5.0", 6: "5.1", 7: "6.1", 8: "7.1"}
 _BITS_PER_CHANNEL = 80_000
-_SAMPLES_AT_ONCE, _MOST_SAMPLES = 1 << 24, 1 << 29
+_SAMPLES_AT_ONCE = 1 << 24
 _PACKET_SAMPLES = 1024
 
 
 def own_format(video: Video) -> Audio:
     """The track's rate and channels, or the nearest that AAC has."""
     with open_for_audio(video.content) as container:
-        stream: Any = container.streams.best("audio") or next(iter(container.streams.audio), None)
+        stream: Any = choose_track(container)
         decoder = stream and stream.codec_context
         rate, channels = (decoder.sample_rate, decoder.layout.nb_channels) if decoder else (0, 0)
     nearest = next((one for one in AAC_RATES if one >= (rate or 48000)), 48000)
@@ -45,7 +46,7 @@ class Soundtrack:
         self._stream.bit_rate = self._audio.channels * min(_BITS_PER_CHANNEL, 3 * self._audio.rate)
         self._samples = np.zeros((self._audio.channels, 0), np.float32)
         """What has been read and not yet encoded."""
-        self._written = self._next_frame = 0
+        self._written = 0
         self.warning = ""
 
     def packets_until(self, time: Fraction) -> Iterator[Any]:
@@ -66,24 +67,12 @@ class Soundtrack:
         return list(self._stream.encode(None))
 
     def _read(self) -> None:
-        timeline, audio, first = self._video.index.timeline, self._audio, self._next_frame
-        if first == len(timeline):  # The last new frame may outlast the source.
+        audio = self._audio
+        end = round(self._video.index.timeline.duration * audio.rate)
+        if self._written >= end:  # The last new frame may outlast the source.
             self._samples = np.zeros((audio.channels, audio.rate), np.float32)
             return
-        seconds = Fraction(_SAMPLES_AT_ONCE, audio.rate * audio.channels)
-        frames = range(
-            first, max(first + 1, int(timeline.on_screen([timeline.time_of(first) + seconds])[0]) + 1)
-        )
-        # Each part ends at its own time, so rounding never adds up.
-        count = round(timeline.end_of(frames[-1]) * audio.rate) - self._written
-        if count * audio.channels > _MOST_SAMPLES:
-            raise ValueError(
-                f"one frame lasts {count / audio.rate:.0f} s, which is too long to read the sound under it"
-            )
-        samples, warning = read_sound(audio, frames, self._video)
-        samples = samples[:, :count]
-        if samples.shape[1] < count:
-            samples = np.pad(
-                samples, ((0, 0), (0, count - samples.shape[1])), "edge" if samples.size else "constant"
-            )
-        self._samples, self._next_frame, self.warning = samples, frames.stop, self.warning or warning
+        stop = min(end, self._written + _SAMPLES_AT_ONCE // audio.channels)
+        sound = read_audio(audio, range(self._written, stop), self._video)
+        self._samples = sound.samples
+        self.warning = self.warning or sound.warning
