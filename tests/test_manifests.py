@@ -1,9 +1,9 @@
 """Tests that folders and manifests are read in the forms that people save them in."""
 
-import codecs
 import csv
 import json
 import os
+import re
 
 import pytest
 from hypothesis import given
@@ -26,7 +26,12 @@ def read(tmp_path):
     def rows(text, name="m.csv", classes=None, **options):
         manifest = write(tmp_path / name, text if isinstance(text, bytes) else text.encode())
         found = PackedRows(Manifest(manifest, ManifestOptions(**options)), classes)
-        return [(found.source(n).removeprefix(f"{tmp_path}/"), found.labels[n]) for n in range(len(found))]
+        return [shown(found, row) for row in range(len(found))]
+
+    def shown(found, row):
+        if found.failure(row):
+            return f"{found.failure(row).key.removesuffix(f' of {tmp_path}/m.csv')}: {found.failure(row).message}"
+        return found.source(row).removeprefix(f"{tmp_path}/"), found.labels[row]
 
     return rows
 
@@ -44,7 +49,6 @@ def read(tmp_path):
         *(f"\ufeff{CSV}".encode(codec) for codec in ("utf-16-be", "utf-32-le", "utf-32-be")),
         *(f"视频\n{CSV}".encode(codec) for codec in ("utf-16-le", "utf-16-be")),
         f"{'视频' * 200}\n{CSV}".encode("utf-16"),
-        codecs.BOM_UTF8 + CSV.encode("cp1252"),
         *(text.replace("\n", ending) for text in (CSV, LIST) for ending in ("\r\n", "\r", "\n\n", "  \n")),
         *(text.replace("/", "\\") for text in (CSV, LIST)),
         *(f"Training set, spring export\n\n{text}" for text in (CSV, LIST)),
@@ -73,21 +77,23 @@ def test_a_manifest_as_people_save_it_reads_like_a_clean_one(read, text):
 @pytest.mark.parametrize(
     ("text", "says"),
     [
-        ("path,label\na.mp4,1\nb,c.mp4,2\n", "line 3: it has 3 fields for 2 columns"),
-        ("path,label\na.mp4,1\nb.mp4\n", "line 3: it has 1 of the header's 2 fields"),
         ("path,label\n\n,1\n", "line 3: the path is empty"),
-        ('path,label\n"a.mp4,1\nb.mp4,2\nc.mp4,3\n', "line 2: a quote is not closed"),
-        ('path,label\na.mp4,"x\nb.mp4,y\n', "line 2: a quote is not closed"),
         ("path,file,label\na.mp4,b.mp4,1\n", "line 1: 'path' and 'file' could each be the path"),
         ("path,class,category\na.mp4,x,y\n", "could each be the label"),
         ("foo,bar\na.mp4,1\n", "line 1: no column holds the path"),
         ("a.mp4,1,2\n", "line 1: there is no header"),
-        ("a.mp4 1\nb.mp4 120 3\n", "line 2: three fields could be DALI's"),
+        ("a.mp4 90 1\nb.mp4 120 3\n", "line 1: three fields could be DALI's"),
         ("a.mp4 1\nb.mp4 2\nc.mp4 3o\n", "line 3: the label '3o' is a name"),
         ("path,label\na.mp4,run\nb.mp4,Run\n", "line 3: the labels 'run' and 'Run' look like one class"),
         ("path,start,end\na.mp4,5,2\n", "line 2: the end .2. is not after"),
         ("path,start\na.mp4,soon\n", "line 2: 'soon' is not a time"),
-        ('{"path": "a.mp4"}\n{"path": \n', "line 2: it is not JSON"),
+        ('{\n "videos": [\n  {"path": "a.mp4"}\n ]\n}', "line 1: one JSON object runs over several lines"),
+        (
+            "id,subject,scene\n46GP8,HR43,Kitchen\nN11GT,0KZ7,Stairs\n",
+            "line 1: no column holds the path.*'subject'",
+        ),
+        ("Clips\n\nid\tscene\n46GP8\tKitchen\nN11GT\tStairs\n", "line 3: no column holds the path"),
+        ("uid;verb\n0;3\n1;7\n", "line 1: no column holds the path"),
         ('{"path": "a.mp4", "label": [1, 2]}\n', "line 1: .* is several labels"),
         ("path,label\n", "has no videos"),
         (b"PAR1\0\0\0\0\1\2", "not text"),
@@ -109,9 +115,79 @@ def test_windows_1252_is_read_however_short_or_late(read, name, ascii_lines):
     assert read(text.encode("cp1252"))[-1] == (name, 0)
 
 
-def test_lines_in_utf_8_and_windows_1252_can_be_mixed(read):
+@pytest.mark.parametrize("start", ["", "\ufeff"])
+def test_a_line_in_another_encoding_than_the_rest_fails_by_name(read, start):
     text = "é.mp4 été\n"
-    assert read(text.encode() + text.encode("cp1252")) == [("é.mp4", 0), ("é.mp4", 0)]
+    good, bad = read((start + text).encode() + text.encode("cp1252"))
+    assert good == ("é.mp4", 0)
+    assert bad.startswith("line 2: it isn't in the encoding")
+
+
+GOOD_LINES = {
+    "path,label,start,end\n": "{}.mp4,1,,\n",
+    "": "{}.mp4 1\n",
+    "\n": '{{"path": "{}.mp4", "label": 1}}\n',
+}
+
+
+@pytest.mark.parametrize(
+    ("header", "line", "says"),
+    [
+        *(
+            ("path,label,start,end\n", line, says)
+            for line, says in [
+                ("b,c.mp4,2,0,1", "it has 5 fields for 4 columns"),
+                ("b.mp4", "it has 1 of the header's 4 fields"),
+                (",no such class,,", "the path is empty"),
+                ('"b.mp4,1,,', "a quote is not closed"),
+                ('b.mp4,"1,,', "a quote is not closed"),
+                ("b.mp4,1,5,2", "the end .2. is not after"),
+                ("b.mp4,1,soon,", "'soon' is not a time"),
+                ("b.mp4,1,00:00:01:12,", "'00:00:01:12' is not a time"),
+                ("b" * 20_000 + ".mp4,1,,", "the path is longer than the limit of 16,384"),
+            ]
+        ),
+        ("", "b.mp4 120 3", "three fields could be DALI's"),
+        ("\n", '{"path": ', "it is not JSON"),
+        ("\n", '{"path": null}', "the path is empty"),
+        ("\n", '{"caption": "x"}', "no column holds the path"),
+        ("\n", '{"path": ["a.mp4", "b.mp4"]}', "'path' holds a list"),
+        ("\n", '{"path": "b.mp4", "x": ' + "[" * 101 + "]" * 101 + "}", ".*the limit of 100 levels"),
+        ("\n", '{"path": "b.mp4", "x": ' + "[" * 100_000, ".*the limit of 100 levels"),
+    ],
+    ids=lambda text: "",
+)
+def test_a_bad_line_fails_alone_and_is_counted(read, events, header, line, says):
+    good = GOOD_LINES[header]
+    first, bad, *rest = read(f"{header}{good.format('a')}{line}\n{good.format('c')}{good.format('d')}")
+    assert [first, *rest] == [("a.mp4", 1), ("c.mp4", 1), ("d.mp4", 1)]
+    assert re.match(f"line {3 if header else 2}: {says}", bad)
+    assert [event["count"] for event in events("rows_failed")] == [1]
+
+
+def test_an_open_quote_swallows_no_row_whose_path_has_no_extension(read):
+    rows = read('id,label,text\na,1,"open\nb,2,x\nc,3,"shut" again\n', path="{id}.mp4")
+    assert rows == ["line 2: a quote is not closed", ("b.mp4", 2), ("c.mp4", 3)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [CSV + "Total,3\n", CSV + ",Total\n", CSV + "Grand Total:,\n", CSV + "SUM\n", LIST + "Total 2\n"],
+    ids=lambda text: "",
+)
+def test_a_line_of_totals_is_skipped_and_counted(read, events, text):
+    assert read(text) == EXPECTED
+    assert [event["skipped"] for event in events("rows_skipped")] == [{"lines of totals": 1}]
+
+
+def test_a_class_may_be_called_sum(read):
+    assert read("label,id\nsum,7\ndiff,8\n", path="{id}.mp4") == [("7.mp4", 1), ("8.mp4", 0)]
+
+
+@pytest.mark.parametrize("name", ["M.JSON", "m.txt"])
+def test_a_json_array_is_read_under_any_name(read, name):
+    records = [{"path": path, "label": label} for path, label in EXPECTED]
+    assert read(json.dumps(records, indent=1), name) == EXPECTED
 
 
 def test_a_path_that_is_not_utf_8_finds_the_file_with_those_bytes(read, tmp_path):
@@ -161,7 +237,7 @@ def test_labels_are_kept_or_numbered_in_sorted_order_or_by_classes(read):
 def test_kinetics_files_are_found_and_not_trimmed_again(tmp_path, folder):
     write(tmp_path / f"{folder}-a_b_000012_000022.mp4", GOOD / "h264.mp4")
     text = b"label,youtube_id,time_start,time_end,split\npassing ball (in game),-a_b,12,22,train\n"
-    with sureframe.VideoDataset(write(tmp_path / "k.csv", text), 2, size=(72, 128)) as dataset:
+    with sureframe.VideoDataset(write(tmp_path / "k.csv", text), 2, size=(72, 128), isolate=False) as dataset:
         assert numbers(dataset[0]["frames"]) == [0, 39]
         assert dataset.classes == ["passing ball (in game)"]
 
@@ -189,12 +265,14 @@ def test_three_fields_are_read_as_the_format_says(read):
         ("h264.mp4 0 0.4 0.8\n", [10, 20]),  # DALI includes the end.
         ("h264.mp4 0 0.41 0.81\n", [10, 21]),
         ("h264.mp4 0 0.4 0\n", [10, 39]),
+        ("h264.mp4 0 0.4 -1\n", [10, 39]),
+        ("path,start_timestamp,stop_timestamp\nh264.mp4,00:00:00.40,00:00:00.80\n", [10, 19]),
         ("path,start\nh264.mp4,9\n", [-1, -1]),
     ],
 )
 def test_start_and_end_narrow_the_video(tmp_path, text, frames):
     with sureframe.VideoDataset(
-        write(tmp_path / "m.txt", text.encode()), 2, root=GOOD, size=(72, 128)
+        write(tmp_path / "m.txt", text.encode()), 2, root=GOOD, size=(72, 128), isolate=False
     ) as dataset:
         item = dataset[0]
         assert dataset.decoder.quarantine.entries() == []

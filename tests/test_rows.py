@@ -150,12 +150,15 @@ def test_a_missing_column_is_named_with_its_file_and_row(tmp_path, form, place):
         sureframe.VideoDataset(FORMS[form](tmp_path), 1, crop=8, columns=["caption"])
 
 
-def test_a_row_with_no_video_is_named_with_its_file_and_row(tmp_path):
-    table = parquet(tmp_path / "a.parquet", [*records(tmp_path), {"path": None}])
+def test_a_row_with_no_video_fails_under_the_name_of_its_file_and_row(tmp_path):
+    table = parquet(tmp_path / "a.parquet", [records(tmp_path)[0], {"path": None}, records(tmp_path)[1]])
     shard = write_tar(tmp_path / "a.tar", {"a.mp4": VIDEOS[0], "b.txt": b"alone", "c.mp4": VIDEOS[1]})
-    for path, place in ((table, "a.parquet, row 3"), (shard, "a.tar, row 1: 'b'")):
-        with pytest.raises(ValueError, match=f"{place}.*no video"):
-            sureframe.VideoDataset(path, 1, crop=8)
+    for path in (table, shard):
+        dataset = sureframe.VideoDataset(path, 1, crop=8, isolate=False)
+        (batch,) = sureframe.VideoLoader(dataset, 3, max_failures=1)
+        assert batch.ok.tolist() == [True, False, True]
+        assert (batch.errors[1].source, batch.errors[1].reason) == (f"row 1 of {path}", "missing")
+        assert dataset.decoder.quarantine.entries() == []
 
 
 @pytest.mark.parametrize(
@@ -168,9 +171,7 @@ def test_a_cut_off_shard_loses_only_what_is_past_the_cut(tmp_path, events, befor
     dataset = sureframe.VideoDataset(cut, 1, crop=8, columns=["txt"], isolate=False)
     (batch,) = sureframe.VideoLoader(dataset, 9, max_failures=1)
     assert (batch.ok.tolist(), len(events("shard_cut_off"))) == (oks, 1)
-    assert all(
-        f"{before.decode()}::{cut}': the archive is cut off" in str(error) for error in batch.errors if error
-    )
+    assert all(error.reason == "truncated" and "cut off" in str(error) for error in batch.errors if error)
 
 
 def test_a_member_is_read_in_place_and_blamed_by_its_own_name(tmp_path):
@@ -208,14 +209,18 @@ def test_sidecars_of_a_remote_shard_are_columns_and_reach_a_sampler(tmp_path):
     )
 
 
-def test_a_folder_of_classes_is_read_as_before_unless_columns_are_asked_for(tmp_path):
-    for n, name in enumerate(("b/0.mp4", "a/1.mp4")):
-        write(tmp_path / name, VIDEOS[n])
-    write(tmp_path / "metadata.csv", b"file_name,label\nb/0.mp4,7\n")
-    assert sureframe.VideoDataset(tmp_path, 1, crop=8).labels.tolist() == [0, 1]
-    assert sureframe.VideoDataset(tmp_path, 1, crop=8, columns=["label"]).labels.tolist() == [7]
+@pytest.mark.parametrize("columns", [[], ["TXT"]])
+def test_a_folders_metadata_is_its_manifest_whatever_is_asked_for(tmp_path, columns):
+    for name in ("b/0.mp4", "a/1.mp4", "a/unnamed.mp4"):
+        write(tmp_path / name, b"")
+    write(tmp_path / "metadata.csv", b"file_name,label,txt,end\nb/0.mp4,,x,1\nb/0.mp4,7,y,2\na/1.mp4,5,z,\n")
+    rows = sureframe.VideoDataset(tmp_path, 1, crop=8, columns=columns)._packed_rows
+    assert rows.labels.tolist() == [-1, 7, 5]
+    assert [rows.segment(row) for row in range(3)] == [(0, 1, False), (0, 2, False), None]
+    assert rows.skipped == {"videos that no row of the metadata names": 1}
+    assert dict(rows.values(1, {})) == dict.fromkeys(columns, "y")
     write(tmp_path / "metadata.csv", b"file_name,txt\nb/0.mp4,x\na/1.mp4,y\n")
-    assert sureframe.VideoDataset(tmp_path, 1, crop=8, columns=["txt"]).labels.tolist() == [1, 0]
+    assert sureframe.VideoDataset(tmp_path, 1, crop=8, columns=columns).labels.tolist() == [1, 0]
 
 
 def test_the_ids_of_a_class_label_are_not_taken_for_its_names():

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import array
+import hashlib
 import math
 import pickle
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,57 +14,114 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sureframe.datasets.shared_memory import SharedBytes
-from sureframe.errors import StorageError
-from sureframe.manifests.folders import empty_classes
-from sureframe.manifests.labels import UNLABELLED, Classes, number_labels
+from sureframe.errors import Reason, StorageError
+from sureframe.events import emit
+from sureframe.manifests.files import common_folder
+from sureframe.manifests.labels import UNLABELLED, Classes, number_labels, number_of
 from sureframe.manifests.manifest import Manifest
-from sureframe.manifests.rows import locate
+from sureframe.manifests.rows import FailedRow, Row, locate
 from sureframe.sampling.request import Segment
 from sureframe.storage.members import ListedMember, Member
 from sureframe.storage.named import Cell, Named
-from sureframe.storage.parquet import CELL_URL
+from sureframe.storage.parquet import ListedVersion, ParquetCell
+from sureframe.storage.redaction import redact
 from sureframe.storage.retry import RetryPolicy
 from sureframe.storage.sources import SourceLike, resolve
 
+_MEMBER, _CELL, _FAILURE = range(3)
 _BLANKS = {str: "", int: -1, float: math.nan, bool: False, bytes: b"", ListedMember: b"", Cell: b""}
 
 
 class _Blobs:
-    """A list of byte strings in two buffers."""
+    """A list of byte strings in two buffers. Those that were never set are empty, and at the end take no room."""
 
     def __init__(self) -> None:
-        self._data, self._ends = SharedBytes(bytearray()), SharedBytes(bytearray(8))
+        self._data = SharedBytes(bytearray())
+        self._ends = SharedBytes(bytearray(8))
 
-    def append(self, blob: bytes) -> None:
-        assert isinstance(self._data.data, bytearray) and isinstance(self._ends.data, bytearray)
-        self._data.data += blob
-        self._ends.data += len(self._data.data).to_bytes(8)
+    def put(self, row: int, blob: bytes) -> None:
+        """Rows must come in order."""
+        data = self._data.data
+        ends = self._ends.data
+        assert isinstance(data, bytearray) and isinstance(ends, bytearray)
+        ends += len(data).to_bytes(8) * (row + 1 - len(ends) // 8)
+        data += blob
+        ends += len(data).to_bytes(8)
 
     def __getitem__(self, row: int) -> bytes:
-        start, end = (int.from_bytes(self._ends.data[8 * at : 8 * at + 8]) for at in (row, row + 1))
-        return bytes(self._data.data[start:end])
+        bounds = self._ends.data[8 * row : 8 * row + 16]
+        if len(bounds) < 16:
+            return b""
+        return bytes(self._data.data[int.from_bytes(bounds[:8]) : int.from_bytes(bounds[8:])])
 
 
 class RowValues(Mapping[str, Any]):
     """One row's columns. A value that was left in its shard or table is read when it is asked for."""
 
-    def __init__(self, values: dict[str, Any], storage_options: Mapping[str, Any]) -> None:
-        self._values, self._storage_options = values, storage_options
+    def __init__(
+        self,
+        places: Mapping[str, int],
+        values: tuple[Any, ...],
+        storage_options: Mapping[str, Any],
+        retries: RetryPolicy,
+    ) -> None:
+        self._places = places
+        self._values = values
+        self._storage_options = storage_options
+        self._retries = retries
 
     def __getitem__(self, name: str) -> Any:
-        if not isinstance(value := self._values[name], ListedMember | Cell):
+        value = self._values[self._places[name]]
+        if not isinstance(value, ListedMember | Cell):
             return value
-        source = resolve(value, RetryPolicy(), self._storage_options)
+        source = resolve(value, self._retries, self._storage_options)
         try:
             return source.fetch(0, source.version().size)
         except StorageError as error:
             raise StorageError(error.reason, error.message, source.display_name) from None
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._values)
+        return iter(self._places)
 
     def __len__(self) -> int:
-        return len(self._values)
+        return len(self._places)
+
+
+class _Labels:
+    """Collects each row's label as text, until all are known and can be numbered."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self._codes = array.array("q")
+        self._code_of: dict[str | None, int] = {None: 0}
+        self._first_seen: dict[str, str] = {}
+        """Where each label is first found in a row that hasn't failed."""
+
+    def add(self, row: Row) -> None:
+        self._codes.append(self._code_of.setdefault(row.label, len(self._code_of)))
+        if row.label is not None and row.label not in self._first_seen and row.failure is None:
+            self._first_seen[row.label] = self._manifest.where(row)
+
+    def numbered(self, classes: Classes | None) -> tuple[NDArray[Any], dict[str, int]]:
+        """Each row's label, and the id of each class."""
+        manifest = self._manifest
+        class_names = manifest.class_names()
+        labels = dict(self._first_seen)
+        # Shards are slow to list, and numbers need no list of classes.
+        has_ids = manifest.is_sharded and all(map(str.isdecimal, labels))
+        if classes is None and not class_names and not has_ids:
+            for label in manifest.other_classes():
+                labels.setdefault(label, f"another split of {redact(manifest.path)}")
+        numbers, class_ids = number_labels(
+            labels, classes, are_names=manifest.has_class_folders, class_names=class_names
+        )
+        known = dict(zip(labels, numbers, strict=True))
+        by_code = [
+            known[label] if label in known else number_of(label, class_ids, class_names)
+            for label in self._code_of
+        ]
+        kind = np.float32 if any(isinstance(number, float) for number in numbers) else np.int64
+        return np.array(by_code, kind)[np.array(self._codes, np.int64)], class_ids
 
 
 class PackedRows:
@@ -70,62 +129,44 @@ class PackedRows:
 
     def __init__(self, manifest: Manifest, classes: Classes | None) -> None:
         self._root = manifest.root
-        self._objects: dict[int, SourceLike] = {}
+        self._retries = manifest.retry_policy
+        self._wanted = dict.fromkeys(manifest.wanted.names, 0)
         self._paths = _Blobs()
-        self._extras: _Blobs | None = None
-        """For each row, a pickle of its place in a shard, the number of its tuple of column names, and its values."""
-        self._names: list[tuple[str, ...]] = []
+        self._places = _Blobs()
+        """For a row that is more than a path, a pickle of its place in a shard or a table, or of why it failed."""
+        self._objects: dict[int, SourceLike] = {}
+        self._values = _Blobs()
+        """A pickle of the number of the row's shape, and its values."""
+        self._shapes: list[dict[str, int]] = []
+        """For each tuple of column names that a row has, the place of each name."""
         self.blanks: dict[str, Any] = {}
         """For each column, what stands for a null where default collation needs a value."""
-        codes, segments = array.array("q"), array.array("d")
-        code_of: dict[str | None, int] = {None: -1}
-        first_seen: dict[str, str] = {}
+        labels = _Labels(manifest)
+        segments = array.array("d")
+        failed = array.array("q")
         shapes: dict[tuple[str, ...], int] = {}
-        for row in manifest:
-            if row.label is not None and row.label not in code_of:
-                code_of[row.label], first_seen[row.label] = len(first_seen), manifest.where(row)
+        for number, row in enumerate(manifest):
+            labels.add(row)
+            self._put_source(number, row)
+            if row.values:
+                self._put_values(number, row.values, shapes)
+            if row.source is not None and row.failure is not None:
+                failed.append(number)
             if row.segment is not None:
                 start, end, includes_end = row.segment
-                segments.extend([math.nan] * (3 * len(codes) - len(segments)))
+                segments.extend([math.nan] * (3 * number - len(segments)))
                 segments.extend((start, math.nan if end is None else end, includes_end))
-            path, member = row.path, None
-            if isinstance(row.source, ListedMember):
-                member = tuple(row.source.member)
-            elif isinstance(row.source, Cell) and CELL_URL.fullmatch(row.source.name):
-                path = row.source.name
-            elif row.source is not None:
-                self._objects[len(codes)] = row.source
-            if self._extras is None and (member or row.values is not None):
-                self._extras = _Blobs()
-                for _ in codes:
-                    self._extras.append(b"")
-            if self._extras is not None:
-                values = row.values or {}
-                if len(self.blanks) < len(values):
-                    self.blanks = {
-                        name: _BLANKS.get(type(one)) for name, one in values.items() if one is not None
-                    } | self.blanks
-                shape = shapes.setdefault(tuple(values), len(shapes))
-                self._extras.append(pickle.dumps((member, shape, *values.values()), 3))
-            self._paths.append(path.encode(errors="surrogatepass"))
-            codes.append(code_of[row.label])
-        if not codes:
-            raise ValueError(f"{manifest.path} has no videos")
-        if segments:
-            segments.extend([math.nan] * (3 * len(codes) - len(segments)))
-        are_names = manifest.has_class_folders
-        empty_folders = empty_classes(manifest.path) if are_names and classes is None else []
-        numbers, self.class_ids = number_labels(
-            first_seen | dict.fromkeys(empty_folders, ""), classes, are_names=are_names
-        )
-        if (
-            classes is None and not self.class_ids
-        ):  # The numbers are the ids of these names, even if those are digits.
-            self.class_ids = {name: number for number, name in enumerate(manifest.class_names() or ())}
-        self._label_type = np.float32 if any(isinstance(value, float) for value in numbers) else np.int64
-        labels = np.array([*numbers, UNLABELLED], self._label_type)[np.array(codes, np.int64)]
-        self._count, self._names = len(codes), list(shapes)
-        self._labels, self._segments = SharedBytes(labels.tobytes()), SharedBytes(segments.tobytes())
+        self.skipped = dict(manifest.tally.skipped)
+        """How many things in the input were no rows, by cause."""
+        self._count = manifest.tally.rows
+        if not self._count:
+            raise manifest.no_videos()
+        numbers, self.class_ids = labels.numbered(classes)
+        self._label_type = numbers.dtype
+        self._labels = SharedBytes(numbers.tobytes())
+        self._segments = SharedBytes(segments.tobytes())
+        self._failed = SharedBytes(failed.tobytes())
+        self._warn_of_missing_labels(manifest)
 
     def __len__(self) -> int:
         return self._count
@@ -134,42 +175,125 @@ class PackedRows:
     def labels(self) -> NDArray[Any]:
         return np.frombuffer(self._labels.data, self._label_type)
 
+    @property
+    def failed(self) -> NDArray[np.int64]:
+        """The rows that were found bad while they were listed."""
+        return np.frombuffer(self._failed.data, np.int64)
+
+    def failure(self, row: int) -> FailedRow | None:
+        kind, *place = self._place(row)
+        if kind != _FAILURE:
+            return None
+        name, reason, message = place
+        return FailedRow(name, Reason(reason), message)
+
     def source(self, row: int) -> SourceLike:
         if row in self._objects:
             return self._objects[row]
-        path, member = self._paths[row].decode(errors="surrogatepass"), self._extra(row)[0]
-        if member is not None:
-            return ListedMember(path, Member(*member))
+        path = self._path(row)
+        kind, *place = self._place(row)
+        if kind == _MEMBER:
+            return ListedMember(path, Member(*place))
+        if kind == _CELL:
+            column, number, listed = place
+            cell = ParquetCell(column, number, path, ListedVersion(*listed))
+            return Cell(cell.url, cell)
+        if kind == _FAILURE:
+            failure: Any = self.failure(row)
+            return failure  # type: ignore[no-any-return]
         return locate(self._root, path) if self._root else path
 
     def shown_source(self, row: int) -> Any:
-        """The source as its user knows it: what was given, or the name of a member or a cell."""
+        """The source as its user knows it: what was given, or the name of a member, a cell or a failed row."""
         source = self.source(row)
-        return (
-            source.url
-            if isinstance(source, ListedMember)
-            else source.name
-            if isinstance(source, Cell | Named)
-            else source
-        )
+        if isinstance(source, ListedMember):
+            return source.url
+        if isinstance(source, Cell | Named):
+            return source.name
+        return source.key if isinstance(source, FailedRow) else source
 
     def values(self, row: int, storage_options: Mapping[str, Any]) -> RowValues:
-        _, shape, *values = self._extra(row)
-        return RowValues(
-            dict(zip(self._names[shape], values, strict=True)) if values else {}, storage_options
-        )
+        """A failed row has None in each column that was asked for."""
+        blob = self._values[row]
+        if not blob:
+            return RowValues(self._wanted, (None,), storage_options, self._retries)
+        shape, values = pickle.loads(blob)
+        return RowValues(self._shapes[shape], values, storage_options, self._retries)
 
     def segment(self, row: int) -> Segment | None:
-        if not len(self._segments.data):
+        if len(self._segments.data) <= 24 * row:
             return None
         start, end, includes_end = np.frombuffer(self._segments.data, np.float64, 3, 24 * row).tolist()
-        return (
-            None
-            if math.isnan(start)
-            else Segment(start, None if math.isnan(end) else end, bool(includes_end))
-        )
+        if math.isnan(start):
+            return None
+        return Segment(start, None if math.isnan(end) else end, bool(includes_end))
 
-    def _extra(self, row: int) -> tuple[Any, ...]:
-        blob = b"" if self._extras is None else self._extras[row]
-        found: tuple[Any, ...] = pickle.loads(blob) if blob else (None, 0)
+    def digest(self) -> str:
+        """A hash of the rows in their order. It leaves out what may differ by machine: the root, and signatures."""
+        names = [self._comparable_name(row) for row in range(self._count)]
+        root = common_folder([file for file, _ in names if file])
+        digest = hashlib.sha256(self._labels.data)
+        digest.update(self._segments.data)
+        for file, name in names:
+            digest.update(f"{file.removeprefix(root)}\0{name}\0".encode(errors="surrogatepass"))
+        return digest.hexdigest()
+
+    def _comparable_name(self, row: int) -> tuple[str, str]:
+        """The row's file, and what else tells it from other rows."""
+        source = self._objects.get(row)
+        if isinstance(source, Named):
+            return "", source.name
+        if isinstance(source, bytes):
+            return "", f"{len(source)} {hashlib.sha256(source[-4096:]).hexdigest()}"
+        path = self._path(row)
+        kind, *place = self._place(row)
+        if kind == _FAILURE:
+            return "", ""
+        if kind == _MEMBER:
+            member, _, path = path.partition("::")
+            place = [member]
+        return redact(path) if re.search("[?@]", path) else path, str(place[:2])
+
+    def _path(self, row: int) -> str:
+        return self._paths[row].decode(errors="surrogatepass")
+
+    def _place(self, row: int) -> tuple[Any, ...]:
+        blob = self._places[row]
+        found: tuple[Any, ...] = pickle.loads(blob) if blob else (None,)
         return found
+
+    def _put_source(self, number: int, row: Row) -> None:
+        source = row.source
+        path = row.path
+        place: tuple[Any, ...] = ()
+        if source is None:
+            pass
+        elif isinstance(source, ListedMember):
+            place = (_MEMBER, *source.member)
+        elif isinstance(source, Cell) and isinstance(source.load, ParquetCell) and source.load.listed:
+            path = source.load.path
+            place = (_CELL, source.load.column, source.load.row, tuple(source.load.listed))
+        elif isinstance(source, FailedRow):
+            place = (_FAILURE, source.key, str(source.reason), source.message)
+        else:
+            self._objects[number] = source
+        self._paths.put(number, path.encode(errors="surrogatepass"))
+        if place:
+            self._places.put(number, pickle.dumps(place, 3))
+
+    def _put_values(self, number: int, values: Mapping[str, Any], shapes: dict[tuple[str, ...], int]) -> None:
+        shape = shapes.setdefault(tuple(values), len(shapes))
+        if shape == len(self._shapes):
+            self._shapes.append({name: place for place, name in enumerate(values)})
+        self._values.put(number, pickle.dumps((shape, tuple(values.values())), 3))
+        for name in self._wanted:
+            if name not in self.blanks and values.get(name) is not None:
+                self.blanks[name] = _BLANKS.get(type(values[name]))
+
+    def _warn_of_missing_labels(self, manifest: Manifest) -> None:
+        is_missing = self.labels == UNLABELLED
+        is_missing[self.failed] = False
+        count = int(is_missing.sum())
+        if 0 < count < self._count - len(self.failed) and self._label_type == np.int64:
+            message = f"{count} of {self._count} rows have the label -1, which marks a row with none"
+            emit("warning", "rows_unlabelled", source=redact(manifest.path), count=count, message=message)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import os
@@ -10,7 +9,20 @@ import re
 import string
 from collections.abc import Callable, Sequence
 
-from sureframe.manifests.rows import BadLine, ManifestOptions, Row, looks_like_video
+from sureframe.errors import Reason
+from sureframe.manifests import known_datasets
+from sureframe.manifests.rows import (
+    BadLine,
+    Listed,
+    ManifestOptions,
+    Row,
+    Skipped,
+    brief,
+    column_key,
+    listing,
+    looks_like_video,
+    require_path,
+)
 from sureframe.sampling.request import Segment
 
 Cells = Sequence[str]
@@ -28,17 +40,28 @@ _NAMES = {
         "labels class classname category action target labelname",
         "labelid classid classindex",
     ),
-    "start": ("start starttime startsec startseconds timestart begin",),
-    "end": ("end endtime endsec endseconds timeend stop",),
+    "start": (
+        "start starttime startsec startseconds timestart begin",
+        "starttimestamp timestampstart begintime",
+    ),
+    "end": (
+        "end endtime endsec endseconds timeend stop",
+        "endtimestamp stoptimestamp timestampend stoptime stopsec stopseconds timestop",
+    ),
 }
 _ROLES = tuple(_NAMES)
-_KINETICS = ("youtubeid", "timestart", "timeend")
-_BLANKS = frozenset({"", "nan", "NaN", "NA", "N/A", "null", "NULL"})
+BLANKS = frozenset({"", "nan", "NaN", "NA", "N/A", "#N/A", "null", "NULL", "None"})
+TOTALS = Skipped("lines of totals")
+_TOTALS = re.compile(
+    r"(?:(?:grand |sub-?)?totals?|sum|summe|gesamt(?:ergebnis)?|totale|totaal|合计|总计|合計|итого)[:\s]*(?:[(\d].*)?",
+    re.IGNORECASE,
+)
+_TIME = re.compile(r"(?:(?:(\d+):)?(\d+):)?\+?((?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][+-]?\d+)?)")
+_TO_THE_END = re.compile(r"-1(?:[.,]0*)?")
 
 
-def _normalise(name: str) -> str:
-    """Return a column's name without case, spaces or punctuation."""
-    return re.sub(r"[\W_]", "", name.casefold())
+def is_totals_word(text: str) -> bool:
+    return _TOTALS.fullmatch(text) is not None
 
 
 def count_known_names(cells: Cells, options: ManifestOptions) -> int:
@@ -47,78 +70,131 @@ def count_known_names(cells: Cells, options: ManifestOptions) -> int:
 
 def is_known_name(name: str, options: ManifestOptions, role: str | None = None) -> bool:
     """Whether it is a usual column name for the role, or for any, or one that the options ask for."""
-    known = set() if role else set(_KINETICS)
+    if role in (None, "path") and name.endswith("_file_name"):
+        return True
+    return column_key(name) in _known_keys(options, role)
+
+
+@functools.lru_cache(maxsize=64)
+def _known_keys(options: ManifestOptions, role: str | None) -> frozenset[str]:
+    known = set() if role else set(known_datasets.KINETICS_COLUMNS)
     for one in [role] if role else _NAMES:
         known.update(*map(str.split, _NAMES[one]))
-        if template := getattr(options, one):
-            known |= {_normalise(field) for _, field, _ in _parse_template(template)}
-    return bool(_normalise(name)) and (_normalise(name) in known or name.endswith("_file_name"))
+        template = getattr(options, one)
+        if template:
+            known |= {column_key(field) for _, field, _ in _parse_template(template)}
+    return frozenset(known - {""})
+
+
+def usual_columns(header: Cells, role: str) -> list[int]:
+    """The columns that have the most usual of the role's names."""
+    for rank, group in enumerate(_NAMES[role]):
+        names = group.split()
+        takes_file_names = role == "path" and rank == 0  # As a Hugging Face videofolder names them.
+        found = [
+            column
+            for column, name in enumerate(header)
+            if column_key(name) in names or (takes_file_names and name.endswith("_file_name"))
+        ]
+        if found:
+            return found
+    return []
 
 
 class Columns:
-    """Turns a table's records into rows.
+    """Turns a table's records into rows. It raises BadLine if the header leaves a role in doubt.
 
     ``sample`` is the first record. If several columns could be the path, the one with a video in it is used.
     """
 
     def __init__(self, header: Cells, sample: Cells, options: ManifestOptions, root: str, line: int) -> None:
-        self._header, self._keys, self._line = header, [_normalise(name) for name in header], line
-        self._sample, self._options, self._root = sample, options, root
+        self._header = header
+        self._keys = [column_key(name) for name in header]
+        self._line = line
+        self._sample = sample
+        self._options = options
+        self._names_videos = any(looks_like_video(cell.strip()) for cell in sample)
         # Our own manifests start with these columns, and may carry others that could be taken for them.
         self._leading = next(
             (roles for roles in (_ROLES, _ROLES[:2]) if tuple(header[: len(roles)]) == roles), ()
         )
-        is_kinetics = all(name in self._keys for name in _KINETICS) and self._leading != _ROLES
+        is_kinetics = (
+            all(name in self._keys for name in known_datasets.KINETICS_COLUMNS) and self._leading != _ROLES
+        )
+        self._split = self._column(self._keys.index("split")) if "split" in self._keys else None
         self._label = self._find("label")
-        path = self._find("path") or (self._kinetics_path() if is_kinetics else None)
+        path = self._find("path")
+        if path is None and is_kinetics:
+            path = self._kinetics_path(root)
         if path is None:
-            raise BadLine(line, f"no column holds the path: name one of {list(header)} with path=")
+            raise BadLine(
+                line,
+                f"no column holds the path: name one of {listing(header)} with path=, or give a template such as "
+                "path='{id}.mp4'. If that line is no header, add one",
+            )
         self._path = path
         # Kinetics times refer to the YouTube original, and the files are already cut to them.
         self._start = self._find("start") if options.start or not is_kinetics else None
         self._end = self._find("end") if options.end or not is_kinetics else None
 
-    def row(self, cells: Cells, lines: tuple[int, int]) -> Row:
+    def row(self, cells: Cells, lines: tuple[int, int]) -> Listed:
+        """A row that can't be used is returned as a failed one."""
+        label = None
+        split = None
+        path = ""
         try:
+            if self._split and self._options.split:
+                split = self._split(self._padded(cells)) or None
             path = self._path(cells)
-            if not path:
-                raise ValueError("the path is empty, so the row has no video")
-            label = self._label(cells) if self._label else ""
-            segment = None
-            if self._start or self._end:
-                padded = [*cells, *[""] * (len(self._header) - len(cells))]
-                segment = to_segment(
-                    self._start(padded) if self._start else "", self._end(padded) if self._end else ""
-                )
+            if self._label:
+                label = self._label(cells) or None
+            require_path(path, lines[0])
+            row = Row(path, label, self._segment(cells), lines, split=split)
         except IndexError:
-            raise BadLine(
-                lines[0], f"it has {len(cells)} of the header's {len(self._header)} fields"
-            ) from None
-        except ValueError as error:
-            raise BadLine(lines[0], str(error)) from None
-        return Row(path, label or None, segment, lines)
+            cause = f"it has {len(cells)} of the header's {len(self._header)} fields"
+            row = BadLine(lines[0], cause).row(lines)
+        except BadLine as error:
+            row = BadLine(lines[0], error.cause, error.reason).row(lines, label)
+        except (ValueError, OverflowError) as error:
+            row = BadLine(lines[0], brief(str(error), 200)).row(lines, label)
+        if self._is_totals(cells, row):
+            return TOTALS
+        return row if row.source is None else row._replace(path=path, split=split)
+
+    def _is_totals(self, cells: Cells, row: Row) -> bool:
+        word = next(filter(None, map(str.strip, cells)), "")
+        if not is_totals_word(word) or any(looks_like_video(cell.strip()) for cell in cells):
+            return False
+        # Where paths have no extension, the word may be the name of a class.
+        return self._names_videos or row.source is not None or word != row.label
+
+    def _padded(self, cells: Cells) -> Cells:
+        """Some writers leave out a line's last fields if they are empty."""
+        missing = len(self._header) - len(cells)
+        return [*cells, *[""] * missing] if missing > 0 else cells
+
+    def _segment(self, cells: Cells) -> Segment | None:
+        if not self._start and not self._end:
+            return None
+        cells = self._padded(cells)
+        start = self._start(cells) if self._start else ""
+        end = self._end(cells) if self._end else ""
+        return to_segment(start, end)
 
     def _find(self, role: str) -> Getter | None:
-        if template := getattr(self._options, role):
+        template = getattr(self._options, role)
+        if template:
             return self._template(role, template)
         if role in self._leading:
             return self._column(self._leading.index(role))
-        for rank, group in enumerate(_NAMES[role]):
-            found = [column for column, name in enumerate(self._keys) if name in group.split()]
-            if role == "path" and not rank:
-                found += [
-                    n for n, name in enumerate(self._header) if name.endswith("_file_name") and n not in found
-                ]
-            if role == "path" and len(found) > 1:
-                found = [
-                    n for n in found if n < len(self._sample) and looks_like_video(self._sample[n].strip())
-                ] or found
-            if len(found) > 1:
-                names = " and ".join(repr(self._header[column]) for column in found)
-                raise BadLine(self._line, f"{names} could each be the {role}: choose one with {role}=")
-            if found:
-                return self._column(found[0])
-        return None
+        found = usual_columns(self._header, role)
+        if role == "path" and len(found) > 1:
+            sample = self._padded(self._sample)
+            found = [column for column in found if looks_like_video(sample[column].strip())] or found
+        if len(found) > 1:
+            names = " and ".join(repr(self._header[column]) for column in found[:10])
+            raise BadLine(self._line, f"{names} could each be the {role}: choose one with {role}=")
+        return self._column(found[0]) if found else None
 
     @staticmethod
     def _column(column: int) -> Getter:
@@ -126,14 +202,14 @@ class Columns:
 
     def _by_name(self, role: str, name: str) -> Getter:
         found = [column for column, other in enumerate(self._header) if other.strip() == name]
-        found = found or [column for column, other in enumerate(self._keys) if other == _normalise(name)]
+        found = found or [column for column, other in enumerate(self._keys) if other == column_key(name)]
         if len(found) == 1:
             return self._column(found[0])
         if not found and name == "folder" and role != "path":
-            return lambda cells: os.path.basename(os.path.dirname(self._path(cells).replace("\\", "/")))
+            return lambda cells: parent_folder(self._path(cells))
         how = "several columns are" if found else "no column is"
         raise BadLine(
-            self._line, f"{role}= asks for {name!r}, but {how} called that; there are {list(self._header)}"
+            self._line, f"{role}= asks for {name!r}, but {how} called that; there are {listing(self._header)}"
         )
 
     def _template(self, role: str, template: str) -> Getter:
@@ -147,27 +223,28 @@ class Columns:
             for text, get, spec in parts:
                 value = get(cells) if get else ""
                 if get and not value and role == "path":
-                    raise ValueError(f"a field of {template!r} is empty")
+                    raise BadLine(
+                        0, f"a field of {template!r} is empty, so the row has no video", Reason.MISSING
+                    )
                 filled += text + format(int(float(value)) if spec.endswith("d") else value, spec)
             return filled
 
         return fill
 
-    def _kinetics_path(self) -> Getter:
-        """Find Kinetics clips in the root or the split's folder, either directly or in label folders."""
-        name = self._template("path", "{youtube_id}_{time_start:06d}_{time_end:06d}.mp4")
-        split = self._by_name("path", "split") if "split" in self._keys else None
+    def _kinetics_path(self, root: str) -> Getter:
+        name = self._template("path", known_datasets.KINETICS_NAME)
+        folder = functools.cache(functools.partial(known_datasets.kinetics_folder, root))
 
-        @functools.cache
-        def folder(split: str, label: str) -> str:
-            joined = label.replace(" ", "_")
-            labels = (label, joined, re.sub("['()]", "", joined))
-            options = [os.path.join(base, name) for base in ("", split) for name in labels if name] + [split]
-            return next((option for option in options if os.path.isdir(os.path.join(self._root, option))), "")
+        def path(cells: Cells) -> str:
+            split = self._split(cells) if self._split else ""
+            label = self._label(cells) if self._label else ""
+            return os.path.join(folder(split, label), name(cells))
 
-        return lambda cells: os.path.join(
-            folder(split(cells) if split else "", self._label(cells) if self._label else ""), name(cells)
-        )
+        return path
+
+
+def parent_folder(path: str) -> str:
+    return os.path.basename(os.path.dirname(path.replace("\\", "/")))
 
 
 def _parse_template(template: str) -> list[tuple[str, str, str]]:
@@ -177,20 +254,24 @@ def _parse_template(template: str) -> list[tuple[str, str, str]]:
 
 
 def to_segment(start: str, end: str, *, includes_end: bool = False) -> Segment | None:
-    first, last = _parse_seconds(start), _parse_seconds(end)
+    """A blank, or an end of -1, leaves that side open."""
+    first = _parse_seconds(start)
+    last = None if _TO_THE_END.fullmatch(end) else _parse_seconds(end)
     if last is not None and last <= (first or 0):
         raise ValueError(f"the end ({end}) is not after the start ({start or 0})")
-    return None if not first and last is None else Segment(first or 0.0, last, includes_end)
+    if not first and last is None:
+        return None
+    return Segment(first or 0.0, last, includes_end)
 
 
 def _parse_seconds(text: str) -> float | None:
     """Parse seconds, with a decimal point or comma, or [H:]M:S. A blank gives None."""
-    if text in _BLANKS:
+    if text in BLANKS:
         return None
-    with contextlib.suppress(ValueError):
-        value = sum(
-            float(part) * 60**place for place, part in enumerate(text.replace(",", ".").split(":")[::-1])
-        )
-        if 0 <= value < math.inf:
-            return float(value)
-    raise ValueError(f"{text!r} is not a time: give seconds from 0, or H:M:S")
+    found = _TIME.fullmatch(text.removeprefix("0 days "))  # As pandas writes a duration.
+    if found:
+        hours, minutes, seconds = (float(part.replace(",", ".")) for part in found.groups("0"))
+        value = seconds + 60 * minutes + 3600 * hours
+        if value < math.inf:
+            return value
+    raise ValueError(f"{brief(text)!r} is not a time: give seconds from 0, or H:M:S")

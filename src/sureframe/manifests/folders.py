@@ -1,60 +1,261 @@
-"""Lists the videos under a folder, each labelled with its top-level subfolder."""
+"""Lists a folder's videos: by its metadata file where it has one, and else each labelled with its class folder."""
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
 
-from sureframe.manifests.rows import Row, looks_like_video
+from sureframe.errors import Reason
+from sureframe.manifests import files, splits
+from sureframe.manifests.rows import (
+    BadLine,
+    FailedRow,
+    Listed,
+    ManifestOptions,
+    Row,
+    Skipped,
+    Wanted,
+    locate,
+    looks_like_video,
+)
+
+DEEPEST_FOLDER = 100
+BY_FOLDER = "{folder}"
+"""As ``label=``, it labels a video with the folder that it lies in."""
 
 _METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+_NOTES = frozenset({".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".parquet", ".srt", ".vtt"})
+"""Nobody means such a file as a video, so it is not counted as skipped."""
 
 
-def folder_rows(root: str) -> Iterator[Row]:
-    """Yield the videos in name order. Hidden files and folders are skipped, and links are followed."""
-    for path in _walk(root, "", frozenset()):
-        folder, separator, _ = path.partition(os.sep)
-        yield Row(path, folder if separator else None)
+class _File(NamedTuple):
+    path: str
+    """From the root."""
+    fault: str | None = None
+    """If set, the path is a folder that can't be listed."""
 
 
-def files_under(root: str, suffix: str) -> list[str]:
-    """The paths of the files with that suffix, in name order."""
-    return [
-        os.path.join(root, path) for path in _walk(root, "", frozenset(), lambda name: name.endswith(suffix))
-    ]
+class Folder:
+    """A folder that is given as a dataset."""
+
+    def __init__(self, path: str, options: ManifestOptions) -> None:
+        self.path = path
+        self._options = options
+        entries = _entries(path)
+        self._subfolders = [name for name, is_folder in entries if is_folder]
+        self._own_metadata = _metadata_among(entries)
+        self.containers = [] if self._has_videos("") else self._find_containers()
+        """Its tar shards or Parquet files, if it has those in place of videos."""
+        self.has_split_folders = not self.containers and self._are_subfolders_splits()
+        self.has_class_folders = False
+        """Whether labels are the names of folders. It is known once the rows have been read."""
+
+    def metadata_files(self) -> list[str]:
+        """The one in the folder itself, or else those in its subfolders."""
+        own = self._metadata_in("")
+        found = [own] if own else map(self._metadata_in, self._subfolders)
+        return [os.path.join(self.path, file) for file in found if file]
+
+    def split_names(self) -> list[str]:
+        return self._subfolders if self.has_split_folders else []
+
+    def with_every_split(self) -> Folder:
+        other = copy.copy(self)
+        other._options = replace(self._options, split=splits.ALL)
+        return other
+
+    def rows(self, wanted: Wanted, read: Callable[[str], Iterator[Listed]]) -> Iterator[Listed]:
+        """In name order, less the splits that weren't asked for. ``read`` reads a metadata file."""
+        self.has_class_folders = False
+        walked = False
+        for file in self._chosen_files():
+            if file.fault:
+                failure = FailedRow(
+                    f"all of {os.path.join(self.path, file.path)}", Reason.UNREACHABLE, file.fault
+                )
+                yield Row("", source=failure, split=self._split_of(file.path + os.sep))
+            elif os.path.basename(file.path).lower() in _METADATA:
+                yield from self._metadata_rows(file.path, read)
+            elif looks_like_video(file.path):
+                if not walked:
+                    self._refuse_column_options()
+                    walked = True
+                yield self._video_row(file.path, wanted)
+            else:
+                yield from _skipped(file.path)
+
+    def beside_containers(self) -> Iterator[Skipped]:
+        """What a folder of shards or Parquet files holds besides, such as a download that never finished."""
+        containers = set(self.containers)
+        for file in self._walk(""):
+            if file.fault:
+                yield Skipped("folders that can't be listed")
+            elif os.path.join(self.path, file.path) not in containers:
+                yield from _skipped(file.path)
+
+    def empty_classes(self) -> list[str]:
+        """The empty class folders. They count as classes, so that removing bad files changes no class id."""
+        found = []
+        for base in self.split_names() or [""]:
+            try:
+                folders = [name for name, is_folder in _entries(os.path.join(self.path, base)) if is_folder]
+                found += [name for name in folders if not os.listdir(os.path.join(self.path, base, name))]
+            except OSError:  # It has been counted as a failed row.
+                continue
+        return found
+
+    def _find_containers(self) -> list[str]:
+        paths = [file.path for file in self._walk("") if not file.fault]
+        found = list(filter(files.is_shard, paths))
+        if not found and not self.metadata_files():
+            # Spark and Delta Lake keep files of their own under names such as _temporary.
+            found = [path for path in paths if files.is_parquet(path) and f"{os.sep}_" not in os.sep + path]
+        return [os.path.join(self.path, path) for path in found]
+
+    def _are_subfolders_splits(self) -> bool:
+        chosen = self._options.split
+        if chosen not in (None, splits.ALL):
+            return any(self._is_chosen(name) or splits.is_split_name(name) for name in self._subfolders)
+        if self._options.label == BY_FOLDER and not any(map(self._has_subfolders, self._subfolders)):
+            return False
+        named = [name for name in self._subfolders if splits.is_split_name(name) and self._has_rows(name)]
+        if len(named) == 1:
+            # Beside other classes, a folder called "train" holds videos of trains.
+            return not any(self._has_rows(name) for name in self._subfolders if name not in named)
+        if chosen is None:
+            splits.require_choice(self.path, named, f". If they are classes, give label={BY_FOLDER!r}")
+        return bool(named)
+
+    def _has_subfolders(self, within: str) -> bool:
+        return any(os.sep in os.path.relpath(file.path, within) for file in self._walk(within))
+
+    def _has_videos(self, within: str) -> bool:
+        return any(looks_like_video(file.path) for file in self._walk(within))
+
+    def _has_rows(self, within: str) -> bool:
+        return self._metadata_in(within) is not None or self._has_videos(within)
+
+    def _is_chosen(self, split: str | None) -> bool:
+        return splits.is_chosen(split, self._options.split)
+
+    def _chosen_files(self) -> Iterator[_File]:
+        if self._options.split in (None, splits.ALL) or not self.has_split_folders or self._metadata_in(""):
+            yield from self._walk("", stops_at_metadata=True)
+            return
+        for name in filter(self._is_chosen, self._subfolders):
+            yield from self._walk(name, stops_at_metadata=True)
+
+    def _refuse_column_options(self) -> None:
+        if self.metadata_files():
+            return
+        what = f"{self.path}, a folder with no metadata file"
+        self._options.refuse(what, "path", "start", "end", "format")
+        if self._options.label not in (None, BY_FOLDER):
+            self._options.refuse(what, "label")
+        if self._options.root and files.absolute(self._options.root) != self.path:
+            raise ValueError(f"root= can't be used with {what}")
+
+    def _video_row(self, path: str, wanted: Wanted) -> Row:
+        label = self._class_of(path)
+        if label is not None:
+            self.has_class_folders = True
+        try:
+            row = Row(path, label, values=wanted.among({"label": label}, 0) if wanted else None)
+        except BadLine as error:
+            failure = FailedRow(f"the row of {os.path.join(self.path, path)}", error.reason, error.cause)
+            row = Row("", label, source=failure)
+        return row._replace(split=self._split_of(path)) if self.has_split_folders else row
+
+    def _metadata_rows(self, metadata: str, read: Callable[[str], Iterator[Listed]]) -> Iterator[Listed]:
+        """If it gives no labels, a video keeps that of its class folder."""
+        file = os.path.join(self.path, metadata)
+        has_labels = any(isinstance(row, Row) and row.label is not None for row in read(file))
+        named = set()
+        for row in read(file):
+            if isinstance(row, Row):
+                path = self._within(row.path)
+                named.add(path)
+                if not has_labels and path:
+                    row = row._replace(label=self._class_of(path))
+                    self.has_class_folders |= row.label is not None
+                row = row._replace(split=row.split or self._split_of(metadata) or self._split_of(path))
+            yield row
+        for other in self._walk(os.path.dirname(metadata)):
+            if other.path in named or not self._is_chosen(self._split_of(other.path)):
+                continue
+            if looks_like_video(other.path):
+                yield Skipped("videos that no row of the metadata names")
+
+    def _within(self, path: str) -> str:
+        """A row's path from this folder, or nothing if it lies elsewhere."""
+        located = os.path.normpath(locate(self.path, path)) if path else ""
+        inside = os.path.join(self.path, "")
+        return located.removeprefix(inside) if located.startswith(inside) else ""
+
+    def _split_of(self, path: str) -> str | None:
+        top, separator, _ = path.partition(os.sep)
+        return top if separator and self.has_split_folders else None
+
+    def _class_of(self, path: str) -> str | None:
+        folders = path.split(os.sep)[:-1]
+        if self.has_split_folders:
+            folders = folders[1:]
+        if not folders:
+            return None
+        return folders[-1] if self._options.label == BY_FOLDER else folders[0]
+
+    def _metadata_in(self, within: str) -> str | None:
+        if not within:
+            return self._own_metadata
+        paths = (os.path.join(within, name) for name in _METADATA)
+        return next((path for path in paths if os.path.isfile(os.path.join(self.path, path))), None)
+
+    def _walk(
+        self, within: str, stops_at_metadata: bool = False, ancestors: frozenset[str] = frozenset()
+    ) -> Iterator[_File]:
+        """The files in name order. Hidden files and folders are left out, and links are followed."""
+        folder = os.path.join(self.path, within)
+        real = os.path.realpath(folder)
+        if real in ancestors:
+            return
+        if len(ancestors) > DEEPEST_FOLDER:
+            yield _File(within, f"folders are nested deeper than the limit of {DEEPEST_FOLDER}")
+            return
+        try:
+            entries = _entries(folder)
+        except OSError as error:
+            yield _File(within, f"the folder can't be listed: {error.strerror}")
+            return
+        if stops_at_metadata:
+            metadata = _metadata_among(entries)
+            if metadata:
+                yield _File(os.path.join(within, metadata))
+                return
+        for name, is_folder in entries:
+            if is_folder:
+                yield from self._walk(os.path.join(within, name), stops_at_metadata, ancestors | {real})
+            else:
+                yield _File(os.path.join(within, name))
 
 
-def metadata_files(root: str) -> list[str]:
-    """A Hugging Face videofolder's metadata: one file in the folder itself, or else one in each split's folder."""
-
-    def within(folder: str) -> list[str]:
-        return [path for name in _METADATA if os.path.isfile(path := os.path.join(folder, name))][:1]
-
-    splits = sorted(name for name in os.listdir(root) if not _is_hidden(name) and "." not in name)
-    return within(root) or [path for name in splits for path in within(os.path.join(root, name))]
+def _metadata_among(entries: list[tuple[str, bool]]) -> str | None:
+    found = [name for name, is_folder in entries if not is_folder and name.lower() in _METADATA]
+    return min(found, key=str.lower, default=None)
 
 
-def empty_classes(root: str) -> list[str]:
-    """Return the empty subfolders. They count as classes, so that removing bad files changes no class id."""
-    with os.scandir(root) as entries:
-        folders = [entry for entry in entries if entry.is_dir() and not entry.name.startswith(".")]
-    return [folder.name for folder in folders if not os.listdir(folder)]
+def _skipped(path: str) -> Iterator[Skipped]:
+    extension = os.path.splitext(path)[1].lower()
+    if extension not in _NOTES:
+        yield Skipped(f"{extension} files" if extension else "files with no extension")
 
 
-def _walk(
-    root: str, within: str, ancestors: frozenset[str], matches: Callable[[str], bool] = looks_like_video
-) -> Iterator[str]:
-    folder = os.path.join(root, within)
-    real = os.path.realpath(folder)
-    if real in ancestors:
-        return
+def _entries(folder: str) -> list[tuple[str, bool]]:
+    """Each name, and whether it is a folder."""
     with os.scandir(folder) as entries:
-        listed = sorted((entry.name, _is_folder(entry)) for entry in entries if not _is_hidden(entry.name))
-    for name, is_folder in listed:
-        if is_folder:
-            yield from _walk(root, os.path.join(within, name), ancestors | {real}, matches)
-        elif matches(name):
-            yield os.path.join(within, name)
+        return sorted((entry.name, _is_folder(entry)) for entry in entries if not _is_hidden(entry.name))
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:

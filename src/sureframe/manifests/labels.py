@@ -8,64 +8,107 @@ import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 
 from sureframe import arguments
-from sureframe.manifests.rows import readable
+from sureframe.manifests.columns import BLANKS
+from sureframe.manifests.rows import brief
 
 Classes = Sequence[str] | Mapping[str, int]
 UNLABELLED = -1
 _INTEGER = re.compile(r"[+-]?\d{1,18}(\.0*)?")
-_REAL = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+_REAL = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?")
+_LARGEST_REAL = 3.4e38
+"""Of float32, in which labels are kept."""
 
 
 def number_labels(
-    first_seen: Mapping[str, str], classes: Classes | None, *, are_names: bool
+    first_seen: Mapping[str, str],
+    classes: Classes | None,
+    *,
+    are_names: bool,
+    class_names: Sequence[str] = (),
 ) -> tuple[list[float], dict[str, int]]:
     """Return the number for each distinct label, and the id of each class name.
 
     ``first_seen`` maps each label to where it first appears, for error messages. With ``are_names``, as for
-    folders, a label that looks like a number is still a class name.
+    folders, a label that looks like a number is still a class name. ``class_names`` are the dataset's own names
+    for its numeric labels.
     """
-    texts = [_nfc(readable(label)) for label in first_seen]
+    texts = [_nfc(label) for label in first_seen]
+    if class_names:
+        texts = [_name_of(text, class_names) for text in texts]
+        classes = classes or class_names
+        are_names = True
     places = dict(zip(texts, first_seen.values(), strict=True))
     for text in texts:
         if text.startswith("[") and text.endswith("]") and not are_names:
             raise ValueError(
-                f"{places[text]}: {text} is several labels; give one, and look others up by `id`"
+                f"{places[text]}: {_shown(text)} is several labels; give one, and look others up by `id`"
             )
-    if classes is not None:
-        ids = _class_ids(classes)
-        for text in texts:
-            if text not in ids and (are_names or not _INTEGER.fullmatch(text)):
-                raise ValueError(f"{places[text]}: the label {text!r} is not in classes=")
-        return [ids[text] if text in ids else _integer(text) for text in texts], ids
-    words = [text for text in texts if are_names or not _REAL.fullmatch(text)]
-    if not words:
-        if all(map(_INTEGER.fullmatch, texts)):
-            return [_integer(text) for text in texts], {}
-        return [float(text) for text in texts], {}
-    if 2 * len(words) <= len(texts):
+    if classes is None and not are_names:
+        numbers = _as_numbers(texts, places)
+        if numbers is not None:
+            return numbers, {}
+        _require_distinct(texts, places)
+    ids = _class_ids(sorted(set(texts)) if classes is None else classes)
+    for text in texts:
+        if text not in ids and (are_names or not _INTEGER.fullmatch(text)):
+            raise ValueError(f"{places[text]}: the label {_shown(text)} is not in classes=")
+    return [ids[text] if text in ids else _integer(text) for text in texts], ids
+
+
+def number_of(label: str | None, ids: Mapping[str, int], class_names: Sequence[str]) -> int:
+    """The number of a label that only failed rows have. It makes no class, and is no error."""
+    if label is None:
+        return UNLABELLED
+    text = _name_of(_nfc(label), class_names)
+    if ids:
+        return ids.get(text, UNLABELLED)
+    return _integer(text) if _INTEGER.fullmatch(text) else UNLABELLED
+
+
+def _name_of(text: str, class_names: Sequence[str]) -> str:
+    if _INTEGER.fullmatch(text) and 0 <= _integer(text) < len(class_names):
+        return _nfc(class_names[_integer(text)])
+    return text
+
+
+def _as_numbers(texts: list[str], places: Mapping[str, str]) -> list[float] | None:
+    """None if the labels are names. Among numbers, a word for a null, such as N/A, is no label."""
+    given = [text for text in texts if text not in BLANKS]
+    words = [text for text in given if not _REAL.fullmatch(text) or abs(float(text)) > _LARGEST_REAL]
+    if (texts and not given) or 2 * len(words) > len(given):
+        return None
+    if words:
         raise ValueError(
-            f"{places[words[0]]}: the label {words[0]!r} is a name, but others are numbers: "
+            f"{places[words[0]]}: the label {_shown(words[0])} is a name, but others are numbers: "
             "correct it, or list every label in classes="
         )
+    parse = _integer if all(map(_INTEGER.fullmatch, given)) else float
+    return [UNLABELLED if text in BLANKS else parse(text) for text in texts]
+
+
+def _require_distinct(texts: list[str], places: Mapping[str, str]) -> None:
     spellings: dict[str, str] = {}
-    for text in () if are_names else texts:
+    for text in texts:
         other = spellings.setdefault(unicodedata.normalize("NFKC", text).casefold().rstrip("."), text)
         if other != text:
             raise ValueError(
-                f"{places[text]}: the labels {other!r} and {text!r} look like one class: "
+                f"{places[text]}: the labels {_shown(other)} and {_shown(text)} look like one class: "
                 "spell them alike, or list both in classes="
             )
-    ids = _class_ids(sorted(set(texts)))
-    return [ids[text] for text in texts], ids
+
+
+def _shown(label: str) -> str:
+    return repr(brief(label))
 
 
 def label_text(label: object) -> str | None:
     """Convert a label given in Python to the text that a manifest would hold."""
-    plain = label.item() if hasattr(label, "item") and not getattr(label, "ndim", 0) else label
+    is_scalar = hasattr(label, "item") and not getattr(label, "ndim", 0)
+    plain = label.item() if is_scalar else label  # type: ignore[attr-defined]
     if plain is None or (isinstance(plain, float) and math.isnan(plain)):
         return None
     if not isinstance(plain, str | int | float):
-        raise ValueError(f"the label {label!r} is not allowed: give a name or a number")
+        raise ValueError(f"a {type(label).__name__} is not allowed as a label: give a name or a number")
     return str(int(plain) if isinstance(plain, int) else plain)
 
 

@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-from sureframe.manifests.columns import to_segment
-from sureframe.manifests.rows import VIDEO_SUFFIX, BadLine, ManifestOptions, Row
+from sureframe.manifests import known_datasets
+from sureframe.manifests.columns import TOTALS, is_totals_word, parent_folder, to_segment
+from sureframe.manifests.rows import (
+    LONGEST_PATH,
+    VIDEO_SUFFIX,
+    BadLine,
+    Listed,
+    ManifestOptions,
+    Row,
+    Wanted,
+    require_path,
+)
 
 # A path may hold spaces, so it ends at its last video extension or, failing that, before a last integer.
 _BY_SUFFIX = re.compile(rf"""(["']?)(.*{VIDEO_SUFFIX})\1(?:\s+(.*))?""")
@@ -16,48 +25,77 @@ _BY_NUMBER = re.compile(r"""(["']?)(.*\S)\1\s+(-?\d+)""")
 _NUMBER = re.compile(r"-?\d+(\.\d*)?")
 
 
+class _Line(NamedTuple):
+    path: str
+    fields: list[str]
+    """Those after the path."""
+    is_video: bool
+    """Whether the path has a video's extension."""
+
+
 def list_rows(
-    lines: Iterable[str], head: Sequence[str], options: ManifestOptions, folder: str
-) -> Iterator[Row]:
+    lines: Iterable[str], head: Sequence[str], options: ManifestOptions, folder: str, wanted: Wanted
+) -> Iterator[Listed]:
     if options.path or options.start or options.end or options.label not in (None, "{folder}"):
         raise BadLine(1, "no header names the columns that were asked for")
-    split_head = [_split(line.strip()) for line in head]
-    style = options.format or ("dali" if any(len(fields) == 3 for _, fields, _ in split_head) else None)
-    has_suffixes = any(is_video for _, _, is_video in split_head)
-    class_ids, started = _ucf101_class_ids(folder), False
-    for number, line in enumerate(lines, 1):
-        text = line.strip().lstrip("\ufeff")
+    first_lines = [_split(line.strip()) for line in head]
+    style = options.format
+    if style is None and any(len(line.fields) == 3 for line in first_lines):
+        style = "dali"
+    has_suffixes = any(line.is_video for line in first_lines)
+    class_ids = known_datasets.ucf101_class_ids(folder)
+    is_started = False
+    for number, raw in enumerate(lines, 1):
+        text = raw.strip().lstrip("\ufeff")
         if not text:
             continue
-        path, fields, is_video = _split(text)
-        is_title = has_suffixes and not is_video and not started and "/" not in text
-        if is_title or text.startswith("# ") or (text.startswith("#") and not is_video):
+        line = _split(text)
+        is_other_text = has_suffixes and not line.is_video and "/" not in text
+        is_comment = text.startswith("# ") or (text.startswith("#") and not line.is_video)
+        if is_comment or (is_other_text and not is_started):
             continue
-        started = True
-        if options.label or (class_ids and not fields):
-            name = os.path.basename(os.path.dirname(path.replace("\\", "/")))
-            yield Row(path, (name if options.label else class_ids.get(name)) or None, None, (number, number))
-        elif len(fields) < 2:
-            yield Row(path, fields[0] if fields else None, None, (number, number))
-        else:
-            yield _row_with_extra_fields(path, fields, style, number)
+        is_started = True
+        if is_other_text and is_totals_word(text):
+            yield TOTALS
+            continue
+        try:
+            # With label="{folder}" the one or two fields that hold a label don't matter.
+            row = _row(line._replace(fields=[]) if options.label and style != "dali" else line, style, number)
+            if options.label:
+                row = row._replace(label=parent_folder(line.path) or None)
+            elif class_ids and not line.fields:
+                row = row._replace(label=class_ids.get(parent_folder(line.path)))
+            if wanted:
+                row = row._replace(values=wanted.among({"label": row.label}, number))
+        except BadLine as error:
+            row = error.row()
+        yield row
 
 
-def _split(text: str) -> tuple[str, list[str], bool]:
-    """Split a line into the path, the fields after it, and whether the path has a video's extension."""
-    if found := _BY_SUFFIX.fullmatch(text):
+def _split(text: str) -> _Line:
+    if len(text) > LONGEST_PATH:
+        return _Line(text, [], False)
+    found = _BY_SUFFIX.fullmatch(text)
+    if found:
         rest = found[3] or ""
         fields = rest.split("\t" if "\t" in rest else None)
         if len(fields) > 1 and "\t" not in rest and not _NUMBER.fullmatch(fields[-1]):
             fields = [rest]  # The words form one label.
-        return found[2], [field.strip() for field in fields], True
+        return _Line(found[2], [field.strip() for field in fields], True)
     found = _BY_NUMBER.fullmatch(text)
-    return (found[2], [found[3]], False) if found else (text, [], False)
+    if found:
+        return _Line(found[2], [found[3]], False)
+    return _Line(text, [], False)
 
 
-def _row_with_extra_fields(path: str, fields: list[str], style: str | None, number: int) -> Row:
+def _row(line: _Line, style: str | None, number: int) -> Row:
+    path, fields, _ = line
+    lines = (number, number)
+    require_path(path, number)
+    if len(fields) < 2:
+        return Row(path, fields[0] if fields else None, None, lines)
     if style == "slowfast" and len(fields) == 2:
-        return Row(path, fields[1], None, (number, number))
+        return Row(path, fields[1], None, lines)
     if style != "dali" and len(fields) == 2:
         raise BadLine(
             number,
@@ -71,16 +109,6 @@ def _row_with_extra_fields(path: str, fields: list[str], style: str | None, numb
     # In DALI's lists, an end of zero means the end of the video.
     end = fields[2] if len(fields) == 3 and fields[2].strip("0.") else ""
     try:
-        return Row(path, fields[0], to_segment(fields[1], end, includes_end=True), (number, number))
+        return Row(path, fields[0], to_segment(fields[1], end, includes_end=True), lines)
     except ValueError as error:
         raise BadLine(number, str(error)) from None
-
-
-def _ucf101_class_ids(folder: str) -> dict[str, str]:
-    """Read each folder's id from classInd.txt. UCF101's train lists use these; its test lists have none."""
-    with (
-        contextlib.suppress(OSError, UnicodeError),
-        open(os.path.join(folder, "classInd.txt"), encoding="utf-8-sig") as file,
-    ):
-        return {pair[1]: pair[0] for pair in map(str.split, file) if len(pair) == 2}
-    return {}

@@ -1,41 +1,49 @@
-"""Reads any form of dataset as a stream of rows."""
+"""Reads any form of dataset as a stream of rows, and accounts for each of them."""
 
 from __future__ import annotations
 
+import contextlib
 import copy
-import errno
-import glob
-import itertools
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from enum import Enum, auto
 from typing import Any, get_args
 
 from sureframe import arguments
-from sureframe.errors import BackendError
-from sureframe.manifests import arrow, folders, text
+from sureframe.errors import Reason, StorageError
+from sureframe.events import emit
+from sureframe.manifests import arrow, files, splits, text
+from sureframe.manifests.folders import Folder
 from sureframe.manifests.records import item_rows, record_rows
 from sureframe.manifests.rows import (
     BadLine,
+    FailedRow,
+    Listed,
     ListFormat,
     ManifestOptions,
     Row,
+    Skipped,
+    Tally,
     Wanted,
     locate,
     looks_like_video,
 )
 from sureframe.manifests.shards import shard_rows
-from sureframe.storage.redaction import redact
-from sureframe.storage.sources import SourceLike, is_url
+from sureframe.storage.redaction import redact, scrub
+from sureframe.storage.retry import RetryPolicy, storage_error
+from sureframe.storage.sources import SourceLike, is_url, resolve
 
-_BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
-_SHARD = re.compile(r"\.tar(?:\?\S*)?$")
+MOST_UNREACHABLE_SHARDS = 20
+"""If this many are unreachable before any row is found, the storage is down, and the rest aren't waited for."""
+
 _NO_COLUMNS = Wanted()
+_USUAL_RETRIES = RetryPolicy()
 
 
 class Form(Enum):
     FOLDER = auto()
+    """A folder of videos, with or without metadata."""
     VIDEO = auto()
     FILES = auto()
     """Text or Parquet manifests, or tar shards."""
@@ -44,7 +52,11 @@ class Form(Enum):
 
 
 class Manifest:
-    """A dataset's rows. Each iteration rereads the source, and a bad row raises ValueError."""
+    """A dataset's rows. Each iteration rereads the source.
+
+    A bad row is yielded with its ``failure``, and so is a file of several that can't be listed. An iteration that
+    finds no other row ends in a ValueError.
+    """
 
     def __init__(
         self,
@@ -52,41 +64,73 @@ class Manifest:
         options: ManifestOptions,
         wanted: Wanted = _NO_COLUMNS,
         storage_options: Mapping[str, Any] | None = None,
+        retry_policy: RetryPolicy = _USUAL_RETRIES,
     ) -> None:
         if options.format is not None:
             arguments.one_of("format", options.format, get_args(ListFormat))
-        self.options, self._wanted, self._storage_options = options, wanted, storage_options or {}
+        for name in ("path", "label", "start", "end", "split"):
+            value = getattr(options, name)
+            if value is not None and not (isinstance(value, str) and value):
+                raise ValueError(f"{name}={value!r} is not allowed: give a name")
+        self.options = options
         self.files: list[str] = []
-        """The manifests or shards."""
+        """The manifests, shards or metadata files."""
         self.root = options.root or ""
         """What paths are relative to. If empty, the working folder."""
-        self.has_class_folders = False
-        """Whether labels are the names of folders. It is known once the rows have been read."""
-        self._object: Any = None
+        self.tally = Tally()
+        """Of the last whole iteration."""
+        self.wanted = wanted
+        self._storage_options = storage_options or {}
+        self.retry_policy = retry_policy
+        self._folder: Folder | None = None
+        self._objects: dict[str | None, Any] = {}
+        """The list or table of each split, or the only one under None."""
+        self._file_splits: dict[str, str | None] = {}
+        self._class_names: list[str] | None = None
+        self._warned: set[str] = set()
+        """Copies share it, so that a job which makes several passes warns once."""
         if isinstance(source, str | os.PathLike):
             self._locate_files(os.fsdecode(source))
         else:
             self._take_object(source)
+        self._split_files()
 
     def __iter__(self) -> Iterator[Row]:
-        if self.form is Form.VIDEO:
-            return iter([Row(self.path, values=self._wanted.among({}, 1))])
-        if self.form is Form.FOLDER:
-            return self._with_place(self.path, self._folder_rows())
-        if self.form is Form.OBJECT:
-            return self._with_place(self.path, self._object_rows())
-        return itertools.chain.from_iterable(
-            self._with_place(file, self._file_rows(file)) for file in self.files
-        )
+        tally = Tally()
+        first_failed: Row | None = None
+        for row in self._in_split(self._listed()):
+            if isinstance(row, Skipped):
+                tally.skipped[row.cause] += 1
+                continue
+            tally.rows += 1
+            if row.source is not None and row.failure is not None:
+                tally.failed[str(row.failure.reason)] += 1
+                first_failed = first_failed or row
+                if tally.rows == tally.failed[Reason.UNREACHABLE] == MOST_UNREACHABLE_SHARDS:
+                    break
+            yield row
+        self.tally = tally
+        if first_failed is not None and tally.failed.total() == tally.rows:
+            raise self._no_good_row(first_failed)
+        self._warn(first_failed)
 
     @property
     def is_sharded(self) -> bool:
-        return any(map(_SHARD.search, self.files))
+        return any(map(files.is_shard, self.files))
+
+    @property
+    def is_parquet(self) -> bool:
+        return self.form is Form.FILES and all(map(files.is_parquet, self.files))
+
+    @property
+    def has_class_folders(self) -> bool:
+        """Whether labels are the names of folders. It is known once the rows have been read."""
+        return self._folder is not None and self._folder.has_class_folders
 
     def wanting(self, wanted: Wanted) -> Manifest:
         """The same rows, with those columns."""
         other = copy.copy(self)
-        other._wanted = wanted
+        other.wanted = wanted
         return other
 
     def locate(self, row: Row) -> str:
@@ -99,175 +143,274 @@ class Manifest:
 
     def where(self, row: Row) -> str:
         """The row's place, for an error message."""
-        if self.form in (Form.FOLDER, Form.VIDEO):
-            return f"{self.path}/{row.path}"
-        return self._place(row.file or next(iter(self.files), self.path), row.lines[0])
+        if self.form in (Form.FOLDER, Form.VIDEO) and not row.file:
+            return redact(self.locate(row))
+        return self._place(row.file or next(iter(self.files), ""), row.lines[0])
 
-    def class_names(self) -> list[str] | None:
-        """The names that a Hugging Face dataset has for its numeric labels."""
-        if self.files and self.files[0].endswith(".parquet"):
-            return arrow.class_names(self.files[0], self.options)
-        return arrow.class_names(self._object, self.options) if arrow.is_hugging_face(self._object) else None
+    def no_videos(self) -> ValueError:
+        """The error for an iteration that found no row."""
+        skipped = ", ".join(f"{cause}: {count}" for cause, count in self.tally.skipped.most_common(10))
+        return ValueError(f"{redact(self.path)} has no videos" + (f" (skipped {skipped})" if skipped else ""))
+
+    def class_names(self) -> list[str]:
+        """The names that Hugging Face's datasets have for numeric labels, over all files and splits."""
+        if self._class_names is None:
+            tables = [
+                *filter(files.is_parquet, self.files),
+                *filter(arrow.is_hugging_face, self._objects.values()),
+            ]
+            self._class_names = arrow.class_names(tables, self.options)
+        return self._class_names
+
+    def other_classes(self) -> list[str]:
+        """The labels that count as classes though no row here may have them: other splits' and empty folders'."""
+        found: dict[str, None] = {}
+        if self._folder is not None and self.has_class_folders:
+            found |= dict.fromkeys(self._folder.empty_classes())
+        if self.options.split not in (None, splits.ALL):
+            whole = self.wanting(_NO_COLUMNS)
+            whole.options = replace(self.options, split=splits.ALL)
+            whole._folder = self._folder and self._folder.with_every_split()
+            with contextlib.suppress(ValueError):  # A test set may lack the column of labels.
+                for row in whole._listed():
+                    if isinstance(row, Row) and row.label is not None and row.failure is None:
+                        found[row.label] = None
+        return list(found)
 
     def _locate_files(self, name: str) -> None:
-        self.path = name if is_url(name) else os.path.abspath(os.path.expanduser(name))
-        self.form, folder = Form.FILES, os.path.dirname(self.path)
+        self.path = files.absolute(name)
+        self.form = Form.FILES
+        self.root = os.path.dirname(self.path)
         if os.path.isdir(self.path):
-            self.files, folder = self._files_in_folder(), self.path
-            self.form = Form.FILES if self.files else Form.FOLDER
+            self._folder = Folder(self.path, self.options)
+            self.form = Form.FILES if self._folder.containers else Form.FOLDER
+            self.files = self._folder.containers or self._folder.metadata_files()
+            self.root = self.path
         elif looks_like_video(name):
             self.form = Form.VIDEO
-            _require(self.path)
+            self.options.refuse("one video", "path", "label", "start", "end", "format")
+            if not is_url(self.path) and not os.path.exists(self.path):
+                raise files.no_such_input(self.path)
         else:
-            self.files = _expanded(self.path)
-            folder = os.path.dirname(self.files[0])
-        own = self.options.root if self.form is Form.FILES else None
-        self.root = (
-            folder if own is None else own if is_url(own) else os.path.abspath(os.path.expanduser(own))
-        )
-
-    def _files_in_folder(self) -> list[str]:
-        """A folder of videos is read by its metadata only if columns are asked for. Otherwise it is walked."""
-        options = self.options
-        has_videos = next(folders.folder_rows(self.path), None) is not None
-        if not has_videos:
-            return folders.files_under(self.path, ".tar") or folders.files_under(self.path, ".parquet")
-        asks = self._wanted or options.label or options.start or options.end
-        return folders.metadata_files(self.path) if asks else []
+            self.files = files.expand([self.path])
+            self.root = self._folder_of(self.files[0])
+        if self.options.root is not None and self.files:
+            self.root = files.absolute(self.options.root)
 
     def _take_object(self, source: object) -> None:
-        self.form, self.path = Form.OBJECT, f"the {type(source).__name__} of rows"
+        self.form = Form.OBJECT
+        self.path = f"the {type(source).__name__} of rows"
+        if arrow.is_streaming(source):
+            raise ValueError(
+                f"a streaming dataset ({type(source).__name__}) has no row numbers to read by: "
+                "load it without streaming=True, or give list(dataset)"
+            )
         if arrow.is_hugging_face(source) or arrow.is_table(source):
-            self._object = source
+            self._objects = {None: source}
+        elif isinstance(source, Mapping) and source and all(map(arrow.is_hugging_face, source.values())):
+            self._objects = {str(name): dataset for name, dataset in source.items()}
+            if self.options.split is None and len(source) > 1:
+                raise splits.choice_needed(self.path, map(str, source))
         elif isinstance(source, Iterable) and not isinstance(source, bytes | Mapping):
-            self._object = items = source if isinstance(source, list | tuple) else list(source)
-            self.path = "the list of sources"
-            if items and all(
-                isinstance(item, str | os.PathLike) and _is_container(os.fsdecode(item)) for item in items
-            ):
-                names = (locate(self.root, os.fsdecode(item)) for item in items)
-                self.files = [
-                    file
-                    for name in names
-                    for file in _expanded(name if is_url(name) else os.path.abspath(name))
-                ]
-                self.form, self.root = Form.FILES, self.root or os.path.dirname(self.files[0])
+            self._take_list(source if isinstance(source, list | tuple) else list(source))
         else:
-            hint = "; choose a split, such as ['train']" if isinstance(source, Mapping) else ""
             raise ValueError(
                 f"a {type(source).__name__} is not a dataset: give a folder, a manifest, tar shards, a table, "
-                f"or a list of sources, of (source, label) pairs or of dicts{hint}"
+                "or a list of sources, of (source, label) pairs or of dicts"
             )
+        if self.form is Form.OBJECT:
+            self.options.refuse(self.path, "format")
 
-    def _folder_rows(self) -> Iterator[Row]:
-        """If no video is in a class folder, they take their labels from the folder's metadata, if it has any."""
-        labels = self._metadata_labels()
-        if labels and any(row.label for row in folders.folder_rows(self.path)):
-            labels = {}
-        self.has_class_folders = not any(labels.values())
-        for row in folders.folder_rows(self.path):
-            if labels:
-                row = row._replace(label=labels.get(row.path))
-            yield row._replace(values=self._wanted.among({"label": row.label}, 0)) if self._wanted else row
-
-    def _metadata_labels(self) -> dict[str, str | None]:
-        files = [file for file in folders.metadata_files(self.path) if os.path.dirname(file) == self.path]
-        try:
-            return {os.path.normpath(row.path): row.label for file in files for row in self._file_rows(file)}
-        except (ValueError, BackendError):  # The file is about something else, and nothing was asked of it.
-            return {}
-
-    def _object_rows(self) -> Iterator[Row]:
-        source, options, wanted = self._object, self.options, self._wanted
-        if arrow.is_hugging_face(source):
-            yield from record_rows(
-                arrow.hugging_face_records(source, options, wanted), options, self.root, wanted
-            )
-        elif arrow.is_table(source):
-            yield from record_rows(arrow.table_records(source), options, self.root, wanted)
-        else:
-            yield from item_rows(source, options, wanted)
-
-    def _file_rows(self, file: str) -> Iterator[Row]:
-        options, wanted = self.options, self._wanted
-        if _SHARD.search(file):
-            rows = shard_rows(file, options, wanted, self._storage_options)
-        elif file.endswith(".parquet"):
-            rows = record_rows(arrow.parquet_records(file, options, wanted), options, self.root, wanted)
-        else:
-            rows = text.text_rows(file, options, self.root, wanted)
-        if (
-            self.form is Form.FILES
-            and self.files == [file]
-            and os.path.dirname(file) == self.path
-            and not _is_container(file)
-        ):
-            rows = self._with_folder_labels(rows)
-        if len(self.files) < 2 and (not self.files or options.root or os.path.dirname(file) == self.root):
-            return rows
-        folder = "" if options.root else os.path.dirname(file)
-        return (
-            row._replace(file=file, path=locate(folder, row.path) if folder and row.path else row.path)
-            for row in rows
+    def _take_list(self, items: list[Any] | tuple[Any, ...]) -> None:
+        self.path = "the list of sources"
+        are_containers = all(
+            isinstance(item, str | os.PathLike) and files.is_container(os.fsdecode(item)) for item in items
         )
+        if not items or not are_containers:
+            self._objects = {None: items}
+            return
+        self.form = Form.FILES
+        self.files = files.expand([files.absolute(locate(self.root, os.fsdecode(item))) for item in items])
+        self.root = self.root or self._folder_of(self.files[0])
 
-    def _with_folder_labels(self, rows: Iterator[Row]) -> Iterator[Row]:
-        """Where a folder's metadata gives no label, a video keeps that of its class folder."""
-        has_labels = False
+    def _split_files(self) -> None:
+        """Tell each file's split by its name. Files that the user named are taken together unless one is asked for."""
+        chosen = self.options.split
+        if self.form is not Form.FILES or (self._folder is None and (chosen is None or len(self.files) < 2)):
+            return
+        base = self.path if self._folder else files.common_folder(self.files)
+        for file in self.files:
+            self._file_splits[file] = splits.of_file(file.removeprefix(base).lstrip(os.sep), chosen)
+        if chosen is None:
+            splits.require_choice(self.path, self._file_splits.values())
+
+    @staticmethod
+    def _folder_of(file: str) -> str:
+        return files.partitions(file)[0] if files.is_parquet(file) else os.path.dirname(file)
+
+    def _known_splits(self) -> set[str]:
+        """Those that folders, files or keys name."""
+        folders = self._folder.split_names() if self._folder else []
+        return {name for name in (*folders, *self._file_splits.values(), *self._objects) if name}
+
+    def _listed(self) -> Iterator[Listed]:
+        """Everything in the input, less whole folders and files of other splits."""
+        wanted = self.wanted
+        if self._known_splits():
+            wanted = replace(wanted, names=[name for name in wanted.names if name != "split"])
+        if self.form is Form.VIDEO:
+            yield from self._named("", item_rows([self.path], self.options, wanted))
+        elif self._folder is not None and self.form is Form.FOLDER:
+            yield from self._folder.rows(wanted, lambda file: self._file_rows(file, wanted))
+        elif self.form is Form.OBJECT:
+            for split, table in self._objects.items():
+                if splits.is_chosen(split, self.options.split):
+                    yield from _with_split(self._object_rows(table, split, wanted), split)
+        else:
+            for file in self.files:
+                split = self._file_splits.get(file)
+                if splits.is_chosen(split, self.options.split):
+                    yield from _with_split(self._file_rows(file, wanted), split)
+            if self._folder is not None:
+                yield from self._folder.beside_containers()
+
+    def _in_split(self, rows: Iterator[Listed]) -> Iterator[Listed]:
+        chosen = self.options.split
+        names = self._known_splits()
+        has_column = bool(names) and (self.wanted.others or "split" in self.wanted.names)
+        if chosen in (None, splits.ALL) and not has_column:
+            yield from rows
+            return
+        is_found = False
+        has_good_rows = False
         for row in rows:
-            folder, slash, _ = os.path.normpath(row.path).partition("/")
-            has_labels |= row.label is not None
-            if not has_labels and slash and folder:
-                self.has_class_folders, row = True, row._replace(label=folder)
+            if isinstance(row, Skipped):
+                yield row
+                continue
+            has_good_rows |= row.failure is None
+            if row.split is not None:
+                names.add(row.split)
+            if not splits.is_chosen(row.split, chosen):
+                continue
+            # A row that failed before its split was read may belong to any.
+            if row.split is None and row.failure is None and chosen not in (None, splits.ALL):
+                yield Skipped("rows that are in no split")
+                continue
+            is_found |= row.split is not None
+            yield row._replace(values={"split": row.split, **(row.values or {})}) if has_column else row
+        if chosen is not None and chosen != splits.ALL and not is_found and (names or has_good_rows):
+            raise splits.not_found(redact(self.path), chosen, names)
+
+    def _object_rows(self, table: Any, split: str | None, wanted: Wanted) -> Iterator[Listed]:
+        options = self.options
+        if arrow.is_hugging_face(table):
+            rows = arrow.hugging_face_rows(table, options, self.root, wanted, self.class_names())
+        elif arrow.is_table(table):
+            rows = record_rows(arrow.table_records(table), options, self.root, wanted)
+        else:
+            rows = item_rows(table, options, wanted)
+        try:
+            yield from self._named(f"the split {split!r}" if split else "", rows)
+        except BadLine as error:
+            raise ValueError(f"{self._place('', error.line)}: {scrub(error.cause)}") from None
+
+    def _file_rows(self, file: str, wanted: Wanted) -> Iterator[Listed]:
+        """A file that can't be listed becomes one failed row, since nothing says how many it held."""
+        is_whole_input = self.form is Form.FILES and len(self.files) == 1
+        folder = self._own_folder(file)
+        is_started = False
+        try:
+            for row in self._named(file, self._read(file, folder or self.root, wanted)):
+                is_started = True
+                if isinstance(row, Row) and (folder or not is_whole_input):
+                    is_relative = folder and row.path and row.source is None
+                    row = row._replace(file=file, path=locate(folder, row.path) if is_relative else row.path)
+                yield row
+            return
+        except BadLine as error:
+            if is_whole_input:
+                raise ValueError(f"{self._place(file, error.line)}: {scrub(error.cause)}") from None
+            reason = error.reason
+            message = f"{self._unit(file)} {error.line}: {error.cause}"
+        except UnicodeError as error:
+            reason = Reason.BAD_ROW
+            message = f"the text is cut short or damaged ({error})"
+        except (StorageError, OSError) as error:
+            found = error if isinstance(error, StorageError) else storage_error(error)
+            reason = found.reason
+            message = found.message
+        if is_whole_input:
+            raise ValueError(f"{redact(file)}: {scrub(message)}")
+        name = f"{'the rest' if is_started else 'all'} of {redact(file)}"
+        yield Row("", source=FailedRow(name, reason, scrub(message)), file=file)
+
+    def _own_folder(self, file: str) -> str:
+        """The folder that the file's paths are relative to, if that isn't the root."""
+        has_root = self.options.root is not None and not (self._folder and self.root == self.path)
+        folder = self._folder_of(file)
+        return "" if has_root or files.is_shard(file) or folder == self.root else folder
+
+    def _read(self, file: str, root: str, wanted: Wanted) -> Iterator[Listed]:
+        if files.is_container(file):
+            self.options.refuse("shards or Parquet files", "format")
+        if files.is_shard(file):
+            archive = resolve(file, self.retry_policy, self._storage_options)
+            return shard_rows(file, archive, self.options, wanted)
+        if files.is_parquet(file):
+            return arrow.parquet_rows(file, self.options, root, wanted, self.class_names())
+        return text.text_rows(file, self.options, root, wanted)
+
+    def _named(self, file: str, rows: Iterator[Listed]) -> Iterator[Listed]:
+        """Give each failed row a name that no other has, and a message that holds no secret."""
+        unit = ""
+        for row in rows:
+            if isinstance(row, Row) and row.source is not None and row.failure is not None:
+                unit = unit or self._unit(file)
+                name = row.failure.key or f"{unit} {row.lines[0]}"
+                if file:
+                    name = f"{name} of {redact(file)}"
+                row = row._replace(source=FailedRow(name, row.failure.reason, scrub(row.failure.message)))
             yield row
 
-    def _with_place(self, file: str, rows: Iterator[Row]) -> Iterator[Row]:
-        try:
-            yield from rows
-        except BadLine as error:
-            place = file if self.form is Form.FOLDER else self._place(file, error.line)
-            raise ValueError(f"{place}: {error.cause}") from None
-        except UnicodeError as error:
-            raise ValueError(f"{file}: the text is cut short or damaged ({error})") from None
+    def _unit(self, file: str) -> str:
+        if self.form in (Form.OBJECT, Form.VIDEO):
+            return "item" if isinstance(self._objects.get(None), list | tuple) else "row"
+        return "row" if files.is_container(file) or text.is_json_array(file) else "line"
 
     def _place(self, file: str, number: int) -> str:
-        if isinstance(self._object, list | tuple) and self.form is Form.OBJECT:
-            return f"item {number}"
-        has_lines = self.form is Form.FILES and not _is_container(file) and not text.is_json_array(file)
-        return f"{redact(file)}, {'line' if has_lines else 'row'} {number}"
+        unit = self._unit(file)
+        return f"item {number}" if unit == "item" else f"{redact(file or self.path)}, {unit} {number}"
+
+    def _no_good_row(self, first: Row) -> ValueError:
+        assert first.failure is not None
+        name = first.failure.key
+        is_numbered = name.startswith(("line ", "row ", "item "))
+        message = f"{self.where(first) if is_numbered else name}: {first.failure.message}"
+        if self.tally.rows > 1:
+            message += f" (all {self.tally.rows} rows that were listed failed, and this is the first)"
+        return ValueError(message)
+
+    def _warn(self, first_failed: Row | None) -> None:
+        tally = self.tally
+        source = redact(self.path)
+        if first_failed is not None and first_failed.failure is not None and "failed" not in self._warned:
+            self._warned.add("failed")
+            first = f"{first_failed.failure.key}: {first_failed.failure.message}"
+            message = f"{tally.failed.total()} of {tally.rows} rows can't be used. The first is {first}"
+            counts = {"count": tally.failed.total(), "reasons": dict(tally.failed)}
+            emit("warning", "rows_failed", source=source, **counts, message=message)
+        if tally.skipped and "skipped" not in self._warned:
+            self._warned.add("skipped")
+            emit(
+                "warning",
+                "rows_skipped",
+                source=source,
+                count=tally.skipped.total(),
+                skipped=dict(tally.skipped),
+            )
 
 
-def _is_container(name: str) -> bool:
-    """Whether it names tar shards or Parquet files."""
-    return name.endswith(".parquet") or _SHARD.search(name) is not None
-
-
-def _expanded(pattern: str) -> list[str]:
-    """The files that a name stands for. Braces, as in ``s-{000..009}.tar``, and a local ``*`` stand for several."""
-    if is_url(pattern) and not _SHARD.search(pattern):
-        raise ValueError(
-            f"{redact(pattern)!r} is not local: download the manifest, and give the URL as root="
-        )
-    if not os.path.exists(pattern) and (found := _BRACES.search(pattern)):
-        first, last, words = found.groups()
-        parts = (
-            words.split(",")
-            if words
-            else [str(n).zfill(len(first)) for n in range(int(first), int(last) + 1)]
-        )
-        names = [
-            name
-            for part in parts
-            for name in _expanded(pattern[: found.start()] + part + pattern[found.end() :])
-        ]
-        if names:
-            return names
-    if not is_url(pattern) and not os.path.exists(pattern) and (matches := sorted(glob.glob(pattern))):
-        return matches
-    _require(pattern)
-    return [pattern]
-
-
-def _require(path: str) -> None:
-    if not is_url(path) and not os.path.exists(path):
-        raise FileNotFoundError(errno.ENOENT, "there is no such folder or manifest", path)
+def _with_split(rows: Iterator[Listed], split: str | None) -> Iterator[Listed]:
+    if split is None:
+        return rows
+    return (row._replace(split=split) if isinstance(row, Row) else row for row in rows)

@@ -3,105 +3,234 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from sureframe.manifests.columns import Columns, is_known_name
+from sureframe.errors import Reason
+from sureframe.manifests.columns import Columns, is_known_name, parent_folder
 from sureframe.manifests.labels import label_text
-from sureframe.manifests.rows import BadLine, ManifestOptions, Row, Wanted
+from sureframe.manifests.rows import (
+    BadLine,
+    Listed,
+    ManifestOptions,
+    Row,
+    Wanted,
+    column_key,
+    listing,
+    looks_like_video,
+    require_path,
+)
 from sureframe.storage.sources import is_bytes_or_path, is_in_memory
 
-_VIDEO_NAMES = ("video", "clip", "source", "file", "bytes", "mp4")
+Record = tuple[int, Mapping[str, Any] | BadLine]
+"""With its number. A record that couldn't be read is its error."""
+
+_VIDEO_NAMES = ("video", "clip", "source", "file", "bytes")
 """A column of bytes under one of these names holds the video, whatever other columns there are."""
-_IN_MEMORY = "\0.mp4"
+_NO_VIDEO = re.compile(
+    r"thumb|image|poster|preview|cover|audio|embed|feature|hash|\b(?:img|jpe?g|png|wav|mp3|npy)\b"
+)
+_STAND_IN = "\uffff.mp4"
+"""After a column's number, it stands in the place of a value that isn't text."""
+_PLAIN_TYPES = (str, int, float, bool, list, type(None))
 
 
 def record_rows(
-    records: Iterable[tuple[int, Mapping[str, Any]]], options: ManifestOptions, root: str, wanted: Wanted
-) -> Iterator[Row]:
-    """``records`` come with their numbers."""
-    readers: dict[tuple[str, ...], _Reader] = {}
+    records: Iterable[Record], options: ManifestOptions, root: str, wanted: Wanted
+) -> Iterator[Listed]:
+    readers = _Readers(options, root, wanted)
     for number, record in records:
-        if (names := tuple(record)) not in readers:
-            readers[names] = _Reader(record, options, root, number)
-        yield readers[names].row(record, number, wanted)
+        yield record.row() if isinstance(record, BadLine) else readers.row(record, number)
 
 
-def item_rows(items: Iterable[Any], options: ManifestOptions, wanted: Wanted) -> Iterator[Row]:
+def item_rows(items: Sequence[Any], options: ManifestOptions, wanted: Wanted) -> Iterator[Listed]:
     """The rows of a list of sources, of (source, label) pairs or of dicts."""
-    readers: dict[tuple[str, ...], _Reader] = {}
+    if items and not any(map(_is_record, items)):
+        options.refuse("a list that has no dicts", "path", "start", "end")
+        if options.label != "{folder}":
+            options.refuse("a list that has no dicts", "label")
+    readers = _Readers(options, options.root or "", wanted)
     for number, item in enumerate(items):
-        if isinstance(item, Mapping) and not is_bytes_or_path(item):
-            if (names := tuple(item)) not in readers:
-                readers[names] = _Reader(item, options, options.root or "", number)
-            yield readers[names].row(item, number, wanted)
+        if _is_record(item):
+            yield readers.row(item, number)
             continue
-        source, label = item if isinstance(item, tuple | list) and len(item) == 2 else (item, None)
-        source = _unwrapped(source)
-        values = wanted.among({"label": label}, number) if wanted else None
-        if isinstance(source, str | os.PathLike):
-            yield Row(os.fsdecode(source), label_text(label), None, (number, number), values)
-        elif is_in_memory(source):
-            yield Row("", label_text(label), None, (number, number), values, source)
-        else:
-            raise BadLine(number, f"{item!r} is no video: give a source, a (source, label) pair or a dict")
+        try:
+            row = _item_row(item, number, options, wanted)
+        except BadLine as error:
+            row = error.row()
+        yield row
+
+
+def _is_record(item: object) -> bool:
+    return isinstance(item, Mapping) and not is_bytes_or_path(item)
+
+
+def _item_row(item: Any, number: int, options: ManifestOptions, wanted: Wanted) -> Row:
+    is_pair = isinstance(item, tuple | list) and len(item) == 2
+    source, label = item if is_pair else (item, None)
+    source = _unwrapped(source)
+    path = ""
+    if isinstance(source, str | os.PathLike):
+        path = os.fsdecode(source)
+        require_path(path, number)
+        source = None
+    elif source is None:
+        raise BadLine(number, "it is null, so the row has no video", Reason.MISSING)
+    elif not is_in_memory(source):
+        cause = f"a {type(source).__name__} is no video: give a source, a (source, label) pair or a dict"
+        raise BadLine(number, cause)
+    if options.label == "{folder}":
+        label = parent_folder(path) or None
+    try:
+        text = label_text(label)
+    except ValueError as error:
+        raise BadLine(number, str(error)) from None
+    values = wanted.among({"label": label}, number) if wanted else None
+    return Row(path, text, None, (number, number), values, source)
+
+
+def video_column(
+    names: Sequence[str], media: Sequence[str], options: ManifestOptions, line: int
+) -> str | None:
+    """Which of the columns of bytes, ``media``, holds the video. None if a column of paths is to be used."""
+    if options.path is not None or not media:
+        return None
+    possible = [name for name in media if not _NO_VIDEO.search(name.casefold().replace("_", " "))]
+    usual = [name for name in possible if column_key(name) in _VIDEO_NAMES or looks_like_video(f".{name}")]
+    if not usual and any(is_known_name(name, options, "path") for name in names if name not in media):
+        return None
+    by_name = [name for name in possible if column_key(name) == "video"]
+    by_part = [name for name in possible if "video" in name.casefold()]
+    found = by_name or usual or by_part or possible
+    if len(found) != 1:
+        raise BadLine(
+            line, f"it isn't clear which of {listing(found or media)} is the video: name it with path="
+        )
+    return found[0]
+
+
+def may_be_media(name: str, options: ManifestOptions) -> bool:
+    """Bytes under the name of a label or a time are text, as Spark and TensorFlow store it."""
+    return is_known_name(name, options, "path") or not is_known_name(name, options)
+
+
+class _Readers:
+    """Keeps one reader for each shape of record."""
+
+    def __init__(self, options: ManifestOptions, root: str, wanted: Wanted) -> None:
+        self._options = options
+        self._root = root
+        self._wanted = wanted
+        self._readers: dict[object, _Reader | BadLine] = {}
+
+    def row(self, record: Mapping[str, Any], number: int) -> Listed:
+        media = tuple(
+            str(name)
+            for name, value in record.items()
+            if type(value) not in _PLAIN_TYPES
+            and (_is_struct(value) or is_in_memory(value))
+            and may_be_media(str(name), self._options)
+        )
+        shape = (tuple(record), media)
+        if shape not in self._readers:
+            try:
+                self._readers[shape] = _Reader(record, media, self._options, self._root, number)
+            except BadLine as error:
+                self._readers[shape] = error
+        reader = self._readers[shape]
+        if isinstance(reader, BadLine):
+            return reader.row((number, number))
+        return reader.row(record, number, self._wanted)
 
 
 class _Reader:
-    """For records with the same column names."""
+    """For records with the same column names, and bytes in the same columns."""
 
-    def __init__(self, first: Mapping[str, Any], options: ManifestOptions, root: str, number: int) -> None:
+    def __init__(
+        self, first: Mapping[str, Any], media: Sequence[str], options: ManifestOptions, root: str, number: int
+    ) -> None:
         names = list(map(str, first))
-        media = [name for name, value in first.items() if is_bytes_or_path(value) or is_in_memory(value)]
-        if options.path is None and media:
-            has_path = any(is_known_name(name, options, "path") for name in names if name not in media)
-            usual = [name for name in media if name.casefold() in _VIDEO_NAMES]
-            options = replace(options, path=usual[0] if usual else None if has_path else media[0])
-        self._used = [is_known_name(name, options) or name.casefold() == "split" for name in names]
-        for column, (name, value) in enumerate(zip(names, first.values(), strict=True)):
-            # A robot's "action" is a vector, and not a class.
-            if (
-                isinstance(value, list | np.ndarray)
-                and name in ("action", "target")
-                and options.label is None
-            ):
-                self._used[column] = False
+        options = replace(options, path=video_column(names, media, options, number) or options.path)
+        self._used = [
+            (column, key, is_known_name(str(key), options, "path"))
+            for column, (key, value) in enumerate(first.items())
+            if _is_used(str(key), value, options)
+        ]
+        """The place and name of each column that a role may take, and whether that role may be the path."""
+        self._width = len(names)
         self._columns = Columns(names, self._cells(first)[0], options, root, number)
 
-    def row(self, record: Mapping[str, Any], number: int, wanted: Wanted) -> Row:
-        cells, media = self._cells(record)
+    def row(self, record: Mapping[str, Any], number: int, wanted: Wanted) -> Listed:
+        cells, stand_ins = self._cells(record)
         row = self._columns.row(cells, (number, number))
-        if row.path in media:
-            name = media[row.path]
-            row = row._replace(path="", source=_unwrapped(record[name]))
-            record = {key: value for key, value in record.items() if key != name}
-        return row._replace(values=wanted.among(record, number)) if wanted else row
+        if not isinstance(row, Row) or row.source is not None:
+            return row
+        try:
+            if _STAND_IN in row.path:
+                name = next(name for cell, name in stand_ins.items() if cell in row.path)
+                row = row._replace(path="", source=_video_in(record, name, number))
+                record = {key: value for key, value in record.items() if key != name}
+            return row._replace(values=wanted.among(record, number)) if wanted else row
+        except BadLine as error:
+            return error.row(label=row.label)._replace(path=row.path, split=row.split)
 
     def _cells(self, record: Mapping[str, Any]) -> tuple[list[str], dict[str, str]]:
-        """Each value as the text that a CSV file would hold, and the columns that the stand-ins for bytes stand for."""
-        cells, media = [], {}
-        for is_used, (name, value) in zip(self._used, record.items(), strict=True):
-            if not is_used or type(value) is str:
-                cells.append(value if is_used else "")
-            elif type(value) not in (int, float) and is_in_memory(value := _unwrapped(value)):
-                cells.append(f"{name}{_IN_MEMORY}")
-                media[cells[-1]] = name
+        """Each value as the text that a CSV file would hold, and the column that each stand-in stands for."""
+        cells = [""] * self._width
+        stand_ins = {}
+        for column, name, may_be_path in self._used:
+            value = record[name]
+            if may_be_path and type(value) is not str:
+                value = _unwrapped(value)
+            if isinstance(value, str):
+                cells[column] = value.replace("\uffff", "")
+            elif may_be_path and (isinstance(value, list | tuple | Mapping) or _is_array_or_video(value)):
+                cells[column] = f"\uffff{column}{_STAND_IN}"
+                stand_ins[cells[column]] = name
             else:
-                cells.append(_text(value))
-        return cells, media
+                cells[column] = _text(value)
+        return cells, stand_ins
+
+
+def _is_used(name: str, value: object, options: ManifestOptions) -> bool:
+    if name in ("action", "target") and isinstance(value, list | np.ndarray) and options.label is None:
+        return False  # A robot's "action" is a vector, and not a class.
+    return is_known_name(name, options) or name.casefold() == "split"
+
+
+def _is_array_or_video(value: object) -> bool:
+    return bool(getattr(value, "ndim", 0)) or (not isinstance(value, np.generic) and is_in_memory(value))
+
+
+def _video_in(record: Mapping[str, Any], name: str, number: int) -> Any:
+    value = _unwrapped(record[name])
+    if not is_in_memory(value):
+        raise BadLine(
+            number, f"{name!r} holds a {type(value).__name__}, and not one video: give each video a row"
+        )
+    return value
+
+
+def _is_struct(value: object) -> bool:
+    """Whether it is a video as Hugging Face's datasets hold one, with or without further fields."""
+    return isinstance(value, Mapping) and "bytes" in value
 
 
 def _unwrapped(value: Any) -> Any:
-    if not is_bytes_or_path(value):
+    if not isinstance(value, Mapping) or not ("bytes" in value or "path" in value):
         return value
-    return value.get("path") if value["bytes"] is None else value["bytes"]
+    stored = value.get("bytes")
+    return stored if stored is not None and is_in_memory(stored) else value.get("path")
 
 
 def _text(value: Any) -> str:
     plain = value.tolist() if hasattr(value, "tolist") else value
     if plain is None or (isinstance(plain, float) and plain != plain):
         return ""
+    if isinstance(plain, bytes):
+        return plain.decode(errors="replace")
     return str(int(plain) if isinstance(plain, bool) else plain)

@@ -1,15 +1,25 @@
-"""Defines the rows that every manifest reader yields, and finds their paths on disk."""
+"""Defines the rows that every manifest reader yields, and finds their paths on disk.
+
+Whatever an input lists becomes a row that can be served, a row that has failed, or something that is skipped.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from sureframe.errors import Reason, StorageError
 from sureframe.sampling.request import Segment
+from sureframe.storage.base import Source
+from sureframe.storage.local_file import FileVersion
+from sureframe.storage.redaction import scrub
 from sureframe.storage.sources import is_url
 
 _EXTENSIONS = (
@@ -19,8 +29,29 @@ _EXTENSIONS = (
 VIDEO_SUFFIX = rf"\.(?i:{_EXTENSIONS})(?:\?\S*)?"
 _VIDEO_NAME = re.compile(rf"{VIDEO_SUFFIX}$")
 _WITH_QUERY = re.compile(rf"(.*?\.(?i:{_EXTENSIONS})(?=\?)|[^?]*(?=\?[\w.-]+=))\?(\S*)")
+_STRAY_BYTE = re.compile("[\udc80-\udcff]")
+LONGEST_PATH = 16 << 10
+"""In characters. A signed URL has about two thousand."""
 
 ListFormat = Literal["dali", "slowfast"]
+
+
+class FailedRow(Source):
+    """Stands for the video of a row that was found bad while it was listed. Reading it raises the cause."""
+
+    is_stable = False
+
+    def __init__(self, name: str, reason: Reason, message: str) -> None:
+        self.key = name
+        self.display_name = name
+        self.reason = reason
+        self.message = message
+
+    def version(self) -> FileVersion:
+        raise StorageError(self.reason, self.message)
+
+    def fetch(self, at: int, count: int) -> bytes:
+        raise StorageError(self.reason, self.message)
 
 
 class Row(NamedTuple):
@@ -33,9 +64,36 @@ class Row(NamedTuple):
     values: Mapping[str, Any] | None = None
     """The row's columns, if any were asked for."""
     source: Any = None
-    """What to read in place of ``path``, if the video is in memory or its place in an archive is known."""
+    """What to read in place of ``path``: a video in memory, its place in a shard or a table, or a FailedRow."""
     file: str = ""
-    """The file that holds the row, if the dataset has several."""
+    """The file that holds the row, unless the input is just that file."""
+    split: str | None = None
+    """It is read from a column only if a split was asked for."""
+
+    @property
+    def failure(self) -> FailedRow | None:
+        return self.source if isinstance(self.source, FailedRow) else None
+
+
+class Skipped(NamedTuple):
+    """Something in the input that is no row, such as a README."""
+
+    cause: str
+
+
+Listed = Row | Skipped
+
+
+@dataclass
+class Tally:
+    """What one pass over a manifest found."""
+
+    rows: int = 0
+    """Failed rows count too."""
+    failed: Counter[str] = field(default_factory=Counter)
+    """By reason."""
+    skipped: Counter[str] = field(default_factory=Counter)
+    """By cause, in words."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +106,14 @@ class ManifestOptions:
     start: str | None = None
     end: str | None = None
     format: ListFormat | None = None
+    split: str | None = None
+
+    def refuse(self, what: str, *names: str) -> None:
+        """Raise if one of those options is set, since it would have no effect on ``what``."""
+        for name in names:
+            value = getattr(self, name)
+            if value is not None:
+                raise ValueError(f"{name}={value!r} can't be used with {what}")
 
 
 @dataclass(frozen=True)
@@ -55,35 +121,99 @@ class Wanted:
     """Which columns a reader puts in each row's ``values``."""
 
     names: Collection[str] = ()
-    """Every row must have these."""
+    """A row that lacks one of these fails."""
     others: bool = False
+    is_copy: bool = False
+    """The other columns are only copied, so a broken one is kept as it is and fails no row."""
 
     def __bool__(self) -> bool:
         return bool(self.names) or self.others
 
     def among(self, record: Mapping[str, Any], line: int) -> Mapping[str, Any] | None:
+        named = {}
         for name in self.names:
-            if name not in record:
-                raise BadLine(line, f"columns= asks for {name!r}, but the row has only {list(record)}")
-        return record if self.others else {name: record[name] for name in self.names} or None
+            column = find_column(name, record)
+            if column is None:
+                raise BadLine(line, f"columns= asks for {name!r}, but the row has only {listing(record)}")
+            named[name] = record[column]
+        if self.is_copy:
+            return record
+        if self.others:
+            return {**record, **named}
+        return named or None
+
+
+EVERY_COLUMN = Wanted(others=True, is_copy=True)
 
 
 class BadLine(ValueError):
-    """An error in one line. The readers don't know the file's name, so ``Manifest`` adds it."""
+    """An error in one line. The readers don't know the file's name, so ``Manifest`` adds it.
 
-    def __init__(self, line: int, cause: str) -> None:
+    A reader turns it into a failed row, or raises it if it concerns the whole file.
+    """
+
+    def __init__(self, line: int, cause: str, reason: Reason = Reason.BAD_ROW) -> None:
         super().__init__(f"line {line}: {cause}")
-        self.line, self.cause = line, cause
+        self.line = line
+        self.cause = cause
+        self.reason = reason
+
+    def row(self, lines: tuple[int, int] | None = None, label: str | None = None) -> Row:
+        """The failed row. ``Manifest`` gives it its name."""
+        failure = FailedRow("", self.reason, self.cause)
+        return Row("", label, None, lines or (self.line, self.line), None, failure)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def column_key(name: str) -> str:
+    """A column's name without case, spaces or punctuation."""
+    return re.sub(r"[\W_]", "", name.casefold())
+
+
+def find_column(name: str, columns: Collection[str]) -> str | None:
+    """The column of that name, or else the only one that differs from it just in case, spaces or punctuation."""
+    if name in columns:
+        return name
+    key = column_key(name)
+    alike = [column for column in columns if column_key(str(column)) == key]
+    return alike[0] if key and len(alike) == 1 else None
+
+
+def brief(text: str, most: int = 80) -> str:
+    """The start of a user's text, for a message. Secrets go first, since half a URL may not be recognised as one."""
+    return scrub(text[:LONGEST_PATH])[:most]
+
+
+def listing(names: Collection[str]) -> str:
+    """The first of the names, for a message."""
+    shown = [brief(str(name)) for name, _ in zip(names, range(30), strict=False)]
+    if len(shown) < len(names):
+        return f"{shown} and {len(names) - len(shown)} more"
+    return str(shown)
+
+
+def require_path(path: str, line: int) -> None:
+    if not path:
+        raise BadLine(line, "the path is empty, so the row has no video", Reason.MISSING)
+    if len(path) > LONGEST_PATH:
+        raise BadLine(line, f"the path is longer than the limit of {LONGEST_PATH:,} characters")
+    if "\0" in path:
+        raise BadLine(line, "the path holds a zero byte")
+
+
+def has_stray_bytes(text: str) -> bool:
+    """Whether decoding met bytes that aren't in the file's encoding."""
+    return not text.isascii() and _STRAY_BYTE.search(text) is not None
 
 
 def looks_like_video(name: str) -> bool:
-    return _VIDEO_NAME.search(name) is not None
+    return len(name) <= LONGEST_PATH and _VIDEO_NAME.search(name) is not None
 
 
 def locate(root: str, path: str) -> str:
     """Return the file or URL that a row's path names.
 
-    If no file has the literal name, try it as Windows-1252, with forward slashes, and in NFC and NFD.
+    If no file has the literal name, try it with forward slashes, in NFC and NFD, and in Windows-1252's bytes.
     """
     if is_url(path):
         return path
@@ -92,8 +222,11 @@ def locate(root: str, path: str) -> str:
     literal = os.path.join(root, path)
     if (path.isascii() and "\\" not in path) or os.path.lexists(literal):
         return literal
-    portable = readable(path).replace("\\", "/")
+    portable = path.replace("\\", "/")
     forms = [portable, unicodedata.normalize("NFC", portable), unicodedata.normalize("NFD", portable)]
+    with contextlib.suppress(UnicodeError):
+        # A listing of files whose names aren't UTF-8 is read as Windows-1252.
+        forms.append(os.fsdecode(portable.encode("cp1252")))
     candidates = [os.path.join(root, form) for form in forms]
     return next(filter(os.path.lexists, candidates), candidates[0])
 
@@ -103,11 +236,11 @@ def _joined(root: str, path: str) -> str:
     if not root.startswith(("http://", "https://")):
         return f"{root.rstrip('/')}/{path}"
     folder, _, shared = root.partition("?")
-    name, query = found.groups() if (found := _WITH_QUERY.fullmatch(path)) else (path, "")
+    found = _WITH_QUERY.fullmatch(path)
+    name, query = found.groups() if found else (path, "")
+    url = f"{folder.rstrip('/')}/{name.replace('#', '%23').replace('?', '%3F')}"
     queries = "&".join(filter(None, (query, shared)))
-    return (
-        f"{folder.rstrip('/')}/{name.replace('#', '%23').replace('?', '%3F')}{'?' * bool(queries)}{queries}"
-    )
+    return f"{url}?{queries}" if queries else url
 
 
 def readable(text: str) -> str:

@@ -2,115 +2,317 @@
 
 from __future__ import annotations
 
-import json
-import os
-from collections.abc import Iterator, Mapping
-from typing import Any
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
-from sureframe.errors import StorageError
+from sureframe.errors import Reason
 from sureframe.events import emit
 from sureframe.manifests.columns import to_segment
+from sureframe.manifests.decoding import codec_of, parse_json
 from sureframe.manifests.labels import label_text
-from sureframe.manifests.rows import BadLine, ManifestOptions, Row, Wanted, looks_like_video, readable
-from sureframe.storage.members import ListedMember, Member
-from sureframe.storage.retry import RetryPolicy
-from sureframe.storage.sources import resolve
+from sureframe.manifests.rows import (
+    BadLine,
+    Listed,
+    ManifestOptions,
+    Row,
+    Skipped,
+    Wanted,
+    column_key,
+    find_column,
+    listing,
+    looks_like_video,
+)
+from sureframe.storage.base import Source
+from sureframe.storage.members import ListedMember
+
+if TYPE_CHECKING:
+    from sureframe.storage.tar import TarEntry, TarListing
+
+LARGEST_SIDECAR = 16 << 20
+"""In bytes, of a text or JSON file that is read while listing."""
 
 _TEXT = ("txt", "text", "caption", "cls", "json", "srt", "vtt", "csv")
-_LONGEST_TEXT = 1 << 20
+_WEBDATASET_METADATA = re.compile(r"__[^/]*__(?:$|/)")
+_NOTES = ("readme", "license", "licence")
+_NO_SAMPLE = Skipped("members of a shard that belong to no sample")
+_FURTHER_VIDEO = Skipped("further videos of a sample, which path= can choose")
 
 
-def shard_rows(
-    shard: str, options: ManifestOptions, wanted: Wanted, storage_options: Mapping[str, Any]
-) -> Iterator[Row]:
+@dataclass
+class _Sample:
+    key: str
+    part: int
+    """The stretch of the shard, between two breaks in its chain of headers, in which it starts."""
+    entries: dict[str, TarEntry] = field(default_factory=dict)
+    """By extension, in lower case."""
+    places: list[int] = field(default_factory=list)
+    """Of its entries in the listing."""
+    repeated: str | None = None
+    """A name that comes twice in a row, so that nothing says which sidecar is whose."""
+
+
+def shard_rows(url: str, archive: Source, options: ManifestOptions, wanted: Wanted) -> Iterator[Listed]:
     """A text or JSON sidecar is read now. Any other stays in the shard, and its column holds its ListedMember."""
     from sureframe.storage.archives import list_tar
 
     named = [*wanted.names, *filter(None, (options.label, options.start, options.end))]
+    keys = [column_key(name) for name in named]
 
-    def is_needed(name: str, size: int) -> bool:
+    def is_read(name: str, size: int) -> bool:
         extension = _split(name)[1]
-        is_asked = wanted.others or extension == "cls" or any(one.startswith(extension) for one in named)
-        return is_asked and extension.rpartition(".")[2] in _TEXT and size <= _LONGEST_TEXT
+        if not _is_text(extension) or size > LARGEST_SIDECAR:
+            return False
+        return (
+            wanted.others or extension == "cls" or any(key.startswith(column_key(extension)) for key in keys)
+        )
 
-    archive = resolve(shard, RetryPolicy(), storage_options)
-    try:
-        members, contents, is_cut, repeated = list_tar(archive, is_needed)
-    except StorageError as error:
-        if error.reason != "unreachable" or not archive.local or archive.version().size >= 512:
-            raise ValueError(f"{archive.display_name}: {error.message}") from None
-        members, contents, is_cut, repeated = {}, {}, True, []
-    if repeated:
-        raise ValueError(f"{archive.display_name}: several members are called {repeated[0]!r}")
-    samples: dict[str, dict[str, str]] = {}
-    for name in members:
-        key, extension = _split(name)
-        if extension and not os.path.basename(name).startswith((".", "__")):
-            samples.setdefault(key, {})[extension] = name
-    if is_cut:
-        message = f"it is cut off after {len(members)} members, and any later ones are lost"
+    found = list_tar(archive, is_read)
+    if not found.entries and (found.cut or found.gaps):
+        raise BadLine(0, found.cut or found.gaps[0].cause, Reason.TRUNCATED)
+    shard = _Shard(url, found, options, wanted, named)
+    yield from shard.rows()
+    if found.cut:
+        message = f"{found.cut}, after {len(found.entries)} members, and any later ones are lost"
         emit("warning", "shard_cut_off", source=archive.display_name, message=message)
-    last = next(reversed(samples), None) if is_cut else None
+    if found.gaps:
+        lost = sum(gap.size for gap in found.gaps)
+        message = f"{found.gaps[0].cause}. In all, {lost:,} bytes hold no member that can be read"
+        emit("warning", "shard_damaged", source=archive.display_name, count=len(found.gaps), message=message)
 
-    def listed(name: str) -> ListedMember:
-        return ListedMember(f"tar://{name}::{shard}", members.get(name, Member(None, 0, is_cut=True)))
 
-    has_classes = False
-    for number, (key, names) in enumerate(samples.items()):
-        videos = [
-            name
-            for one, name in names.items()
-            if (one == options.path if options.path else looks_like_video(name))
-        ]
-        videos = [name for name in videos if "." not in _split(name)[1]] or videos
-        try:
-            if len(videos) > 1:
-                raise ValueError(
-                    f"it has several videos, {videos}: choose an extension with path=, or rename them"
-                )
-            record: dict[str, Any] = {"__key__": key}
-            for extension, name in names.items():
-                if name in contents:
-                    record |= _parsed(extension, contents[name])
-                elif name not in videos[:1] and not members[name].is_cut:
-                    record[extension] = listed(name)
-            lacking = [one for one in named if one not in record] + ["mp4"] * (not videos)
-            has_lost_class = has_classes and not options.label and "cls" not in record
-            has_classes = "cls" in record
-            if key == last and (lacking := lacking + ["cls"] * has_lost_class):
-                cut = [name for name in names.values() if members[name].is_cut]
-                source = listed(cut[0] if cut else f"{key}.{lacking[0]}")  # The row fails when it is read.
-                yield Row(source.url, None, None, (number, number), dict.fromkeys(wanted.names), source)
+class _Shard:
+    def __init__(
+        self, url: str, found: TarListing, options: ManifestOptions, wanted: Wanted, named: list[str]
+    ) -> None:
+        self._url = url
+        self._listing = found
+        self._options = options
+        self._wanted = wanted
+        self._named = named
+        self._samples = _samples(found.entries)
+        with_videos = [sample for sample in self._samples if self._videos(sample)]
+        self._video_count = len(with_videos)
+        self._extensions = Counter(extension for sample in with_videos for extension in sample.entries)
+        """How many of the samples that have a video have each."""
+        breaks = [gap.before for gap in found.gaps]
+        if found.cut:
+            breaks.append(len(found.entries))
+        self._beside_breaks = {place for before in breaks for place in (before - 1, before)}
+
+    def rows(self) -> Iterator[Listed]:
+        for entry in self._listing.entries:
+            if not _is_in_sample(entry.name) and not _is_hidden(entry.name):
+                yield _NO_SAMPLE
+        number = 0
+        for sample in self._samples:
+            if self._is_note(sample):
+                yield _NO_SAMPLE
                 continue
-            if not videos:
-                raise ValueError(f"it has no video, only {sorted(names.values())}")
-            if lacking:
-                raise ValueError(f"it has no column {lacking[0]!r}, only {list(record)}")
-            label, source = label_text(record.get(options.label or "cls")), listed(videos[0])
-            start, end = (label_text(record.get(name or "")) or "" for name in (options.start, options.end))
-            values = wanted.among(record, number)
-            yield Row(source.url, label, to_segment(start, end), (number, number), values, source)
+            yield from self._row_and_rest(sample, number)
+            number += 1
+        # Where the samples on both sides are complete, a gap took at least one whole sample.
+        incomplete = {
+            place for sample in self._samples if self._is_incomplete(sample) for place in sample.places
+        }
+        for gap in self._listing.gaps:
+            if not {gap.before - 1, gap.before} & incomplete:
+                yield BadLine(number, f"{gap.cause}, so a sample is lost").row()
+                number += 1
+
+    def _videos(self, sample: _Sample) -> list[str]:
+        """The extensions that may be the row's video."""
+        if self._options.path:
+            chosen = find_column(self._options.path, sample.entries)
+            return [chosen] if chosen else []
+        videos = [extension for extension in sample.entries if looks_like_video(f".{extension}")]
+        return [extension for extension in videos if "." not in extension] or videos
+
+    def _is_note(self, sample: _Sample) -> bool:
+        """Whether it is a file about the shard, such as a README, and not what is left of a failed download."""
+        if any(looks_like_video(f".{extension}") for extension in sample.entries):
+            return False
+        if sample.key.rpartition("/")[2].lower() in _NOTES:
+            return True
+        is_unlike_others = self._video_count > 0 and not any(map(self._extensions.get, sample.entries))
+        return is_unlike_others and len(sample.entries) == 1 and not _is_text(next(iter(sample.entries)))
+
+    def _is_incomplete(self, sample: _Sample) -> bool:
+        if not self._listing.gaps or self._is_note(sample):
+            return False
+        if not self._videos(sample) or any(entry.member.is_cut for entry in sample.entries.values()):
+            return True
+        usual = (
+            extension
+            for extension, count in self._extensions.most_common(20)
+            if 2 * count >= self._video_count
+        )
+        return any(extension not in sample.entries for extension in usual)
+
+    def _row_and_rest(self, sample: _Sample, number: int) -> Iterator[Listed]:
+        label = None
+        try:
+            record = self._record(sample)
+            label = label_text(self._column(record, self._options.label or "cls"))
+            video = self._video(sample)
+            record.pop(video, None)
+            self._require_columns(sample, record, label)
+            start = label_text(self._column(record, self._options.start)) or ""
+            end = label_text(self._column(record, self._options.end)) or ""
+            segment = to_segment(start, end)
+            values = self._wanted.among(record, number)
         except ValueError as error:
-            raise BadLine(number, f"{key!r}: {error}") from None
+            cause = error.cause if isinstance(error, BadLine) else str(error)
+            reason = error.reason if isinstance(error, BadLine) else Reason.BAD_ROW
+            if self._listing.cut and len(self._listing.entries) - 1 in sample.places:
+                cause = f"{self._listing.cut}, and {cause}"
+                reason = Reason.TRUNCATED
+            yield BadLine(number, f"{sample.key[:200]!r}: {cause}", reason).row(label=label)
+            return
+        source = self._listed(sample.entries[video], list(sample.entries.values()))
+        yield Row(source.url, label, segment, (number, number), values, source)
+        if not self._options.path:
+            for extension in sample.entries:
+                is_asked = find_column(extension, self._named) is not None
+                if extension != video and looks_like_video(f".{extension}") and not is_asked:
+                    yield _FURTHER_VIDEO
+
+    def _video(self, sample: _Sample) -> str:
+        videos = self._videos(sample)
+        names = [entry.name for entry in sample.entries.values()]
+        if sample.repeated:
+            raise BadLine(0, f"several members in a row are called {sample.repeated!r}")
+        if not videos:
+            raise BadLine(0, f"it has no video, only {listing(names)}", Reason.MISSING)
+        if len(videos) > 1:
+            raise BadLine(
+                0, f"it has several videos, {listing(videos)}: choose one with path=, or rename them"
+            )
+        if sample.entries[videos[0]].member.is_cut:
+            raise BadLine(0, "its video runs past the end of the shard", Reason.TRUNCATED)
+        return videos[0]
+
+    def _require_columns(self, sample: _Sample, record: dict[str, Any], label: str | None) -> None:
+        for name in self._named:
+            if find_column(name, record) is None:
+                raise BadLine(0, f"it has no column {name!r}, only {listing(record)}")
+        if label or self._options.label:
+            return
+        if self._extensions["cls"]:
+            raise BadLine(0, "it has no label in a cls file, though the shard has such files")
+        # With no other sample to compare it with, nothing shows that it had no label.
+        if self._video_count == 1 and self._beside_breaks.intersection(sample.places):
+            raise BadLine(0, "its label may be lost", Reason.TRUNCATED)
+
+    def _record(self, sample: _Sample) -> dict[str, Any]:
+        record: dict[str, Any] = {"__key__": sample.key}
+        for extension, entry in sample.entries.items():
+            if entry.member.is_cut:
+                continue
+            try:
+                if entry.content is not None:
+                    record |= _parsed(extension, entry.content)
+                elif (
+                    _is_text(extension) and entry.member.size > LARGEST_SIDECAR and self._is_needed(extension)
+                ):
+                    raise ValueError(f"larger than the limit of {LARGEST_SIDECAR >> 20} MiB")
+                else:
+                    record[extension] = self._listed(entry, [])
+            except ValueError as error:
+                if self._is_needed(extension):
+                    raise BadLine(0, f"its {extension} file is {error}") from None
+                record[extension] = (entry.content or b"").decode(errors="replace")
+        return record
+
+    def _is_needed(self, extension: str) -> bool:
+        if self._wanted.others and not self._wanted.is_copy:
+            return True
+        if extension == "cls" and not self._options.label:
+            return True
+        return any(column_key(name).startswith(column_key(extension)) for name in self._named)
+
+    @staticmethod
+    def _column(record: dict[str, Any], name: str | None) -> Any:
+        column = find_column(name, record) if name else None
+        return None if column is None else record[column]
+
+    def _listed(self, entry: TarEntry, sidecars: list[TarEntry]) -> ListedMember:
+        checks = " ".join(sidecar.check for sidecar in sidecars if sidecar.check)
+        member = entry.member._replace(listed_version=self._listing.version, sidecars=checks)
+        return ListedMember(f"tar://{entry.unique_name}::{self._url}", member)
+
+
+def _samples(entries: list[TarEntry]) -> list[_Sample]:
+    """WebDataset groups members that follow one another. Those of a tar that wasn't sorted are brought together too."""
+    runs: list[_Sample] = []
+    for place, entry in enumerate(entries):
+        if not _is_in_sample(entry.name):
+            continue
+        key, extension = _split(entry.name)
+        if not runs or (runs[-1].key, runs[-1].part) != (key, entry.part):
+            runs.append(_Sample(key, entry.part))
+        elif extension in runs[-1].entries:
+            runs[-1].repeated = entry.name
+            runs.append(_Sample(key, entry.part, repeated=entry.name))
+        runs[-1].entries[extension] = entry
+        runs[-1].places.append(place)
+
+    uses = Counter((run.key, extension) for run in runs for extension in run.entries)
+    reused_keys = {key for (key, _), count in uses.items() if count > 1}
+    samples: list[_Sample] = []
+    by_key: dict[str, _Sample] = {}
+    for run in runs:
+        if run.key in by_key and run.key not in reused_keys:
+            by_key[run.key].entries |= run.entries
+            by_key[run.key].places += run.places
+        else:
+            by_key[run.key] = run
+            samples.append(run)
+    return samples
 
 
 def _split(name: str) -> tuple[str, str]:
     """The sample's key, and the extension that names the column."""
     folder, slash, base = name.rpartition("/")
     stem, _, extension = base.partition(".")
-    return folder + slash + stem, extension
+    return folder + slash + stem, extension.lower()
+
+
+def _is_in_sample(name: str) -> bool:
+    return bool(_split(name)[1]) and not _is_hidden(name) and not _WEBDATASET_METADATA.match(name)
+
+
+def _is_hidden(name: str) -> bool:
+    """Such as the ``._`` files that tar adds on macOS."""
+    return name.rpartition("/")[2].startswith(".")
+
+
+def _is_text(extension: str) -> bool:
+    return extension.rpartition(".")[2] in _TEXT
 
 
 def _parsed(extension: str, data: bytes) -> dict[str, Any]:
     """A JSON object's fields are columns too, such as ``json.caption``."""
-    text = readable(data.decode("utf-8-sig", "surrogateescape"))
+    text = _decoded(data).removeprefix("\ufeff")
     if extension == "cls":
-        return {extension: int(text) if text.strip().isdecimal() else text.strip()}
+        label = text.strip()
+        return {extension: int(label) if label.isdecimal() and len(label) < 19 else label}
     if not extension.endswith("json"):
         return {extension: text}
     try:
-        value = json.loads(text)
+        value = parse_json(text)
     except ValueError as error:
-        raise ValueError(f"its {extension} file is not JSON ({error})") from None
+        raise ValueError(f"not JSON ({error})") from None
     fields = value if isinstance(value, dict) else {}
-    return {extension: value, **{f"{extension}.{name}": field for name, field in fields.items()}}
+    return {extension: value, **{f"{extension}.{name}": one for name, one in fields.items()}}
+
+
+def _decoded(data: bytes) -> str:
+    if data.isascii() and 0 not in data:
+        return data.decode()
+    found = codec_of(data)
+    if found is None:
+        raise ValueError("not text")
+    return data.decode(found[1])

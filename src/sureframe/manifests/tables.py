@@ -1,21 +1,21 @@
-"""Reads manifests that have columns: delimited text and JSON Lines."""
+"""Reads manifests of delimited text, such as CSV."""
 
 from __future__ import annotations
 
 import csv
 import itertools
-import json
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from sureframe.manifests.columns import Columns, count_known_names
-from sureframe.manifests.rows import BadLine, ManifestOptions, Row, Wanted, looks_like_video, readable
+from sureframe.manifests.rows import BadLine, Listed, ManifestOptions, Row, Wanted, looks_like_video
 
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\x1f"
 _MAX_TITLE_LINES = 12
-_LONGEST_CELL = 64 << 20
+LONGEST_LINE = 64 << 20
+"""In characters. It is also the limit on a cell that runs over several lines."""
 
 
 @dataclass(frozen=True)
@@ -28,18 +28,23 @@ class Table:
 
 def find_table(head: Sequence[str], options: ManifestOptions) -> Table | None:
     """Find the delimiter and header in a file's first lines. Return None for a space-separated list."""
-    best, score = None, 0
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
+    best = None
+    score = 0
     numbered = [(number, line) for number, line in enumerate(head, 1) if line.strip(_DELIMITERS + " \r\n")]
     for number, line in numbered[:_MAX_TITLE_LINES]:
         splits = {delimiter: _split(line, delimiter) for delimiter in (*_DELIMITERS, _NO_DELIMITER)}
         if any(map(looks_like_video, itertools.chain(line.split(), *splits.values()))):
             break
         for delimiter, cells in splits.items():
-            found = 2 * count_known_names(cells, options) + (len(cells) > 1)
+            found = 2 * count_known_names(cells, options)
+            if len(cells) > 1:
+                found += 1
             # If two lines score alike, the later one is the header and the earlier one a title.
             if found >= max(2, score) and (len(cells) > 1 or (delimiter == _NO_DELIMITER and cells[0] != "")):
-                best, score = Table(delimiter, cells, number), found
-    return best or _table_from_records(numbered)
+                best = Table(delimiter, cells, number)
+                score = found
+    return best or _table_from_records(numbered) or _table_from_shape(numbered)
 
 
 def _table_from_records(numbered: list[tuple[int, str]]) -> Table | None:
@@ -73,6 +78,22 @@ def _table_from_records(numbered: list[tuple[int, str]]) -> Table | None:
     return None
 
 
+def _table_from_shape(numbered: list[tuple[int, str]]) -> Table | None:
+    """Lines that name no video, but have one number of fields, are a table whose names we don't know."""
+    if any(looks_like_video(word) for _, line in numbered for word in line.split()[:1]):
+        return None
+    for delimiter in _DELIMITERS:
+        records = [(number, _split(line, delimiter)) for number, line in numbered]
+        widths = Counter(len(cells) for _, cells in records if len(cells) > 1)
+        for width, count in widths.most_common(1):
+            number, header = next(record for record in records if len(record[1]) == width)
+            is_list = delimiter == "\t" and width == 2 and header[1].lstrip("-").isdecimal()
+            is_one_path = any(map(looks_like_video, " ".join(header).split()))
+            if 2 * count > len(records) and not is_list and not is_one_path:
+                return Table(delimiter, header, number)
+    return None
+
+
 def _split(line: str, delimiter: str) -> list[str]:
     try:
         return [
@@ -82,67 +103,118 @@ def _split(line: str, delimiter: str) -> list[str]:
         return [line]
 
 
+class _Lines(Iterator[str]):
+    """Feeds csv.reader, and can take back the lines that an open quote swallowed."""
+
+    def __init__(self, lines: Iterator[str], number: int) -> None:
+        self._lines = lines
+        self._given_back: deque[str] = deque()
+        self._reread = 0
+        self.number = number
+        """Of the last line that was taken."""
+        self.taken: list[str] = []
+
+    def __next__(self) -> str:
+        line = self._given_back.popleft() if self._given_back else next(self._lines)
+        self.number += 1
+        self.taken.append(line)
+        return line
+
+    def give_back_all_but_first(self) -> None:
+        later = self.taken[1:]
+        self._reread += len(later)
+        if self._reread > 10 * self.number + 100_000:  # Each open quote may swallow the whole file again.
+            raise BadLine(
+                self.number - len(later), "too many quotes are not closed to tell where each row ends"
+            )
+        self._given_back.extendleft(reversed(later))
+        self.number -= len(later)
+
+
+def _records(lines: Iterable[str], table: Table) -> Iterator[tuple[tuple[int, int], list[str] | BadLine]]:
+    """Each record's first and last line, and its cells."""
+    feed = _Lines(itertools.islice(lines, table.skip, None), table.skip)
+    reader = csv.reader(feed, delimiter=table.delimiter, skipinitialspace=True)
+    while True:
+        first = feed.number + 1
+        feed.taken.clear()
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            cause = f"{error}; is a quote left open?"
+        else:
+            if len(feed.taken) == 1 or not _has_open_quote(feed.taken, cells, table.delimiter):
+                yield (first, feed.number), cells
+                continue
+            cause = "a quote is not closed"
+        feed.give_back_all_but_first()
+        yield (first, first), BadLine(first, cause)
+
+
 def delimited_rows(
     lines: Iterable[str], table: Table, options: ManifestOptions, root: str, wanted: Wanted
-) -> Iterator[Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
-    records = csv.reader(
-        itertools.islice(lines, table.skip, None), delimiter=table.delimiter, skipinitialspace=True
-    )
-    columns, width, last = None, len(table.header), table.skip
-    # A name that the header repeats gets a number, as pandas gives it.
-    repeats = (table.header[:column].count(name) for column, name in enumerate(table.header))
-    names = [
-        readable(name) + f".{count}" * bool(count) for name, count in zip(table.header, repeats, strict=True)
-    ]
-    try:
-        for cells in records:
-            span = last + 1, table.skip + records.line_num
-            last = span[1]
-            joined = "".join(cells).strip()
-            if not joined or joined.startswith("# "):
-                continue
-            if (
-                cells[0].strip("\ufeff ") == table.header[0]
-                and [c.strip() for c in cells[1:]] == table.header[1:]
-            ):
-                continue  # Concatenated files repeat the header.
-            if len(cells) > width and "".join(cells[width:]).strip():
-                cause = f"it has {len(cells)} fields for {width} columns: quote a value that holds {table.delimiter!r}"
-                raise BadLine(span[0], cause)
-            columns = columns or Columns(table.header, cells, options, root, max(1, table.skip))
-            if span[0] < span[1] and _holds_other_rows(cells, table.delimiter):
-                raise BadLine(span[0], "a quote is not closed, so the lines after it would be lost")
-            row = columns.row(cells, span)
-            if wanted:
-                record = dict(zip(names, map(readable, [*cells, *[""] * width]), strict=False))
+) -> Iterator[Listed]:
+    columns = None
+    width = len(table.header)
+    names = _distinct(table.header)
+    for span, cells in _records(lines, table):
+        if isinstance(cells, BadLine):
+            yield cells.row(span)
+            continue
+        if _is_no_record(cells, table):
+            continue
+        if len(cells) > width and "".join(cells[width:]).strip():
+            cause = f"it has {len(cells)} fields for {width} columns: quote a value that holds {table.delimiter!r}"
+            yield BadLine(span[0], cause).row(span)
+            continue
+        columns = columns or Columns(table.header, cells, options, root, max(1, table.skip))
+        row = columns.row(cells, span)
+        if wanted and isinstance(row, Row) and row.source is None:
+            record = dict(zip(names, itertools.chain(cells, itertools.repeat("")), strict=False))
+            try:
                 row = row._replace(values=wanted.among(record, span[0]))
-            yield row
-    except csv.Error as error:
-        raise BadLine(last + 1, f"{error}; is a quote left open?") from None
+            except BadLine as error:
+                row = error.row(span, row.label)._replace(path=row.path, split=row.split)
+        yield row
+
+
+def _distinct(header: Sequence[str]) -> list[str]:
+    """A name that the header repeats gets a number, as pandas gives it."""
+    seen: Counter[str] = Counter()
+    names = []
+    for name in header:
+        names.append(f"{name}.{seen[name]}" if seen[name] else name)
+        seen[name] += 1
+    return names
+
+
+def _is_no_record(cells: list[str], table: Table) -> bool:
+    """A blank line, a comment, or the header again, as in files that were joined."""
+    joined = "".join(cells).strip()
+    if not joined or joined.startswith("# "):
+        return True
+    if cells[0].strip("\ufeff ") != table.header[0]:
+        return False
+    return [cell.strip() for cell in cells[1:]] == table.header[1:]
+
+
+def _has_open_quote(lines: list[str], cells: list[str], delimiter: str) -> bool:
+    """Whether a record of several lines is really several records."""
+    try:
+        next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True))
+    except csv.Error:
+        return True
+    return _holds_other_rows(cells, delimiter)
 
 
 def _holds_other_rows(cells: list[str], delimiter: str) -> bool:
     """Whether a cell's later lines have the shape of records. A description may merely name a video."""
     further = (line.split(delimiter) for cell in cells for line in cell.splitlines()[1:])
-    own = [column for column, cell in enumerate(cells) if "\n" not in cell and looks_like_video(cell)]
+    own = {column for column, cell in enumerate(cells) if "\n" not in cell and looks_like_video(cell)}
     return any(
         looks_like_video(part.strip('" ')) and (not own or (column in own and len(parts) > 1))
         for parts in further
         for column, part in enumerate(parts)
     )
-
-
-def json_lines(lines: Iterable[str]) -> Iterator[tuple[int, dict[str, Any]]]:
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        try:
-            record = json.loads(line.lstrip("\ufeff"))
-        except ValueError as error:
-            raise BadLine(
-                number, f"it is not JSON ({getattr(error, 'msg', error)}); give one object a line"
-            ) from None
-        if not isinstance(record, dict):
-            raise BadLine(number, "it is not a JSON object; give one object a line")
-        yield number, record

@@ -8,23 +8,23 @@ from __future__ import annotations
 
 import errno
 import io
-import posixpath
-import tarfile
 import zipfile
 import zlib
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
+
+import cachetools
 
 from sureframe.errors import Reason, StorageError
 from sureframe.forks import Locked
+from sureframe.storage import tar
 from sureframe.storage.base import Source
 from sureframe.storage.block_cache import BlockCache, BlockCacheFile
+from sureframe.storage.compressed import Content, content_of
 from sureframe.storage.heartbeat import Heartbeat
 from sureframe.storage.local_file import TAR_HEADER, FileIdentity, FileRange, FileVersion, require_header
 from sureframe.storage.members import MEMBER_URL, Member
-from sureframe.storage.redaction import former_key, redact
 from sureframe.threads import Cancelled
 
 _KEPT_MEMBERS = 500_000
@@ -36,50 +36,54 @@ class _Listings(Locked):
 
     def __init__(self) -> None:
         super().__init__()
-        self._kept: OrderedDict[object, dict[str, Member]] = OrderedDict()
+        self._kept: cachetools.LRUCache[object, dict[str, Member]] = cachetools.LRUCache(
+            _KEPT_MEMBERS, lambda members: min(len(members) + 1, _KEPT_MEMBERS)
+        )
 
     def get(self, key: object) -> dict[str, Member] | None:
         with self._lock:
-            if key in self._kept:
-                self._kept.move_to_end(key)
             return self._kept.get(key)
 
     def put(self, key: object, members: dict[str, Member]) -> None:
         with self._lock:
             self._kept[key] = members
-            while len(self._kept) > 1 and sum(map(len, self._kept.values())) > _KEPT_MEMBERS:
-                self._kept.popitem(last=False)
 
 
 _listings = _Listings()
 
 
 class ArchiveMember(Source):
+    """A member that was ``listed`` as a row is only ever read from that place, since its label came from there."""
+
     def __init__(self, url: str, archive: Source, listed: Member | None = None) -> None:
         found = MEMBER_URL.fullmatch(url)
         assert found is not None
-        self._is_zip, self._name, self._archive = found[1] == "zip", _normal(found[2]), archive
-        self.key = self.display_name = redact(
-            f"{found[1]}://{found[2]}::{archive.key if archive.local else found[3]}"
-        )
-        self.former_key = former if (former := former_key(url)) != self.key else None
-        self.is_copy, self.has_latency = archive.is_copy, archive.has_latency
-        self._member = listed
+        kind, name, _ = found.groups()
+        self.key = f"{kind}://{name}::{archive.key}"
+        self.display_name = self.key
+        self.is_copy = archive.is_copy
+        self.has_latency = archive.has_latency
+        self._is_zip = kind == "zip"
+        self._name = tar.normal_name(name)
+        self._archive = archive
+        self._listed = listed
+        self._member: Member | None = None
         self._content: int | bytes | None = None
         """The offset of the member's bytes in the archive, or the bytes once extracted."""
 
     @property
     def local(self) -> FileRange | None:
-        return part.local if (part := self._local_part()) else None
+        part = self._local_part()
+        return part.local if part else None
 
     def identity(self) -> FileIdentity | None:
-        return part.identity() if (part := self._local_part()) else None
+        part = self._local_part()
+        return part.identity() if part else None
 
     def version(self) -> FileVersion:
         """A writer may give every member one date, so the archive's own version stands in for ctime."""
-        member, whole = self._find(), self._archive.version()
-        tag = None if whole.mtime is None else zlib.crc32(repr(whole).encode())
-        return FileVersion(member.size, member.mtime, tag)
+        member = self._find()
+        return FileVersion(member.size, member.mtime, _checksum(self._archive.version()))
 
     def fetch(self, at: int, count: int) -> bytes:
         return self.fetch_all([(at, count)])[0]
@@ -98,16 +102,22 @@ class ArchiveMember(Source):
         return self._archive.fetch_all([(self._content + at, count) for at, count in ranges])
 
     def confirm(self, opened: FileIdentity | None) -> tuple[FileVersion, str] | None:
-        then, found = self.version(), self.fingerprint()
+        then = self.version()
+        found = self.fingerprint()
         self._archive.start_afresh()
         return (then, found) if (self.version(), self.identity()) == (then, opened) else None
 
     def start_afresh(self) -> None:
         self._archive.start_afresh()
-        self._member, self._content, self.is_copy = None, None, False
+        self._member = None
+        self._content = None
+        self.is_copy = False
 
     def _local_part(self) -> Any:
-        if self._is_zip or not hasattr(self._archive, "part") or (member := self._find()).offset is None:
+        if self._is_zip or not hasattr(self._archive, "part"):
+            return None
+        member = self._find()
+        if member.offset is None:
             return None
         return self._archive.part(member.offset, member.size, member.header)
 
@@ -125,14 +135,28 @@ class ArchiveMember(Source):
         return self._member
 
     def _look_up(self) -> Member:
+        if self._listed is not None:
+            self._require_same_row(self._listed)
+            return self._listed
         version = self._archive.version()
-        if (members := _listings.get(key := (self._archive.key, version))) is None:
-            members = _list_zip(self._archive) if self._is_zip else list_tar(self._archive).members
+        key = (self._archive.key, version)
+        members = _listings.get(key)
+        if members is None:
+            members = _list_zip(self._archive) if self._is_zip else _tar_members(self._archive)
             if version.mtime is not None and not self._archive.is_copy:
                 _listings.put(key, members)
         if self._name not in members:
             raise StorageError(Reason.MISSING, "the archive has no such member")
         return members[self._name]
+
+    def _require_same_row(self, listed: Member) -> None:
+        """The member's own header is checked when it is read. Another version may have that header and other labels."""
+        if not listed.sidecars:
+            return
+        version = _checksum(self._archive.version())
+        if version is None or version != listed.listed_version:
+            with _tar_content(self._archive) as content:
+                tar.require_sidecars(content, listed.sidecars)
 
     def _locate(self, member: Member) -> int | bytes:
         if member.offset is not None and member.header is not None:
@@ -142,89 +166,64 @@ class ArchiveMember(Source):
             header = self._archive.fetch(member.offset, _ZIP_HEADER)
             name, extra = (int.from_bytes(header[at : at + 2], "little") for at in (26, 28))
             return member.offset + _ZIP_HEADER + name + extra
-        with _opened(self._archive) as file:
-            if self._is_zip:
-                with zipfile.ZipFile(file) as packed:
-                    return packed.read(
-                        next(name for name in packed.namelist() if _normal(name) == self._name)
-                    )
-            with tarfile.open(fileobj=file) as tar:
-                content = tar.extractfile(next(one for one in tar if _normal(one.name) == self._name))
-                return content.read() if content else b""
+        tar.require_extractable(member.size)
+        if not self._is_zip:
+            with _tar_content(self._archive) as content:
+                return tar.extract(content, member)
+        with _opened(self._archive) as file, zipfile.ZipFile(file) as packed:
+            return packed.read(
+                next(name for name in packed.namelist() if tar.normal_name(name) == self._name)
+            )
 
 
-class TarListing(NamedTuple):
-    members: dict[str, Member]
-    """In the order in which they are stored."""
-    contents: dict[str, bytes]
-    is_cut: bool
-    repeated: list[str]
-    """Names that several members have. The last of them counts."""
+def list_tar(archive: Source, is_read: Callable[[str, int], bool]) -> tar.TarListing:
+    """The archive's members, with the content of those that ``is_read`` picks by their names and sizes."""
+    version = archive.version()
+    with _tar_content(archive) as content:
+        return tar.list_members(content, version.size, is_read)._replace(version=_checksum(version))
 
 
-def list_tar(archive: Source, is_wanted: Callable[[str, int], bool] = lambda name, size: False) -> TarListing:
-    """The members before any cut, and the content of those that are wanted, going by their names and sizes."""
-    members, contents, links, size = {}, {}, {}, archive.version().size
-    repeated: list[str] = []
-    with _opened(archive) as file, tarfile.open(fileobj=file) as tar:
-        is_plain = tar.fileobj is file
-        try:
-            while one := tar.next():
-                if one.islnk() or one.issym():
-                    folder = posixpath.dirname(one.name) if one.issym() else ""
-                    links[_normal(one.name)] = _normal(
-                        posixpath.normpath(posixpath.join(folder, one.linkname))
-                    )
-                    members[_normal(one.name)] = Member(None, 0)
-                if not one.isreg():
-                    continue
-                name, is_cut = _normal(one.name), is_plain and one.offset_data + one.size > size
-                repeated += [name] * (name in members)
-                members[name] = Member(None, one.size, str(one.mtime), is_cut=is_cut)
-                if is_plain and not one.issparse():
-                    file.seek(one.offset_data - TAR_HEADER)
-                    header = zlib.crc32(file.read(TAR_HEADER))
-                    members[name] = members[name]._replace(offset=one.offset_data, header=header)
-                if not is_cut and is_wanted(name, one.size) and (content := tar.extractfile(one)):
-                    contents[name] = content.read()
-            # tarfile takes a header that is damaged or missing for the end of the archive, which is a block of zeros.
-            tar.fileobj.seek(tar.offset)
-            is_whole = tar.fileobj.read(TAR_HEADER) == bytes(TAR_HEADER)
-        except (tarfile.ReadError, EOFError):
-            is_whole = False
-    for name, target in links.items():
-        if target in members and target not in links:
-            members[name] = members[target]
-            contents |= {name: contents[target]} if target in contents else {}
-        else:
-            del members[name]
-    return TarListing(members, contents, not is_whole, repeated)
+def _tar_members(archive: Source) -> dict[str, Member]:
+    found = list_tar(archive, lambda name, size: False)
+    if not found.entries and found.cut:
+        raise StorageError(Reason.UNREACHABLE, f"the archive can't be read: {found.cut}")
+    return {entry.unique_name: entry.member for entry in found.entries}
 
 
 def _list_zip(archive: Source) -> dict[str, Member]:
+    members = {}
     with _opened(archive) as file, zipfile.ZipFile(file) as packed:
-        return {
-            _normal(one.filename): Member(
-                None if one.compress_type or one.flag_bits & 1 else one.header_offset, one.file_size
-            )
-            for one in packed.infolist()
-            if not one.is_dir()
-        }
+        for one in packed.infolist():
+            is_encrypted = one.flag_bits & 1
+            offset = None if one.compress_type or is_encrypted else one.header_offset
+            if not one.is_dir():
+                members[tar.normal_name(one.filename)] = Member(offset, one.file_size)
+    return members
+
+
+def _checksum(version: FileVersion) -> int | None:
+    """None if the storage can't tell one version from another."""
+    return None if version.mtime is None else zlib.crc32(repr(version).encode())
+
+
+@contextmanager
+def _tar_content(archive: Source) -> Iterator[Content]:
+    version = archive.version()
+    is_known = version.mtime is not None and not archive.is_copy
+    with _opened(archive) as file:
+        yield content_of(file, (archive.key, version) if is_known else None)
 
 
 @contextmanager
 def _opened(archive: Source) -> Iterator[Any]:
     content = BlockCache(archive.fetch, archive.version().size, Heartbeat(), remote=True)
+    local = archive.local
     try:
-        with (
-            open(local.path, "rb")
-            if (local := archive.local) and not local.offset
-            else _File(content) as file
-        ):
+        with open(local.path, "rb") if local and not local.offset else _File(content) as file:
             yield file
     except Cancelled:
         raise
-    except (zipfile.BadZipFile, tarfile.TarError, zlib.error, OSError, EOFError, RuntimeError) as error:
+    except (zipfile.BadZipFile, zlib.error, OSError, EOFError, RuntimeError) as error:
         content.check()
         cause = str(error).partition("\n")[0].rstrip(":")
         raise StorageError(Reason.UNREACHABLE, f"the archive can't be read: {cause}") from None
@@ -232,7 +231,8 @@ def _opened(archive: Source) -> Iterator[Any]:
 
 class _File(io.RawIOBase):
     def __init__(self, content: BlockCache) -> None:
-        self._content, self._position = content, BlockCacheFile(content)
+        self._content = content
+        self._position = BlockCacheFile(content)
 
     def read(self, count: int = -1) -> bytes:
         data = self._content.read(self.tell(), self._content.size if count < 0 else count)
@@ -240,7 +240,8 @@ class _File(io.RawIOBase):
         return data
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if (at := self._position.seek(offset, whence)) < 0:
+        at = self._position.seek(offset, whence)
+        if at < 0:
             raise OSError(errno.EINVAL, "the position is before the start")
         return at
 
@@ -249,7 +250,3 @@ class _File(io.RawIOBase):
 
     def readable(self) -> bool:
         return True
-
-
-def _normal(name: str) -> str:
-    return name.lstrip("/").removeprefix("./")

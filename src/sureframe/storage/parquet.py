@@ -2,44 +2,197 @@
 
 from __future__ import annotations
 
-import functools
+import bisect
+import contextlib
+import hashlib
+import itertools
 import os
 import re
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from sureframe.errors import BackendError, Reason
+from sureframe.errors import BackendError, Reason, StorageError
+from sureframe.forks import Locked
 
-CELL_URL = re.compile(r"parquet://(.+)/(\d+)::(.+)", re.DOTALL)
+CELL_URL = re.compile(r"parquet://(.+?)/(\d+)::(.+)", re.DOTALL)
+_KEPT_FOOTER_BYTES = 32 << 20
+"""As they are stored. Parsed, they take several times as much."""
+_KEPT_ROW_GROUPS = 2
+_CHUNK = 1 << 20
+
+
+class ListedVersion(NamedTuple):
+    """The version of a file from which rows took their labels and columns."""
+
+    stamp: tuple[int, ...]
+    digest: str
+    """Of all but the columns of bytes. If the stamp changes, it shows whether the rows still hold, as after a copy."""
+
+
+class ParquetCell(NamedTuple):
+    """Calling it reads the cell."""
+
+    column: str
+    row: int
+    path: str
+    listed: ListedVersion | None = None
+
+    @property
+    def url(self) -> str:
+        return f"parquet://{self.column}/{self.row}::{self.path}"
+
+    def __call__(self) -> bytes:
+        return read_cell(*self)
+
+
+@dataclass
+class _Footer:
+    metadata: Any
+    ends: list[int]
+    """For each row group, the number of the row after its last."""
+    digest: str | None = None
+
+
+class Table:
+    """One version of a Parquet file, open for reading."""
+
+    def __init__(self, path: str, handle: Any) -> None:
+        self.path = path
+        self._handle = handle
+        self.stamp = self._stamp()
+        footer = _kept.get("footers", (path, self.stamp))
+        self.file = _parsed(path, handle, footer and footer.metadata)
+        if footer is None:
+            metadata = self.file.metadata
+            counts = (metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))
+            footer = _Footer(metadata, list(itertools.accumulate(counts)))
+            _kept.put("footers", (path, self.stamp), footer)
+        self._footer: _Footer = footer
+
+    def listing_version(self) -> ListedVersion:
+        if self._footer.digest is None:
+            self._footer.digest = self._digest()
+        return ListedVersion(self.stamp, self._footer.digest)
+
+    def cell(self, column: str, row: int) -> bytes:
+        """Parquet is read a row group at a time, so small row groups make shuffled reading cheap."""
+        ends = self._footer.ends
+        group = bisect.bisect_right(ends, row)
+        if group == len(ends):
+            raise StorageError(Reason.MISSING, "the table has no such row")
+        key = (self.path, self.stamp, group, column)
+        values = _kept.get("groups", key)
+        if values is None:
+            values = self.file.read_row_group(group, [column], use_threads=False)[column]
+            if self._stamp() != self.stamp:
+                raise StorageError(Reason.UNREACHABLE, "the file changed while it was being read")
+            _kept.put("groups", key, values)
+        first = ends[group - 1] if group else 0
+        return cell_bytes(values[row - first].as_py())
+
+    def _stamp(self) -> tuple[int, ...]:
+        found = os.fstat(self._handle.fileno())
+        return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+
+    def _digest(self) -> str:
+        metadata = self._footer.metadata
+        size = self.stamp[1]
+        spans = [(size - 8 - metadata.serialized_size, size)]
+        plain = [
+            leaf for leaf in range(metadata.num_columns) if not _may_be_video(metadata.schema.column(leaf))
+        ]
+        for group in map(metadata.row_group, range(metadata.num_row_groups)):
+            for chunk in map(group.column, plain):
+                start = chunk.dictionary_page_offset or chunk.data_page_offset
+                spans.append((start, start + chunk.total_compressed_size))
+        digest = hashlib.sha256()
+        for start, end in spans:
+            for at in range(max(0, start), min(end, size), _CHUNK):
+                digest.update(os.pread(self._handle.fileno(), min(_CHUNK, end - at), at))
+        return digest.hexdigest()[:32]
+
+
+class _Kept(Locked):
+    """The footers and row groups that were read last. Parsing a footer takes time for each of its row groups."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._caches: dict[str, Any] = {}
+
+    def get(self, kind: str, key: object) -> Any:
+        with self._lock:
+            return self._cache(kind).get(key)
+
+    def put(self, kind: str, key: object, value: object) -> None:
+        with self._lock:
+            self._cache(kind)[key] = value
+
+    def _cache(self, kind: str) -> Any:
+        if not self._caches:
+            import cachetools
+
+            self._caches["footers"] = cachetools.LRUCache(
+                _KEPT_FOOTER_BYTES, lambda footer: min(footer.metadata.serialized_size, _KEPT_FOOTER_BYTES)
+            )
+            self._caches["groups"] = cachetools.LRUCache(_KEPT_ROW_GROUPS)
+        return self._caches[kind]
+
+
+_kept = _Kept()
 
 
 def open_parquet(path: str) -> Any:
+    return _parsed(path, path, None)
+
+
+@contextlib.contextmanager
+def opened(path: str) -> Iterator[Table]:
+    with _pyarrow().OSFile(os.fsencode(path)) as handle:
+        yield Table(path, handle)
+
+
+def read_cell(column: str, row: int, path: str, listed: ListedVersion | None = None) -> bytes:
+    with opened(path) as table:
+        is_same = (
+            listed is None or listed.stamp == table.stamp or listed.digest == table.listing_version().digest
+        )
+        if not is_same:
+            raise StorageError(Reason.MISSING, "the table has been rewritten since its rows were listed")
+        return table.cell(column, row)
+
+
+def leaves(metadata: Any) -> dict[str, int]:
+    """The place of each stored column, by a name such as ``video.bytes``."""
+    return {metadata.schema.column(leaf).path: leaf for leaf in range(metadata.num_columns)}
+
+
+def cell_bytes(value: Any) -> bytes:
+    """The bytes of a binary cell, or of Hugging Face's ``{"bytes", "path"}``."""
+    data = value.get("bytes") if isinstance(value, dict) else value
+    if not isinstance(data, bytes | None):
+        raise StorageError(Reason.MISSING, f"the cell holds a {type(data).__name__}, and not a video")
+    return data or b""
+
+
+def _may_be_video(column: Any) -> bool:
+    return bool(column.physical_type == "BYTE_ARRAY" and column.logical_type.type == "NONE")
+
+
+def _parsed(path: str, source: Any, metadata: Any) -> Any:
+    pyarrow = _pyarrow()
+    try:
+        return pyarrow.parquet.ParquetFile(source, metadata=metadata)
+    except (pyarrow.ArrowException, ValueError, OSError) as error:
+        if getattr(error, "errno", None) is not None:
+            raise
+        raise ValueError(f"{path}: it is not a whole Parquet file ({error})") from None
+
+
+def _pyarrow() -> Any:
     try:
         import pyarrow.parquet
     except ImportError as error:
         message = f"pyarrow can't be imported ({error}); sureframe's 'parquet' extra adds it"
         raise BackendError(Reason.NOT_INSTALLED, message) from None
-    try:
-        return pyarrow.parquet.ParquetFile(path)
-    except ValueError as error:
-        raise ValueError(f"{path}: it is not a whole Parquet file ({error})") from None
-
-
-def read_cell(column: str, row: int, path: str) -> bytes:
-    """Parquet is read a row group at a time, so small row groups make shuffled reading cheap."""
-    with open_parquet(path) as file:
-        for group in range(file.num_row_groups):
-            if row < (count := file.metadata.row_group(group).num_rows):
-                return cell_bytes(_column(path, os.stat(path).st_mtime_ns, group, column)[row].as_py())
-            row -= count
-    raise FileNotFoundError(path)
-
-
-def cell_bytes(value: Any) -> bytes:
-    """The bytes of a binary cell, or of Hugging Face's ``{"bytes", "path"}``."""
-    return (value["bytes"] if isinstance(value, dict) else value) or b""
-
-
-@functools.lru_cache(maxsize=2)
-def _column(path: str, mtime: int, group: int, column: str) -> Any:
-    with open_parquet(path) as file:
-        return file.read_row_group(group, [column], use_threads=False)[column]
+    return pyarrow

@@ -1,0 +1,49 @@
+"""Turns bytes into text, and text into JSON values."""
+
+from __future__ import annotations
+
+import json
+import math
+from typing import Any
+
+DEEPEST_JSON = 100
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "utf_16_le", "utf_16_be"]
+"""In order of preference. The library's own ranking suits prose, and takes a few paths for UTF-16."""
+
+
+def codec_of(data: bytes) -> tuple[bool, str] | None:
+    """Whether the text starts with a byte order mark, and a codec that keeps the mark. None if it isn't text."""
+    import charset_normalizer
+
+    matches = charset_normalizer.from_bytes(
+        data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    )
+    for match in sorted(matches, key=lambda match: _ENCODINGS.index(match.encoding)):
+        # Nearly any bytes are valid UTF-16, but a manifest has a line break or an extension.
+        is_chance = match.encoding.endswith(("_le", "_be")) and not set(str(match)) & {"\n", "."}
+        if "\0" in str(match) or is_chance:
+            continue
+        if match.encoding in ("utf_16", "utf_32"):
+            return True, match.encoding + ("_le" if data[0] == 0xFF else "_be")
+        return match.bom, match.encoding
+    return None
+
+
+def parse_json(text: str) -> Any:
+    """Raises ValueError. Depth is limited because the value is later pickled and copied by recursion."""
+    too_deep = ValueError(f"it is nested deeper than the limit of {DEEPEST_JSON} levels")
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    if text.count("[") + text.count("{") > DEEPEST_JSON and _is_too_deep(value):
+        raise too_deep
+    return value
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value] if isinstance(value, list | dict) else []
+    for _ in range(DEEPEST_JSON):
+        children = (child for one in level for child in (one.values() if isinstance(one, dict) else one))
+        level = [child for child in children if isinstance(child, list | dict)]
+    return bool(level)

@@ -1,0 +1,132 @@
+"""Tells shards and Parquet files by their names, and finds the files that a pattern stands for."""
+
+from __future__ import annotations
+
+import errno
+import glob
+import os
+import re
+from dataclasses import dataclass
+from urllib.parse import unquote
+
+from sureframe.storage.redaction import redact
+from sureframe.storage.sources import is_url
+
+MOST_FILES = 1_000_000
+DEEPEST_BRACES = 20
+_SHARD = re.compile(r"\.(?:tar|tar\.gz|tgz|tar\.bz2|tar\.xz)(?:\?\S*)?$", re.IGNORECASE)
+_BRACE_TOKEN = re.compile(r"\{(-?\d+|[A-Za-z])\.\.(-?\d+|[A-Za-z])(?:\.\.-?(\d+))?\}|[{},]")
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+
+
+def is_shard(name: str) -> bool:
+    return _SHARD.search(name) is not None
+
+
+def is_parquet(name: str) -> bool:
+    return name.lower().endswith(".parquet")
+
+
+def is_container(name: str) -> bool:
+    """Whether it names tar shards or Parquet files."""
+    return is_parquet(name) or is_shard(name)
+
+
+def absolute(name: str) -> str:
+    return name if is_url(name) else os.path.abspath(os.path.expanduser(name))
+
+
+def expand(patterns: list[str]) -> list[str]:
+    """The files that the names stand for. Braces, as in ``s-{000..009}.tar``, and a local ``*`` stand for several.
+
+    A file that is missing stays in the list, so that it is counted. FileNotFoundError is raised if they all are.
+    """
+    files: list[str] = []
+    for pattern in patterns:
+        for name in _without_braces(pattern):
+            if is_url(name) and not is_shard(name):
+                raise ValueError(
+                    f"{redact(name)!r} is not local: download the manifest, and give the URL as root="
+                )
+            files += _matches(name)
+        if len(files) > MOST_FILES:
+            raise _too_many(pattern)
+    if not any(is_url(file) or os.path.exists(file) for file in files):
+        raise no_such_input(files[0])
+    return files
+
+
+def common_folder(names: list[str]) -> str:
+    """os.path.commonpath would refuse a mix of relative and absolute paths, and spoil a URL."""
+    return os.path.commonprefix(names).rpartition("/")[0]  # noqa: RUF071
+
+
+def no_such_input(path: str) -> FileNotFoundError:
+    return FileNotFoundError(errno.ENOENT, "there is no such folder or manifest", path)
+
+
+def partitions(file: str) -> tuple[str, dict[str, str | None]]:
+    """The folder of a Parquet file's table, and the columns that Hive's ``key=value`` folders give."""
+    folder = os.path.dirname(file)
+    columns: dict[str, str | None] = {}
+    while "=" in os.path.basename(folder):
+        folder, name = os.path.split(folder)
+        key, _, value = name.partition("=")
+        columns = {unquote(key): None if value == _HIVE_NULL else unquote(value), **columns}
+    return folder, columns
+
+
+def _matches(name: str) -> list[str]:
+    if is_url(name) or not re.search(r"[*?\[]", name) or os.path.exists(name):
+        return [name]
+    return sorted(glob.glob(name)) or [name]
+
+
+def _without_braces(pattern: str) -> list[str]:
+    if "{" not in pattern or os.path.exists(pattern):
+        return [pattern]
+    import braceexpand
+
+    _require_few_names(pattern)
+    try:
+        return list(braceexpand.braceexpand(pattern, escape=False))
+    except braceexpand.UnbalancedBracesError:
+        return [pattern]
+
+
+@dataclass
+class _Group:
+    """Counts the names of one pair of braces."""
+
+    earlier: int = 0
+    """Of the choices before the last comma."""
+    current: int = 1
+
+
+def _require_few_names(pattern: str) -> None:
+    """braceexpand holds every part in memory before it gives the first name, so the names are counted first."""
+    groups = [_Group()]
+    for token in _BRACE_TOKEN.finditer(pattern):
+        if token[1]:
+            groups[-1].current *= _range_length(*token.groups())
+        elif token[0] == "{":
+            groups.append(_Group())
+        elif len(groups) > 1 and token[0] == ",":
+            groups[-1] = _Group(groups[-1].earlier + groups[-1].current)
+        elif len(groups) > 1:
+            closed = groups.pop()
+            groups[-1].current *= closed.earlier + closed.current
+        if len(groups) > DEEPEST_BRACES + 1:
+            raise ValueError(f"{redact(pattern)!r} nests braces deeper than the limit of {DEEPEST_BRACES}")
+        if groups[-1].earlier + groups[-1].current > MOST_FILES:
+            raise _too_many(pattern)
+
+
+def _range_length(first: str, last: str, step: str | None) -> int:
+    start, end = (ord(text) if text.isalpha() else int(text[:30]) for text in (first, last))
+    stride = int(step[:30]) if step else 1
+    return abs(end - start) // max(stride, 1) + 1
+
+
+def _too_many(pattern: str) -> ValueError:
+    return ValueError(f"{redact(pattern)!r} names more files than the limit of {MOST_FILES:,}")
