@@ -17,7 +17,7 @@ from sureframe.quarantine.journal import Journal
 
 @pytest.fixture(autouse=True)
 def small_limits(monkeypatch):
-    monkeypatch.setattr(lines, "_FEWEST_MERGED", 8)
+    monkeypatch.setattr(lines, "_FEWEST_UNSAVED", 8)
     monkeypatch.setattr(folder_module, "_LONGEST_UNSEEN", 1000)
 
 
@@ -114,17 +114,17 @@ def test_readers_agree_with_the_lines_whoever_writes_and_whatever_is_deleted(fol
     [
         lambda data: b"",
         lambda data: data[:-9],
-        lambda data: data[:-900] + bytes(896) + data[-4:],
+        lambda data: data[:5000] + bytes(3000) + data[8000:],
         lambda data: data.replace(b"ledger-3", b"ledger-4"),
     ],
     ids=["empty", "torn", "zeroed", "header"],
 )
 def test_a_damaged_snapshot_is_rebuilt(folder, spoil, parsed):
-    (snapshot,) = folder.glob("*/*.table")
+    (snapshot,) = folder.glob("*/*.sqlite3")
     snapshot.write_bytes(spoil(snapshot.read_bytes()))
     for _ in range(2):
         assert by_the_ledger(sureframe.Quarantine(folder)) == by_the_lines(folder)
-    assert (len(parsed), len(list(folder.glob("*/*.table")))) == (100, 1)
+    assert (len(parsed), len(list(folder.glob("*/*.sqlite3")))) == (100, 1)
 
 
 @pytest.mark.parametrize(

@@ -75,9 +75,9 @@ class LedgerFolder:
         is_settled = abs(time.time() - mtime / 1e9) >= _MTIME_GRAIN
         for name in self._changed_files(lines):
             lines.read(name)
-        merged = lines.merge()
-        if merged:
-            self._snapshots.store(*merged)
+        due = lines.due_snapshot()
+        if due is not None:
+            self._snapshots.store(*due)
         self._mtime = mtime if is_settled else None
         self._next_look = time.monotonic() + _LONGEST_UNSEEN
 

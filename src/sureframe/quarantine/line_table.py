@@ -1,66 +1,90 @@
-"""A sorted table that says where each source's latest ledger line is, in 24 bytes a source."""
+"""A table that says where each source's latest ledger line is. It is an SQLite database in memory.
+
+A fork in the middle of a call to SQLite would leave its locks held in the child, so each call delays forks.
+"""
 
 from __future__ import annotations
 
-import bisect
 import hashlib
-import struct
-from collections.abc import Iterator
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
+from sureframe.forks import no_fork
 
-_ROW = struct.Struct("<QdQ")
-ROW_BYTES = _ROW.size
-_OFFSET_BITS = 40
+_SCHEMA = """
+create table lines (hash integer primary key, time real, file integer, offset integer);
+create table state (json text);
+"""
+_ADD = """
+insert into lines values (?, ?, ?, ?) on conflict (hash) do update
+set time = excluded.time, file = excluded.file, offset = excluded.offset where excluded.time >= time
+"""
+_ROWS_AT_ONCE = 10_000
 
 
-def row(source: str, time: float, file: int, offset: int) -> bytes:
-    """One line's row, as ``LineTable.merged`` takes it."""
-    return _ROW.pack(hash_of(source), time, file << _OFFSET_BITS | offset)
-
-
-def hash_of(source: str) -> int:
-    digest = hashlib.blake2b(source.encode(errors="surrogatepass"), digest_size=8).digest()
-    return int.from_bytes(digest, "little")
+class Place(NamedTuple):
+    file: int
+    """The number of one writer's file."""
+    offset: int
 
 
 class LineTable:
-    """``columns`` has three rows: the sources' hashes in order, the lines' times as doubles, and their places."""
+    """Not thread-safe. ``path`` is a file that ``save`` wrote. A source is known by a 64-bit hash of its key."""
 
-    def __init__(self, columns: NDArray[np.uint64] | None = None) -> None:
-        self.columns = np.zeros((3, 0), np.uint64) if columns is None else columns
-        self._hashes = self.columns[0].data  # A memoryview gives its items much faster than an array.
+    def __init__(self, path: str | None = None) -> None:
+        with no_fork():
+            self._db = sqlite3.connect(":memory:", check_same_thread=False)
+            if path is None:
+                self._db.executescript(_SCHEMA)
+                return
+            # As immutable, the file needs no lock. It is copied, since another reader may remove it at any time.
+            with closing(sqlite3.connect(f"{Path(path).as_uri()}?immutable=1&mode=ro", uri=True)) as stored:
+                stored.backup(self._db)
 
-    def __len__(self) -> int:
-        return len(self._hashes)
+    def __del__(self) -> None:
+        self._db.close()
 
-    def find(self, source: str) -> tuple[int, int] | None:
-        """The number of the file and the offset of the line."""
-        if not self._hashes:
-            return None
-        wanted = hash_of(source)
-        at = bisect.bisect_left(self._hashes, wanted)
-        if at == len(self._hashes) or self._hashes[at] != wanted:
-            return None
-        return divmod(int(self.columns[2, at]), 1 << _OFFSET_BITS)
+    def add(self, lines: Sequence[tuple[str, float, Place]]) -> None:
+        """Take in sources, times and places. Of a source's lines the latest holds, and of equals the last."""
+        rows = [(_hash(source), float(time), *place) for source, time, place in lines]
+        with no_fork(), self._db:
+            self._db.executemany(_ADD, rows)
 
-    def places(self) -> Iterator[tuple[int, int]]:
-        """Each line's file and offset, in order."""
-        return (divmod(place, 1 << _OFFSET_BITS) for place in np.sort(self.columns[2]).data)
+    def find(self, source: str) -> Place | None:
+        with no_fork():
+            found = self._db.execute(
+                "select file, offset from lines where hash = ?", (_hash(source),)
+            ).fetchall()
+        return Place(*found[0]) if found else None
 
-    def merged(self, rows: bytes) -> LineTable:
-        """A table that also has those rows. Of a source's lines the latest holds, and of equals the last."""
-        new = np.frombuffer(rows, "<u8").reshape(-1, 3).T
-        new = new[:, np.lexsort((new[1].view("<f8"), new[0]))]
-        new = new[:, np.append(new[0, 1:] != new[0, :-1], True)[: new.shape[1]]]
-        old = self.columns
-        at = old[0].searchsorted(new[0])
-        is_known = at < len(self)
-        is_known[is_known] = old[0, at[is_known]] == new[0, is_known]
-        columns = np.ascontiguousarray(np.insert(old, at[~is_known], new[:, ~is_known], axis=1))
-        new = new[:, is_known]
-        at = columns[0].searchsorted(new[0])
-        is_later = new[1].view("<f8") >= columns[1, at].view("<f8")
-        columns[:, at[is_later]] = new[:, is_later]
-        return LineTable(columns)
+    def places(self) -> Iterator[Place]:
+        """Each line's place, in order."""
+        with no_fork():
+            cursor = self._db.execute("select file, offset from lines order by file, offset")
+        while True:
+            with no_fork():
+                rows = cursor.fetchmany(_ROWS_AT_ONCE)
+            if not rows:
+                return
+            yield from map(Place._make, rows)
+
+    def state(self) -> str:
+        """The text that was saved with the table."""
+        with no_fork():
+            return str(self._db.execute("select json from state").fetchall()[0][0])
+
+    def save(self, path: str, state: str) -> None:
+        with no_fork(), closing(sqlite3.connect(path)) as stored:
+            with self._db:
+                self._db.execute("delete from state")
+                self._db.execute("insert into state values (?)", (state,))
+            stored.execute("pragma synchronous = off")
+            self._db.backup(stored)
+
+
+def _hash(source: str) -> int:
+    digest = hashlib.blake2b(source.encode(errors="surrogatepass"), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)

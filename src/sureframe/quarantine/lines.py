@@ -1,6 +1,6 @@
 """Each source's latest line among the ledger's files, as far as they have been read.
 
-The newest lines are held in memory. For the others a table holds only the place, and the line is read when wanted.
+A table holds only each line's place, and the line is read when it is wanted.
 """
 
 from __future__ import annotations
@@ -11,20 +11,22 @@ import json
 import os
 import zlib
 from collections.abc import Iterator
-from operator import itemgetter
+from operator import attrgetter
 from typing import Any, BinaryIO, get_args
 
-from sureframe.quarantine import line_table
+import cachetools
+
 from sureframe.quarantine.entry import Status
 from sureframe.quarantine.journal import Journal
-from sureframe.quarantine.line_table import ROW_BYTES, LineTable
+from sureframe.quarantine.line_table import LineTable, Place
 from sureframe.quarantine.snapshots import FileState, Snapshot
 
 Record = dict[str, Any]
 
 _STATUSES = get_args(Status)
-_FEWEST_MERGED = 2000
-"""Lines move into the table once there are this many, and a hundredth as many as it has."""
+_FEWEST_UNSAVED = 2000
+"""A snapshot is due once it would save the next reader this many lines, and a hundredth of the ledger's bytes."""
+_LINES_AT_ONCE = 10_000
 _MOST_REMEMBERED = 2000
 _CHUNK = 1 << 20
 
@@ -41,36 +43,26 @@ class LatestLines:
         self._table = snapshot.table if snapshot else LineTable()
         self.files = snapshot.files if snapshot else {}
         self._names = list(self.files)
-        self._rows = bytearray()
-        """The table's rows for the lines that it doesn't have yet."""
-        self._newest: dict[str, tuple[float, bytes]] = {}
-        """Those lines themselves, unless a merge is due."""
-        self._remembered: dict[tuple[int, int], bytes] = {}
+        self._remembered = cachetools.LRUCache[Place, bytes](_MOST_REMEMBERED)
+        self._unsaved_lines = 0
+        self._unsaved_bytes = 0
         self._checked_bytes = 0
         if snapshot and snapshot.skipped:
             journal.note_skipped(*snapshot.skipped)
 
     def get(self, source: str) -> Record | None:
         """May raise Rewritten."""
-        newest, place = self._newest.get(source), self._table.find(source)
-        older = place and self._record_at(place, source)
-        if newest is None or (older and older["time"] > newest[0]):
-            return older
-        return dict(json.loads(newest[1].decode()))
+        place = self._table.find(source) if self.files else None
+        return None if place is None else self._record_at(place, source)
 
     def records(self) -> Iterator[Record]:
         """Each source's latest record. May raise Rewritten, or OSError rather than leave a file's records out."""
-        newest = dict(self._newest)
-        for number, places in itertools.groupby(self._table.places(), itemgetter(0)):
+        for number, places in itertools.groupby(self._table.places(), attrgetter("file")):
             with self._opened(self._names[number], is_required=True) as file:
-                for _, offset in places:
-                    assert file is not None
-                    file.seek(offset)
-                    record = _parsed(file.readline())
-                    if record["source"] not in newest or record["time"] > newest[record["source"]][0]:
-                        newest.pop(record["source"], None)
-                        yield record
-        yield from (json.loads(line.decode()) for _, line in newest.values())
+                assert file is not None
+                for place in places:
+                    file.seek(place.offset)
+                    yield _parsed(file.readline())
 
     def read(self, name: str) -> None:
         """Take in what a file has gained. One that can't be read is skipped. May raise Rewritten."""
@@ -88,31 +80,38 @@ class LatestLines:
                     file, state._replace(size=found.st_size, mtime=found.st_mtime_ns)
                 )
 
-    def merge(self) -> tuple[Snapshot, int] | None:
-        """If it is due, move the newest lines into the table. Returns the arguments of ``Snapshots.store``."""
-        most = self._most_newest()
-        # A snapshot that took long to check, as after the folder was copied, is worth replacing too.
-        if len(self._rows) < most * ROW_BYTES and self._checked_bytes < _CHUNK:
+    def due_snapshot(self) -> tuple[Snapshot, int] | None:
+        """The arguments of ``Snapshots.store``, if a snapshot is due."""
+        if self._unsaved_lines < _FEWEST_UNSAVED and self._checked_bytes < _CHUNK:
             return None
-        self._table = self._table.merged(bytes(self._rows))
-        self._rows, self._newest, self._checked_bytes = bytearray(), {}, 0
-        line_bytes = sum(state.read for state in self.files.values()) // max(1, len(self._table))
-        return Snapshot(self._table, dict(self.files), self._journal.skipped), most * line_bytes // 2
-
-    def _most_newest(self) -> int:
-        return max(_FEWEST_MERGED, len(self._table) // 100)
+        all_bytes = sum(state.read for state in self.files.values())
+        # A snapshot that took long to check, as after the folder was copied, is worth replacing too.
+        if self._unsaved_bytes < all_bytes // 100 and self._checked_bytes < _CHUNK:
+            return None
+        slack = self._unsaved_bytes // max(1, self._unsaved_lines) * _FEWEST_UNSAVED // 2
+        self._unsaved_lines = 0
+        self._unsaved_bytes = 0
+        self._checked_bytes = 0
+        return Snapshot(self._table, dict(self.files), self._journal.skipped), slack
 
     def _read_rest(self, file: BinaryIO, state: FileState) -> FileState:
-        offset, crc, line, most_bytes = state.read, state.crc, None, self._most_newest() * ROW_BYTES
+        offset = state.read
+        crc = state.crc
+        line = None
+        found: list[tuple[str, float, Place]] = []
         for record, line in self._journal.lines_in(file):
             if record is not None and _is_entry(record):
-                source, when = record["source"], record["time"]
-                if len(self._rows) < most_bytes and when >= self._newest.get(source, (when,))[0]:
-                    self._newest[source] = when, line
-                self._rows += line_table.row(source, when, state.number, offset)
-            offset, crc = offset + len(line), zlib.crc32(line, crc)
+                found.append((record["source"], record["time"], Place(state.number, offset)))
+            if len(found) == _LINES_AT_ONCE:
+                self._table.add(found)
+                found = []
+            offset += len(line)
+            crc = zlib.crc32(line, crc)
+            self._unsaved_lines += 1
         if line is None:
             return state
+        self._table.add(found)
+        self._unsaved_bytes += offset - state.read
         return state._replace(read=offset, crc=crc, last_length=len(line), last_crc=zlib.crc32(line))
 
     def _require_same_start(self, file: BinaryIO, state: FileState, *, has_grown: bool) -> None:
@@ -126,18 +125,18 @@ class LatestLines:
         if left or crc != expected:
             raise Rewritten
 
-    def _record_at(self, place: tuple[int, int], source: str) -> Record | None:
-        if (line := self._remembered.get(place)) is None:
-            with self._opened(self._names[place[0]]) as file, contextlib.suppress(OSError):
+    def _record_at(self, place: Place, source: str) -> Record | None:
+        line = self._remembered.get(place)
+        if line is None:
+            with self._opened(self._names[place.file]) as file, contextlib.suppress(OSError):
                 if file is not None:
-                    file.seek(place[1])
+                    file.seek(place.offset)
                     line = file.readline()
             if line is None:
                 return None
-            if len(self._remembered) >= _MOST_REMEMBERED:
-                self._remembered.clear()
             self._remembered[place] = line
-        if (record := _parsed(line))["source"] != source:
+        record = _parsed(line)
+        if record["source"] != source:
             raise Rewritten
         return record
 
