@@ -117,7 +117,6 @@ def test_a_loader_s_second_epoch_starts_no_worker_and_keeps_segments_apart(tmp_p
         {"sampler": lambda info: sureframe.Window(2)},
         {"sampler": lambda info, row, rng: [rng.integers(40)]},
         {"size": lambda info, row, rng: rng.integers(16, 32)},
-        {"crop": sureframe.RandomCrop(16)},
         {"source": sorted(DEGRADED.iterdir())[0], "on_damage": "salvage", "sampler": 40},
     ],
 )

@@ -141,7 +141,7 @@ def test_an_endless_reply_is_refused_under_a_cap_on_memory_and_time(server, tmp_
         signal.alarm(100)
         resource.setrlimit(resource.RLIMIT_DATA, (800 << 20, 800 << 20))
         try:
-            sureframe.probe(sys.argv[1], isolate=False, backends="pyav")
+            sureframe.probe(sys.argv[1], isolate=False)
         except sureframe.StorageError as error:
             print(error)
     """
