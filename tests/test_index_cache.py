@@ -91,6 +91,7 @@ def test_an_unwritable_cache_still_serves_from_memory(tmp_path, builds):
 
 def test_memory_holds_only_the_latest_indexes(tmp_path, builds, monkeypatch):
     monkeypatch.setattr(cache, "_MEMORY_ROWS", 200)
+    monkeypatch.setattr(workers._state, "indexes", cache.IndexCache())
     blocked = write(tmp_path / "file", b"") / "cache"
     for name in ("h264.mp4", "hevc.mp4", "vp9.webm", "vp9.webm", "h264.mp4"):
         sureframe.probe(GOOD / name, index_cache=blocked, isolate=False)
@@ -109,7 +110,7 @@ def test_a_sample_stores_its_index_once_whoever_decodes_and_even_if_nobody_does(
         sureframe.sample(GOOD / "vp9.webm", request_, **options)
     monkeypatch.setattr(workers._state, "indexes", cache.IndexCache())
     builds.clear()
-    assert sureframe.probe(GOOD / "vp9.webm", **options).num_frames == 40
+    assert sureframe.probe(GOOD / "vp9.webm", index_cache=tmp_path, isolate=False).num_frames == 40
     assert (stored, builds) == ([1], [])
 
 

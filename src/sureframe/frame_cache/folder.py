@@ -16,6 +16,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import cachetools
+
 from sureframe.forks import Locked
 
 _ENTRY = re.compile(r"[0-9a-f]{40}\.frames")
@@ -39,7 +41,7 @@ class BoundedFolder(Locked):
     def __init__(self, folder: str, max_bytes: int) -> None:
         super().__init__()
         self._folder, self._max_bytes, self._started = Path(folder), max_bytes, time.time_ns()
-        self._refused: dict[str, int] = {}
+        self._refused: cachetools.LRUCache[str, int] = cachetools.LRUCache(_MOST_REFUSALS)
         self._oldest: list[tuple[int, str]] = []
         """Entries with the times of their last use, as last listed. The one used longest ago is last."""
         self._next_survey, self._has_swept = 0.0, False
@@ -104,10 +106,7 @@ class BoundedFolder(Locked):
                 used, may_survey = self._survey(usage), False
                 continue
             if not self._oldest or (self._oldest[-1][0] >= idle_since and self._is_unused(*self._oldest[-1])):
-                self._refused.pop(name, None)
                 self._refused[name] = time.time_ns()
-                if len(self._refused) > _MOST_REFUSALS:
-                    del self._refused[next(iter(self._refused))]
                 return None
             listed, path = self._oldest.pop()
             if self._is_unused(listed, path):

@@ -9,13 +9,13 @@ import json
 import os
 import time
 import zlib
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from dataclasses import fields
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
+import cachetools
 import numpy as np
 
 from sureframe.container.packets import Packets
@@ -53,8 +53,9 @@ class IndexCache(Locked):
 
     def __init__(self) -> None:
         super().__init__()
-        self._memory: OrderedDict[Path, tuple[str, FrameIndex]] = OrderedDict()
-        self._rows = 0
+        self._memory: cachetools.LRUCache[Path, tuple[str, FrameIndex]] = cachetools.LRUCache(
+            _MEMORY_ROWS, getsizeof=lambda remembered: _rows_in(remembered[1])
+        )
         self._evictors: dict[tuple[str, int], eviction.Evictor] = {}
 
     def get(self, folder: str, key: str, version: str) -> FrameIndex | None:
@@ -103,12 +104,13 @@ class IndexCache(Locked):
 
     def _remember(self, path: Path, version: str, index: FrameIndex) -> None:
         with self._lock:
-            if path in self._memory:
-                self._rows -= _ROWS_PER_ENTRY + len(self._memory.pop(path)[1].packets)
-            self._memory[path] = version, index
-            self._rows += _ROWS_PER_ENTRY + len(index.packets)
-            while self._rows > _MEMORY_ROWS:
-                self._rows -= _ROWS_PER_ENTRY + len(self._memory.popitem(last=False)[1][1].packets)
+            self._memory.pop(path, None)
+            if _rows_in(index) <= self._memory.maxsize:
+                self._memory[path] = version, index
+
+
+def _rows_in(index: FrameIndex) -> int:
+    return _ROWS_PER_ENTRY + len(index.packets)
 
 
 def key_for(source_key: str, stream: int | None) -> str:

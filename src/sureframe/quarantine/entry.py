@@ -6,9 +6,11 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 import av
+import cachetools
 
 from sureframe.errors import Reason
 from sureframe.faults import FAULTS
+from sureframe.forks import Locked
 from sureframe.quarantine import rules
 from sureframe.quarantine.content_hash import covers_all, has_hash
 from sureframe.storage.base import Source
@@ -22,7 +24,6 @@ DECODER = (
 )
 """What gave a verdict. Compare it with ``same_rules``, since the version of sureframe is only for people to read."""
 _MOST_REMEMBERED = 10_000
-_hashed: dict[tuple[str, FileVersion, str], bool | None] = {}
 _FAULTS_ANYWHERE = (Reason.DAMAGED, Reason.CRASH, Reason.TIMEOUT)
 """Their cause may lie in any part of a file."""
 _REASONS: dict[object, Reason] = {reason.value: reason for reason in Reason}
@@ -88,10 +89,12 @@ class Entry:
             return self._is_of_same_object(source, version)
         if version.ctime == self.ctime and version.mtime is not None:
             return True
-        is_same = (
-            _has_hash(source, version, self.content_hash) if self.content_hash and source.local else None
-        )
-        return source.fingerprint() == self.fingerprint if is_same is None else is_same
+        is_same = None
+        if self.content_hash and source.local:
+            is_same = _answers.has_hash(source, version, self.content_hash)
+        if is_same is None:
+            return source.fingerprint() == self.fingerprint
+        return is_same
 
     def _is_of_same_object(self, source: Source, version: FileVersion) -> bool:
         """Under a former key, the entry may be another object's, of the same size and date."""
@@ -114,13 +117,23 @@ class Entry:
         return not self.salvageable or terms.on_damage == "reject"
 
 
-def _has_hash(source: Source, version: FileVersion, stored: str) -> bool | None:
-    """The answer is remembered, since a file whose ctime alone has changed is asked about at every sample."""
-    if (found := _hashed.get(question := (source.key, version, stored))) is None:
-        if len(_hashed) >= _MOST_REMEMBERED:
-            _hashed.clear()
-        found = _hashed[question] = has_hash(source, version.size, stored)
-    return found
+class _HashAnswers(Locked):
+    """A file whose ctime alone has changed is asked about at every sample, so the answers are remembered."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._known: cachetools.LRUCache[object, bool | None] = cachetools.LRUCache(_MOST_REMEMBERED)
+
+    def has_hash(self, source: Source, version: FileVersion, stored: str) -> bool | None:
+        question = source.key, version, stored
+        with self._lock:
+            answer = self._known.get(question)
+        if answer is None:
+            answer = has_hash(source, version.size, stored)
+            with self._lock:
+                self._known[question] = answer
+        return answer
 
 
+_answers = _HashAnswers()
 _FIELDS = tuple(item.name for item in fields(Entry))

@@ -6,8 +6,9 @@ import hashlib
 import os
 import re
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
+
+import cachetools
 
 from sureframe.errors import StorageError
 from sureframe.storage.heartbeat import Heartbeat
@@ -53,8 +54,8 @@ class BlockCache:
         self._fetch, self._fetch_all = fetch, fetch_all
         self.plans_reads = fetch_all is not None
         self._expected: list[range] = []
-        self._capacity = _KEPT_BLOCKS if fetch_all is None else 2 * _WINDOW
-        self._blocks: OrderedDict[int, bytes] = OrderedDict()
+        capacity = _KEPT_BLOCKS if fetch_all is None else 2 * _WINDOW
+        self._blocks: cachetools.LRUCache[int, bytes] = cachetools.LRUCache(capacity)
         self._lock = threading.Lock()
         self._ahead = self._least_ahead = 2 if remote else 1
         self._most_ahead = 64 if remote else 4
@@ -121,7 +122,6 @@ class BlockCache:
         if number not in self._blocks:
             self.check()
             self._load(self._take_expected(number) or [self._read_ahead(number, wanted_end)])
-        self._blocks.move_to_end(number)
         return self._blocks[number]
 
     def _read_ahead(self, number: int, wanted_end: int) -> range:
@@ -165,9 +165,6 @@ class BlockCache:
                 self.zero_spans.add((at + _ZERO_STRIDE * (run.start() - 1), at + _ZERO_STRIDE * run.end()))
             for step, number in enumerate(blocks):
                 self._blocks[number] = data[step * BLOCK : (step + 1) * BLOCK]
-                self._blocks.move_to_end(number)
-        while len(self._blocks) > self._capacity:
-            self._blocks.popitem(last=False)
 
 
 class BlockCacheFile:
