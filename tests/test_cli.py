@@ -129,7 +129,7 @@ def test_probe():
 
 def test_quarantine_list_retry_and_release(tmp_path):
     data, folder = tmp_path / "data", tmp_path / "q"
-    for name, source in {"long.mp4": H264, "a.mp4": b"", "b.mp4": b""}.items():
+    for name, source in {"cut.mp4": DEGRADED / "cut_off_h264.mp4", "a.mp4": b"", "b.mp4": b""}.items():
         write(data / name, source)
 
     def listed():
@@ -138,14 +138,10 @@ def test_quarantine_list_retry_and_release(tmp_path):
             for row in json.loads(cli("quarantine", "list", folder, "--json").stdout)
         ]
 
-    assert (
-        json.loads(cli("scan", data, "--quarantine", folder, "--max-frames", 5, "--json", expect=1).stdout)[
-            "examined"
-        ]
-        == 3
-    )
-    assert listed() == ["a.mp4", "b.mp4", "long.mp4"]
-    assert json.loads(cli("quarantine", "retry", folder, "--json").stdout)["counts"]["ok"] == 1
+    scanned = cli("scan", data, "--quarantine", folder, "--on-damage", "reject", "--json", expect=1)
+    assert json.loads(scanned.stdout)["examined"] == 3
+    assert listed() == ["a.mp4", "b.mp4", "cut.mp4"]
+    assert json.loads(cli("quarantine", "retry", folder, "--json").stdout)["counts"]["degraded"] == 1
     cli("quarantine", "release", folder, "a.mp4", cwd=data)
     assert listed() == ["b.mp4"]
     assert "no verdict" in cli("quarantine", "release", folder, "other.mp4", expect=2).stderr

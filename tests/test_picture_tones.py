@@ -12,7 +12,7 @@ from PIL import Image
 import sureframe
 
 import numbered
-from truth import GOOD, REAL, difference, needs_real_files, rgb, sequential
+from truth import GOOD, REAL, difference, needs_real_files, numbers, rgb, sequential
 
 PQ, HLG = 16, 18
 TO_BT2020 = np.array([[0.6274, 0.3293, 0.0433], [0.0691, 0.9195, 0.0114], [0.0164, 0.0880, 0.8956]])
@@ -263,3 +263,19 @@ def test_transparent_hdr_is_mapped_and_then_laid_over_black():
     expected = centres(frame_of(as_hdr(light, PQ)), 3) * np.array([1, 0.5, 0])[:, None]
     for size in (None, 8):
         assert difference(centres(frame_of(source, size=size), 3), expected).max() <= 3
+
+
+@pytest.mark.parametrize("codec", ["vp8", "vp9"])
+def test_webm_keeps_its_alpha_beside_the_picture(codec):
+    with numbered.Output("webm", None) as target:
+        encoder = {"vp8": "libvpx", "vp9": "libvpx-vp9"}[codec]
+        options = {"auto-alt-ref": "0", "g": "10"}
+        stream = target.container.add_stream(encoder, 25, options, width=256, height=144, pix_fmt="yuva420p")
+        for number in range(30):
+            picture = np.dstack([numbered.draw(number), np.full((144, 256), 255, np.uint8)])
+            picture[-32:] = 0, 255, 0, 255 * (number % 2)
+            target.container.mux(stream.encode(av.VideoFrame.from_ndarray(picture, "rgba")))
+        target.container.mux(stream.encode(None))
+    clip = sureframe.sample(target.data, [0, 14, 15, 28], layout="THWC", isolate=False)
+    assert (numbers(clip.frames), clip.warnings) == ([0, 14, 15, 28], ())
+    assert (clip.frames[:, -8, 100, 1] > 20).tolist() == [False, False, True, False]

@@ -164,7 +164,7 @@ class Decoder:
         return self._reader.engine.ledger
 
     def probe(self, source: SourceLike) -> VideoInfo:
-        """Say what a video holds.
+        """Say what a video holds. That is the file's own, whatever the options for frames.
 
         Args:
             source: A path, bytes, a binary file object or an fsspec URL.

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Unpack
 
 from sureframe.engine.engine import Engine
-from sureframe.engine.options import DecoderOptions, TensorOptions
+from sureframe.engine.options import DecoderOptions, ProbeOptions, refuse_others
 from sureframe.engine.settings import make_settings
 from sureframe.info import VideoInfo
 from sureframe.sampling.request import Request
@@ -40,25 +40,24 @@ def sample(source: SourceLike, sampler: Request, **options: Unpack[DecoderOption
     return on_shared_workers(**options).sample(source, sampler)
 
 
-def probe(source: SourceLike, **options: Unpack[DecoderOptions]) -> VideoInfo:
+def probe(source: SourceLike, **options: Unpack[ProbeOptions]) -> VideoInfo:
     """Say what a video holds, without loading torch.
 
     Args:
         source: A path, bytes, a binary file object or an fsspec URL.
-        **options: Any option of ``Decoder``. Those that concern tensors are ignored.
+        **options: ``Decoder``'s options for limits, workers, storage and the ledger.
 
     Raises:
         VideoError: The file is bad.
         StorageError: The source is missing or can't be read.
-        ValueError: An option is not allowed.
+        ValueError: An option's value is not allowed.
+        TypeError: An option concerns frames or backends, and so would do nothing here.
 
     Example:
         >>> info = sureframe.probe("video.mp4")
         >>> info.num_frames, info.fps, info.codec
         (40, 25.0, 'h264')
     """
-    kept: dict[str, Any] = {
-        name: value for name, value in options.items() if name not in TensorOptions.__annotations__
-    }
-    engine = Engine.shared(make_settings(**kept))
+    refuse_others("probe", options, ProbeOptions)
+    engine = Engine.shared(make_settings(**options))
     return engine.run(engine.index(source)).info

@@ -69,8 +69,10 @@ def sample(
         Literal["uint8", "uint16"], Option(help="uint16 keeps a source's bits beyond 8.")
     ] = "uint8",
     audio: Annotated[int | None, Option(metavar="RATE", help="Also write the sound, at this rate.")] = None,
-    audio_channels: Annotated[int, Option(help="How many channels of sound.")] = 1,
-    layout: Annotated[Literal["TCHW", "CTHW", "THWC"], Option(help="The axes of `frames`.")] = "TCHW",
+    audio_channels: Annotated[int | None, Option(help="How many channels of sound. Default: 1.")] = None,
+    layout: Annotated[
+        Literal["TCHW", "CTHW", "THWC"] | None, Option(help="The axes of `frames`. Default: TCHW.")
+    ] = None,
     format: Annotated[Literal["npz", "sheet"], Option(help="NumPy arrays, or a contact sheet PNG.")] = "npz",
     tolerance: Annotated[float, Option(help="Seconds that a slot may move to a cheaper frame.")] = 0.0,
     backends: Annotated[
@@ -110,8 +112,12 @@ def sample(
     terminal.route_events(verbose=verbose)
     if pixel_budget is not None and size is not None:
         raise ValueError("--pixel-budget is not allowed with --size")
-    if format == "sheet" and (audio is not None or dtype != "uint8"):
-        raise ValueError("--audio and --dtype are not allowed with --format sheet")
+    if format == "sheet" and (audio is not None or dtype != "uint8" or layout is not None):
+        raise ValueError("--audio, --dtype and --layout are not allowed with --format sheet")
+    if audio_channels is not None and audio is None:
+        raise ValueError("--audio-channels is not allowed without --audio")
+    if audio_channels is None:
+        audio_channels = 1
     chosen = make_settings(
         size=shared.parse_size("--size", size) if pixel_budget is None else PixelBudget(pixel_budget),
         interpolation=interpolation,
@@ -121,7 +127,7 @@ def sample(
         audio=None if audio is None else Audio(audio, audio_channels),
         crop=shared.parse_size("--crop", crop),
         fit=fit,
-        layout=layout,
+        layout=layout or "TCHW",
         tolerance=tolerance,
         backends=None if backends is None else [name.strip() for name in backends.split(",")],
         schedule=schedule,

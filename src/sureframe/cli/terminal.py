@@ -22,18 +22,8 @@ from sureframe.jobs.outcomes import Progress
 from sureframe.reports.text import printable
 
 _LOG_EVERY = 10.0
-# A command's own results cover the events about single files.
-_ANNOUNCED = frozenset(
-    {
-        "backend_off",
-        "ledger_unwritable",
-        "newer_format_skipped",
-        "renumbered",
-        "shard_cut_off",
-        "index_cache_stalled",
-        "audio_damaged",
-    }
-)
+_IN_RESULTS = frozenset({"quarantined", "degraded", "unreachable", "sample_failed", "worker_lost"})
+"""The warnings that a command's own results cover. It shows all others."""
 
 
 def note(text: str) -> None:
@@ -77,7 +67,7 @@ def route_events(*, verbose: bool = False, quiet: bool = False) -> None:
                 note_no_gpu()
             else:
                 note(f"{event['backend']} is off ({event['reason']}): {event['message']}.")
-        elif name in _ANNOUNCED and not quiet:
+        elif level == "warning" and name not in _IN_RESULTS and not quiet:
             note(f"warning: {name}: {'; '.join(map(str, event.values()))}")
         raise structlog.DropEvent
 

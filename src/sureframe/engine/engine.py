@@ -123,7 +123,7 @@ class Engine:
             return outcome
         request = outcome
         # Frames that are to be stored must come to the host.
-        on_gpu = options.frames_on_gpu and not self.settings.caches_frames
+        on_gpu = options.frames_on_gpu and self.settings.frame_cache is None
         with self.open(source, replace(options, will_decode=True, frames_on_gpu=on_gpu)) as video:
             cache = self._cache_for(video)
             if cache is not None and (found := cache.by_request(request, buffer)) is not None:
@@ -136,9 +136,7 @@ class Engine:
 
     def _cache_for(self, video: OpenVideo) -> CachedFrames | None:
         cache, source = self.settings.frame_cache, video.source
-        if cache is None or not (
-            self.settings.caches_frames and source.is_stable and has_no_verdict(self.ledger, source.key)
-        ):
+        if cache is None or not source.is_stable or not has_no_verdict(self.ledger, source.key):
             return None
         return CachedFrames(cache, self.settings, self.runtime, video)
 

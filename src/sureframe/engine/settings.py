@@ -17,9 +17,11 @@ from sureframe.engine.options import Folder, OnDamage, Schedule
 from sureframe.engine.pool import Claim, Resource
 from sureframe.frame_cache.options import FrameCache
 from sureframe.index import cache, eviction
+from sureframe.picture.budget import PixelBudget
 from sureframe.picture.framing import CropOption, Framing, SizeOption, split_options
 from sureframe.picture.geometry import Fit, Hdr, Interpolation, ResizeSpec
 from sureframe.picture.output import Layout, OutputSpec
+from sureframe.picture.random_crops import RandomCrop, RandomResizedCrop
 from sureframe.quarantine.entry import VerdictOptions
 from sureframe.quarantine.ledger import Quarantine
 from sureframe.sampling.slots import Short
@@ -69,11 +71,6 @@ class Settings:
         if isinstance(self.quarantine, Quarantine):
             return self.quarantine.folder
         return self.quarantine
-
-    @property
-    def caches_frames(self) -> bool:
-        """A random crop makes every result a draw."""
-        return self.frame_cache is not None and self.framing.crop is None
 
     def cpu_claim(self) -> Claim:
         """The default capacity is worked out for each call, since a fork or a launcher may change it."""
@@ -134,6 +131,7 @@ def make_settings(
     if storage_options is not None and not isinstance(storage_options, Mapping):
         raise ValueError("storage_options is not a mapping: give a dict of fsspec options")
     scale, window, framing = split_options(size, crop)
+    _refuse_idle_options(size, crop, fit, frame_cache)
     resize = ResizeSpec(
         scale,
         window,
@@ -182,6 +180,19 @@ def make_settings(
         max_output_bytes=arguments.integer("max_output_bytes", max_output_bytes, 1),
         storage_options=dict(storage_options or {}),
     )
+
+
+def _refuse_idle_options(size: SizeOption, crop: CropOption, fit: Fit, frame_cache: object) -> None:
+    """Raise ValueError for an option that another leaves with nothing to do."""
+    is_random = isinstance(crop, RandomCrop | RandomResizedCrop)
+    if size is not None and isinstance(crop, RandomResizedCrop):
+        raise ValueError(
+            f"size={size!r} is not allowed with crop={crop!r}, which settles the scale: leave size out"
+        )
+    if fit == "pad" and (is_random or isinstance(size, PixelBudget)):
+        raise ValueError("fit='pad' is not allowed with a PixelBudget or a random crop, which fill the frame")
+    if frame_cache is not None and is_random:
+        raise ValueError("frame_cache is not allowed with a random crop, whose results are never kept")
 
 
 def _ledger(quarantine: Folder | Quarantine | None) -> Quarantine | str | None:

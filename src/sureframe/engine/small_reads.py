@@ -206,7 +206,7 @@ class SmallReads:
 
     def _is_on(self) -> bool:
         settings = self.settings
-        return settings.index_cache is not None and settings.audio is None and not settings.caches_frames
+        return settings.index_cache is not None and settings.audio is None and settings.frame_cache is None
 
     def _look_up(
         self, sources: Sequence[SourceLike], options: CallOptions
