@@ -1,21 +1,28 @@
 """The command line, run as a user runs it."""
 
+import contextlib
+import gzip
 import json
 import re
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import structlog
 
 import sureframe
+from sureframe.cli.app import main
+from sureframe.engine.settings import make_settings
 
 import kinds
+import truth
 from truth import (
     BROKEN,
     DEGRADED,
     GOOD,
     REPO,
     VIDEOS,
-    cli,
     needs_dali,
     needs_no_gpu,
     numbers,
@@ -23,13 +30,31 @@ from truth import (
     sequential,
     shown,
     write,
+    write_tar,
 )
 
 H264 = GOOD / "h264.mp4"
 
 
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Runs the command in this process, which saves starting one and its workers."""
+
+    def run(*arguments, expect=0, cwd="."):
+        monkeypatch.setattr(sys, "argv", ["sureframe", *map(str, arguments)])
+        with contextlib.chdir(cwd), pytest.raises(SystemExit) as ending:
+            main()
+        written = capsys.readouterr()
+        assert (ending.value.code or 0) == expect, written
+        return SimpleNamespace(stdout=written.out, stderr=written.err)
+
+    monkeypatch.setitem(make_settings.__kwdefaults__, "isolate", False)
+    yield run
+    structlog.reset_defaults()
+
+
 def test_sample_goes_through_good_and_broken_files(tmp_path):
-    done = cli(
+    done = truth.cli(
         "sample",
         VIDEOS,
         "-n",
@@ -58,7 +83,7 @@ def test_sample_goes_through_good_and_broken_files(tmp_path):
     )
 
 
-def test_the_summary_counts_each_file_once(tmp_path):
+def test_the_summary_counts_each_file_once(cli, tmp_path):
     done = cli("sample", H264, DEGRADED, BROKEN, "--size", 32, "--out", tmp_path)
     *rows, total = map(int, re.findall(r"(?m)^\w+ +\w* +(\d+)(?:  |$)", done.stdout))
     assert sum(rows) == total == 1 + len(kinds.DEGRADED) + len(kinds.BROKEN)
@@ -67,21 +92,25 @@ def test_the_summary_counts_each_file_once(tmp_path):
 
 
 @needs_no_gpu
-def test_a_machine_with_no_gpu_is_told_so_once(tmp_path):
-    notes = [
-        line for line in cli("sample", H264, "--out", tmp_path).stderr.splitlines() if "files/s" not in line
+def test_a_machine_with_no_gpu_is_told_so_once_and_only_if_one_was_asked_for(cli, tmp_path):
+    def notes(*flags):
+        lines = cli("sample", H264, "--out", tmp_path, *flags).stderr.splitlines()
+        return [line for line in lines if "files/s" not in line]
+
+    assert notes() == []
+    assert notes("--backends", "dali,nvdec,pyav") == [
+        "This machine has no NVIDIA GPU driver, so GPU decoding is off."
     ]
-    assert notes == ["This machine has no NVIDIA GPU driver, so GPU decoding is off."]
 
 
 @pytest.mark.parametrize(("flags", "backend"), [([], "counting"), (["--schedule", "fastest"], "pyav")])
 def test_listed_backends_are_waited_for_unless_the_schedule_is_fastest(tmp_path, flags, backend):
     backends = ["--backends", "own_backends:AcceleratedCounting,pyav", "--gpu-sessions", 1]
-    done = cli("sample", H264, "--out", tmp_path, "--json", *backends, *flags, cwd=REPO / "tests")
+    done = truth.cli("sample", H264, "--out", tmp_path, "--json", *backends, *flags, cwd=REPO / "tests")
     assert json.loads(done.stdout)["backends"] == {backend: 1}
 
 
-def test_inputs_with_the_same_name_dont_overwrite_each_other_even_across_runs(tmp_path):
+def test_inputs_with_the_same_name_dont_overwrite_each_other_even_across_runs(cli, tmp_path):
     names = ["h264.mp4", "hevc.mp4", "av1.mp4"]
     paths = [write(tmp_path / name / "clip.mp4", GOOD / name) for name in names]
     for inputs in (paths[:1], paths[1:2], paths, paths[:1]):
@@ -90,7 +119,7 @@ def test_inputs_with_the_same_name_dont_overwrite_each_other_even_across_runs(tm
     assert ids == sorted(map(kinds.clip_id, names))
 
 
-def test_a_contact_sheet_shows_the_frames_and_marks_masked_ones(tmp_path):
+def test_a_contact_sheet_shows_the_frames_and_marks_masked_ones(cli, tmp_path):
     done = cli("sample", DEGRADED / "damaged_frame.mp4", "--format", "sheet", "--out", tmp_path, "--json")
     (file,) = json.loads(done.stdout)["files"]
     sheet = rgb(next(sequential(file["output"])))
@@ -112,12 +141,12 @@ def test_a_contact_sheet_shows_the_frames_and_marks_masked_ones(tmp_path):
         pytest.param([H264, "--backends", "nvdec"], 2, "no NVIDIA driver", marks=needs_no_gpu),
     ],
 )
-def test_exit_codes(tmp_path, arguments, code, says):
+def test_exit_codes(cli, tmp_path, arguments, code, says):
     done = cli("sample", "--out", tmp_path, *arguments, expect=code)
     assert (says in done.stderr, "Traceback" in done.stderr) == (True, False)
 
 
-def test_probe():
+def test_probe(cli):
     assert "25 frames, header says 40" in cli("probe", DEGRADED / "cut_off_h264.mp4").stdout
     found = json.loads(cli("probe", GOOD / "h264_rotated_90.mov", "--json").stdout)
     assert (found["num_frames"], found["width"], found["rotation"]) == (12, 256, 90)
@@ -127,10 +156,23 @@ def test_probe():
     assert "Git LFS" in cli("probe", BROKEN / "lfs_pointer.mp4", expect=1).stdout
 
 
-def test_quarantine_list_retry_and_release(tmp_path):
+def test_sample_and_probe_account_for_each_row_of_any_dataset(cli, tmp_path):
+    for split in ("train", "val"):
+        write(tmp_path / "splits" / split / "cat" / f"{split}.mp4", H264)
+    shard = write_tar(tmp_path / "s.tar", {"a.mp4": H264.read_bytes(), "a.cls": b"1", "lost.json": b"{}"})
+    compressed = write(tmp_path / "s.tar.gz", gzip.compress(shard.read_bytes()))
+    inputs = tmp_path / "splits", compressed
+    probed = json.loads(cli("probe", *inputs, "--json").stdout)
+    sampled = json.loads(cli("sample", *inputs, "--out", tmp_path / "out", "--json").stdout)["files"]
+    for rows in (probed, sampled):
+        assert [row["status"] == "ok" for row in rows] == [True, True, True, False]
+        assert "lost" in rows[-1]["source"] + rows[-1]["message"]
+
+
+def test_quarantine_list_retry_and_release(cli, tmp_path):
     data, folder = tmp_path / "data", tmp_path / "q"
-    for name, source in {"cut.mp4": DEGRADED / "cut_off_h264.mp4", "a.mp4": b"", "b.mp4": b""}.items():
-        write(data / name, source)
+    for name in ("a.mp4", "b.mp4", "mended.mp4"):
+        write(data / name, b"")
 
     def listed():
         return [
@@ -138,17 +180,18 @@ def test_quarantine_list_retry_and_release(tmp_path):
             for row in json.loads(cli("quarantine", "list", folder, "--json").stdout)
         ]
 
-    scanned = cli("scan", data, "--quarantine", folder, "--on-damage", "reject", "--json", expect=1)
+    scanned = cli("scan", data, "--quarantine", folder, "--json", expect=1)
     assert json.loads(scanned.stdout)["examined"] == 3
-    assert listed() == ["a.mp4", "b.mp4", "cut.mp4"]
-    assert json.loads(cli("quarantine", "retry", folder, "--json").stdout)["counts"]["degraded"] == 1
+    assert listed() == ["a.mp4", "b.mp4", "mended.mp4"]
+    write(data / "mended.mp4", H264)
+    assert json.loads(cli("quarantine", "retry", folder, "--json").stdout)["counts"]["ok"] == 1
     cli("quarantine", "release", folder, "a.mp4", cwd=data)
     assert listed() == ["b.mp4"]
     assert "no verdict" in cli("quarantine", "release", folder, "other.mp4", expect=2).stderr
     assert "no such quarantine folder" in cli("quarantine", "list", tmp_path / "typo", expect=2).stderr
 
 
-def test_prepare(tmp_path):
+def test_prepare(cli, tmp_path):
     done = cli("prepare", H264, "--out", tmp_path, "--size", 72, "--fps", "30000/1001", "--json")
     assert json.loads(done.stdout)["counts"]["ok"] == 1
     assert sureframe.probe(tmp_path / "h264.mp4").fps == 30000 / 1001
@@ -157,7 +200,7 @@ def test_prepare(tmp_path):
 @needs_dali
 @needs_no_gpu
 def test_doctor_gives_each_backends_state_by_codec_and_times_files():
-    found = json.loads(cli("doctor", GOOD / "vp9.webm", H264, "--json").stdout)
+    found = json.loads(truth.cli("doctor", GOOD / "vp9.webm", H264, "--json").stdout)
     assert all(state["ok"] for state in found["backends"]["pyav"].values())
     assert {codec for codec, state in found["backends"]["dali-cpu"].items() if state["ok"]} == {
         "vp8",
@@ -167,5 +210,6 @@ def test_doctor_gives_each_backends_state_by_codec_and_times_files():
     assert found["timings"][0]["milliseconds"]["dali-cpu"] > 0
     assert found["timings"][1]["milliseconds"]["dali-cpu"] == "unsupported_codec"
     assert re.search(
-        r"h264 +no_gpu +ok(?s:.*)install the NVIDIA driver", cli("doctor", "--backends", "nvdec,pyav").stdout
+        r"h264 +no_gpu +ok(?s:.*)install the NVIDIA driver",
+        truth.cli("doctor", "--backends", "nvdec,pyav").stdout,
     )

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from typer import BadParameter, Option
 
+from sureframe.manifests import files, splits
 from sureframe.manifests.manifest import Manifest
-from sureframe.manifests.rows import ManifestOptions
+from sureframe.manifests.rows import FailedRow, ManifestOptions
 from sureframe.picture.geometry import Size
 from sureframe.storage.named import Cell
+from sureframe.storage.retry import RetryPolicy
+
+Input = str | FailedRow
+"""A video's path or URL, or what stands for a row that was found bad while it was listed."""
 
 _DECODING, _MANIFEST, _SPREAD = "Decoding", "Manifest", "Beyond one machine"
 
@@ -57,6 +61,8 @@ Shard = Annotated[
 ]
 
 _DECODER_OPTIONS = ("workers", "timeout", "on_damage", "stream", "max_pixels", "max_frames")
+_MANIFEST_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl")
+_USUAL_RETRIES = RetryPolicy()
 
 
 def decoder_options(given: dict[str, Any]) -> dict[str, Any]:
@@ -84,18 +90,27 @@ def parse_shard(text: str) -> tuple[int, int]:
     return int(found[1]), int(found[2])
 
 
-def expand(inputs: list[str]) -> list[str]:
-    """Files and URLs as they are, and the videos of each folder, manifest or shard."""
+def expand(inputs: list[str], retry_policy: RetryPolicy = _USUAL_RETRIES) -> list[Input]:
+    """Files and URLs as they are, and the rows of each folder, manifest or shard, in all of its splits."""
+    sources: list[Input] = []
+    for item in inputs:
+        if not _is_dataset(item):
+            sources.append(item)
+            continue
+        manifest = Manifest(item, ManifestOptions(split=splits.ALL), retry_policy=retry_policy)
+        for row in manifest:
+            if row.failure is not None:
+                sources.append(row.failure)
+            elif isinstance(row.source, Cell):
+                sources.append(row.source.name)
+            else:
+                sources.append(manifest.locate(row))
+    return sources
 
-    def sources(item: str) -> Iterator[str]:
-        if os.path.isdir(item) or (
-            item.endswith((".tar", ".parquet", ".csv", ".tsv", ".json", ".jsonl")) and "::" not in item
-        ):
-            manifest = Manifest(item, ManifestOptions())
-            yield from (
-                row.source.name if isinstance(row.source, Cell) else manifest.locate(row) for row in manifest
-            )
-        else:
-            yield item
 
-    return [source for item in inputs for source in sources(item)]
+def _is_dataset(item: str) -> bool:
+    if os.path.isdir(item):
+        return True
+    if "::" in item:  # A member of an archive.
+        return False
+    return files.is_container(item) or item.lower().endswith(_MANIFEST_SUFFIXES)

@@ -38,12 +38,12 @@ def probe(
     """Show what each video really holds, or why it can't be read."""
     terminal.route_events()
     engine = Engine(make_settings(**shared.decoder_options(context.params)))
-    sources = shared.expand(inputs)
+    sources = shared.expand(inputs, engine.settings.retry_policy)
     if not sources:
         terminal.note("error: the input has no videos")
         raise Exit(1)
 
-    def one(source: str, options: CallOptions) -> Stages[tuple[str, Record]]:
+    def one(source: shared.Input, options: CallOptions) -> Stages[tuple[shared.Input, Record]]:
         try:
             index = yield from engine.index(source, replace(options, audit=full))
         except SureframeError as error:

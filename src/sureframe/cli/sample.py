@@ -138,7 +138,7 @@ def sample(
         frame_cache=frame_cache,
         **shared.decoder_options(context.params),
     )
-    sources = {key_of(source): source for source in shared.expand(inputs)}
+    sources = {key_of(source): source for source in shared.expand(inputs, chosen.retry_policy)}
     if not sources:
         terminal.note("error: the input has no videos")
         raise Exit(1)
