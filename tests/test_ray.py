@@ -47,6 +47,15 @@ def test_a_scan_survives_a_killed_worker_and_equals_the_local_one(job):
     assert len(sureframe.Quarantine(folder / "ray_scan").entries()) == 3
 
 
+def test_a_file_whose_worker_keeps_dying_fails_alone_and_is_not_blamed(job):
+    folder, results = job
+    assert (results["fatal"]["counts"]["ok"], results["fatal"]["reasons"]) == (1, {"worker_failed": 1})
+    assert (results["fatal"]["counts"]["failed"], sureframe.Quarantine(folder / "fatal_scan").entries()) == (
+        1,
+        [],
+    )
+
+
 def test_prepare_writes_the_same_files(job):
     folder, results = job
     local = sureframe.prepare(folder / "data" / "cat", folder / "local_out", size=32)

@@ -7,7 +7,7 @@ import functools
 import os
 import secrets
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
@@ -18,12 +18,14 @@ from sureframe.engine.open_video import CallOptions
 from sureframe.engine.runtime import SHARED, Runtime
 from sureframe.engine.scheduler import Stages
 from sureframe.engine.settings import Settings
+from sureframe.errors import StorageError, SureframeError
 from sureframe.gpu.process import current_gpu
 from sureframe.jobs.on_ray import connected, on_ray
+from sureframe.jobs.outcomes import failure
 from sureframe.jobs.store import Record
 from sureframe.quarantine.entry import Entry
 from sureframe.quarantine.ledger import Quarantine
-from sureframe.storage.sources import SourceLike
+from sureframe.storage.sources import SourceLike, is_url, resolve
 
 EngineName = Literal["local", "ray"]
 
@@ -73,6 +75,10 @@ class JobPlacement:
         """A hash of the key decides, so that shards agree even if files come and go between their starts."""
         return zlib.crc32(key.encode(errors="surrogatepass")) % self.shard[1] == self.shard[0]
 
+    def share_of(self, skipped: Mapping[str, int]) -> Mapping[str, int]:
+        """The first shard counts what was skipped, so that the shards' results add up."""
+        return skipped if self.shard[0] == 0 else {}
+
 
 def require_writable(folder: str) -> None:
     """Raise OSError now, so that a job doesn't do its work and then fail to store it."""
@@ -99,17 +105,44 @@ def workers(settings: Settings, placement: JobPlacement) -> Iterator[Run]:
             stack.enter_context(connected(placement.address))
 
         def run(work: Work, items: Iterable[JobItem]) -> Iterator[JobOutput]:
-            jobs = ((item, engine.ledger.latest(item.key)) for item in items)
+            jobs = ((item, _entry_for(item, engine)) for item in items)
             if placement.engine == "ray":
-                results = on_ray(functools.partial(_run_on_node, work, replace(settings, workers=1)), jobs)
+                call = functools.partial(_run_on_node, work, replace(settings, workers=1))
+                results = on_ray(call, jobs, _lost, most_at_once=settings.workers)
             else:
                 results = engine.map(functools.partial(_one_file, work, settings, engine.runtime), jobs)
             for output, entry in stack.enter_context(closing(results)):
-                if entry is not None and engine.ledger.folder is not None:
+                if entry is not None and settings.quarantine is not None:
                     engine.ledger.record(entry)
                 yield output
 
         yield run
+
+
+def _entry_for(item: JobItem, engine: Engine) -> Entry | None:
+    """The file's latest entry. One under a former key that is shown to be its own is stored under its present key."""
+    ledger = engine.ledger
+    entry = ledger.latest(item.key)
+    if entry is not None or not is_url(item.key):
+        return entry
+    source = resolve(
+        item.source, replace(engine.settings.retry_policy, retries=0), engine.settings.storage_options
+    )
+    former = ledger.latest_for(source)
+    try:
+        if former is None or former.size is None or not former.describes(source):
+            return None
+    except StorageError:
+        return None
+    ledger.record(replace(former, source=item.key))
+    # A report would otherwise count the file under both keys.
+    ledger.record(Entry(source=former.source, status="released"))
+    return ledger.latest(item.key)
+
+
+def _lost(job: _Job, error: SureframeError) -> tuple[JobOutput, None]:
+    item, _ = job
+    return JobOutput({"source": item.key, **failure(error)}), None
 
 
 def _one_file(
