@@ -12,6 +12,7 @@ import av
 import numpy as np
 import pyarrow.parquet
 import pytest
+from commands import command
 
 import sureframe
 from sureframe.jobs import examining
@@ -25,7 +26,7 @@ from sureframe.storage.sources import resolve
 
 import numbered
 from servers import Server
-from truth import DEGRADED, GOOD, REAL, cli, needs_real_files, sequential, write, write_tar
+from truth import DEGRADED, GOOD, REAL, needs_real_files, sequential, write, write_tar
 
 SMALL = (48, 64)
 NO_FLAGS = dict.fromkeys(("black", "frozen", "out_of_range", "hdr", "interlaced"), 0)
@@ -64,9 +65,9 @@ def groups(folder):
     return list(map(names, summary(folder)["duplicates"]))
 
 
-def cleaned(folder, *drop):
+def cleaned(folder, *drop, unchecked="refuse"):
     with closing(Findings(folder)) as findings:
-        write_clean_manifest(findings, str(folder / "clean.csv"), drop)
+        write_clean_manifest(findings, str(folder / "clean.csv"), drop, unchecked)
     return list(csv.DictReader(io.StringIO((folder / "clean.csv").read_text())))
 
 
@@ -127,11 +128,9 @@ def test_a_long_mp4_that_is_read_by_its_sample_table_is_grouped_with_its_matrosk
     assert groups(tmp_path / "q") == [["a.mp4", "b.mkv"]]
 
 
-@pytest.mark.parametrize("spans", [None, 3])
-def test_rebase_knows_a_file_by_the_hash_in_its_row(tmp_path, monkeypatch, spans):
-    monkeypatch.setattr(examining, "_spans_to_hash", lambda *_: spans)
+def test_rebase_knows_a_file_by_the_hash_in_its_row(tmp_path):
     path = write(tmp_path / "a.mp4", small() + b"\0\x20\0\x08free" + os.urandom(2 << 20))
-    scan(path, tmp_path / "q")
+    scan(path, tmp_path / "q", depth="full")
     (row,) = Findings(tmp_path / "q")
     assert has_hash(resolve(path, RetryPolicy()), row["size"], row["content_hash"])
 
@@ -146,7 +145,7 @@ def test_a_scan_that_is_killed_before_it_has_hashed_its_suspects_says_so_and_res
     data = dataset(tmp_path / "data", {"a.mp4": small(), "b.mp4": small()})
     monkeypatch.setattr(examining, "_is_cheap_to_hash", lambda *_: False)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("sureframe.jobs.scanning._suspects", lambda *_: 1 / 0)
+        patch.setattr("sureframe.jobs.scanning._Scan.hash_suspects", lambda *_: 1 / 0)
         scan(data, tmp_path / "q")
     found = summary(tmp_path / "q")
     assert (found["duplicates"], found["needs_scan"]) == (None, {"duplicates": 2})
@@ -175,17 +174,17 @@ def audited(tmp_path_factory):
     files |= {"black.mp4": flat(0), "frozen.mp4": small(picture=lambda _: numbered.draw(5, 2, SMALL))}
     files |= {"hdr.mp4": GOOD / "hevc_hdr.mp4", "interlaced.ts": GOOD / "h264_interlaced.ts", "bad.mp4": b""}
     folder = dataset(tmp_path_factory.mktemp("audited"), files | {"m.csv": ROWS.encode()})
-    return folder, cli("scan", folder / "m.csv", "--quarantine", folder / "q").stdout
+    return folder, command("scan", folder / "m.csv", "--quarantine", folder / "q").stdout
 
 
 def test_findings_are_in_the_json_and_the_terminal_and_quarantine_nothing(audited):
     folder, printed = audited
-    found = json.loads(cli("report", folder / "q", "--json").stdout)
+    found = json.loads(command("report", folder / "q", "--json").stdout)
     assert list(map(names, found["duplicates"])) == [["z.mp4", "a.mkv"], ["long.mp4", "long.mp4"]]
     assert [conflict["labels"] for conflict in found["label_conflicts"]] == [["cat", "dog"]]
     assert (found["flags"], found["rows_cut_short"]) == (dict.fromkeys(NO_FLAGS, 1), 1)
     assert names(entry.source for entry in sureframe.Quarantine(folder / "q").entries(None)) == ["bad.mp4"]
-    for words in ("2 groups", "Labels disagree", "a.mkv (dog)", "hdr='tonemap'", "deinterlace=True"):
+    for words in ("2 groups", "Labels disagree", "a.mkv (dog)", "tone-mapped", "deinterlace=True"):
         assert words in printed
 
 
@@ -194,9 +193,11 @@ def test_drop_leaves_out_what_it_names_and_no_more(audited):
     assert len(cleaned(folder / "q")) == 11
     assert len(cleaned(folder / "q", "frozen")) == 10
     drop = ["--drop", "duplicates,black,frozen", "--drop", "out_of_range,hdr,interlaced"]
-    cli("report", folder / "q", "--clean-manifest", folder / "clean.csv", *drop)
+    command("report", folder / "q", "--clean-manifest", folder / "clean.csv", *drop)
     assert (folder / "clean.csv").read_text() == "".join(lines[n] for n in (0, 1, 3, 4, 5, 6))
-    refused = cli("report", folder / "q", "--clean-manifest", folder / "no.csv", "--drop", "blak", expect=2)
+    refused = command(
+        "report", folder / "q", "--clean-manifest", folder / "no.csv", "--drop", "blak", expect=2
+    )
     assert ("'blak'" in refused.stderr, (folder / "no.csv").exists()) == (True, False)
 
 
@@ -242,6 +243,54 @@ def test_blank_clips_are_told_from_dark_and_nearly_still_ones(tmp_path):
         assert names(summary(tmp_path / "q")["flagged"][kind]) == sorted(
             n for n in files if n.startswith(kind)
         )
+
+
+def scene(size):
+    """A still with edges and texture."""
+    texture = np.random.default_rng(0).integers(0, 60, (size[0] // 8, size[1] // 8, 1))
+    return numbered.draw(5, 2, size) // 4 * 3 + np.uint8(texture.repeat(8, 0).repeat(8, 1))
+
+
+def test_a_clip_is_blank_only_if_every_frame_shows_it(tmp_path):
+    large = scene((720, 1280))
+    still = scene((96, 128))
+
+    def with_ball(number):
+        picture = large.copy()
+        picture[600:606, 5 + 30 * number : 11 + 30 * number] = 255
+        return picture
+
+    def brief(rest):
+        """The 8 sampled frames of 64 are 9 apart, and miss it."""
+        return lambda number: numbered.draw(number, 0, (96, 128)) if 20 <= number < 25 else rest
+
+    def with_spot(number):
+        """Its luma is that of the grey around it."""
+        picture = np.full((96, 128, 3), 100, np.uint8)
+        picture[:8] = 220
+        picture[40:48, 40:48] = (220, 40, 100) if number == 22 else 100
+        return picture
+
+    files = {
+        "ball.mp4": numbered.encode(frames=9, size=(720, 1280), picture=with_ball),
+        "brief.mp4": numbered.encode(frames=64, size=(96, 128), picture=brief(still)),
+        "brief_in_black.mp4": numbered.encode(frames=64, size=(96, 128), picture=brief(0 * still)),
+        "spot.mp4": numbered.encode(frames=64, size=(96, 128), picture=with_spot),
+        "still.mp4": numbered.encode(frames=9, gop=4, size=(720, 1280), picture=lambda _: large),
+    }
+    scan(dataset(tmp_path / "data", files), tmp_path / "q")
+    flagged = summary(tmp_path / "q")["flagged"]
+    assert (names(flagged["frozen"]), flagged["black"]) == (["still.mp4"], [])
+
+
+def test_a_flag_that_an_earlier_release_did_not_confirm_drops_no_row_until_a_new_scan(tmp_path):
+    data = dataset(tmp_path / "data", {"black.mp4": flat(0), "good.mp4": small()})
+    scan(data, tmp_path / "q")
+    (path,) = (tmp_path / "q").glob("scan/rows-*")
+    path.write_text(path.read_text().replace('"confirmed":true,', ""))
+    assert summary(tmp_path / "q")["needs_scan"] == {"black": 1}
+    assert len(cleaned(tmp_path / "q", "black", unchecked="keep")) == 2
+    assert (scan(data, tmp_path / "q").examined, len(cleaned(tmp_path / "q", "black"))) == (1, 1)
 
 
 @pytest.mark.slow
@@ -312,7 +361,7 @@ def test_nothing_is_held_against_a_file_that_has_changed(tmp_path):
         {"ok": 1, "degraded": 0, "quarantined": 1, "unreachable": 0, "failed": 0},
         4,
     )
-    kept = [row["path"] for row in cleaned(tmp_path / "q", "duplicates", "black")]
+    kept = names(row["path"] for row in cleaned(tmp_path / "q", "duplicates", "black", unchecked="keep"))
     assert kept == ["bad.mp4", "black.mp4", "a.mp4", "b.mp4", "absent.mp4"]
 
 
@@ -345,7 +394,8 @@ def test_results_lapse_with_the_decoder_and_not_with_our_version(tmp_path, now, 
         path.write_text(path.read_text().replace(now, then))
     found = summary(tmp_path / "q")
     assert (found["lapsed"], found["flags"]["black"]) == (lapsed, None if lapsed else 0)
-    assert (len(cleaned(tmp_path / "q")), scan(data, tmp_path / "q").examined) == (2 if lapsed else 1, lapsed)
+    assert len(cleaned(tmp_path / "q", unchecked="keep")) == (2 if lapsed else 1)
+    assert scan(data, tmp_path / "q").examined == lapsed
 
 
 @pytest.fixture
@@ -367,14 +417,17 @@ def test_remote_files_are_grouped_and_their_results_lapse(tmp_path, server, eith
     assert [row["path"] for row in cleaned(tmp_path / "q", "duplicates")] == urls[:1]
     for number, name in enumerate(["c.mp4", "bad.mp4"]):
         server.add(name, small(number + 1, 30))
-    assert [row["path"] for row in cleaned(tmp_path / "q", "duplicates")] == [urls[0], *urls[2:]]
+    assert [row["path"] for row in cleaned(tmp_path / "q", "duplicates", unchecked="keep")] == [
+        urls[0],
+        *urls[2:],
+    ]
 
 
 def test_a_folder_of_copies_that_was_deleted_is_not_the_one_kept(tmp_path):
     dataset(tmp_path, {"x/a.mp4": small(), "y/b.mp4": small(), "m.csv": b"path\nx/a.mp4\ny/b.mp4\n"})
     scan(tmp_path / "m.csv", tmp_path / "q")
     shutil.rmtree(tmp_path / "x")
-    assert cleaned(tmp_path / "q", "duplicates") == [{"path": "y/b.mp4"}]
+    assert cleaned(tmp_path / "q", "duplicates") == [{"path": f"{tmp_path}/y/b.mp4", "label": ""}]
 
 
 def test_dropping_duplicates_keeps_each_caption_of_the_first_copy(tmp_path):
@@ -395,5 +448,5 @@ def test_awkward_captions_survive_prepare_and_a_clean_manifest(tmp_path):
     assert [prepared[row]["caption"] for row in range(3)] == [*captions[:2], "cut \\ud83d"]
     scan(data / "m.json", tmp_path / "q")
     with closing(Findings(tmp_path / "q")) as findings:
-        write_clean_manifest(findings, tmp_path / "clean.json")
-    assert json.loads((tmp_path / "clean.json").read_text()) == rows
+        write_clean_manifest(findings, data / "clean.json")
+    assert json.loads((data / "clean.json").read_text()) == rows

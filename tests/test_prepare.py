@@ -71,7 +71,7 @@ def test_outputs_are_upright_constant_rate_short_gop_h264(tmp_path):
             assert (
                 np.diff([n for n, packet in enumerate(container.demux()) if packet.is_keyframe]).max() <= 12
             )
-    sureframe.scan(tmp_path / "out", tmp_path / "q")
+    sureframe.scan(tmp_path / "out", tmp_path / "q", isolate=False)
     assert Findings(tmp_path / "q").summary()["nvdec"] == {"accepted": len(MIXED)}
 
 
@@ -90,7 +90,7 @@ def test_colours_and_moments_survive(tmp_path):
         numbered.encode(frames=2, picture=lambda _: green, colorspace=1, full_range=True),
     )
     write(tmp_path / "in" / "b.mp4", GOOD / "h264_variable_rate.mp4")
-    sureframe.prepare(tmp_path / "in", tmp_path / "out", fps=10)
+    sureframe.prepare(tmp_path / "in", tmp_path / "out", fps=10, isolate=False)
     assert difference(decoded(tmp_path / "out" / "a.mp4")[0], green).max() <= 5
     found = numbers(decoded(tmp_path / "out" / "b.mp4"))
     assert (
@@ -115,9 +115,11 @@ def test_the_new_manifest_keeps_labels_and_times_and_no_output_replaces_another(
         write(tmp_path / "in" / name, GOOD / source)
     write(tmp_path / "in" / "bad.mp4", BROKEN / "zeros.mp4")
     text = b"path;label;start\na.avi;7;\nbad.mp4;1;\na.mp4;3;0.4\n=b, c.webm;5;\n"
-    result = sureframe.prepare(write(tmp_path / "in" / "m.csv", text), tmp_path / "out")
+    result = sureframe.prepare(write(tmp_path / "in" / "m.csv", text), tmp_path / "out", isolate=False)
     assert (result.counts["ok"], result.reasons) == (3, {"not_video": 1})
-    with sureframe.VideoDataset(tmp_path / "out" / "manifest.csv", 1, size=(72, 128)) as dataset:
+    with sureframe.VideoDataset(
+        tmp_path / "out" / "manifest.csv", 1, size=(72, 128), isolate=False
+    ) as dataset:
         found = [(item["label"], *shown(item["frames"])[0]) for item in dataset]
     assert found == [
         (7, 0, kinds.clip_id("mpeg4.avi")),
@@ -131,7 +133,7 @@ def test_it_resumes_and_redoes_only_what_changed(tmp_path):
         write(tmp_path / "in" / f"{name}.mp4", GOOD / "h264.mp4")
 
     def examined(**options):
-        return sureframe.prepare(tmp_path / "in", tmp_path / "out", **options).examined
+        return sureframe.prepare(tmp_path / "in", tmp_path / "out", isolate=False, **options).examined
 
     assert examined(shard=(0, 2)) + examined() == 3
     assert examined() == 0
@@ -213,8 +215,9 @@ def test_captions_survive_from_shards_and_from_a_folders_metadata(tmp_path):
     for name in ("a.mov", "unlisted.mp4"):
         write(tmp_path / "in" / name, video)
     write(tmp_path / "in" / "metadata.csv", f"file_name,caption\na.mov,{CAPTIONS[1]}\n".encode())
-    sureframe.prepare(tmp_path / "in", tmp_path / "two", size=72, isolate=False)
-    assert [row[1] for row in described(tmp_path / "two", ["caption"])] == [CAPTIONS[1], ""]
+    result = sureframe.prepare(tmp_path / "in", tmp_path / "two", size=72, isolate=False)
+    assert sum(result.skipped.values()) == 1
+    assert [row[1] for row in described(tmp_path / "two", ["caption"])] == [CAPTIONS[1]]
 
 
 def beeps(path):

@@ -13,8 +13,9 @@ import sureframe
 
 import kinds
 import numbered
+from commands import command
 from servers import Server
-from truth import GOOD, cli, difference, rgb, sequential, shown, write, write_tar
+from truth import GOOD, difference, rgb, sequential, shown, write, write_tar
 
 HDR = GOOD / "hevc_hdr.mp4"
 TINY = GOOD / "vp9_two_frames.webm"
@@ -142,7 +143,7 @@ def test_the_command_takes_the_picture_options(tmp_path):
     write(tmp_path / "in" / "hdr.mp4", HDR)
     write(tmp_path / "in" / "fields.mp4", fields("tff"))
     flags = ["--size", 48, "--crop", "32x48", "--hdr", "keep", "--no-deinterlace", "--workers", 1]
-    cli("prepare", tmp_path / "in", "--out", tmp_path / "out", *flags)
+    command("prepare", tmp_path / "in", "--out", tmp_path / "out", *flags)
     hdr, interlaced = (next(sequential(tmp_path / "out" / name)) for name in ("hdr.mp4", "fields.mp4"))
     assert (hdr.height, hdr.width, hdr.color_trc in PQ_OR_HLG) == (32, 48, True)
     assert interlaced.interlaced_frame

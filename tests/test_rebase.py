@@ -6,22 +6,27 @@ import http.server
 import itertools
 import json
 import os
+import re
 import shutil
 import tarfile
 import threading
 from pathlib import Path
 
 import pytest
+from commands import command
 
 import sureframe
+from sureframe.jobs import examining
 from sureframe.jobs.rebasing import rebase
 from sureframe.jobs.relocation import Relocation
 from sureframe.quarantine import content_hash
 from sureframe.quarantine.journal import Journal
 from sureframe.reports.findings import Findings
+from sureframe.storage.sources import key_of
 
 import numbered
-from truth import BROKEN, GOOD, cli, write
+from servers import Server
+from truth import BROKEN, GOOD, write
 
 COUNTS = {"ok": 2, "degraded": 0, "quarantined": 1, "unreachable": 0, "failed": 0}
 PADDED = 300_000
@@ -77,10 +82,14 @@ def test_a_copied_dataset_is_reported_and_cleaned_at_its_new_place(tmp_path, dat
     new = copy(data, tmp_path / "b")
     shutil.rmtree(data)
     assert (
-        json.loads(cli("quarantine", "rebase", folder, f"{data}/", new, "--json").stdout)["counts"]["carried"]
+        json.loads(command("quarantine", "rebase", folder, f"{data}/", new, "--json").stdout)["counts"][
+            "carried"
+        ]
         == 3
     )
-    report = json.loads(cli("report", folder, "--json", "--clean-manifest", tmp_path / "clean.csv").stdout)
+    report = json.loads(
+        command("report", folder, "--json", "--clean-manifest", tmp_path / "clean.csv").stdout
+    )
     assert report["counts"] == COUNTS
     kept = [row["path"] for row in csv.DictReader((tmp_path / "clean.csv").read_text().splitlines())]
     assert kept == [f"{new}/cat/long.mp4", f"{new}/dog/short.webm"]
@@ -112,6 +121,7 @@ def test_a_file_that_differs_in_one_byte_is_examined_afresh(tmp_path, data, monk
     folder = tmp_path / "q"
     if evidence == "original":
         monkeypatch.setattr(content_hash, "_LOCAL", (1000, 2))
+        monkeypatch.setattr(examining, "_is_cheap_to_hash_file", lambda *_: False)
     scan(data, folder)
     new = Path(shutil.copytree(data, tmp_path / "b"))
     change_one_byte(new / "cat" / name, PADDED // 2)
@@ -123,7 +133,7 @@ def test_a_file_that_differs_in_one_byte_is_examined_afresh(tmp_path, data, monk
 
 
 @pytest.mark.parametrize(
-    ("how", "is_removed", "unproven"), [(shutil.copytree, True, 0), (copy, False, 0), (copy, True, 2)]
+    ("how", "is_removed", "unproven"), [(shutil.copytree, True, 0), (copy, False, 0), (copy, True, 3)]
 )
 def test_rows_without_a_hash_need_their_times_or_the_original(tmp_path, data, how, is_removed, unproven):
     folder = tmp_path / "q"
@@ -272,7 +282,8 @@ def test_a_mistyped_place_changes_nothing(tmp_path, data, old, new, message):
         ("s3://b", "s3://c", "simplecache::s3://b/1.mp4", "simplecache::s3://c/1.mp4"),
         ("simplecache::s3://b", "/n", "simplecache::s3://b/1.mp4", "/n/1.mp4"),
         ("s3://b", "/n", "s3://b2/1.mp4", None),
-        ("https://u:pw@h/v", "/n", "https://h/v/a%20b.mp4?sig=***", "/n/a b.mp4"),
+        ("https://u:pw@h/v", "/n", key_of("https://u:other@h/v/a%20b.mp4?sig=1"), "/n/a b.mp4"),
+        (key_of("https://u:pw@h/v"), "/n", key_of("https://u:pw@h/v/a.mp4"), "/n/a.mp4"),
         ("https://h", "https://g/v", "https://h/get?id=3", "https://g/v/get?id=3"),
         ("https://h", "https://g?sig=1", "https://h/a%20b.mp4?sig=***", "https://g/a%20b.mp4?sig=1"),
         ("/", "/n", "sha256:00", None),
@@ -282,16 +293,52 @@ def test_a_key_moves_only_if_it_is_under_the_old_place(old, new, key, location):
     assert Relocation(old, new).location(key) == location
 
 
-@pytest.mark.parametrize("when", ["before a copy", "after a move"])
-def test_a_partial_hash_does_not_hide_a_change_that_the_times_show(tmp_path, data, monkeypatch, when):
-    monkeypatch.setattr("sureframe.jobs.examining._spans_to_hash", lambda *_: 2)
-    scan(data, folder := tmp_path / "q")
-    changed = data / "cat" / "long.mp4"
-    change_one_byte(changed, PADDED // 2)
-    os.utime(changed, (1, 1))
-    (copy if when == "before a copy" else os.rename)(data, tmp_path / "b")
-    assert found(rebase(str(folder), str(data), str(tmp_path / "b"))) == {"carried": 2, "unproven": 1}
-    assert scan(tmp_path / "b", folder).examined == 1
+@pytest.mark.parametrize(
+    ("how", "is_removed", "quick", "match"),
+    [
+        (copy, True, False, "unproven"),
+        (copy, False, True, "unproven"),
+        (copy, False, False, "different"),
+        (shutil.copytree, True, False, "unproven"),
+    ],
+)
+def test_a_large_copy_that_was_damaged_is_never_carried(tmp_path, how, is_removed, quick, match):
+    """A scan hashes only a small file whole, so nothing that is stored shows this change."""
+    size = 3 << 20
+    video = (GOOD / "h264.mp4").read_bytes() + size.to_bytes(4) + b"free" + b"x" * (size - 8)
+    scan(old := write(tmp_path / "a" / "v.mp4", video).parent, tmp_path / "q")
+    new = Path(how(old, tmp_path / "b"))
+    write(new / "v.mp4", numbered.overwrite(video, 50_000, b"damage"))
+    if is_removed:
+        shutil.rmtree(old)
+    assert found(rebase(str(tmp_path / "q"), str(old), str(new), quick=quick)) == {match: 1}
+    assert scan(new, tmp_path / "q").examined == 1
+
+
+def test_each_input_keeps_its_rows_at_the_new_place(tmp_path, data):
+    outside = write(tmp_path / "outside.webm", GOOD / "vp9_two_frames.webm")
+    write(data / "some.csv", f"path,label\ncat/bad #1.mp4,other\n{outside},other\n".encode())
+    for name in ("all.csv", "some.csv"):
+        scan(data / name, tmp_path / "q")
+    rebase(str(tmp_path / "q"), str(data), str(new := data.rename(tmp_path / "b")))
+    with pytest.raises(ValueError, match=re.escape(f"({new}/all.csv, {new}/some.csv)")):
+        Findings(tmp_path / "q").manifest()
+    rows = Findings(tmp_path / "q").summary()["rows"]
+    assert (rows["ok"], rows["quarantined"], sum(rows.values())) == (3, 2, 5)
+
+
+def test_storage_options_reach_both_places(tmp_path):
+    video = (GOOD / "h264.mp4").read_bytes() + (2 << 20).to_bytes(4) + b"free" + b"x" * ((2 << 20) - 8)
+    options = {"params": {"mine": "1"}}
+    with Server() as server:
+        old, new = (server.add(f"{place}/v.mp4", video).removesuffix("/v.mp4") for place in ("old", "new"))
+        scan([f"{old}/v.mp4"], tmp_path, storage_options=options)
+        server.targets.clear()
+        done = command(
+            "quarantine", "rebase", tmp_path, old, new, "--json", "--storage-options", json.dumps(options)
+        )
+    assert json.loads(done.stdout)["counts"]["carried"] == 1
+    assert set(server.targets) == {"/old/v.mp4?mine=1", "/new/v.mp4?mine=1"}
 
 
 def test_a_folder_of_other_files_with_the_same_names_takes_no_record(tmp_path, data):

@@ -7,13 +7,14 @@ import os
 import sys
 
 import pytest
+from commands import command
 
 import sureframe
 from sureframe.reports.advice import command_for
 from sureframe.reports.clean_manifest import write_clean_manifest
 from sureframe.reports.findings import Findings
 
-from truth import DEGRADED, GOOD, class_folders, cli, run, write
+from truth import DEGRADED, GOOD, class_folders, run, write
 
 
 @pytest.fixture(scope="module")
@@ -28,37 +29,37 @@ def scanned(tmp_path_factory):
 
 
 def test_the_terminal_report_says_what_to_do(scanned):
-    printed = cli("report", scanned).stdout
+    printed = command("report", scanned).stdout
     assert "not_video" in printed
     assert "Download them again" in printed
     assert "40% (2 of 5)" in printed
-    cli("report", scanned, "--strict", expect=1)
+    command("report", scanned, "--strict", expect=1)
 
 
 def test_json_has_all_four_counts_and_losses_by_class(scanned, tmp_path):
-    summary = json.loads(cli("report", scanned, "--json").stdout)
+    summary = json.loads(command("report", scanned, "--json").stdout)
     assert summary["counts"] == {"ok": 8, "degraded": 1, "quarantined": 3, "unreachable": 1, "failed": 0}
     assert [(found["label"], found["lost"]) for found in summary["classes"]] == [
         ("=cmd|calc", 1),
         ("cat", 2),
         ("dog", 1),
     ]
-    assert set(json.loads(cli("report", tmp_path, "--json").stdout)["counts"].values()) == {0}
+    assert set(json.loads(command("report", tmp_path, "--json").stdout)["counts"].values()) == {0}
 
 
 def test_csv_has_one_row_a_file_and_no_formula(scanned):
-    printed = cli("report", scanned, "--csv").stdout
+    printed = command("report", scanned, "--csv").stdout
     rows = list(csv.DictReader(io.StringIO(printed)))
     assert len(rows) == 13
     assert printed.count("\n") == 14
     assert rows[0]["label"] == "'=cmd|calc"
-    assert "\x1b" not in printed + cli("quarantine", "list", scanned).stdout
+    assert "\x1b" not in printed + command("quarantine", "list", scanned).stdout
 
 
 @pytest.mark.parametrize("name", ["it's $(touch x) `id`.mp4", "new\nline\udcff.mp4"])
 def test_the_command_for_a_file_reproduces_its_fault(tmp_path, name):
     write(tmp_path / "data" / name, GOOD / "h264.mp4")
-    sureframe.scan(tmp_path / "data", tmp_path / "q", max_frames=5)
+    sureframe.scan(tmp_path / "data", tmp_path / "q", max_frames=5, isolate=False)
     (row,) = Findings(tmp_path / "q")
     path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
     done = run(["bash", "-c", command_for(row)], 1, cwd=tmp_path, env={**os.environ, "PATH": path})
@@ -92,7 +93,7 @@ def test_a_clean_manifest_is_the_input_less_its_bad_rows(tmp_path, before, bad, 
     }.items():
         write(tmp_path / name, data)
     manifest = write(tmp_path / "m.txt", (before + bad + after).encode(codec))
-    sureframe.scan(manifest, tmp_path / "q")
+    sureframe.scan(manifest, tmp_path / "q", isolate=False)
     write_clean_manifest(Findings(tmp_path / "q"), tmp_path / "clean.txt")
     assert (tmp_path / "clean.txt").read_bytes() == (before + after).encode(codec)
     with pytest.raises(ValueError, match="is the input"):
@@ -103,12 +104,10 @@ def test_a_report_works_on_what_training_left(tmp_path):
     data = class_folders(tmp_path / "data", 4, bad={1})
     with sureframe.VideoDataset(data, 1, crop=8, quarantine=tmp_path / "q") as dataset:
         list(sureframe.VideoLoader(dataset, 5))
-    assert json.loads(cli("report", tmp_path / "q", "--json").stdout)["reasons"] == {"not_video": 1}
-    assert (
-        "--input"
-        in cli("report", tmp_path / "q", "--clean-manifest", tmp_path / "clean.csv", expect=2).stderr
-    )
-    done = cli(
+    assert json.loads(command("report", tmp_path / "q", "--json").stdout)["reasons"] == {"not_video": 1}
+    with pytest.raises(ValueError, match="--input"):
+        command("report", tmp_path / "q", "--clean-manifest", tmp_path / "clean.csv")
+    done = command(
         "report", tmp_path / "q", "--input", data, "--json", "--clean-manifest", tmp_path / "clean.csv"
     )
     assert json.loads(done.stdout)["counts"]["ok"] == 4

@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import sureframe
-from sureframe.jobs.scanning import scan_journal
+from sureframe.jobs.scan_rows import scan_journal
 from sureframe.reports.findings import Findings
 from sureframe.reports.page import write_page
 

@@ -60,7 +60,9 @@ def test_a_deeper_scan_looks_again_and_finds_more(tmp_path):
     write(tmp_path / "data" / "unmet.mp4", kinds.damaged(video, 10))
     found = []
     for depth in ("index", "sample", "full", "index"):
-        result = sureframe.scan(tmp_path / "data", tmp_path / "q", depth=depth, index_cache=False)
+        result = sureframe.scan(
+            tmp_path / "data", tmp_path / "q", depth=depth, index_cache=False, isolate=False
+        )
         found.append((result.counts["degraded"], result.examined))
     assert found == [(0, 2), (1, 2), (2, 2), (2, 0)]
     assert {row["depth"] for row in rows(tmp_path / "q").values()} == {"full"}
@@ -68,12 +70,12 @@ def test_a_deeper_scan_looks_again_and_finds_more(tmp_path):
 
 def test_a_second_scan_looks_only_at_what_is_new_changed_or_released(tmp_path):
     data, folder = class_folders(tmp_path / "data", 6, bad={0, 1}), tmp_path / "q"
-    assert [sureframe.scan(data, folder).examined for _ in range(2)] == [8, 0]
+    assert [sureframe.scan(data, folder, isolate=False).examined for _ in range(2)] == [8, 0]
     shutil.copy(GOOD / "h264.mp4", data / "cat" / "000.mp4")
     write(data / "dog" / "new.mp4", DEGRADED / "lost_frame.mp4")
     (data / "dog" / "007.mp4").unlink()
     sureframe.Quarantine(folder).release(data / "cat" / "001.mp4")
-    result = sureframe.scan(data, folder)
+    result = sureframe.scan(data, folder, isolate=False)
     assert (result.examined, result.counts) == (
         3,
         {"ok": 6, "degraded": 1, "quarantined": 1, "unreachable": 0, "failed": 0},
@@ -83,7 +85,7 @@ def test_a_second_scan_looks_only_at_what_is_new_changed_or_released(tmp_path):
 
 def test_a_manifests_missing_and_repeated_files(tmp_path):
     manifest = write(tmp_path / "m.txt", f"{GOOD}/h264.mp4 0\nabsent.mp4 1\n{GOOD}/h264.mp4 0\n".encode())
-    assert sureframe.scan(manifest, tmp_path / "q").counts == {
+    assert sureframe.scan(manifest, tmp_path / "q", isolate=False).counts == {
         "ok": 1,
         "degraded": 0,
         "quarantined": 0,
@@ -91,7 +93,7 @@ def test_a_manifests_missing_and_repeated_files(tmp_path):
         "failed": 0,
     }
     write(tmp_path / "absent.mp4", GOOD / "hevc.mp4")
-    assert sureframe.scan(manifest, tmp_path / "q").counts["ok"] == 2
+    assert sureframe.scan(manifest, tmp_path / "q", isolate=False).counts["ok"] == 2
 
 
 def test_a_killed_scan_resumes_with_nothing_lost_or_counted_twice(tmp_path):
@@ -112,7 +114,9 @@ def test_a_killed_scan_resumes_with_nothing_lost_or_counted_twice(tmp_path):
 
 def test_shards_split_the_files_between_them(tmp_path):
     data = class_folders(tmp_path / "data", 10, bad={3})
-    examined = [sureframe.scan(data, tmp_path / "q", shard=(part, 3)).examined for part in range(3)]
+    examined = [
+        sureframe.scan(data, tmp_path / "q", shard=(part, 3), isolate=False).examined for part in range(3)
+    ]
     assert (sum(examined), max(examined) < 11, len(rows(tmp_path / "q"))) == (11, True, 11)
 
 
@@ -130,8 +134,8 @@ def test_a_scan_loads_no_torch_and_warms_the_index_cache(tmp_path):
 
 
 def test_a_bad_manifest_or_folder_stops_the_scan_before_any_work(tmp_path):
-    manifest = write(tmp_path / "m.csv", f"path,label\n{GOOD}/h264.mp4,1\na,b,c\n".encode())
-    with pytest.raises(ValueError, match="line 3"):
+    manifest = write(tmp_path / "m.csv", b"path,start\na.mp4,soon\n")
+    with pytest.raises(ValueError, match="line 2"):
         sureframe.scan(manifest, tmp_path / "q")
     with pytest.raises(OSError, match="can't write"):
         sureframe.scan(GOOD, manifest)

@@ -13,12 +13,13 @@ from typer import Argument, BadParameter, Context, Option
 
 from sureframe.cli import options as shared
 from sureframe.cli import terminal
-from sureframe.cli.report import EndColumn, StartColumn, show_findings
+from sureframe.cli.report import EndColumn, Split, StartColumn, show_findings
 from sureframe.container.demuxer import StreamLimits
 from sureframe.jobs import preparing, scanning
 from sureframe.jobs.outcomes import JobResult
 from sureframe.jobs.prepared_manifest import MANIFEST
 from sureframe.reports.findings import Findings
+from sureframe.reports.overview import row_totals
 from sureframe.storage.retry import RetryPolicy
 
 Input = Annotated[str, Argument(metavar="INPUT", help="A folder, a manifest or one video.")]
@@ -40,6 +41,7 @@ def scan(
     start: StartColumn = None,
     end: EndColumn = None,
     format: shared.ListFormat = None,
+    split: Split = None,
     workers: shared.Workers = None,
     timeout: shared.Timeout = RetryPolicy.timeout,
     on_damage: shared.OnDamage = "salvage",
@@ -91,6 +93,7 @@ def prepare(
     start: StartColumn = None,
     end: EndColumn = None,
     format: shared.ListFormat = None,
+    split: Split = None,
     workers: shared.Workers = None,
     timeout: shared.Timeout = RetryPolicy.timeout,
     on_damage: shared.OnDamage = "salvage",
@@ -129,9 +132,8 @@ def prepare(
 
 
 def _common(given: dict[str, Any]) -> dict[str, Any]:
-    same = {
-        name: given[name] for name in ("root", "path", "label", "start", "end", "format", "engine", "address")
-    }
+    names = ("root", "path", "label", "start", "end", "format", "split", "engine", "address")
+    same = {name: given[name] for name in names}
     return same | shared.decoder_options(given) | {"shard": shared.parse_shard(given["shard"])}
 
 
@@ -140,6 +142,8 @@ def _show(result: JobResult, *, json: bool) -> None:
         terminal.show_json(vars(result))
     else:
         terminal.show_table(("status", "files"), result.counts.items())
+        for line in row_totals(result.rows, result.skipped):
+            terminal.say(line)
         if result.reasons:
             terminal.say(
                 "Reasons: " + ", ".join(f"{reason} {count}" for reason, count in result.reasons.items())

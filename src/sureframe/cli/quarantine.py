@@ -7,6 +7,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from json import loads
 from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Context, Exit, Option, Typer
@@ -160,14 +161,25 @@ def rebase(
     new: Annotated[str, Argument(metavar="NEW", help="Where it is now.")],
     keep: Annotated[bool, Option("--keep", help="Keep the old place's records as well.")] = False,
     quick: Annotated[
-        bool, Option("--quick", help="Don't compare large files with their originals in full.")
+        bool, Option("--quick", help="Don't compare files with their originals: scan those instead.")
     ] = False,
+    storage_options: Annotated[
+        str | None, Option(metavar="JSON", help="fsspec's options for both places, such as an endpoint.")
+    ] = None,
     json: shared.Json = False,
 ) -> None:
     """Carry verdicts and scan results over to a dataset that has moved or been copied."""
     _open(folder)
     with terminal.progress("Comparing") as progress:
-        result = rebasing.rebase(folder, old, new, keep=keep, quick=quick, progress=progress)
+        result = rebasing.rebase(
+            folder,
+            old,
+            new,
+            keep=keep,
+            quick=quick,
+            storage_options=_parse_object(storage_options),
+            progress=progress,
+        )
     if json:
         terminal.show_json(vars(result))
     else:
@@ -180,6 +192,17 @@ def rebase(
         )
     if result.counts[Match.UNREACHABLE]:
         raise Exit(1)
+
+
+def _parse_object(text: str | None) -> dict[str, Any]:
+    """The error doesn't repeat the text, which may hold a secret."""
+    try:
+        found = {} if text is None else loads(text)
+    except ValueError:
+        found = None
+    if not isinstance(found, dict):
+        raise BadParameter("it is not a JSON object", param_hint="--storage-options")
+    return found
 
 
 def _holding(ledger: Quarantine, entries: list[Entry]) -> list[Entry]:
@@ -202,7 +225,7 @@ def _open(folder: str) -> Quarantine:
 
 def _name_among(known: dict[str, Entry], source: str) -> str:
     found = resolve(source, RetryPolicy())
-    return next((name for name in (source, found.key, found.former_key) if name and name in known), found.key)
+    return next((name for name in (source, found.key, *found.former_keys) if name in known), found.key)
 
 
 def _chosen(entries: list[Entry], sources: list[str] | None, reason: str | None) -> list[Entry]:

@@ -2,31 +2,38 @@
 
 from __future__ import annotations
 
-import os
 import sys
-from collections import Counter
 from contextlib import closing
-from typing import Annotated, Any
+from dataclasses import replace
+from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Exit, Option
 
 from sureframe.cli import options as shared
 from sureframe.cli import terminal
+from sureframe.jobs.scan_inputs import EVERY_SPLIT, scanned_inputs
+from sureframe.manifests.files import absolute
 from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import ManifestOptions
 from sureframe.reports import exports
 from sureframe.reports.advice import FINDINGS
 from sureframe.reports.clean_manifest import write_clean_manifest
 from sureframe.reports.findings import Findings
-from sureframe.reports.overview import finding_lines, notes
+from sureframe.reports.overview import finding_lines, notes, row_totals
 from sureframe.reports.page import write_page
+from sureframe.reports.row_filter import Unchecked
+from sureframe.storage.redaction import redact
 
 StartColumn = Annotated[
     str | None, Option(help="The column of each span's start.", rich_help_panel="Manifest")
 ]
 EndColumn = Annotated[str | None, Option(help="The column of each span's end.", rich_help_panel="Manifest")]
+Split = Annotated[str | None, Option(help="The split to take, or 'all'.", rich_help_panel="Manifest")]
 
-_WORST_CLASSES = _CONFLICTS_SHOWN = _FILES_OF_A_CONFLICT = 5
+_FILMSTRIPS = 200
+_WORST_CLASSES = 5
+_CONFLICTS_SHOWN = 5
+_FILES_OF_A_CONFLICT = 5
 
 
 def report(
@@ -37,8 +44,9 @@ def report(
     csv: Annotated[bool, Option("--csv", help="Print one row for each file.")] = False,
     html: Annotated[str | None, Option(metavar="FILE", help="Write one self-contained page.")] = None,
     filmstrips: Annotated[
-        int, Option(min=0, help="How many files each part of the page shows frames of.")
-    ] = 200,
+        int | None,
+        Option(min=0, help=f"How many files each part of the page shows frames of. Default: {_FILMSTRIPS}."),
+    ] = None,
     clean_manifest: Annotated[
         str | None, Option(metavar="FILE", help="Write the manifest less its bad rows.")
     ] = None,
@@ -46,9 +54,13 @@ def report(
         list[str] | None,
         Option(metavar="NAMES", help=f"Also leave these out of the clean manifest: {', '.join(FINDINGS)}."),
     ] = None,
+    unchecked: Annotated[
+        Literal["refuse", "keep", "drop"] | None,
+        Option(help="What the clean manifest does about rows that have not been checked. Default: refuse."),
+    ] = None,
     strict: shared.Strict = False,
     input: Annotated[
-        str | None, Option(help="The dataset, if it was not scanned.", rich_help_panel="Manifest")
+        str | None, Option(help="The dataset, if it is not the only one scanned.", rich_help_panel="Manifest")
     ] = None,
     root: shared.Root = None,
     path: shared.PathColumn = None,
@@ -56,28 +68,29 @@ def report(
     start: StartColumn = None,
     end: EndColumn = None,
     format: shared.ListFormat = None,
+    split: Split = None,
 ) -> None:
     """Show what is broken, repeated or blank, and what to do about it."""
     terminal.route_events()
     if json and csv:
         raise BadParameter("both print to stdout: choose one", param_hint="--json and --csv")
     dropped = _names(drop or [])
-    if drop is not None and clean_manifest is None:
-        raise BadParameter("it needs --clean-manifest FILE", param_hint="--drop")
-    manifest = (
-        None if input is None else Manifest(input, ManifestOptions(root, path, label, start, end, format))
-    )
+    reading = ManifestOptions(root, path, label, start, end, format, split)
+    _require("--clean-manifest FILE", clean_manifest, {"drop": drop, "unchecked": unchecked})
+    _require("--html FILE", html, {"filmstrips": filmstrips})
+    _require("--input", input, vars(reading))
+    manifest = None if input is None else _manifest(folder, input, reading)
     with closing(Findings(folder, manifest)) as findings:
         if findings.is_elsewhere:
             terminal.note(
-                f"warning: {folder} says nothing of any file in {input}. "
+                f"warning: {folder} says nothing of any file in {redact(input or '')}. "
                 "If the dataset has moved, run `sureframe quarantine rebase` first."
             )
         summary = findings.summary()
         if clean_manifest is not None:
-            _clean(findings, clean_manifest, dropped, summary)
+            _clean(findings, clean_manifest, dropped, unchecked or "refuse")
         if html is not None:
-            write_page(findings, html, filmstrips)
+            write_page(findings, html, _FILMSTRIPS if filmstrips is None else filmstrips)
             terminal.note(f"Wrote {html}")
         if csv:
             exports.write_csv(findings, sys.stdout)
@@ -85,8 +98,25 @@ def report(
             terminal.show_json(summary)
         else:
             _show(summary, has_good_files=findings.has_good_files)
-    if strict and summary["problems"]:
+    if strict and (summary["problems"] or summary["lapsed"]):
         raise Exit(1)
+
+
+def _require(needed: str, given: object, options: dict[str, Any]) -> None:
+    for name, value in options.items():
+        if value is not None and given is None:
+            raise BadParameter(f"it needs {needed}", param_hint=f"--{name}")
+
+
+def _manifest(folder: str, name: str, reading: ManifestOptions) -> Manifest:
+    """An input that was scanned is read as it was then, but for the options that are given now."""
+    reading = replace(reading, split=reading.split or EVERY_SPLIT)
+    given = {option: value for option, value in vars(reading).items() if value is not None}
+    path = redact(absolute(name))
+    for scanned in scanned_inputs(folder):
+        if (scanned.path, scanned.reading.split) == (path, reading.split):
+            reading = replace(scanned.reading, **given)
+    return Manifest(name, reading)
 
 
 def _names(given: list[str]) -> list[str]:
@@ -99,33 +129,29 @@ def _names(given: list[str]) -> list[str]:
     return names
 
 
-def _clean(findings: Findings, path: str, drop: list[str], summary: dict[str, Any]) -> None:
-    causes = Counter[str]()
-    kept, dropped = write_clean_manifest(findings, path, drop, causes)
-    why = ", ".join(f"{cause} {count}" for cause, count in causes.most_common())
-    terminal.note(f"Wrote {path}: {kept} rows kept, {dropped} dropped" + f" ({why})" * bool(why))
-    if summary["lapsed"]:
-        terminal.note(
-            f"warning: {summary['lapsed']} files whose verdicts have lapsed were kept unchecked: scan again"
-        )
-    if findings.unknown_rows:
-        terminal.note(
-            f"warning: {findings.unknown_rows} rows were kept unchecked, since their files were not scanned where "
-            "the manifest says they are: correct its paths, or scan again"
-        )
-    for name in drop:
-        if unchecked := summary["needs_scan"].get(name):
-            terminal.note(
-                f"warning: {unchecked} files have not been checked for {name}: they need a new scan"
-            )
-    manifest = findings.manifest()
-    if manifest.files and not manifest.is_sharded and os.path.dirname(os.path.abspath(path)) != manifest.root:
-        terminal.note(f"Its paths are unchanged, so read it with root={manifest.root!r}")
+def _clean(findings: Findings, path: str, drop: list[str], unchecked: Unchecked) -> None:
+    written = write_clean_manifest(findings, path, drop, unchecked)
+    line = f"Wrote {path}: {written.kept} rows kept, {written.dropped.total()} dropped"
+    if written.dropped:
+        causes = ", ".join(f"{cause} {count}" for cause, count in written.dropped.most_common())
+        line += f" ({causes})"
+    terminal.note(line)
+    if written.kept_unchecked:
+        terminal.note(f"warning: {written.kept_unchecked} of the rows that were kept have not been checked")
+    if not findings.is_scanned:
+        terminal.note("It lacks only the bad files that training has met. A scan checks every row.")
+    if written.needs_root:
+        terminal.note(f"Its paths are unchanged, so read it with root={redact(findings.manifest().root)!r}")
+    if written.lost_credentials:
+        terminal.note("warning: its URLs lack their credentials, so sign them again or give storage_options")
 
 
 def _show(summary: dict[str, Any], *, has_good_files: bool) -> None:
     terminal.show_table(("status", "files"), summary["counts"].items())
-    if not has_good_files:
+    if has_good_files:
+        for line in row_totals(summary["rows"], summary["skipped"]):
+            terminal.say(line)
+    else:
         terminal.say("Good files are counted only by a scan, or with --input.")
     if summary["problems"]:
         terminal.say()

@@ -1,20 +1,34 @@
-"""Judges whether a clip is black or frozen, from the frames that a scan has sampled.
+"""Judges whether a clip is black or frozen: first from the frames that a scan has sampled, and then from all.
 
-The thresholds are in levels from 0 to 255, on frames that are scaled to ``SIZE``. Scaling averages noise away.
+The thresholds are in levels from 0 to 255, on frames that are scaled down. Scaling averages noise away.
 """
 
 from __future__ import annotations
 
 import math
+from contextlib import closing
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sureframe.bitstream.base import RANDOM_ACCESS
-from sureframe.index.frame_index import FrameIndex
+from sureframe.backends.pictures import stored_size, to_rgb
+from sureframe.backends.pyav import PyAVSpec
+from sureframe.bitstream.base import RANDOM_ACCESS, IndexUnreliable
+from sureframe.decode.plan import plan
+from sureframe.decode.video import Video
+from sureframe.index.frame_index import SOUND, FrameIndex
+from sureframe.info import VideoInfo
 from sureframe.picture.convert import Pixels
+from sureframe.picture.geometry import ResizeSpec, place
+from sureframe.worker.pictures import pictures_for
+
+Blank = Literal["black", "frozen"]
 
 SIZE = (64, 64)
+"""Of the sampled frames."""
+_FINE_BLOCK = 4
+"""When every frame is looked at, blocks of this side are averaged. So a thing of a few pixels still shows."""
 
 _BRIGHTEST_BLACK = 24
 """Limited-range black that is tagged as full range decodes to 16."""
@@ -29,13 +43,59 @@ _SKIPS_CHEAPLY = ("h264", "hevc", "vp9", "av1")
 """Older codecs spend a bit or more on every block that they repeat."""
 
 
-def judge(frames: Pixels, index: FrameIndex) -> dict[str, bool]:
-    """``frames`` are distinct undamaged frames, T x 3 x H x W. A black clip is not also called frozen."""
+def suspect(frames: Pixels, index: FrameIndex) -> Blank | None:
+    """What the sampled frames look like. They are distinct and undamaged, T x 3 x H x W."""
     if not len(frames):
-        return {"black": False, "frozen": False}
+        return None
     frames = _reduced(frames)
-    is_black = _is_black(frames)
-    return {"black": is_black, "frozen": not is_black and _is_frozen(frames, index)}
+    if _is_black(frames):
+        return "black"
+    return "frozen" if _is_frozen(frames, index) else None
+
+
+def fine_view(info: VideoInfo) -> ResizeSpec:
+    height = max(SIZE[0], info.height // _FINE_BLOCK)
+    width = max(SIZE[1], info.width // _FINE_BLOCK)
+    return ResizeSpec((height, width), fit="stretch")
+
+
+def confirm(blank: Blank, resize: ResizeSpec, video: Video) -> bool:
+    """Whether every undamaged frame is that blank. It runs in a worker, and stops at the first that is not."""
+    index = video.index
+    runs = plan(index, np.flatnonzero(index.state == SOUND).tolist())
+    # Red, green, blue and luma.
+    levels = np.empty((4, *resize.output(index.info)), np.uint8)
+    brightest = np.zeros_like(levels)
+    darkest = np.full_like(levels, 255)
+    video.expect(runs)
+    try:
+        with closing(pictures_for(PyAVSpec().open(0, None), video, runs, 1, resize)) as pictures:
+            for _, picture in pictures:
+                to_rgb(picture, place(stored_size(picture), index.info, resize), True, levels[:3])
+                levels[3] = _luma(levels[None, :3])[0].round()
+                np.maximum(brightest, levels, out=brightest)
+                np.minimum(darkest, levels, out=darkest)
+                if blank == "black" and brightest.max() > _BRIGHTEST_BLACK:
+                    return False
+                if blank == "frozen" and _has_moved(brightest, darkest, index):
+                    return False
+                video.content.heartbeat.beat()
+    except IndexUnreliable:
+        return False
+    return True
+
+
+def _has_moved(brightest: Pixels, darkest: Pixels, index: FrameIndex) -> bool:
+    """Encoders keep colour less exactly than luma, so one channel alone must change by more."""
+    most = _most_change(int(brightest.max()) - int(darkest.min()), index)
+    change = brightest - darkest
+    return bool(change[3].max() > most or change[:3].max() > 3 * most)
+
+
+def _most_change(contrast: int, index: FrameIndex) -> float:
+    is_small = min(index.coded_size) < 2 * min(SIZE)
+    share = _MOST_CHANGE_IF_SMALL if is_small else _MOST_CHANGE
+    return max(_ROUNDING, share * contrast)
 
 
 def _reduced(frames: Pixels) -> Pixels:
@@ -64,8 +124,7 @@ def _is_frozen(frames: Pixels, index: FrameIndex) -> bool:
     contrast = int(brightest.max()) - int(darkest.min())
     if len(frames) < 2 or (brightest - darkest).mean() > max(_ROUNDING, _MOST_MEAN_CHANGE * contrast):
         return False
-    share = _MOST_CHANGE if min(index.coded_size) >= 2 * min(SIZE) else _MOST_CHANGE_IF_SMALL
-    if np.ptp(_luma(frames), axis=0).max() > max(_ROUNDING, share * contrast):
+    if np.ptp(_luma(frames), axis=0).max() > _most_change(contrast, index):
         return False
     repeats = (frames[1:] == frames[:-1]).all((1, 2, 3))
     return bool(2 * repeats.sum() > len(repeats)) or _has_empty_packets(index)

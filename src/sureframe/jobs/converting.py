@@ -55,15 +55,19 @@ def convert(
 ) -> Stages[JobOutput]:
     target = os.path.join(out, item.output)
     place: Record = {"source": item.key, "output": item.output, **version_of(item.source, engine.settings)}
-    record = place | recipe.fields()
+    limits = engine.settings.limits
+    record = place | recipe.fields() | {"limits": [limits.max_pixels, limits.max_frames]}
     previous = item.previous
     try:
         if previous is not None and _is_in_place(previous, place, target):
-            if recipe.made(previous):
+            is_same = recipe.made(previous)
+            if is_same and previous.get("limits") == record["limits"]:
                 return JobOutput(previous, unchanged=True)
-            if recipe.may_equal_earlier_release(previous):
+            if is_same or recipe.may_equal_earlier_release(previous):
+                # The source's index shows whether it is within these limits, and would give the same output.
                 index = yield from engine.index(item.source, options)
-                if recipe.equals_earlier_release(index.info):
+                recipe.encoding.frames(index, limits.max_frames)
+                if is_same or recipe.equals_earlier_release(index.info):
                     return JobOutput(previous | record, unchanged=True)
         with atomic_path(target, sole_writer=True) as temporary:
             encoded = yield from _encode(recipe.encoding, engine, item.source, temporary, options)

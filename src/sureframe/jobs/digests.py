@@ -22,24 +22,19 @@ _AV1_PICTURE_OBUS = (av1.FRAME_HEADER, 4, av1.FRAME)
 # For each codec: the shift and mask that give nal_unit_type, the types that hold slices, and the type of a PPS.
 _NAL_TYPES = {"h264": (0, 31, range(1, 6), 8), "hevc": (1, 63, range(32), 34)}
 _HEX_DIGITS = 32
-_SPAN, _CHUNK = 32 << 10, 1 << 20
+_CHUNK = 1 << 20
 
 
-def file_digests(spans: int | None, whole: bool, video: Video) -> dict[str, str]:
-    """As ``stream_digests``, with the hashes of the file's own bytes. ``spans`` is as in a ``content_hash``."""
-    content, digest = video.content, hashlib.sha256()
-    if spans is None:
-        starts, length = list(range(0, content.size, _CHUNK)), _CHUNK
-    else:
-        length = min(_SPAN, content.size)
-        starts = [(content.size - length) * number // (spans - 1) for number in range(spans)]
-    for start in starts:
-        digest.update(content.read(start, length))
-    return {
-        "fingerprint": fingerprint(content.read, content.size),
-        "content_hash": f"sha256:{spans or 'all'}:{digest.hexdigest()[:_HEX_DIGITS]}",
-        **stream_digests(whole, video),
-    }
+def file_digests(whole_file: bool, whole_stream: bool, video: Video) -> dict[str, str]:
+    """As ``stream_digests``, with the file's ``fingerprint``, and with ``whole_file`` its ``content_hash``."""
+    content = video.content
+    found = {"fingerprint": fingerprint(content.read, content.size)}
+    if whole_file:
+        digest = hashlib.sha256()
+        for start in range(0, content.size, _CHUNK):
+            digest.update(content.read(start, _CHUNK))
+        found["content_hash"] = f"sha256:all:{digest.hexdigest()[:_HEX_DIGITS]}"
+    return found | stream_digests(whole_stream, video)
 
 
 def stream_digests(whole: bool, video: Video) -> dict[str, str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from sureframe.backends.dali import Dali
@@ -12,6 +12,7 @@ from sureframe.backends.nvdec import Nvdec
 from sureframe.decode.video import Video
 from sureframe.engine.engine import Engine
 from sureframe.engine.open_video import CallOptions, OpenVideo
+from sureframe.engine.sample import Sample
 from sureframe.engine.scheduler import Stages
 from sureframe.engine.settings import Settings
 from sureframe.errors import BackendError, StorageError, SureframeError
@@ -19,9 +20,9 @@ from sureframe.index.frame_index import FrameIndex
 from sureframe.jobs import blanks
 from sureframe.jobs.digests import file_digests, stream_digests
 from sureframe.jobs.outcomes import FAILED, Verdict, failure, success
-from sureframe.jobs.recognising import hash_of
 from sureframe.jobs.running import JobItem, JobOutput
 from sureframe.jobs.store import Record
+from sureframe.quarantine.content_hash import content_hash
 from sureframe.quarantine.entry import DECODER, same_rules
 from sureframe.quarantine.ledger import Quarantine
 from sureframe.sampling.request import SampleRequest
@@ -55,9 +56,19 @@ INFO_FIELDS = [
 ]
 _SAMPLED = SampleRequest(Uniform(8))
 # Hashing is held to a small share of a file's time, by comparing the bytes to hash with those that were decoded.
-_SMALL_STREAM, _PACKETS_PER_DECODED_BYTE = 64 << 10, 4
-_SMALL_FILE, _FILE_PER_DECODED_BYTE = 1 << 20, 10
-_LOCAL_SPANS, _REMOTE_SPANS = 32, 4
+_SMALL_STREAM = 64 << 10
+_PACKETS_PER_DECODED_BYTE = 4
+_SMALL_FILE = 1 << 20
+_FILE_PER_DECODED_BYTE = 10
+
+
+@dataclass(frozen=True)
+class Examination:
+    """How a scan looks at each file."""
+
+    depth: Depth
+    view: dict[str, str]
+    """The options that were given for what is sampled, as text. A row holds only under the same."""
 
 
 def version_of(source: SourceLike, settings: Settings) -> Record:
@@ -80,36 +91,61 @@ def verdict_on(error: SureframeError, engine: Engine, key: str) -> Verdict:
     return verdict
 
 
-def examine(depth: Depth, engine: Engine, item: JobItem, options: CallOptions) -> Stages[JobOutput]:
+def examine(how: Examination, engine: Engine, item: JobItem, options: CallOptions) -> Stages[JobOutput]:
     settings = engine.settings
-    row: Record = {"source": item.key, "depth": depth, "decoder": DECODER, "terms": vars(settings.terms)}
+    row: Record = {"source": item.key, "depth": how.depth, "decoder": DECODER, "terms": vars(settings.terms)}
     # The version is taken first, so that the next scan looks again at a file that changes meanwhile.
     row |= version_of(item.source, settings)
-    if item.previous is not None and _still_holds(item.previous, row, engine):
-        if item.previous["status"] == "quarantined" or not _lacks_findings(item.previous, depth):
-            return JobOutput(item.previous, unchanged=True)
-        row["depth"] = item.previous["depth"]  # What a deeper scan showed still holds.
+    previous = item.previous
+    if previous is not None and _still_holds(previous, row, engine):
+        if previous["status"] == "quarantined" or _has_findings(previous, how):
+            return JobOutput(previous, unchanged=True)
+        row["depth"] = previous["depth"]  # What a deeper scan showed still holds.
     try:
-        with engine.open(item.source, replace(options, audit=depth == "full")) as video:
+        with engine.open(item.source, replace(options, audit=how.depth == "full")) as video:
             yield from video.build_index()
-            sample = None if depth == "index" else (yield from engine.sample_from(video, _SAMPLED))
-            decoded = 0 if sample is None else _bytes_decoded(video.index, sample.indices)
-            spans = _spans_to_hash(row, row.get("size", 0) if depth == "full" else decoded)
-            whole = _is_cheap_to_hash(video.index, decoded)
-            row |= yield from _hashed(video, functools.partial(file_digests, spans, whole))
+            decoded = 0
+            if how.depth != "index":
+                sample = yield from engine.sample_from(video, _SAMPLED)
+                decoded = _bytes_decoded(video.index, sample.indices)
+                row |= yield from _blanks(how, video, sample)
+            whole_file = how.depth == "full" or _is_cheap_to_hash_file(row, decoded)
+            whole_stream = _is_cheap_to_hash(video.index, decoded)
+            row |= yield from _hashed(video, functools.partial(file_digests, whole_file, whole_stream))
     except SureframeError as error:
         verdict = verdict_on(error, engine, item.key)
-        row |= hash_of(item.source, row.get("size"), settings) if verdict["status"] == "quarantined" else {}
+        if verdict["status"] == "quarantined":
+            row |= _hash_of(item.source, row.get("size"), settings)
         return JobOutput({**row, **verdict})
-    index, entry = video.index, engine.ledger.latest(item.key)
+    index = video.index
+    entry = engine.ledger.latest(item.key)
     verdict = success(index.info, index.damage)
     if not index.damage and entry is not None and entry.status == "degraded":  # A deeper scan found damage.
         verdict = {"status": "degraded", "reason": str(entry.reason), "message": entry.message}
     row |= {name: getattr(index.info, name) for name in (*INFO_FIELDS, "interlaced")}
     row["latest_start"] = float(index.timeline.duration - index.timeline.slack)
-    if sample is not None:
-        row |= blanks.judge(video.output.view(sample.pixels)[sample.mask], index)
     return JobOutput({**row, **_nvdec(index), **verdict})
+
+
+def _blanks(how: Examination, video: OpenVideo, sample: Sample) -> Stages[Record]:
+    """The row's fields about black and frozen clips. Neither is flagged until every frame has shown it."""
+    blank = blanks.suspect(video.output.view(sample.pixels)[sample.mask], video.index)
+    if blank is not None:
+        is_framed = "size" in how.view or "crop" in how.view or "fit" in how.view
+        resize = video.output.resize if is_framed else blanks.fine_view(video.index.info)
+        if not (yield from video.apply(functools.partial(blanks.confirm, blank, resize))):
+            blank = None
+    fields: Record = {"black": blank == "black", "frozen": blank == "frozen"}
+    if blank is not None:
+        fields["confirmed"] = True
+    if how.view:
+        fields["view"] = how.view
+    return fields
+
+
+def is_unconfirmed(row: Record) -> bool:
+    """Whether the row calls its clip blank on the sampled frames alone, as earlier releases did."""
+    return bool(row.get("black") or row.get("frozen")) and not row.get("confirmed")
 
 
 def hash_stream(engine: Engine, item: JobItem, options: CallOptions) -> Stages[JobOutput]:
@@ -136,6 +172,16 @@ def _hashed(video: OpenVideo, hashes: Callable[[Video], dict[str, str]]) -> Stag
         return {}
 
 
+def _hash_of(source: SourceLike, size: int | None, settings: Settings) -> Record:
+    """The ``content_hash`` of a file that no worker could open. It is left out if storage fails."""
+    found = resolve(source, replace(settings.retry_policy, retries=0), settings.storage_options)
+    try:
+        hashed = None if size is None else content_hash(found, size)
+    except StorageError:
+        return {}
+    return {"content_hash": hashed} if hashed else {}
+
+
 def _bytes_decoded(index: FrameIndex, sampled: Ints) -> int:
     # Frames come in order, so this keeps the last one that was decoded after each keyframe.
     runs = dict(zip(index.entry_of[sampled].tolist(), index.packet_of[sampled].tolist(), strict=True))
@@ -148,29 +194,37 @@ def _is_cheap_to_hash(index: FrameIndex, decoded: int) -> bool:
     return is_read and int(index.packets.size.sum()) <= _SMALL_STREAM + _PACKETS_PER_DECODED_BYTE * decoded
 
 
-def _spans_to_hash(row: Record, decoded: int) -> int | None:
-    """For the hash by which ``rebase`` knows a copy of the file. None takes every byte, where that costs little."""
-    is_local = "://" not in row["source"].rpartition("::")[2]
-    most = _SMALL_FILE + _FILE_PER_DECODED_BYTE * decoded * is_local
-    return None if row.get("size", most + 1) <= most else _LOCAL_SPANS if is_local else _REMOTE_SPANS
+def _is_cheap_to_hash_file(row: Record, decoded: int) -> bool:
+    """For the hash by which ``rebase`` knows a copy of the file. Only a local file's bytes cost little to read."""
+    most = _SMALL_FILE
+    if "://" not in row["source"].rpartition("::")[2]:
+        most += _FILE_PER_DECODED_BYTE * decoded
+    return "size" in row and bool(row["size"] <= most)
 
 
-def _lacks_findings(previous: Record, depth: Depth) -> bool:
-    return "head_digest" not in previous or (depth != "index" and "black" not in previous)
+def _has_findings(previous: Record, how: Examination) -> bool:
+    if "head_digest" not in previous:
+        return False
+    if how.depth == "index":
+        return True
+    return "black" in previous and not is_unconfirmed(previous) and previous.get("view", {}) == how.view
 
 
 def _still_holds(previous: Record, row: Record, engine: Engine) -> bool:
+    if previous["status"] not in ("ok", "degraded", "quarantined") or not same_rules(previous):
+        return False
+    if "size" not in row or any(
+        previous.get(name) != row[name] for name in ("size", "mtime", "ctime", "terms")
+    ):
+        return False
+    # A quarantined file that was released, or has since decoded, is examined again. So is one newly quarantined.
     entry = engine.ledger.latest(row["source"])
     is_quarantined = entry is not None and entry.status == "quarantined" and entry.has_same_rules()
-    # A quarantined file that was released, or has since decoded, is examined again. So is one newly quarantined.
-    return (
-        is_quarantined == (previous["status"] == "quarantined")
-        and previous["status"] in ("ok", "degraded", "quarantined")
-        and "size" in row
-        and all(previous.get(name) == row[name] for name in ("size", "mtime", "ctime", "terms"))
-        and same_rules(previous)
-        and (DEPTHS.index(previous["depth"]) >= DEPTHS.index(row["depth"]) or is_quarantined)
-    )
+    if is_quarantined != (previous["status"] == "quarantined"):
+        return False
+    if previous["status"] == "ok" and entry is not None and entry.status == "degraded":
+        return False  # Training has met damage since.
+    return is_quarantined or DEPTHS.index(previous["depth"]) >= DEPTHS.index(row["depth"])
 
 
 def _nvdec(index: FrameIndex) -> Record:

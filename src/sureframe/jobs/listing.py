@@ -2,18 +2,37 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from sureframe.jobs.store import Files
+from sureframe.engine.settings import Settings
+from sureframe.jobs.store import Files, Record
 from sureframe.manifests.manifest import Manifest
-from sureframe.manifests.rows import Row, readable
-from sureframe.storage.redaction import redact
-from sureframe.storage.sources import key_of
+from sureframe.manifests.rows import ManifestOptions, Row
+from sureframe.quarantine.former_records import former_record
+from sureframe.storage.sources import SourceLike, key_of, resolve
+
+
+def job_manifest(source: object, reading: ManifestOptions, settings: Settings) -> Manifest:
+    return Manifest(
+        source, reading, storage_options=settings.storage_options, retry_policy=settings.retry_policy
+    )
 
 
 def listed(row: Row) -> list[Any]:
     """A manifest's row as a scan stores it: the label, and the span's start and end."""
-    return [row.label and readable(row.label), *(row.segment[:2] if row.segment else (0.0, None))]
+    if row.segment is None:
+        return [row.label, 0.0, None]
+    return [row.label, row.segment.start, row.segment.end]
+
+
+def former_record_of(
+    source: SourceLike, settings: Settings, look_up: Callable[[str], Record | None]
+) -> Record | None:
+    """What an earlier release stored about this very object under another key."""
+    policy = replace(settings.retry_policy, retries=0)
+    return former_record(resolve(source, policy, settings.storage_options), look_up)
 
 
 def files_of(manifest: Manifest) -> Files:
@@ -24,7 +43,7 @@ def files_of(manifest: Manifest) -> Files:
             source = manifest.source(row)
             files.add(key_of(source), source, listed(row))
         if not len(files):
-            raise ValueError(f"{redact(manifest.path)} has no videos")
+            raise manifest.no_videos()
     except BaseException:
         files.close()
         raise

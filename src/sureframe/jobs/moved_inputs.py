@@ -3,53 +3,58 @@
 from __future__ import annotations
 
 import os
-from contextlib import closing, suppress
+from contextlib import suppress
+from dataclasses import replace
 
 from sureframe.errors import SureframeError
 from sureframe.jobs.relocation import Relocation
-from sureframe.jobs.scanning import input_journal
-from sureframe.jobs.store import Record, Store
-from sureframe.manifests.manifest import Manifest
-from sureframe.manifests.rows import ManifestOptions
+from sureframe.jobs.scan_inputs import ScannedInput, scanned_inputs
+from sureframe.manifests.files import is_shard
 from sureframe.storage.redaction import redact
 from sureframe.storage.sources import is_url, key_of
 
+_TICK = 0.001
 
-def moved_inputs(folder: str, places: Relocation) -> dict[str, Record]:
-    """The new record of each scanned input that has moved, or whose root has, by the input's old name."""
+
+def moved_inputs(folder: str, places: Relocation) -> dict[str, ScannedInput]:
+    """Each scanned input that has moved, or whose root has, as it is now, by its old name."""
     moved = {}
-    with closing(Store.of(input_journal(folder))) as inputs:
-        for record in inputs:
-            name, reading = record["source"], record.get("reading", {})
-            source, root = places.location(name), places.location(reading.get("root") or "")
-            if source and _has_stayed(name, source):
-                source = None
-            if source or root:
-                moved[name] = record | {
-                    "source": redact(source or name),
-                    "reading": reading | ({"root": redact(root)} if root else {}),
-                    "time": record["time"] + 0.001,  # Which input was scanned last stays as it is.
-                }
+    for scanned in scanned_inputs(folder):
+        root = scanned.reading.root
+        new_path = places.location(scanned.path)
+        if new_path is not None and _has_stayed(scanned.path, new_path):
+            new_path = None
+            if root is None and os.path.isfile(scanned.path):
+                root = os.path.dirname(scanned.path)
+        new_root = places.location(root) if root else None
+        now = scanned
+        if new_path is not None:
+            now = replace(now, path=redact(new_path))
+        if new_root is not None:
+            now = replace(now, reading=replace(now.reading, root=redact(new_root)))
+        if now != scanned:
+            # Which input was scanned last stays as it is.
+            moved[scanned.name] = replace(now, time=scanned.time + _TICK)
     return moved
-
-
-def with_input(row: Record, inputs: dict[str, Record]) -> Record:
-    return row | {"input": inputs[row["input"]]["source"]} if row.get("input") in inputs else row
 
 
 def stale_input(folder: str, places: Relocation) -> str | None:
     """The input that was scanned last, if it names files under the old place, as one with absolute paths does."""
-    with closing(Store.of(input_journal(folder))) as inputs:
-        last = max(inputs, key=lambda record: float(record["time"]), default=None)
-    if last is None or last.get("is_in_memory") or places.old == places.new or ".tar" in last["source"]:
+    inputs = scanned_inputs(folder)
+    if not inputs or places.old == places.new:
         return None
-    with suppress(OSError, ValueError, TypeError, SureframeError):
-        manifest = Manifest(last["source"], ManifestOptions(**last["reading"]))
+    last = inputs[-1]
+    if not last.can_be_read or is_shard(last.path):
+        return None
+    with suppress(OSError, ValueError, SureframeError):
+        manifest = last.manifest()
         if any(places.is_old(key_of(manifest.source(row))) for row in manifest):
-            return str(last["source"])
+            return last.path
     return None
 
 
 def _has_stayed(old: str, new: str) -> bool:
     """A manifest may not have been copied with its videos, and no input but tar shards is read from a URL."""
-    return ".tar" not in new if is_url(new) else os.path.exists(old) and not os.path.exists(new)
+    if is_url(new):
+        return not is_shard(new)
+    return os.path.exists(old) and not os.path.exists(new)

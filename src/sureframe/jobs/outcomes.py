@@ -47,16 +47,23 @@ class JobResult:
     examined: int
     """Files that this run worked on. The others were unchanged since an earlier one."""
     seconds: float
+    rows: dict[str, int]
+    """The input's rows by the status of their files. Several rows may list one file."""
+    skipped: dict[str, int]
+    """What the input holds that is not a row, such as a picture among videos, by cause."""
 
 
 class OutcomeCounts:
-    """Counts rows by status and by reason, and reports progress towards ``total``."""
+    """Counts files by status and by reason, and reports progress towards ``total``."""
 
     def __init__(self, total: int = 0, progress: Progress | None = None) -> None:
-        self._total, self._progress, self._started = total, progress, time.perf_counter()
         self.statuses = dict.fromkeys(STATUSES, 0)
+        self._rows = dict.fromkeys(STATUSES, 0)
         self._reasons: Counter[str] = Counter()
         self._examined = 0
+        self._total = total
+        self._progress = progress
+        self._started = time.perf_counter()
         if progress is not None:
             progress(0, total)
 
@@ -64,12 +71,17 @@ class OutcomeCounts:
     def reasons(self) -> dict[str, int]:
         return dict(self._reasons.most_common())
 
-    def add(self, row: Mapping[str, Any], *, examined: bool = True) -> None:
-        self.statuses[row["status"]] += 1
-        self._reasons.update(filter(None, [row.get("reason")]))
-        self._examined += examined
+    def add(self, outcome: Mapping[str, Any], *, examined: bool = True, rows: int = 1) -> None:
+        """Count one file, which that many rows list."""
+        self.statuses[outcome["status"]] += 1
+        self._rows[outcome["status"]] += rows
+        if outcome.get("reason"):
+            self._reasons[outcome["reason"]] += 1
+        if examined:
+            self._examined += 1
         if self._progress is not None:
             self._progress(sum(self.statuses.values()), self._total)
 
-    def result(self) -> JobResult:
-        return JobResult(self.statuses, self.reasons, self._examined, time.perf_counter() - self._started)
+    def result(self, skipped: Mapping[str, int]) -> JobResult:
+        seconds = time.perf_counter() - self._started
+        return JobResult(self.statuses, self.reasons, self._examined, seconds, self._rows, dict(skipped))

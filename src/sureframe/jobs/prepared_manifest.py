@@ -28,7 +28,7 @@ class PreparedManifest:
         self._new = NewManifest(manifest, keeps_secrets=False)
         names = [MANIFEST]
         # A CSV file holds only text, so columns of other types are also written in a format that keeps them.
-        if self._new.is_from_parquet:
+        if manifest.is_parquet:
             names.append(_AS_PARQUET)
         elif not self._new.is_all_text:
             names.append(_AS_JSON)
@@ -42,6 +42,8 @@ class PreparedManifest:
             self._new.write(path, functools.partial(self._new_path, output_of))
 
     def _new_path(self, output_of: OutputOf, row: Row) -> str | None:
+        if row.failure is not None:
+            return None
         output = output_of(key_of(self._manifest.source(row)))
         if output is None or output[0].isalnum():
             return output

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from fractions import Fraction
@@ -12,26 +13,28 @@ from typing import Any, Literal, Unpack
 
 from sureframe import arguments
 from sureframe.audio.options import Audio
-from sureframe.engine.options import Folder
+from sureframe.engine.options import Folder, refuse_others
 from sureframe.engine.settings import Settings, make_settings
 from sureframe.events import emit
 from sureframe.jobs.converting import convert
 from sureframe.jobs.encoding import EncodeOptions
-from sureframe.jobs.listing import files_of
-from sureframe.jobs.options import PrepareOptions, refuse_others
+from sureframe.jobs.listing import files_of, former_record_of, job_manifest
+from sureframe.jobs.options import PrepareOptions
 from sureframe.jobs.outcomes import JobResult, OutcomeCounts, Progress
 from sureframe.jobs.output_names import RECORDS_FOLDER, output_names
 from sureframe.jobs.output_pictures import LONGEST_SIDE
 from sureframe.jobs.prepared_manifest import PreparedManifest
 from sureframe.jobs.recipes import Recipe
 from sureframe.jobs.running import EngineName, JobItem, JobPlacement, require_writable, workers
-from sureframe.jobs.scanning import time_after
+from sureframe.jobs.scan_rows import time_after
 from sureframe.jobs.soundtrack import AAC_RATES
-from sureframe.jobs.store import Store
+from sureframe.jobs.store import Files, Record, Store
 from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import ListFormat, ManifestOptions
 from sureframe.picture.geometry import ResizeSpec
 from sureframe.quarantine.journal import Journal
+from sureframe.storage.retry import RetryPolicy
+from sureframe.storage.sources import is_url, resolve
 
 FORMAT_VERSION = 1
 
@@ -55,6 +58,7 @@ def prepare(
     start: str | None = None,
     end: str | None = None,
     format: ListFormat | None = None,
+    split: str | None = None,
     **options: Unpack[PrepareOptions],
 ) -> JobResult:
     """Re-encode a dataset as upright, constant-rate, short-GOP H.264. It is safe to kill, and resumes when run again.
@@ -71,7 +75,7 @@ def prepare(
         address: A Ray cluster's address. None starts Ray here, unless it is running.
         shard: ``(i, n)`` takes part i of n, counted from 0.
         progress: Is called with the files done and the files in all.
-        root, path, label, start, end, format: How to read a manifest, as for ``VideoDataset``.
+        root, path, label, start, end, format, split: How to read a manifest, as for ``VideoDataset``.
         **options: ``Decoder``'s options for pictures, such as ``crop`` and ``hdr``, and for limits, workers and
             storage, and ``quarantine``. Here ``deinterlace`` is on by default. Off, interlaced video stays so.
 
@@ -91,9 +95,9 @@ def prepare(
         16
     """
     refuse_others("prepare", options, PrepareOptions)
-    chosen: dict[str, Any] = {"backends": ("pyav",), "deinterlace": True, "hdr": "tonemap", **options}
+    chosen: dict[str, Any] = {"backends": ("pyav",), "deinterlace": True, **options}
     settings = make_settings(size=size, **chosen)
-    if [backend.name for backend in settings.backends] != ["pyav"]:
+    if chosen["backends"] is not None and [backend.name for backend in settings.backends] != ["pyav"]:
         raise ValueError("backends is not allowed to name any but 'pyav': prepare decodes on the CPU")
     if fps is not None:
         arguments.number("fps", fps, above_zero=True)
@@ -106,11 +110,10 @@ def prepare(
     )
     recipe = Recipe(encoding, settings.limits.stream, settings.on_damage)
     placement = JobPlacement(engine, address, shard)
-    manifest = Manifest(
-        source,
-        ManifestOptions(None if root is None else os.fsdecode(root), path, label, start, end, format),
-        storage_options=settings.storage_options,
+    reading = ManifestOptions(
+        None if root is None else os.fsdecode(root), path, label, start, end, format, split
     )
+    manifest = job_manifest(source, reading, settings)
     return _prepare(
         manifest, os.path.realpath(os.path.expanduser(out)), recipe, settings, placement, progress
     )
@@ -127,6 +130,7 @@ def _prepare(
     journal = Journal(os.path.join(out, RECORDS_FOLDER), "prepared", FORMAT_VERSION)
     with ExitStack() as stack:
         files = stack.enter_context(closing(files_of(manifest)))
+        skipped = dict(manifest.tally.skipped)
         names = stack.enter_context(closing(output_names(manifest, files, out)))
         new_manifest = PreparedManifest(manifest, out)
         require_writable(journal.folder)
@@ -136,18 +140,26 @@ def _prepare(
             return str((names.get(key) or {}).get("output"))
 
         counts = OutcomeCounts(sum(map(placement.takes, files.each_key())), progress)
-        items = (
-            JobItem(video, key, done.get(key), name_of(key)) for key, video in files if placement.takes(key)
-        )
+        shared_keys = _shared_former_keys(files)
+
+        def own_record(former_key: str) -> Record | None:
+            return None if former_key in shared_keys else done.get(former_key)
+
+        def items() -> Iterator[JobItem]:
+            for key, video in files:
+                if placement.takes(key):
+                    previous = done.get(key) or former_record_of(video, settings, own_record)
+                    yield JobItem(video, key, previous, name_of(key))
+
         with workers(settings, placement) as run:
-            for output in run(functools.partial(convert, recipe, out), items):
+            for output in run(functools.partial(convert, recipe, out), items()):
                 record = output.record
                 previous = done.get(record["source"])
                 if record != previous:
-                    journal.append(record | {"time": time_after(previous)})
+                    journal.append(record | {"time": time_after(previous["time"] if previous else 0)})
                 if "sound_warning" in record:
                     emit("warning", "audio_damaged", source=record["source"], message=record["sound_warning"])
-                counts.add(record, examined=not output.unchanged)
+                counts.add(record, examined=not output.unchanged, rows=len(files.rows(record["source"])))
 
         def output_of(key: str) -> str | None:
             """Another shard's output counts only if it was made as this run would make it."""
@@ -158,7 +170,16 @@ def _prepare(
 
         done.update(journal)
         new_manifest.write(output_of)
-    return counts.result()
+    return counts.result(placement.share_of(skipped))
+
+
+def _shared_former_keys(files: Files) -> set[str]:
+    """An earlier release made one output for all the URLs that had such a key, so it is none's own."""
+    claims: Counter[str] = Counter()
+    for key, source in files:
+        if is_url(key):
+            claims.update(set(resolve(source, RetryPolicy()).former_keys))
+    return {key for key, count in claims.items() if count > 1}
 
 
 def _resize(settings: Settings) -> ResizeSpec:

@@ -9,20 +9,21 @@ from __future__ import annotations
 import errno
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from sureframe.errors import Reason, StorageError
 from sureframe.jobs.examining import DEPTHS
-from sureframe.jobs.moved_inputs import moved_inputs, stale_input, with_input
+from sureframe.jobs.moved_inputs import moved_inputs, stale_input
 from sureframe.jobs.outcomes import Progress
-from sureframe.jobs.recognising import Match, Recogniser, is_same_time, version_in
+from sureframe.jobs.recognising import Match, Recogniser, version_in
 from sureframe.jobs.relocation import Relocation
 from sureframe.jobs.running import require_writable
-from sureframe.jobs.scanning import input_journal, scan_journal, time_after
+from sureframe.jobs.scan_inputs import input_journal
+from sureframe.jobs.scan_rows import GONE, ScanRows, place_of, scan_journal, time_after, with_place
 from sureframe.jobs.store import Record, Store
 from sureframe.quarantine.entry import Entry, same_rules
 from sureframe.quarantine.ledger import Quarantine, ledger_journal
@@ -33,8 +34,9 @@ from sureframe.storage.sources import is_url, resolve
 
 T = TypeVar("T")
 
-_BATCH, _THREADS = 256, 8
-_MOST_UNREACHABLE, _TIMES_COMPARED = 3, 8
+_BATCH = 256
+_THREADS = 8
+_MOST_UNREACHABLE = 3
 _OF_THE_CONTENT = ("size", "mtime", "ctime", "fingerprint", "content_hash")
 _TICK = 0.001
 
@@ -49,12 +51,18 @@ class RebaseResult:
 
 @dataclass(frozen=True)
 class _Records:
-    """What the folder says of one key. A row that is gone counts as none, but its time must be outranked."""
+    """What the folder says of one key."""
 
     key: str
-    row: Record | None
+    rows: list[Record]
+    """One for each input that lists the file, the latest first."""
     entry: Record | None
-    time: float = 0.0
+    time: float
+    """Of the latest line, even one that cancels, which a new one must outrank."""
+
+    @property
+    def row(self) -> Record | None:
+        return self.rows[0] if self.rows else None
 
 
 @dataclass(frozen=True)
@@ -80,6 +88,7 @@ def rebase(
     *,
     keep: bool = False,
     quick: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> RebaseResult:
     """Raises ValueError or OSError, with nothing written, if no record is under ``old`` or no file is at ``new``."""
@@ -88,46 +97,87 @@ def rebase(
         raise FileNotFoundError(
             errno.ENOENT, "no such folder or file; move or copy the dataset first", places.new
         )
-    ledger, journal, counts = ledger_journal(folder), scan_journal(folder), dict.fromkeys(map(str, Match), 0)
-    with closing(_Folder(folder, places)) as known, closing(Store()) as left, closing(Store()) as arrived:
+    ledger = ledger_journal(folder)
+    journal = scan_journal(folder)
+    counts = dict.fromkeys(map(str, Match), 0)
+    recogniser = Recogniser(quick=quick, storage_options=storage_options or {})
+    known = _Folder(folder, places, storage_options or {})
+    with closing(known), closing(Store()) as left, closing(Store()) as arrived:
         total = sum(1 for _ in known.at_old_place())
         if not total and not known.has_left_old_place():
             raise ValueError(f"{folder} has no verdict or scan row under {places.old}{known.example()}")
         _require_a_file(known.moves(), places)
-        recogniser = Recogniser(quick=quick, keeps_times=_keeps_times(known.moves()))
         require_writable(folder)
         inputs = moved_inputs(folder, places)
+        new_names = {name: moved.name for name, moved in inputs.items() if moved.name != name}
         with ThreadPoolExecutor(_THREADS) as pool:
             for batch in _batches(known.moves()):
                 outcomes = list(pool.map(lambda move: _carry(move, recogniser), batch))
                 ledger.append(*(entry for outcome in outcomes for entry in outcome.entries))
-                journal.append(*(with_input(row, inputs) for outcome in outcomes for row in outcome.rows))
+                journal.append(*(_renamed(row, new_names) for outcome in outcomes for row in outcome.rows))
                 for move, outcome in zip(batch, outcomes, strict=True):
                     counts[outcome.match] += 1
-                    if outcome.has_left:
-                        # An original that is still there keeps a verdict that was not carried.
-                        stays = outcome.match is not Match.SAME and recogniser.original(move.old.key)
-                        left.add(move.old.key, vars(move.old) | ({"entry": None} if stays else {}))
-                        arrived.add(move.found.key, {})
+                    if not outcome.has_left:
+                        continue
+                    # An original that is still there keeps a verdict that was not carried.
+                    stays = outcome.match is not Match.SAME and recogniser.original(move.old.key)
+                    releases = move.old.entry is not None and not stays
+                    cancelled = {"has_rows": bool(move.old.rows), "releases": releases}
+                    left.add(move.old.key, {"key": move.old.key, "time": move.old.time, **cancelled})
+                    arrived.add(move.found.key, {})
                 if progress is not None:
                     progress(sum(counts.values()), total)
-        input_journal(folder).append(*inputs.values())
-        for gone in _batches(_Records(**one) for one in left if not keep and arrived.get(one["key"]) is None):
-            journal.append(
-                *({"source": one.key, "status": "gone", "time": _after(one)} for one in gone if one.row)
-            )
-            released = (
-                Entry(source=one.key, status="released", time=_after(one)) for one in gone if one.entry
-            )
-            ledger.append(*(entry.to_record() for entry in released))
+        input_journal(folder).append(*(moved.to_record() for moved in inputs.values()))
+        if not keep:
+            _cancel(folder, (one for one in left if arrived.get(one["key"]) is None))
+            _rename_inputs(folder, new_names)
     return RebaseResult(counts, stale_input(folder, places))
+
+
+def _renamed(row: Record, new_names: Mapping[str, str]) -> Record:
+    if row.get("input") in new_names:
+        return row | {"input": new_names[row["input"]]}
+    return row
+
+
+def _cancel(folder: str, left: Iterable[Record]) -> None:
+    ledger = ledger_journal(folder)
+    journal = scan_journal(folder)
+    for batch in _batches(left):
+        rows = []
+        entries = []
+        for one in batch:
+            time = time_after(one["time"])
+            if one["has_rows"]:
+                rows.append({"source": one["key"], "status": GONE, "time": time})
+            if one["releases"]:
+                entries.append(Entry(source=one["key"], status="released", time=time).to_record())
+        journal.append(*rows)
+        ledger.append(*entries)
+
+
+def _rename_inputs(folder: str, new_names: Mapping[str, str]) -> None:
+    """An input that has moved takes along its rows of files that have not, so that its old name lists nothing."""
+    if not new_names:
+        return
+    with closing(ScanRows(folder)) as rows:
+        for stored in rows:
+            time = stored.time + _TICK
+            for row in stored.rows:
+                if row.get("input") in new_names:
+                    renamed = _renamed(with_place(stored.rows[0], place_of(row)), new_names)
+                    gone = {"source": stored.key, "status": GONE, "input": row["input"]}
+                    rows.journal.append(renamed | {"time": time}, gone | {"time": time})
 
 
 class _Folder:
     """The records under the old and the new place, as they were when the run began."""
 
-    def __init__(self, folder: str, places: Relocation) -> None:
-        self._places, self._rows, self._entries = places, Store.of(scan_journal(folder)), Store()
+    def __init__(self, folder: str, places: Relocation, storage_options: Mapping[str, Any]) -> None:
+        self._places = places
+        self._storage_options = storage_options
+        self._rows = ScanRows(folder)
+        self._entries = Store()
         for entry in Quarantine(folder).entries(None):
             self._entries.add(entry.source, entry.to_record())
 
@@ -136,14 +186,15 @@ class _Folder:
 
     def has_left_old_place(self) -> bool:
         """Whether the old place has records that are cancelled, as an earlier run leaves them."""
-        return any(self._places.is_old(one["source"]) for one in itertools.chain(self._rows, self._entries))
+        keys = itertools.chain((one.key for one in self._rows), (one["source"] for one in self._entries))
+        return any(map(self._places.is_old, keys))
 
     def example(self) -> str:
         return next((f"; it has one for {key}" for key in self._keys()), "")
 
     def moves(self) -> Iterator[_Move]:
         for old in self.at_old_place():
-            found = resolve(self._places.location(old.key) or old.key, RetryPolicy())
+            found = resolve(self._places.location(old.key) or old.key, RetryPolicy(), self._storage_options)
             yield _Move(old, found, self._records(found.key))
 
     def close(self) -> None:
@@ -151,23 +202,15 @@ class _Folder:
         self._entries.close()
 
     def _keys(self) -> Iterator[str]:
-        yield from (row["source"] for row in self._rows if _is_listed(row))
+        yield from (stored.key for stored in self._rows if stored.rows)
         for entry in self._entries:
-            if entry["status"] != "released" and not _is_listed(self._rows.get(entry["source"])):
+            if entry["status"] != "released" and self._rows.latest(entry["source"]) is None:
                 yield entry["source"]
 
     def _records(self, key: str) -> _Records:
-        row, entry = self._rows.get(key), self._entries.get(key)
-        time = max((one["time"] for one in (row, entry) if one), default=0.0)
-        return _Records(key, row if _is_listed(row) else None, entry, time)
-
-
-def _is_listed(row: Record | None) -> bool:
-    return row is not None and row.get("status", "gone") != "gone"
-
-
-def _after(records: _Records) -> float:
-    return time_after({"time": records.time})
+        stored = self._rows.get(key)
+        entry = self._entries.get(key)
+        return _Records(key, stored.rows, entry, max(stored.time, entry["time"] if entry else 0.0))
 
 
 def _batches(items: Iterable[T]) -> Iterator[list[T]]:
@@ -201,75 +244,73 @@ def _versions(records: _Records) -> list[FileVersion]:
     return [version for one in (records.row, records.entry) if one and (version := version_in(one))]
 
 
-def _keeps_times(moves: Iterable[_Move]) -> bool:
-    """Whether any of the first files has its old mtime at the new place."""
-    for move in itertools.islice(moves, _TIMES_COMPARED):
-        with suppress(StorageError):
-            if any(is_same_time(then.mtime, move.found.version().mtime) for then in _versions(move.old)):
-                return True
-    return False
-
-
 def _carry(move: _Move, recogniser: Recogniser) -> _Outcome:
-    old, found = move.old, move.found
+    old = move.old
     try:
         return _carry_if_same(move, recogniser)
     except StorageError as error:
         match = Match.UNREACHABLE if error.reason is Reason.UNREACHABLE else Match.ABSENT
-    if match is Match.UNREACHABLE or old.key == found.key or recogniser.original(old.key) is not None:
-        # The records stay for a later run. The row is written again, since its input may have moved.
-        rows = [old.row | {"time": old.row["time"] + _TICK / 100}] if old.row else []
-        return _Outcome(match, rows, has_left=False)
+    if match is Match.UNREACHABLE or old.key == move.found.key or recogniser.original(old.key) is not None:
+        return _Outcome(match, has_left=False)  # The records stay for a later run.
     return _placed(match, move, old.row, old.entry)
 
 
 def _carry_if_same(move: _Move, recogniser: Recogniser) -> _Outcome:
-    old, found, there = move.old, move.found, move.there
-    versioned = [one for one in (old.entry, old.row) if one and version_in(one)]
-    if not versioned:  # The file could not be read then either.
-        is_newer = there.time > old.time and (there.row or there.entry or {}).get("status") not in (
-            None,
-            "released",
-        )
-        return _Outcome(Match.SAME) if is_newer else _placed(Match.SAME, move, old.row, old.entry)
-    now = found.version()
+    old = move.old
+    there = move.there
+    if not _versions(old):  # The file could not be read then either.
+        status_there = (there.row or there.entry or {}).get("status", "released")
+        if there.time > old.time and status_there != "released":
+            return _placed(Match.SAME, move, there.row or old.row, None)
+        return _placed(Match.SAME, move, old.row, old.entry)
+    now = move.found.version()
 
     def is_current(record: Record | None) -> bool:
-        return bool(record and version_in(record) == now and same_rules(record))
+        return record is not None and version_in(record) == now and same_rules(record)
 
-    is_scanned = is_current(there.row) and _depth(there.row) >= _depth(old.row)
-    # Training may have met damage that a scan of the new place was too shallow to find.
-    is_damaged = old.entry is not None and (old.entry.get("salvageable") or old.entry["status"] == "degraded")
-    if is_scanned and not (
-        is_damaged and not is_current(there.entry) and _depth(there.row) < len(DEPTHS) - 1
-    ):
-        return _Outcome(Match.SAME)  # The new place has been scanned, or an earlier run got this far.
-    # A row and an entry that are about one version of the file share their evidence.
-    evidence: dict[object, Record] = {}
-    for one in versioned:
-        evidence[version_in(one)] = evidence.get(version_in(one), {}) | {
-            k: v for k, v in one.items() if v is not None
-        }
-    matches = {version: recogniser.match(record, found) for version, record in evidence.items()}
-    if found.version() != now:
-        matches = dict.fromkeys(matches, Match.DIFFERENT)
-
-    def carried(record: Record | None) -> Record | None:
+    def judged(record: Record | None) -> Match | None:
         if record is None or version_in(record) is None:
-            return record
-        return record | vars(now) if matches[version_in(record)] is Match.SAME else None
+            return None
+        match = recogniser.match(record, move.found)
+        return match if move.found.version() == now else Match.DIFFERENT
 
-    row, entry = (
-        None if is_scanned else carried(old.row),
-        None if is_current(there.entry) else carried(old.entry),
-    )
-    match = matches[version_in(versioned[-1])]
-    if old.row and row is None and not is_current(there.row):
+    # What is known of the new place already holds, as when an earlier run got this far.
+    is_scanned = is_current(there.row) and _depth(there.row) >= _depth(old.row)
+    row_match = Match.SAME if is_scanned else judged(old.row)
+    if is_scanned:
+        row = there.row
+    elif old.row is None or row_match is None:
+        row = old.row
+    elif row_match is Match.SAME:
+        row = old.row | vars(now)
+    elif is_current(there.row):
+        row = there.row
+    else:
         # A row that names no decoder has lapsed, so the file is still counted and the next scan examines it.
         row = {name: value for name, value in old.row.items() if name not in _OF_THE_CONTENT} | {
             "decoder": ""
         }
-    return _placed(match, move, row, entry)
+
+    if (
+        old.entry is None
+        or is_current(there.entry)
+        or (is_scanned and not _may_know_more(old.entry, there.row))
+    ):
+        return _placed(row_match or Match.SAME, move, row, None)
+    entry_match = judged(old.entry)
+    if entry_match is None:
+        entry = old.entry
+    elif entry_match is Match.SAME:
+        entry = old.entry | vars(now)
+    else:
+        entry = None
+    return _placed(row_match or entry_match or Match.SAME, move, row, entry)
+
+
+def _may_know_more(entry: Record, row: Record | None) -> bool:
+    """Training may have met damage that a scan was too shallow to find."""
+    is_damaged = entry.get("salvageable") or entry["status"] == "degraded"
+    return bool(is_damaged) and _depth(row) < DEPTHS.index("full")
 
 
 def _depth(row: Record | None) -> int:
@@ -278,9 +319,17 @@ def _depth(row: Record | None) -> int:
 
 def _placed(match: Match, move: _Move, row: Record | None, entry: Record | None) -> _Outcome:
     """The records keep their times, and so their order, unless they must outrank others at the new place."""
-    earliest = min((one["time"] for one in (row, entry) if one), default=0.0)
+    rows = []
+    if row is not None and move.old.row is not None:
+        # Each input that listed the file lists it at the new place.
+        rows = [
+            with_place(row, place_of(listed)) | {"time": move.old.row["time"]} for listed in move.old.rows
+        ]
+    entries = [] if entry is None else [entry]
+    earliest = min((one["time"] for one in (*rows, *entries)), default=0.0)
     delay = max(0.0, move.there.time + _TICK - earliest)
-    rows, entries = (
-        [one | {"source": move.found.key, "time": one["time"] + delay}] if one else [] for one in (row, entry)
-    )
-    return _Outcome(match, rows, entries)
+
+    def moved(record: Record) -> Record:
+        return record | {"source": move.found.key, "time": record["time"] + delay}
+
+    return _Outcome(match, list(map(moved, rows)), list(map(moved, entries)))

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import os
-from dataclasses import replace
+from collections.abc import Mapping
 from enum import StrEnum
+from typing import Any
 
-from sureframe.engine.settings import Settings
 from sureframe.errors import Reason, StorageError, SureframeError
 from sureframe.jobs.store import Record
-from sureframe.quarantine.content_hash import chunks_of, content_hash, covers_all, has_hash
+from sureframe.quarantine.content_hash import chunks_of, covers_all, has_hash
 from sureframe.storage.base import Source
 from sureframe.storage.local_file import FileVersion
 from sureframe.storage.retry import RetryPolicy
-from sureframe.storage.sources import SourceLike, is_reopenable, is_url, resolve
+from sureframe.storage.sources import is_reopenable, is_url, resolve
 
-_FINGERPRINTED_BYTES = 32 << 10
 _SECOND = 10**9
 
 
@@ -28,90 +27,80 @@ class Match(StrEnum):
     UNREACHABLE = "unreachable"
 
 
-def hash_of(source: SourceLike, size: int | None, settings: Settings) -> Record:
-    """The field of a scan's row by which its file is recognised. It is left out if storage fails."""
-    found = resolve(source, replace(settings.retry_policy, retries=0), settings.storage_options)
-    try:
-        return {"content_hash": hashed} if size and (hashed := content_hash(found, size)) else {}
-    except StorageError:
-        return {}
-
-
 def version_in(record: Record) -> FileVersion | None:
     size = record.get("size")
     return FileVersion(size, record.get("mtime"), record.get("ctime")) if isinstance(size, int) else None
 
 
 class Recogniser:
-    """With ``quick``, a large file is not compared with its original if its hash matches. Threads may share it.
+    """A file is the same if all of its bytes show it, or if its mtime is unchanged and no byte says otherwise.
 
-    ``keeps_times`` says that the move or copy left mtimes as they were, so that another one shows a change.
+    With ``quick``, no file is compared with its original. Threads may share it.
     """
 
-    def __init__(self, *, quick: bool, keeps_times: bool) -> None:
-        self._quick, self._keeps_times, self._has_originals = quick, keeps_times, True
+    def __init__(self, *, quick: bool, storage_options: Mapping[str, Any]) -> None:
+        self._quick = quick
+        self._storage_options = storage_options
+        self._has_originals = True
 
     def match(self, record: Record, found: Source) -> Match:
-        """The strongest evidence at hand decides. May raise StorageError, which is about ``found``."""
-        then, now = version_in(record), found.version()
+        """May raise StorageError, which is about ``found``."""
+        then = version_in(record)
+        now = found.version()
         if then is None or then.size != now.size:
             return Match.DIFFERENT
         if then == now and now.ctime is not None:  # Only a folder above the file was renamed.
             return Match.SAME
-        stored, fingerprint = record.get("content_hash"), record.get("fingerprint")
-        if (is_hashed := has_hash(found, now.size, stored)) is False:
+        stored_hash = record.get("content_hash")
+        has_stored_hash = has_hash(found, now.size, stored_hash)
+        if has_stored_hash is False:
             return Match.DIFFERENT
-        if is_hashed and (self._quick or covers_all(str(stored))):
+        if has_stored_hash and covers_all(str(stored_hash)):
             return Match.SAME
-        if fingerprint and found.fingerprint() != fingerprint:
+        if record.get("fingerprint") and found.fingerprint() != record["fingerprint"]:
             return Match.DIFFERENT
-        if now.size <= (_FINGERPRINTED_BYTES if fingerprint else 0):
-            return Match.SAME
-        if (is_equal := self._equals_original(record["source"], then, found)) is not None:
-            return Match.SAME if is_equal else Match.DIFFERENT
+        equals_original = self._equals_original(record["source"], then, found)
+        if equals_original is not None:
+            return Match.SAME if equals_original else Match.DIFFERENT
         # An archive's writer may give every member one date.
-        is_dated = is_same_time(then.mtime, now.mtime) and (
-            fingerprint or now.ctime is None or not is_url(found.key)
-        )
-        is_told_by_ends = fingerprint and record.get("reason") == Reason.NOT_VIDEO
-        if is_dated or is_told_by_ends:
+        is_member = is_url(found.key) and "::" in found.key
+        if _is_same_time(then.mtime, now.mtime) and not is_member:
             return Match.SAME
-        # The hash covers only part of the file, so it counts only where nothing hints at a change.
-        original = self.original(record["source"]) if record["source"] != found.key else None
-        is_doubtful = self._keeps_times or original is not None or record.get("status") == "quarantined"
-        return Match.SAME if is_hashed and not is_doubtful else Match.UNPROVEN
+        return Match.UNPROVEN
 
     def original(self, key: str) -> Source | None:
         """The source at its old place, if it is still there."""
         if not (self._has_originals and is_reopenable(key)):
             return None
         try:
-            (source := resolve(key, RetryPolicy(retries=0))).version()
+            source = resolve(key, RetryPolicy(retries=0), self._storage_options)
+            source.version()
         except SureframeError as error:
-            # A server that has been shut down would make every file wait.
-            self._has_originals &= error.reason is not Reason.UNREACHABLE or not is_url(
-                key.rpartition("::")[2]
-            )
+            if error.reason is Reason.UNREACHABLE and is_url(key.rpartition("::")[2]):
+                self._has_originals = False  # A server that has been shut down would make every file wait.
             return None
         return source
 
     def _equals_original(self, key: str, then: FileVersion, found: Source) -> bool | None:
         """None if the original is gone or has changed."""
-        if key == found.key or (original := self.original(key)) is None:
+        if self._quick or key == found.key:
+            return None
+        original = self.original(key)
+        if original is None:
             return None
         try:
             if os.path.isabs(key) and os.path.isabs(found.key) and os.path.samefile(key, found.key):
                 return None
             if original.version() != then:
                 return None
-            return all(
-                old == new
-                for old, new in zip(chunks_of(original, then.size), chunks_of(found, then.size), strict=True)
-            )
+            pairs = zip(chunks_of(original, then.size), chunks_of(found, then.size), strict=True)
+            return all(old == new for old, new in pairs)
         except (StorageError, OSError, ValueError):
             return None
 
 
-def is_same_time(then: int | str | None, now: int | str | None) -> bool:
+def _is_same_time(then: int | str | None, now: int | str | None) -> bool:
     """Some tools and file systems keep only a time's whole seconds."""
-    return then is not None and (then == now or (isinstance(then, int) and then - then % _SECOND == now))
+    if then is None:
+        return False
+    return then == now or (isinstance(then, int) and then - then % _SECOND == now)

@@ -16,7 +16,9 @@ class Relocation:
     def __init__(self, old: str, new: str) -> None:
         if not old or not new:
             raise ValueError("an empty name is not allowed: give a folder, a file or a URL")
-        self.old, self._new = _without_query(redact(_normal(old))), _normal(new)
+        # The old place may be given as the ledger has it, and a key's key is another.
+        self.old = _without_query(_normal(old) if HIDDEN in old else redact(_normal(old)))
+        self._new = _normal(new)
         self.new = _without_query(redact(self._new))
 
     def is_old(self, key: str) -> bool:

@@ -4,45 +4,28 @@ from __future__ import annotations
 
 import functools
 import os
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import asdict, replace
 from typing import Any, Unpack
 
 from sureframe import arguments
-from sureframe.engine.options import Folder, ScanOptions
-from sureframe.engine.settings import make_settings
+from sureframe.engine.options import Folder, ReadingOptions, refuse_others
+from sureframe.engine.settings import Settings, make_settings
 from sureframe.jobs import blanks
-from sureframe.jobs.examining import DEPTHS, Depth, examine, hash_stream
-from sureframe.jobs.listing import files_of
+from sureframe.jobs.examining import DEPTHS, Depth, Examination, examine, hash_stream
+from sureframe.jobs.listing import files_of, former_record_of, job_manifest
+from sureframe.jobs.options import GpuOptions, ScanOptions, ViewOptions, names_of
 from sureframe.jobs.outcomes import JobResult, OutcomeCounts, Progress
-from sureframe.jobs.running import EngineName, JobItem, JobPlacement, require_writable, workers
-from sureframe.jobs.store import Record, Store
+from sureframe.jobs.running import EngineName, JobItem, JobPlacement, Run, require_writable, workers
+from sureframe.jobs.scan_inputs import EVERY_SPLIT, ScannedInput, input_journal
+from sureframe.jobs.scan_rows import GONE, ScanRows, listing, place_of, time_after, with_place
+from sureframe.jobs.store import Files
 from sureframe.jobs.suspects import Heads
-from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import ListFormat, ManifestOptions
-from sureframe.quarantine.journal import Journal
-from sureframe.storage.redaction import redact
-from sureframe.storage.sources import is_reopenable, key_of
+from sureframe.storage.sources import is_reopenable
 
-FORMAT_VERSION = 1
-PLACE = ("input", "label", "rows")
-"""The fields of a row that come from the manifest."""
-
-
-def scan_journal(folder: str) -> Journal:
-    """Rows are kept apart from the ledger, so that good files cost a training job nothing."""
-    return Journal(os.path.join(folder, "scan"), "rows", FORMAT_VERSION)
-
-
-def input_journal(folder: str) -> Journal:
-    return Journal(os.path.join(folder, "scan"), "inputs", FORMAT_VERSION)
-
-
-def time_after(previous: Record | None) -> float:
-    """The time for a record that must outrank ``previous``, whatever machine's clock dated that."""
-    return float(max(time.time(), previous["time"] + 0.001 if previous else 0))
+# The thresholds for blank clips are in the levels that a video stores, so HDR is left as it is.
+_DEFAULTS: dict[str, Any] = {"backends": ("pyav",), "size": blanks.SIZE, "fit": "stretch", "hdr": "keep"}
 
 
 def scan(
@@ -60,6 +43,7 @@ def scan(
     start: str | None = None,
     end: str | None = None,
     format: ListFormat | None = None,
+    split: str | None = None,
     **options: Unpack[ScanOptions],
 ) -> JobResult:
     """Try each file of a dataset, and record what is found. It is safe to kill, and resumes when run again.
@@ -75,13 +59,17 @@ def scan(
         shard: ``(i, n)`` takes part i of n, counted from 0.
         progress: Is called with the files done and the files in all.
         root, path, label, start, end, format: How to read a manifest, as for ``VideoDataset``.
-        **options: Options of ``Decoder``, such as ``timeout``, ``workers`` and ``on_damage``.
+        split: The split to scan. None takes them all.
+        **options: ``Decoder``'s options for limits, workers, backends and storage. Its ``size``, ``crop``, ``fit``
+            and ``audio`` say what is sampled.
 
     Returns:
-        An object with ``counts`` by status, ``reasons``, the number of files ``examined``, and ``seconds``.
+        An object with ``counts`` of files and of ``rows`` by status, ``reasons``, what was ``skipped`` as not a row,
+        the number of files ``examined``, and ``seconds``.
 
     Raises:
         ValueError: An argument is not allowed, or the manifest is ambiguous or empty.
+        TypeError: An option of ``Decoder`` means nothing here, such as ``layout``.
         OSError: The source doesn't exist, or ``quarantine`` can't be written.
         BackendError: Workers can't start, or Ray is not installed.
 
@@ -90,61 +78,121 @@ def scan(
         {'ok': 2, 'degraded': 0, 'quarantined': 1, 'unreachable': 0, 'failed': 0}
     """
     arguments.one_of("depth", depth, DEPTHS)
+    _refuse_unused(options, depth)
     placement = JobPlacement(engine, address, shard)
-    defaults: dict[str, Any] = {"backends": ("pyav",), "size": blanks.SIZE, "fit": "stretch"}
-    settings = make_settings(**{**defaults, **options}, quarantine=quarantine)
-    manifest = Manifest(
-        source,
-        ManifestOptions(None if root is None else os.fsdecode(root), path, label, start, end, format),
-        storage_options=settings.storage_options,
-    )
-    folder, origin = settings.quarantine, redact(manifest.path)
+    settings = make_settings(**{**_DEFAULTS, **options}, quarantine=quarantine)
+    if settings.framing.size is not None or settings.framing.crop is not None:
+        raise ValueError("a size or crop that varies is not allowed: give scan numbers")
+    folder = settings.ledger_folder
     if folder is None:
-        raise ValueError("quarantine=None is not allowed: give the folder for the results")
-    journal = scan_journal(folder)
-    # The whole input is read first, so that a bad line stops the job before any work.
-    with closing(files_of(manifest)) as files, closing(Store.of(journal)) as rows:
-        require_writable(journal.folder)
-        reading = replace(manifest.options, root=redact(manifest.root))
-        is_in_memory = not isinstance(source, str | os.PathLike)
-        how = {"reading": asdict(reading), "is_in_memory": is_in_memory}
-        input_journal(folder).append({"source": origin, "time": time.time(), **how})
-
-        counts, heads = OutcomeCounts(sum(map(placement.takes, files.each_key())), progress), Heads()
-        items = (JobItem(video, key, rows.get(key)) for key, video in files if placement.takes(key))
+        raise ValueError(f"quarantine={quarantine!r} is not allowed: give the folder for the results")
+    reading = ManifestOptions(
+        None if root is None else os.fsdecode(root), path, label, start, end, format, split or EVERY_SPLIT
+    )
+    manifest = job_manifest(source, reading, settings)
+    view = {name: repr(value) for name, value in options.items() if name in names_of(ViewOptions)}
+    with closing(files_of(manifest)) as files, closing(ScanRows(folder)) as rows:
+        require_writable(rows.journal.folder)
+        scanned = ScannedInput.of(manifest, is_in_memory=not isinstance(source, str | os.PathLike))
+        input_journal(folder).append(scanned.to_record())
+        counts = OutcomeCounts(sum(map(placement.takes, files.each_key())), progress)
         with workers(settings, placement) as run:
-            for output in run(functools.partial(examine, depth), items):
-                found, key = output.record, output.record["source"]
-                place = {"input": origin, **listing(files.rows(key))}
-                if not output.unchanged or any(found.get(name) != place.get(name) for name in PLACE):
-                    rest = {name: value for name, value in found.items() if name not in PLACE}
-                    journal.append(rest | place | {"time": time_after(rows.get(key))})
-                counts.add(found, examined=not output.unchanged)
-                heads.add(found)
-            rows.update(journal)  # Other shards may have written rows meanwhile.
-            for old in rows:
-                key, was_listed = old["source"], old.get("input") == origin and old.get("status") != "gone"
-                if was_listed and not is_in_memory and placement.takes(key) and not files.rows(key):
-                    journal.append(
-                        {"source": key, "status": "gone", "input": origin, "time": time_after(old)}
-                    )
-                else:
-                    heads.compare(old)
-            for output in run(hash_stream, _suspects(heads.suspects(), rows, manifest)):
-                if not output.unchanged:
-                    journal.append(output.record | {"time": time_after(output.record)})
-    return counts.result()
+            job = _Scan(scanned, files, rows, settings, placement, run)
+            job.examine_files(Examination(depth, view), counts)
+            job.cancel_unlisted_files()
+            job.hash_suspects()
+    return counts.result(placement.share_of(scanned.skipped))
 
 
-def listing(rows: list[list[Any]]) -> Record:
-    """The fields that say how a manifest lists a file. ``rows`` is left out if one row takes the whole file."""
-    return {"label": rows[0][0]} | ({} if rows == [[rows[0][0], 0.0, None]] else {"rows": rows})
+def _refuse_unused(options: Mapping[str, Any], depth: Depth) -> None:
+    refuse_others("scan", options, ScanOptions)
+    for name, value in options.items():
+        if value is None or name in names_of(ReadingOptions):
+            continue
+        if name in names_of(GpuOptions) and "backends" not in options:
+            raise ValueError(
+                f"{name} is not allowed without backends: a scan decodes on the CPU unless they are given"
+            )
+        is_only_cpu = name == "backends" and value in ("pyav", ["pyav"], ("pyav",))
+        if depth == "index" and not is_only_cpu:
+            raise ValueError(f"{name} is not allowed with depth='index', which samples no frames")
 
 
-def _suspects(keys: set[str], rows: Store, manifest: Manifest) -> Iterator[JobItem]:
-    """The files with those keys. Some may be another shard's, or from an earlier scan of another input."""
-    for row in manifest if keys else ():
-        if (key := key_of(source := manifest.source(row))) in keys:
-            keys.remove(key)
-            yield JobItem(source, key, rows.get(key))
-    yield from (JobItem(key, key, rows.get(key)) for key in sorted(keys) if is_reopenable(key))
+class _Scan:
+    """The steps of one run, in order."""
+
+    def __init__(
+        self,
+        scanned: ScannedInput,
+        files: Files,
+        rows: ScanRows,
+        settings: Settings,
+        placement: JobPlacement,
+        run: Run,
+    ) -> None:
+        self._scanned = scanned
+        self._files = files
+        self._rows = rows
+        self._settings = settings
+        self._placement = placement
+        self._run = run
+        self._heads = Heads()
+
+    def examine_files(self, how: Examination, counts: OutcomeCounts) -> None:
+        input_name = self._scanned.name
+        for output in self._run(functools.partial(examine, how), self._items()):
+            stored = self._rows.get(output.record["source"])
+            listed = self._files.rows(stored.key)
+            place = {"input": input_name, **listing(listed)}
+            own_row = stored.row_of(input_name)
+            if not output.unchanged or own_row is None or place_of(own_row) != place:
+                self._rows.journal.append(
+                    with_place(output.record, place) | {"time": time_after(stored.time)}
+                )
+            counts.add(output.record, examined=not output.unchanged, rows=len(listed))
+            self._heads.add(output.record)
+        self._rows.update()  # This also takes in what other shards have written meanwhile.
+
+    def cancel_unlisted_files(self) -> None:
+        """Lists in memory have no names to tell them apart, so each only adds to the others."""
+        input_name = self._scanned.name
+        for stored in self._rows:
+            rows = stored.rows
+            own_row = stored.row_of(input_name)
+            is_ours = (
+                own_row is not None and not self._scanned.is_in_memory and self._placement.takes(stored.key)
+            )
+            if is_ours and not self._files.rows(stored.key):
+                gone = {"source": stored.key, "status": GONE, "input": input_name}
+                self._rows.journal.append(gone | {"time": time_after(stored.time)})
+                rows = [row for row in rows if row is not own_row]
+            if rows:
+                self._heads.compare(rows[0])
+        self._rows.update()
+
+    def hash_suspects(self) -> None:
+        for output in self._run(hash_stream, self._suspects()):
+            if "stream_digest" in output.record:
+                stored = self._rows.get(output.record["source"])
+                self._rows.journal.append(output.record | {"time": time_after(stored.time)})
+
+    def _items(self) -> Iterator[JobItem]:
+        for key, source in self._files:
+            if self._placement.takes(key):
+                previous = self._rows.latest(key) or former_record_of(
+                    source, self._settings, self._rows.latest
+                )
+                yield JobItem(source, key, previous)
+
+    def _suspects(self) -> Iterator[JobItem]:
+        """The files that may be duplicates. Some may be another shard's, or another input's."""
+        keys = self._heads.suspects()
+        if not keys:
+            return
+        for key, source in self._files:
+            if key in keys:
+                keys.remove(key)
+                yield JobItem(source, key, self._rows.latest(key))
+        for key in sorted(keys):
+            if is_reopenable(key):
+                yield JobItem(key, key, self._rows.latest(key))

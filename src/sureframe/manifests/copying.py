@@ -1,45 +1,15 @@
-"""Makes a new manifest from a dataset's rows, with new paths and every column."""
+"""Lays out a new manifest for a dataset's rows, with new paths and every column."""
 
 from __future__ import annotations
 
 import itertools
 import os
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection
 from typing import Any
 
-from sureframe.errors import BackendError
-from sureframe.manifests import folders
-from sureframe.manifests.manifest import Form, Manifest
-from sureframe.manifests.rows import Row, Wanted, readable
+from sureframe.manifests.manifest import Manifest
+from sureframe.manifests.rows import Row
 from sureframe.storage.sources import is_url
-
-_EVERY_COLUMN = Wanted(others=True)
-
-
-class WholeRows:
-    """A manifest's rows with every column. A folder's videos take theirs from its metadata, if it has any."""
-
-    def __init__(self, manifest: Manifest) -> None:
-        self.manifest = manifest if manifest.form is Form.FOLDER else manifest.wanting(_EVERY_COLUMN)
-        self._metadata = _metadata(manifest) if manifest.form is Form.FOLDER else {}
-
-    def __iter__(self) -> Iterator[Row]:
-        for row in self.manifest:
-            for described in self._metadata.get(row.path) or [row]:
-                yield described._replace(path=row.path, label=described.label or row.label)
-
-
-def _metadata(folder: Manifest) -> dict[str, list[Row]]:
-    found = defaultdict(list)
-    try:
-        if folders.metadata_files(folder.path):
-            described = Manifest(folder.path, folder.options, _EVERY_COLUMN)
-            for row in described:
-                found[os.path.relpath(described.locate(row), folder.path)].append(row)
-    except (ValueError, BackendError):  # The file is about something else.
-        return {}
-    return dict(found)
 
 
 class Layout:
@@ -49,56 +19,75 @@ class Layout:
     is kept as ``original_`` and its name.
     """
 
-    def __init__(self, rows: WholeRows) -> None:
-        options, names = rows.manifest.options, dict[str, None]()
-        paths, has_spans, has_other_label = set[str](), bool(options.start or options.end), False
+    def __init__(self, manifest: Manifest) -> None:
+        """The manifest must want every column."""
+        options = manifest.options
         self.is_all_text = True
         """Whether a CSV file holds every value as it is."""
-        for row in rows:
-            values, has_spans = row.values or {}, has_spans or row.segment is not None
-            paths |= {name for name in values if name not in names}
-            paths = {name for name in paths if name not in values or _is_path(values[name], row)}
-            names |= dict.fromkeys(values)
-            has_other_label |= _text(values.get("label")) not in ("", readable(row.label or ""))
-            self.is_all_text &= all(
-                isinstance(value, str | None) for name, value in values.items() if name != "label"
-            )
-        is_own = {"path": "path" in paths, "label": not has_other_label}
-        if has_spans:
-            is_own |= {"start": options.start in (None, "start"), "end": options.end in (None, "end")}
-        self.roles = list(is_own)
-        self.paths = paths
+        self.paths: set[str] = set()
         """The input's columns that held the path."""
-        self.renamed = {
-            name: _free_name(name, names) if name in is_own else name
-            for name in names
-            if not is_own.get(name)
-        }
+        names: dict[str, None] = {}
+        files: dict[str, None] = {}
+        has_spans = bool(options.start or options.end)
+        has_other_label = False
+        for row in manifest:
+            if row.failure is not None:
+                continue
+            values = row.values or {}
+            files[row.file] = None
+            has_spans |= row.segment is not None
+            has_other_label |= _text(values.get("label")) not in ("", row.label)
+            for name, value in values.items():
+                if name not in names:
+                    names[name] = None
+                    self.paths.add(name)
+                if name in self.paths and not _is_path(value, row):
+                    self.paths.remove(name)
+                if name != "label" and not isinstance(value, str | None):
+                    self.is_all_text = False
+        self.files = [file for file in files if file] or manifest.files
+        """The input's files that have a good row."""
+        is_own = {"path": "path" in self.paths, "label": not has_other_label}
+        if has_spans:
+            is_own["start"] = options.start in (None, "start")
+            is_own["end"] = options.end in (None, "end")
+        self.roles = list(is_own)
+        self.renamed: dict[str, str] = {}
         """The new name of each of the input's other columns."""
+        for name in names:
+            if name not in is_own:
+                self.renamed[name] = name
+            elif not is_own[name]:
+                self.renamed[name] = _free_name(name, names)
 
     @property
     def header(self) -> list[str]:
         return [*self.roles, *self.renamed.values()]
 
     def record(self, row: Row, path: str) -> dict[str, Any]:
-        values, label = row.values or {}, row.label and readable(row.label)
-        label = (
-            values["label"] if label and _text(values.get("label")) == label else label
-        )  # A number stays one.
-        own = zip(self.roles, [path, label, *(row.segment or (None, None))[:2]], strict=False)
-        return dict(own) | {
-            new: path if name in self.paths else values.get(name) for name, new in self.renamed.items()
-        }
+        values = row.values or {}
+        record: dict[str, Any] = {"path": path, "label": row.label}
+        if row.label and _text(values.get("label")) == row.label:
+            record["label"] = values["label"]  # A number stays one.
+        if "start" in self.roles:
+            record["start"] = row.segment.start if row.segment else None
+            record["end"] = row.segment.end if row.segment else None
+        for name, new in self.renamed.items():
+            record[new] = path if name in self.paths else values.get(name)
+        return record
 
 
 def _is_path(value: object, row: Row) -> bool:
-    """A URL is kept as it is, since it says where the video came from."""
-    text = value.get("path") if isinstance(value, dict) and value.get("bytes", True) is None else value
-    if not isinstance(text, str | os.PathLike) or not (text := os.fsdecode(text).strip()) or is_url(text):
+    """A URL is kept, since it says where the video came from."""
+    if isinstance(value, dict) and value.get("bytes", True) is None:
+        value = value.get("path")
+    if not isinstance(value, str | os.PathLike):
+        return False
+    text = os.fsdecode(value).strip()
+    if not text or is_url(text):
         return False
     # A reader may have put the manifest's folder in front.
-    own = readable(row.path)
-    return own == text or (bool(row.file) and own == os.path.join(os.path.dirname(row.file), text))
+    return row.path == text or (bool(row.file) and row.path.endswith(f"/{text.removeprefix('./')}"))
 
 
 def _text(value: Any) -> str:
@@ -106,5 +95,6 @@ def _text(value: Any) -> str:
     return "" if plain is None else str(int(plain) if isinstance(plain, bool) else plain).strip()
 
 
-def _free_name(name: str, taken: dict[str, None]) -> str:
-    return next(new for count in itertools.count(1) if (new := "original_" * count + name) not in taken)
+def _free_name(name: str, taken: Collection[str]) -> str:
+    candidates = ("original_" * count + name for count in itertools.count(1))
+    return next(new for new in candidates if new not in taken)

@@ -6,13 +6,12 @@ import base64
 import csv
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from sureframe.storage.atomic import atomic_path, atomic_text
 from sureframe.storage.members import ListedMember
 from sureframe.storage.named import Cell, Named
-from sureframe.storage.parquet import open_parquet
 from sureframe.storage.redaction import redact
 
 _LONE_SURROGATE = re.compile("[\ud800-\udc7f\udd00-\udfff]")
@@ -40,16 +39,6 @@ def escaped(text: str) -> str:
 def write_json_lines(path: str, records: Iterable[Mapping[str, Any]]) -> None:
     with atomic_text(path, "utf-8") as file:
         file.writelines(json.dumps(record, default=_plain) + "\n" for record in records)
-
-
-def row_groups(files: Sequence[str], without: Sequence[str] = ()) -> Iterator[Any]:
-    """Each row group of the Parquet files as an Arrow table, less those columns."""
-    for name in files:
-        with open_parquet(name) as file:
-            columns = (
-                [column for column in file.schema_arrow.names if column not in without] if without else None
-            )
-            yield from (file.read_row_group(group, columns) for group in range(file.num_row_groups))
 
 
 def write_parquet(path: str, schema: Any, tables: Iterable[Any]) -> None:

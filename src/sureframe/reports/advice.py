@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 
 from sureframe.engine.settings import make_settings
 from sureframe.jobs.outcomes import FAILED
 from sureframe.jobs.store import Record
+from sureframe.storage.sources import is_url
 
 _ADVICE = {
     "empty": "Download them again: nothing was written.",
@@ -19,7 +21,8 @@ _ADVICE = {
     "too_large": "If they are real, raise max_pixels or max_frames.",
     "timeout": "Run `sureframe quarantine retry` with a longer --timeout. Drop those that still hang.",
     "crash": "Drop them, or run `sureframe quarantine retry` with a newer PyAV.",
-    "missing": "Check the manifest's paths and --root, then scan again.",
+    "missing": "Download them again, or check the manifest's paths and --root. Then scan again.",
+    "bad_row": "Correct the rows, or drop them. Each one's message says what is wrong.",
     "unreachable": "Check the mount, network and permissions, then scan again.",
 }
 _DEGRADED = {
@@ -31,7 +34,7 @@ FINDINGS = {
     "black": "--drop black leaves them out.",
     "frozen": "--drop frozen leaves them out.",
     "out_of_range": "They start after their video ends, so they fail. Correct them, or use --drop out_of_range.",
-    "hdr": "They look pale as they are. Decode them with hdr='tonemap', or use --drop hdr.",
+    "hdr": "They are tone-mapped when they are decoded or prepared. --drop hdr leaves them out.",
     "interlaced": "Motion in them looks combed. Decode them with deinterlace=True, or use --drop interlaced.",
 }
 """What to do about each finding. None of them quarantines a file."""
@@ -45,7 +48,9 @@ def advice_for(status: str, reason: str) -> str:
 
 
 def command_for(row: Record) -> str:
-    """A shell command that reproduces the row's fault, without using the ledger."""
+    """A shell command that reproduces the row's fault, without using the ledger. A bad row has no file to try."""
+    if not os.path.isabs(row["source"]) and not is_url(row["source"]):
+        return ""
     terms = row.get("terms") or {}
     flags = [
         f"--{name.replace('_', '-')} {_quoted(str(terms[name]))} "

@@ -1,127 +1,154 @@
-"""Writes a copy of the dataset's manifest without its bad rows, in the same format."""
+"""Writes a copy of the dataset's manifest without its bad rows."""
 
 from __future__ import annotations
 
 import json
 import os
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
 
-from sureframe.jobs.listing import listed
-from sureframe.jobs.store import Record
+from sureframe.jobs.new_manifest import NewManifest
+from sureframe.jobs.parquet_rows import ParquetPlace, place_of, schema_of, tables_at
+from sureframe.jobs.scan_inputs import EVERY_SPLIT
 from sureframe.manifests import text, writing
-from sureframe.manifests.copying import Layout, WholeRows
 from sureframe.manifests.manifest import Form, Manifest
-from sureframe.manifests.rows import Row
-from sureframe.reports.clips import Clip, identity, is_out_of_range
+from sureframe.manifests.rows import EVERY_COLUMN, Row
 from sureframe.reports.findings import Findings
-from sureframe.reports.tally import FILE_FLAGS, LOST, USABLE
+from sureframe.reports.row_filter import RowFilter, Unchecked
 from sureframe.storage.atomic import atomic_text
-from sureframe.storage.parquet import open_parquet
+from sureframe.storage.named import Cell
+from sureframe.storage.redaction import redact
+from sureframe.storage.sources import is_url
 
-IsDropped = Callable[[Row], bool]
+IsKept = Callable[[Row], bool]
+
+
+@dataclass
+class CleanManifest:
+    """What was written."""
+
+    kept: int = 0
+    dropped: Counter[str] = field(default_factory=Counter)
+    """Rows by cause."""
+    kept_unchecked: int = 0
+    needs_root: bool = False
+    """Its paths are as the input has them, and are not relative to its own folder."""
+    lost_credentials: bool = False
+    """The shards or the root were given with credentials, which are left out of its paths."""
 
 
 def write_clean_manifest(
-    findings: Findings, path: str, drop: Collection[str] = (), causes: Counter[str] | None = None
-) -> tuple[int, int]:
-    """Returns how many rows were kept and dropped. ``drop`` names findings, and ``causes`` counts why rows went.
+    findings: Findings,
+    path: str | os.PathLike[str],
+    drop: Collection[str] = (),
+    unchecked: Unchecked = "refuse",
+) -> CleanManifest:
+    """``drop`` names findings. Raises ValueError, with nothing written, at a row that ``unchecked`` refuses.
 
-    A folder, tar shards or several text files have no one format to keep. They give a CSV file, or JSON Lines.
+    The copy keeps the input's form where its paths still work. Otherwise it is a new manifest with whole paths.
     """
-    manifest, path = findings.manifest(), os.fspath(path)
-    if os.path.exists(path) and any(
-        os.path.exists(one) and os.path.samefile(path, one) for one in manifest.files
-    ):
-        raise ValueError(f"{path} is the input: write the clean manifest to another file")
-    counts, judge = [0, 0], _Judge(findings, drop)
-
-    def is_dropped(row: Row) -> bool:
-        cause = judge.why_dropped(manifest, row)
-        counts[cause is not None] += 1
-        if cause is not None and causes is not None:
-            causes[cause] += 1
-        return cause is not None
-
-    files = manifest.files if manifest.form is Form.FILES else []
-    is_parquet = bool(files) and all(file.endswith(".parquet") for file in files)
-    if is_parquet != path.endswith(".parquet"):
-        should = "must" if is_parquet else "must not"
+    manifest = findings.manifest().wanting(EVERY_COLUMN)
+    path = os.fspath(path)
+    for file in manifest.files:
+        if os.path.exists(path) and os.path.exists(file) and os.path.samefile(path, file):
+            raise ValueError(f"{path} is the input: write the clean manifest to another file")
+    if manifest.is_parquet != path.lower().endswith(".parquet"):
+        should = "must" if manifest.is_parquet else "must not"
         raise ValueError(f"a clean manifest keeps its input's format, so {path} {should} end in .parquet")
-    if is_parquet:
-        _write_parquet(manifest, path, is_dropped)
-    elif len(files) != 1 or manifest.is_sharded:
-        _write_listing(manifest, path, is_dropped)
-    elif text.is_json_array(files[0]):
-        _write_json_array(manifest, path, is_dropped)
+    row_filter = RowFilter(findings, drop, unchecked)
+    result = CleanManifest()
+
+    def is_kept(row: Row) -> bool:
+        cause = row_filter.why_dropped(manifest, row)
+        if cause is None:
+            result.kept += 1
+        else:
+            result.dropped[cause] += 1
+        return cause is None
+
+    def new_path(row: Row) -> str | None:
+        if not is_kept(row):
+            return None
+        if isinstance(row.source, Cell):
+            return row.source.name
+        location = manifest.locate(row)
+        if row.source is None and is_url(row.path):
+            return location  # The user's own manifest spells it so.
+        result.lost_credentials |= redact(location) != location
+        return redact(location)
+
+    folder = os.path.dirname(os.path.abspath(path))
+    if not _can_be_copied(manifest, folder):
+        NewManifest(manifest, keeps_secrets=True).write(path, new_path)
     else:
-        _copy_lines(manifest, path, is_dropped)
-    return counts[0], counts[1]
+        result.needs_root = manifest.options.root is not None and not _is_same_folder(folder, manifest.root)
+        if manifest.is_parquet:
+            _copy_parquet(manifest, path, is_kept)
+        elif text.is_json_array(manifest.files[0]):
+            _copy_json_array(manifest, path, is_kept)
+        else:
+            _copy_lines(manifest, path, is_kept)
+    result.kept_unchecked = row_filter.kept_unchecked
+    return result
 
 
-class _Judge:
-    """It must be asked about each row once, in order."""
-
-    def __init__(self, findings: Findings, drop: Collection[str]) -> None:
-        self._findings, self._drop = findings, drop
-        self._kept: dict[str, tuple[str, set[str]]] = {}
-        """For each group, the file that is kept, and its rows so far."""
-
-    def why_dropped(self, manifest: Manifest, row: Row) -> str | None:
-        file = self._findings.row_for(source := manifest.source(row))
-        cause = self._cause(file, Clip(file["source"], *listed(row)), row)
-        self._findings.unknown_rows += "status" not in file or file["status"] == "gone"
-        return None if cause is None or self._findings.has_changed(source, file) else cause
-
-    def _cause(self, file: Record, clip: Clip, row: Row) -> str | None:
-        if (status := file.get("status")) not in USABLE or "duration" not in file:
-            return str(status) if status in LOST else None
-        if is_out_of_range(clip, file) and "out_of_range" in self._drop:
-            return "out_of_range"
-        if flag := next((name for name in FILE_FLAGS if name in self._drop and file.get(name)), None):
-            return flag
-        if "duplicates" in self._drop and (key := identity(clip, file)) in self._findings.tally.groups:
-            # A copy that has been deleted since the scan must not be the only one that is kept.
-            group = self._findings.tally.groups[key]
-            if key not in self._kept and _is_gone(clip) and not all(map(_is_gone, group)):
-                return "duplicates"
-            source, rows = self._kept.setdefault(key, (clip.source, set()))
-            # Another row of the same file may hold another caption or label.
-            if clip.source != source or (values := repr((row.label, row.values))) in rows:
-                return "duplicates"
-            rows.add(values)
-        return None
+def _can_be_copied(manifest: Manifest, folder: str) -> bool:
+    """Whether the input's own rows would mean the same in a file in that folder."""
+    if manifest.form is not Form.FILES or manifest.is_sharded:
+        return False
+    if manifest.is_parquet:
+        if not _is_one_table(manifest):
+            return False
+    elif len(manifest.files) > 1 or manifest.options.split not in (None, EVERY_SPLIT):
+        return False
+    if is_url(manifest.root):
+        return True
+    homes = {os.path.dirname(file) for file in manifest.files}
+    if len(homes) == 1 and any(_is_same_folder(folder, home) for home in (*homes, manifest.root)):
+        return True
+    return not any(map(_is_relative, manifest))
 
 
-def _is_gone(clip: Clip) -> bool:
-    return os.path.isabs(clip.source) and not os.path.exists(clip.source)
+def _is_one_table(manifest: Manifest) -> bool:
+    """Whether the files agree in their columns and classes, and take no column from a folder's or a file's name."""
+    try:
+        first, *others = map(schema_of, manifest.files)
+    except (OSError, ValueError):
+        return False
+    if not all(first.equals(other, check_metadata=True) for other in others):
+        return False
+    return all(set(row.values or ()) <= set(first.names) for row in manifest)
 
 
-def _write_listing(manifest: Manifest, path: str, is_dropped: IsDropped) -> None:
-    layout = Layout(rows := WholeRows(manifest))
-    records = (layout.record(row, manifest.locate(row)) for row in rows if not is_dropped(row))
-    if path.endswith((".json", ".jsonl", ".ndjson")):
-        writing.write_json_lines(path, records)
-    else:
-        writing.write_csv(path, layout.header, records)
+def _is_relative(row: Row) -> bool:
+    """A row that is read from one of several files may have been given that file's folder."""
+    if row.source is not None or is_url(row.path):
+        return False
+    return bool(row.file) or not os.path.isabs(row.path)
 
 
-def _write_json_array(manifest: Manifest, path: str, is_dropped: IsDropped) -> None:
-    if not path.endswith(".json"):
+def _is_same_folder(one: str, other: str) -> bool:
+    return os.path.realpath(one) == os.path.realpath(other)
+
+
+def _copy_json_array(manifest: Manifest, path: str, is_kept: IsKept) -> None:
+    if not path.lower().endswith(".json"):
         raise ValueError(f"a clean manifest keeps its input's format, so {path} must end in .json")
-    items = zip(text.json_array(manifest.files[0]), WholeRows(manifest), strict=True)
+    dropped = {row.lines[0] for row in manifest if not is_kept(row)}
+    kept = [item for number, item in enumerate(text.json_array(manifest.files[0])) if number not in dropped]
     with atomic_text(path, "utf-8") as file:
-        kept = [item for item, row in items if not is_dropped(row)]
         file.write(writing.escaped(json.dumps(kept, ensure_ascii=False, indent=1)))
 
 
-def _copy_lines(manifest: Manifest, path: str, is_dropped: IsDropped) -> None:
+def _copy_lines(manifest: Manifest, path: str, is_kept: IsKept) -> None:
     """The rest of the file is copied byte for byte."""
     has_mark, codec = text.encoding(manifest.files[0])
-    dropped = (row.lines for row in WholeRows(manifest) if is_dropped(row))
+    dropped = (row.lines for row in manifest if not is_kept(row))
     span = next(dropped, None)
     with text.open_text(manifest.files[0]) as lines, atomic_text(path, codec) as file:
-        file.write("\ufeff" if has_mark else "")
+        if has_mark:
+            file.write("\ufeff")
         for number, line in enumerate(lines, 1):
             if span is None or number < span[0]:
                 file.write(line)
@@ -129,15 +156,10 @@ def _copy_lines(manifest: Manifest, path: str, is_dropped: IsDropped) -> None:
                 span = next(dropped, None)
 
 
-def _write_parquet(manifest: Manifest, path: str, is_dropped: IsDropped) -> None:
+def _copy_parquet(manifest: Manifest, path: str, is_kept: IsKept) -> None:
     """Each row group keeps its size, less the dropped rows."""
-    with open_parquet(manifest.files[0]) as first:
-        schema = first.schema_arrow
-    import pyarrow
-
-    rows = iter(WholeRows(manifest))
-    tables = (
-        table.filter(pyarrow.array([not is_dropped(next(rows)) for _ in range(table.num_rows)], "bool"))
-        for table in writing.row_groups(manifest.files)
+    places: Iterator[tuple[ParquetPlace, None]] = (
+        (place_of(manifest, row), None) for row in manifest if is_kept(row)
     )
-    writing.write_parquet(path, schema, tables)
+    tables = (table for table, _ in tables_at(places))
+    writing.write_parquet(path, schema_of(manifest.files[0]), tables)

@@ -8,6 +8,7 @@ import sqlite3
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from sureframe.jobs.scan_rows import listed_rows
 from sureframe.jobs.store import Record
 
 _ROUNDING = 0.05
@@ -25,7 +26,7 @@ class Clip(NamedTuple):
 
 def clips_of(file: Record) -> list[Clip]:
     """The rows that list a scanned file."""
-    return [Clip(file["source"], *row) for row in file.get("rows") or [(file.get("label"), 0.0, None)]]
+    return [Clip(file["source"], *row) for row in listed_rows(file)]
 
 
 def is_out_of_range(clip: Clip, file: Record) -> bool:

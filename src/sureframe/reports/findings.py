@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import errno
-import functools
 import os
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from typing import Any
 
 from sureframe.errors import StorageError, SureframeError
-from sureframe.jobs.listing import listed
-from sureframe.jobs.outcomes import STATUSES
-from sureframe.jobs.scanning import PLACE, input_journal, listing, scan_journal
-from sureframe.jobs.store import Files, Record, Store
+from sureframe.jobs.listing import files_of
+from sureframe.jobs.outcomes import STATUSES, failure
+from sureframe.jobs.scan_inputs import ScannedInput, scanned_inputs
+from sureframe.jobs.scan_rows import GONE, PLACE, ScanRows, listed_rows, listing
+from sureframe.jobs.store import Record, Store
 from sureframe.manifests.manifest import Manifest
-from sureframe.manifests.rows import ManifestOptions
+from sureframe.manifests.rows import FailedRow
 from sureframe.quarantine.entry import Entry
 from sureframe.quarantine.ledger import Quarantine
 from sureframe.reports import lapses
 from sureframe.reports.tally import FILE_FLAGS, LAPSED, Tally
+from sureframe.storage.members import ListedMember
 from sureframe.storage.retry import RetryPolicy
 from sureframe.storage.sources import SourceLike, is_reopenable, is_url, key_of, resolve
 
@@ -37,22 +39,24 @@ class Findings:
     def __init__(self, folder: str, manifest: Manifest | None = None, *, is_fresh: bool = False) -> None:
         if not os.path.isdir(folder):
             raise FileNotFoundError(errno.ENOENT, "no such quarantine folder; a clean run makes none", folder)
-        self.folder, self._manifest, self._ledger = os.path.abspath(folder), manifest, Quarantine(folder)
-        self._rows = Store.of(scan_journal(folder))
-        self._is_scanned = len(self._rows) > 0
-        self.has_good_files = manifest is not None or self._is_scanned
+        self.folder = os.path.abspath(folder)
+        self._manifest = manifest
+        self._ledger = Quarantine(folder)
+        self._rows = Store()
+        self._lapsed: set[str] = set()
+        self._inputs = scanned_inputs(self.folder)
+        """Those that count."""
+        self._skipped: Counter[str] = Counter()
+        self.is_scanned = False
         self.is_elsewhere = False
         """The folder knows of files, but of none in the manifest, as happens when a dataset has moved."""
-        self.unknown_rows = 0
-        """How many rows of a clean manifest name a file that the folder says nothing of."""
-        self._lapsed: set[str] = set()
+        self._read_scans(self._inputs[-1].name if is_fresh and self._inputs else None)
+        self.has_good_files = manifest is not None or self.is_scanned
         if is_fresh:
-            origin = (self._last_input or {}).get("source")
-            self.tally = Tally(row for row in self._rows if row.get("input") == origin and _is_listed(row))
+            self.tally = Tally(filter(_is_listed, self._rows))
             return
         self._merge_ledger()
         if manifest is not None:
-            self._adopt_former_keys(manifest)
             self._keep_listed(manifest)
         self.tally = self._checked_tally()
         self._put_groups_in_order()
@@ -78,29 +82,51 @@ class Findings:
         return False
 
     def summary(self) -> dict[str, Any]:
-        return self.tally.summary(is_scanned=self._is_scanned)
+        return self.tally.summary(is_scanned=self.is_scanned) | {"skipped": dict(self._skipped)}
 
     def manifest(self) -> Manifest:
-        """The dataset: the one given, or else the one scanned last."""
+        """The dataset: the one given, or else the only one that was scanned."""
         if self._manifest is None:
-            self._adopt_former_keys(manifest := self._scanned_manifest())
+            manifest = self._only_input().manifest()
+            if any(is_url(row["source"]) for row in self._rows):
+                self._adopt_former_keys(map(manifest.source, manifest))
             self._manifest = manifest
         return self._manifest
 
     def close(self) -> None:
         self._rows.close()
 
-    @functools.cached_property
-    def _last_input(self) -> Record | None:
-        with closing(Store.of(input_journal(self.folder))) as inputs:
-            return max(inputs, key=lambda record: float(record["time"]), default=None)
-
-    def _scanned_manifest(self) -> Manifest:
-        if (last := self._last_input) is None or last.get("is_in_memory"):
+    def _only_input(self) -> ScannedInput:
+        if len(self._inputs) > 1:
+            names = ", ".join(scanned.name for scanned in self._inputs)
+            raise ValueError(
+                f"{self.folder} holds scans of several inputs ({names}): choose one with --input"
+            )
+        if not self._inputs or self._inputs[0].is_in_memory:
             raise ValueError(
                 f"{self.folder} holds no scan of a file or folder, so it doesn't say what the dataset is: give --input"
             )
-        return Manifest(last["source"], ManifestOptions(**last["reading"]))
+        if not self._inputs[0].can_be_read:
+            raise ValueError(
+                f"the credentials of {self._inputs[0].name} are not stored: give --input and --root as for the scan"
+            )
+        return self._inputs[0]
+
+    def _read_scans(self, only_input: str | None) -> None:
+        listing_inputs = set()
+        with closing(ScanRows(self.folder)) as scanned:
+            for file in scanned:
+                self.is_scanned = True
+                rows = [row for row in file.rows if only_input in (None, row.get("input"))]
+                listing_inputs.update(row.get("input") for row in rows)
+                if rows:
+                    self._rows.put(file.key, _merged(rows))
+                else:  # Its time tells a ledger's entry from before it went from one since.
+                    self._rows.put(file.key, {"source": file.key, "status": GONE, "time": file.time})
+        # An input that has moved lists nothing under its old name. One whose scan was killed at once lists nothing yet.
+        self._inputs = [one for one in self._inputs if one.name in listing_inputs or one is self._inputs[-1]]
+        for one in self._inputs:
+            self._skipped.update(one.skipped)
 
     def _merge_ledger(self) -> None:
         """An entry that is newer than the scan's row replaces its verdict, as training may have met damage since."""
@@ -117,8 +143,13 @@ class Findings:
         for entry in newer:
             found = self._rows.get(entry.source)
             if entry.source in lapsed:
-                if found is None and entry.status != "ok" and self._manifest is None:
+                # With a manifest, a bad file that was replaced is like any other that training has not met.
+                is_in_doubt = self._manifest is None or not entry.has_same_rules()
+                if found is None and entry.status != "ok" and is_in_doubt:
                     self._rows.put(entry.source, {"source": entry.source, "status": LAPSED})
+            elif entry.status == "released":
+                if found is not None and _is_listed(found):
+                    self._rows.put(entry.source, _bare(found) | {"status": LAPSED})
             elif found is not None or entry.status != "ok":
                 self._rows.put(entry.source, self._with_verdict(found, entry))
 
@@ -136,32 +167,43 @@ class Findings:
         return row | verdict | {"reason": entry.reason and str(entry.reason), "is_checked": True}
 
     def _keep_listed(self, manifest: Manifest) -> None:
-        """Keep only the manifest's files, with its labels and spans. A file that has no verdict counts as good."""
-        known, self._rows = self._rows, Store()
-        with closing(known), closing(Files()) as files:
-            for one in manifest:
-                files.add(key_of(manifest.source(one)), "", listed(one))
-            self.is_elsewhere = len(known) > 0
-            for position, (name, _) in enumerate(files):
-                row = known.get(name) or {}
-                self.is_elsewhere &= not row
-                if not _is_listed(row):
-                    row = {"source": name, "status": "ok", "is_checked": True}
-                row.pop("rows", None)
-                self._rows.put(name, row | listing(files.rows(name)) | {"position": position})
+        """Keep only the manifest's files, with its labels and spans."""
+        with closing(files_of(manifest)) as files:
+            self._skipped = Counter(manifest.tally.skipped)
+            self._adopt_former_keys(source for _, source in files)
+            known = self._rows
+            self._rows = Store()
+            with closing(known):
+                self.is_elsewhere = len(known) > 0 and all(known.get(key) is None for key in files.each_key())
+                # A training run records only bad files, so there a file with no verdict counts as good.
+                assumed = LAPSED if self.is_scanned or self.is_elsewhere else "ok"
+                for position, (key, source) in enumerate(files):
+                    row = known.get(key) or {}
+                    if isinstance(source, FailedRow):
+                        verdict = failure(StorageError(source.reason, source.message))
+                        row = {"source": key, **verdict, "is_checked": True}
+                    elif not _is_listed(row):
+                        row = {"source": key, "status": assumed, "is_checked": True}
+                    row.pop("rows", None)
+                    row.pop("row_count", None)
+                    self._rows.put(key, row | listing(files.rows(key)) | {"position": position})
 
-    def _adopt_former_keys(self, manifest: Manifest) -> None:
-        """Move each row that is under a URL's former key, unless several of the manifest's sources had that key."""
+    def _adopt_former_keys(self, sources: Iterable[SourceLike]) -> None:
+        """Move each row that is under a URL's former key, unless several of those sources had that key."""
         with closing(Store()) as claims:
-            for location in filter(is_url, map(manifest.locate, manifest)):
-                if former := (source := resolve(location, RetryPolicy())).former_key:
+            for location in sources:
+                if not isinstance(location, str | ListedMember):
+                    continue
+                source = resolve(location, RetryPolicy())
+                for former in source.former_keys:
                     earlier = claims.get(former)
                     is_only = earlier is None or earlier["key"] == source.key
                     claims.put(former, {"former": former, "key": source.key if is_only else None})
             for claim in claims:
-                if claim["key"] and (row := self._rows.get(claim["former"])):
+                row = self._rows.get(claim["former"])
+                if claim["key"] and row is not None and _is_listed(row):
                     self._rows.add(claim["key"], self._unless_lapsed(row) | {"source": claim["key"]})
-                    self._rows.put(claim["former"], row | {"status": "gone"})
+                    self._rows.put(claim["former"], row | {"status": GONE})
 
     def _checked_tally(self) -> Tally:
         """Every local file is looked at. Any other costs a request, so it is looked at only if it has a problem."""
@@ -211,14 +253,31 @@ class Findings:
 
     def _positions(self, sources: set[str]) -> dict[str, int]:
         found: dict[str, int] = {}
-        origin = (self._last_input or {}).get("source", "")
-        if sources and (self._manifest is not None or not (is_url(origin) or os.path.isdir(origin))):
-            with suppress(OSError, ValueError, SureframeError):  # The manifest may have gone since the scan.
-                manifest = self._manifest or self._scanned_manifest()
+        if not sources:
+            return found
+        manifests = [] if self._manifest is None else [self._manifest]
+        with suppress(OSError, ValueError, SureframeError):  # A manifest may have gone since the scan.
+            if self._manifest is None:
+                manifests = [
+                    one.manifest() for one in self._inputs if one.can_be_read and os.path.isfile(one.path)
+                ]
+            for manifest in manifests:
                 for key in map(key_of, map(manifest.source, manifest)):
                     if key in sources:
                         found.setdefault(key, len(found))
         return found
+
+
+def _merged(rows: list[Record]) -> Record:
+    """One row for a file that several inputs list. A span that two of them take is not a duplicate."""
+    if len(rows) == 1:
+        return rows[0]
+    merged: list[list[Any]] = []
+    for row in rows:
+        spans = {(start, end) for _, start, end in merged}
+        merged += [listed for listed in listed_rows(row) if (listed[1], listed[2]) not in spans]
+    row_count = sum(len(listed_rows(row)) for row in rows)
+    return rows[0] | listing(merged) | {"row_count": row_count}
 
 
 def _is_listed(row: Record) -> bool:
@@ -231,4 +290,4 @@ def _is_same_version(entry: Entry, row: Record) -> bool:
 
 def _bare(row: Record) -> Record:
     """The row without anything that was learnt from the file."""
-    return {name: row[name] for name in ("source", *PLACE) if name in row}
+    return {name: row[name] for name in ("source", "row_count", *PLACE) if name in row}

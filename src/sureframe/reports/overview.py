@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from sureframe.reports.advice import FINDINGS
@@ -27,11 +28,24 @@ def finding_lines(summary: dict[str, Any]) -> list[tuple[str, str, str]]:
 
 def notes(summary: dict[str, Any]) -> list[str]:
     found = []
-    if cut := summary["rows_cut_short"]:
-        found.append(f"Rows that end after their video does: {cut:,}. They give the part that exists.")
-    if lapsed := summary["lapsed"]:
+    if summary["rows_cut_short"]:
         found.append(
-            f"Verdicts that have lapsed, since the file, the decoder or its rules changed: {lapsed:,}. "
-            "They are not used. Scan again."
+            f"Rows that end after their video does: {summary['rows_cut_short']:,}. They give the part that exists."
+        )
+    if summary["lapsed"]:
+        found.append(
+            f"Files with no verdict that holds: {summary['lapsed']:,}. They were never scanned, or they, the decoder "
+            "or its rules have changed since. Scan again."
         )
     return found
+
+
+def row_totals(rows: Mapping[str, int], skipped: Mapping[str, int]) -> list[str]:
+    """Sentences that account for everything that the input holds."""
+    statuses = ", ".join(f"{count:,} {status}" for status, count in rows.items() if count)
+    total = sum(rows.values())
+    lines = [f"{total:,} {'row' if total == 1 else 'rows'}: {statuses}."] if total else []
+    if skipped:
+        causes = "; ".join(f"{cause}: {count:,}" for cause, count in skipped.items())
+        lines.append(f"{sum(skipped.values()):,} skipped, as not rows ({causes}).")
+    return lines

@@ -12,7 +12,7 @@ from sureframe.reports.charts import charts
 from sureframe.reports.clips import Clip, labels_disagree
 from sureframe.reports.filmstrips import filmstrips
 from sureframe.reports.findings import Findings
-from sureframe.reports.overview import finding_lines, notes
+from sureframe.reports.overview import finding_lines, notes, row_totals
 from sureframe.reports.tally import LAPSED
 from sureframe.reports.text import printable
 from sureframe.storage.atomic import atomic_text
@@ -67,6 +67,7 @@ def write_page(findings: Findings, path: str, most_strips: int) -> None:
         charts=charts(findings),
         finding_lines=finding_lines(summary),
         notes=notes(summary),
+        row_totals=row_totals(summary["rows"], summary["skipped"]),
         groups=[
             {"clips": group[:_NAMED_IN_A_GROUP], "size": len(group), "disagrees": labels_disagree(group)}
             for group in groups

@@ -7,7 +7,9 @@ from collections.abc import Iterable
 from contextlib import closing
 from typing import Any
 
+from sureframe.jobs.examining import is_unconfirmed
 from sureframe.jobs.outcomes import STATUSES
+from sureframe.jobs.scan_rows import listed_rows
 from sureframe.jobs.store import Record
 from sureframe.jobs.suspects import Heads
 from sureframe.reports.advice import FINDINGS, advice_for
@@ -36,6 +38,7 @@ class Tally:
         self._verdicts: Counter[tuple[str, str | None]] = Counter()
         self._classes: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._nvdec, self._depths, self._flagged, self._unchecked = (Counter[str]() for _ in range(4))
+        self._rows = dict.fromkeys((*STATUSES, LAPSED), 0)
         self._heads = Heads()
         with closing(Grouper()) as grouper:
             for row in rows:
@@ -44,10 +47,16 @@ class Tally:
                     self._add_findings(row, grouper)
             self.groups = dict(grouper.groups())
             """The rows that repeat each other, by their identity."""
-        self._unchecked["duplicates"] += len(self._heads.suspects())
+        self._unhashed = self._heads.suspects()
+        self._unchecked["duplicates"] += len(self._unhashed)
+
+    def is_unchecked(self, row: Record, finding: str) -> bool:
+        """Whether a usable file needs a new scan before that finding is known of it."""
+        return _lacks(row, finding) or (finding == "duplicates" and row["source"] in self._unhashed)
 
     def _add_verdict(self, row: Record) -> None:
         self._verdicts[row["status"], row.get("reason")] += 1
+        self._rows[row["status"]] += row.get("row_count") or len(listed_rows(row))
         if "depth" in row:
             self._depths[row["depth"]] += 1
         if row.get("label") is not None:
@@ -56,19 +65,16 @@ class Tally:
             self._nvdec[row.get("nvdec_reason", "accepted")] += 1
 
     def _add_findings(self, row: Record, grouper: Grouper) -> None:
-        for name in FILE_FLAGS:
-            if name not in row:
+        for name in FINDINGS:
+            if _lacks(row, name):
                 self._unchecked[name] += 1
-            elif row[name]:
+        for name in FILE_FLAGS:
+            if row.get(name):
                 self._flagged[name] += 1
                 self.blanks.get(name, []).append(row["source"])
         self._heads.add(row)
         self._heads.compare(row)
-        if "head_digest" not in row:
-            self._unchecked["duplicates"] += 1
-        # A scan that stored no ``latest_start`` stored no spans either.
-        if "duration" not in row or not ("latest_start" in row or "position" in row):
-            self._unchecked["out_of_range"] += 1
+        if _lacks(row, "out_of_range"):
             return
         for clip in clips_of(row):
             if is_out_of_range(clip, row):
@@ -98,6 +104,7 @@ class Tally:
             "files": self._verdicts.total(),
             "counts": counts,
             "lapsed": lapsed,
+            "rows": self._rows,
             "reasons": dict(reasons.most_common()),
             "problems": [
                 {
@@ -142,6 +149,17 @@ class Tally:
             },
             "advice": {name: advice for name, advice in FINDINGS.items() if found.get(name)},
         }
+
+
+def _lacks(row: Record, finding: str) -> bool:
+    if finding == "duplicates":
+        return "head_digest" not in row
+    if finding == "out_of_range":
+        # A scan that stored no ``latest_start`` stored no spans either.
+        return "duration" not in row or not ("latest_start" in row or "position" in row)
+    if finding in ("black", "frozen") and row.get(finding):
+        return is_unconfirmed(row)
+    return finding not in row
 
 
 def _share_lost(found: Record) -> tuple[float, float]:
