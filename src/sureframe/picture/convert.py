@@ -14,7 +14,7 @@ from sureframe.errors import Reason, VideoError
 from sureframe.picture import alpha, deep, swscale, tonemap
 from sureframe.picture.colour import FULL_RANGE
 from sureframe.picture.geometry import Placement, Size
-from sureframe.picture.scaling import packed_rgb, padded_planes, reformat, rows_of, scaled_planes
+from sureframe.picture.scaling import packed_rgb, padded_planes, reformat, rows_of, samples_of, scaled_planes
 
 Pixels = NDArray[np.uint8]
 
@@ -47,7 +47,7 @@ def _as_shown(frame: av.VideoFrame, placement: Placement, antialias: bool, is_de
     if placement.tonemap and tonemap.is_hdr(frame):
         size = None
         if opacity is None:  # Scaling first would mix hidden colours into their neighbours.
-            size = _size_to_map(frame, placement, antialias)
+            size = _size_to_map(frame, placement, antialias, is_deep)
         frame = tonemap.to_sdr(frame, size, bicubic=placement.bicubic, deep=is_deep)
     if opacity is not None:
         frame = alpha.over_black(frame, opacity)
@@ -71,7 +71,10 @@ def _write_rgb(frame: av.VideoFrame, placement: Placement, antialias: bool, out:
     ):
         return
     planes: Any
-    if is_deep:
+    if _is_finished(frame, placement, is_deep):
+        green, blue, red = (samples_of(plane, 8 * out.itemsize) for plane in frame.planes)
+        planes = [red, green, blue]
+    elif is_deep:
         planes = deep.to_rgb(frame, placement, antialias, out.dtype)
     elif placement.region is None:
         planes = _scaled(frame, placement.scaled, antialias, placement.bicubic)
@@ -95,12 +98,24 @@ def checksum(frame: av.VideoFrame) -> int:
     return zlib.crc32(frame.planes[1], value) if layout.has_palette else value
 
 
-def _size_to_map(frame: av.VideoFrame, placement: Placement, antialias: bool) -> Size | None:
-    """The scaled size, if scaling comes before tone mapping. It does where it leaves fewer chroma samples to map."""
+def _is_finished(frame: av.VideoFrame, placement: Placement, is_deep: bool) -> bool:
+    """Whether the frame is planar RGB of the wanted depth and size, as tone mapping often leaves it."""
+    return (
+        frame.format.name == ("gbrp16le" if is_deep else "gbrp")
+        and placement.region is None
+        and placement.scaled == (frame.height, frame.width)
+        and frame.planes[0].line_size > 0
+    )
+
+
+def _size_to_map(frame: av.VideoFrame, placement: Placement, antialias: bool, is_deep: bool) -> Size | None:
+    """The scaled size, if scaling comes before tone mapping. It does where that is quicker."""
     if placement.region is not None or not antialias or frame.interlaced_frame:
         return None  # These are scaled as RGB.
     height, width = placement.scaled
-    if 4 * height * width > frame.height * frame.width:
+    # For 8 bits, an unscaled frame is mapped by chroma sample, which takes half as long.
+    most = frame.height * frame.width // (1 if is_deep else 2)
+    if height * width > most:
         return None
     return placement.scaled
 
