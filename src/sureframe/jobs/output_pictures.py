@@ -153,7 +153,7 @@ def _filtered(frame: av.VideoFrame, name: str, arguments: str) -> list[av.VideoF
     frame.pts = 0
     graph.push(frame)
     graph.push(None)
-    found = []
+    found: list[av.VideoFrame] = []
     while True:
         try:
             result = graph.pull()

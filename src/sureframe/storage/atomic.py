@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
 import secrets
 from collections.abc import Iterator
@@ -17,7 +18,11 @@ def atomic_path(path: str | os.PathLike[str], *, sole_writer: bool = False) -> I
     """
     folder, name = os.path.split(os.path.abspath(path))
     os.makedirs(folder, exist_ok=True)
-    temporary = os.path.join(folder, f".{name[-200:] if sole_writer else secrets.token_hex(4)}.part")
+    tag = secrets.token_hex(4)
+    if sole_writer:
+        # A name may be as long as the file system allows, so a hash stands for it.
+        tag = hashlib.sha256(os.fsencode(name)).hexdigest()[:24]
+    temporary = os.path.join(folder, f".{tag}.part")
     try:
         if sole_writer:
             with contextlib.suppress(FileNotFoundError):
