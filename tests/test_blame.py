@@ -254,14 +254,8 @@ def test_a_scan_keeps_a_file_that_a_backend_or_the_machine_failed_on(tmp_path, f
     counts = sureframe.scan(data, tmp_path / "q", backends=[Faulty(tmp_path, fault)]).counts
     assert (counts["failed"], counts["quarantined"], held_against(tmp_path / "q")) == (1, 0, [])
     if fault == "profile":
-        cli(
-            "report",
-            tmp_path / "q",
-            "--clean-manifest",
-            tmp_path / "clean.csv",
-            "--html",
-            tmp_path / "a.html",
-        )
+        flags = ["--clean-manifest", tmp_path / "clean.csv", "--html", tmp_path / "a.html"]
+        cli("report", tmp_path / "q", *flags, "--unchecked", "keep")
         assert "a.mp4" in (tmp_path / "clean.csv").read_text()
         assert sureframe.scan(data, tmp_path / "q").counts["ok"] == 1
 

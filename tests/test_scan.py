@@ -83,6 +83,17 @@ def test_a_second_scan_looks_only_at_what_is_new_changed_or_released(tmp_path):
     assert Findings(folder).summary()["counts"] == result.counts
 
 
+def test_a_file_that_training_could_not_reach_is_good_again_after_a_scan(tmp_path):
+    path = write(tmp_path / "data" / "a.mp4", GOOD / "vp9_two_frames.webm")
+    sureframe.scan(path.parent, tmp_path / "q", isolate=False)
+    away = path.parent.rename(tmp_path / "away")
+    sureframe.Decoder(quarantine=tmp_path / "q", isolate=False, crop=8).sample_batch([path], 1)
+    away.rename(path.parent)
+    sureframe.scan(path.parent, tmp_path / "q", isolate=False)
+    path.unlink()
+    assert rows(tmp_path / "q")["a.mp4"]["status"] == "ok"
+
+
 def test_a_manifests_missing_and_repeated_files(tmp_path):
     manifest = write(tmp_path / "m.txt", f"{GOOD}/h264.mp4 0\nabsent.mp4 1\n{GOOD}/h264.mp4 0\n".encode())
     assert sureframe.scan(manifest, tmp_path / "q", isolate=False).counts == {

@@ -217,13 +217,13 @@ def _still_holds(previous: Record, row: Record, engine: Engine) -> bool:
         previous.get(name) != row[name] for name in ("size", "mtime", "ctime", "terms")
     ):
         return False
-    # A quarantined file that was released, or has since decoded, is examined again. So is one newly quarantined.
     entry = engine.ledger.latest(row["source"])
     is_quarantined = entry is not None and entry.status == "quarantined" and entry.has_same_rules()
     if is_quarantined != (previous["status"] == "quarantined"):
         return False
-    if previous["status"] == "ok" and entry is not None and entry.status == "degraded":
-        return False  # Training has met damage since.
+    # The ledger may say otherwise by now, as when training met damage or a storage fault, or a verdict was released.
+    if entry is not None and previous["status"] != ("ok" if entry.status == "released" else entry.status):
+        return False
     return is_quarantined or DEPTHS.index(previous["depth"]) >= DEPTHS.index(row["depth"])
 
 
