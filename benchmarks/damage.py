@@ -35,6 +35,11 @@ CONTAINERS = {
     "MPEG-TS": ("mpegts", "libx264", {}),
     "FLV": ("flv", "libx264", {}),
     "Fragmented MP4": ("mp4", "libx264", {"movflags": "frag_keyframe+empty_moov"}),
+    "ASF": ("asf", "wmv2", {}),
+    "MXF": ("mxf", "mpeg2video", {}),
+    "Ogg": ("ogg", "libvpx", {}),
+    "MPEG-PS": ("vob", "mpeg2video", {}),
+    "RealMedia": ("rm", "rv20", {}),
 }
 SECTOR = 4096
 
@@ -70,8 +75,14 @@ def anywhere(decoder, data):
             yield bool(clip.warnings)
 
 
-def clip_of(codec):
-    return footage.clip(f"damage_{codec}.mkv", ("bigbuckbunny", codec, 240, FRAMES, 24)).read_bytes()
+def clip_of(codec, suffix="mkv", size=240):
+    return footage.clip(f"damage_{codec}.{suffix}", ("bigbuckbunny", codec, size, FRAMES, 24)).read_bytes()
+
+
+def clip_in(container, codec, muxing):
+    if container in ("rm", "mxf"):  # Their muxers need more than a copied stream tells them.
+        return clip_of(codec, container, (240, 432))
+    return numbered.remux(clip_of(codec), container, muxing=muxing)
 
 
 if __name__ == "__main__":
@@ -85,7 +96,9 @@ if __name__ == "__main__":
             rows.append((name, *(f"{share:.0%}" for shares in found for share in shares)))
         show(["Codec", "Zeros: noticed", "All masked", "Junk: noticed", "All masked"], rows)
         rows = []
-        for name, (container, codec, muxing) in CONTAINERS.items():
-            warned = list(anywhere(decoder, numbered.remux(clip_of(codec), container, muxing=muxing)))
+        for name, recipe in CONTAINERS.items():
+            whole = clip_in(*recipe)
+            assert not decoder.sample(whole, FRAMES).warnings, f"an intact {name} file is blamed"
+            warned = list(anywhere(decoder, whole))
             rows.append((name, len(warned), sum(warned)))
         show(["Container", "Sectors that lost frames", "With a warning or an error"], rows)

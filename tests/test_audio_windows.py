@@ -113,6 +113,16 @@ def test_joined_recordings_each_have_their_own_sound(decoder, parts, place):
     assert is_same(read(decoder, b"".join(files), first, first + RATE)[0], whole[first : first + RATE])
 
 
+def test_a_recording_with_no_sound_does_not_hide_the_next_ones(decoder):
+    mute = numbered.encode("mpegts", frames=FPS, rate=FPS, size=(32, 32))
+    # Null packets put the sound beyond what FFmpeg looks at when it opens the file.
+    filler = (b"G\x1f\xff\x10" + b"\xff" * 184) * 30_000
+    heard = recording(*PARTS[0][:4], **PARTS[0][4])
+    whole, warnings = read(decoder, mute + filler + heard + mute + filler, 0, 4 * RATE)
+    assert is_same(whole[RATE:], plain_decode(heard, RATE)[: 3 * RATE])
+    assert (whole[:RATE].any(), "no sound from 0.00 s to 1.00 s" in warnings[0]) == (False, True)
+
+
 def test_joined_program_streams_may_differ_in_codec(decoder):
     files = [recording("vob", "mp2", 16000, 2, pitch=900), made("program stream")]
     expected = np.concatenate([plain_decode(files[0], RATE)[: 2 * RATE], plain_decode(files[1], RATE)[:RATE]])

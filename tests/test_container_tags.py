@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import sureframe
+from sureframe.container.checksums import crc32_msb
 
 import numbered
 from truth import GOOD, difference, numbers, rgb, sequential, write
@@ -71,6 +72,63 @@ def test_the_edit_list_ends_a_last_sample_that_claims_more():
     data = numbered.overwrite(data, data.rindex(b"elst") + 12, (1600).to_bytes(4))
     clip = sureframe.sample(data, sureframe.AtFps(1))
     assert (clip.info.duration, numbers(clip.frames)) == (1.6, [0, 25])
+
+
+@pytest.mark.parametrize(
+    "muxing", [{}, {"use_editlist": "0"}, {"movflags": "frag_keyframe+empty_moov"}], ids=str
+)
+def test_the_last_frame_of_a_reordered_variable_rate_mp4_lasts_as_its_header_says(muxing):
+    times = [0, 33, 66, 100, 300, 333, 500, 533, 700, 867]
+    data = numbered.encode(frames=10, bframes=2, gop=30, size=(48, 64), times=times, rate=30, muxing=muxing)
+    assert sureframe.probe(data, isolate=False).duration == pytest.approx(0.867 + 1 / 30, abs=0.001)
+
+
+def dolby_vision_record(profile, compatibility):
+    """Version 1.0 and level 1, with metadata and a base layer."""
+    return bytes([1, 0, profile << 1, 0b1101, compatibility << 4]) + bytes(19)
+
+
+def with_dolby_vision(record):
+    """An MP4 whose index comes last, so that a box can be added without moving the samples."""
+    data = numbered.encode("mp4", "libx265", 3, size=(64, 64))
+    box = (8 + len(record)).to_bytes(4) + b"dvcC" + record
+    moov = data.rindex(b"moov")
+    for kind in (b"moov", b"trak", b"mdia", b"minf", b"stbl", b"stsd", b"hev1"):
+        at = data.index(kind, moov) - 4
+        data = numbered.overwrite(data, at, (int.from_bytes(data[at : at + 4]) + len(box)).to_bytes(4))
+    at = data.index(b"hvcC", moov) - 4
+    return data[:at] + box + data[at:]
+
+
+def with_dolby_vision_descriptor(record):
+    """A transport stream whose program maps have the record."""
+    data = bytearray(numbered.encode("mpegts", "libx265", 20, size=(64, 64)))
+    for at in [at for at in range(0, len(data), 188) if data[at + 1 : at + 3] == b"\x50\x00"]:
+        section = data[at + 5 : at + 5 + data[at + 7] - 1] + b"\xb0\x05" + record[:5]
+        section[2] += 7
+        section[16] += 7
+        data[at + 5 : at + 9 + len(section)] = section + crc32_msb(bytes(section), 0xFFFFFFFF).to_bytes(4)
+    return bytes(data)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        with_dolby_vision,
+        lambda record: numbered.remux(with_dolby_vision(record), "matroska"),
+        with_dolby_vision_descriptor,
+    ],
+    ids=["mp4", "matroska", "mpegts"],
+)
+def test_dolby_vision_with_no_ordinary_picture_is_warned_of_each_time(make, events, tmp_path):
+    path = write(tmp_path / "five", make(dolby_vision_record(5, 0)))
+    with sureframe.Decoder(isolate=False, index_cache=tmp_path) as decoder:
+        for _ in range(2):
+            clip = decoder.sample(path, [0])
+            assert (clip.info.dolby_vision, "Dolby Vision profile 5" in clip.warnings[0]) == ("5", True)
+        assert "Dolby Vision profile 5" in events("wrong_colours")[0]["message"]
+        clip = decoder.sample(make(dolby_vision_record(8, 4)), [0])
+        assert (clip.info.dolby_vision, clip.warnings) == ("8.4", ())
 
 
 @pytest.mark.parametrize(

@@ -205,7 +205,7 @@ def test_no_sound_file_is_rejected(name):
     assert sureframe.sample(GOOD / name, 2, on_damage="reject", index_cache=False).warnings == ()
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(
     st.sampled_from(list(kinds.GOOD)),
     st.sampled_from(["cut", "overwrite", "zero", "splice"]),

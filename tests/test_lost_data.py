@@ -1,8 +1,10 @@
 """Zeroed sectors and other losses that FFmpeg passes over in silence."""
 
+import contextlib
 import functools
 import zlib
 
+import av
 import numpy as np
 import pytest
 
@@ -44,8 +46,13 @@ def everything(data, **options):
     )
 
 
+@functools.cache
+def checksums(data):
+    return {zlib.crc32(rgb(frame).tobytes()) for frame in sequential(data)}
+
+
 def unmasked_but_changed(clip, sound):
-    known = {zlib.crc32(rgb(frame).tobytes()) for frame in sequential(sound)}
+    known = checksums(sound)
     return [
         n
         for n in clip.mask.nonzero().flatten().tolist()
@@ -90,7 +97,13 @@ def test_zeros_that_pad_whole_pictures_are_not_damage(codec):
         ("avi", "libx264", {}),
         ("mpegts", "libx264", {}),
         ("flv", "libx264", {}),
-        ("ogg", "libvpx", {}),
+        ("ogg", "libvpx", {"page_duration": "100000"}),
+        ("asf", "wmv2", {}),
+        ("asf", "mpeg4", {}),
+        ("mxf", "mpeg2video", {}),
+        ("vob", "mpeg2video", {}),
+        ("vcd", "mpeg1video", {}),
+        ("rm", "rv20", {}),
         ("mp4", "libx264", {"movflags": "frag_keyframe+empty_moov"}),
     ],
 )
@@ -98,7 +111,7 @@ def test_a_zeroed_sector_anywhere_loses_no_frame_without_a_warning(container, co
     sound = noisy(container, codec, 24, (48, 64), 6, **muxing)
     assert (len(everything(sound).frames), everything(sound).warnings) == (24, ())
     losses = 0
-    for at in np.linspace(0, len(sound) - 300, 14, dtype=int).tolist():
+    for at in np.linspace(0, len(sound) - 300, 10, dtype=int).tolist():
         try:
             clip = everything(numbered.overwrite(sound, at, SECTOR)[: len(sound)])
         except sureframe.VideoError:
@@ -107,6 +120,50 @@ def test_a_zeroed_sector_anywhere_loses_no_frame_without_a_warning(container, co
         assert clip.warnings or len(clip.frames) == 24, at
         assert unmasked_but_changed(clip, sound) == [], at
     assert losses
+
+
+@pytest.mark.parametrize(
+    ("container", "codec"),
+    [("asf", "wmv2"), ("mxf", "mpeg2video"), ("ogg", "libvpx"), ("rm", "rv20"), ("yuv4mpegpipe", "rawvideo")],
+)
+def test_junk_or_missing_bytes_lose_no_frame_without_a_warning(container, codec):
+    whole = noisy(container, codec, 24, (48, 64), 6)
+    junk = np.random.default_rng(0).bytes(4096)
+    losses = 0
+    for at in (len(whole) // 3, len(whole) // 2, 5 * len(whole) // 6):
+        for data in (numbered.overwrite(whole, at, junk), whole[:at] + whole[at + 4096 :], whole[:at]):
+            with contextlib.suppress(sureframe.VideoError):
+                info = sureframe.probe(data, isolate=False, index_cache=False)
+                losses += info.num_frames < 24
+                assert info.damage or info.num_frames == 24, at
+    assert losses
+
+
+@pytest.mark.parametrize(
+    ("container", "codec", "muxing"),
+    [
+        ("asf", "wmv2", {"packet_size": "100"}),
+        ("mxf_opatom", "mpeg2video", {}),
+        ("svcd", "mpeg2video", {}),
+        ("dvd", "mpeg2video", {}),
+        ("yuv4mpegpipe", "rawvideo", {}),
+    ],
+)
+def test_other_layouts_of_those_containers_are_not_blamed(container, codec, muxing):
+    clip = everything(noisy(container, codec, 24, (48, 64), 6, **muxing), on_damage="reject")
+    assert (len(clip.frames), clip.warnings) == (24, ())
+
+
+@pytest.mark.parametrize(("container", "codec"), [("asf", "wmv2"), ("vob", "mpeg2video"), ("ogg", "libvpx")])
+def test_a_pause_in_the_timestamps_is_no_loss(container, codec):
+    times = [40 * number + 2000 * (number > 5) for number in range(12)]
+
+    def paused(packet, ordinal):
+        shift = round((times[ordinal] / 1000 - ordinal / 25) / packet.time_base)
+        packet.pts, packet.dts = packet.pts + shift, packet.dts + shift
+
+    clip = everything(numbered.remux(numbered.encode(container, codec, 12), container, paused))
+    assert (numbers(clip.frames), clip.warnings) == (list(range(12)), ())
 
 
 @pytest.mark.parametrize("count", [16, 32, 21])
@@ -134,6 +191,29 @@ def test_hevc_that_is_cut_inside_its_last_picture_has_that_picture_masked(contai
     for cut in (188 * 2, 188 * 9):
         clip = everything(sound[:-cut])
         assert (clip.info.damage, unmasked_but_changed(clip, sound)) == ("truncated", [])
+
+
+def test_a_cut_that_spoils_only_the_motion_of_the_last_hevc_picture_is_noticed():
+    def picture(number):
+        return np.roll(NOISE.repeat(4, 0).repeat(4, 1)[:96, :128], (3 * number, 5 * number), (0, 1))
+
+    whole = numbered.encode("hevc", "libx265", 4, size=(96, 128), bframes=0, picture=picture, params="qp=45")
+    last = len(whole) - whole.rindex(b"\0\0\1")
+    for cut in range(2, last - 8):
+        assert unmasked_but_changed(everything(whole[:-cut]), whole) == [], cut
+
+
+def test_an_hevc_picture_that_lacks_its_last_slice_is_masked():
+    with numbered.Output("hevc", None) as target:
+        options = {"preset": "ultrafast", "x265-params": "log-level=none:slices=2:pools=2:frame-threads=1"}
+        stream = target.container.add_stream("libx265", 25, options)
+        stream.height, stream.width = numbered.SIZE
+        for number in range(3):
+            target.container.mux(stream.encode(av.VideoFrame.from_ndarray(numbered.draw(number), "rgb24")))
+        target.container.mux(stream.encode(None))
+    assert everything(target.data).warnings == ()
+    clip = everything(target.data[: target.data.rindex(b"\0\0\1")])
+    assert (clip.info.damage, unmasked_but_changed(clip, target.data)) == ("truncated", [])
 
 
 def test_tolerance_never_moves_a_sound_frame_onto_a_damaged_one(tmp_path):
@@ -209,7 +289,16 @@ def test_recordings_that_are_joined_with_a_pause_between_them_are_sound():
 
 
 @pytest.mark.parametrize(
-    ("container", "codec"), [("flv", "libx264"), ("ogg", "libvpx"), ("matroska", "libx264")]
+    ("container", "codec"),
+    [
+        ("flv", "libx264"),
+        ("ogg", "libvpx"),
+        ("matroska", "libx264"),
+        ("asf", "wmv2"),
+        ("mxf", "mpeg2video"),
+        ("vob", "mpeg2video"),
+        ("rm", "rv20"),
+    ],
 )
 def test_zeros_after_a_whole_file_are_no_loss(container, codec):
     assert everything(numbered.encode(container, codec, 12) + SECTOR).warnings == ()

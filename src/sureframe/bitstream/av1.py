@@ -23,6 +23,8 @@ def obus(data: bytes) -> Iterator[tuple[int, int, int]]:
         if header & 2:  # obu_has_size_field, then obu_size as leb128()
             size = 0
             for shift in range(0, 56, 7):
+                if at >= len(data):
+                    raise BitstreamError("a packet ends inside a unit's size")
                 size |= (data[at] & 127) << shift
                 at += 1
                 if data[at - 1] < 128:

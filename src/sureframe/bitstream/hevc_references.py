@@ -82,6 +82,8 @@ class HevcReferences(Hevc):
         if not flags & CLOSED_GOP:
             # short_term_ref_pic_set_sps_flag, short_term_ref_pic_set_idx
             chosen = bits.read((len(rps_list) - 1).bit_length()) if bits.read(1) else None
+            if chosen is not None and chosen >= len(rps_list):
+                raise BitstreamError("a picture names a reference set that isn't listed")
             offsets = _parse_rps(bits, is_first=not rps_list) if chosen is None else rps_list[chosen]
             reads = {order + offset for offset in offsets}
             reads |= self._needed_anchor(order, reads, 1 << sps.poc_bits)

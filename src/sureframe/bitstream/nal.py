@@ -11,6 +11,9 @@ RECOVERY_POINT = 6
 # Buffering, timing, filler, user data and picture hashes: SEI messages that change no later picture.
 INERT_SEI = frozenset({0, 1, 3, 4, 5, 132})
 _START_CODE = b"\0\0\1"
+_MOST_UNITS = 262_144
+"""The largest H.264 picture has 139,264 macroblocks, and so no more slices than that."""
+_TOO_MANY_UNITS = f"a packet holds more than {_MOST_UNITS} units"
 
 
 class Coding(NamedTuple):
@@ -109,11 +112,15 @@ class NalParser(HeaderParser):
                 if end > size or end == start:
                     raise BitstreamError("a packet's units don't add up to its size")
                 units.append((start, end))
+                if len(units) > _MOST_UNITS:
+                    raise BitstreamError(_TOO_MANY_UNITS)
             return units
         found = data.find(_START_CODE)
         while 0 <= found < size - 3:
             start, found = found + 3, data.find(_START_CODE, found + 3)
             units.append((start, size if found < 0 else found))
+            if len(units) > _MOST_UNITS:
+                raise BitstreamError(_TOO_MANY_UNITS)
         return units
 
     def _store_parameter_set(self, key: tuple[int, int], unit: bytes) -> None:

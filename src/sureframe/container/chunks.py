@@ -1,4 +1,4 @@
-"""Follows the chunks of AVI, the tags of FLV and the pages of Ogg, each of which says where the next one starts.
+"""Follows the chunks of AVI and the tags of FLV, each of which says where the next one starts.
 
 Each function says whether they lead from one packet's position to another's. None stands for an end of the file.
 """
@@ -8,7 +8,6 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
-from sureframe.container.checksums import crc32_msb
 from sureframe.storage.block_cache import BlockCache
 
 _CHUNK_ID = re.compile(rb"[0-9A-Za-z ]{4}")
@@ -36,20 +35,6 @@ def flv_chains(content: BlockCache, packet: int | None, target: int | None) -> b
 
     first = int.from_bytes(content.read(5, 4)) + 4 if packet is None else packet
     return _follow(step, first, content.size if target is None else target)
-
-
-def ogg_chains(content: BlockCache, packet: int | None, target: int | None) -> bool:
-    def step(at: int) -> int | None:
-        header = content.read(at, 27 + 255).ljust(27, b"\0")
-        page = content.read(at, 27 + header[26] + sum(header[27 : 27 + header[26]]))
-        crc = crc32_msb(page[:22] + bytes(4) + page[26:], 0).to_bytes(4, "little")
-        if header[:4] != b"OggS" or crc != header[22:26]:
-            return None
-        # Zeros may follow the page that has the end-of-stream flag.
-        is_padded = target is None and header[5] & 4 and not any(content.read(at + len(page), 4))
-        return content.size if is_padded else at + len(page)
-
-    return _follow(step, packet or 0, content.size if target is None else target)
 
 
 def _follow(step: Callable[[int], int | None], start: int, target: int) -> bool:

@@ -6,14 +6,14 @@ A loss is found where the container's own structure is broken.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import av
 import numpy as np
 
 from sureframe.bitstream.base import RANDOM_ACCESS
-from sureframe.container import chunks, matroska, mp4, transport
+from sureframe.container import asf, chunks, matroska, mp4, mxf, ogg, program_stream, realmedia, transport
 from sureframe.container.demuxer import Demuxer, ratio
 from sureframe.container.packets import DEEPEST_REORDER, UNSET, Packets
 from sureframe.sampling.timeline import Bools, Ints
@@ -23,10 +23,11 @@ _CHAINS: dict[str, Callable[[BlockCache, int | None, int | None], bool]] = {
     "matroska": matroska.chains,
     "avi": chunks.avi_chains,
     "flv": chunks.flv_chains,
-    "ogg": chunks.ogg_chains,
 }
 _LONGEST_DROPOUT = 10
 """In seconds. Timestamps that jump further, or back, show a splice."""
+_MOST_BREAKS = 10_000
+"""After this many, the rest of the file counts as damaged."""
 _MOST_EMPTY_SAMPLES = 16
 """Recorders write an empty sample for a dropped frame. More than this in a row may be a zeroed table."""
 
@@ -36,6 +37,8 @@ class Losses:
     before: tuple[int, ...] = ()
     """The ordinals of the packets that follow lost data."""
     at_end: bool = False
+    touched: tuple[int, ...] = ()
+    """The ordinals of packets that were delivered, but may have lost some of their bytes."""
 
     def __bool__(self) -> bool:
         return bool(self.before) or self.at_end
@@ -45,15 +48,62 @@ def find_losses(demuxer: Demuxer, packets: Packets, *, is_suspect: bool = False)
     """``packets`` are all that the demuxer has delivered. With ``is_suspect``, no other reason to look is needed."""
     if not len(packets):
         return Losses()
+    if demuxer.format in ("asf", "mxf", "mpeg", "rm"):
+        return _losses_in(packets, _broken_spans(demuxer, packets, is_suspect))
     if demuxer.format in _CHAINS:
         places = _broken_chains(demuxer, packets, is_suspect)
     elif demuxer.format == "mov":
         places = _lost_samples(demuxer, packets)
     elif demuxer.format == "mpegts":
         places = _lost_transport_packets(demuxer, packets, is_suspect)
+    elif demuxer.format == "ogg":
+        # FFmpeg drops a page whose checksum is wrong, so the packets before it are whole.
+        offsets = [at - 1 for at in ogg.breaks(demuxer.content, demuxer.stream.index)]
+        places = set(_places(packets, offsets).tolist())
+    elif demuxer.format == "yuv4mpegpipe":
+        # Nothing follows its last frame, and FFmpeg never finds a frame again after damage.
+        end = packets.position.item(-1) + packets.size.item(-1)
+        return _losses_in(packets, [(end, demuxer.content.size)] if end < demuxer.content.size else [])
     else:
         places = set()
     return Losses(tuple(sorted(places - {len(packets)})), len(packets) in places)
+
+
+def _broken_spans(demuxer: Demuxer, packets: Packets, is_suspect: bool) -> Iterable[tuple[int, int]]:
+    """The spans of bytes in which the structure is broken, for containers that are followed from start to end."""
+    content = demuxer.content
+    stream = demuxer.stream
+    if demuxer.format == "mxf":  # Its timestamps only count the packets, so they show no gap.
+        return () if stream.duration == len(packets) and not is_suspect else mxf.breaks(content)
+    if demuxer.format == "asf":
+        return asf.breaks(content, stream.id)
+    if demuxer.format == "rm":
+        return realmedia.breaks(content)
+    is_suspect |= bool(_near_gaps(packets).any())
+    # A loss before the first keyframe leaves no gap and no error, so that much is always followed.
+    first_keyframe = int(packets.position[: 1 + np.argmax(packets.flags & RANDOM_ACCESS)].max())
+    found = program_stream.breaks(
+        content, content.size if is_suspect or content.zero_spans else first_keyframe
+    )
+    return ((one.start, one.end) for one in found if is_suspect or one.is_plain or one.start < first_keyframe)
+
+
+def _losses_in(packets: Packets, spans: Iterable[tuple[int, int]]) -> Losses:
+    """Packets that share a position, or have none, can't be told apart. So all of them may have been touched."""
+    positions = np.maximum.accumulate(packets.position)
+    is_touched = np.zeros(len(packets), bool)
+    places = set()
+    for count, (start, end) in enumerate(spans):
+        if count == _MOST_BREAKS:
+            is_touched[max(places) :] = True
+            break
+        under_way = int(positions.searchsorted(start)) - 1
+        first = int(positions.searchsorted(positions[under_way])) if under_way >= 0 else 0
+        after = int(positions.searchsorted(end))
+        is_touched[first:after] = True
+        places.add(after)
+    before = tuple(sorted(places - {len(packets)}))
+    return Losses(before, len(packets) in places, tuple(np.flatnonzero(is_touched).tolist()))
 
 
 def _broken_chains(demuxer: Demuxer, packets: Packets, is_suspect: bool) -> set[int]:

@@ -17,6 +17,7 @@ _ADDITION_MAPPING = 0x41E4
 _ADDITION_TYPE = 0x41E7
 _ADDITION_DATA = 0x41ED
 _CROP_ELEMENT = re.compile(rb"\x54[\xaa\xbb\xcc\xdd][\x81-\x88]")
+_MOST_CHILDREN = 65_536
 _BLOCK_HEADER = 4
 _HEADER_BYTES = 16 * 1024
 
@@ -109,7 +110,10 @@ def _body(content: BlockCache, element: _Element) -> bytes:
 def _children(content: BlockCache, parent: _Element) -> Iterator[_Element]:
     """Up to the first cluster, since all settings come before that."""
     at = parent.start
-    while at < parent.end and (element := _element(content, at)) and element.kind != _CLUSTER:
+    for _ in range(_MOST_CHILDREN):
+        element = _element(content, at) if at < parent.end else None
+        if element is None or element.kind == _CLUSTER:
+            return
         # A child that claimed more than its parent has would have the same bytes walked again for each parent.
         yield element._replace(end=min(element.end, parent.end))
         at = element.end

@@ -16,6 +16,8 @@ from sureframe.storage.block_cache import BlockCache
 
 Span = tuple[int, int]
 
+MOST_CHILDREN = 65_536
+"""Later boxes of one level are not looked at."""
 ENCRYPTED_ENTRIES = (b"encv", b"drmi")
 _VISUAL_FIELDS = 78
 """The bytes of a visual sample entry before its child boxes."""
@@ -45,10 +47,16 @@ def boxes(content: BlockCache, at: int, end: int) -> Iterator[Box]:
         at += size
 
 
+def children(content: BlockCache, span: Span) -> Iterator[Box]:
+    """The boxes of one level of the header. Levels are only ever entered by name, so nesting costs nothing."""
+    return itertools.islice(boxes(content, span[0], min(span[1], content.size)), MOST_CHILDREN)
+
+
 def find(content: BlockCache, span: Span, *path: bytes) -> Span | None:
     """The body of the first box on that path."""
     for kind in path:
-        if (box := next((box for box in boxes(content, *span) if box.kind == kind), None)) is None:
+        box = next((box for box in children(content, span) if box.kind == kind), None)
+        if box is None:
             return None
         span = box.start, min(box.end, content.size)
     return span
@@ -64,8 +72,8 @@ def sample_entry(content: BlockCache, stream: int) -> Box | None:
 
 def entry_child(content: BlockCache, entry: Box, *kinds: bytes) -> Box | None:
     """The first box of those kinds within a visual sample entry."""
-    children = boxes(content, entry.start + _VISUAL_FIELDS, entry.end)
-    return next((box for box in children if box.kind in kinds), None)
+    found = children(content, (entry.start + _VISUAL_FIELDS, entry.end))
+    return next((box for box in found if box.kind in kinds), None)
 
 
 def edited_duration(content: BlockCache, stream: int) -> Fraction | None:
@@ -88,7 +96,7 @@ def edited_duration(content: BlockCache, stream: int) -> Fraction | None:
 def _track(content: BlockCache, stream: int) -> Span:
     """The body of that stream's trak box, or an empty span."""
     moov = find(content, (0, content.size), b"moov") or (0, 0)
-    tracks = (box for box in boxes(content, *moov) if box.kind == b"trak")
+    tracks = (box for box in children(content, moov) if box.kind == b"trak")
     track = next(itertools.islice(tracks, stream, None), None)
     return (0, 0) if track is None else (track.start, min(track.end, content.size))
 
@@ -132,7 +140,7 @@ def fragment_breaks(content: BlockCache, track: int, positions: Ints) -> list[in
 
 def _may_hold(content: BlockCache, fragment: Box, track: int) -> bool:
     """Whether a moof box lists the track, or is too damaged to tell."""
-    trafs = [box for box in boxes(content, fragment.start, fragment.end) if box.kind == b"traf"]
+    trafs = [box for box in children(content, fragment[1:]) if box.kind == b"traf"]
     headers = [find(content, traf[1:], b"tfhd") for traf in trafs]
     return not headers or any(
         header is None or int.from_bytes(content.read(header[0] + 4, 4)) == track for header in headers

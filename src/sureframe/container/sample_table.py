@@ -9,7 +9,7 @@ import numpy as np
 from sureframe.bitstream import header_parser_for
 from sureframe.bitstream.base import EDIT_LIST_DISCARD, HIDDEN, RANDOM_ACCESS, IndexUnreliable
 from sureframe.container.demuxer import Demuxer
-from sureframe.container.mp4 import ENCRYPTED_ENTRIES, boxes
+from sureframe.container.mp4 import ENCRYPTED_ENTRIES, children, find
 from sureframe.container.packets import Packets, rises
 from sureframe.sampling.timeline import Ints
 from sureframe.storage.block_cache import BlockCache
@@ -17,6 +17,7 @@ from sureframe.storage.block_cache import BlockCache
 # An MP4 sample of these codecs is one picture to show, by the rules of their MP4 bindings.
 _CODECS = frozenset({"h264", "hevc", "av1", "vp9"})
 _CHECKED_PACKETS = 24
+_LARGEST_TABLE = 128 << 20
 _Span = tuple[int, int]
 
 
@@ -69,11 +70,13 @@ def agrees(pts: Ints, orders: list[int] | Ints) -> bool:
 
 
 def _children(content: BlockCache, span: _Span) -> dict[bytes, _Span]:
-    return {kind: (start, end) for kind, start, end in boxes(content, *span)}
+    return {kind: (start, end) for kind, start, end in children(content, span)}
 
 
 def _read_rows(content: BlockCache, span: _Span, skip: int, columns: int, kind: str = ">u4") -> Ints:
     """Read a table of integers from a box. Its entry count is ``skip`` bytes in, and its rows follow."""
+    if span[1] - span[0] > _LARGEST_TABLE:
+        raise IndexUnreliable("a part of the sample table is too large to read at once")
     data = content.read(span[0] + skip, span[1] - span[0] - skip)
     return (
         np.frombuffer(data, kind, int.from_bytes(data[:4]) * columns, 4).astype(np.int64).reshape(-1, columns)
@@ -83,10 +86,7 @@ def _read_rows(content: BlockCache, span: _Span, skip: int, columns: int, kind: 
 def _samples(demuxer: Demuxer) -> tuple[Packets, Ints]:
     """Every sample that the track's stbl box lists, before the edit list is applied, and their durations."""
     content = demuxer.content
-    moov = next(
-        ((start, end) for kind, start, end in boxes(content, 0, content.size) if kind == b"moov"), (0, 0)
-    )
-    parts = list(boxes(content, *moov))
+    parts = list(children(content, find(content, (0, content.size), b"moov") or (0, 0)))
     if any(kind == b"mvex" for kind, _, _ in parts):
         raise IndexUnreliable("the file is fragmented")
     trak = _children(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from sureframe.container import mxf
 from sureframe.container.mp4 import boxes
 from sureframe.errors import Reason, VideoError
 from sureframe.storage.block_cache import BlockCache
@@ -100,7 +101,7 @@ def why_unreadable(content: BlockCache, detail: str) -> VideoError:
 
 
 def is_cut_short(content: BlockCache) -> bool:
-    """Whether a Matroska, AVI, ASF, FLV, RealMedia or MPEG stream file is shorter than its structure says."""
+    """Whether a Matroska, AVI, ASF, FLV, MXF, RealMedia or MPEG stream file is shorter than its structure says."""
     head = content.read(0, _HEAD)
     if head.startswith(_MATROSKA):
         at = head.find(_SEGMENT, 0, 256) + 4
@@ -132,6 +133,8 @@ def is_cut_short(content: BlockCache) -> bool:
         return (
             at + int.from_bytes(head[at + 4 : at + 8]) > content.size + 32
         )  # Some writers count a little more.
+    if head.startswith(mxf.HEADER):
+        return mxf.is_cut_short(content)
     stride = transport_stride(head)
     return bool(stride) and content.size % stride != 0
 

@@ -11,6 +11,7 @@ import numpy as np
 from sureframe.storage.block_cache import BlockCache
 
 _SYNC, _PACKET, _STRIDES = 0x47, 188, (188, 192, 204)
+_FIRST_CHUNK = 4096
 _CHUNK = 1 << 20
 _IN_STEP = re.compile(b"|".join(b"G(?=(.{%d})G.{%d}G)" % (n - 1, n - 1) for n in _STRIDES), re.DOTALL)
 _LONGEST_TAIL = 64 * 1024
@@ -61,10 +62,15 @@ def ends_whole(content: BlockCache, pid: int) -> bool:
 
 def is_scrambled(content: BlockCache, pid: int) -> bool:
     """Whether transport_scrambling_control is set in most of the stream's first packets."""
-    for _, _, headers in runs(content, 0):
-        ours = headers[_carries(headers, pid)]
-        return bool(2 * np.count_nonzero(ours[:, 3] & 128) > len(ours))
-    return False
+    count = 0
+    scrambled = 0
+    for at, _, packets in runs(content, 0):
+        if at > _CHUNK:
+            break
+        controls = packets[_carries(packets, pid), 3]
+        count += len(controls)
+        scrambled += int(np.count_nonzero(controls & 128))
+    return 2 * scrambled > count
 
 
 def _carries(headers: np.ndarray, pid: int) -> np.ndarray:
@@ -82,16 +88,22 @@ def _is_stuffed(header: np.ndarray) -> bool:
 def runs(content: BlockCache, at: int) -> Iterator[tuple[int, int, np.ndarray]]:
     """Runs of packets that follow one another: the offset, the stride, and a row for each packet."""
     stride = 0
-    while len(data := content.read(at, _CHUNK)) >= _PACKET:
+    chunk = _FIRST_CHUNK
+    while len(data := content.read(at, chunk)) >= _PACKET:
+        is_last = len(data) < chunk
+        chunk = min(_CHUNK, 2 * chunk)
         if not stride or data[0] != _SYNC:
             if match := _IN_STEP.search(data):
                 at, stride = at + match.start(), _STRIDES[(match.lastindex or 1) - 1]
+                chunk = _FIRST_CHUNK
             else:
-                at += max(1, len(data) - 2 * max(_STRIDES)) if len(data) == _CHUNK else len(data)
+                at += len(data) if is_last else len(data) - 2 * max(_STRIDES)
             continue
         count = (len(data) - _PACKET) // stride + 1
         packets = np.ndarray((count, _PACKET), np.uint8, data, 0, (stride, 1))
         lost = np.flatnonzero(packets[:, 0] != _SYNC)
-        packets = packets[: lost[0]] if len(lost) else packets
+        if len(lost):
+            packets = packets[: lost[0]]
+            chunk = _FIRST_CHUNK  # A file that keeps losing step must not cost a large read each time.
         yield at, stride, packets
         at += stride * len(packets)

@@ -149,6 +149,8 @@ def _mark_losses(bad: Bools, packets: Packets, losses: Losses, zero_ended: Ints,
     follows_damage = np.append(bad, losses.at_end)
     follows_damage[list(losses.before)] = True
     bad[zero_ended[follows_damage[zero_ended + 1]]] = True
+    bad[list(losses.touched)] = True
+    packets.flags[list(losses.touched)] &= ~NON_REFERENCE
     for ordinal in losses.before:
         # The packet after a loss lacks its references. A keyframe needs none, but its leading pictures do, so the
         # packet before it is marked. In a transport stream, that packet may have lost its end.

@@ -9,6 +9,7 @@ import av
 from sureframe.bitstream import header_parser_for
 from sureframe.bitstream.base import (
     EDIT_LIST_DISCARD,
+    NON_REFERENCE,
     RANDOM_ACCESS,
     BitstreamError,
     HeaderParser,
@@ -29,6 +30,7 @@ _LEAST_PIXELS = 128 * 128
 """A smaller frame takes about as much memory as one of this size."""
 _LONGEST_KEPT = 600
 """In seconds. A longer video's frames would not all fit, and the decoder's pool never frees those that were kept."""
+_LARGEST_GOP = 64 << 20
 _FEWEST_PADDED = 4
 """An encoder that pads to keep its bit rate pads many pictures. Zeros that end fewer, or under a tenth, are damage."""
 HAS_EXTRADATA = frozenset({"mov", "matroska", "flv"})
@@ -58,6 +60,26 @@ class DecodeLog:
     first: av.VideoFrame | None = None
     kept: list[av.VideoFrame] = field(default_factory=list)
     error: str = "it holds no picture"
+
+
+class _LastGop:
+    """Keeps the packets that the latest one may refer to, unless they are too large."""
+
+    def __init__(self) -> None:
+        self.references: list[bytes] = []
+        self._latest: bytes | None = None
+        self._bytes = 0
+
+    def add(self, data: bytes, flags: int) -> None:
+        if self._latest is not None:
+            self.references.append(self._latest)
+        if flags & RANDOM_ACCESS:
+            self.references.clear()
+            self._bytes = 0
+        self._bytes += len(data)
+        if self._bytes > _LARGEST_GOP:
+            self.references.clear()
+        self._latest = None if flags & NON_REFERENCE else data
 
 
 def may_end_in_a_picture(demuxer: Demuxer) -> bool:
@@ -105,10 +127,13 @@ def decode_all(demuxer: Demuxer) -> DecodeLog:
         4 if demuxer.codec not in ("h264", "hevc") else 1 if demuxer.format in HAS_EXTRADATA else 2
     )
     ordinal, data, padded = -1, b"", Column()
+    last_gop = _LastGop() if may_end_in_a_picture(demuxer) else None
     for ordinal, packet in enumerate(demuxer.read()):
         kind, flags = _parse_packet(parser, data := bytes(packet), is_keyframe=packet.is_keyframe)
         seen.kinds.append(kind)
         seen.log.extend([packet], [flags])
+        if last_gop is not None:
+            last_gop.add(data, flags)
         if packet.is_corrupt:
             seen.flagged.append(ordinal)
         if data.endswith(zero_end):
@@ -129,7 +154,8 @@ def decode_all(demuxer: Demuxer) -> DecodeLog:
     demuxer.limits.allow_frames(len(seen.tags))
     if len(padded) < max(_FEWEST_PADDED, ordinal // 10) and len(padded) <= ordinal:
         seen.failed.update(padded.values().tolist())
-    seen.is_last_cut = may_end_in_a_picture(demuxer) and slice_ends.is_cut(demuxer, parser, data)
+    if last_gop is not None:
+        seen.is_last_cut = slice_ends.is_cut(demuxer, parser, data, last_gop.references)
     if demuxer.format in SPLICED:
         seen.flagged = _packets_with_loss(seen)
     return seen

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
 
@@ -10,9 +11,10 @@ import av
 import numpy as np
 
 from sureframe.bitstream.base import EDIT_LIST_DISCARD
-from sureframe.container import dolby_vision, mp4
-from sureframe.container.demuxer import Demuxer, ratio
+from sureframe.container import dolby_vision, mp4, programs
+from sureframe.container.demuxer import Demuxer, open_for_audio, ratio
 from sureframe.container.packets import DEEPEST_REORDER, UNSET, Packets
+from sureframe.errors import VideoError
 from sureframe.index import timestamps
 from sureframe.info import Numbering, VideoInfo
 from sureframe.picture.colour import FULL_RANGE, HLG, MATRICES, PQ, TRANSFERS
@@ -98,7 +100,7 @@ def describe(
         variable_rate=rate is None,
         variable_size=False,
         longest_gop=int(packets_needed.max()),
-        has_audio=bool(demuxer.container.streams.audio),
+        has_audio=_has_audio(demuxer, numbering),
         truncated=False,
         damaged_frames=0,
         numbering=numbering,
@@ -112,6 +114,20 @@ def describe(
         dolby_vision=dolby_vision.profile(demuxer),
     )
     return info, timeline, cropping
+
+
+def _has_audio(demuxer: Demuxer, numbering: Numbering) -> bool:
+    if demuxer.container.streams.audio:
+        return True
+    # Of joined recordings, which are always counted, FFmpeg has looked at only the first and the last.
+    if demuxer.format not in SPLICED or numbering != "count":
+        return False
+    for part in programs.parts(demuxer.content, demuxer.format, demuxer.stream.id)[1:]:
+        content = programs.content_of(demuxer.content, part)
+        with suppress(VideoError), open_for_audio(content, demuxer.format) as container:
+            if container.streams.audio:
+                return True
+    return False
 
 
 def last_duration(demuxer: Demuxer, packets: Packets, durations: Ints, last_shown: int) -> int:

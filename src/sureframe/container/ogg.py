@@ -1,0 +1,71 @@
+"""Finds where an Ogg file lost pages of a stream, by their checksums and sequence numbers (RFC 3533, section 6)."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from sureframe.container.checksums import crc32_msb
+from sureframe.container.search import find_next
+from sureframe.storage.block_cache import BlockCache
+
+_CAPTURE = b"OggS\0"
+_HEADER = 27
+_FIRST_PAGE = 2
+_LAST_PAGE = 4
+_MOST_BAD_PAGES = 10_000
+"""Each may cost a checksum of 64 KB. After this many, the rest of the file counts as lost."""
+
+
+class _Page(NamedTuple):
+    start: int
+    end: int
+    flags: int
+    serial: int
+    number: int
+
+
+def breaks(content: BlockCache, stream: int) -> Iterator[int]:
+    """The offsets at which pages of the stream with that index are missing.
+
+    A capture of a live stream skips numbers too, so a jump counts only after bytes that are no page.
+    """
+    serials: list[int] = []
+    latest: _Page | None = None
+    broken_at: int | None = None
+    end = 0
+    for page in _pages(content):
+        if page.start > end and broken_at is None:
+            broken_at = end
+        end = page.end
+        if page.flags & _FIRST_PAGE and len(serials) <= stream:
+            serials.append(page.serial)
+        if serials[stream:] != [page.serial]:
+            continue
+        if latest is not None and broken_at is not None and page.number != latest.number + 1:
+            yield broken_at
+        latest = page
+        broken_at = None
+    is_unfinished = latest is not None and not latest.flags & _LAST_PAGE
+    if is_unfinished and (broken_at is not None or end < content.size):
+        yield content.size
+
+
+def _pages(content: BlockCache) -> Iterator[_Page]:
+    """Those whose checksums are right."""
+    at = 0
+    failures = 0
+    while at < content.size and failures < _MOST_BAD_PAGES:
+        content.heartbeat.beat()
+        header = content.read(at, _HEADER + 255).ljust(_HEADER, b"\0")
+        segments = header[_HEADER : _HEADER + header[26]]
+        page = (
+            content.read(at, _HEADER + len(segments) + sum(segments)) if header.startswith(_CAPTURE) else b""
+        )
+        if page and crc32_msb(page[:22] + bytes(4) + page[26:], 0) == int.from_bytes(header[22:26], "little"):
+            serial = int.from_bytes(header[14:18], "little")
+            yield _Page(at, at + len(page), header[5], serial, int.from_bytes(header[18:22], "little"))
+            at += len(page)
+        else:
+            failures += 1
+            at = find_next(content, _CAPTURE, at + 1)
