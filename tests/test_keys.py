@@ -73,6 +73,7 @@ HIDING = [
     "https://host/a.mp4;jsessionid={}",
     "https://host/cdn_token={}/a.mp4",
     "https://host/api/clip?code={}",
+    "https://host/a.mp4?s={}q7Zk29xWm4",
     "https://proxy/https://alice:{}@host/a.mp4",
     "https://proxy/?url=https://alice:{}@host/a.mp4",
     "s3://KEY:{}@bucket/a@b.mp4",
@@ -166,7 +167,11 @@ def test_signed_urls_of_one_object_share_a_key(signature, wrapper):
 
 
 @pytest.mark.parametrize(
-    "url", ["s3://bucket/env=1&policy=ppo/session=3/a.mp4", "https://host/env=1&policy=ppo/a.mp4?v=1"]
+    "url",
+    [
+        "s3://bucket/env=1&policy=ppo/session=3/a.mp4",
+        "https://host/env=1&policy=ppo/get?id=1AbCdEfGh2IjKlMn3Op&t=1700000000000000",
+    ],
 )
 def test_a_url_with_no_secret_is_its_own_key(url):
     assert key_of(url) == url

@@ -11,7 +11,7 @@ from typing import TypeVar, cast
 from sureframe.engine.open_video import OpenVideo
 from sureframe.engine.runtime import Runtime
 from sureframe.engine.sample import Sample
-from sureframe.engine.selection import Selection, select
+from sureframe.engine.selection import Selection
 from sureframe.engine.settings import Settings
 from sureframe.errors import StorageError
 from sureframe.events import emit
@@ -60,10 +60,6 @@ class CachedFrames:
             return self._get((request.sampler, request.segment, size), buffer)
         self._has_function = True
         return None
-
-    def by_selection(self, request: SampleRequest, buffer: FrameBuffer) -> tuple[Selection, Sample | None]:
-        selection = select(self._settings, self._video.index, request)
-        return selection, self.for_selection(selection, buffer)
 
     def for_selection(self, selection: Selection, buffer: FrameBuffer) -> Sample | None:
         """Look for the frames that were chosen, if a function had a say. One that takes ``rng`` counts as random."""

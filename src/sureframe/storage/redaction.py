@@ -12,7 +12,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import quote, unquote
 
-from sureframe.storage.former_keys import former_keys
 from sureframe.storage.signing import signing_parameters
 
 HIDDEN = "***"
@@ -43,6 +42,8 @@ _SECRET_WORDS = (
 _SECRET_NAME = re.compile(
     rf"(?i){_SECRET_WORDS}|policy|expires|accessid|x-amz-|x-goog-|^(?:code|hash|md5|otp|sas)$"
 )
+_OBJECT_NAME = re.compile(r"(?i)id|v|file|filename|name|path|version_?id")
+_LONG_RUN = re.compile(r"[a-zA-Z0-9]{16,}")
 _PATH_PARAMETER = re.compile(r"([/;&#])([^/;&#=]*)=([^/;&#]*)")
 _SECRET_IN_PATH = re.compile(rf"(?i){_SECRET_WORDS}")
 _SECRET_FOLDER = re.compile(r"(?i)(?:token|secret|signature|password|hmac|jwt|hdnts)$")
@@ -149,7 +150,7 @@ def _redacted_query(query: str, path: str, secrets: list[str]) -> str:
     signature = signing_parameters([(name, value) for name, _, value in parts])
     redacted = []
     for name, equals, value in parts:
-        is_secret = bool(_SECRET_NAME.search(unquote(name))) or _holds_secret(value)
+        is_secret = _may_be_secret(unquote(name), value)
         if is_secret:
             secrets.append(value)
         if name in signature:
@@ -158,6 +159,15 @@ def _redacted_query(query: str, path: str, secrets: list[str]) -> str:
             value = _hashed(value, path)
         redacted.append(name + equals + value)
     return "&".join(redacted)
+
+
+def _may_be_secret(name: str, value: str) -> bool:
+    if _SECRET_NAME.search(name) or _holds_secret(value):
+        return True
+    if _OBJECT_NAME.fullmatch(name):
+        return False
+    # Any name may carry a token, which shows as a long run of letters and digits.
+    return any(not (run.isalpha() or run.isdigit()) for run in _LONG_RUN.findall(value))
 
 
 def _holds_secret(value: str) -> bool:
@@ -182,7 +192,3 @@ def _secrets_in_options(options: Mapping[str, Any]) -> Iterator[str]:
 def _hashed(text: str, salt: str) -> str:
     """The salt keeps a table of hashes from giving the text."""
     return HIDDEN + hashlib.sha256((salt + text).encode(errors="surrogatepass")).hexdigest()[:16]
-
-
-def former_key(url: str) -> str:
-    return former_keys(url)[1]
