@@ -13,7 +13,7 @@ import pytest
 import sureframe
 from sureframe.frame_cache import entries
 
-from stored_data import INDEXED, LARGE_LEDGER_LINES, write_dataset
+from stored_data import INDEXED, LARGE_LEDGER_LINES, URLS, write_dataset, write_url_list
 from truth import GOOD, cli, numbers, write
 
 STORED = Path(__file__).with_name("stored")
@@ -122,6 +122,18 @@ def test_a_stored_verdict_under_a_shared_key_skips_only_its_own_url(tmp_path, ev
     with sureframe.Decoder(quarantine=folder, crop=8, isolate=False) as decoder:
         assert decoder.sample_batch(urls, 1).ok.tolist() == [False, True]
     assert len(events("skipped")) == 1
+
+
+def test_stored_scan_rows_under_shared_keys_are_resumed_for_their_own_urls(tmp_path):
+    folder = restored(SECOND / "quarantine_of_urls", tmp_path / "q", tmp_path)
+    result = sureframe.scan(write_url_list(tmp_path, [*URLS, "served://host/page.mp4?token=2"]), folder)
+    assert (result.counts["ok"], result.counts["quarantined"], result.examined) == (2, 1, 1)
+
+
+def test_a_stored_output_under_a_former_key_is_kept(tmp_path):
+    out = with_outputs(SECOND / "prepared_urls", tmp_path / "out", tmp_path)
+    result = sureframe.prepare(write_url_list(tmp_path), out, size=32, fps=10, isolate=False)
+    assert (result.counts["ok"], result.examined) == (1, 1)
 
 
 @pytest.mark.parametrize("path", INDEXED, ids=lambda path: path.name)

@@ -14,7 +14,6 @@ class Source(ABC):
     """Identifies the source in the ledger, the index cache and a job's records. It holds no credentials."""
     former_keys: tuple[str, ...] = ()
     """The other keys that earlier releases gave the source, latest first. Other sources may have had them too."""
-    former_key: str | None = None
     display_name: str
     """Names the source in logs and errors."""
     is_stable = True

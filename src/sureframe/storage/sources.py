@@ -150,7 +150,6 @@ def _with_former_keys(source: Source, text: str) -> Source:
         if HIDDEN not in source.key:
             keys = (*former_keys(source.key), *keys)  # A local archive's key has its absolute path.
         source.former_keys = tuple(key for key in dict.fromkeys(keys) if key != source.key)
-        source.former_key = next(iter(source.former_keys), None)
     return source
 
 
