@@ -25,7 +25,7 @@ KINDS = {
 }
 RATE = 48000
 LOOP = 8
-"""Seconds that hold a whole number of each codec's packets."""
+"""The seconds that are encoded, and then copied end to end."""
 
 
 def write(path, container, codec, seconds):
@@ -44,7 +44,7 @@ def write(path, container, codec, seconds):
         frame.sample_rate = RATE
         frame.pts = 0
         frame.time_base = Fraction(1, RATE)
-        sounds = audio.encode(frame)[: LOOP * RATE // audio.codec_context.frame_size]
+        sounds = [packet for packet in audio.encode(frame) if 0 <= packet.pts * packet.time_base < LOOP]
         packets = sorted(pictures + sounds, key=lambda packet: packet.pts * packet.time_base)
         for start in range(0, seconds, LOOP):
             for packet in packets:

@@ -1,4 +1,4 @@
-"""Follows the key, length and value triplets of an MXF file (SMPTE ST 377-1), each of which says where the next starts."""
+"""Follows the key, length and value triplets of an MXF file (SMPTE ST 377-1). Each says where the next starts."""
 
 from __future__ import annotations
 

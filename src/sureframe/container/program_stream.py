@@ -1,4 +1,4 @@
-"""Follows the packs and packets of an MPEG program stream (H.222.0, 2.5.3), each of which says where the next starts."""
+"""Follows the packs and packets of an MPEG program stream (H.222.0, 2.5.3). Each says where the next starts."""
 
 from __future__ import annotations
 
