@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Unpack
 
 import numpy as np
@@ -13,11 +14,12 @@ from sureframe.engine.engine import Engine
 from sureframe.engine.open_video import CallOptions
 from sureframe.engine.options import EngineOptions
 from sureframe.engine.sample import Sample
+from sureframe.engine.scheduler import Stages
 from sureframe.engine.settings import make_settings
-from sureframe.errors import Reason
-from sureframe.gpu.process import current_gpu
+from sureframe.errors import Reason, SureframeError
+from sureframe.sampling.global_generators import fresh_seed
 from sureframe.sampling.request import Request, SampleRequest, checked, shape_of
-from sureframe.storage.sources import Unreadable
+from sureframe.storage.sources import Unreadable, resolve
 
 _NULL: Any = Unreadable("<null>", Reason.MISSING, "the row has no source")
 
@@ -31,11 +33,12 @@ class FrameSampler:
     Args:
         sampler: A count, a list of frame numbers, or a sampler of fixed length.
         column: The column that holds the sources.
-        seed: Seeds a random sampler, together with each source.
+        seed: With a number, a random sampler's or crop's draws depend on it and the source alone. With None they
+            follow torch's generator or, where torch isn't loaded, are fresh on each call.
         **options: Any option of ``Decoder`` that needs no torch. ``crop`` or ``size`` must fix the frames' shape.
 
     Raises:
-        ValueError: An argument is not allowed, or the frames have no fixed shape.
+        ValueError: An argument is not allowed, the frames have no fixed shape, or a batch lacks the column.
 
     Example:
         >>> sampler = sureframe.FrameSampler(8, size=128, crop=112)
@@ -44,50 +47,86 @@ class FrameSampler:
     """
 
     def __init__(
-        self, sampler: Request, *, column: str = "path", seed: int = 0, **options: Unpack[EngineOptions]
+        self,
+        sampler: Request,
+        *,
+        column: str = "path",
+        seed: int | None = None,
+        **options: Unpack[EngineOptions],
     ) -> None:
-        self._sampler, self._column, self._seed = checked(sampler), column, arguments.integer("seed", seed, 0)
+        self._sampler = checked(sampler)
+        self._column = column
+        self._seed = None if seed is None else arguments.integer("seed", seed, 0)
         options.setdefault("workers", 1)  # Ray gives a task one CPU.
         self._settings = make_settings(**options)
-        slots, size = shape_of(self._sampler), self._settings.output.resize.fixed_size
+        slots = shape_of(self._sampler)
+        size = self._settings.output.resize.fixed_size
         if slots is None or size is None:
             raise ValueError(
                 "a column needs a fixed shape: use a sampler of fixed length, and set crop= or size=(h, w)"
             )
-        self._slots, self._size = slots, size
+        if self._settings.output.array(slots, size).nbytes > self._settings.max_output_bytes:
+            raise ValueError("every row would be over max_output_bytes: ask for fewer or smaller frames")
+        self._slots = slots
+        self._size = size
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        engine, sources, output = (
-            Engine.shared(self._settings),
-            list(batch[self._column]),
-            self._settings.output,
-        )
-        indices = np.full((len(sources), *self._slots), -1)
+        if self._column not in batch:
+            raise ValueError(f"the batch has no column {self._column!r}: set column= to one of {list(batch)}")
+        output = self._settings.output
+        wanted_audio = self._settings.audio
+        rows = len(batch[self._column])
+        indices = np.full((rows, *self._slots), -1)
         frames = output.zeros(indices.shape, self._size)
-        timestamps, mask, reasons = indices.astype(np.float64), np.zeros(indices.shape, bool), []
-        sounds, wanted = np.empty(len(sources), object), self._settings.audio
-        for row, source in enumerate(sources):
-            if source is None or isinstance(source, float):  # A null cell, which pandas gives as NaN.
-                source = _NULL
-            # The source seeds the draw, since Ray may give a row to any worker, or to two.
-            salt = zlib.crc32(
-                source if isinstance(source, bytes) else str(source).encode(errors="surrogatepass")
-            )
-            request = SampleRequest(self._sampler, (self._seed, salt), 0)
-            outcome = engine.run(engine.try_row(source, request, CallOptions(current_gpu())))
+        timestamps = indices.astype(np.float64)
+        mask = np.zeros(indices.shape, bool)
+        reasons = np.full(rows, "", object)
+        audio = np.empty(rows, object)
+        for row, outcome in self._outcomes(batch):
             if isinstance(outcome, Sample):
-                frames[row], indices[row] = outcome.pixels, outcome.indices
-                timestamps[row], mask[row] = outcome.timestamps, outcome.mask
-            if wanted is not None:
-                sounds[row] = getattr(outcome, "audio", np.zeros((wanted.channels, 0), np.float32))
-            reasons.append("" if isinstance(outcome, Sample) else str(outcome.reason))
+                frames[row] = outcome.pixels
+                indices[row] = outcome.indices
+                timestamps[row] = outcome.timestamps
+                mask[row] = outcome.mask
+                audio[row] = outcome.audio
+            else:
+                reasons[row] = str(outcome.reason)
+                if wanted_audio is not None:
+                    audio[row] = np.zeros((wanted_audio.channels, 0), np.float32)
         return {
             **batch,
-            **({"audio": sounds} if wanted else {}),
+            **({"audio": audio} if wanted_audio else {}),
             "frames": np.ascontiguousarray(output.view(frames, self._settings.layout)),
             "indices": indices,
             "timestamps": timestamps,
             "mask": mask,
-            "ok": np.array([not reason for reason in reasons], bool),
-            "reason": np.array(reasons, object),
+            "ok": reasons == "",
+            "reason": reasons,
         }
+
+    def _outcomes(self, batch: Mapping[str, Any]) -> Iterator[tuple[int, Sample | SureframeError]]:
+        """Each row's number and result, as they finish."""
+        engine = Engine.shared(self._settings)
+        seed = fresh_seed() if self._seed is None else self._seed
+        columns = {name: list(batch[name]) for name in batch}
+
+        def sample(row: int, options: CallOptions) -> Stages[tuple[int, Sample | SureframeError]]:
+            source, name = self._named(columns[self._column][row])
+            # The source seeds the draw, since Ray may give a row to any worker, or to two.
+            salt: tuple[int, ...] = (seed, zlib.crc32(name.encode(errors="surrogatepass")))
+            if self._seed is None:
+                salt = (*salt, row)
+            values = {column: cells[row] for column, cells in columns.items()}
+            request = SampleRequest(self._sampler, salt, 0, row=values)
+            return row, (yield from engine.try_row(source, request, options))
+
+        return engine.map(sample, range(len(columns[self._column])))
+
+    def _named(self, cell: Any) -> tuple[Any, str]:
+        """The source, and a name for it that is the same in every process."""
+        if cell is None or isinstance(cell, float):  # A null, which pandas gives as NaN.
+            return _NULL, ""
+        if isinstance(cell, str | os.PathLike):
+            return cell, str(cell)
+        source = resolve(cell, self._settings.retry_policy, self._settings.storage_options)
+        return source, source.key
