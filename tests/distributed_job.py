@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 from torch import distributed
-from torch.utils.data import DistributedSampler, WeightedRandomSampler
+from torch.utils.data import DistributedSampler, Subset, WeightedRandomSampler
 
 import sureframe
 from sureframe.datasets import ranks
@@ -19,10 +19,10 @@ rank = distributed.get_rank()
 torch.manual_seed(rank)
 
 
-def epoch(sources, frames=1, batch_size=2, dataset_seed=0, **options):
+def epoch(sources, frames=1, batch_size=2, dataset_seed=0, subset=None, **options):
     seen = {"ids": [], "ok": [], "error": None}
-    with sureframe.VideoDataset(sources, frames, seed=dataset_seed, size=(8, 8), backends="pyav") as dataset:
-        loader = sureframe.VideoLoader(dataset, batch_size, **options)
+    with sureframe.VideoDataset(sources, frames, seed=dataset_seed, size=(8, 8), isolate=False) as dataset:
+        loader = sureframe.VideoLoader(Subset(dataset, subset) if subset else dataset, batch_size, **options)
         try:
             for batch in loader:
                 seen["ids"].append(batch.ids.tolist())
@@ -50,6 +50,11 @@ results = {
     "batches": epoch(good, batch_size=1, batch_sampler=[[0, 1, 2], [3], [4, 5]]),
     "unseeded": epoch(good, dataset_seed=None, shuffle=True),
     "sharded_unseen": epoch(good, sampler=range(rank, 7, 2)),
+    "row_order": epoch(good[:: 1 - 2 * rank]),
+    "labels": epoch([(path, (row + rank) % 2) for row, path in enumerate(good)]),
+    "subsets": epoch(good, subset=[0, 1, 2 + rank]),
+    "nine_rows": epoch([*good, *good[:2]], batch_size=4, shuffle=True),
+    "buckets": epoch(good, batch_size=1, batch_sampler=[[4, 5], [3], [0, 1, 2]]),
     "bad_sampler": epoch(good, sampler=[99]),
 }
 alone = [distributed.new_group([one]) for one in range(2)][rank]

@@ -1,11 +1,12 @@
 """VideoDataset by itself and in a plain DataLoader."""
 
+import io
 import pickle
 import random
 
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset, random_split
 from torchvision.transforms import v2
 
 import sureframe
@@ -14,6 +15,7 @@ import numbered
 from truth import GOOD, class_folders, python, run, shown, write
 
 WHOLE = {"size": (48, 64), "backends": "pyav"}
+QUICK = {**WHOLE, "isolate": False}
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +32,7 @@ def test_a_plain_dataloader_collates_good_and_bad_rows(folder, context):
         )
     joined = {key: torch.cat([batch[key] for batch in batches]) for key in batches[0] if key != "source"}
     assert set(batches[0]) == {"frames", "label", "ok", "mask", "indices", "timestamps", "id", "source"}
-    assert (joined["label"].tolist(), joined["id"].tolist()) == ([0, 0, 0, 1, 1, 1], list(range(6)))
+    assert (joined["label"].tolist(), joined["id"].tolist()) == ([0, 0, -100, 1, 1, 1], list(range(6)))
     assert [shown(frames) for frames in joined["frames"][joined["ok"]]] == [
         [(0, n), (19, n)] for n in (0, 1, 3, 4, 5)
     ]
@@ -64,7 +66,7 @@ def test_a_transform_is_the_same_across_frames_and_fixed_by_seed_epoch_and_row()
 
 
 def test_set_epoch_reaches_persistent_workers(folder):
-    with sureframe.VideoDataset(folder, sureframe.Window(2), **WHOLE) as dataset:
+    with sureframe.VideoDataset(folder, sureframe.Window(2), seed=0, **WHOLE) as dataset:
         loader = DataLoader(
             dataset, 6, num_workers=1, persistent_workers=True, multiprocessing_context="fork"
         )
@@ -85,13 +87,90 @@ def test_set_epoch_reaches_persistent_workers(folder):
 )
 def test_masking_without_a_fixed_shape_is_refused_at_construction(folder, sampler, options, says):
     with pytest.raises(ValueError, match=f"fixed output shape.*{says}"):
-        sureframe.VideoDataset(folder, sampler, **options)
+        sureframe.VideoDataset(folder, sampler, on_error="mask", **options)
+    with pytest.raises(ValueError, match=f"fixed output shape.*{says}"):
+        sureframe.VideoLoader(sureframe.VideoDataset(folder, sampler, **options))
     with sureframe.VideoDataset(folder, sampler, on_error="raise", **options) as dataset:
         assert dataset[0]["ok"]
         with pytest.raises(sureframe.VideoError):
             dataset[2]
         with pytest.raises(ValueError, match="fixed output shape"):
             sureframe.VideoLoader(dataset, on_error="mask")
+
+
+def test_by_default_each_epoch_is_new_and_follows_torchs_seed(folder):
+    def two_epochs(seed, workers=0):
+        torch.manual_seed(seed)
+        loader = DataLoader(dataset, 6, num_workers=workers)
+        return [next(iter(loader))["indices"].tolist() for _ in range(2)]
+
+    with sureframe.VideoDataset(folder, sureframe.Window(2), **QUICK) as dataset:
+        for workers in (0, 1):
+            first, second = two_epochs(1, workers)
+            assert first != second
+            assert [first, second] == two_epochs(1, workers)
+        assert two_epochs(1) != two_epochs(2)
+
+
+@pytest.mark.parametrize(("label", "columns"), [(3, []), (3, ["label"]), (0.5, [])])
+def test_a_failed_row_never_has_its_own_label(label, columns):
+    rows = [{"video": source, "label": label} for source in (b"", GOOD / "h264.mp4")]
+    dataset = sureframe.VideoDataset(rows, 1, columns=columns, **QUICK)
+    (plain,) = DataLoader(dataset, 2)
+    (ours,) = sureframe.VideoLoader(dataset, 2)
+    assert plain["label"].tolist() == ours.labels.tolist() == [-100, label]
+    assert dataset.labels.tolist() == [label, label]
+
+
+def test_in_a_plain_dataloader_a_replacement_is_a_new_draw_from_the_same_batch(folder):
+    dataset = sureframe.VideoDataset(folder, sureframe.Window(2), on_error="replace", seed=0, **QUICK)
+    train = next(part for part in random_split(dataset, [3, 3]) if 2 in part.indices)
+    distinct_clips = []
+    for epoch in range(6):
+        dataset.set_epoch(epoch)
+        (batch,) = DataLoader(train, 3, shuffle=True)
+        clips = shown(batch["frames"][:, 0])
+        assert {row for _, row in clips} == set(train.indices) - {2}
+        assert batch["label"].tolist() == [row >= 3 for _, row in clips]
+        distinct_clips.append(len(set(clips)))
+    assert max(distinct_clips) == 3
+    (alone,) = DataLoader(Subset(dataset, [2]))
+    assert (alone["ok"].item(), alone["label"].item(), dataset[2]["ok"]) == (False, -100, False)
+
+
+def test_a_subclass_that_picks_and_changes_items_keeps_doing_so(folder):
+    class LastFour(sureframe.VideoDataset):
+        def __getitem__(self, index):
+            item = super().__getitem__(index + 2)
+            return item["frames"], item["label"]
+
+    frames, labels = next(iter(DataLoader(LastFour(folder, 1, on_error="replace", **QUICK), 2)))
+    assert (shown(frames[:, 0]), labels.tolist()) == ([(0, 3), (0, 3)], [1, 1])
+
+
+def test_with_no_fixed_shape_a_masked_row_takes_that_of_its_batch(folder):
+    dataset = sureframe.VideoDataset(folder, sureframe.AtFps(5), isolate=False)
+    (batch,) = DataLoader(Subset(dataset, [2, 3]), 2)
+    assert (batch["frames"].shape, batch["mask"].tolist()) == ((2, 4, 3, 48, 64), [[False] * 4, [True] * 4])
+
+
+def test_a_frame_sampler_follows_torchs_seed_or_else_its_own_and_the_videos_content():
+    data = numbered.encode(frames=200, size=(16, 16))
+
+    def starts(sampler, *sources):
+        return sampler({"path": sources})["indices"][:, 0].tolist()
+
+    fresh = sureframe.FrameSampler(sureframe.Window(1), **QUICK)
+    torch.manual_seed(0)
+    first = starts(fresh, data, data, data)
+    second = starts(fresh, data, data, data)
+    torch.manual_seed(0)
+    assert starts(fresh, data, data, data) == first != second
+    assert len(set(first)) > 1
+
+    seeded = sureframe.FrameSampler(sureframe.Window(1), seed=3, **QUICK)
+    forms = [data, memoryview(data), memoryview(bytearray(data)), io.BytesIO(data), {"bytes": data}]
+    assert len(set(starts(seeded, *forms))) == 1
 
 
 def test_rows_are_not_copied_to_spawned_workers(tmp_path):

@@ -30,10 +30,13 @@ def test_with_all_the_bad_files_on_one_rank_padding_is_masked(ranks):
     assert (first["summary"]["samples"], first["summary"]["quarantined"]) == ({"pyav": 5}, 4)
 
 
-def test_shards_cover_the_dataset_and_only_padding_fails(ranks):
+def test_shards_cover_the_dataset_and_training_has_no_padding(ranks):
     ids = [row for rank in ranks["replaced"] for batch in rank["ids"] for row in batch]
     oks = [ok for rank in ranks["replaced"] for batch in rank["ok"] for ok in batch]
-    assert (set(ids), oks) == ({-1, *range(7)}, [row >= 0 for row in ids])
+    assert (set(ids), oks) == (set(range(7)), [True] * 10)
+    assert [rank["ok"] for rank in ranks["nine_rows"]] == [[[True] * 4, [True]]] * 2
+    assert ranks["nine_rows"][1]["ids"][1] == ranks["nine_rows"][0]["ids"][0][:1]
+    assert [rank["ids"] for rank in ranks["buckets"]] == [[[4, 5], [0, 1, 2]], [[3], [4, 5]]]
     assert len({row for rank in ranks["dropped"] for batch in rank["ids"] for row in batch} - {-1}) == 4
 
 
@@ -54,6 +57,13 @@ def test_ranks_that_differ_all_raise_before_the_first_batch(ranks, name, values)
         assert f"{name} ({values[0]} on rank 0, {values[1]} on rank 1)" in rank["message"]
 
 
+@pytest.mark.parametrize("name", ["row_order", "labels", "subsets"])
+def test_ranks_with_equally_many_rows_that_differ_all_raise_before_the_first_batch(ranks, name):
+    for rank in ranks[name]:
+        assert (rank["error"], rank["ids"]) == ("ValueError", [])
+        assert "differ in the rows' names, labels or order" in rank["message"]
+
+
 def test_the_loaders_group_waits_as_long_as_the_jobs(ranks):
     assert [rank["hours"] for rank in ranks["masked"]] == [3, 3]
 
@@ -62,12 +72,9 @@ def test_a_samplers_rows_are_sharded_once(ranks):
     def ids(name):
         return [rank["ids"] for rank in ranks[name]]
 
-    assert ids("sharded") == [[[0, 2], [4, 6]], [[1, 3], [5, 0]]]
-    assert (
-        sorted(row >= 0 for rank in ids("weighted") for batch in rank for row in batch)
-        == [False] + [True] * 9
-    )
-    assert sorted(row for rank in ids("unseeded") for batch in rank for row in batch) == list(range(-1, 7))
+    assert ids("sharded") == [[[0, 2], [4, 6]], [[1, 3], [5, -1]]]
+    assert sorted(row >= 0 for rank in ids("weighted") for batch in rank for row in batch) == [True] * 10
+    assert {row for rank in ids("unseeded") for batch in rank for row in batch} == set(range(7))
     assert ids("batches") == [[[0, 1, 2], [4, 5]], [[3], [-1]]]
     assert [rank["error"] for rank in ranks["bad_sampler"]] == ["IndexError"] * 2
     assert all("different rows" in rank["message"] for rank in ranks["sharded_unseen"])

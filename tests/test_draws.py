@@ -1,8 +1,10 @@
 """Samplers of rows, seeds, transform workers, ragged batches and skipped clips."""
 
+import itertools
 import json
 import os
 import random
+import signal
 import traceback
 
 import numpy as np
@@ -14,6 +16,7 @@ import sureframe
 from sureframe import VideoDataset, VideoLoader, Window
 
 import numbered
+from sounds import with_sound
 from truth import GOOD, numbers, shown, write
 
 LONG = [
@@ -24,7 +27,9 @@ SHORT = numbered.encode(frames=3, clip=9, size=(48, 64))
 
 
 def dataset(sources=LONG, sampler=None, **options):
-    return VideoDataset(sources, sampler or Window(1), **{"size": (48, 64), "isolate": False, **options})
+    return VideoDataset(
+        sources, sampler or Window(1), **{"size": (48, 64), "isolate": False, "seed": 0, **options}
+    )
 
 
 def draws(loader):
@@ -92,8 +97,8 @@ def test_resuming_is_exact_with_a_sampler(seed, own_generator):
     assert (draws(resumed) == draws(whole)) == (seed is not None)
 
 
-def test_with_no_seed_each_pass_is_new_and_follows_torchs_generator(events):
-    rows = dataset(seed=None)
+def test_with_no_seed_each_pass_is_new_and_follows_torchs_generator():
+    rows = VideoDataset(LONG, Window(1), size=(48, 64), isolate=False)
     for one_pass in (
         lambda: draws(VideoLoader(rows, 2, shuffle=True)),
         lambda: [shown(item["frames"]) for item in rows],
@@ -102,7 +107,6 @@ def test_with_no_seed_each_pass_is_new_and_follows_torchs_generator(events):
         first, second = one_pass(), one_pass()
         torch.manual_seed(1)
         assert one_pass() == first != second
-    assert events("epoch_repeated") == []
 
 
 def test_with_no_seed_a_state_from_the_end_of_a_pass_starts_a_new_one():
@@ -110,26 +114,6 @@ def test_with_no_seed_a_state_from_the_end_of_a_pass_starts_a_new_one():
     list(loader)
     loader.load_state_dict(loader.state_dict())
     assert len(list(loader)) == 2
-
-
-@pytest.mark.parametrize(
-    ("options", "warnings"),
-    [
-        ({}, 1),
-        ({"sampler": 1}, 0),
-        ({"sampler": 1, "transform": noisy}, 1),
-        ({"sampler": 1, "transform": torch.neg}, 0),
-    ],
-)
-@pytest.mark.parametrize("loader", [VideoLoader, DataLoader])
-def test_a_second_pass_with_the_same_draws_warns_once(events, loader, options, warnings):
-    batches = loader(rows := dataset(**options), 2)
-    for epoch in (0, 1):
-        (batches if loader is VideoLoader else rows).set_epoch(epoch)
-        list(batches)
-    assert events("epoch_repeated") == []
-    list(batches), list(batches)
-    assert len(events("epoch_repeated")) == warnings
 
 
 def test_transform_workers_give_the_same_batches_and_leave_the_trainers_random_state_alone():
@@ -168,7 +152,7 @@ def test_a_transform_worker_that_is_killed_is_replaced(tmp_path):
 
 
 def test_a_ragged_batch_keeps_each_clips_length_and_size():
-    rows = dataset([SHORT, b"", GOOD / "h264.mp4"], sureframe.AtFps(25), size=None, on_error="raise")
+    rows = dataset([SHORT, b"", GOOD / "h264.mp4"], sureframe.AtFps(25), size=None)
     (batch,) = VideoLoader(rows, 3, collate="list", max_failures=1)
     batch = batch.to(torch.float32)
     assert [tuple(frames.shape) for frames in batch.frames] == [
@@ -218,15 +202,110 @@ def test_views_of_a_random_sampler_are_independent_draws_within_its_segments():
 
 
 @pytest.mark.parametrize("seed", [0, None])
-def test_a_samplers_own_epoch_is_followed_or_advanced(events, seed):
+def test_a_samplers_own_epoch_is_followed_or_advanced(seed):
     torch.manual_seed(0)  # Two fresh draws may be the same window by chance.
     sampler = torch.utils.data.DistributedSampler(LONG, 1, 0)
     loader, passes = VideoLoader(dataset(seed=seed), 4, sampler=sampler), []
     for epoch in range(3):
         sampler.set_epoch(epoch) if seed is not None else None
         passes.append(tuple(draws(loader)))
-    assert (loader.epoch, len({draw for found in passes for draw in found}), events("epoch_repeated")) == (
-        2,
-        12,
-        [],
+    assert (loader.epoch, len({draw for found in passes for draw in found})) == (2, 12)
+
+
+def test_a_replacement_has_draws_of_its_own():
+    loader = VideoLoader(dataset([b"", LONG[0], b""]), 3, shuffle=True, max_failures=1)
+    assert len(set(draws(loader))) == 3
+
+
+@pytest.mark.parametrize(
+    "order",
+    [
+        {"batch_sampler": [[3, 4, 5], [0, 1, 2]]},
+        {"batch_sampler": [[1, 4], [2, 0], [5, 3]]},
+        {"sampler": [3, 4, 5, 0, 1, 2], "batch_size": 3},
+    ],
+)
+def test_buckets_of_shapes_survive_bad_files(order):
+    wide = GOOD / "h264.mp4"
+    rows = dataset([LONG[0], b"", LONG[1], wide, b"", wide], size=None, seed=None)
+    loader = VideoLoader(rows, max_failures=1, **order)
+    for _ in range(3):
+        assert [batch.ok.all() for batch in loader] == [True] * len(loader)
+
+
+def test_a_batch_of_nothing_but_failures_has_a_shape_that_a_model_takes():
+    loader = VideoLoader(dataset([b""], Window(4), size=32), batch_sampler=[[0]], max_failures=1)
+    assert [(batch.frames.shape, batch.mask.shape) for batch in loader] == [((1, 4, 3, 32, 32), (1, 4))]
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"audio": 8000},
+        {"dtype": torch.float32},
+        {"layout": "CTHW"},
+        {"seed": 1},
+        {"on_error": "raise"},
+        {"device": "cuda"},
+    ],
+)
+def test_datasets_that_dont_fit_together_are_refused(other):
+    with pytest.raises(ValueError, match=f"the datasets differ in {next(iter(other))}"):
+        VideoLoader(ConcatDataset([dataset(on_error="mask"), dataset(**other)]))
+
+
+def test_datasets_that_number_their_classes_differently_are_noticed(events):
+    cats, dogs, both = (
+        dataset([(SHORT, name) for name in names]) for names in (["cat"], ["dog"], ["cat", "dog"])
     )
+    with pytest.raises(ValueError, match="'dog' is 1 in one dataset and 0 in another"):
+        VideoLoader(ConcatDataset([both, dogs]))
+    VideoLoader(ConcatDataset([cats, both]))
+    assert events("classes_overlap") == []
+    VideoLoader(ConcatDataset([cats, dogs]))
+    assert len(events("classes_overlap")) == 1
+
+
+@pytest.mark.parametrize(
+    ("order", "says"),
+    [
+        ({"sampler": range(10**10)}, "within 100,000,000 rows"),
+        ({"sampler": range(10**30)}, "within 100,000,000 rows"),
+        ({"batch_sampler": [range(10**10)]}, "gave row 4"),
+        ({"sampler": itertools.count()}, "gave row 4"),
+        ({"sampler": itertools.repeat(0)}, "within 10,000,000 rows"),
+        ({"sampler": [0.5]}, "other than a row's number"),
+        ({"sampler": iter([])}, "used up"),
+        ({"batch_sampler": [0, 1]}, "not a batch"),
+        ({"batch_sampler": [[0], []]}, "no batch may be empty"),
+    ],
+)
+def test_a_sampler_of_rows_that_cant_be_used_is_refused(order, says):
+    with pytest.raises((ValueError, IndexError), match=says):
+        next(iter(VideoLoader(dataset(), **order)))
+
+
+def test_a_transform_worker_that_is_stopped_is_named_and_replaced(tmp_path, events):
+    def stops_once(frames):
+        if not (tmp_path / "stopped").exists():
+            write(tmp_path / "stopped", b"")
+            os.kill(os.getpid(), signal.SIGSTOP)
+        return frames
+
+    loader = VideoLoader(dataset(transform=stops_once, timeout=0.2), 2, transform_workers=1)
+    assert draws(loader) == draws(VideoLoader(dataset(), 2))
+    assert any("stopped by a signal" in event["message"] for event in events("transform_stalled"))
+
+
+def test_a_row_whose_audio_would_pad_its_batch_past_the_limit_fails_alone():
+    video = with_sound("mp4", "aac")
+    rows = [{"video": video, "last": last} for last in (1, 99, 1, 1)]
+    # Four seconds take 256 kB, and four rows of that 1 MB.
+    options = {"audio": 16000, "max_output_bytes": 500_000, "size": (8, 8)}
+    clips = dataset(rows, lambda info, row: [0, row["last"]], **options)
+    (plain,) = DataLoader(clips, 4)
+    (stacked,) = VideoLoader(clips, 4, on_error="replace")
+    (listed,) = VideoLoader(clips, 4, collate="list")
+    assert (plain["ok"].tolist(), stacked.replaced.tolist()) == ([True, False, True, True], [-1, 1, -1, -1])
+    assert max(plain["audio"].nbytes, stacked.audio.nbytes) < 500_000
+    assert listed.ok.all()

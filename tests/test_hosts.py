@@ -55,7 +55,9 @@ def test_a_dataset_needs_neither_dev_shm_nor_stdin_and_stdout():
 
 
 def test_a_copy_of_a_dataset_has_an_epoch_of_its_own():
-    with sureframe.VideoDataset([H264], sureframe.Window(2), size=(72, 128), isolate=False) as dataset:
+    with sureframe.VideoDataset(
+        [H264], sureframe.Window(2), size=(72, 128), seed=0, isolate=False
+    ) as dataset:
         dataset.set_epoch(3)
         other, third = copy.deepcopy(dataset), numbers(dataset[0]["frames"])
         dataset.set_epoch(4)

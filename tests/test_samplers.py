@@ -1,5 +1,6 @@
 """Each sampler's guarantees, on timelines alone."""
 
+import itertools
 import math
 from fractions import Fraction
 
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 from sureframe import AtFps, Fractions, Timestamps, Uniform, Views, Window
 from sureframe.sampling.listed import Indices
+from sureframe.sampling.request import as_sampler
 from sureframe.sampling.slots import SamplingContext
 from sureframe.sampling.timeline import Timeline
 
@@ -149,3 +151,14 @@ def test_the_callers_mistakes_raise_builtin_errors():
     with pytest.raises(IndexError, match="3 frames"):
         pick(Indices([3]), 3)
     assert pick(Indices([-1, 0]), 3)[0] == [2, 0]
+
+
+def test_a_time_before_the_video_is_padding():
+    assert pick(Timestamps([-1, 0]), 3) == ([0, 0], [False, True])
+
+
+@pytest.mark.parametrize("make", [as_sampler, Timestamps, Fractions])
+def test_a_list_of_frames_without_a_sane_end_is_refused(make):
+    for values in (range(10**10), range(10**30), itertools.repeat(0), np.broadcast_to(0, 10**10)):
+        with pytest.raises(ValueError, match="at most 5,000,000 frames"):
+            make(values)

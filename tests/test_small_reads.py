@@ -156,7 +156,7 @@ def test_a_loader_s_later_epochs_equal_its_first_and_read_tar_members(tmp_path):
     shard = write_tar(tmp_path / "a.tar", {f"{clip}.mp4": numbered.encode(clip=clip) for clip in range(5)})
     crop = sureframe.RandomResizedCrop(32, flip=0.5)
     with sureframe.VideoDataset(str(shard), sureframe.Window(2), crop=crop, isolate=False) as dataset:
-        loader, epochs = sureframe.VideoLoader(dataset, 4, True), []
+        loader, epochs = sureframe.VideoLoader(dataset, 4, True, seed=0), []
         for _ in range(3):
             loader.set_epoch(0)
             epochs.append([(batch.ids.tolist(), batch.frames.tolist()) for batch in loader])

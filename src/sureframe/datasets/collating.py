@@ -14,18 +14,17 @@ from sureframe.api.batch_buffer import BatchBuffer, Outcome, different_lengths, 
 from sureframe.api.decoder import reader_of
 from sureframe.api.results import Batch, each_tensor
 from sureframe.api.target import Target
+from sureframe.datasets.dataset import IGNORED_LABEL
 from sureframe.datasets.members import Members
-from sureframe.datasets.schedule import PADDING
+from sureframe.datasets.order import PADDING
 from sureframe.datasets.transform_workers import TransformWorkers
-from sureframe.datasets.transforming import Transformed, transformed
+from sureframe.datasets.transforming import transformed
 from sureframe.engine.sample import Sample
 from sureframe.errors import SureframeError
 from sureframe.picture.convert import Pixels
 from sureframe.sampling.request import shape_of
 from sureframe.sampling.timeline import Ints
 
-PADDING_LABEL = -100
-"""torch's losses ignore this class by default."""
 _CPU = Target(torch.device("cpu"))
 
 
@@ -40,21 +39,26 @@ class RowResult:
     """Why the row that was asked for failed."""
     salt: tuple[int, ...] = ()
     columns: Mapping[str, Any] = field(default_factory=dict)
+    is_repeat: bool = False
+    """The epoch draws the row that was asked for more than once, and this is not the first time."""
 
 
 class Collator:
     """Serves one epoch, and must be closed. Make it in the training thread, whose current GPU counts."""
 
     def __init__(self, members: Members, *, stacks: bool, workers: int) -> None:
-        self._members, self._stacks, self._first = members, stacks, members.datasets[0]
+        self._members = members
+        self.stacks = stacks
+        self._first = members.datasets[0]
         self._readers = [reader_of(dataset.decoder) for dataset in members.datasets]
         self._target = self._readers[0].target_and_options()[0]
         self._has_transform = any(dataset.transform is not None for dataset in members.datasets)
         self.workers = workers if self._has_transform else 0
         self.decode_target = _CPU if self.workers else self._target
-        self.has_drawn = False
-        """Whether a transform has used random numbers."""
-        self._processes = TransformWorkers(self._in_worker, workers) if self.workers else None
+        self._processes = None
+        if self.workers:
+            patience = self._readers[0].engine.settings.retry_policy.timeout
+            self._processes = TransformWorkers(self._in_worker, workers, patience)
 
     def close(self) -> None:
         if self._processes is not None:
@@ -62,7 +66,7 @@ class Collator:
 
     def buffer(self, rows: int) -> BatchBuffer | None:
         """Memory that a whole batch is decoded into, if its frames need nothing more than stacking."""
-        if self._has_transform or not self._stacks or len(self._readers) > 1:
+        if self._has_transform or not self.stacks or len(self._readers) > 1:
             return None
         return BatchBuffer(
             self._readers[0].engine.settings.output, rows, shape_of(self._first._sampler), self._target
@@ -80,7 +84,7 @@ class Collator:
             return lambda: batch if self._target.gpu is None else self._on_target(batch)
 
         def whole() -> Batch:
-            if buffer is None:
+            if buffer is None or not good:
                 return self._from_clips({place: self._clip(one) for place, one in good.items()}, results)
             outcomes = [result.outcome for result in results]
             return self._batch(*self._readers[0].batch_frames(buffer, outcomes, self._target), results)
@@ -101,37 +105,31 @@ class Collator:
         assert isinstance(result.outcome, Sample)
         return self._members.locate(result.row)[0], result.outcome.pixels, result.outcome.indices, result.salt
 
-    def _in_worker(self, member: int, pixels: Pixels, indices: Ints, salt: tuple[int, ...]) -> Transformed:
-        return self._transformed(
-            member, self._readers[member].converter.frames(pixels, indices, _CPU, {}), salt
-        )
+    def _in_worker(self, member: int, pixels: Pixels, indices: Ints, salt: tuple[int, ...]) -> Any:
+        frames = self._readers[member].converter.frames(pixels, indices, _CPU, {})
+        return transformed(self._members.datasets[member].transform, frames, salt)
 
-    def _clip(self, result: RowResult) -> Transformed:
+    def _clip(self, result: RowResult) -> Any:
         assert isinstance(result.outcome, Sample)
         member = self._members.locate(result.row)[0]
         frames = self._readers[member].converter.clip(result.outcome, self._target).frames
-        return self._transformed(member, frames, result.salt)
+        return transformed(self._members.datasets[member].transform, frames, result.salt)
 
-    def _transformed(self, member: int, frames: torch.Tensor, salt: tuple[int, ...]) -> Transformed:
-        transform = self._members.datasets[member].transform
-        return Transformed(frames, False) if transform is None else transformed(transform, frames, salt)
-
-    def _from_clips(self, clips: dict[int, Transformed], results: list[RowResult]) -> Batch:
-        self.has_drawn |= any(clip.is_drawn for clip in clips.values())
+    def _from_clips(self, clips: dict[int, Any], results: list[RowResult]) -> Batch:
+        """``clips`` has the transformed frames of the good places. The others get zeros of the same shape."""
         blank = None
         if len(clips) < len(results):
-            example = clips[min(clips)].value if clips else self._first._blank(self._target)
-            blank = each_tensor(example, torch.zeros_like if self._stacks else self._without_frames)
-        frames = [clips[place].value if place in clips else blank for place in range(len(results))]
-        if not self._stacks:
+            example = clips[min(clips)] if clips else self._first._blank(self._target)
+            blank = each_tensor(example, torch.zeros_like if self.stacks else self._without_frames)
+        frames = [clips.get(place, blank) for place in range(len(results))]
+        if not self.stacks:
             return self._batch(frames, None, results)
-        shapes = list(
-            dict.fromkeys(one.outcome.indices.shape for one in results if isinstance(one.outcome, Sample))
-        )
+        samples = [result.outcome for result in results if isinstance(result.outcome, Sample)]
+        shapes = list(dict.fromkeys(sample.indices.shape for sample in samples))
         if len(shapes) > 1:
             raise different_lengths(*shapes[:2])
         return self._batch(
-            default_collate(frames), next(iter(shapes), shape_of(self._first._sampler) or (0,)), results
+            default_collate(frames), shapes[0] if shapes else self._first._blank_slots, results
         )
 
     def _without_frames(self, like: torch.Tensor) -> torch.Tensor:
@@ -143,21 +141,24 @@ class Collator:
         return like.new_zeros([0 if number == axis else side for number, side in enumerate(like.shape)])
 
     def _batch(self, frames: Any, slots: tuple[int, ...] | None, results: list[RowResult]) -> Batch:
-        datasets, sources, labels = self._members.datasets, list[Any](), list[Any]()
+        datasets = self._members.datasets
+        sources: list[Any] = []
+        labels = []
         for result in results:
             member, row = self._members.locate(max(0, result.row))
-            is_padding, rows = result.row == PADDING, datasets[member]._packed_rows
-            sources.append(None if is_padding else rows.shown_source(row))
-            labels.append(PADDING_LABEL if is_padding else rows.labels[row])
+            rows = datasets[member]._packed_rows
+            sources.append(None if result.row == PADDING else rows.shown_source(row))
+            labels.append(rows.labels[row] if isinstance(result.outcome, Sample) else IGNORED_LABEL)
         kind = np.float32 if any(dataset.labels.dtype == np.float32 for dataset in datasets) else np.int64
         names = dict.fromkeys(name for dataset in datasets for name in dataset.columns)
-        outcomes, reader = [result.outcome for result in results], self._readers[0]
+        outcomes = [result.outcome for result in results]
+        reader = self._readers[0]
         batch = reader.converter.with_audio(
             to_batch(frames, outcomes, slots, sources),
             outcomes,
             reader.engine.settings.audio,
             self.decode_target,
-            stacks=self._stacks,
+            stacks=self.stacks,
         )
         return replace(
             batch,

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal, Self, Unpack
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self, TypeAlias, Unpack
 
 import numpy as np
 import torch
@@ -19,29 +23,46 @@ from sureframe.api.decoder import Decoder, reader_of
 from sureframe.api.results import each_tensor
 from sureframe.api.target import Target
 from sureframe.datasets.packed_rows import PackedRows
-from sureframe.datasets.replacing import with_replacements
-from sureframe.datasets.schedule import replacements
-from sureframe.datasets.shared_memory import SharedIntegers
+from sureframe.datasets.shared_memory import SharedInteger
 from sureframe.datasets.transforming import transformed
 from sureframe.engine.options import DecoderOptions
 from sureframe.engine.sample import Sample
-from sureframe.events import emit
-from sureframe.info import VideoInfo
+from sureframe.engine.selection import functions_of
+from sureframe.engine.settings import Settings
+from sureframe.errors import StorageError, SureframeError
 from sureframe.manifests.labels import Classes
 from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import ListFormat, ManifestOptions, Wanted
 from sureframe.picture.geometry import Size
-from sureframe.sampling.request import Choice, Request, SampleRequest, checked, shape_of
+from sureframe.sampling.global_generators import fresh_seed
+from sureframe.sampling.request import Request, SampleRequest, checked, shape_of
 from sureframe.storage.redaction import redact
 
-RowSampler = Callable[[VideoInfo, Any], Choice]
+OnError: TypeAlias = Literal["mask", "raise", "replace"]
+Item: TypeAlias = dict[str, Any]
 
-# The shared cells: the epoch, the first row that was drawn again plus 1, whether that was warned of, and for each row
-# the epoch in which it was last drawn plus 1.
-_EPOCH, _FIRST_REPEAT, _WARNED, _ROWS = range(4)
+IGNORED_LABEL = -100
+"""The label of a row that failed or is padding. torch's classification losses ignore it by default."""
+_ASSUMED_SIDE = 512
 
 
-class VideoDataset(Dataset[dict[str, Any]]):
+@dataclass
+class _Fetch:
+    """What is known so far of the batch that a DataLoader is fetching."""
+
+    dataset: VideoDataset
+    rows: int
+    draws: Counter[int] = field(default_factory=Counter)
+    failed_rows: dict[int, tuple[SureframeError, dict[str, Any]]] = field(default_factory=dict)
+    failures: int = 0
+    example: tuple[Any, tuple[int, ...]] | None = None
+    """The frames of a good item, and the shape of its slots."""
+
+
+_current_fetch: ContextVar[_Fetch | None] = ContextVar("fetch", default=None)
+
+
+class VideoDataset(Dataset[Item]):
     """A map-style torch Dataset of clips, for ``VideoLoader`` or a plain DataLoader.
 
     An item is a dict of ``frames``, ``label``, ``ok``, ``mask``, ``indices``, ``timestamps``, ``id`` and
@@ -53,25 +74,28 @@ class VideoDataset(Dataset[dict[str, Any]]):
             such as ``"s-{000..999}.tar"``; a DataFrame or a Hugging Face dataset; or a list of sources, of
             (source, label) pairs or of dicts.
         sampler: A count, a list of frame numbers, a sampler, or a function that returns one of those. The function
-            takes a ``VideoInfo``, and may also take a mapping of the row's columns.
+            takes ``(info)``, ``(info, row)`` or ``(info, row, rng)``: the ``VideoInfo``, a mapping of the row's
+            columns, and a NumPy generator that follows the seed.
         root: The folder or URL that paths are relative to. By default, the manifest's folder.
         path: The manifest's column of paths, or a template such as ``"{Class}/{FileName}"``. By default it is
             found by its name.
         label, start, end: Likewise, for the label and for the seconds to which a video is narrowed.
         format: ``"dali"`` or ``"slowfast"``, for a list with three fields in a line.
+        split: The folder or split of that name, or ``"all"``. Classes are numbered over all of the splits.
         classes: The class names in order of id, or a dict from names to ids. By default, the sorted labels.
-        transform: A function of a clip's frames. Its random state follows the seed, the epoch and the row.
-        seed: Seeds random samplers, random crops and the transform, together with the epoch. With None, each item
-            draws a new seed from torch's generator, so there is no need for ``set_epoch``.
-        on_error: ``"mask"`` gives a bad row ``ok=False`` and zero frames. ``"raise"`` raises its error, and
-            ``"replace"`` gives another row in its place.
+        transform: A function of a clip's frames.
+        seed: With None, random samplers, random crops, functions and the transform draw afresh for each item, from a
+            seed that torch's generator gives. With a number, their draws depend on it, the epoch and the row.
+        on_error: ``"mask"`` gives a bad row ``ok=False``, zero frames and the label -100. ``"raise"`` raises its
+            error. ``"replace"`` gives another row in its place, which in a plain DataLoader is one of the same batch.
+            None leaves the choice to a ``VideoLoader``, and otherwise masks.
         columns: The names of further columns to put in each item.
         **decoder_options: Any option of ``Decoder``.
 
     Raises:
         FileNotFoundError: The folder or manifest doesn't exist.
-        ValueError: An argument is not allowed, a row lacks a column or a video, the manifest is ambiguous,
-            or masking has no fixed shape.
+        ValueError: An argument is not allowed, every row lacks a column or a video, the manifest is ambiguous,
+            or ``on_error="mask"`` has no fixed shape.
 
     Example:
         >>> with sureframe.VideoDataset("train.csv", 8, size=128, crop=112) as dataset:
@@ -82,7 +106,7 @@ class VideoDataset(Dataset[dict[str, Any]]):
     def __init__(
         self,
         source: str | os.PathLike[str] | Iterable[Any],
-        sampler: Request | RowSampler,
+        sampler: Request,
         *,
         root: str | os.PathLike[str] | None = None,
         path: str | None = None,
@@ -90,87 +114,106 @@ class VideoDataset(Dataset[dict[str, Any]]):
         start: str | None = None,
         end: str | None = None,
         format: ListFormat | None = None,
+        split: str | None = None,
         classes: Classes | None = None,
         transform: Callable[[torch.Tensor], Any] | None = None,
-        seed: int | None = 0,
-        on_error: Literal["mask", "raise", "replace"] = "mask",
+        seed: int | None = None,
+        on_error: OnError | None = None,
         columns: Sequence[str] = (),
         **decoder_options: Unpack[DecoderOptions],
     ) -> None:
-        arguments.one_of("on_error", on_error, ("mask", "raise", "replace"))
+        arguments.one_of("on_error", on_error, (None, "mask", "raise", "replace"))
         if transform is not None and not callable(transform):
             raise ValueError(f"transform={transform!r} is not allowed: give a function of the frames")
         self.decoder = Decoder(**decoder_options)
-        self.transform, self.seed = transform, None if seed is None else arguments.integer("seed", seed, 0)
+        self.transform = transform
+        self.seed = None if seed is None else arguments.integer("seed", seed, 0)
         self.columns = (columns,) if isinstance(columns, str) else tuple(columns or ())
-        taken = ("frames", "ok", *(("audio", "audio_length") if decoder_options.get("audio") else ()))
+        settings = self._settings
+        taken = ("frames", "ok", *(("audio", "audio_length") if settings.audio else ()))
         if not all(isinstance(name, str) and name not in taken for name in self.columns):
             raise ValueError(f"columns={columns!r} is not allowed: give names other than {taken}")
-        self._sampler: Any = checked(sampler)
-        self._takes_row = getattr(self._sampler, "takes_row", False)
-        self._on_error, settings = on_error, reader_of(self.decoder).engine.settings
-        options = ManifestOptions(
-            None if root is None else os.fsdecode(root), path, label, start, end, format
-        )
-        manifest = Manifest(source, options, Wanted(self.columns, self._takes_row), settings.storage_options)
+        self._on_error = on_error
+        self._sampler = checked(sampler)
+        self._functions = functions_of(settings, self._sampler)
+        self._takes_row = any(function.takes_row for function in self._functions)
+        folder = None if root is None else os.fsdecode(root)
+        options = ManifestOptions(folder, path, label, start, end, format, split)
+        wanted = Wanted(self.columns, self._takes_row)
+        manifest = Manifest(source, options, wanted, settings.storage_options, settings.retry_policy)
         self._packed_rows = PackedRows(manifest, classes)
-        self._shared = SharedIntegers()  # So that set_epoch reaches a DataLoader's persistent workers.
-        if (
-            on_error == "mask" and settings.framing.size is None
-        ):  # A size for each video asks for ragged batches.
+        self._epoch = SharedInteger()  # So that set_epoch reaches a DataLoader's persistent workers.
+        self._epochs_chosen = 0  # A loader watches this count.
+        # A size for each video asks for ragged batches.
+        if on_error == "mask" and settings.framing.size is None:
             self._require_fixed_shape()
 
     def __len__(self) -> int:
         return len(self._packed_rows)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        asked, epoch, reader = (
-            range(len(self))[operator.index(index)],
-            self._shared[_EPOCH],
-            reader_of(self.decoder),
-        )
-        seed = fresh_seed() if self.seed is None else self.seed
+    def __getitem__(self, index: int) -> Item:
+        row = range(len(self))[operator.index(index)]
+        fetch = _current_fetch.get()
+        if fetch is None or fetch.dataset is not self:
+            fetch = _Fetch(self, 1)
+        salt: tuple[int, ...] = (fresh_seed() if self.seed is None else self.seed, self._epoch.get(), row)
+        if fetch.draws[row]:
+            salt = (*salt, fetch.draws[row])
+        fetch.draws[row] += 1
+
+        reader = reader_of(self.decoder)
         target, options = reader.target_and_options()
+        outcome: Sample | SureframeError
+        if row in fetch.failed_rows:
+            outcome, columns = fetch.failed_rows[row]
+        else:
+            source = self._packed_rows.source(row)
+            request = self._request_for(row, salt)
+            stages = reader.engine.try_row(source, request, options, target, batch_rows=fetch.rows)
+            outcome, columns = self._with_columns(row, reader.engine.run(stages))
 
-        def try_row(row: int) -> Any:
-            request = self._request_for(row, (seed, epoch, row))
-            return reader.engine.try_row(self._packed_rows.source(row), request, options, target)
-
-        others = replacements(len(self), seed, epoch, asked) if self._on_error == "replace" else ()
-        first = reader.engine.run(try_row(asked))
-        row, outcome, _, columns = reader.engine.run(
-            with_replacements(asked, first, others, try_row, self._columns_of)
-        )
         if isinstance(outcome, Sample):
-            clip = reader.converter.clip(outcome, target)
-            frames, is_drawn = clip.frames, False
-            if self.transform is not None:
-                frames, is_drawn = transformed(self.transform, frames, (seed, epoch, row))
-            if self.seed is not None and (is_drawn or outcome.is_drawn):
-                self._note_draw(asked, epoch)
-            indices, timestamps, mask = clip.indices, clip.timestamps, clip.mask
-        elif self._on_error != "mask":
+            item = self._good_item(row, outcome, target, salt)
+            fetch.example = item["frames"], outcome.indices.shape
+        elif self._on_error == "raise":
             raise outcome
         else:
-            frames, slots = self._blank(target), shape_of(self._sampler) or (0,)
-            indices, mask = torch.full(slots, -1), torch.zeros(slots, dtype=torch.bool)
-            timestamps = indices.double()
-        source, blanks = self._packed_rows.shown_source(row), self._packed_rows.blanks
-        return {
-            "frames": frames,
-            "label": self._packed_rows.labels[row].item(),
-            "ok": isinstance(outcome, Sample),
-            "mask": mask,
-            "indices": indices,
-            "timestamps": timestamps,
-            "id": row,
-            "source": redact(source) if isinstance(source, str) else f"<{type(source).__name__}>",
-            **self._audio_of(outcome, target),
-            **{
-                name: blanks.get(name) if columns.get(name) is None else columns[name]
-                for name in self.columns
-            },
-        }
+            item = self._masked_item(target, fetch.example)
+            fetch.failed_rows[row] = outcome, columns
+            fetch.failures += 1
+        shown = self._packed_rows.shown_source(row)
+        item["id"] = row
+        item["source"] = redact(shown) if isinstance(shown, str) else f"<{type(shown).__name__}>"
+        return item | self._audio_of(outcome, target) | self._item_columns(columns, is_ok=item["ok"])
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Item]:
+        """A DataLoader's batch. Only its rows are known to be in the loader's subset, so only they can replace.
+
+        Each item comes from ``self[index]``, which a subclass may have overridden.
+        """
+        fetch = _Fetch(self, len(indices))
+
+        def item_at(place: int) -> tuple[Item, bool]:
+            before = fetch.failures
+            item = self[indices[place]]
+            return item, fetch.failures == before
+
+        token = _current_fetch.set(fetch)
+        try:
+            found = [item_at(place) for place in range(len(indices))]
+            good = [place for place, (_, is_good) in enumerate(found) if is_good]
+            bad = [place for place, (_, is_good) in enumerate(found) if not is_good]
+            for place in bad if good else ():
+                good = [*good[1:], good[0]]  # Each bad row starts with another replacement.
+                others = good if self._on_error == "replace" else []
+                # The bad row itself comes last. By now there is a good item to give it its shape.
+                for other in [*others, place]:
+                    found[place] = item_at(other)
+                    if found[place][1]:
+                        break
+        finally:
+            _current_fetch.reset(token)
+        return [item for item, _ in found]
 
     def __enter__(self) -> Self:
         return self
@@ -189,11 +232,16 @@ class VideoDataset(Dataset[dict[str, Any]]):
 
     @property
     def labels(self) -> NDArray[Any]:
-        """Every row's label, with no decoding; -1 for a row that has none."""
+        """Every row's own label, even if its file is bad. It is -1 for a row that has none."""
         return self._packed_rows.labels
 
+    @property
+    def skipped(self) -> dict[str, int]:
+        """How many entries of the source were not rows, by cause, such as a spreadsheet's line of totals."""
+        return dict(self._packed_rows.skipped)
+
     def set_epoch(self, epoch: int) -> None:
-        """With a plain DataLoader, call this before each epoch to get new random windows and transforms.
+        """Choose the epoch. With a ``seed``, a plain DataLoader needs this before each pass to get new draws.
 
         Args:
             epoch: The epoch's number, from 0.
@@ -202,75 +250,123 @@ class VideoDataset(Dataset[dict[str, Any]]):
             ValueError: ``epoch`` is not such a number.
 
         Example:
-            >>> sureframe.VideoDataset("train.csv", sureframe.Window(8), crop=112).set_epoch(1)
+            >>> sureframe.VideoDataset("train.csv", sureframe.Window(8), crop=112, seed=0).set_epoch(1)
         """
-        self._shared[_EPOCH], self._shared[_FIRST_REPEAT] = arguments.integer("epoch", epoch, 0), 0
+        self._epoch.set(arguments.integer("epoch", epoch, 0))
+        self._epochs_chosen += 1
 
-    def _request_for(self, row: int, salt: tuple[int, ...]) -> SampleRequest:
+    @property
+    def _settings(self) -> Settings:
+        return reader_of(self.decoder).engine.settings
+
+    def _request_for(self, row: int, salt: tuple[int, ...], *, is_prefetched: bool = False) -> SampleRequest:
         values = self._values(row) if self._takes_row else {}
-        return SampleRequest(self._sampler, salt, 0, self._packed_rows.segment(row), values)
+        segment = self._packed_rows.segment(row)
+        return SampleRequest(self._sampler, salt, 0, segment, values, is_prefetched)
+
+    def _good_item(self, row: int, sample: Sample, target: Target, salt: tuple[int, ...]) -> Item:
+        clip = reader_of(self.decoder).converter.clip(sample, target)
+        return {
+            "frames": transformed(self.transform, clip.frames, salt),
+            "label": self._packed_rows.labels[row].item(),
+            "ok": True,
+            "mask": clip.mask,
+            "indices": clip.indices,
+            "timestamps": clip.timestamps,
+        }
+
+    def _masked_item(self, target: Target, example: tuple[Any, tuple[int, ...]] | None) -> Item:
+        frames, slots = example or (self._blank(target), self._blank_slots)
+        return {
+            "frames": each_tensor(frames, torch.zeros_like),
+            "label": self.labels.dtype.type(IGNORED_LABEL).item(),
+            "ok": False,
+            "mask": torch.zeros(slots, dtype=torch.bool),
+            "indices": torch.full(slots, -1),
+            "timestamps": torch.full(slots, -1, dtype=torch.float64),
+        }
+
+    def _item_columns(self, columns: dict[str, Any], *, is_ok: bool) -> dict[str, Any]:
+        """The values in a form that default collation takes."""
+        found = {}
+        for name in self.columns:
+            value = columns.get(name)
+            if value is None:
+                value = self._packed_rows.blanks.get(name)
+            # Trainers take a column of either name for the target.
+            if not is_ok and name in ("label", "labels") and isinstance(value, int | float):
+                value = float(IGNORED_LABEL) if isinstance(value, float) else IGNORED_LABEL
+            found[name] = value
+        return found
 
     def _audio_of(self, outcome: object, target: Target) -> dict[str, Any]:
-        if (wanted := reader_of(self.decoder).engine.settings.audio) is None:
+        wanted = self._settings.audio
+        if wanted is None:
             return {}
         samples = outcome.audio if isinstance(outcome, Sample) else np.zeros((wanted.channels, 0), np.float32)
-        sound = torch.from_numpy(samples).to(target.device)
-        return {"audio": sound.as_subclass(ItemAudio), "audio_length": sound.shape[1]}
+        audio = torch.from_numpy(samples).to(target.device)
+        return {"audio": audio.as_subclass(ItemAudio), "audio_length": audio.shape[1]}
 
     def _values(self, row: int) -> Any:
-        return self._packed_rows.values(row, reader_of(self.decoder).engine.settings.storage_options)
+        return self._packed_rows.values(row, self._settings.storage_options)
 
-    def _columns_of(self, row: int) -> dict[str, Any]:
-        values = self._values(row) if self.columns else {}
-        return {name: values[name] for name in self.columns}
+    def _with_columns(
+        self, row: int, outcome: Sample | SureframeError
+    ) -> tuple[Sample | SureframeError, dict[str, Any]]:
+        """A row also fails if a column that was left in its shard can't be read."""
+        if not self.columns:
+            return outcome, {}
+        values = self._values(row)
+        try:
+            return outcome, {name: values[name] for name in self.columns}
+        except StorageError as error:
+            # A copy has no traceback, which would keep the whole batch's memory alive.
+            return copy.copy(error) if isinstance(outcome, Sample) else outcome, {}
 
-    def _note_draw(self, row: int, epoch: int) -> None:
-        """Warn once when a second pass has begun in the same epoch. One row that is looked at twice is no pass."""
-        shared = self._shared
-        if shared[_ROWS + row] != epoch + 1:
-            shared[_ROWS + row] = epoch + 1
-        elif len(self) > 1 and shared[_FIRST_REPEAT] in (0, row + 1):
-            shared[_FIRST_REPEAT] = row + 1
-        elif not shared[_WARNED]:
-            shared[_WARNED] = 1
-            fix = (
-                "Rows are getting the same random draws again. Call set_epoch, or give the dataset seed=None."
-            )
-            emit("warning", "epoch_repeated", epoch=epoch, fix=fix)
+    @property
+    def _has_fixed_shape(self) -> bool:
+        """Whether every clip has one shape, whatever the transform does."""
+        return shape_of(self._sampler) is not None and self._settings.output.resize.fixed_size is not None
 
-    def _blank(self, target: Target, shape: Size = (1, 1)) -> Any:
-        """Zeros in the shape of a good item. ``shape`` is the aspect ratio to assume for the video."""
-        reader, slots = reader_of(self.decoder), shape_of(self._sampler) or (1,)
-        output = reader.engine.settings.output
-        side = output.resize.size if isinstance(output.resize.size, int) else 512
-        pixels = output.zeros(slots, output.resize.fixed_size or (side * shape[0], side * shape[1]))
-        frames = reader.converter.frames(pixels, np.full(slots, -1), target, {})
-        return (
-            frames
-            if self.transform is None
-            else each_tensor(transformed(self.transform, frames, (0,)).value, torch.zeros_like)
-        )
+    @property
+    def _blank_slots(self) -> tuple[int, ...]:
+        slots = shape_of(self._sampler) or (1,)
+        return (0,) if is_unaffordable(self._settings.output, slots) else slots
+
+    def _blank(self, target: Target, aspect: Size = (1, 1)) -> Any:
+        """Zeros in the shape of a good item, for when there is none to copy. ``aspect`` is assumed of the video."""
+        output = self._settings.output
+        size = output.resize.fixed_size
+        if size is None:
+            side = output.resize.size if isinstance(output.resize.size, int) else _ASSUMED_SIDE
+            size = (side * aspect[0], side * aspect[1])
+        pixels = output.zeros(self._blank_slots, size)
+        frames = reader_of(self.decoder).converter.frames(pixels, np.full(self._blank_slots, -1), target, {})
+        if self.transform is None:
+            return frames
+        return each_tensor(transformed(self.transform, frames, (0,)), torch.zeros_like)
 
     def _require_fixed_shape(self) -> None:
-        fix = None
-        if (slots := shape_of(self._sampler)) is None:
-            fix = "use a sampler of fixed length, such as AtFps with max_frames="
-        elif is_unaffordable(reader_of(self.decoder).engine.settings.output, slots):
-            fix = "ask for fewer frames, since that many would not fit in memory"
-        elif reader_of(self.decoder).engine.settings.output.resize.fixed_size is None:
-            cpu = Target(torch.device("cpu"))
-            wide, tall = (each_tensor(self._blank(cpu, shape), _shape) for shape in ((1, 2), (2, 1)))
-            if repr(wide) != repr(tall):
-                fix = "set crop= or size=(height, width), or crop in the transform"
+        fix = self._fix_for_shape()
         if fix is not None:
             raise ValueError(
                 f"masking a failed row needs a fixed output shape, and there is none: {fix}. "
-                "To do without masking, give the dataset on_error='replace' or 'raise'"
+                "To do without masking, set on_error='replace' or 'raise', or give a loader collate='list'"
             )
 
-
-def fresh_seed() -> int:
-    return int(torch.randint(1 << 62, (), device="cpu"))
+    def _fix_for_shape(self) -> str | None:
+        slots = shape_of(self._sampler)
+        if slots is None:
+            return "use a sampler of fixed length, such as AtFps with max_frames="
+        if is_unaffordable(self._settings.output, slots):
+            return "ask for fewer frames, since that many would not fit in memory"
+        if self._has_fixed_shape:
+            return None
+        cpu = Target(torch.device("cpu"))
+        wide, tall = (each_tensor(self._blank(cpu, aspect), _shape) for aspect in ((1, 2), (2, 1)))
+        if repr(wide) == repr(tall):
+            return None
+        return "set crop= or size=(height, width), or crop in the transform"
 
 
 def _shape(tensor: torch.Tensor) -> torch.Tensor:

@@ -2,78 +2,93 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections import deque
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
+from contextlib import closing
 from dataclasses import replace
-from typing import Any
 
-from sureframe.api.batch_buffer import BatchBuffer
 from sureframe.api.decoder import reader_of
 from sureframe.api.results import Batch
 from sureframe.datasets.collating import Collator, RowResult
 from sureframe.datasets.epoch import Draw, Epoch
-from sureframe.datasets.replacing import with_replacements
-from sureframe.datasets.schedule import PADDING
+from sureframe.datasets.order import PADDING
+from sureframe.datasets.replacing import Replacements
+from sureframe.datasets.turns import Turns
 from sureframe.engine.engine import Engine
 from sureframe.engine.sample import Sample
 from sureframe.engine.scheduler import Stages
 from sureframe.engine.small_reads import Group, Row, in_row_order
 from sureframe.engine.task_group import TaskGroup
-from sureframe.errors import SureframeError
+from sureframe.errors import StorageError, SureframeError
 from sureframe.ipc.frame_buffer import FrameBuffer
 from sureframe.storage.sources import SourceLike
+from sureframe.threads import raise_if_set
 
 _Decoded = tuple[Callable[[], Batch], list[RowResult]]
+_Outcome = Sample | SureframeError
+
+_OUTAGE = 64
+"""After this many storage faults in a row, trying replacements would only delay the failure budget's error."""
 
 
 class Prefetcher:
     """The datasets of a ConcatDataset all decode on the first one's workers."""
 
-    def __init__(self, epoch: Epoch, collator: Collator, *, replacing: bool) -> None:
-        self._epoch, self._collator, self._replacing = epoch, collator, replacing
+    def __init__(self, epoch: Epoch, collator: Collator, replacements: Replacements | None) -> None:
+        self._epoch = epoch
+        self._members = epoch.members
+        self._collator = collator
+        self._replacements = replacements
         readers = [reader_of(dataset.decoder) for dataset in epoch.members.datasets]
         self._engines = [reader.engine.on(readers[0].engine.runtime) for reader in readers]
         self._options = readers[0].target_and_options()[1]
+        self._storage_faults = 0
 
     def batches(self, first: int, depth: int | None) -> Generator[tuple[Batch, list[RowResult]], None, None]:
         """At most ``depth`` batches are under way or waiting, besides the one in use."""
-        engine, size = self._engines[0], int(self._epoch.sizes.max(initial=1))
-        with engine.group() as group:
+        group = self._engines[0].group()
+        with closing(Turns(group)) as turns, group:
             self._options = replace(
                 self._options,
                 cancelled=group.cancelled,
                 may_use_idle_cpus=False,
                 frames_on_gpu=self._collator.decode_target.gpu is not None,
             )
-            started = (self._start(group, draws) for draws in self._epoch.batches(first))
+            started = (self._start(group, turns, draws) for draws in self._epoch.batches(first))
             ahead: deque[Future[_Decoded]] = deque()
+            largest = int(self._epoch.sizes.max(initial=1))
 
             def top_up() -> None:
-                # The capacity changes as devices start up or are turned off.
-                decoding = max(2, -(-2 * engine.capacity(self._options.gpu) // size))
-                wanted = depth or decoding + -(-self._collator.workers // size)
+                wanted = depth or self._usual_depth(largest)
                 ahead.extend(itertools.islice(started, max(0, wanted - len(ahead))))
 
             top_up()
             while ahead:
-                finish, results = ahead.popleft().result()
+                finish, results = turns.wait_for(ahead.popleft())
                 top_up()
                 yield finish(), results
 
-    def _start(self, group: TaskGroup, draws: list[Draw]) -> Future[_Decoded]:
-        buffer: BatchBuffer | None = self._collator.buffer(len(draws))
-        targets = [
-            self._collator.decode_target if buffer is None else buffer.row(place)
-            for place in range(len(draws))
-        ]
+    def _usual_depth(self, batch_size: int) -> int:
+        """It changes as devices start up or are turned off."""
+        capacity = self._engines[0].capacity(self._options.gpu)
+        depth = max(2, -(-2 * capacity // batch_size))
+        depth += -(-self._collator.workers // batch_size)
+        if any(dataset._functions for dataset in self._members.datasets):
+            depth += 1  # A batch waits one step for its turn in the user's thread.
+        return depth
+
+    def _start(self, group: TaskGroup, turns: Turns, draws: list[Draw]) -> Future[_Decoded]:
+        buffer = self._collator.buffer(len(draws))
+        targets: list[FrameBuffer] = [self._collator.decode_target] * len(draws)
+        if buffer is not None:
+            targets = [buffer.row(place) for place in range(len(draws))]
         groups = self._groups(draws)
-        pending = [
-            group.submit(self._fill([(draws[place], targets[place]) for place in one.rows]), one.worker)
-            for one in groups
-        ]
+        pending = []
+        for one in groups:
+            places = [(draws[place], targets[place]) for place in one.rows]
+            pending.append(turns.submit(self._fill(places), one.worker))
 
         def assemble() -> _Decoded:
             results = in_row_order(groups, [future.result() for future in pending])
@@ -83,49 +98,71 @@ class Prefetcher:
 
     def _groups(self, draws: list[Draw]) -> list[Group]:
         """Which places of the batch to decode together. A group holds rows of one dataset."""
-        members, groups = self._epoch.members, []
+        groups = []
         rows_of: dict[int, list[tuple[int, SourceLike]]] = {}
         for place, draw in enumerate(draws):
             if draw.position == PADDING or not self._engines[0].runtime.known_files:
                 groups.append(Group([place]))
             else:
-                member, row = members.locate(draw.row_id)
-                rows_of.setdefault(member, []).append(
-                    (place, members.datasets[member]._packed_rows.source(row))
-                )
+                member, row = self._members.locate(draw.row_id)
+                source = self._members.datasets[member]._packed_rows.source(row)
+                rows_of.setdefault(member, []).append((place, source))
         for member, rows in rows_of.items():
-            for one in self._engines[member].small_reads.groups(
-                [source for _, source in rows], self._options
-            ):
+            sources = [source for _, source in rows]
+            for one in self._engines[member].small_reads.groups(sources, self._options):
                 groups.append(Group([rows[number][0] for number in one.rows], one.worker))
         return groups
 
     def _fill(self, places: list[tuple[Draw, FrameBuffer]]) -> Stages[list[RowResult]]:
-        """Decode the rows that were drawn and, for each that fails, its replacements in turn."""
+        """Decode the rows that were drawn, and replace those that fail."""
         if places[0][0].position == PADDING:
             return [RowResult(PADDING, PADDING)]
-        epoch, results = self._epoch, []
-
-        def read_columns(row_id: int) -> dict[str, Any]:
-            member, row = epoch.members.locate(row_id)
-            return epoch.members.datasets[member]._columns_of(row)
-
         engines, rows = zip(*(self._row(draw, buffer, draw.row_id) for draw, buffer in places), strict=True)
-        outcomes = yield from engines[0].try_rows(rows, self._options)
-        for (draw, buffer), first in zip(places, outcomes, strict=True):
-            others = epoch.replacements(draw) if self._replacing else ()
-            row_id, outcome, error, columns = yield from with_replacements(
-                draw.row_id, first, others, functools.partial(self._try_row, draw, buffer), read_columns
-            )
-            results.append(RowResult(draw.row_id, row_id, outcome, error, epoch.salt(row_id, draw), columns))
+        outcomes = yield from engines[0].try_rows(
+            rows, self._options, batch_rows=self._padded_with(places[0][0])
+        )
+        results = []
+        for (draw, buffer), outcome in zip(places, outcomes, strict=True):
+            result = self._result(draw, draw.row_id, outcome)
+            if result.error is not None:
+                result = yield from self._replaced(draw, buffer, result)
+            results.append(result)
         return results
 
+    def _replaced(self, draw: Draw, buffer: FrameBuffer, failed: RowResult) -> Stages[RowResult]:
+        """The first replacement that works or, with none, the failed row."""
+        if self._replacements is None:
+            return failed
+        for row_id in self._replacements.candidates(draw):
+            raise_if_set(self._options.cancelled)
+            engine, row = self._row(draw, buffer, row_id)
+            outcome = yield from engine.try_row(
+                row.source, row.request, self._options, buffer, batch_rows=self._padded_with(draw)
+            )
+            result = self._result(draw, row_id, outcome)
+            if result.error is None:
+                return replace(result, error=failed.error)
+            if self._storage_faults >= _OUTAGE:
+                break
+        return failed
+
+    def _padded_with(self, draw: Draw) -> int:
+        """How many rows' audio may be padded to the length of this one's."""
+        return int(self._epoch.sizes[draw.step]) if self._collator.stacks else 1
+
     def _row(self, draw: Draw, buffer: FrameBuffer, row_id: int) -> tuple[Engine, Row]:
-        member, row = self._epoch.members.locate(row_id)
-        dataset = self._epoch.members.datasets[member]
-        request = dataset._request_for(row, self._epoch.salt(row_id, draw))
+        member, row = self._members.locate(row_id)
+        dataset = self._members.datasets[member]
+        request = dataset._request_for(row, self._epoch.salt(row_id, draw), is_prefetched=True)
         return self._engines[member], Row(dataset._packed_rows.source(row), request, buffer)
 
-    def _try_row(self, draw: Draw, buffer: FrameBuffer, row_id: int) -> Stages[Sample | SureframeError]:
-        engine, (source, request, _) = self._row(draw, buffer, row_id)
-        return engine.try_row(source, request, self._options, buffer)
+    def _result(self, draw: Draw, row_id: int, outcome: _Outcome) -> RowResult:
+        member, row = self._members.locate(row_id)
+        outcome, columns = self._members.datasets[member]._with_columns(row, outcome)
+        if not isinstance(outcome, StorageError):
+            self._storage_faults = 0
+        elif not self._members.failed_at_listing(row_id):
+            self._storage_faults += 1
+        error = None if isinstance(outcome, Sample) else outcome
+        salt = self._epoch.salt(row_id, draw)
+        return RowResult(draw.row_id, row_id, outcome, error, salt, columns, is_repeat=draw.repeat > 0)

@@ -35,6 +35,8 @@ class Ranks:
             if (rank := distributed.get_rank(group)) < 0:
                 raise ValueError("process_group is not allowed: this rank is not in it")
             return cls(rank, distributed.get_world_size(group), group)
+        if group is not None:
+            raise ValueError("process_group is not allowed: torch.distributed is not initialised")
         return cls()
 
     def total(self, counts: Mapping[str, int], names: list[str]) -> Counter[str]:
@@ -51,8 +53,6 @@ class Ranks:
 
     def start_together(self, settings: Mapping[str, object]) -> None:
         """Raise ValueError on every rank unless all have these settings. Also share out each host's CPUs."""
-        if self.count == 1:
-            return
         gathered = self.gather((dict(settings), cpus.own_place()))
         if self.count == distributed.get_world_size():
             cpus.share_among([place for _, place in gathered])
@@ -67,7 +67,7 @@ class Ranks:
         if differences:
             raise ValueError(
                 f"the ranks' loaders differ in {' and '.join(differences)}. The loader shards by itself, so give "
-                "every rank the whole dataset and the same settings, or set distributed=False"
+                "every rank the whole dataset, in one order, and the same settings, or set distributed=False"
             )
 
 

@@ -41,22 +41,22 @@ def _map_file(handle: Any) -> SharedBytes:
         return SharedBytes(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
-class SharedIntegers:
-    """Cells that start at 0. A forked or spawned child sees later changes. A copy has only the first cell's value."""
+class SharedInteger:
+    """A forked or spawned child sees later changes to it. A copy that is pickled in any other way doesn't."""
 
-    def __init__(self, first: int = 0, inherited: Any = None) -> None:
+    def __init__(self, value: int = 0, inherited: Any = None) -> None:
         self._descriptor = channel.anonymous_file() if inherited is None else inherited.detach()
         weakref.finalize(self, os.close, self._descriptor)
         if inherited is None:
-            self[0] = first
+            self.set(value)
 
-    def __getitem__(self, cell: int) -> int:
-        return int.from_bytes(os.pread(self._descriptor, 8, 8 * cell))
+    def get(self) -> int:
+        return int.from_bytes(os.pread(self._descriptor, 8, 0))
 
-    def __setitem__(self, cell: int, value: int) -> None:
-        os.pwrite(self._descriptor, value.to_bytes(8), 8 * cell)
+    def set(self, value: int) -> None:
+        os.pwrite(self._descriptor, value.to_bytes(8), 0)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if multiprocessing.context.get_spawning_popen() is None:
-            return SharedIntegers, (self[0],)
-        return SharedIntegers, (0, multiprocessing.reduction.DupFd(self._descriptor))
+            return SharedInteger, (self.get(),)
+        return SharedInteger, (0, multiprocessing.reduction.DupFd(self._descriptor))

@@ -13,14 +13,16 @@ import pickle
 import queue
 import signal
 import socket
+import time
 import traceback
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 import numpy as np
 import torch
 
+from sureframe.events import emit
 from sureframe.forks import Locked, no_fork
 from sureframe.ipc import channel
 
@@ -30,11 +32,18 @@ class TransformTraceback(Exception):
 
 
 class TransformWorkers(Locked):
-    """Each call of ``function`` runs in one of ``count`` processes."""
+    """Each call of ``function`` runs in one of ``count`` processes.
 
-    def __init__(self, function: Callable[..., Any], count: int) -> None:
+    Whenever ``patience`` seconds pass with one call unanswered, there is a warning. No call is cut short, since only
+    the user knows how long a transform may take.
+    """
+
+    def __init__(self, function: Callable[..., Any], count: int, patience: float) -> None:
         super().__init__()
-        self._function, self._is_closed = function, False
+        self._function = function
+        self._patience = patience
+        self._is_closed = False
+        self._busy_since: dict[socket.socket, float] = {}
         self._children: dict[socket.socket, int] = {}
         self._idle: queue.SimpleQueue[socket.socket] = queue.SimpleQueue()
         self._threads = ThreadPoolExecutor(count, "sureframe-transform")
@@ -42,7 +51,10 @@ class TransformWorkers(Locked):
             self._idle.put(self._fork())
 
     def map(self, calls: Iterable[tuple[Any, ...]]) -> list[Any]:
-        return list(self._threads.map(self._call, calls))
+        futures = [self._threads.submit(self._call, arguments) for arguments in calls]
+        while wait(futures, self._patience / 2).not_done and not self._is_closed:
+            self._look_for_stalls()
+        return [future.result() for future in futures]
 
     def close(self) -> None:
         with self._lock:
@@ -51,14 +63,29 @@ class TransformWorkers(Locked):
             self._end(connection)
         self._threads.shutdown(wait=False, cancel_futures=True)
 
+    def _look_for_stalls(self) -> None:
+        """A worker that a signal has stopped is killed, and so replaced."""
+        now = time.monotonic()
+        with self._lock:
+            for connection, pid in self._children.items():
+                seconds = now - self._busy_since.get(connection, now)
+                if seconds < self._patience:
+                    continue
+                self._busy_since[connection] = now
+                message = f"a transform worker has spent another {seconds:.0f} s on one clip"
+                with contextlib.suppress(OSError):
+                    if os.waitid(os.P_PID, pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None:
+                        message = "a transform worker was stopped by a signal, and is being replaced"
+                        os.kill(pid, signal.SIGKILL)
+                emit("warning", "transform_stalled", process=pid, message=message)
+
     def _call(self, arguments: tuple[Any, ...]) -> Any:
         """A worker that dies, as by the OOM killer, is replaced, and the call gets one more try."""
         connection = self._idle.get()
         try:
             for is_last in (False, True):
                 try:
-                    _send(connection, arguments)
-                    value, error, text = _receive(connection)
+                    value, error, text = self._ask(connection, arguments)
                     break
                 except (EOFError, OSError):
                     how, connection = self._end(connection), self._fork()
@@ -71,6 +98,16 @@ class TransformWorkers(Locked):
         if error is not None:
             raise error from TransformTraceback(text)
         return value
+
+    def _ask(self, connection: socket.socket, arguments: tuple[Any, ...]) -> Any:
+        with self._lock:
+            self._busy_since[connection] = time.monotonic()
+        try:
+            _send(connection, arguments)
+            return _receive(connection)
+        finally:
+            with self._lock:
+                del self._busy_since[connection]
 
     def _fork(self) -> socket.socket:
         with no_fork(), self._lock:

@@ -45,7 +45,7 @@ def _count_of_arguments(function: Callable[..., Any]) -> int:
         signature = inspect.signature(function)
     except ValueError:  # Some built-in functions have no signature.
         return 1
-    names = []
+    names: list[str] = []
     for parameter in signature.parameters.values():
         is_positional = parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
         has_our_name = _PARAMETERS[len(names) : len(names) + 1] == (parameter.name,)
