@@ -21,7 +21,6 @@ def main(shards):
         dtype=torch.float32,
         mean=0.5,
         std=0.5,
-        seed=None,
     )
     # Shuffling replaces a clip that is short or bad by another, with that clip's caption.
     with sureframe.VideoLoader(dataset, batch_size=2, shuffle=True) as loader:

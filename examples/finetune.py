@@ -1,6 +1,8 @@
 """Class-balanced fine-tuning on random windows and crops, then multi-view evaluation that counts each video once.
 
 python examples/finetune.py DATA
+
+DATA has the folders train and val, each with a folder for every class. Some of the files may be broken.
 """
 
 import sys
@@ -26,28 +28,45 @@ def network(classes):
     )
 
 
+def datasets(data):
+    window = sureframe.Window(4, stride=2)
+    crop = sureframe.RandomResizedCrop(32, scale=(0.6, 1), flip=0.5)
+    train = sureframe.VideoDataset(data, window, split="train", crop=crop, **TENSORS)
+    validation = sureframe.VideoDataset(
+        data, sureframe.Views(window, 3), split="val", size=32, crop=32, **TENSORS
+    )
+    return train, validation
+
+
+def balanced(dataset):
+    """A sampler that draws every class equally often."""
+    _, class_of_row, counts = np.unique(dataset.labels, return_inverse=True, return_counts=True)
+    return WeightedRandomSampler(1 / counts[class_of_row], len(dataset))
+
+
+def scores_over_views(model, frames):
+    """``frames`` is videos by views by the axes of a clip."""
+    return model(frames.flatten(0, 1)).unflatten(0, frames.shape[:2]).softmax(-1).mean(1)
+
+
 def main(data):
     torch.manual_seed(0)
-    window, crop = sureframe.Window(4, stride=2), sureframe.RandomResizedCrop(32, scale=(0.6, 1), flip=0.5)
-    train = sureframe.VideoDataset(data, window, crop=crop, seed=None, **TENSORS)
-    balanced = WeightedRandomSampler(1 / np.bincount(train.labels)[train.labels], len(train))
+    train, validation = datasets(data)
     model = network(len(train.classes))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
-    with sureframe.VideoLoader(train, 4, sampler=balanced, max_failures=0.5) as loader:
-        for _ in range(4):
+    with sureframe.VideoLoader(train, 4, sampler=balanced(train)) as loader:
+        for _ in range(3):
             for batch in loader:
                 optimizer.zero_grad()
                 nn.functional.cross_entropy(model(batch.frames), batch.labels).backward()
                 optimizer.step()
 
-    test = sureframe.VideoDataset(
-        data, sureframe.Views(window, 3), size=32, crop=32, classes=train.classes, **TENSORS
-    )
-    right = videos = 0
-    with sureframe.VideoLoader(test, 4, max_failures=0.5) as loader, torch.no_grad():
+    model.eval()
+    right = 0
+    videos = 0
+    with sureframe.VideoLoader(validation, 4) as loader, torch.no_grad():
         for batch in loader:
-            scores = model(batch.frames.flatten(0, 1)).unflatten(0, (len(batch), -1)).softmax(-1).mean(1)
-            right += (scores.argmax(1) == batch.labels)[batch.ok].sum().item()
+            right += (scores_over_views(model, batch.frames).argmax(1) == batch.labels).sum().item()
             videos += batch.ok.sum().item()
     print(f"accuracy {right / videos:.2f} on {videos} videos")
 

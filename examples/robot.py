@@ -14,7 +14,7 @@ def now_and_just_before(info, step):
 
 
 def batches(steps):
-    dataset = sureframe.VideoDataset(steps, now_and_just_before, columns=["action"], on_error="replace")
+    dataset = sureframe.VideoDataset(steps, now_and_just_before, columns=["action"])
     with sureframe.VideoLoader(dataset, batch_size=32, shuffle=True) as loader:
         yield from loader
 

@@ -43,12 +43,9 @@ def main(data, quarantine):
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     with sureframe.VideoLoader(dataset, batch_size=4, shuffle=True, max_failures=0.3) as loader:
         for epoch in range(4):
-            loader.set_epoch(epoch)
             total = 0.0
             for batch in loader:
-                # Bad files are replaced. A row that evens out the ranks has ok=False, and must not count.
-                losses = nn.functional.cross_entropy(model(batch.frames), batch.labels, reduction="none")
-                loss = (losses * batch.ok).mean()
+                loss = nn.functional.cross_entropy(model(batch.frames), batch.labels)
                 optimizer.zero_grad()
                 loss.backward()
                 optimizer.step()

@@ -28,7 +28,6 @@ def main(*videos):
         sureframe.AtFps(2, max_frames=768, pad=False, overflow="spread", min_frames=4, multiple=2),
         size=sureframe.PixelBudget(768 * 32 * 32, multiple=32),
         interpolation="bicubic",
-        hdr="tonemap",
         audio=16000,
     )
     # With a model, use AutoProcessor.from_pretrained(...), and give it the same arguments, your text and the sound.

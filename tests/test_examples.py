@@ -7,6 +7,7 @@ import runpy
 import numpy as np
 import pandas
 import pytest
+import watched_example
 
 import kinds
 import numbered
@@ -30,9 +31,37 @@ def test_ddp_training_learns_with_a_fifth_of_the_files_broken(data, tmp_path):
     assert float(epochs[-1][0]) < float(epochs[0][0]) / 2
 
 
-def test_balanced_fine_tuning_learns_and_counts_each_good_video_once(data, capsys):
-    runpy.run_path(EXAMPLES / "finetune.py")["main"](data)
-    assert capsys.readouterr().out.splitlines()[-1] == "accuracy 1.00 on 20 videos"
+@pytest.fixture(scope="module")
+def splits(tmp_path_factory):
+    """Cats are blue and dogs red. Only validation videos have much green, and no two frames or places look alike."""
+    root = tmp_path_factory.mktemp("splits")
+    for split, green, rows in (("train", 60, 20), ("val", 150, 4)):
+        for name, colour in (("cat", (60, green, 200)), ("dog", (200, green, 60))):
+            noise = np.random.default_rng(0).integers(-30, 30, (20, 48, 64, 3))
+            pictures = (noise + colour).astype(np.uint8)
+            video = numbered.encode(frames=20, size=(48, 64), picture=pictures.__getitem__)
+            for row in range(rows):
+                write(root / split / name / f"{row}.mp4", video)
+        write(root / split / "cat" / "0.mp4", b"<html>")
+    write(root / "train" / "dog" / "0.mp4", b"")
+    return root
+
+
+def check_training(clips, epochs):
+    """``clips`` is what watched_example.py saw go into the loss."""
+    counted = [clip for clip in clips if clip["label"] != -100]
+    assert len(clips) == 40 * epochs
+    assert [clip for clip in counted if clip["is_blank"] or clip["is_green"]] == []
+    assert [clip for clip in counted if clip["is_red"] != clip["label"]] == []
+    # Two draws may give the same window and crop by chance.
+    assert len({clip["sum"] for clip in counted}) >= len(counted) - 2
+    return counted
+
+
+def test_fine_tuning_has_fresh_draws_no_leak_and_no_zeros(splits, capsys):
+    clips = watched_example.run(EXAMPLES / "finetune.py", splits)
+    assert check_training(clips, epochs=3) == clips
+    assert capsys.readouterr().out.splitlines()[-1] == "accuracy 1.00 on 7 videos"
 
 
 def test_captioned_clips_come_from_shards_without_the_short_ones(tmp_path, capsys):
@@ -51,9 +80,12 @@ def test_captioned_clips_come_from_shards_without_the_short_ones(tmp_path, capsy
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["train_lightning.py", "train_hugging_face.py"])
-def test_a_trainer_learns_on_two_ranks_and_counts_each_good_video_once(data, tmp_path, name):
-    assert "accuracy 1.00 on 20 videos" in torchrun(EXAMPLES / name, data, tmp_path).stdout
+@pytest.mark.parametrize(("name", "ignored"), [("train_lightning.py", 0), ("train_hugging_face.py", 8)])
+def test_a_trainer_on_two_ranks_has_fresh_draws_no_leak_and_no_zeros(splits, tmp_path, name, ignored):
+    output = torchrun(REPO / "tests" / "watched_example.py", EXAMPLES / name, splits, tmp_path).stdout
+    clips = [clip for rank in range(2) for clip in json.loads((tmp_path / f"{rank}.json").read_text())]
+    assert len(check_training(clips, epochs=4)) == len(clips) - ignored
+    assert "accuracy 1.00 on 7 videos" in output
 
 
 @pytest.mark.slow
@@ -65,6 +97,10 @@ def test_a_trainer_gets_each_row_once_with_fresh_draws_every_epoch(tmp_path, tra
     epochs = [sorted(draw for rank in seen for draw in rank[4 * epoch : 4 * epoch + 4]) for epoch in range(2)]
     assert [[row for row, _ in epoch] for epoch in epochs] == [list(range(8))] * 2
     assert [one != other for one, other in zip(*epochs, strict=True)] == [True] * 8
+    if trainer == "hugging_face":
+        resumed = [draw for rank in seen for draw in rank[8:]]
+        assert len(resumed) == 4
+        assert [draw for draw in resumed if draw in epochs[0]] == []
 
 
 def test_a_video_processor_takes_a_ragged_batch_and_is_told_true_times(tmp_path, capsys):

@@ -1,4 +1,7 @@
-"""Run by each rank in test_examples.py. It trains for two epochs, and writes each clip's row and random number."""
+"""Run by each rank in test_examples.py. It trains for two epochs, and writes each clip's row and random number.
+
+Hugging Face's Trainer then trains the last step again, from a checkpoint.
+"""
 
 import json
 import os
@@ -12,9 +15,7 @@ import sureframe
 
 trainer, folder, seen = sys.argv[1], Path(sys.argv[2]), []
 torch.manual_seed(0)
-# Lightning sets the epoch, so a fixed seed is enough there.
-seed = 0 if trainer == "lightning" else None
-dataset = sureframe.VideoDataset(folder / "data", 1, crop=8, seed=seed, transform=lambda _: torch.rand(1))
+dataset = sureframe.VideoDataset(folder / "data", 1, crop=8, transform=lambda _: torch.rand(1))
 loader = sureframe.VideoLoader(dataset, 2, shuffle=True, transform_workers=1)
 
 
@@ -58,7 +59,12 @@ else:
     from transformers import Trainer, TrainingArguments
 
     arguments = TrainingArguments(
-        folder, num_train_epochs=2, per_device_train_batch_size=2, use_cpu=True, save_strategy="no"
+        folder, num_train_epochs=2, per_device_train_batch_size=2, use_cpu=True, save_steps=3
     )
     Trainer(Model(), arguments, train_dataset=dataset).train()
+    torch.distributed.barrier()
+    torch.serialization.register_package(
+        0, lambda _: None, lambda data, place: data
+    )  # It can't load to "cpu:0".
+    Trainer(Model(), arguments, train_dataset=dataset).train(str(folder / "checkpoint-3"))
 (folder / f"{os.environ['RANK']}.json").write_text(json.dumps(seen))
