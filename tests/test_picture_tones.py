@@ -135,6 +135,11 @@ def test_detail_finer_than_the_chroma_is_kept(transfer):
     assert len(np.unique(exact[..., 1])) > 512
 
 
+def test_monochrome_hdr_stays_grey():
+    source = lossless([stripes([100, 400, 700])], "gray10le", color_trc=PQ, color_range=2)
+    assert not np.ptp(frame_of(source), axis=2).any()
+
+
 def test_hdr_is_kept_on_request_without_a_warning_and_sdr_is_never_mapped(events):
     source = as_hdr(stripes([SKY]) * 100, PQ)
     assert np.array_equal(frame_of(source, hdr="keep"), rgb(next(sequential(source))))

@@ -20,6 +20,19 @@ ROWS = (
 )
 
 
+@pytest.fixture(scope="module")
+def decoder(backends):
+    with sureframe.Decoder(layout="THWC", backends=backends, index_cache=False, hdr="keep") as shared:
+        yield shared
+
+
+def over_black(frame):
+    """The one file with alpha is a GIF, whose pixels are opaque or transparent."""
+    if frame.format.name != "bgra":
+        return rgb(frame)
+    return rgb(frame) * (frame.to_ndarray()[..., 3:] > 0)
+
+
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row["file"])
 def test_real_file_gives_the_frames_of_a_sequential_decode(decoder, row):
     path, count = REAL / row["file"], int(row["frames"])
@@ -39,7 +52,7 @@ def test_real_file_gives_the_frames_of_a_sequential_decode(decoder, row):
     else:
         assert (info.num_frames, clip.warnings) == (count, ())
         assert clip.mask.all()
-    frames = {n: rgb(frame) for n, frame in enumerate(sequential(path, info.stream)) if n in request}
+    frames = {n: over_black(frame) for n, frame in enumerate(sequential(path, info.stream)) if n in request}
     for number, found in zip(clip.indices[clip.mask].tolist(), clip.frames[clip.mask], strict=True):
         expected = np.rot90(frames[number], info.rotation // 90)[:, :: -1 if info.mirrored else 1]
         if expected.shape == found.shape and clip.backend == "pyav":

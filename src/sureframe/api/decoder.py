@@ -77,7 +77,8 @@ class Decoder:
         retries: Further tries after a storage fault.
         on_damage: ``"salvage"`` masks the damaged frames of a file, and ``"reject"`` quarantines it.
         tolerance: Seconds by which a slot may move to a frame that is cheaper to decode.
-        quarantine: The folder of the ledger of bad files. With None, verdicts last as long as the decoder.
+        quarantine: The folder of the ledger of bad files, or a ``Quarantine``. With None, verdicts last as long as
+            the decoder.
         index_cache: True keeps frame indexes in your cache folder. Also a folder, or False.
         frame_cache: A folder, or a ``FrameCache``, keeps results on disk and gives them back without decoding.
         stream: The stream's index in the file. None means the best video stream that isn't cover art.
@@ -88,7 +89,7 @@ class Decoder:
         storage_options: Passed to fsspec for URLs.
 
     Raises:
-        ValueError: An option is not allowed. The message names it.
+        ValueError: An option is not allowed, or another leaves it nothing to do. The message names it.
 
     Example:
         >>> with sureframe.Decoder(size=128, crop=112, backends=["pyav"]) as decoder:

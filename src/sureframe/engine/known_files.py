@@ -1,10 +1,11 @@
-"""The sound local files that were lately read in small pieces, with their indexes. It lives in the caller's process."""
+"""The intact local files that were lately read in small pieces, with their indexes. It lives in the caller's process."""
 
 from __future__ import annotations
 
 import weakref
-from collections import OrderedDict
 from dataclasses import dataclass
+
+from cachetools import LRUCache
 
 from sureframe.container.demuxer import StreamLimits
 from sureframe.engine.workers import Worker
@@ -48,31 +49,24 @@ class KnownFiles(Locked):
 
     def __init__(self) -> None:
         super().__init__()
-        self._files: OrderedDict[Key, KnownFile] = OrderedDict()
-        self._packets = 0
+        self._files: LRUCache[Key, KnownFile] = LRUCache(_MOST_PACKETS, _weight)
 
     def __bool__(self) -> bool:
         return bool(self._files)
 
     def get(self, key: Key) -> KnownFile | None:
         with self._lock:
-            if (known := self._files.get(key)) is not None:
-                self._files.move_to_end(key)
-            return known
+            return self._files.get(key)
 
     def add(self, known: KnownFile) -> None:
         with self._lock:
-            self.forget(known.key)
             self._files[known.key] = known
-            self._packets += _weight(known)
-            while self._packets > _MOST_PACKETS and len(self._files) > 1:
-                self.forget(next(iter(self._files)))
 
     def forget(self, key: Key) -> None:
         with self._lock:
-            if (known := self._files.pop(key, None)) is not None:
-                self._packets -= _weight(known)
+            self._files.pop(key, None)
 
 
 def _weight(known: KnownFile) -> int:
-    return max(_LEAST_PACKETS_EACH, len(known.index.packets))
+    """A file that is over the bound by itself is kept, alone."""
+    return min(_MOST_PACKETS, max(_LEAST_PACKETS_EACH, len(known.index.packets)))

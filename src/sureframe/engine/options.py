@@ -70,9 +70,6 @@ class EngineOptions(ProbeOptions, total=False):
     trust_gpu: bool
 
 
-ScanOptions = EngineOptions
-
-
 class TensorOptions(TypedDict, total=False):
     dtype: torch.dtype
     mean: Channels

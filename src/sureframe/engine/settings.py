@@ -167,7 +167,7 @@ def make_settings(
         ),
         on_damage=on_damage,
         tolerance=arguments.number("tolerance", tolerance),
-        quarantine=_ledger(quarantine),
+        quarantine=quarantine if isinstance(quarantine, Quarantine) else _folder("quarantine", quarantine),
         index_cache=_folder("index_cache", index_cache),
         frame_cache=frame_cache
         if frame_cache is None or isinstance(frame_cache, FrameCache)
@@ -193,12 +193,6 @@ def _refuse_idle_options(size: SizeOption, crop: CropOption, fit: Fit, frame_cac
         raise ValueError("fit='pad' is not allowed with a PixelBudget or a random crop, which fill the frame")
     if frame_cache is not None and is_random:
         raise ValueError("frame_cache is not allowed with a random crop, whose results are never kept")
-
-
-def _ledger(quarantine: Folder | Quarantine | None) -> Quarantine | str | None:
-    if isinstance(quarantine, Quarantine):
-        return quarantine.folder or quarantine
-    return _folder("quarantine", quarantine)
 
 
 def _folder(name: str, value: object) -> str | None:

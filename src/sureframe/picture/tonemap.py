@@ -53,6 +53,9 @@ def _by_pixel(frame: av.VideoFrame, size: Size, bicubic: bool, deep: bool) -> av
     source = reformat("hdr", frame, layout, size, bicubic=bicubic, matrix=matrix)
     encoding = _encoding_of(source, frame)
     luma, blue, red = (samples_of(plane, encoding.depth) for plane in source.planes)
+    if len(frame.format.components) < 3 and not frame.format.has_palette:
+        # The chroma that swscale makes up for a grey picture is slightly green.
+        blue = red = np.full_like(luma, 2 ** (encoding.depth - 1))
     depth = 16 if deep else 8
     sdr = av.VideoFrame(source.width, source.height, "gbrp16le" if deep else "gbrp")
     sdr.colorspace = _RGB
