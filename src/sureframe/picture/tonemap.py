@@ -23,8 +23,8 @@ from sureframe.picture.tones import Encoding, sdr_signal
 
 _RGB = 0
 _BT709 = 1
-_STRIP = 32768
-"""So many samples are mapped at a time, which keeps the arrays in the CPU's cache."""
+_STRIP = 43_000
+"""So many samples are mapped at a time. The arrays stay in the CPU's cache, and OpenBLAS starts no threads."""
 _SUBSAMPLED = re.compile(r"(yuv42[02]p)(?:(?:9|10|12|14|16)le)?")
 
 
