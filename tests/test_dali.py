@@ -14,10 +14,7 @@ from sureframe.backends import dali, testclip
 from sureframe.backends.headers import HeaderRewriter
 from sureframe.backends.nvdec import Nvdec
 from sureframe.backends.remux import remux
-from sureframe.container.demuxer import StreamLimits
 from sureframe.decode.plan import plan
-from sureframe.decode.video import Video
-from sureframe.storage.block_cache import BlockCache
 from sureframe.storage.heartbeat import Heartbeat
 
 import kinds
@@ -48,10 +45,7 @@ def first():
 
 
 def opened(data):
-    return Video(
-        BlockCache(lambda at, count: data[at : at + count], len(data), Heartbeat(), remote=False),
-        StreamLimits(),
-    )
+    return testclip.open_bytes(data, Heartbeat())
 
 
 def test_each_sample_falls_back_by_itself(first, events):
@@ -127,18 +121,20 @@ def test_a_file_that_no_listed_backend_takes_is_not_blamed(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["h264.mp4", "h264_edit_list.mp4", "h264_interlaced.ts", "hevc.mp4", "av1.mp4", "mpeg4.avi"]
+    "name", ["h264.mp4", "h264_edit_list.mp4", "h264_interlaced.ts", "hevc.mp4", "vp9.webm"]
 )
 def test_what_the_gpu_would_be_given_holds_just_the_run_and_numbers_it_rightly(name):
     video = opened((GOOD / name).read_bytes())
     for run_ in plan(video.index, [1, 2, 22, 23]):
         with video.packet_decoder() as packet_decoder:
             headers = HeaderRewriter(packet_decoder, video.index, full_range=False)
-            data, places = remux(packet_decoder, video.index, [run_], headers, allow_hidden=True)
-        decoded = numbers([rgb(frame) for frame in sequential(data)])
-        assert [decoded[place] for place in places] == [kinds.FIRST.get(name, 0) + n for n in run_.frames]
-        with av.open(io.BytesIO(data)) as container:
-            assert sum(packet.size > 0 for packet in container.demux()) == len(decoded) <= 10
+            remuxed = remux(packet_decoder, video.index, [run_], headers, allow_hidden=True)
+        decoded = numbers([rgb(frame) for frame in sequential(remuxed.data)])
+        first = kinds.FIRST.get(name, 0)
+        assert [decoded[place] for place in remuxed.wanted] == [first + n for n in run_.frames]
+        assert decoded[remuxed.repeat :] == [decoded[remuxed.keyframe]] == [min(decoded)]
+        with av.open(io.BytesIO(remuxed.data)) as container:
+            assert sum(packet.size > 0 for packet in container.demux()) == len(decoded) <= 11
 
 
 @pytest.mark.parametrize("codec", ["h264", "hevc"])
@@ -147,11 +143,11 @@ def test_dali_is_given_an_uncropped_stream_marked_as_full_range(codec):
     video = opened(original)
     with video.packet_decoder() as packet_decoder:
         headers = HeaderRewriter(packet_decoder, video.index, full_range=True)
-        data, (place,) = remux(
-            packet_decoder, video.index, plan(video.index, [10]), headers, allow_hidden=False
-        )
+        remuxed = remux(packet_decoder, video.index, plan(video.index, [10]), headers, allow_hidden=False)
+    data = remuxed.data
+    (place,) = remuxed.wanted
     frames = list(sequential(data))
-    assert len(frames) < 11, "the B-frames that nothing needs are left out"
+    assert len(frames) < 12, "the B-frames that nothing needs are left out"
     assert (frames[place].height, frames[place].width) == (256, 320)
     assert frames[place].color_range == 2
     assert b"\x55\xb9\x81\x02" in data, "Matroska's Range element says full too"
@@ -161,15 +157,14 @@ def test_dali_is_given_an_uncropped_stream_marked_as_full_range(codec):
     assert np.array_equal(luma[headers.region], expected)
 
 
-@pytest.mark.parametrize("codec", ["vp9", "av1"])
 @pytest.mark.parametrize("has_hidden_pictures", [False, True])
-def test_a_stream_with_hidden_pictures_is_kept_from_the_gpu_operator(codec, has_hidden_pictures):
-    video = opened(testclip.encoded(testclip.Traits(codec, has_hidden_pictures=has_hidden_pictures)))
+def test_a_stream_with_hidden_pictures_is_kept_from_the_gpu_operator(has_hidden_pictures):
+    video = opened(testclip.encoded(testclip.Traits("vp9", has_hidden_pictures=has_hidden_pictures)))
     refusal = pytest.raises(sureframe.BackendError, match="hidden") if has_hidden_pictures else nullcontext()
     with video.packet_decoder() as packet_decoder, refusal:
         headers = HeaderRewriter(packet_decoder, video.index, full_range=True)
-        data, _ = remux(packet_decoder, video.index, plan(video.index, [11]), headers, allow_hidden=False)
-        assert [frame.color_range for frame in sequential(data)] == [2] * 12
+        remuxed = remux(packet_decoder, video.index, plan(video.index, [11]), headers, allow_hidden=False)
+        assert [frame.color_range for frame in sequential(remuxed.data)] == [2] * 13
 
 
 def test_a_run_too_large_to_hold_at_once_is_passed_on():
@@ -193,8 +188,8 @@ def require_near_the_cpu(picture, size, colorspace=1):
         assert difference(clip.frames, cpu.frames).mean() < 1
 
 
-@pytest.mark.parametrize("colorspace", [1, 9])
-def test_bt709_and_bt2020_come_out_within_a_level_of_the_cpus_frames(colorspace):
+@pytest.mark.parametrize("colorspace", [1, 6, 9])
+def test_each_colour_matrix_comes_out_within_a_level_of_the_cpus_frames(colorspace):
     rows, columns = np.mgrid[:360, :640]
     waves = np.stack(
         [128 + 90 * np.sin(rows / a + columns / b) for a, b in ((40, 90), (70, -50), (-30, 120))], -1
@@ -211,7 +206,8 @@ def test_bt709_and_bt2020_come_out_within_a_level_of_the_cpus_frames(colorspace)
         ("h264_bt709_full_range.mp4", None, None),
         ("h264_open_gop.mp4", "untrusted_timestamps", None),
         ("hevc_hdr.mp4", "unsupported_color", None),
-        ("av1.mp4", None, None),
+        ("av1.mp4", "unsupported_codec", None),
+        ("mpeg4.avi", "unsupported_codec", "unsupported_codec"),
         ("mjpeg.avi", "unsupported_codec", "unsupported_codec"),
         ("h264_444.mp4", "unsupported_format", "unsupported_format"),
         ("h264_10_bit.mkv", "unsupported_format", "unsupported_format"),

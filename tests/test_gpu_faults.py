@@ -16,7 +16,7 @@ from sureframe.gpu import driver
 import kinds
 import numbered
 from faults import MESSAGES, Faulty
-from truth import BROKEN, GOOD, numbers, python, run, shown
+from truth import BROKEN, GOOD, needs_no_gpu, numbers, python, run, sequential, shown
 
 H264, HEVC = GOOD / "h264.mp4", GOOD / "hevc.mp4"
 LASTING = [
@@ -80,12 +80,43 @@ def test_a_file_that_only_the_gpu_refuses_goes_straight_to_the_cpu_next_time(tmp
     assert H264 not in later_run.quarantine
 
 
-@pytest.mark.parametrize("in_self_test", [True, False])
 @pytest.mark.parametrize("fallback", [("pyav",), ()])
-def test_wrong_frames_are_replaced_by_the_cpus_and_end_that_codec(tmp_path, events, in_self_test, fallback):
-    _, decoder = with_gpu(tmp_path, "next_frame", "fine", in_self_test=in_self_test, fallback=fallback)
+def test_wrong_frames_in_the_self_test_are_replaced_by_the_cpus_and_end_that_codec(
+    tmp_path, events, fallback
+):
+    _, decoder = with_gpu(tmp_path, "next_frame", "fine", in_self_test=True, fallback=fallback)
     assert [outcome(decoder, source) for source in (H264, H264, HEVC)] == ["mismatch", "mismatch", "gpu"]
     assert [(event["codec"], event["reason"]) for event in events("backend_off")] == [("h264", "mismatch")]
+
+
+@pytest.mark.parametrize("fallback", [("pyav",), ()])
+def test_one_file_that_mismatches_goes_to_the_cpu_and_a_second_ends_that_codec(tmp_path, events, fallback):
+    gpu, decoder = with_gpu(tmp_path, "next_frame", "fine", fallback=fallback)
+    others = [numbered.encode(clip=clip) for clip in (1, 2)]
+    assert [outcome(decoder, source) for source in (H264, H264, others[0])] == ["mismatch", "mismatch", "gpu"]
+    assert (len(events("spot_check_failed")), events("backend_off")) == (1, [])
+    gpu.follow("next_frame", "fine")
+    assert [outcome(decoder, source) for source in (*others, HEVC)] == ["mismatch", "mismatch", "gpu"]
+    assert [(event["codec"], event["reason"]) for event in events("backend_off")] == [("h264", "mismatch")]
+
+
+def test_one_mismatch_ends_the_codec_if_the_self_test_now_fails_too(tmp_path, events):
+    gpu, decoder = with_gpu(tmp_path, "fine")
+    assert outcome(decoder) == "gpu"
+    gpu.decode = lambda video, runs, gpu: (
+        (number, next(sequential(HEVC))) for number, _ in video.frames(runs)
+    )
+    assert outcome(decoder) == "mismatch"
+    assert [event["codec"] for event in events("backend_off")] == ["h264"]
+
+
+@needs_no_gpu
+@pytest.mark.parametrize(
+    ("options", "warns"), [({}, False), ({"backends": ["nvdec", "pyav"]}, True), ({"trust_gpu": True}, True)]
+)
+def test_a_machine_with_no_gpu_is_warned_only_if_one_was_asked_for(events, options, warns):
+    assert sureframe.Decoder(isolate=False, **options).sample(H264, 1).attempts[-1].reason == "no_gpu"
+    assert any(event["log_level"] == "warning" for event in events("backend_off")) == warns
 
 
 def test_later_samples_are_spot_checked_too(tmp_path):
@@ -110,7 +141,7 @@ def test_one_worker_serves_the_gpu(tmp_path):
 
 
 def test_a_driver_without_its_video_library_is_told_apart(monkeypatch):
-    monkeypatch.setattr(driver, "_NVCUVID", "libabsent.so.1")
+    monkeypatch.setattr(driver, "NVCUVID", "libabsent.so.1")
     with pytest.raises(sureframe.BackendError, match="no_nvcuvid"):
         driver.require_nvcuvid()
 

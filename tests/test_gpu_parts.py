@@ -1,5 +1,6 @@
 """The parts of the GPU path that need no driver: the choice of GPU, the pool of decoders, and the test clips."""
 
+import contextlib
 import io
 import threading
 import types
@@ -10,13 +11,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sureframe
-from sureframe.backends import PyAV, testclip
+from sureframe.backends import PyAV, damage_test, testclip
 from sureframe.backends.user import UserBackend
 from sureframe.bitstream import header_parser_for
 from sureframe.engine import breaker
 from sureframe.errors import DeviceError, Reason
 from sureframe.gpu import process
-from sureframe.gpu.decoder_pool import DecoderPool, Need
+from sureframe.gpu.dali_memory import DaliMemory, ShareFull
+from sureframe.gpu.decoder_pool import DecoderPool
+from sureframe.storage.heartbeat import Heartbeat
 
 import numbered
 from truth import numbers, sequential
@@ -67,7 +70,7 @@ def give_up():
     raise Wait
 
 
-@given(st.lists(st.tuples(st.integers(1, 6), st.integers(0, 3), st.booleans(), st.booleans()), max_size=25))
+@given(st.lists(st.tuples(st.integers(1, 6), st.booleans(), st.booleans()), max_size=25))
 def test_the_pool_never_holds_more_than_its_limit_or_lends_a_decoder_twice(steps):
     class Decoder:
         def __init__(self, size):
@@ -77,32 +80,60 @@ def test_the_pool_never_holds_more_than_its_limit_or_lends_a_decoder_twice(steps
         def __del__(self):
             alive.remove(self.size)
 
-    pool, alive, held = DecoderPool(16), [], []
+    pool, alive, held, set_aside = DecoderPool(16), [], [], 0
     pool._changed.wait = lambda seconds: None
-    for size, working, is_permanent, ends_one in steps:
-        lease = pool.lease(Need((size, is_permanent), size, working, is_permanent), give_up)
+    for size, is_for_good, ends_one in steps:
+        lease = pool.lease(size, size, give_up)
         try:
-            entry = lease.__enter__()
-        except (Wait, DeviceError) as refusal:
-            assert held or isinstance(refusal, DeviceError), "it would wait for ever"
-        else:
-            entry.decoder = entry.decoder or Decoder(size)
-            assert entry.decoder.size == size
-            assert all(entry is not other for _, other, _ in held)
-            held.append((lease, entry, working))
-        assert sum(alive) + sum(working for _, _, working in held) <= 16
+            if is_for_good:
+                pool.set_aside(size, give_up)
+                set_aside += size
+            else:
+                entry = lease.__enter__()
+                entry.decoder = entry.decoder or Decoder(size)
+                assert entry.decoder.size == size
+                assert all(entry is not other for _, other in held)
+                held.append((lease, entry))
+        except Wait:
+            assert held, "it would wait for ever"
+        except DeviceError:
+            assert set_aside + size > 16
+        assert sum(alive) + set_aside <= 16
         if ends_one and held:
             held.pop(0)[0].__exit__(None, None, None)
+
+
+def test_many_sessions_of_one_kind_leave_dali_room_for_other_kinds():
+    memory = DaliMemory(DecoderPool(200), 200, most_of_a_kind=7)
+    with contextlib.ExitStack() as sessions:
+        with pytest.raises(Wait):
+            for _ in range(14):
+                sessions.enter_context(memory.lease("common", 10, 1, give_up))
+        for kind in range(5):
+            sessions.enter_context(memory.lease(kind, 10, 1, give_up))
+        with pytest.raises(ShareFull):
+            sessions.enter_context(memory.lease("one too many", 10, 1, give_up))
+
+
+@pytest.mark.parametrize("codec", damage_test.CODECS)
+@pytest.mark.parametrize("damage", [damage_test.overwrite_body, damage_test.flip_header_bit])
+def test_each_clip_of_the_damage_test_decodes_differently_from_the_intact_one(codec, damage):
+    def decoded(clip):
+        return [frame.to_ndarray().tobytes() for frame in sequential(clip)]
+
+    clips = damage_test.damaged_clips(codec, damage, Heartbeat())
+    assert len(set(clips)) == 3
+    assert all(decoded(clip) != decoded(damage_test.intact_clip(codec)) for clip in clips)
 
 
 def test_a_session_waits_for_memory_until_another_is_done():
     pool, is_waiting, order = DecoderPool(10), threading.Event(), []
 
     def second():
-        with pool.lease(Need("b", 6, 0), is_waiting.set):
+        with pool.lease("b", 6, is_waiting.set):
             order.append("b")
 
-    with pool.lease(Need("a", 6, 0), give_up):
+    with pool.lease("a", 6, give_up):
         (thread := threading.Thread(target=second)).start()
         is_waiting.wait()
         order.append("a")

@@ -11,11 +11,12 @@ import pytest
 from truth import REPO, VIDEOS, run
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_it_runs_the_main_job_when_installed_without_dali(tmp_path, origin):
+@pytest.mark.parametrize(("origin", "compiler"), [("wheel", "cc"), ("git", "absent-compiler")])
+def test_it_runs_the_main_job_when_installed_without_dali(tmp_path, monkeypatch, origin, compiler):
+    monkeypatch.setenv("CC", compiler)
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(REPO / "src", source / "src", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    for name in ("pyproject.toml", "README.md", "LICENSE", "hatch_build.py"):
         shutil.copy(REPO / name, source)
     pip, offline = [sys.executable, "-m", "pip"], ["--no-deps", "--no-index", "--no-build-isolation"]
     if origin == "git":
@@ -48,3 +49,5 @@ def test_it_runs_the_main_job_when_installed_without_dali(tmp_path, origin):
     }
     sureframe("report", "q", "--html", "report.html")
     assert (tmp_path / "report.html").read_text().count("data:image/jpeg") == 5
+    assert (site / "sureframe" / "gpu" / "libforwarder.so").exists() == (compiler == "cc")
+    assert ("no C compiler" in sureframe("doctor", "--backends", "nvdec").stdout) == (compiler != "cc")

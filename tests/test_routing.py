@@ -66,7 +66,10 @@ def test_a_stale_backend_is_timed_again_as_soon_as_it_has_room(device, cpu):
 def test_a_device_of_unknown_speed_gets_one_sample_at_a_time():
     cpu = Candidate(1.0, Load(2), on_cpu=True)
     assert route([Candidate(0.0, Load(4), False, is_guess=True), cpu]) == 0
-    assert route([Candidate(0.0, Load(4, (0.5,)), False, is_guess=True), cpu]) == 1
+    assert route([Candidate(0.0, Load(4, (0.5,)), False, is_guess=True, is_in_use=True), cpu]) == 1
+    assert route([Candidate(0.0, Load(4, (0.5,)), False, is_guess=True), cpu]) == 0, (
+        "another backend's sample"
+    )
 
 
 def makespan(samples, workers, sessions, device_seconds):

@@ -230,7 +230,7 @@ def test_closing_ends_samples_that_run_on_a_device_or_wait_for_it(tmp_path, back
     eventually(lambda: device.arrivals() and sum(len(pool._waiting) for pool in pools.values()) == 3)
     decoder.close()
     for call in calls:
-        with pytest.raises(RuntimeError, match="closed"):
+        with pytest.raises(sureframe.SureframeError, match="closed"):
             call.result()
     assert set(psutil.Process().children()) <= before
     device.open_gate()
@@ -241,7 +241,7 @@ def test_closing_ends_samples_that_run_on_a_device_or_wait_for_it(tmp_path, back
 def test_a_sample_that_is_closed_before_it_is_routed_starts_no_device(tmp_path):
     before = set(psutil.Process().children())
     decoder = sureframe.Decoder(backends=[Gated(tmp_path), "pyav"], schedule="fastest")
-    with pytest.raises(RuntimeError, match="closed"):
+    with pytest.raises(sureframe.SureframeError, match="closed"):
         decoder.sample(VIDEOS[SOUND], lambda info: decoder.close() or 1)
     assert not reader_of(decoder).engine.runtime.scheduler._pools
     assert set(psutil.Process().children()) <= before

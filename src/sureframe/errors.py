@@ -52,6 +52,7 @@ class Reason(StrEnum):
     SIZE_CHANGE = "size_change"
     UNTRUSTED_TIMESTAMPS = "untrusted_timestamps"
     DECODE_FAILED = "decode_failed"
+    MAY_MISS_DAMAGE = "may_miss_damage"
     BUSY = "busy"
     TOO_SHORT = "too_short"
     OUT_OF_RANGE = "out_of_range"

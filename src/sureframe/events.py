@@ -5,8 +5,10 @@ from __future__ import annotations
 import logging
 from typing import Literal
 
+Level = Literal["debug", "info", "warning"]
 
-def emit(level: Literal["debug", "info", "warning"], event: str, **fields: object) -> None:
+
+def emit(level: Level, event: str, **fields: object) -> None:
     """Log through the application's structlog set-up, or else the ``sureframe`` standard logger.
 
     Unconfigured, structlog prints to stdout, which belongs to the application.

@@ -93,6 +93,12 @@ FAULTS: dict[Reason, Fault] = {
     Reason.SIZE_CHANGE: _REFUSAL,
     Reason.UNTRUSTED_TIMESTAMPS: _REFUSAL,
     Reason.DECODE_FAILED: _REFUSAL,
+    Reason.MAY_MISS_DAMAGE: Fault(
+        Owner.DEVICE,
+        Scope.SAMPLE,
+        Lifetime.ONCE,
+        fix="The GPU takes such files once `sureframe scan --depth full` has decoded them, or with trust_gpu=True.",
+    ),
     Reason.BUSY: Fault(Owner.DEVICE, Scope.SAMPLE, Lifetime.ONCE),
     Reason.MISMATCH: Fault(
         Owner.DEVICE,
@@ -127,8 +133,7 @@ FAULTS: dict[Reason, Fault] = {
     Reason.NO_GPU: replace(
         _BAD_MACHINE,
         ends_worker=True,
-        fix="If a GPU is there but not found, install the NVIDIA driver, or start the container with --gpus. "
-        "To decode on the CPU without this warning, set backends=('pyav',).",
+        fix="If a GPU is there but not found, install the NVIDIA driver, or start the container with --gpus.",
     ),
     Reason.NO_NVCUVID: replace(
         _BAD_MACHINE,

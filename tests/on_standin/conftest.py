@@ -5,6 +5,7 @@ import gc
 import pytest
 
 import sureframe
+from sureframe.backends import dali
 from sureframe.engine import workers
 from sureframe.worker.process_state import ProcessState
 
@@ -26,12 +27,27 @@ def driver(one_driver, monkeypatch):
 
 
 @pytest.fixture
+def imitation(monkeypatch):
+    """An imitation takes the place of DALI's GPU operator, here and in workers."""
+    monkeypatch.setenv("STANDIN_DALI", "imitation")
+    monkeypatch.setattr(dali, "_build", dali._build)
+    monkeypatch.setattr(dali, "_is_installed", lambda: True)
+
+
+@pytest.fixture
 def on_nvdec(driver):
-    """Makes decoders that try nvdec and then the CPU, by default in this process, and closes them afterwards."""
+    """Makes decoders that try nvdec and then the CPU, and closes them afterwards.
+
+    By default they decode in this process, where the GPU's errors aren't seen, and so trust the GPU.
+    """
     made = []
 
     def make(**options):
-        made.append(sureframe.Decoder(**{"backends": ["nvdec", "pyav"], "isolate": False, **options}))
+        made.append(
+            sureframe.Decoder(
+                **{"backends": ["nvdec", "pyav"], "isolate": False, "trust_gpu": True, **options}
+            )
+        )
         return made[-1]
 
     yield make

@@ -160,12 +160,13 @@ def test_doctor_reports_the_gpu_and_each_codec(driver):
         "av1": "unsupported_codec",
         "av1 10-bit": "unsupported_codec",
         "h264 10-bit": "unsupported_format",
-        "mjpeg": "unsupported_codec",
+        **dict.fromkeys(("vp8", "mpeg4", "mpeg2video", "mjpeg"), "unsupported_codec"),
     }
+    assert found["misses_damage"] == {"nvdec": {"h264": None, "hevc": None}}
     assert found["gpu"] == {"name": "Stand-in", "memory": 80 << 30, "engines": 7, "cuda_ipc": True}
 
 
-def test_the_gpu_check_calls_a_backend_that_decodes_nothing_a_failure(driver):
+def test_the_gpu_check_calls_a_backend_that_decodes_nothing_a_failure(driver, tmp_path):
     driver.fail("cuInit", standin.NO_DEVICE)
-    command = [sys.executable, REPO / "benchmarks" / "gpu_check.py", "--backends", "nvdec"]
+    command = [sys.executable, REPO / "benchmarks" / "gpu_check.py", "--json", tmp_path / "results.json"]
     assert "FAILED" in run(command, expect=1, env=os.environ).stdout

@@ -32,6 +32,7 @@ LEFT_TO_THE_CPU = {
     *("h264_10_bit.mkv", "h264_444.mp4", "h264_b_frames.avi", "h264_clock_reset.ts", "h264_mid_gop.ts"),
     *("h264_raw.h264", "h264_repeated_times.mkv", "h264_size_change.ts", "h264_zero_times.mkv"),
     "h264_times_in_decode_order.mp4",
+    *(name for name in kinds.GOOD if name.startswith(("vp8", "mpeg"))),
 }
 CODECS = {"h264": "libx264", "hevc": "libx265", "vp9": "libvpx-vp9"}
 
@@ -50,7 +51,7 @@ def cropped(codec, **crop):
 
 def test_every_fixture_that_nvdec_takes_shows_the_numbers_asked_for(driver, on_nvdec):
     driver.state.missing_codecs = 0
-    decoder = on_nvdec(layout="THWC")
+    decoder = on_nvdec(layout="THWC", hdr="keep")
     for name in sorted(set(kinds.GOOD) - LEFT_TO_THE_CPU):
         count = decoder.probe(driver.learn(GOOD / name)).num_frames
         for request in (list(range(count)), [count - 1, 0, count // 2, 0]):
@@ -105,11 +106,10 @@ def test_cropping_is_that_of_a_plain_decode(driver, on_nvdec, codec, crop):
         testclip.Traits("hevc", is_deep=True, is_bt709=True, is_unaligned=True),
         testclip.Traits("av1", is_deep=True, has_hidden_pictures=True),
         testclip.Traits("vp9", is_bt709=True, is_unaligned=True, has_hidden_pictures=True),
-        testclip.Traits("mpeg4", is_unaligned=True),
     ],
     ids=lambda traits: traits.format,
 )
-def test_ten_bits_hidden_pictures_and_mpeg4_in_mp4(driver, on_nvdec, traits):
+def test_ten_bits_and_hidden_pictures(driver, on_nvdec, traits):
     driver.state.missing_codecs = 0
     video = driver.learn(testclip.encoded(traits))
     clip = on_nvdec(layout="THWC").sample(video, [3, 8, 23])

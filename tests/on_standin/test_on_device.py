@@ -106,6 +106,7 @@ def test_memory_is_not_used_again_until_the_copy_from_it_has_ended(on_nvdec, dow
 @pytest.mark.parametrize("transform", [None, torch.clone])
 def test_a_loader_joins_gpu_and_cpu_samples(driver, transform):
     options = {"backends": ["nvdec", "pyav"], "isolate": False, "device": "cuda", "dtype": torch.float32}
+    options["trust_gpu"] = True
     rows = [*VIDEOS, FOR_THE_CPU] * 2
     dataset = sureframe.VideoDataset(rows, [5], transform=transform, size=(72, 128), **options)
     batches = list(sureframe.VideoLoader(dataset, 5))

@@ -4,6 +4,7 @@
 
 runs a command with it. That command may then use ``Driver``. It can't show the silicon's pixels, races between
 streams, real IPC, time slicing or true speed. torch's CUDA doesn't run on it, so site/ puts the CPU in its place.
+Nor does DALI's GPU operator, so with STANDIN_DALI=imitation, dali_operator.py takes its place.
 """
 
 import ctypes
@@ -31,12 +32,16 @@ H100 = {
     "missing_codecs": AV1,
     "compute_mode": 0,
     "mps": 0,
+    "reports_status": 1,
 }
+LEFT_TO_THE_CPU = ("vp8", "mpeg4", "mpeg2video", "mjpeg", "h264 10-bit")
 _COUNTERS = ("decoders_created", "pictures_decoded", "pictures_mapped", "imports")
 
 
 class Process(ctypes.Structure):
-    _fields_ = tuple((name, ctypes.c_long) for name in ("pid", "gpus_used", "bytes", "peak_bytes"))
+    _fields_ = tuple(
+        (name, ctypes.c_long) for name in ("pid", "gpus_used", "bytes", "peak_bytes", "context_flags")
+    )
 
 
 class State(ctypes.Structure):
@@ -52,6 +57,9 @@ class State(ctypes.Structure):
 
 def build(folder):
     """Compile the driver into a new folder, and return the environment in which programs use it."""
+    from sureframe.gpu import forwarder_build
+
+    assert forwarder_build.build() is None, "a checkout's forwarder may be older than its source"
     (folder / "pictures").mkdir(parents=True)
     (folder / "state").write_bytes(bytes(State(**H100)))
     # Every other driver function that FFmpeg looks up succeeds and does nothing.
@@ -102,7 +110,7 @@ class Driver:
 
     def learn(self, source):
         """Store the pictures of a video, and of the self-test clips that go with it. Returns the source."""
-        from sureframe.backends import testclip
+        from sureframe.backends import damage_test, testclip
         from sureframe.engine.engine import Engine
         from sureframe.engine.settings import make_settings
 
@@ -111,6 +119,8 @@ class Driver:
         self.store(source if isinstance(source, bytes) else Path(source).read_bytes(), index.info.stream)
         for hides in (False, True):
             self.store(testclip.encoded(testclip.Traits.of(index, may_hide_pictures=hides)))
+        if index.info.codec in damage_test.CODECS:
+            self.store(damage_test.intact_clip(index.info.codec))
         return source
 
     def learn_test_clips(self):
@@ -118,7 +128,7 @@ class Driver:
         from sureframe.backends import testclip
 
         for name, clips in testclip.clips_by_format().items():
-            for traits in clips if name not in ("mjpeg", "h264 10-bit") else ():
+            for traits in clips if name not in LEFT_TO_THE_CPU else ():
                 self.learn(testclip.encoded(traits))
 
     def store(self, data, stream=0):
@@ -147,7 +157,8 @@ class Driver:
 
 def _frames(data, stream, hwaccel):
     lenient = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
-    with av.open(io.BytesIO(data), **lenient) as container:
+    # Pictures that an edit list hides are decoded too.
+    with av.open(io.BytesIO(data), options={"ignore_editlist": "1"}, **lenient) as container:
         stream = container.streams[stream]
         found = decoder = stream.codec_context
         if hwaccel:

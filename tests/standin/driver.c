@@ -1,6 +1,7 @@
 // A stand-in for libcuda and libnvcuvid, enough for FFmpeg's CUDA hwaccel and for sureframe's own calls.
 // Device memory is host memory. It decodes nothing: it looks each picture up by a hash of its bitstream and of the
-// pictures that it depends on, and waits as long as an engine would. __init__.py builds and controls it.
+// pictures that it depends on, and waits as long as an engine would. A picture that it never learnt counts as
+// damaged. __init__.py builds and controls it.
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <pthread.h>
@@ -17,14 +18,15 @@
 
 enum { MAX_SURFACES = 32, MAX_ENGINES = 16, MAX_PROCESSES = 256, PAGE = 4096, IPC_PAGE = 2 << 20 };
 enum { HANG = -1, INVALID_VALUE = 1, INVALID_DEVICE = 101, INVALID_CONTEXT = 201, ILLEGAL_ADDRESS = 700 };
+enum { NOT_SUPPORTED = 801 };
 
 // All processes map this from $STANDIN_FOLDER/state. It must match State in __init__.py.
 static struct {
-  long gpus, engines, fps_1080p, create_ms, missing_codecs, compute_mode, mps;
+  long gpus, engines, fps_1080p, create_ms, missing_codecs, compute_mode, mps, reports_status;
   long decoders_created, pictures_decoded, pictures_mapped, imports, process_count;
   long fault_code, faults_left;
   char fault_call[32];
-  struct Process { long pid, gpus_used, bytes, peak_bytes; } processes[MAX_PROCESSES];
+  struct Process { long pid, gpus_used, bytes, peak_bytes, context_flags; } processes[MAX_PROCESSES];
 } *state;
 
 // While this is set, a mapped picture starts with its key, and nothing waits, fails or is counted.
@@ -36,6 +38,7 @@ typedef struct {
   long bytes;
   uint8_t *mapped;
   uint64_t key[MAX_SURFACES], chain;
+  int is_unknown[MAX_SURFACES];
   double ready_at[MAX_SURFACES], busy_until;
 } Decoder;
 
@@ -106,6 +109,11 @@ int cuDeviceGetAttribute(int *value, int attribute, int device) {
            : attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_MODE    ? state->compute_mode
            : attribute == 133 /* MPS_ENABLED */               ? state->mps
                                                               : 0;
+  return 0;
+}
+int cuDevicePrimaryCtxSetFlags_v2(int device, unsigned flags) {
+  account(0, 0);
+  if (!self->gpus_used) self->context_flags = flags;
   return 0;
 }
 int cuDevicePrimaryCtxRetain(void **context, int device) {
@@ -239,17 +247,16 @@ int cuvidDecodePicture(Decoder *d, CUVIDPICPARAMS *picture) {
   int codec = d->info.CodecType, surface = picture->CurrPicIdx;
   if (surface < 0 || surface >= d->info.ulNumDecodeSurfaces || 16 * picture->PicWidthInMbs > d->info.ulWidth + 15)
     return INVALID_VALUE;
-  int is_intra = codec == cudaVideoCodec_VP9   ? !picture->CodecSpecific.vp9.frameType
-                 : codec == cudaVideoCodec_VP8 ? !picture->CodecSpecific.vp8.vp8_frame_tag.frame_type
-                                               : picture->intra_pic_flag;
+  int is_intra = codec == cudaVideoCodec_VP9 ? !picture->CodecSpecific.vp9.frameType : picture->intra_pic_flag;
   uint64_t key = is_intra ? mix(d->info.ulWidth, d->info.bitDepthMinus8) : d->chain;
   if (codec == cudaVideoCodec_AV1) key = mix(key, picture->CodecSpecific.av1.frame_offset);
   // Zeros are skipped, since start codes of three and of four bytes leave different numbers of them.
-  for (unsigned i = 0; i < picture->nBitstreamDataLen; i++)
+  // So is the start of a VP9 keyframe, where the dali backend rewrites the range.
+  for (unsigned i = codec == cudaVideoCodec_VP9 && is_intra ? 5 : 0; i < picture->nBitstreamDataLen; i++)
     if (picture->pBitstreamData[i]) key = mix(key, picture->pBitstreamData[i]);
   // In HEVC and AV1 a reference picture that nothing needs may be left out, so only intra pictures are chained.
   int may_be_left_out = codec == cudaVideoCodec_HEVC || codec == cudaVideoCodec_AV1;
-  if (may_be_left_out ? is_intra : picture->ref_pic_flag || codec >= cudaVideoCodec_VP8) d->chain = key;
+  if (may_be_left_out ? is_intra : picture->ref_pic_flag || codec == cudaVideoCodec_VP9) d->chain = key;
   d->key[surface] = key;
   d->ready_at[surface] = is_recording ? 0 : book_engine(d);
   count(&state->pictures_decoded);
@@ -258,12 +265,12 @@ int cuvidDecodePicture(Decoder *d, CUVIDPICPARAMS *picture) {
 
 // A picture's file holds two uint32s, the width in bytes and the height, and then the NV12 or P010 rows.
 // An unknown picture leaves the last one's pixels in place, as a real surface would.
-static void load_picture(Decoder *d, uint64_t key) {
+static int load_picture(Decoder *d, uint64_t key) {
   char path[4096];
   uint32_t size[2];
   snprintf(path, sizeof path, "%s/pictures/%016lx", getenv("STANDIN_FOLDER"), key);
   FILE *file = fopen(path, "rb");
-  if (!file) return;
+  if (!file) return 0;
   char buffer[1 << 16];
   setvbuf(file, buffer, _IOFBF, sizeof buffer);
   if (fread(size, 4, 2, file) == 2 && size[0] <= d->pitch && size[1] <= d->info.ulTargetHeight)
@@ -272,14 +279,24 @@ static void load_picture(Decoder *d, uint64_t key) {
       if (!fread(d->mapped + line * d->pitch, size[0], 1, file)) break;
     }
   fclose(file);
+  return 1;
 }
 
 int cuvidMapVideoFrame64(Decoder *d, int surface, unsigned long long *pointer, unsigned *pitch, void *options) {
   NEEDS_CONTEXT();
   sleep_until(d->ready_at[surface]);
   if (is_recording) memcpy(d->mapped, &d->key[surface], sizeof(uint64_t));
-  else load_picture(d, d->key[surface]);
+  else d->is_unknown[surface] = !load_picture(d, d->key[surface]);
   *pointer = (unsigned long long)d->mapped, *pitch = d->pitch;
   count(&state->pictures_mapped);
+  return 0;
+}
+
+// As NVIDIA documents it, only H.264 and HEVC have a status.
+int cuvidGetDecodeStatus(Decoder *d, int surface, CUVIDGETDECODESTATUS *status) {
+  NEEDS_CONTEXT();
+  int codec = d->info.CodecType;
+  if (!state->reports_status || (codec != cudaVideoCodec_H264 && codec != cudaVideoCodec_HEVC)) return NOT_SUPPORTED;
+  status->decodeStatus = d->is_unknown[surface] ? cuvidDecodeStatus_Error_Concealed : cuvidDecodeStatus_Success;
   return 0;
 }

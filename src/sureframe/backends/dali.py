@@ -1,7 +1,8 @@
 """DALI's ``fn.decoders.video``, on NVDEC or on its CPU operator.
 
 DALI never seeks, trusts the header's frame count, and returns unwritten memory for frames that it
-can't read. So it is given only packets that the index has checked, in a container written here.
+can't read. So it is given only packets that the index has checked, in a container written here. That container
+ends with a keyframe for the second time. If any picture is dropped, DALI never reaches the repeat.
 
 DALI also converts every video as BT.601, and clips the result. So a video with another matrix is marked as full
 range. Limited-range pictures then have room at both ends, and the conversion can be undone and done properly.
@@ -15,14 +16,14 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from sureframe.backends import limits, testclip
 from sureframe.backends.headers import FILTERS, HeaderRewriter
 from sureframe.backends.pictures import Pictures
-from sureframe.backends.remux import remux
+from sureframe.backends.remux import Remuxed, remux
 from sureframe.backends.spec import BackendSpec, Device
 from sureframe.bitstream.base import HIDDEN
 from sureframe.decode.plan import Run, plan
@@ -31,20 +32,36 @@ from sureframe.errors import BackendError, DeviceError, Reason
 from sureframe.forks import Locked
 from sureframe.gpu import process
 from sureframe.gpu.context import Gpu
-from sureframe.gpu.decoder_pool import Need
+from sureframe.gpu.dali_memory import DaliMemory
 from sureframe.index.frame_index import FrameIndex
-from sureframe.picture.colour import Colours
+from sureframe.info import VideoInfo
+from sureframe.picture.colour import Bt601Conversion, Colours
+
+if TYPE_CHECKING:
+    import torch
 
 CPU_CODECS = frozenset({"vp8", "vp9", "mjpeg"})
-GPU_CODECS = frozenset({"h264", "hevc", "vp8", "vp9", "av1", "mpeg4"})
+GPU_CODECS = frozenset({"h264", "hevc", "vp9"})
 # Keyframes of these codecs reset the decoder, so runs can be joined end to end.
-_JOINABLE = frozenset({"vp8", "vp9", "av1", "mjpeg"})
+_JOINABLE = frozenset({"vp8", "vp9", "mjpeg"})
 _PIXELS_PER_CALL = 32 << 20
 """DALI returns full-size frames all at once. Joined runs stop growing at this many."""
 _MOST_PIXELS_IN_RUN = 128 << 20
 _REORDER_BUFFER = 8
 """The GPU operator keeps this many RGB frames, to put them in display order."""
 _SPARE_SURFACES = 6
+_DECODERS_IF_ENGINES_UNKNOWN = 4
+_MOST_CLIPPED = 0.01
+"""The share of a frame's pixels that may be clipped. In real footage, so few are off by a few levels at most."""
+_GREY_SPREAD = 4
+"""Channels this close together make a grey. Black and white lie at the limits, and have lost nothing there."""
+
+
+def _is_installed() -> bool:
+    try:
+        return importlib.util.find_spec("nvidia.dali") is not None
+    except (ImportError, ValueError):
+        return False
 
 
 def _build(gpu: int | None) -> Any:
@@ -83,11 +100,7 @@ class Dali(BackendSpec):
     def preflight(self) -> None:
         if self.uses_cuda:
             process.refuse_loader_worker()
-        try:
-            found = importlib.util.find_spec("nvidia.dali") is not None
-        except (ImportError, ValueError):
-            found = False
-        if not found:
+        if not _is_installed():
             raise BackendError(
                 Reason.NOT_INSTALLED, "DALI is not installed; sureframe's 'dali' extra adds it"
             )
@@ -107,8 +120,6 @@ class Dali(BackendSpec):
         if not self.uses_cuda:
             return
         limits.require_nvdec_picture(index, limits.EIGHT_BIT)
-        if info.codec not in ("h264", "hevc"):  # Their size before cropping is known only in the worker.
-            _require_aligned(index.coded_size)
         for run in plan(index, frames):
             span = slice(run.first, run.last + 1)
             if (index.packets.flags[span] & HIDDEN).any() or index.packets.pts[span].argmin():
@@ -138,47 +149,74 @@ class DaliDevice(Locked, Device):
         self.gpu = gpu
         self._pipelines: list[Any] = []
         self._idle: list[Any] = []
+        if gpu is not None:
+            with gpu.activated():
+                most_of_a_kind = max(2, gpu.engines() or _DECODERS_IF_ENGINES_UNKNOWN)
+            self._memory = DaliMemory(gpu.decoders, gpu.shares.decoders, most_of_a_kind)
 
     def decode(self, video: Video, runs: Sequence[Run], threads: int = 1) -> Pictures:
         from sureframe.picture.tensors import TensorPicture
 
-        index, info, groups = video.index, video.index.info, list(_groups(video.index, runs))
-        colours = (
-            Colours(info.color_matrix, info.full_range, is_jpeg_rgb=True)
-            if _needs_correction(index)
-            else None
-        )
+        index = video.index
+        full_range = index.info.full_range or _needs_correction(index)
+        colours = self._colours(index.info, full_range)
         with video.packet_decoder() as packet_decoder:
-            headers = HeaderRewriter(packet_decoder, index, full_range=info.full_range or colours is not None)
-            for group in groups:
-                data, numbers = remux(packet_decoder, index, group, headers, allow_hidden=self.gpu is None)
+            headers = HeaderRewriter(packet_decoder, index, full_range=full_range)
+            for group in _groups(index, runs):
+                numbers = [frame for run in group for frame in run.frames]
                 with self._memory_for(video, headers, len(numbers)):
-                    clip = self._run(data, numbers, headers)
-                    if colours is not None and _is_clipped(clip):
-                        message = f"DALI clipped some of its {info.color_matrix} colours, beyond correction"
-                        raise DeviceError(Reason.UNSUPPORTED_COLOR, message)
-                    frames = (frame for run in group for frame in run.frames)
-                    for number, rgb in zip(frames, clip, strict=True):
+                    with self._watch() as start:
+                        remuxed = remux(
+                            packet_decoder, index, group, headers, allow_hidden=self.gpu is None, start=start
+                        )
+                        pictures = self._proved_pictures(remuxed, headers)
+                    if _needs_correction(index):
+                        _require_little_clipping(pictures, index.info)
+                    for number, rgb in zip(numbers, pictures, strict=True):
                         yield number, TensorPicture((rgb,), colours)
 
-    def _memory_for(
-        self, video: Video, headers: HeaderRewriter, frames: int
-    ) -> AbstractContextManager[object]:
-        """DALI caches its decoders by itself and never frees them, so the pool only keeps count."""
+    def _colours(self, info: VideoInfo, full_range: bool) -> Colours | None:
+        """How to read DALI's RGB, when it is told that the stream has that range."""
+        if info.pixel_format not in limits.EIGHT_BIT:
+            return None
+        conversion = Bt601Conversion(full_range)
+        if self.gpu is not None:
+            # The GPU's kernel centres chroma at 255 / 2, and puts limited-range black at 255 / 16.
+            black = 0 if full_range else 16 - 255 / 16
+            conversion = Bt601Conversion(full_range, (black, 0.5, 0.5))
+        return Colours(info.color_matrix, info.full_range, converted=conversion)
+
+    def _watch(self) -> AbstractContextManager[int]:
+        return nullcontext(0) if self.gpu is None else self.gpu.decode_errors.watch()
+
+    def _memory_for(self, video: Video, headers: HeaderRewriter, frames: int) -> AbstractContextManager[None]:
         if self.gpu is None:
             return nullcontext()
-        codec, size = video.index.info.codec, headers.size
-        _require_aligned(size)
-        self.gpu.require(codec, 8, size)
-        kept = limits.decoder_bytes(size, 8, headers.references + _SPARE_SURFACES)
-        working = 3 * math.prod(size) * (2 * frames + _REORDER_BUFFER) + self.gpu.shares.pending_results
-        key = "dali", codec, size, headers.references, video.index.reorder_depth
-        return self.gpu.decoders.lease(
-            Need(key, kept, working, is_permanent=True, is_essential=size in testclip.CODED_SIZES),
-            video.content.heartbeat.beat,
-        )
+        codec = video.index.info.codec
+        require_reusable_size(codec, headers.size)
+        self.gpu.require(codec, 8, headers.size)
+        decoder_bytes = limits.decoder_bytes(headers.size, 8, headers.references + _SPARE_SURFACES)
+        if headers.size in testclip.CODED_SIZES:
+            decoder_bytes = 0  # A self-test must find room, and these decoders are tiny.
+        # DALI's output and our copy of it each hold the wanted frames, the keyframe and its repeat.
+        held_frames = 2 * (frames + 2) + _REORDER_BUFFER
+        working_bytes = 3 * math.prod(headers.size) * held_frames + self.gpu.shares.pending_results
+        kind = codec, headers.size, headers.references, video.index.reorder_depth
+        return self._memory.lease(kind, decoder_bytes, working_bytes, video.content.heartbeat.beat)
 
-    def _run(self, data: bytes, numbers: list[int], headers: HeaderRewriter) -> Any:
+    def _proved_pictures(self, remuxed: Remuxed, headers: HeaderRewriter) -> list[torch.Tensor]:
+        """The wanted pictures. Raises DeviceError unless DALI has shown that it wrote them all."""
+        asked = sorted({*remuxed.wanted, remuxed.keyframe, remuxed.repeat})
+        pictures = dict(zip(asked, self._run(remuxed.data, asked, headers), strict=True))
+        keyframe = pictures[remuxed.keyframe]
+        if not keyframe.equal(pictures[remuxed.repeat]):
+            raise DeviceError(Reason.DAMAGED, "DALI dropped a picture")
+        if keyframe.amin((0, 1)).equal(keyframe.amax((0, 1))):
+            message = "a keyframe of one colour can't be told from memory that DALI never wrote"
+            raise DeviceError(Reason.UNTRUSTED_TIMESTAMPS, message)
+        return [pictures[number] for number in remuxed.wanted]
+
+    def _run(self, data: bytes, numbers: list[int], headers: HeaderRewriter) -> torch.Tensor:
         from torch.utils.dlpack import from_dlpack
 
         with self._pipeline() as pipeline:
@@ -188,11 +226,12 @@ class DaliDevice(Locked, Device):
             clip = from_dlpack(output[0])
         if tuple(clip.shape) != (len(numbers), *headers.size, 3):
             raise BackendError(Reason.DECODE_FAILED, f"DALI returned a shape of {tuple(clip.shape)}")
-        if self.gpu is None:
-            return clip[:, *headers.region]
-        # DALI reuses its memory on its own streams as soon as we let go, whatever torch has queued.
         copy = clip[:, *headers.region].clone()
-        self.gpu.synchronize()
+        # A later run gets this memory again, and must not find this keyframe in a place that it leaves unwritten.
+        clip.zero_()
+        if self.gpu is not None:
+            # DALI reuses its memory on its own streams as soon as we let go, whatever torch has queued.
+            self.gpu.synchronize()
         return copy
 
     @contextmanager
@@ -224,17 +263,28 @@ def _needs_correction(index: FrameIndex) -> bool:
     return index.info.color_matrix not in (None, "bt601")
 
 
-def _is_clipped(clip: Any) -> bool:
-    """A pixel that DALI clipped is exactly 0 or 255 in some channel."""
-    return bool((clip.amin() == 0) | (clip.amax() == 255))
+def _require_little_clipping(pictures: Sequence[torch.Tensor], info: VideoInfo) -> None:
+    """A pixel that DALI clipped is exactly 0 or 255 in some channel, and its true colour can't be had back."""
+    import torch
+
+    shares = []
+    for picture in pictures:
+        lowest, highest = picture[::2, ::2].aminmax(dim=2)  # Chroma has no more detail than this.
+        is_clipped = ((lowest == 0) | (highest == 255)) & (highest - lowest > _GREY_SPREAD)
+        shares.append(is_clipped.float().mean())
+    share = float(torch.stack(shares).max())
+    if share > _MOST_CLIPPED:
+        message = f"DALI clipped {share:.0%} of a frame's {info.color_matrix} colours, beyond correction"
+        raise DeviceError(Reason.UNSUPPORTED_COLOR, message)
 
 
-def _require_aligned(size: tuple[int, int]) -> None:
+def require_reusable_size(codec: str, size: tuple[int, int]) -> None:
     """DALI 2.4 stores a decoder under its display size, and looks for it under its coded size.
 
-    If they differ, it makes a new decoder for every run, or takes one made for another size.
+    If they differ, it makes a new decoder for every run, or takes one made for another size. They can differ only
+    in HEVC: H.264 is given uncropped, in whole macroblocks, and VP9 is coded at the size that it shows.
     """
-    if size[0] % 16 or size[1] % 16:
+    if codec == "hevc" and (size[0] % 16 or size[1] % 16):
         message = f"DALI can't reuse its decoder at {size[1]}x{size[0]}, whose sides aren't multiples of 16"
         raise DeviceError(Reason.UNSUPPORTED_SIZE, message)
 

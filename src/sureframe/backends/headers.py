@@ -11,10 +11,12 @@ from av.bitstream import BitStreamFilterContext
 
 from sureframe.bitstream import header_parser_for
 from sureframe.bitstream.base import RANDOM_ACCESS, IndexUnreliable
+from sureframe.bitstream.h264 import H264
 from sureframe.bitstream.nal import NalParser
 from sureframe.container.demuxer import repacked
 from sureframe.container.packets import Packet
 from sureframe.decode.packet_decoder import PacketDecoder
+from sureframe.errors import BackendError, Reason
 from sureframe.index.frame_index import FrameIndex
 
 _START_CODE = b"\0\0\0\1"
@@ -26,13 +28,10 @@ FILTERS = {
     "h264": f"h264_metadata={_NEUTRAL}",
     "hevc": f"hevc_metadata={_NEUTRAL}:tick_rate=25/1:level=6.2",
     "vp9": "vp9_metadata=color_range={range}",
-    "av1": "av1_metadata=color_range={range}",
 }
 _DEEPEST_SHARED_REORDER = 8
 """FFmpeg adds a surface for each frame that an H.264 SPS may reorder, and assumes up to 15 if the SPS doesn't say.
 NVDEC allows 32 surfaces, so such a stream's decoder can't also be given room for other streams' references."""
-# The start codes of a picture. What precedes the first one sets up the decoder.
-_PICTURE_STARTS = {"mpeg4": b"\0\0\1\xb6", "mpeg2video": b"\0\0\1\0"}
 
 
 class HeaderRewriter:
@@ -68,9 +67,6 @@ class HeaderRewriter:
             self.extradata = b"".join(dict.fromkeys(self._annex_b(parser, unit) for unit in units))
             if codec == "hevc" or reorder is None or reorder > _DEEPEST_SHARED_REORDER:
                 self.setup = b"".join(dict.fromkeys(self._rewritten.values()))
-        elif codec in _PICTURE_STARTS:
-            first = bytes(next(packet_decoder.reader.read(0, 0)))
-            self.setup = self.extradata + first.partition(_PICTURE_STARTS[codec])[0]
         elif codec == "av1":
             self.setup = self.extradata
         self.region = slice(top, top + height), slice(left, left + width)
@@ -89,6 +85,9 @@ class HeaderRewriter:
         if not parser.is_sequence_header(unit):
             return _START_CODE + unit
         if (unit := unit.rstrip(b"\0")) not in self._rewritten:
+            # FFmpeg gives monochrome H.264 as 4:2:0, and sets NVDEC up for that. But its macroblocks differ.
+            if isinstance(parser, H264) and parser.is_monochrome(unit):
+                raise BackendError(Reason.UNSUPPORTED_FORMAT, "NVDEC doesn't decode monochrome H.264")
             self._rewritten[unit] = self._filtered(_START_CODE + unit)
         return self._rewritten[unit]
 

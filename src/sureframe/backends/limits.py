@@ -18,11 +18,8 @@ DEEP = frozenset({"yuv420p10le", "yuv420p12le"})
 _NVDEC_SIZES = {
     "h264": (48, 16, 4096),
     "hevc": (144, 144, 8192),
-    "vp8": (48, 16, 4096),
     "vp9": (128, 128, 8192),
     "av1": (128, 128, 8192),
-    "mpeg4": (48, 16, 2032),
-    "mpeg2video": (48, 16, 4080),
 }
 _DECODER_OVERHEAD = 8 << 20
 
@@ -68,7 +65,7 @@ def require_nvdec_picture(index: FrameIndex, formats: Collection[str]) -> None:
         raise BackendError(
             Reason.UNSUPPORTED_FORMAT, f"it can't give {info.pixel_format} {info.codec} exactly"
         )
-    if info.profile and any(word in info.profile for word in ("4:4:4", "4:2:2", "Extended", "Studio")):
+    if info.profile and any(word in info.profile for word in ("4:4:4", "4:2:2", "Extended", "SCC")):
         raise BackendError(Reason.UNSUPPORTED_FORMAT, f"NVDEC doesn't decode the {info.profile} profile")
     least_width, least_height, most = _NVDEC_SIZES[info.codec]
     if not (least_width <= width <= most and least_height <= height <= most) or width % 2 or height % 2:

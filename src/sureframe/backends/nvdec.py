@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +24,7 @@ from sureframe.decode.video import Video
 from sureframe.errors import BackendError, Reason
 from sureframe.gpu import process
 from sureframe.gpu.context import Gpu
-from sureframe.gpu.decoder_pool import Need
+from sureframe.gpu.decoder_pool import Entry
 from sureframe.gpu.memory import DeviceArray
 from sureframe.index.frame_index import FrameIndex
 from sureframe.picture.colour import Colours
@@ -32,7 +32,7 @@ from sureframe.picture.colour import Colours
 if TYPE_CHECKING:
     import torch
 
-CODECS = frozenset({"h264", "hevc", "vp8", "vp9", "av1", "mpeg4", "mpeg2video"})
+CODECS = frozenset({"h264", "hevc", "vp9", "av1"})
 _MOST_H264_REFERENCES = 16
 _USUAL_REORDER = 3
 _SPARE_SURFACES = 8
@@ -82,7 +82,7 @@ class NvdecDevice(Device):
         with video.packet_decoder() as packet_decoder:
             headers = HeaderRewriter(packet_decoder, index, full_range=False)
             self.gpu.require(info.codec, depth, headers.size)
-            with self.gpu.decoders.lease(self._need(index, headers), video.content.heartbeat.beat) as entry:
+            with self._lease(video, headers) as entry, self.gpu.decode_errors.watch():
                 entry.decoder = entry.decoder or self._create(index, headers)
                 with closing(_FileDecoder(entry.decoder, headers)) as decoder:
                     packet_decoder.use(decoder)
@@ -90,15 +90,16 @@ class NvdecDevice(Device):
                         for number, frame in packet_decoder.decode(index, run):
                             yield number, TensorPicture(self._planes(frame, headers, depth), colours)
 
-    def _need(self, index: FrameIndex, headers: HeaderRewriter) -> Need:
-        codec, depth, pixels = index.info.codec, limits.bit_depth(index.info), math.prod(headers.size)
-        reorder = max(_USUAL_REORDER, index.reorder_depth)
-        references = {"h264": _MOST_H264_REFERENCES, "av1": 16}.get(codec, headers.references)
-        frames = references + _SPARE_SURFACES + _WAITING_FRAMES + self.gpu.shares.batch_length(pixels)
-        kept = limits.decoder_bytes(headers.size, depth, frames)
-        return Need(
-            (codec, depth, headers.size, headers.setup, reorder), kept, self.gpu.shares.pending_results
-        )
+    def _lease(self, video: Video, headers: HeaderRewriter) -> AbstractContextManager[Entry]:
+        info = video.index.info
+        depth = limits.bit_depth(info)
+        reorder = max(_USUAL_REORDER, video.index.reorder_depth)
+        kind = info.codec, depth, headers.size, headers.setup, reorder
+        references = {"h264": _MOST_H264_REFERENCES, "av1": 16}.get(info.codec, headers.references)
+        converting = self.gpu.shares.batch_length(math.prod(headers.size))
+        frames = references + _SPARE_SURFACES + _WAITING_FRAMES + converting
+        nbytes = limits.decoder_bytes(headers.size, depth, frames) + self.gpu.shares.pending_results
+        return self.gpu.decoders.lease(kind, nbytes, video.content.heartbeat.beat)
 
     def _create(self, index: FrameIndex, headers: HeaderRewriter) -> Any:
         # FFmpeg refuses a primary context that torch has started, so it borrows the current one.
@@ -107,13 +108,11 @@ class NvdecDevice(Device):
         with device_errors():
             context: Any = av.CodecContext.create(index.info.codec, "r", hwaccel)
             context.thread_count = 1
-            # MPEG-4 creates its decoder at once, from this size. AV1 does only if the format isn't yet "cuda".
+            # AV1 creates its decoder only if the format isn't yet "cuda".
             (context.height, context.width), context.pix_fmt = headers.size, index.info.pixel_format
             if index.info.codec == "h264" and not headers.setup:  # A later file may keep more references.
                 spare = _MOST_H264_REFERENCES - headers.references
                 context.options = {"extra_hw_frames": str(spare + 1)}
-            elif index.info.codec in ("mpeg4", "mpeg2video"):
-                context.extradata = headers.extradata
             context.open()
         return context
 

@@ -22,12 +22,12 @@ class Backend(Protocol):
     """A decoder of your own, for ``backends=``. The types that its methods receive are provisional.
 
     A worker must be able to import its class. With ``isolate=True`` each session gets its own copy of the
-    object, and with ``isolate=False`` they share it. An accelerated backend has one session, unless the caller
-    gives ``gpu_sessions`` or ``schedule``.
+    object, and with ``isolate=False`` they share it. Several threads call an accelerated backend at once,
+    unless ``gpu_sessions`` is 1.
 
     Attributes:
         name: Shown in ``clip.backend``, ``clip.attempts`` and the statistics.
-        accelerated: True if it decodes on a device. It then gets ``gpu_sessions`` sessions in the GPU's worker,
+        accelerated: True if it decodes on a device. It then uses the sessions of the GPU's worker,
             must pass a self-test, is spot-checked against the CPU, and never gets a file blamed.
 
     Raises:

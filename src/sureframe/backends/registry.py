@@ -14,12 +14,7 @@ from sureframe.backends.pyav import PyAV, PyAVSpec
 from sureframe.backends.spec import BackendSpec
 from sureframe.backends.user import UserBackend
 
-
-class DefaultBackends(tuple[str, ...]):
-    """Tells the default apart from the same names given by the caller, for which the schedule differs."""
-
-
-DEFAULT = DefaultBackends(("dali", "nvdec", "pyav"))
+DEFAULT = ("dali", "nvdec", "pyav")
 ON_GPU = ("dali", "nvdec")
 _BUILT_IN = {spec.name: spec for spec in (Dali("dali"), Dali("dali-cpu"), Nvdec(), PyAVSpec())}
 

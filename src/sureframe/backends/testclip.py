@@ -31,7 +31,7 @@ _FRAMES, _GAP = 24, 8
 _TOP, _LEFT = 8, 64
 _CROP = f"crop_top={_TOP}:crop_bottom=10:crop_left={_LEFT}:crop_right=6"
 _UNCROPPED_SIZE = (256, 320)
-CODED_SIZES = ALIGNED_SIZE, _UNCROPPED_SIZE
+CODED_SIZES = ALIGNED_SIZE, UNALIGNED_SIZE, _UNCROPPED_SIZE
 _COLOURS = np.array([(200, 40, 40), (40, 200, 40), (40, 40, 200), (128, 128, 128)], np.uint8)
 _CLOSED_GOPS = {"bf": "2", "flags": "+cgop", "sc_threshold": "1000000000"}
 _ENCODERS: dict[str, tuple[str, dict[str, str]]] = {
@@ -92,6 +92,15 @@ class Traits:
         return f"{self.codec} 10-bit" if self.is_deep else self.codec
 
 
+@dataclass(frozen=True)
+class SelfTest:
+    """What a backend must pass before it decodes a video."""
+
+    traits: Traits
+    with_damage: bool = False
+    """It must also notice the damage in clips of that codec."""
+
+
 def clips_by_format() -> dict[str, list[Traits]]:
     """For each format, a plain clip, and one with every trait that goes wrong."""
     plain = [*(Traits(codec) for codec in CODECS), *(Traits(codec, is_deep=True) for codec in DEEP_CODECS)]
@@ -105,7 +114,10 @@ def clips_by_format() -> dict[str, list[Traits]]:
 
 
 def open_clip(traits: Traits, heartbeat: Heartbeat) -> Video:
-    data = encoded(traits)
+    return open_bytes(encoded(traits), heartbeat)
+
+
+def open_bytes(data: bytes, heartbeat: Heartbeat) -> Video:
     return Video(
         BlockCache(lambda at, count: data[at : at + count], len(data), heartbeat, remote=False),
         StreamLimits(),
@@ -145,7 +157,7 @@ def _encode(traits: Traits, is_cropped: bool) -> bytes:
         if traits.is_full_range:
             context.color_range, colours["dst_color_range"] = FULL_RANGE, "JPEG"
         for number in range(_FRAMES):
-            picture = _draw(number, *size)
+            picture = draw(number, *size)
             if is_cropped:
                 margins = (
                     (_TOP, context.height - _TOP - size[0]),
@@ -160,7 +172,7 @@ def _encode(traits: Traits, is_cropped: bool) -> bytes:
     return buffer.getvalue()
 
 
-def _draw(number: int, height: int, width: int) -> Any:
+def draw(number: int, height: int, width: int) -> Any:
     """The number in binary, as bars, above four colour patches. Grey parts them, so that no edge's colours clip."""
     columns, picture = np.arange(width), np.full((height, width, 3), 128, np.uint8)
     picture[: height // 2] = (30 + 190 * (number >> columns * 8 // width & 1))[:, None]

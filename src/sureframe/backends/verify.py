@@ -26,6 +26,10 @@ _TEST_CELL_LIMIT = 14
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
+class LoneMismatch(BackendError):
+    """One file's frame differs from the CPU's, though the self-test still passes. The file may be damaged."""
+
+
 def self_test(device: Device, traits: testclip.Traits, heartbeat: Heartbeat) -> None:
     """Raise BackendError unless the backend gets a numbered clip right."""
     codec = traits.format
@@ -51,8 +55,17 @@ def time_one_frame(device: Device, traits: testclip.Traits, heartbeat: Heartbeat
         return time.perf_counter() - started
 
 
-def spot_check(video: Video, number: int, picture: Picture) -> None:
-    """Raise BackendError unless the picture is like the CPU's frame, and more like it than its neighbours."""
+def spot_check(device: Device, traits: testclip.Traits, video: Video, number: int, picture: Picture) -> None:
+    """Raise BackendError unless the picture is the CPU's. After a mismatch, the self-test says what to blame."""
+    try:
+        _require_same_frame(video, number, picture)
+    except BackendError as error:
+        self_test(device, traits, video.content.heartbeat)
+        raise LoneMismatch(error.reason, error.message) from None
+
+
+def _require_same_frame(video: Video, number: int, picture: Picture) -> None:
+    """The picture must be like the CPU's frame, and more like it than like its neighbours."""
     info = video.index.info
     found = _thumbnail(picture, info)
     nearby = range(max(0, number - 1), min(info.num_frames, number + 2))

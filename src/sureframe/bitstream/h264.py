@@ -53,6 +53,7 @@ class _Sps(NamedTuple):
     references: int
     is_mbaff: bool
     vui: _Vui
+    is_monochrome: bool
 
 
 class _CachedSlice(NamedTuple):
@@ -78,6 +79,7 @@ def _parse_sps(payload: bytes) -> tuple[int, _Sps]:
     bits = Bits(payload)
     profile = bits.read(24) >> 16  # profile_idc, then the constraint_set flags and level_idc
     sps_id, plane_bits = bits.read_ue(), 0
+    chroma = 1
     if profile in _HIGH_PROFILES:
         chroma = bits.read_ue()  # chroma_format_idc
         plane_bits = 2 * bits.read(1) if chroma == 3 else 0  # separate_colour_plane_flag
@@ -113,6 +115,7 @@ def _parse_sps(payload: bytes) -> tuple[int, _Sps]:
         references,
         is_mbaff,
         _parse_vui(bits),
+        is_monochrome=chroma == 0,
     )
 
 
@@ -189,6 +192,9 @@ class H264(NalParser):
 
     def is_sequence_header(self, unit: bytes) -> bool:
         return unit[0] & 31 == _SPS
+
+    def is_monochrome(self, sps_unit: bytes) -> bool:
+        return _parse_sps(unescaped(sps_unit[1:1024]))[1].is_monochrome
 
     def is_parameter_set(self, unit: bytes) -> bool:
         return unit[0] & 31 in (_SPS, _PPS)

@@ -6,15 +6,17 @@ import contextlib
 import itertools
 import os
 import platform
+import sys
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from importlib import metadata
 from typing import Annotated
 
 import av
 from typer import Argument, Option
 
-from sureframe.backends import registry, testclip
+from sureframe.backends import damage_test, registry, testclip
 from sureframe.cli import options as shared
 from sureframe.cli import terminal
 from sureframe.engine import cpus
@@ -26,7 +28,7 @@ from sureframe.engine.scheduler import Stages
 from sureframe.engine.settings import make_settings
 from sureframe.errors import Reason, SureframeError
 from sureframe.faults import FAULTS
-from sureframe.gpu import driver
+from sureframe.gpu import decode_errors, driver
 from sureframe.gpu.process import current_gpu
 from sureframe.jobs.store import Record
 from sureframe.sampling.listed import Indices
@@ -54,12 +56,18 @@ def doctor(
     inputs: Annotated[
         list[str] | None, Argument(metavar="[INPUT]...", help="Your own files or folders, to time.")
     ] = None,
-    frames: Annotated[int, Option("--frames", "-n", min=1, help="Frames in each timed sample.")] = 8,
-    size: Annotated[int, Option(help="The short side of each timed sample.")] = 256,
+    frames: Annotated[
+        int | None, Option("--frames", "-n", min=1, help="Frames in each timed sample. Default: 8.")
+    ] = None,
+    size: Annotated[int | None, Option(help="The short side of each timed sample. Default: 256.")] = None,
     backends: Annotated[str, Option(help="Which to examine.")] = ",".join([*registry.DEFAULT, "dali-cpu"]),
     json: shared.Json = False,
 ) -> None:
     """Show which backends work here, for which codecs, and how fast they are on your files."""
+    if not inputs and (frames is not None or size is not None):
+        raise ValueError("--frames and --size are not allowed without files to time")
+    frames = frames or 8
+    size = 256 if size is None else size
     terminal.route_events(quiet=True)
     os.environ.setdefault(
         "SVT_LOG", "0"
@@ -67,15 +75,19 @@ def doctor(
     sources = shared.expand(inputs or [])
     sources = sources[:: -(-len(sources) // _MOST_TIMED) or 1]
     states: dict[str, dict[str, Record]] = {}
-    timings: dict[str, dict[str, float | str]] = {source: {} for source in sources}
+    timings: dict[shared.Input, dict[str, float | str]] = {source: {} for source in sources}
+    misses: dict[str, dict[str, str | None]] = {}
     gpu: Record | None = None
     for name in (name.strip() for name in backends.split(",")):
         with contextlib.closing(
-            Engine(make_settings(size=size, backends=(name,), index_cache=False))
+            Engine(make_settings(size=size, backends=(name,), trust_gpu=True, index_cache=False))
         ) as engine:
             states[name] = {codec: _state(engine, codec) for codec in _FORMATS}
             if gpu is None and name in registry.ON_GPU and states[name]["h264"]["ok"]:
                 gpu = _gpu(engine)
+            if name in registry.ON_GPU:
+                working = [codec for codec in damage_test.CODECS if states[name][codec]["ok"]]
+                misses[name] = {codec: _missed_damage(engine, codec) for codec in working}
             if any(state["ok"] for state in states[name].values()):
                 for source in sources:
                     timings[source][name] = _milliseconds(engine, source, frames)
@@ -94,6 +106,8 @@ def doctor(
                 "cpus": cpus.fair_share(),
                 "gpu": gpu,
                 "backends": states,
+                "sees_decode_errors": decode_errors.is_built(),
+                "misses_damage": misses,
                 "timings": timed,
                 "samples_per_second": rates,
             }
@@ -117,6 +131,7 @@ def doctor(
         for message, fix in sorted(causes):
             terminal.say()
             terminal.say(f"{name}: {message}. {fix}".strip())
+    _show_trust(misses)
     terminal.say()
     if not sources:
         terminal.say("To time each backend, give your own files: sureframe doctor FILE...")
@@ -167,22 +182,49 @@ def _state(engine: Engine, codec: str) -> Record:
     return {"ok": True}
 
 
+def _missed_damage(engine: Engine, codec: str) -> str | None:
+    """Why the backend would by default get no file of that codec until it has been scanned. None if it would."""
+    wary = Engine(replace(engine.settings, trust_gpu=False), engine.runtime)
+    try:
+        _sample_test_clip(wary, testclip.Traits(codec))
+    except SureframeError as error:
+        found = engine.runtime.breaker(current_gpu()).why_misses_damage(engine.settings.backends[0], codec)
+        return (found or error).message
+    return None
+
+
+def _show_trust(misses: dict[str, dict[str, str | None]]) -> None:
+    if not decode_errors.is_built() and sys.platform == "linux":
+        terminal.say()
+        terminal.say(f"{decode_errors.NOT_BUILT}. {decode_errors.HOW_TO_BUILD}")
+    for name, by_codec in misses.items():
+        if by_codec:
+            terminal.say()
+        for codec, why in by_codec.items():
+            if why is None:
+                terminal.say(f"{name} notices damage in {codec}, so it takes files that were never scanned.")
+            else:
+                terminal.say(
+                    f"{name} may miss damage in {codec}: {why}. {FAULTS[Reason.MAY_MISS_DAMAGE].fix}"
+                )
+
+
 def _gpu(engine: Engine) -> Record:
     found = driver.properties(number := current_gpu())
     try:
         has_ipc = _sample_test_clip(engine, testclip.Traits("h264"), on_gpu=True).on_gpu is not None
     except SureframeError:
         has_ipc = False
-    engines = engine.runtime.engines.get((engine.settings.backends[0].name, number))
+    engines = engine.runtime.engines.get(number)
     return {"name": found.name, "memory": found.memory, "engines": engines, "cuda_ipc": has_ipc}
 
 
-def _rate(backends: list[str], sources: list[str], frames: int, size: int) -> float:
+def _rate(backends: list[str], sources: list[shared.Input], frames: int, size: int) -> float:
     """Samples a second with every worker busy, once a GPU has started, or has had half a minute to."""
     settings = make_settings(size=size, backends=backends, schedule="fastest", index_cache=False)
     with contextlib.closing(Engine(settings)) as engine:
 
-        def sample(source: str, options: CallOptions) -> Stages[Sample | SureframeError]:
+        def sample(source: shared.Input, options: CallOptions) -> Stages[Sample | SureframeError]:
             return engine.try_sample(source, SampleRequest(Uniform(frames)), options)
 
         with contextlib.closing(engine.map(sample, itertools.cycle(sources))) as outcomes:
@@ -202,7 +244,7 @@ def _word(state: Record) -> str:
     return "ok" if state["ok"] else "-" if state["fix"] is None else str(state["reason"])
 
 
-def _milliseconds(engine: Engine, source: str, frames: int) -> float | str:
+def _milliseconds(engine: Engine, source: shared.Input, frames: int) -> float | str:
     backend, options = engine.settings.backends[0], CallOptions(current_gpu())
     times: list[float] = []
     # The first samples are compared with the CPU's, which would count against a GPU.

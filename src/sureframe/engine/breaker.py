@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from sureframe.backends.spec import BackendSpec
 from sureframe.errors import BackendError, Reason, SureframeError
-from sureframe.events import emit
+from sureframe.events import Level, emit
 from sureframe.faults import FAULTS, Lifetime, Scope, backend_fault
 from sureframe.forks import Locked
 from sureframe.gpu import errors, process
@@ -18,6 +18,7 @@ _FIRST_CHECKS, _CHECK_EVERY = 4, 50
 _FAILURES_TO_OPEN = 8
 _LONGEST_PAUSE = 600.0
 _MOST_SUSPECTS = 10_000
+_LEAST_SECONDS_BETWEEN_RESTARTS = 600.0
 _LOST = (Reason.CRASH, Reason.TIMEOUT)
 
 _Key = tuple[str, str | None]
@@ -38,16 +39,21 @@ class CircuitBreaker(Locked):
         super().__init__()
         self._off: dict[_Key, tuple[Attempt, float]] = {}
         """Why each is off, and until when."""
-        self._warned: set[tuple[_Key, Reason]] = set()
+        self._logged: set[tuple[object, ...]] = set()
+        self._misses_damage: dict[_Key, Attempt] = {}
+        self._mismatched: dict[_Key, tuple[str, Attempt]] = {}
+        """The first file that failed a spot check."""
         self._reset()
 
     def _reset(self) -> None:
-        self._preflight_done: set[str] = set()
+        self._preflight_done: set[tuple[str, bool]] = set()
         self._pauses: Counter[_Key] = Counter()
         self._failures: Counter[_Key] = Counter()
         self._starts: Counter[_Key] = Counter()
         self._successes: Counter[_Key] = Counter()
+        self._mismatches: Counter[_Key] = Counter()
         self._last_loss = -math.inf
+        self._last_restart = -math.inf
         self._suspects: dict[tuple[str, str], int] = {}
         """For a backend and a file that it failed on, how many samples the backend had decoded by then."""
 
@@ -60,13 +66,14 @@ class CircuitBreaker(Locked):
     def why_off(self, backend: BackendSpec, codec: str | None = None) -> Attempt | None:
         """None if the backend may be used. The first call runs its preflight."""
         with self._lock:
-            if backend.name not in self._preflight_done:
+            if (backend.name, backend.is_optional) not in self._preflight_done:
                 try:
                     backend.preflight()
                 except Exception as error:
                     known = error if isinstance(error, BackendError) else errors.classify(error)
-                    self._turn_off(Attempt(backend.name, known.reason, known.message), None, math.inf)
-                self._preflight_done.add(backend.name)
+                    attempt = Attempt(backend.name, known.reason, known.message)
+                    self._turn_off(attempt, None, math.inf, is_optional=backend.is_optional)
+                self._preflight_done.add((backend.name, backend.is_optional))
             return self._off_for(backend.name, None) or self._off_for(backend.name, codec)
 
     def is_check_due(self, backend: BackendSpec, codec: str) -> bool:
@@ -93,12 +100,55 @@ class CircuitBreaker(Locked):
     def is_suspect(self, backend: str, file: str) -> bool:
         return (backend, file) in self._suspects
 
+    def why_misses_damage(self, backend: BackendSpec, codec: str) -> Attempt | None:
+        """None unless the backend has failed the damage test of that codec."""
+        return self._misses_damage.get((backend.name, codec))
+
+    def missed_damage(self, backend: BackendSpec, codec: str, why: str) -> None:
+        attempt = Attempt(backend.name, Reason.MAY_MISS_DAMAGE, why)
+        with self._lock:
+            self._misses_damage[backend.name, codec] = attempt
+            self._log_once("warning", "backend_untrusted", attempt, codec)
+
+    def mismatches(self, backend: BackendSpec, codec: str) -> int:
+        return self._mismatches[backend.name, codec]
+
+    def why_mismatched(self, backend: BackendSpec, codec: str, file: str) -> Attempt | None:
+        """None unless that file has failed a spot check on the backend."""
+        first_file, attempt = self._mismatched.get((backend.name, codec), (None, None))
+        return attempt if first_file == file else None
+
+    def mismatched(self, backend: BackendSpec, codec: str, error: SureframeError, file: str) -> None:
+        """One file that fails a spot check may be damaged. A second turns the backend off for the codec."""
+        key = backend.name, codec
+        attempt = Attempt(backend.name, error.reason, error.message)
+        with self._lock:
+            self._mismatches[key] += 1
+            self._successes[key] = 0  # So the next samples are all checked.
+            first_file, _ = self._mismatched.setdefault(key, (file, attempt))
+            if first_file == file:
+                self._log_once("warning", "spot_check_failed", attempt, codec)
+            else:
+                self._turn_off(attempt, codec, math.inf)
+
+    def may_restart(self) -> bool:
+        """Whether to restart the worker in order to free memory. A restart takes seconds, so they are kept rare."""
+        with self._lock:
+            now = time.monotonic()
+            if now < self._last_restart + _LEAST_SECONDS_BETWEEN_RESTARTS:
+                return False
+            self._last_restart = now
+            return True
+
     def failed(self, backend: BackendSpec, codec: str, error: SureframeError, *, in_self_test: bool) -> None:
         """Turn the backend off, if the fault table says that this error would recur on other files."""
         attempt, fault = Attempt(backend.name, error.reason, error.message), backend_fault(error.reason)
         with self._lock:
-            if fault.lifetime is Lifetime.DECODER:
-                self._turn_off(attempt, codec if fault.scope is Scope.CODEC_ON_BACKEND else None, math.inf)
+            if fault.lifetime is Lifetime.DECODER and fault.scope is Scope.CODEC_ON_BACKEND:
+                self._mismatches[backend.name, codec] += 1
+                self._turn_off(attempt, codec, math.inf)
+            elif fault.lifetime is Lifetime.DECODER:
+                self._turn_off(attempt, None, math.inf, is_optional=backend.is_optional)
             elif fault.lifetime is Lifetime.PAUSE and backend.accelerated:
                 self._pause(attempt, None, fault.pause)
             elif in_self_test and error.reason is Reason.UNSUPPORTED_CODEC:
@@ -148,19 +198,29 @@ class CircuitBreaker(Locked):
             self._pauses[key] += 1
             self._turn_off(attempt, codec, time.monotonic() + seconds)
 
-    def _turn_off(self, attempt: Attempt, codec: str | None, until: float) -> None:
+    def _turn_off(
+        self, attempt: Attempt, codec: str | None, until: float, *, is_optional: bool = False
+    ) -> None:
         key = attempt.backend, codec
         if key not in self._off or until > self._off[key][1]:
             self._off[key] = attempt, until
-        if (key, attempt.reason) not in self._warned:
-            self._warned.add((key, attempt.reason))
-            loader = process.loader_worker()
-            extras = {"codec": codec, "fix": FAULTS[attempt.reason].fix}
-            emit(
-                "warning" if loader is None or loader.id == 0 or codec else "debug",
-                "backend_off",
-                backend=attempt.backend,
-                reason=str(attempt.reason),
-                message=attempt.message,
-                **{name: value for name, value in extras.items() if value},
-            )
+        loader = process.loader_worker()
+        first_worker_says_it = loader is not None and loader.id != 0 and codec is None
+        is_expected = is_optional and not process.has_gpu()
+        level: Level = "debug" if first_worker_says_it or is_expected else "warning"
+        self._log_once(level, "backend_off", attempt, codec)
+
+    def _log_once(self, level: Level, event: str, attempt: Attempt, codec: str | None) -> None:
+        logged = attempt.backend, codec, attempt.reason, level, event
+        if logged in self._logged:
+            return
+        self._logged.add(logged)
+        extras = {"codec": codec, "fix": FAULTS[attempt.reason].fix}
+        emit(
+            level,
+            event,
+            backend=attempt.backend,
+            reason=str(attempt.reason),
+            message=attempt.message,
+            **{name: value for name, value in extras.items() if value},
+        )

@@ -11,6 +11,7 @@ from sureframe.engine.breaker import Attempt, CircuitBreaker
 from sureframe.engine.process import WorkerInterrupted, WorkerLost
 from sureframe.engine.router import BackendOff, format_of
 from sureframe.engine.settings import Settings
+from sureframe.engine.trust import why_untrusted
 from sureframe.errors import BackendError, DeviceError, MachineError, Reason, SureframeError, VideoError
 from sureframe.faults import backend_fault
 from sureframe.index.frame_index import FrameIndex
@@ -20,7 +21,11 @@ from sureframe.picture.output import OutputSpec
 class Fallback:
     """``refused_by`` names the backends that the ledger says this file should skip."""
 
-    def __init__(self, settings: Settings, breaker: CircuitBreaker, refused_by: tuple[str, ...]) -> None:
+    def __init__(
+        self, settings: Settings, breaker: CircuitBreaker, key: str, refused_by: tuple[str, ...]
+    ) -> None:
+        self._settings = settings
+        self._key = key
         self._backends, self._is_ordered = settings.backends, settings.schedule == "ordered"
         self._breaker, self._refused_by, self._started = breaker, refused_by, time.perf_counter()
         self._output = settings.output
@@ -73,7 +78,7 @@ class Fallback:
         error = no_backend([*listed, *ruled_out.values()])
         return MachineError(last.reason, error.message) if isinstance(last, MachineError) else error
 
-    def report_sound_file(self, index: FrameIndex, key: str) -> tuple[str, ...]:
+    def report_sound_file(self, index: FrameIndex) -> tuple[str, ...]:
         """Tell the breaker which devices failed on this sound file. Returns those that the ledger should note."""
         noted = []
         for name in (backend.name for backend in self._backends if backend.accelerated):
@@ -84,7 +89,7 @@ class Fallback:
             if self._breaker.failed_on_sound_file(
                 attempt,
                 format_of(index),
-                None if is_devices or isinstance(error, WorkerInterrupted) else key,
+                None if is_devices or isinstance(error, WorkerInterrupted) else self._key,
                 self._started,
             ):
                 noted.append(name)
@@ -93,9 +98,13 @@ class Fallback:
     def _refusal(
         self, backend: BackendSpec, index: FrameIndex, frames: list[int], is_window_block: bool
     ) -> Attempt | None:
-        if off := self._breaker.why_off(backend, format_of(index)):
+        codec = format_of(index)
+        off = self._breaker.why_off(backend, codec) or self._breaker.why_mismatched(backend, codec, self._key)
+        if off:
             return off
         try:
+            if backend.uses_cuda and any(one.reason is Reason.DAMAGED for one in self._failures.values()):
+                raise BackendError(Reason.DAMAGED, "another backend found damage, which the CPU must judge")
             if backend.name in self._refused_by and backend is not self._backends[-1]:
                 raise BackendError(Reason.DECODE_FAILED, "it failed on this file before, and the CPU did not")
             if is_window_block and backend.accelerated:
@@ -107,14 +116,17 @@ class Fallback:
             backend.check(index, frames)
         except BackendError as error:
             return Attempt(backend.name, error.reason, error.message)
-        return None
+        return why_untrusted(self._settings, self._breaker, backend, index)
 
 
 def _require_plain_picture(index: FrameIndex, output: OutputSpec) -> None:
     if index.cropping is not None:
         raise BackendError(Reason.UNSUPPORTED_SIZE, "only the CPU applies a container's cropping")
-    if output.dtype != "uint8" or output.resize.tonemap:
-        raise BackendError(Reason.UNSUPPORTED_COLOR, "only the CPU maps tones, or keeps more than 8 bits")
+    if output.dtype != "uint8":
+        raise BackendError(Reason.UNSUPPORTED_COLOR, "only the CPU keeps more than 8 bits")
+    if output.resize.tonemap:
+        message = "only the CPU maps tones; set hdr='keep' to decode it on a device"
+        raise BackendError(Reason.UNSUPPORTED_COLOR, message)
     if output.resize.deinterlace and index.info.codec not in NEVER_INTERLACED:
         raise BackendError(Reason.UNSUPPORTED_FORMAT, "only the CPU finds and deinterlaces flagged frames")
 

@@ -24,7 +24,7 @@ from sureframe.engine.fallback import Fallback
 from sureframe.engine.pool import Claim
 from sureframe.engine.process import WorkerLost
 from sureframe.engine.reading import Reading
-from sureframe.engine.router import BackendOff, Choice, Router, format_of, traits_for
+from sureframe.engine.router import BackendOff, Choice, Router, format_of
 from sureframe.engine.runtime import Runtime
 from sureframe.engine.sample import Sample
 from sureframe.engine.scheduler import Stages
@@ -97,7 +97,7 @@ class OpenVideo:
         self._settings, self._runtime, self._stats = settings, runtime, stats
         self._source, self._options, self.name = source, options, source.display_name
         self._router = Router(settings, runtime, settings.cpu_claim(), options.gpu)
-        self._fallback = Fallback(settings, self._router.breaker, refused_by)
+        self._fallback = Fallback(settings, self._router.breaker, source.key, refused_by)
         self.on_gpu: Reservation | None = None
         """Where the latest frames are, if a GPU backend left them there and didn't write the host's array."""
         self.output = settings.output
@@ -163,7 +163,7 @@ class OpenVideo:
         """Call this once the task has ended well. Returns the backends that the file should skip from now on."""
         if self.backend is None or self.index.counted:
             return ()
-        return self._fallback.report_sound_file(self.index, self._source.key)
+        return self._fallback.report_sound_file(self.index)
 
     def build_index(self) -> Stages[FrameIndex]:
         reading = self._reading
@@ -228,12 +228,14 @@ class OpenVideo:
         while able := fallback.able(self.index, frames, is_window_block=block is not None):
             choice = self._router.choose(able, self.index, frames)
             backend, worker = choice.backend, (yield from self._worker(choice.claim))
-            if choice.needs_ready_session and not worker.is_ready(backend, traits_for(backend, self.index)):
+            test = self._router.self_test_for(backend, self.index)
+            if choice.needs_ready_session and not worker.is_ready(backend, test):
                 continue  # The device's worker ended while this sample was queued.
             try:
                 answer, pixels = self._decode(worker, choice, indices, buffer, block)
             except (BackendError, WorkerLost) as error:
                 fallback.failed(backend.name, error)
+                self._router.free_memory_after(worker, error, self._options.cancelled)
                 continue
             except SourceChanged as change:
                 if block is not None:  # The windows so far came from the other version.
@@ -273,7 +275,7 @@ class OpenVideo:
         )
 
         def attempt(deadlines: Deadlines) -> Decoded | Reindexed:
-            self._router.prepare(worker, backend, traits_for(backend, self.index), deadlines)
+            self._router.prepare(worker, backend, self._router.self_test_for(backend, self.index), deadlines)
             started = time.perf_counter()
             try:
                 current = (
@@ -284,7 +286,7 @@ class OpenVideo:
                 answer = self._call(worker, current, deadlines, destination.pixels)
             except BackendError as error:
                 self._runtime.costs.record_outcome(backend.name, codec, succeeded=False)
-                self._router.report_failure(worker, backend, codec, error, in_self_test=False)
+                self._router.report_failure(worker, backend, codec, error, self._source.key)
                 raise
             finally:
                 self._stats.spent(backend.name, seconds := time.perf_counter() - started)
@@ -295,10 +297,10 @@ class OpenVideo:
         # A sample that has another backend to turn to doesn't wait for a lost device to start again. But a
         # file that has failed there before is tried alone, to learn whether it is the cause.
         retry = not choice.needs_ready_session or breaker.is_suspect(backend.name, self._source.key)
+        mismatches = breaker.mismatches(backend, codec)
         answer = self._reading.attempt(worker, attempt, on_cpu=not backend.accelerated, retry=retry)
-        # Another session may have shown meanwhile that this backend gives wrong frames.
-        if backend.accelerated and (off := breaker.why_off(backend, codec)) and off.reason is Reason.MISMATCH:
-            raise BackendOff(off.reason, off.message)
+        if backend.accelerated and breaker.mismatches(backend, codec) > mismatches:
+            raise BackendOff(Reason.MISMATCH, "it gave another sample wrong frames meanwhile")
         self._runtime.costs.record_outcome(backend.name, codec, succeeded=True)
         breaker.succeeded(backend, codec, self._source.key)
         return answer, destination.pixels

@@ -17,7 +17,7 @@ _LOOK_AHEAD = 32
 
 
 class Resource(NamedTuple):
-    """The CPU, or one accelerated backend on one GPU."""
+    """The CPU, or one GPU. All accelerated backends share a GPU's sessions."""
 
     isolate: bool
     backend: str | None = None
@@ -36,6 +36,8 @@ class Claim(NamedTuple):
     """The claim waits for this very worker."""
     prefers: Worker | None = None
     """A worker that has the claim's files open. The claim takes another rather than leave that one idle."""
+    backend: str | None = None
+    """The accelerated backend that will use the worker."""
 
 
 @dataclass(eq=False)
@@ -142,5 +144,8 @@ class WorkerPool(Generic[T]):
             for lease in self.running
             if lease is not leave_out
         )
-        some = [expected(claim) for _, _, claim in self._waiting[:32]]
-        return Load(capacity, running, len(self._waiting), sum(some) / max(1, len(some)))
+        first_waiting = [claim for _, _, claim in self._waiting[:_LOOK_AHEAD]]
+        seconds_each = sum(map(expected, first_waiting)) / max(1, len(first_waiting))
+        claims = [*first_waiting, *(lease.claim for lease in self.running if lease is not leave_out)]
+        backends = frozenset(claim.backend for claim in claims if claim.backend)
+        return Load(capacity, running, len(self._waiting), seconds_each, backends)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from sureframe.backends.spec import BackendSpec
-from sureframe.backends.testclip import Traits
+from sureframe.backends.testclip import SelfTest, Traits
+from sureframe.backends.verify import LoneMismatch
 from sureframe.decode.plan import cost, plan
 from sureframe.engine.breaker import Attempt
 from sureframe.engine.connection import Deadlines
@@ -18,10 +20,12 @@ from sureframe.engine.routing import Candidate, route
 from sureframe.engine.runtime import Runtime
 from sureframe.engine.scheduler import Stages
 from sureframe.engine.settings import Settings
+from sureframe.engine.trust import must_notice_damage
 from sureframe.engine.workers import Worker
 from sureframe.errors import BackendError, Reason, SureframeError
 from sureframe.faults import backend_fault
 from sureframe.gpu.context import GpuChoice
+from sureframe.gpu.dali_memory import ShareFull
 from sureframe.index.frame_index import FrameIndex
 from sureframe.ipc.messages import SelfTestRequest
 
@@ -52,10 +56,10 @@ class Router:
     def claim(self, backend: BackendSpec, seconds: float | None = None) -> Claim:
         if not backend.accelerated:
             return self.cpu
-        engines = self._runtime.engines.get((backend.name, self._gpu))
+        engines = self._runtime.engines.get(self._gpu)
         default = _SESSIONS_PER_ENGINE * engines if engines else _SESSIONS_IF_UNKNOWN
-        resource = Resource(self._settings.isolate, backend.name, self._gpu)
-        return Claim(resource, self._settings.gpu_sessions or default, seconds)
+        resource = Resource(self._settings.isolate, "device", self._gpu)
+        return Claim(resource, self._settings.gpu_sessions or default, seconds, backend=backend.name)
 
     def choose(self, able: Sequence[BackendSpec], index: FrameIndex, frames: Sequence[int]) -> Choice:
         """Choose among the backends that are ``able`` to decode these frames."""
@@ -65,7 +69,7 @@ class Router:
         ready = [
             backend
             for backend in able
-            if not backend.accelerated or self._start_up(backend, traits_for(backend, index))
+            if not backend.accelerated or self._start_up(backend, self.self_test_for(backend, index))
         ]
         if not ready:
             return Choice(able[0], self.claim(able[0]))
@@ -82,27 +86,50 @@ class Router:
             busy[backend.name] = Attempt(backend.name, Reason.BUSY, why)
         return Choice(chosen, self.claim(chosen, winner.seconds), busy, workload, chosen.accelerated)
 
-    def prepare(self, worker: Worker, backend: BackendSpec, traits: Traits, deadlines: Deadlines) -> None:
+    def self_test_for(self, backend: BackendSpec, index: FrameIndex) -> SelfTest:
+        traits = Traits.of(index, may_hide_pictures=backend.takes_hidden_pictures)
+        return SelfTest(traits, with_damage=must_notice_damage(self._settings, backend, index))
+
+    def prepare(self, worker: Worker, backend: BackendSpec, test: SelfTest, deadlines: Deadlines) -> None:
         """Raise BackendOff unless the backend is on and, if accelerated, passes its self-test in this session."""
-        codec = traits.format
+        codec = test.traits.format
         if off := self.breaker.why_off(backend, codec):
             raise BackendOff(off.reason, off.message)
-        if not backend.accelerated or worker.is_ready(backend, traits):
+        if not backend.accelerated or worker.is_ready(backend, test):
             return
-        request = SelfTestRequest(backend, self.gpu, traits, timed=self._settings.schedule == "fastest")
+        request = SelfTestRequest(backend, self.gpu, test, timed=self._settings.schedule == "fastest")
         try:
             passed = worker.call(request, _no_source, deadlines)
         except (BackendError, WorkerLost) as error:
             if isinstance(error, WorkerLost) and not deadlines.alone:
                 raise
-            self.report_failure(worker, backend, codec, error, in_self_test=True)
+            self._report(worker, backend, codec, error, in_self_test=True)
             raise BackendOff(error.reason, error.message) from error
         if passed.engines:
-            self._runtime.engines[backend.name, self._gpu] = passed.engines
+            self._runtime.engines[self._gpu] = passed.engines
         if passed.overhead is not None:
             self._runtime.costs.record_overhead(backend.name, codec, passed.overhead)
+        if passed.missed_damage:
+            self.breaker.missed_damage(backend, test.traits.codec, passed.missed_damage)
+            raise BackendOff(Reason.MAY_MISS_DAMAGE, passed.missed_damage)
 
     def report_failure(
+        self, worker: Worker, backend: BackendSpec, codec: str, error: SureframeError, file: str
+    ) -> None:
+        if isinstance(error, LoneMismatch):
+            self.breaker.mismatched(backend, codec, error, file)
+        else:
+            self._report(worker, backend, codec, error, in_self_test=False)
+
+    def free_memory_after(
+        self, worker: Worker, error: SureframeError, cancelled: threading.Event | None
+    ) -> None:
+        """DALI never frees a decoder, so once its share is full, only a new process lets it take other sizes."""
+        if isinstance(error, ShareFull) and self.breaker.may_restart():
+            timeout = self._settings.retry_policy.timeout
+            worker.restart_when_idle(Deadlines(timeout, timeout, cancelled))
+
+    def _report(
         self, worker: Worker, backend: BackendSpec, codec: str, error: SureframeError, *, in_self_test: bool
     ) -> None:
         self.breaker.failed(backend, codec, error, in_self_test=in_self_test)
@@ -114,41 +141,39 @@ class Router:
         typical = self._runtime.costs.typical(backend.name, estimate.seconds)
         load = self._runtime.scheduler.load(self.claim(backend), typical)
         return Candidate(
-            estimate.seconds, load, not backend.accelerated, estimate.is_guess, estimate.is_stale
+            estimate.seconds,
+            load,
+            on_cpu=not backend.accelerated,
+            is_guess=estimate.is_guess,
+            is_stale=estimate.is_stale,
+            is_in_use=backend.name in load.backends,
         )
 
-    def _start_up(self, backend: BackendSpec, traits: Traits) -> bool:
+    def _start_up(self, backend: BackendSpec, test: SelfTest) -> bool:
         """Whether all of the backend's sessions are ready. Those that aren't are started in the background."""
         scheduler, claim = self._runtime.scheduler, self.claim(backend)
-        unready = [worker for worker in scheduler.workers(claim) if not worker.is_ready(backend, traits)]
+        unready = [worker for worker in scheduler.workers(claim) if not worker.is_ready(backend, test)]
         for worker in unready:
-            if (earlier := worker.start_ups.get((backend.name, traits))) is None or earlier.done():
-                stages = self._self_test(claim._replace(worker=worker), backend, traits)
+            if (earlier := worker.start_ups.get((backend.name, test))) is None or earlier.done():
+                stages = self._self_test(claim._replace(worker=worker), backend, test)
                 # With isolate=False, Python must not exit while one of its own threads is starting CUDA.
-                worker.start_ups[backend.name, traits] = scheduler.submit(
-                    stages, daemon=self._settings.isolate
-                )
+                worker.start_ups[backend.name, test] = scheduler.submit(stages, daemon=self._settings.isolate)
         return not unready
 
-    def _self_test(self, claim: Claim, backend: BackendSpec, traits: Traits) -> Stages[None]:
+    def _self_test(self, claim: Claim, backend: BackendSpec, test: SelfTest) -> Stages[None]:
         worker = yield claim
         timeout = self._settings.retry_policy.timeout
         with contextlib.suppress(BackendOff):
             worker.attempt(
-                lambda deadlines: self.prepare(worker, backend, traits, deadlines),
+                lambda deadlines: self.prepare(worker, backend, test, deadlines),
                 Deadlines(timeout, timeout),
-                f"<the {traits.format} test clip>",
+                f"<the {test.traits.format} test clip>",
                 retry=True,
             )
 
 
 def format_of(index: FrameIndex) -> str:
     return Traits.of(index, may_hide_pictures=False).format
-
-
-def traits_for(backend: BackendSpec, index: FrameIndex) -> Traits:
-    """Which test clip the backend must pass before it decodes this video."""
-    return Traits.of(index, may_hide_pictures=backend.takes_hidden_pictures)
 
 
 def _no_source(ranges: Sequence[tuple[int, int]]) -> list[bytes]:

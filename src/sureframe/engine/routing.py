@@ -20,6 +20,8 @@ class Load:
     waiting: int = 0
     seconds_each: float = 0.0
     """The mean for the samples that wait."""
+    backends: frozenset[str] = frozenset()
+    """The accelerated backends that have a sample in the pool."""
 
     @property
     def wait(self) -> float:
@@ -46,13 +48,15 @@ class Candidate:
     """No sample has been timed on it, so ``seconds`` is only a lower bound."""
     is_stale: bool = False
     """It has been passed over for so long that timing it again costs little."""
+    is_in_use: bool = False
+    """It has a sample already."""
 
     @property
     def wait(self) -> float:
         if self.on_cpu:
             return 0.0
         # A device of unknown speed gets one sample at a time.
-        return math.inf if self.is_guess and (self.load.running or self.load.waiting) else self.load.wait
+        return math.inf if self.is_guess and self.is_in_use else self.load.wait
 
     @property
     def finish(self) -> float:

@@ -17,8 +17,8 @@ class Runtime(Locked):
     def __init__(self) -> None:
         super().__init__()
         self.scheduler, self.costs = Scheduler(), CostModel()
-        self.engines: dict[tuple[str, int], int] = {}
-        """How many hardware decoders a backend has on a GPU, where a self-test has found that out."""
+        self.engines: dict[int, int] = {}
+        """How many hardware decoders each GPU has, where a self-test has found that out."""
         self.stalled_caches: dict[str, float] = {}
         """Cache folders that stopped answering, and the monotonic time until which they are left alone."""
         self.unwritable_caches: set[str] = set()

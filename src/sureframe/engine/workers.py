@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from sureframe.backends.spec import BackendSpec
-from sureframe.backends.testclip import Traits
+from sureframe.backends.testclip import SelfTest
 from sureframe.engine.connection import Connection, Deadlines
 from sureframe.engine.process import WorkerLost
 from sureframe.engine.supervisor import Supervisor
@@ -22,6 +22,7 @@ from sureframe.ipc.messages import (
     GroupRequest,
     Reindexed,
     Request,
+    SelfTestPassed,
     SelfTestRequest,
 )
 from sureframe.picture.convert import Pixels
@@ -39,9 +40,9 @@ _state = ProcessState(is_subprocess=False)
 
 class Worker(ABC):
     def __init__(self) -> None:
-        self.start_ups: dict[tuple[str, Traits], Future[None]] = {}
+        self.start_ups: dict[tuple[str, SelfTest], Future[None]] = {}
         """The latest self-test that was run in the background, by backend and clip."""
-        self._self_tested: dict[tuple[str, Traits], BackendSpec] = {}
+        self._self_tested: dict[tuple[str, SelfTest], BackendSpec] = {}
         self._index: FrameIndex | None = None
         """The index of the video that the session has open."""
         self.kept_tokens: frozenset[int] = frozenset()
@@ -56,8 +57,12 @@ class Worker(ABC):
         if isinstance(request, DecodeRequest | ApplyRequest) and (index := request.index) is known:
             sent = replace(request, index=None)
         answer: R = self._send(sent, fetch_all, deadlines, out)
-        if isinstance(request, SelfTestRequest):
-            self._self_tested[request.backend.name, request.traits] = request.backend
+        if (
+            isinstance(request, SelfTestRequest)
+            and isinstance(answer, SelfTestPassed)
+            and not answer.missed_damage
+        ):
+            self._self_tested[request.backend.name, request.test] = request.backend
         found = answer.index if isinstance(answer, Reindexed) else getattr(answer, "outcome", None)
         self._index = found if isinstance(found, FrameIndex) else index
         return answer
@@ -71,9 +76,9 @@ class Worker(ABC):
         self.kept_tokens = done.kept_tokens
         return done.packets
 
-    def is_ready(self, backend: BackendSpec, traits: Traits) -> bool:
-        """Whether the backend has passed its self-test on that clip in this session."""
-        tested = self._self_tested.get((backend.name, traits))
+    def is_ready(self, backend: BackendSpec, test: SelfTest) -> bool:
+        """Whether the backend has passed that self-test in this session."""
+        tested = self._self_tested.get((backend.name, test))
         return tested is not None and tested.identity == backend.identity
 
     def attempt(self, work: Callable[[Deadlines], R], deadlines: Deadlines, name: str, *, retry: bool) -> R:
@@ -86,6 +91,9 @@ class Worker(ABC):
     @abstractmethod
     def restart(self) -> None:
         """Free what the session holds, as far as is possible. The next request starts afresh."""
+
+    def restart_when_idle(self, deadlines: Deadlines) -> None:  # noqa: B027 (the caller's process can't restart)
+        """Let the other samples in the worker's process finish, and then end it."""
 
     def exit_probe(self) -> Callable[[], bool] | None:
         """If the latest request lost its process, a function that says whether that has been reaped."""
@@ -136,9 +144,9 @@ class SubprocessWorker(Worker):
         self._supervisor = supervisor
         self._connection: Connection | None = None
 
-    def is_ready(self, backend: BackendSpec, traits: Traits) -> bool:
+    def is_ready(self, backend: BackendSpec, test: SelfTest) -> bool:
         connection = self._connection
-        return connection is not None and connection.process.alive and super().is_ready(backend, traits)
+        return connection is not None and connection.process.alive and super().is_ready(backend, test)
 
     def attempt(self, work: Callable[[Deadlines], R], deadlines: Deadlines, name: str, *, retry: bool) -> R:
         supervisor = self._supervisor
@@ -166,6 +174,10 @@ class SubprocessWorker(Worker):
         if (connection := self._connection) is not None:
             connection.process.kill()
             connection.close()
+
+    def restart_when_idle(self, deadlines: Deadlines) -> None:
+        with self._supervisor.admit(replace(deadlines, alone=True)):
+            self.restart()
 
     def exit_probe(self) -> Callable[[], bool] | None:
         is_lost = self._connection is not None and not self._connection.process.alive

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from sureframe.errors import BackendError, DeviceError, Reason
 from sureframe.gpu import driver
+from sureframe.gpu.decode_errors import DecodeErrors
 from sureframe.gpu.decoder_pool import DecoderPool
 from sureframe.gpu.memory import DeviceArray, MemoryShares
 from sureframe.gpu.result_buffer import DeviceAddress
@@ -41,7 +42,10 @@ class Gpu:
             raise BackendError(
                 Reason.NO_GPU, f"GPU {found.number} {why}; isolate=False decodes on it in-process"
             )
+        self.decode_errors = DecodeErrors(is_subprocess=is_subprocess)
         driver.require_nvcuvid()
+        if is_subprocess:  # The caller's context is the trainer's, and is left as it is.
+            driver.sleep_in_waits(found.number)
         from sureframe.gpu import torch_cuda
 
         if (device := torch_cuda.device(found.number)) is None:

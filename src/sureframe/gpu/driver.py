@@ -13,13 +13,14 @@ from dataclasses import dataclass
 from sureframe.errors import BackendError, Reason
 from sureframe.gpu import errors, process
 
-_NVCUVID = "libnvcuvid.so.1"
+NVCUVID = "libnvcuvid.so.1"
 _NOT_INITIALISED = 3
-# Values of CUdevice_attribute, cudaVideoChromaFormat, CUipcMem_flags and cudaVideoCodec.
+# Values of CUdevice_attribute, cudaVideoChromaFormat, CUipcMem_flags, CUctx_flags and cudaVideoCodec.
 _COMPUTE_MODE, _MPS_ENABLED = 20, 133
 _CHROMA_420 = 1
 _LAZY_ENABLE_PEER_ACCESS = 1
-_CODECS = {"mpeg2video": 1, "mpeg4": 2, "h264": 4, "hevc": 8, "vp8": 9, "vp9": 10, "av1": 11}
+_SCHED_BLOCKING_SYNC = 4
+_CODECS = {"h264": 4, "hevc": 8, "vp9": 10, "av1": 11}
 
 
 class _DecodeCaps(ctypes.Structure):
@@ -86,6 +87,11 @@ def properties(gpu: int) -> Properties:
     return Properties(number, name.value.decode(errors="replace"), memory.value, bool(mode), bool(mps))
 
 
+def sleep_in_waits(gpu: int) -> None:
+    """By default a thread spins while it waits for the GPU. This changes that for the whole process."""
+    _call("cuDevicePrimaryCtxSetFlags_v2", _device(gpu), _SCHED_BLOCKING_SYNC)
+
+
 @contextmanager
 def on_gpu(gpu: int) -> Iterator[None]:
     """Make the GPU's primary context, which torch and DALI also use, current in this thread."""
@@ -98,9 +104,9 @@ def on_gpu(gpu: int) -> Iterator[None]:
 
 def require_nvcuvid() -> ctypes.CDLL:
     try:
-        return ctypes.CDLL(_NVCUVID)
+        return ctypes.CDLL(NVCUVID)
     except OSError:
-        message = f"the driver's video decoder ({_NVCUVID}) was not found"
+        message = f"the driver's video decoder ({NVCUVID}) was not found"
         raise BackendError(Reason.NO_NVCUVID, message) from None
 
 

@@ -44,6 +44,10 @@ def has_driver() -> bool:
     return True
 
 
+def has_gpu() -> bool:
+    return has_driver() and visible_gpus() > 0
+
+
 def require_driver() -> None:
     if not has_driver():
         raise BackendError(Reason.NO_GPU, f"there is no NVIDIA driver ({DRIVER} was not found)")

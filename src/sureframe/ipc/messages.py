@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from sureframe.backends.spec import BackendSpec
-from sureframe.backends.testclip import Traits
+from sureframe.backends.testclip import SelfTest
 from sureframe.container.demuxer import StreamLimits
 from sureframe.decode.video import Video
 from sureframe.errors import VideoError
@@ -178,13 +178,15 @@ class SelfTestPassed:
     """How many hardware decoders the device has, if that is known."""
     overhead: float | None
     """Seconds that the warm backend took for one tiny frame, if it was timed."""
+    missed_damage: str = ""
+    """What deliberate damage the backend let pass, if it was given any."""
 
 
 @dataclass(frozen=True)
 class SelfTestRequest(Request[SelfTestPassed]):
     backend: BackendSpec
     gpu: GpuChoice
-    traits: Traits
+    test: SelfTest
     timed: bool
 
 

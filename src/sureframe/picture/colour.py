@@ -48,14 +48,23 @@ Affine = tuple[tuple[float, ...], ...]
 
 
 @dataclass(frozen=True)
+class Bt601Conversion:
+    """How a library has made RGB of 8-bit YCbCr. It took the video for BT.601, whatever it really was."""
+
+    full_range: bool
+    offsets: tuple[float, float, float] = (0, 0, 0)
+    """The levels that it in effect added to Y, Cb and Cr."""
+
+
+@dataclass(frozen=True)
 class Colours:
     """How to read a picture's three channels. Samples of more than 8 bits fill the high bits of 16, as in P010."""
 
     matrix: str | None
     full_range: bool
     bit_depth: int = 8
-    is_jpeg_rgb: bool = False
-    """The YCbCr has been converted to RGB as full-range BT.601, whatever it really was."""
+    converted: Bt601Conversion | None = None
+    """If set, the channels are no longer YCbCr, and this conversion is undone first."""
 
 
 @functools.cache
@@ -64,8 +73,10 @@ def affine(colours: Colours, *, like_unscaled: bool) -> Affine:
     matrix = rgb_matrix(colours.matrix, colours.full_range, colours.bit_depth)
     if like_unscaled:
         matrix[:3, 3] += _mean_cpu_error(colours)
-    if colours.is_jpeg_rgb:
-        matrix = matrix @ np.linalg.inv(rgb_matrix("bt601", True, 8))
+    if colours.converted is not None:
+        applied = rgb_matrix("bt601", colours.converted.full_range, 8)
+        applied[:3, 3] += applied[:3, :3] @ colours.converted.offsets
+        matrix = matrix @ np.linalg.inv(applied)
     return tuple(map(tuple, matrix[:3].tolist()))
 
 

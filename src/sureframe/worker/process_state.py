@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 from sureframe.backends.spec import BackendSpec, Device
-from sureframe.backends.testclip import Traits
 from sureframe.forks import Locked
 from sureframe.gpu.context import Gpu, GpuChoice
 from sureframe.index.cache import IndexCache
-from sureframe.ipc.messages import SelfTestPassed
+
+T = TypeVar("T")
 
 
 class ProcessState(Locked):
@@ -20,7 +21,7 @@ class ProcessState(Locked):
         self.indexes, self.is_subprocess = IndexCache(), is_subprocess
         self._gpus: dict[GpuChoice, Gpu] = {}
         self._devices: dict[tuple[BackendSpec, GpuChoice], Device] = {}
-        self._passed: dict[tuple[Device, Traits], SelfTestPassed] = {}
+        self._results: dict[tuple[Device, Hashable], Any] = {}
 
     def device(self, backend: BackendSpec, choice: GpuChoice) -> Device:
         if (backend, choice) not in self._devices:
@@ -36,14 +37,13 @@ class ProcessState(Locked):
                 self._gpus[choice] = Gpu(choice, is_subprocess=self.is_subprocess)
             return backend.open(choice.number, self._gpus[choice] if backend.uses_cuda else None)
 
-    def self_test_once(
-        self, device: Device, traits: Traits, test: Callable[[], SelfTestPassed]
-    ) -> SelfTestPassed:
-        """Sessions that share a device share its decoders, so one pass holds for them all."""
+    def test_once(self, device: Device, name: Hashable, test: Callable[[], T]) -> T:
+        """Sessions that share a device share its decoders, so one result holds for them all."""
         with self._lock:
-            if (device, traits) not in self._passed:
-                self._passed[device, traits] = test()
-            return self._passed[device, traits]
+            if (device, name) not in self._results:
+                self._results[device, name] = test()
+            result: T = self._results[device, name]
+            return result
 
     def free_gpu_memory(self) -> None:
         for gpu in list(self._gpus.values()):

@@ -7,14 +7,14 @@ import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import av
 import numpy as np
 
 from sureframe import memory, threads
-from sureframe.backends import verify
+from sureframe.backends import damage_test, verify
 from sureframe.backends.pictures import Pictures
 from sureframe.backends.pyav import PyAVSpec
 from sureframe.backends.spec import BackendSpec, Device
@@ -168,7 +168,8 @@ class Session:
             return (self._state.device if backend.is_thread_safe else self._own_device)(backend, gpu)
 
     def _self_test(self, request: SelfTestRequest) -> SelfTestPassed:
-        device, traits = self._device(request.backend, request.gpu), request.traits
+        device = self._device(request.backend, request.gpu)
+        traits = request.test.traits
 
         def test(*, timed: bool = True) -> SelfTestPassed:
             with device.activated():
@@ -176,10 +177,17 @@ class Session:
                 overhead = verify.time_one_frame(device, traits, self._heartbeat) if timed else None
                 return SelfTestPassed(device.engines(), overhead)
 
+        def test_damage() -> str:
+            with device.activated():
+                return damage_test.missed_damage(device, traits.codec, self._heartbeat)
+
         with self._heartbeat.starting():
-            if request.backend.is_thread_safe:
-                return self._state.self_test_once(device, traits, test)
-            return test(timed=request.timed)
+            if not request.backend.is_thread_safe:
+                return test(timed=request.timed)
+            passed = self._state.test_once(device, traits, test)
+            if not request.test.with_damage:
+                return passed
+            return replace(passed, missed_damage=self._state.test_once(device, traits.codec, test_damage))
 
     def _decode(self, request: DecodeRequest, opened: _OpenedVideo, out: Pixels) -> Decoded | Reindexed:
         device, video, output = self._device(request.backend, request.gpu), opened.video, request.output
@@ -226,7 +234,8 @@ class Session:
                 last = writer.write(pictures, numbers)
             if request.spot_check and last is not None:
                 started = time.perf_counter()
-                verify.spot_check(video, numbers[-1], last)
+                traits = Traits.of(index, may_hide_pictures=request.backend.takes_hidden_pictures)
+                verify.spot_check(device, traits, video, numbers[-1], last)
                 check_seconds += time.perf_counter() - started
 
         def decode_first_group(runs: Sequence[Run], ffmpeg_threads: int) -> None:

@@ -12,14 +12,12 @@ import types
 def device(gpu):
     import torch
 
-    if (
-        os.environ.get("STANDIN_DALI") == "cpu"
-    ):  # DALI's GPU operator can't run here, but the code around it can.
+    if os.environ.get("STANDIN_DALI") == "imitation":
         from sureframe.backends import dali
 
-        build = getattr(dali._build, "real", dali._build)
-        dali._build = lambda gpu: build(None)
-        dali._build.real = build
+        from standin import dali_operator
+
+        dali._build = dali_operator.Pipeline
     return torch.device("cpu", gpu or 0)
 
 
