@@ -41,7 +41,7 @@ gpu-pack: $(VENV)/.bench
 
 # This installs nothing. It uses gpu-pack/ if that is there, and otherwise the packages that $(PYTHON) has.
 gpu-check:
-	PYTHON=$(PYTHON) benchmarks/gpu_check.sh
+	PYTHON=$(PYTHON) sh benchmarks/gpu_check.sh
 
 .venv-av19/.ready: pyproject.toml
 	$(PYTHON_FOR_AV19) -m venv .venv-av19

@@ -9,4 +9,9 @@ trap 'rm -rf "$site"' EXIT
 if [ -e "$repo/gpu-pack/pack.tar.xz" ]; then
     "$python" -m tarfile -e "$repo/gpu-pack/pack.tar.xz" "$site"
 fi
-PYTHONPATH="$repo/src:$site${PYTHONPATH:+:$PYTHONPATH}" "$python" -u "$repo/benchmarks/gpu_check.py" "$@"
+cp -R "$repo/src/sureframe" "$site"
+# Without a compiler, the pack's own build of the forwarder stays in its place.
+"$python" -I "$site/sureframe/gpu/forwarder_build.py" || true
+# The pack's DALI lacks most kernels, so CUDA must load only those that are launched.
+export CUDA_MODULE_LOADING=LAZY
+PYTHONPATH="$site${PYTHONPATH:+:$PYTHONPATH}" "$python" -u "$repo/benchmarks/gpu_check.py" "$@"

@@ -12,28 +12,26 @@ from sureframe.gpu import torch_cuda
 
 import gpu_timing
 import numbered
-from gpu_pixels import LIMITS, STAND_IN, known
+from gpu_pixels import ENCODERS, STAND_IN, known
 from measure import show
 
-GPU_MEMORY = 1 << 30
+GPU_MEMORY = 2 << 30
+BATCHES = 12
 
 
 def mixed_clips(backend):
-    """Numbered clips of several sizes and tags, two of them 1080p. A clip's id is its place in the list."""
-    encoders = ["libvpx-vp9"] if backend == "dali-cpu" else ["libx264", "libx265", "libvpx-vp9"]
-    return [
-        known(
-            numbered.encode(
-                "mp4",
-                encoders[n % len(encoders)],
-                20,
-                clip=n,
-                size=(1080, 1920) if n in (6, 9) else (192 + 16 * (n % 4), 320),
-                colorspace=(None, 1)[n % 2],
-            )
+    """Numbered clips that the backend must take, of several sizes and tags. A clip's id is its place in the list."""
+    codecs = ["vp9"] if backend == "dali-cpu" else ["h264", "hevc", "vp9"]
+    clips = []
+    for number in range(12):
+        # DALI takes 1080p in H.264 and VP9, and not in HEVC.
+        size = (1080, 1920) if number in (6, 9) else (192 + 16 * (number % 4), 320)
+        encoder = ENCODERS[codecs[number % len(codecs)]]
+        tag = (None, 1)[number % 2]
+        clips.append(
+            known(numbered.encode(frames=8, gop=4, clip=number, size=size, colorspace=tag, **encoder))
         )
-        for n in range(12)
-    ]
+    return clips
 
 
 def wrong_rows(batch, ids):
@@ -51,35 +49,39 @@ def used_memory():
     return total - free
 
 
-def check_sessions(backend, isolate):
+def check_sessions(backend, isolate, record):
     """Many sessions at once, with frames left on the device, and the worker killed halfway."""
-    videos, failures, used, draw = mixed_clips(backend), [], [], random.Random(0)
-    videos.append(numbered.encode("avi", "ffv1", 20, clip=len(videos)))  # Only the CPU decodes this one.
-    options = {
-        "size": (144, 256),
-        "fit": "stretch",
-        "device": "cuda",
-        "gpu_memory": GPU_MEMORY,
-        "isolate": isolate,
-    }
-    with Warnings() as warnings, sureframe.Decoder(backends=[backend, "pyav"], **options) as decoder:
+    videos = mixed_clips(backend)
+    for_the_cpu = len(videos)
+    videos.append(numbered.encode("avi", "ffv1", 8, clip=for_the_cpu))
+    options = {"size": (144, 256), "fit": "stretch", "device": "cuda", "gpu_memory": GPU_MEMORY}
+    options |= {"backends": [backend, "pyav"], "isolate": isolate, "trust_gpu": True}
+    failures = []
+    used = []
+    draw = random.Random(0)
+    with Warnings() as warnings, sureframe.Decoder(**options) as decoder:
         decoder.sample(videos[0], 1)  # The contexts and libraries are no part of gpu_memory.
-        baseline, first = used_memory(), decoder.sample_batch(videos, 4)
+        baseline = used_memory()
+        first = decoder.sample_batch(videos, 4)
         kept = first.frames.cpu().clone()
-        for step in range(12):
-            if step == 6 and isolate:
+        for step in range(BATCHES):
+            if step == BATCHES // 2 and isolate:
                 for child in psutil.Process().children():
                     child.send_signal(signal.SIGKILL)
             ids = draw.choices(range(len(videos)), k=32)
             with gpu_timing.side_stream(step % 2):
-                wrong = wrong_rows(decoder.sample_batch([videos[n] for n in ids], sureframe.Uniform(4)), ids)
-            failures += [f"{wrong} samples of batch {step} show the wrong frames"] * bool(wrong)
+                batch = decoder.sample_batch([videos[n] for n in ids], sureframe.Uniform(4))
+                wrong = wrong_rows(batch, ids)
+            if wrong:
+                failures.append(f"{wrong} samples of batch {step} show the wrong frames")
             used.append(used_memory())
-        stats, marked = decoder.stats, decoder.quarantine.entries(None)
-    errors = {reason: n for reason, n in stats.fallbacks[backend].items() if reason not in LIMITS}
+        stats = decoder.stats
+        marked = decoder.quarantine.entries(None)
+    # The one clip that is for the CPU accounts for every refusal of a codec.
+    passed_on = {reason: n for reason, n in stats.fallbacks[backend].items() if reason != "unsupported_codec"}
     faults = {
-        f"it failed with {errors}": errors,
-        "it decoded under a quarter of the samples": stats.samples[backend] < stats.samples.total() / 4,
+        f"it passed samples on: {passed_on}": passed_on,
+        "it decoded under half of the samples": stats.samples[backend] < stats.samples.total() / 2,
         "files were marked in the ledger": marked,
         "an earlier batch changed": not torch.equal(first.frames.cpu(), kept),
         "the frames are not on the GPU": first.frames.device.type != torch_cuda.device(0).type,
@@ -88,9 +90,10 @@ def check_sessions(backend, isolate):
     failures += [text for text, is_found in faults.items() if is_found]
     through_host = backend == "dali-cpu" or any("frames_pass_through_host" in text for text in warnings)
     row = (backend, isolate, stats.samples[backend], "through the host" if through_host else "on the device")
-    row += (baseline >> 20, used[5] >> 20, used[-1] >> 20)
+    row += (baseline >> 20, used[BATCHES // 2 - 1] >> 20, used[-1] >> 20)
+    record(row)
     show(["Backend", "isolate", "Samples", "Frames", "MiB at first", "Halfway", "At the end"], [row])
-    return failures, row
+    return failures
 
 
 class Warnings(logging.Handler):

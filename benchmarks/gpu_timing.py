@@ -12,9 +12,15 @@ import sureframe
 from sureframe.gpu import torch_cuda
 
 import footage
+from gpu_pixels import known
 from measure import show
 
-CLIPS = ("h264_256p.mp4", "h264_720p.mp4", "h264_1080p.mp4")
+# Footage, encoder, height, frames and keyframe interval. The largest is timed first.
+CLIPS = {
+    "h264_1080p_bt709.mp4": ("bigbuckbunny", "libx264", 1080, 150, 50),
+    "h264_720p_bt709.mp4": ("bigbuckbunny", "libx264", 720, 150, None),
+    "h264_256p_bt709.mp4": ("bikes", "libx264", 256, 250, None),
+}
 LONGEST_START = 30
 
 
@@ -64,14 +70,13 @@ def rate(batches, seconds, trainer=None):
 
 
 def time_one(path, options, seconds):
-    dataset = sureframe.VideoDataset([path] * 20_000, 8, size=256, crop=224, device="cuda", **options)
+    options = {"size": 256, "crop": 224, "device": "cuda", **options}
+    dataset = sureframe.VideoDataset([path] * 20_000, 8, **options)
     with dataset, contextlib.closing(iter(sureframe.VideoLoader(dataset, 4))) as batches:
-        deadline, stats = time.monotonic() + LONGEST_START, None
+        deadline = time.monotonic() + LONGEST_START
         while time.monotonic() < deadline and set(next(batches).backends) == {"pyav"}:
-            stats = (
-                dataset.decoder.stats
-            )  # Wait for a GPU that is starting, but not for one that has refused.
-            if not any(reasons["busy"] for reasons in stats.fallbacks.values()):
+            # Wait for a GPU that is starting, but not for one that has refused.
+            if not any(reasons["busy"] for reasons in dataset.decoder.stats.fallbacks.values()):
                 break
         rate(batches, seconds / 2)
         alone = rate(batches, seconds)
@@ -80,32 +85,42 @@ def time_one(path, options, seconds):
             return alone, rate(batches, seconds, trainer)
 
 
-def run(backends, seconds, known, longest):
-    """Rows that have not begun after ``longest`` seconds are left out, and that is a failure."""
-    deadline, failures = time.monotonic() + longest, []
+def timing_clip(name):
+    """Tagged BT.709, as real HD video is."""
+    return footage.clip(name, CLIPS[name], is_bt709=True)
+
+
+def run(backends, seconds, longest, record):
+    """Every backend is timed on every clip. A row that fails, or that has no time left, costs no other row."""
     with ThreadPoolExecutor() as threads:
-        paths = list(threads.map(footage.clip, CLIPS))
+        paths = [known(path) for path in threads.map(timing_clip, CLIPS)]
+    deadline = time.monotonic() + longest
     with Trainer() as trainer:
         before = trainer.steps
         time.sleep(seconds)
         full_speed = (trainer.steps - before) / seconds
-    choices = {"CPU": {"backends": ["pyav"]}, **{name: {"backends": [name, "pyav"]} for name in backends}}
-    choices["together"] = {"backends": [*backends, "pyav"], "schedule": "fastest"}
-    rows = []
+    # Speed is measured even where the GPU would by default get only files that have been scanned.
+    choices = {"CPU": {"backends": ["pyav"]}}
+    choices |= {name: {"backends": [name, "pyav"], "trust_gpu": True} for name in backends}
+    choices["together"] = {"backends": [*backends, "pyav"], "schedule": "fastest", "trust_gpu": True}
+    failures = []
 
     def each_row():
-        for path, (name, options) in itertools.product(map(known, paths[::-1]), choices.items()):
+        for path, (name, options) in itertools.product(paths, choices.items()):
             if time.monotonic() > deadline:
                 failures.append(f"there was no time for {name} on {path.name}")
                 continue
-            (alone, on_gpu, _), (beside, _, steps) = time_one(path, options, seconds)
+            try:
+                (alone, on_gpu, _), (beside, _, steps) = time_one(path, options, seconds)
+            except Exception as error:
+                failures.append(f"{name} on {path.name} raised {error!r}")
+                continue
             if name in backends and name != "dali-cpu" and on_gpu < 0.9:
                 failures.append(f"{name} decoded only {on_gpu:.0%} of the samples of {path.name}")
-            rows.append((path.name, name, alone, f"{on_gpu:.0%}", beside, f"{steps / full_speed:.0%}"))
-            yield rows[-1]
+            row = path.name, name, alone, f"{on_gpu:.0%}", beside, f"{steps / full_speed:.0%}"
+            record(row)
+            yield row
 
-    show(
-        ["Clip", "Decoded by", "Samples/s", "On the GPU", "Beside a trainer", "The trainer's speed"],
-        each_row(),
-    )
-    return failures, rows
+    header = ["Clip", "Decoded by", "Samples/s", "On the GPU", "Beside a trainer", "The trainer's speed"]
+    show(header, each_row())
+    return failures
