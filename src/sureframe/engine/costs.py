@@ -67,6 +67,13 @@ class CostModel(Locked):
         """The mean of recent samples, which stands in for those that have not been indexed yet."""
         return self._typical.get(backend, default)
 
+    def least_overhead(self, backend: str) -> float:
+        """The least that any sample costs the backend. It is 0 until a self-test has been timed."""
+        with self._lock:
+            return min(
+                (seconds for (name, _), seconds in self._overheads.items() if name == backend), default=0
+            )
+
     def record_overhead(self, backend: str, codec: str, seconds: float) -> None:
         with self._lock:
             self._overheads[backend, codec] = min(seconds, self._overheads.get((backend, codec), seconds))
