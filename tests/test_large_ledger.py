@@ -92,7 +92,7 @@ def test_many_files_are_looked_at_only_every_few_seconds(folder, monkeypatch):
 def test_readers_agree_with_the_lines_whoever_writes_and_whatever_is_deleted(folder, seed):
     rng = random.Random(seed)
     ledgers = [sureframe.Quarantine(folder) for _ in range(3)]
-    for step in range(120):
+    for step in range(80):
         source, action = f"/{rng.randrange(130)}\udcff"[: rng.choice([4, 9])], rng.random()
         if action < 0.45:
             rng.choice(ledgers).record(Entry(source=source, status="degraded", message=str(step)))

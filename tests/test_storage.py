@@ -9,15 +9,15 @@ import tarfile
 import fsspec
 import numpy as np
 import pytest
-from moto.server import ThreadedMotoServer
 
 import sureframe
+from sureframe.storage import retry
 from sureframe.storage.retry import RetryPolicy
 from sureframe.storage.sources import LocalFile
 
 import kinds
 import numbered
-from servers import Server
+from servers import S3Server, Server
 from truth import BROKEN, GOOD, numbers, python, run, shown, write
 
 H264 = (GOOD / "h264.mp4").read_bytes()
@@ -31,6 +31,11 @@ def large():
         return np.vstack((numbered.draw(number)[:108], np.roll(noise, 77 * number**2)))
 
     return numbered.encode(frames=900, picture=picture, options={"preset": "ultrafast", "crf": "10"})
+
+
+@pytest.fixture(autouse=True)
+def no_waits(monkeypatch):
+    monkeypatch.setattr(retry, "_sleep", lambda seconds: None)
 
 
 @pytest.fixture
@@ -86,7 +91,7 @@ def test_a_server_that_ignores_ranges_is_read_once(server, large):
 @pytest.mark.parametrize("requests", [(1, 2), (3,)])
 def test_passing_http_faults_are_retried(server, large, fault, requests):
     server.fault = lambda method, number: fault if number in requests else None
-    clip = sureframe.sample(server.add("a.mp4", large), 3, timeout=1, index_cache=False)
+    clip = sureframe.sample(server.add("a.mp4", large), 3, timeout=1, index_cache=False, isolate=False)
     assert (numbers(clip.frames), clip.warnings) == ([0, 449, 899], ())
 
 
@@ -183,16 +188,8 @@ def test_credentials_reach_neither_logs_nor_errors_nor_the_ledger(server, tmp_pa
 
 
 def test_s3(large, tmp_path):
-    moto = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    moto.start()
-    try:
-        endpoint = f"http://127.0.0.1:{moto.get_host_and_port()[1]}"
-        access = {
-            "key": "test",
-            "secret": "test",
-            "endpoint_url": endpoint,
-            "client_kwargs": {"region_name": "eu-west-1"},
-        }
+    with S3Server() as s3:
+        access = s3.access
         bucket = fsspec.filesystem("s3", skip_instance_cache=True, **access)
         bucket.mkdir("videos")
         bucket.pipe({"videos/a.mp4": large, "videos/b.mp4": b"<html>"})
@@ -205,8 +202,6 @@ def test_s3(large, tmp_path):
             assert numbers(decoder.sample(urls[1], 2).frames) == [0, 39], (
                 "a changed object gets a new attempt"
             )
-    finally:
-        moto.stop()
 
 
 def test_a_worker_reads_a_byte_range_of_a_file_and_blames_only_that_range(tmp_path):
