@@ -8,7 +8,7 @@ import math
 import pickle
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -182,10 +182,7 @@ class PackedRows:
 
     def failure(self, row: int) -> FailedRow | None:
         kind, *place = self._place(row)
-        if kind != _FAILURE:
-            return None
-        name, reason, message = place
-        return FailedRow(name, Reason(reason), message)
+        return _failure(*place) if kind == _FAILURE else None
 
     def source(self, row: int) -> SourceLike:
         if row in self._objects:
@@ -199,8 +196,7 @@ class PackedRows:
             cell = ParquetCell(column, number, path, ListedVersion(*listed))
             return Cell(cell.url, cell)
         if kind == _FAILURE:
-            failure: Any = self.failure(row)
-            return failure  # type: ignore[no-any-return]
+            return cast(SourceLike, _failure(*place))
         return locate(self._root, path) if self._root else path
 
     def shown_source(self, row: int) -> Any:
@@ -297,3 +293,7 @@ class PackedRows:
         if 0 < count < self._count - len(self.failed) and self._label_type == np.int64:
             message = f"{count} of {self._count} rows have the label -1, which marks a row with none"
             emit("warning", "rows_unlabelled", source=redact(manifest.path), count=count, message=message)
+
+
+def _failure(name: str, reason: str, message: str) -> FailedRow:
+    return FailedRow(name, Reason(reason), message)

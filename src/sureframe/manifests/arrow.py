@@ -102,6 +102,8 @@ class _Plan:
     columns: list[str]
     media: list[str]
     """Those of the columns whose bytes stay in the table until they are used."""
+    unread: tuple[str, ...]
+    """Those, and the columns of bytes that aren't needed."""
     label: str
     class_ids: list[int]
     """For each id of the table's ClassLabel, the id of that name among all the tables' names."""
@@ -141,12 +143,13 @@ def _plan(
         for name in schema.names
         if wanted.others or name in asked or is_known_name(name, options) or name.casefold() == "split"
     ]
-    media = [name for name in binary if name in columns and name not in asked]
+    unread = tuple(name for name in binary if name not in asked)
+    media = [name for name in unread if name in columns]
     label, own_names = _class_label(schema, options)
     ids = {name: number for number, name in enumerate(class_names)}
     if not set(own_names) <= set(ids):
         raise BadLine(0, "its classes changed while it was being listed")
-    return _Plan(options, columns, media, label, [ids[name] for name in own_names])
+    return _Plan(options, columns, media, unread, label, [ids[name] for name in own_names])
 
 
 def _has_other_path(names: list[str], name: str, options: ManifestOptions) -> bool:
@@ -175,7 +178,7 @@ def _parquet_records(
 
     given = {name: _typed(value) for name, value in partitions.items()}
     leaves = parquet.leaves(table.file.metadata)
-    version = table.listing_version() if plan.media else None
+    version = table.listing_version(plan.unread) if plan.media else None
     number = 0
     for group in range(table.file.num_row_groups):
         metadata = table.file.metadata.row_group(group)

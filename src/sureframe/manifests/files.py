@@ -90,7 +90,7 @@ def _without_braces(pattern: str) -> list[str]:
     _require_few_names(pattern)
     try:
         return list(braceexpand.braceexpand(pattern, escape=False))
-    except braceexpand.UnbalancedBracesError:
+    except ValueError:  # The braces are unbalanced, and so part of the name.
         return [pattern]
 
 

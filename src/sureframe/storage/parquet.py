@@ -9,7 +9,7 @@ import itertools
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from sureframe.errors import BackendError, Reason, StorageError
@@ -26,11 +26,14 @@ class ListedVersion(NamedTuple):
     """The version of a file from which rows took their labels and columns."""
 
     stamp: tuple[int, ...]
+    unread: tuple[str, ...]
+    """The columns of bytes, which were left in the file."""
     digest: str
-    """Of all but the columns of bytes. If the stamp changes, it shows whether the rows still hold, as after a copy."""
+    """Of the other columns. If the stamp changes, it shows whether the rows still hold, as they do after a copy."""
 
 
-class ParquetCell(NamedTuple):
+@dataclass(frozen=True)
+class ParquetCell:
     """Calling it reads the cell."""
 
     column: str
@@ -43,7 +46,7 @@ class ParquetCell(NamedTuple):
         return f"parquet://{self.column}/{self.row}::{self.path}"
 
     def __call__(self) -> bytes:
-        return read_cell(*self)
+        return read_cell(self.column, self.row, self.path, self.listed)
 
 
 @dataclass
@@ -51,7 +54,7 @@ class _Footer:
     metadata: Any
     ends: list[int]
     """For each row group, the number of the row after its last."""
-    digest: str | None = None
+    digests: dict[tuple[str, ...], str] = field(default_factory=dict)
 
 
 class Table:
@@ -70,10 +73,11 @@ class Table:
             _kept.put("footers", (path, self.stamp), footer)
         self._footer: _Footer = footer
 
-    def listing_version(self) -> ListedVersion:
-        if self._footer.digest is None:
-            self._footer.digest = self._digest()
-        return ListedVersion(self.stamp, self._footer.digest)
+    def listing_version(self, unread: tuple[str, ...]) -> ListedVersion:
+        digests = self._footer.digests
+        if unread not in digests:
+            digests[unread] = self._digest(unread)
+        return ListedVersion(self.stamp, unread, digests[unread])
 
     def cell(self, column: str, row: int) -> bytes:
         """Parquet is read a row group at a time, so small row groups make shuffled reading cheap."""
@@ -95,13 +99,12 @@ class Table:
         found = os.fstat(self._handle.fileno())
         return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
-    def _digest(self) -> str:
+    def _digest(self, unread: tuple[str, ...]) -> str:
         metadata = self._footer.metadata
         size = self.stamp[1]
         spans = [(size - 8 - metadata.serialized_size, size)]
-        plain = [
-            leaf for leaf in range(metadata.num_columns) if not _may_be_video(metadata.schema.column(leaf))
-        ]
+        skipped = {*unread, *(f"{name}.bytes" for name in unread)}
+        plain = [leaf for name, leaf in leaves(metadata).items() if name not in skipped]
         for group in map(metadata.row_group, range(metadata.num_row_groups)):
             for chunk in map(group.column, plain):
                 start = chunk.dictionary_page_offset or chunk.data_page_offset
@@ -154,10 +157,8 @@ def opened(path: str) -> Iterator[Table]:
 
 def read_cell(column: str, row: int, path: str, listed: ListedVersion | None = None) -> bytes:
     with opened(path) as table:
-        is_same = (
-            listed is None or listed.stamp == table.stamp or listed.digest == table.listing_version().digest
-        )
-        if not is_same:
+        is_touched = listed is not None and listed.stamp != table.stamp
+        if listed and is_touched and listed.digest != table.listing_version(listed.unread).digest:
             raise StorageError(Reason.MISSING, "the table has been rewritten since its rows were listed")
         return table.cell(column, row)
 
@@ -173,10 +174,6 @@ def cell_bytes(value: Any) -> bytes:
     if not isinstance(data, bytes | None):
         raise StorageError(Reason.MISSING, f"the cell holds a {type(data).__name__}, and not a video")
     return data or b""
-
-
-def _may_be_video(column: Any) -> bool:
-    return bool(column.physical_type == "BYTE_ARRAY" and column.logical_type.type == "NONE")
 
 
 def _parsed(path: str, source: Any, metadata: Any) -> Any:

@@ -200,17 +200,16 @@ class _Lister:
         self._bytes_read = 0
 
     def run(self) -> TarListing:
-        at: int | None = 0
+        at = 0
         for _ in range(self._most_members + 1):
-            assert at is not None
             try:
-                at = self._add(_header_at(self._file, at), at)
+                following = self._add(_header_at(self._file, at), at)
             except _BadHeader as error:
-                at = self._skip(at, f"the header at byte {at:,} {error}")
-            if at is None:
-                return TarListing(
-                    _with_unique_names(self._followed()), self._gaps, self._cut or self._content.fault
-                )
+                following = self._skip(at, f"the header at byte {at:,} {error}")
+            if following is None:
+                entries = _with_unique_names(self._followed())
+                return TarListing(entries, self._gaps, self._cut or self._content.fault)
+            at = following
         raise StorageError(Reason.BAD_ROW, f"it has more members than the limit of {self._most_members:,}")
 
     def _add(self, header: _Header, at: int) -> int | None:
