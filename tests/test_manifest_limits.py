@@ -11,6 +11,7 @@ import pyarrow
 import pyarrow.parquet
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from listing import tar_bytes, with_size
 
 import sureframe
 from sureframe.datasets.packed_rows import PackedRows
@@ -19,18 +20,66 @@ from sureframe.manifests.rows import EVERY_COLUMN, ManifestOptions, Wanted
 from sureframe.storage.retry import RetryPolicy
 from sureframe.storage.sources import resolve
 
-from listing import tar_bytes, with_size
 from truth import python, run, write
 
 fuzzed = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", "150")))
 WANTED = st.sampled_from([Wanted(), Wanted(["txt"]), Wanted(["label"], others=True), EVERY_COLUMN])
 WORDS = [
-    *["path", "label", "start", "end", "txt", "split", "video", "bytes", "youtube_id,time_start,time_end", "Total"],
-    *["a.mp4", "d/../b.avi", "1", "-1", "0.5", "1:2", "1e999", "nan", "9" * 5000, "null", "true", "train", "é"],
-    *[",", ",", ";", "\t", "|", " ", "\n", "\n", "\r", '"', "'", "#", "\\", "\0", "\ufeff", "\uffff", "\\ud800"],
+    *[
+        "path",
+        "label",
+        "start",
+        "end",
+        "txt",
+        "split",
+        "video",
+        "bytes",
+        "youtube_id,time_start,time_end",
+        "Total",
+    ],
+    *[
+        "a.mp4",
+        "d/../b.avi",
+        "1",
+        "-1",
+        "0.5",
+        "1:2",
+        "1e999",
+        "nan",
+        "9" * 5000,
+        "null",
+        "true",
+        "train",
+        "é",
+    ],
+    *[
+        ",",
+        ",",
+        ";",
+        "\t",
+        "|",
+        " ",
+        "\n",
+        "\n",
+        "\r",
+        '"',
+        "'",
+        "#",
+        "\\",
+        "\0",
+        "\ufeff",
+        "\uffff",
+        "\\ud800",
+    ],
     *["{", "}", "[", "]", ":", '{"path": ', '{"path": "a.mp4", "label": ', '{"video": {"bytes": ', "}\n"],
 ]
-HEADERS = ["", "path,label\n", "path,start,end,txt,split\n", "youtube_id,time_start,time_end,label\n", "a.mp4 1\n"]
+HEADERS = [
+    "",
+    "path,label\n",
+    "path,start,end,txt,split\n",
+    "youtube_id,time_start,time_end,label\n",
+    "a.mp4 1\n",
+]
 OPTIONS = [{}, {"path": "{path}_{start:03d}"}, {"label": "{folder}"}, {"split": "train"}, {"format": "dali"}]
 EDITS = st.lists(st.tuples(st.floats(0, 1), st.binary(max_size=12) | st.just(bytes(512))), max_size=4)
 
@@ -73,28 +122,47 @@ def check(path, options, wanted, is_read=True):
     st.just({}) | st.sampled_from(OPTIONS),
     WANTED,
 )
-def test_any_text_gives_rows_or_a_named_error(tmp_path_factory, header, words, codec, edits, name, options, wanted):
+def test_any_text_gives_rows_or_a_named_error(
+    tmp_path_factory, header, words, codec, edits, name, options, wanted
+):
     data = edited((header + "".join(words)).encode(codec, "replace"), edits)
     check(write(tmp_path_factory.getbasetemp() / name, data), options, wanted, is_read=False)
 
 
 FIELDS = {"name": (0, 100), "size": (124, 12), "type": (156, 1), "link": (157, 100), "sparse": (386, 110)}
-VALUES = [b"0.mp4", b"1.cls", b"", b"\xff" * 12, b"\x80" + b"\x7f" * 11, b"7" * 11, b"1000", *b"1 2 5 L K S x g D".split()]
+VALUES = [
+    b"0.mp4",
+    b"1.cls",
+    b"",
+    b"\xff" * 12,
+    b"\x80" + b"\x7f" * 11,
+    b"7" * 11,
+    b"1000",
+    *b"1 2 5 L K S x g D".split(),
+]
 
 
 @fuzzed
 @given(
     st.sampled_from([tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]),
-    st.lists(st.tuples(st.integers(0, 9), st.sampled_from(list(FIELDS)), st.sampled_from(VALUES)), max_size=4),
-    st.sampled_from([b"", b"11 size=-5\n", b"23 GNU.sparse.map=0,99\n", b"22 GNU.sparse.major=1\n22 GNU.sparse.minor=0\n"]),
+    st.lists(
+        st.tuples(st.integers(0, 9), st.sampled_from(list(FIELDS)), st.sampled_from(VALUES)), max_size=4
+    ),
+    st.sampled_from(
+        [b"", b"11 size=-5\n", b"23 GNU.sparse.map=0,99\n", b"22 GNU.sparse.major=1\n22 GNU.sparse.minor=0\n"]
+    ),
     EDITS,
     st.none() | EDITS,
     WANTED,
 )
-def test_any_tar_gives_rows_or_a_named_error(tmp_path_factory, format, fields, text, edits, gzip_edits, wanted):
+def test_any_tar_gives_rows_or_a_named_error(
+    tmp_path_factory, format, fields, text, edits, gzip_edits, wanted
+):
     keys = ["0", "1", "é" * 60]
     parts = [("txt", text), ("mp4", b"v" * 600), ("cls", b"1")]
-    data = bytearray(tar_bytes([(f"{key}.{kind}", part) for key in keys for kind, part in parts], format=format))
+    data = bytearray(
+        tar_bytes([(f"{key}.{kind}", part) for key in keys for kind, part in parts], format=format)
+    )
     headers = [at for at in range(0, len(data), 512) if data[at + 257 : at + 262] == b"ustar"]
     for number, field, value in fields:
         at = headers[number]

@@ -130,7 +130,8 @@ def test_a_clean_manifest_keeps_the_format_and_the_columns(tmp_path, form):
     write(tmp_path / "0.mp4", b"")
     sureframe.scan(path, tmp_path / "q", isolate=False)
     clean = str(path.with_stem("clean"))
-    assert write_clean_manifest(Findings(str(tmp_path / "q")), clean) == (2, 1)
+    written = write_clean_manifest(Findings(str(tmp_path / "q")), clean)
+    assert (written.kept, written.dropped.total()) == (2, 1)
     dataset = sureframe.VideoDataset(clean, 1, columns=["txt"], crop=8, isolate=False)
     assert [(item["txt"], item["ok"]) for item in dataset] == [(caption, True) for caption in CAPTIONS[1:]]
 

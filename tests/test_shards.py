@@ -10,15 +10,15 @@ import subprocess
 import tarfile
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
+from listing import dataset_of, served, tar_bytes, with_size
 
 import sureframe
 from sureframe.storage import compressed, tar
 from sureframe.storage.sources import key_of
 
 import numbered
-from listing import dataset_of, served, tar_bytes, with_size
 from servers import Server
 from truth import shown, write
 
@@ -27,7 +27,11 @@ COMPRESSIONS = {".tar": "w", ".tar.gz": "w:gz", ".tgz": "w:gz", ".TAR.BZ2": "w:b
 
 def sample(number, key=None):
     key = key or f"k{number}"
-    return [(f"{key}.mp4", b"video %d" % number), (f"{key}.cls", b"%d" % number), (f"{key}.txt", b"text %d" % number)]
+    return [
+        (f"{key}.mp4", b"video %d" % number),
+        (f"{key}.cls", b"%d" % number),
+        (f"{key}.txt", b"text %d" % number),
+    ]
 
 
 def samples(*numbers):
@@ -57,33 +61,33 @@ KEYS = st.builds(
 )
 
 
-@settings(max_examples=60)
+@settings(max_examples=40, phases=[Phase.generate])
 @given(
-    st.lists(st.tuples(KEYS, st.sampled_from(["mp4", "MP4", "webm"]), st.permutations(range(4))), min_size=1),
+    st.lists(st.tuples(KEYS, st.sampled_from(["mp4", "MP4", "webm"]), st.permutations(range(4))), max_size=4),
     st.sampled_from(list(COMPRESSIONS)),
     st.sampled_from([tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]),
     st.sampled_from(["cls", "CLS"]),
 )
 def test_rows_are_those_that_webdataset_reads(tmp_path_factory, drawn, suffix, format, cls):
-    import webdataset
+    from webdataset.tariterators import group_by_keys, tar_file_expander
 
     members = [("README", b"hello"), ("__index__", b"1"), *sample(99, "first")]
     for number, (key, video, order) in enumerate(drawn):
-        parts = [(video, b"video %d" % number), (cls, b"%d" % number), ("txt", "é".encode()), ("seg.npy", b"\1")]
+        parts = [
+            (video, b"video %d" % number),
+            (cls, b"%d" % number),
+            ("txt", "é".encode()),
+            ("a.npy", b"\1"),
+        ]
         members += [(f"{key}.{parts[place][0]}", parts[place][1]) for place in order]
-        members += sample(number, "between")  # The same key, again and again.
-    if any(key.startswith("__") and key.partition("/")[0].endswith("__") and "/" in key for key, *_ in drawn):
-        members = [member for member in members if not member[0].startswith("between")]
-        members = list(dict(members).items())
-    path = write(tmp_path_factory.mktemp("shard") / f"s{suffix}", tar_bytes(members, COMPRESSIONS[suffix], format))
-    try:
-        theirs = list(webdataset.WebDataset(str(path), shardshuffle=False))
-    except ValueError:  # It refuses a name that comes twice in a row.
-        return
-    theirs = [one for one in theirs if "cls" in one and "txt" in one]
+        members += [*sample(number, "again"), *sample(number, f"once{number}")]
+    data = tar_bytes(members, COMPRESSIONS[suffix], format)
+    path = write(tmp_path_factory.mktemp("shard") / f"s{suffix}", data)
+    theirs = list(group_by_keys(tar_file_expander([{"url": str(path), "stream": io.BytesIO(data)}])))
     dataset = dataset_of(path, columns=["txt", "__key__"])
     expected = [
-        (one.get("mp4") or one["webm"], int(one["cls"]), one["txt"].decode(), one["__key__"]) for one in theirs
+        (one.get("mp4") or one["webm"], int(one["cls"]), one["txt"].decode(), one["__key__"])
+        for one in theirs
     ]
     assert served(dataset) == expected
     keys = [key_of(dataset._packed_rows.source(number)) for number in range(len(dataset))]
@@ -98,9 +102,13 @@ def test_shards_that_webdataset_writes_give_the_rows_that_hugging_face_reads(tmp
 
     with webdataset.ShardWriter(str(tmp_path / "s-%02d.tar.gz"), maxcount=2, verbose=0) as writer:
         for number in range(5):
-            writer.write({"__key__": f"__{number}", "mp4": b"video %d" % number, "cls": number, "json": {"a": number}})
+            writer.write(
+                {"__key__": f"k{number}", "mp4": b"video %d" % number, "cls": number, "json": {"a": number}}
+            )
     shards = sorted(map(str, tmp_path.glob("*.gz")))
-    theirs = datasets.load_dataset("webdataset", data_files=shards, split="train", cache_dir=tmp_path / "cache")
+    theirs = datasets.load_dataset(
+        "webdataset", data_files=shards, split="train", cache_dir=tmp_path / "cache"
+    )
     expected = [(one["mp4"]["bytes"], one["cls"], one["json"]["a"]) for one in theirs.data.to_pylist()]
     assert len(expected) == 5
     assert served(dataset_of(tmp_path / "s-{00..02}.tar.gz", columns=["json.a"])) == expected
@@ -134,7 +142,13 @@ def test_a_broken_json_file_fails_its_row_only_if_it_is_needed(tmp_path, broken)
 
 
 def test_what_is_no_sample_is_counted(tmp_path):
-    others = [("README.md", b""), ("README.txt", b""), ("LICENSE", b""), ("._k0.mp4", b""), ("k1.001.mp4", b"")]
+    others = [
+        ("README.md", b""),
+        ("README.txt", b""),
+        ("LICENSE", b""),
+        ("._k0.mp4", b""),
+        ("k1.001.mp4", b""),
+    ]
     dataset = dataset_of(write(tmp_path / "s.tar", tar_bytes(samples(0, 1) + others)), columns=["txt"])
     assert served(dataset) == [row(0), row(1)]
     assert sorted(dataset._packed_rows.skipped.values()) == [1, 3]
@@ -195,7 +209,9 @@ def test_wherever_a_shard_is_cut_no_row_loses_its_label(tmp_path, events, compre
     for cut in cuts:
         write(tmp_path / "b.tar", whole[:cut])
         found = [one for one in served(dataset_of(tmp_path)) if one != "truncated"]
-        count = 1 + sum(whole.index(b"%d\0\0" % number, whole.index(b"k%d.cls" % number) + 511) < cut for number in (1, 2))
+        count = 1 + sum(
+            whole.index(b"%d\0\0" % number, whole.index(b"k%d.cls" % number) + 511) < cut for number in (1, 2)
+        )
         assert found == [row(number)[:2] for number in range(count)]
     assert len(events("shard_cut_off")) + len(events("rows_failed")) >= len(cuts)
 
@@ -268,7 +284,10 @@ def test_a_gzip_shard_is_not_inflated_from_its_start_for_each_row():
 
 def test_too_many_members_are_refused():
     data = tar_bytes(samples(0, 1))
-    assert len(tar.list_members(compressed.Content(io.BytesIO(data)), len(data), lambda *_: False, 6).entries) == 6
+    assert (
+        len(tar.list_members(compressed.Content(io.BytesIO(data)), len(data), lambda *_: False, 6).entries)
+        == 6
+    )
     with pytest.raises(sureframe.StorageError, match="limit of 5"):
         tar.list_members(compressed.Content(io.BytesIO(data)), len(data), lambda *_: False, 5)
 

@@ -4,10 +4,10 @@ import os
 
 import pandas
 import pytest
+from listing import dataset_of, served, tar_bytes
 
 import sureframe
 
-from listing import dataset_of, served, tar_bytes
 from truth import write
 
 ROWS = [("train", "ant", "a"), ("train", "dog", "b"), ("test", "cat", "c"), ("test", "dog", "d")]
@@ -59,7 +59,10 @@ def dataset_dict(root):
 
     parts = table(root).assign(file_name=lambda rows: f"{root}/" + rows["file_name"]).groupby("Split")
     return datasets.DatasetDict(
-        {split: datasets.Dataset.from_dict(rows[["file_name", "label"]].to_dict("list")) for split, rows in parts}
+        {
+            split: datasets.Dataset.from_dict(rows[["file_name", "label"]].to_dict("list"))
+            for split, rows in parts
+        }
     )
 
 
@@ -105,7 +108,10 @@ def test_splits_give_the_rows_and_classes_of_hugging_faces_videofolder(tmp_path)
     (root / "test").rename(root / "val")
     theirs = datasets.load_dataset("videofolder", data_dir=root, cache_dir=tmp_path / "cache")
     for split, rows in theirs.items():
-        expected = [(os.path.basename(one["video"]["path"])[:1].encode(), one["label"]) for one in rows.data.to_pylist()]
+        expected = [
+            (os.path.basename(one["video"]["path"])[:1].encode(), one["label"])
+            for one in rows.data.to_pylist()
+        ]
         for dataset in (dataset_of(root, split=split), dataset_of(theirs, split=split)):
             assert (served(dataset), dataset.classes) == (expected, rows.features["label"].names)
     assert list(theirs) == ["train", "validation"]

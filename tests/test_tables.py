@@ -8,8 +8,8 @@ import pyarrow.parquet
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
 from listing import dataset_of, served
+
 from truth import write
 
 
@@ -47,16 +47,24 @@ def test_rows_are_those_that_hugging_face_wrote(tmp_path_factory, drawn, names, 
 
     drawn = [*drawn, (True, 0, "last")]
     features = datasets.Features(
-        video=datasets.Video(decode=False), label=datasets.ClassLabel(names=names), Caption=datasets.Value("string")
+        video=datasets.Video(decode=False),
+        label=datasets.ClassLabel(names=names),
+        Caption=datasets.Value("string"),
     )
     records = [
-        {"video": {"bytes": b"%d" % number, "path": "x.mp4"} if has_video else None, "label": label, "Caption": text}
+        {
+            "video": {"bytes": b"%d" % number, "path": "x.mp4"} if has_video else None,
+            "label": label,
+            "Caption": text,
+        }
         for number, (has_video, label, text) in enumerate(drawn)
     ]
     theirs = datasets.Dataset.from_list(records, features).shuffle(seed=0)
     path = tmp_path_factory.mktemp("table") / "a.parquet"
     theirs.to_parquet(path, batch_size=group)
-    expected = [(one["video"]["bytes"], one["label"], one["Caption"]) if one["video"] else "missing" for one in theirs]
+    expected = [
+        (one["video"]["bytes"], one["label"], one["Caption"]) if one["video"] else "missing" for one in theirs
+    ]
     for source in (theirs, path):
         dataset = dataset_of(source, columns=["caption"])
         assert (served(dataset), dataset.classes) == (expected, names)
@@ -100,7 +108,9 @@ def test_hive_partitions_are_columns(tmp_path):
 
 
 def test_a_damaged_row_group_or_file_fails_alone(tmp_path):
-    path = parquet(tmp_path / "a.parquet", [{"video": b"%d" % number, "label": number} for number in range(5)])
+    path = parquet(
+        tmp_path / "a.parquet", [{"video": b"%d" % number, "label": number} for number in range(5)]
+    )
     at = pyarrow.parquet.ParquetFile(path).metadata.row_group(1).column(1).data_page_offset
     data = path.read_bytes()
     write(path, data[:at] + b"\xff" * 9 + data[at + 9 :])
@@ -159,7 +169,11 @@ def test_a_row_with_no_label_among_labelled_ones_is_counted(events):
 def test_no_message_about_a_row_holds_a_secret(tmp_path, events):
     url = "https://me:" + "hunter22" * 20 + "@127.0.0.1:9/a?sig=hunter22&sv=1"
     messages = []
-    for text in (f"{url},cat\n{url},dog\n", f"path,start\na.mp4,{url}\n", f"path,label\na.mp4,1\nb.mp4,{url}\n"):
+    for text in (
+        f"{url},cat\n{url},dog\n",
+        f"path,start\na.mp4,{url}\n",
+        f"path,label\na.mp4,1\nb.mp4,{url}\n",
+    ):
         with pytest.raises(ValueError, match=r"m\.csv") as raised:
             dataset_of(write(tmp_path / "m.csv", text.encode()))
         messages.append(raised.value)

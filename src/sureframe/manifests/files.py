@@ -20,11 +20,16 @@ _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def is_shard(name: str) -> bool:
-    return _SHARD.search(name) is not None
+    return _SHARD.search(name) is not None and not is_part(name)
 
 
 def is_parquet(name: str) -> bool:
-    return name.lower().endswith(".parquet")
+    return name.lower().endswith(".parquet") and not is_part(name)
+
+
+def is_part(name: str) -> bool:
+    """Whether it names one video in an archive or a table, as ``tar://a.mp4::s.tar`` does."""
+    return name.startswith(("tar://", "zip://", "parquet://"))
 
 
 def is_container(name: str) -> bool:

@@ -86,6 +86,8 @@ class Manifest:
         self._objects: dict[str | None, Any] = {}
         """The list or table of each split, or the only one under None."""
         self._file_splits: dict[str, str | None] = {}
+        self._units: dict[str, str] = {}
+        """For each file, whether its rows are known by their lines. Finding out may read all of it."""
         self._class_names: list[str] | None = None
         self._warned: set[str] = set()
         """Copies share it, so that a job which makes several passes warns once."""
@@ -186,7 +188,7 @@ class Manifest:
             self.form = Form.FILES if self._folder.containers else Form.FOLDER
             self.files = self._folder.containers or self._folder.metadata_files()
             self.root = self.path
-        elif looks_like_video(name):
+        elif looks_like_video(name) or files.is_part(name):
             self.form = Form.VIDEO
             self.options.refuse("one video", "path", "label", "start", "end", "format")
             if not is_url(self.path) and not os.path.exists(self.path):
@@ -362,11 +364,9 @@ class Manifest:
 
     def _named(self, file: str, rows: Iterator[Listed]) -> Iterator[Listed]:
         """Give each failed row a name that no other has, and a message that holds no secret."""
-        unit = ""
         for row in rows:
             if isinstance(row, Row) and row.source is not None and row.failure is not None:
-                unit = unit or self._unit(file)
-                name = row.failure.key or f"{unit} {row.lines[0]}"
+                name = f"{self._unit(file)} {row.lines[0]}"
                 if file:
                     name = f"{name} of {redact(file)}"
                 row = row._replace(source=FailedRow(name, row.failure.reason, scrub(row.failure.message)))
@@ -375,7 +375,9 @@ class Manifest:
     def _unit(self, file: str) -> str:
         if self.form in (Form.OBJECT, Form.VIDEO):
             return "item" if isinstance(self._objects.get(None), list | tuple) else "row"
-        return "row" if files.is_container(file) or text.is_json_array(file) else "line"
+        if file not in self._units:
+            self._units[file] = "row" if files.is_container(file) or text.is_json_array(file) else "line"
+        return self._units[file]
 
     def _place(self, file: str, number: int) -> str:
         unit = self._unit(file)

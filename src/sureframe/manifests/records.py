@@ -101,7 +101,11 @@ def video_column(
         return None
     possible = [name for name in media if not _NO_VIDEO.search(name.casefold().replace("_", " "))]
     usual = [name for name in possible if column_key(name) in _VIDEO_NAMES or looks_like_video(f".{name}")]
-    if not usual and any(is_known_name(name, options, "path") for name in names if name not in media):
+    others = [name for name in names if name not in media]
+    # A column such as "mp4" that is null here still rules out the other bytes.
+    if not usual and any(
+        is_known_name(name, options, "path") or looks_like_video(f".{name}") for name in others
+    ):
         return None
     by_name = [name for name in possible if column_key(name) == "video"]
     by_part = [name for name in possible if "video" in name.casefold()]

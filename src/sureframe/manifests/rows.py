@@ -241,15 +241,3 @@ def _joined(root: str, path: str) -> str:
     url = f"{folder.rstrip('/')}/{name.replace('#', '%23').replace('?', '%3F')}"
     queries = "&".join(filter(None, (query, shared)))
     return f"{url}?{queries}" if queries else url
-
-
-def readable(text: str) -> str:
-    """Decode a field as Windows-1252, which Excel saves, if its bytes aren't UTF-8.
-
-    Each field is judged alone, because a file may mix both, and a path's raw bytes may name a real file.
-    """
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return text.encode(errors="surrogateescape").decode("cp1252", "replace")
-    return text

@@ -109,7 +109,7 @@ class _Shard:
         number = 0
         for sample in self._samples:
             if self._is_note(sample):
-                yield _NO_SAMPLE
+                yield from [_NO_SAMPLE] * len(sample.entries)
                 continue
             yield from self._row_and_rest(sample, number)
             number += 1
