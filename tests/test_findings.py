@@ -124,7 +124,7 @@ def test_a_long_mp4_that_is_read_by_its_sample_table_is_grouped_with_its_matrosk
     scan(
         dataset(tmp_path / "data", {"a.mp4": data, "b.mkv": numbered.remux(data, "matroska")}), tmp_path / "q"
     )
-    assert [row["numbering"] for row in Findings(tmp_path / "q")] == ["table", "scan"]
+    assert [row.video.numbering for row in Findings(tmp_path / "q")] == ["table", "scan"]
     assert groups(tmp_path / "q") == [["a.mp4", "b.mkv"]]
 
 
@@ -132,7 +132,7 @@ def test_rebase_knows_a_file_by_the_hash_in_its_row(tmp_path):
     path = write(tmp_path / "a.mp4", small() + b"\0\x20\0\x08free" + os.urandom(2 << 20))
     scan(path, tmp_path / "q", depth="full")
     (row,) = Findings(tmp_path / "q")
-    assert has_hash(resolve(path, RetryPolicy()), row["size"], row["content_hash"])
+    assert has_hash(resolve(path, RetryPolicy()), row.version.size, row.content_hash)
 
 
 def test_shards_find_each_others_duplicates(tmp_path, either_way):

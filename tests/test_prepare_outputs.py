@@ -8,12 +8,12 @@ import av.filter
 import numpy as np
 import pyarrow.parquet
 import pytest
+from commands import command
 
 import sureframe
 
 import kinds
 import numbered
-from commands import command
 from servers import Server
 from truth import GOOD, difference, rgb, sequential, shown, write, write_tar
 

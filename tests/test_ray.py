@@ -39,7 +39,8 @@ def test_a_scan_survives_a_killed_worker_and_equals_the_local_one(job):
         42,
     )
     on_ray, here = (
-        [row | {"time": 0} for row in Findings(folder / name)] for name in ("ray_scan", "local_scan")
+        [row.to_record() | {"time": 0} for row in Findings(folder / name)]
+        for name in ("ray_scan", "local_scan")
     )
     assert on_ray == here
     groups = Findings(folder / "ray_scan").summary()["duplicates"]

@@ -106,7 +106,7 @@ def test_the_next_scan_examines_nothing_there_and_back(tmp_path, data, how):
     result = rebase(str(folder), str(data), str(new))
     assert (found(result), result.stale_input, counts(folder)) == ({"carried": 3}, None, COUNTS)
     assert Findings(folder).manifest().path == str(new / "all.csv")
-    assert [row["of_a_later_version"] for row in Findings(folder)] == [[1]] * 3
+    assert [row.others["of_a_later_version"] for row in Findings(folder)] == [[1]] * 3
     assert found(rebase(str(folder), str(data), str(new))) == {}
     assert scan(new / "all.csv", folder).examined == 0
     shutil.rmtree(data, ignore_errors=True)

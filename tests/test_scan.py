@@ -9,16 +9,19 @@ from contextlib import closing
 import pytest
 
 import sureframe
+from sureframe.jobs.scan_row import ScanRow
 from sureframe.reports.findings import Findings
 
 import kinds
 import numbered
-from truth import DEGRADED, GOOD, VIDEOS, class_folders, eventually, python, run, write
+from truth import DEGRADED, GOOD, REPO, VIDEOS, class_folders, eventually, python, run, write
+
+STORED = REPO / "tests" / "stored"
 
 
 def rows(folder):
     with closing(Findings(folder)) as findings:
-        return {row["source"].rpartition("/")[2]: row for row in findings}
+        return {row.source.rpartition("/")[2]: row.to_record() for row in findings}
 
 
 def lines(folder):
@@ -121,6 +124,13 @@ def test_a_killed_scan_resumes_with_nothing_lost_or_counted_twice(tmp_path):
     result = sureframe.scan(data, folder)
     assert (result.counts["ok"], result.counts["quarantined"], result.examined) == (360, 40, 400 - done)
     assert (len(rows(folder)), len(sureframe.Quarantine(folder).entries())) == (400, 40)
+
+
+@pytest.mark.parametrize("path", sorted(STORED.rglob("rows-*.jsonl")), ids=lambda path: path.parts[-4])
+def test_a_stored_row_is_written_again_as_it_was(path):
+    for line in map(json.loads, path.read_text().splitlines()):
+        again = json.loads(json.dumps(ScanRow.from_record(line).to_record()))
+        assert again | {"version": 1} == line
 
 
 def test_shards_split_the_files_between_them(tmp_path):

@@ -22,11 +22,10 @@ from sureframe.errors import (
 )
 from sureframe.index.frame_index import FrameIndex
 from sureframe.jobs.encoding import EncodeOptions, Written, encode
-from sureframe.jobs.examining import verdict_on, version_of
 from sureframe.jobs.outcomes import FAILED, success
+from sureframe.jobs.output_record import OutputRecord
 from sureframe.jobs.recipes import Recipe
-from sureframe.jobs.running import JobItem, JobOutput
-from sureframe.jobs.store import Record
+from sureframe.jobs.running import JobItem, JobOutput, verdict_on, version_of
 from sureframe.sampling.timeline import Ints
 from sureframe.storage.atomic import atomic_path
 from sureframe.storage.sources import SourceLike
@@ -51,40 +50,51 @@ class _Encoded:
 
 
 def convert(
-    recipe: Recipe, out: str, engine: Engine, item: JobItem, options: CallOptions
-) -> Stages[JobOutput]:
+    recipe: Recipe, out: str, engine: Engine, item: JobItem[OutputRecord], options: CallOptions
+) -> Stages[JobOutput[OutputRecord]]:
     target = os.path.join(out, item.output)
-    place: Record = {"source": item.key, "output": item.output, **version_of(item.source, engine.settings)}
     limits = engine.settings.limits
-    record = place | recipe.fields() | {"limits": [limits.max_pixels, limits.max_frames]}
+    record = OutputRecord(
+        source=item.key,
+        status=FAILED,
+        version=version_of(item.source, engine.settings),
+        output=item.output,
+        recipe=recipe.words,
+        picture=recipe.picture,
+        limits=[limits.max_pixels, limits.max_frames],
+    )
     previous = item.previous
     try:
-        if previous is not None and _is_in_place(previous, place, target):
+        if previous is not None and _is_in_place(previous, record, target):
             is_same = recipe.made(previous)
-            if is_same and previous.get("limits") == record["limits"]:
+            if is_same and previous.limits == record.limits:
                 return JobOutput(previous, unchanged=True)
             if is_same or recipe.may_equal_earlier_release(previous):
                 # The source's index shows whether it is within these limits, and would give the same output.
                 index = yield from engine.index(item.source, options)
                 recipe.encoding.frames(index, limits.max_frames)
                 if is_same or recipe.equals_earlier_release(index.info):
-                    return JobOutput(previous | record, unchanged=True)
+                    current = replace(previous, picture=record.picture, limits=record.limits)
+                    return JobOutput(current, unchanged=True)
         with atomic_path(target, sole_writer=True) as temporary:
             encoded = yield from _encode(recipe.encoding, engine, item.source, temporary, options)
             yield from _check(engine, temporary, encoded, options)
             with open(temporary, "rb") as file:
                 os.fsync(file.fileno())
     except SureframeError as error:
-        return JobOutput({**record, **verdict_on(error, engine, item.key)})
+        return JobOutput(replace(record, **verdict_on(error, engine, item.key)))
     except OSError as error:
         if error.errno not in _BAD_NAME:
             raise
         message = f"its output can't be written at {item.output}: {error.strerror}"
-        return JobOutput(record | {"status": FAILED, "reason": "unwritable", "message": message})
-    if encoded.written.sound_warning:
-        record["sound_warning"] = encoded.written.sound_warning
-    index = encoded.source_index
-    return JobOutput({**record, **success(index.info, index.damage), "output_size": os.path.getsize(target)})
+        return JobOutput(replace(record, reason="unwritable", message=message))
+    made = replace(
+        record,
+        **success(encoded.source_index.info, encoded.source_index.damage),
+        output_size=os.path.getsize(target),
+        sound_warning=encoded.written.sound_warning or None,
+    )
+    return JobOutput(made)
 
 
 def _encode(
@@ -122,13 +132,11 @@ def _write(
     return written
 
 
-def _is_in_place(previous: Record, place: Record, target: str) -> bool:
+def _is_in_place(previous: OutputRecord, now: OutputRecord, target: str) -> bool:
     """Whether the output that the record describes is still there, and was made from this version of the source."""
-    if "size" not in place or not os.path.isfile(target):
+    if now.version is None or (previous.version, previous.output) != (now.version, now.output):
         return False
-    if os.path.getsize(target) != previous.get("output_size"):
-        return False
-    return all(previous.get(name) == value for name, value in place.items())
+    return os.path.isfile(target) and os.path.getsize(target) == previous.output_size
 
 
 def _check(engine: Engine, path: str, encoded: _Encoded, options: CallOptions) -> Stages[None]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 
 from sureframe.bitstream import av1, header_parser_for
 from sureframe.bitstream.base import IndexUnreliable
@@ -25,22 +26,36 @@ _HEX_DIGITS = 32
 _CHUNK = 1 << 20
 
 
-def file_digests(whole_file: bool, whole_stream: bool, video: Video) -> dict[str, str]:
+@dataclass(frozen=True)
+class Digests:
+    """Each is None if it was not asked for, or could not be had."""
+
+    head: str | None = None
+    stream: str | None = None
+    fingerprint: str | None = None
+    content_hash: str | None = None
+
+
+def file_digests(whole_file: bool, whole_stream: bool, video: Video) -> Digests:
     """As ``stream_digests``, with the file's ``fingerprint``, and with ``whole_file`` its ``content_hash``."""
     content = video.content
-    found = {"fingerprint": fingerprint(content.read, content.size)}
+    content_hash = None
     if whole_file:
         digest = hashlib.sha256()
         for start in range(0, content.size, _CHUNK):
             digest.update(content.read(start, _CHUNK))
-        found["content_hash"] = f"sha256:all:{digest.hexdigest()[:_HEX_DIGITS]}"
-    return found | stream_digests(whole_stream, video)
+        content_hash = f"sha256:all:{digest.hexdigest()[:_HEX_DIGITS]}"
+    ends = fingerprint(content.read, content.size)
+    return replace(stream_digests(whole_stream, video), fingerprint=ends, content_hash=content_hash)
 
 
-def stream_digests(whole: bool, video: Video) -> dict[str, str]:
-    """The ``head_digest``, and with ``whole`` the ``stream_digest``, as far as the packets match the index."""
-    index, found = video.index, {}
-    first, last, hidden = 0, len(index.packets) - 1, 0
+def stream_digests(whole: bool, video: Video) -> Digests:
+    """The head's digest, and with ``whole`` the stream's, as far as the packets match the index."""
+    index = video.index
+    found = Digests()
+    first = 0
+    last = len(index.packets) - 1
+    hidden = 0
     if (index.packet_of >= 0).all():
         # A stream may start with packets that can't be decoded, which some muxers drop.
         first, last = int(index.entry_of.min()), int(index.packet_of.max())
@@ -54,10 +69,10 @@ def stream_digests(whole: bool, video: Video) -> dict[str, str]:
             for part in pictures.parts(packet):
                 digest.update(part if ordinal >= first else b"")
             if ordinal == first:
-                found["head_digest"] = digest.hexdigest()[:_HEX_DIGITS]
+                found = Digests(head=digest.hexdigest()[:_HEX_DIGITS])
         if whole:
             digest.update(b"".join(sorted(pictures.parameter_sets)))
-            found["stream_digest"] = digest.hexdigest()[:_HEX_DIGITS]
+            found = replace(found, stream=digest.hexdigest()[:_HEX_DIGITS])
     return found
 
 

@@ -18,42 +18,20 @@ from sureframe.engine.settings import Settings
 from sureframe.errors import BackendError, StorageError, SureframeError
 from sureframe.index.frame_index import FrameIndex
 from sureframe.jobs import blanks
-from sureframe.jobs.digests import file_digests, stream_digests
-from sureframe.jobs.outcomes import FAILED, Verdict, failure, success
-from sureframe.jobs.running import JobItem, JobOutput
-from sureframe.jobs.store import Record
+from sureframe.jobs.digests import Digests, file_digests, stream_digests
+from sureframe.jobs.outcomes import failure, success
+from sureframe.jobs.running import JobItem, JobOutput, quick_source, verdict_on, version_of
+from sureframe.jobs.scan_row import ScanRow, VideoFacts
 from sureframe.quarantine.content_hash import content_hash
-from sureframe.quarantine.entry import DECODER, same_rules
+from sureframe.quarantine.entry import DECODER, Entry
 from sureframe.quarantine.ledger import Quarantine
 from sureframe.sampling.request import SampleRequest
 from sureframe.sampling.timeline import Ints
 from sureframe.sampling.uniform import Uniform
-from sureframe.storage.sources import SourceLike, resolve
+from sureframe.storage.sources import SourceLike
 
 Depth = Literal["index", "sample", "full"]
 DEPTHS: tuple[Depth, ...] = ("index", "sample", "full")
-INFO_FIELDS = [
-    "codec",
-    "profile",
-    "pixel_format",
-    "container",
-    "width",
-    "height",
-    "fps",
-    "duration",
-    "num_frames",
-    "header_num_frames",
-    "longest_gop",
-    "variable_rate",
-    "rotation",
-    "pixel_aspect",
-    "color_matrix",
-    "full_range",
-    "hdr",
-    "has_audio",
-    "damaged_frames",
-    "numbering",
-]
 _SAMPLED = SampleRequest(Uniform(8))
 # Hashing is held to a small share of a file's time, by comparing the bytes to hash with those that were decoded.
 _SMALL_STREAM = 64 << 10
@@ -67,119 +45,123 @@ class Examination:
     """How a scan looks at each file."""
 
     depth: Depth
-    view: dict[str, str]
-    """The options that were given for what is sampled, as text. A row holds only under the same."""
+    view: dict[str, str] | None
+    """As in a row. Its findings hold only under the same."""
 
 
-def version_of(source: SourceLike, settings: Settings) -> Record:
-    """The source's size and times. It is empty if storage fails, which opening the video then retries and reports."""
-    found = resolve(source, replace(settings.retry_policy, retries=0), settings.storage_options)
-    try:
-        return dict(vars(found.version()))
-    except StorageError:
-        return {}
+def depth_of(row: ScanRow | None) -> int:
+    """A number that grows with the depth."""
+    if row is None or row.depth not in DEPTHS:
+        return 0
+    return DEPTHS.index(row.depth)
 
 
-def verdict_on(error: SureframeError, engine: Engine, key: str) -> Verdict:
-    """A file is called quarantined only if the ledger has it so."""
-    verdict = failure(error)
-    entry = engine.ledger.latest(key)
-    was_skipped = getattr(error, "quarantined_at", None) is not None
-    is_recorded = was_skipped or (entry is not None and entry.status == "quarantined")
-    if verdict["status"] == "quarantined" and not is_recorded:
-        verdict["status"] = FAILED  # The request was at fault, or the file changed meanwhile.
-    return verdict
-
-
-def examine(how: Examination, engine: Engine, item: JobItem, options: CallOptions) -> Stages[JobOutput]:
+def examine(
+    how: Examination, engine: Engine, item: JobItem[ScanRow], options: CallOptions
+) -> Stages[JobOutput[ScanRow]]:
     settings = engine.settings
-    row: Record = {"source": item.key, "depth": how.depth, "decoder": DECODER, "terms": vars(settings.terms)}
     # The version is taken first, so that the next scan looks again at a file that changes meanwhile.
-    row |= version_of(item.source, settings)
+    row = ScanRow(
+        source=item.key,
+        status="ok",
+        depth=how.depth,
+        decoder=DECODER,
+        terms=vars(settings.terms),
+        version=version_of(item.source, settings),
+    )
     previous = item.previous
-    if previous is not None and _still_holds(previous, row, engine):
-        if previous["status"] == "quarantined" or _has_findings(previous, how):
+    if previous is not None and _still_holds(previous, row, engine.ledger.latest(item.key)):
+        if previous.status == "quarantined" or _has_findings(previous, how):
             return JobOutput(previous, unchanged=True)
-        row["depth"] = previous["depth"]  # What a deeper scan showed still holds.
+        row = replace(row, depth=previous.depth)  # What a deeper scan showed still holds.
     try:
         with engine.open(item.source, replace(options, audit=how.depth == "full")) as video:
-            yield from video.build_index()
-            decoded = 0
-            if how.depth != "index":
-                sample = yield from engine.sample_from(video, _SAMPLED)
-                decoded = _bytes_decoded(video.index, sample.indices)
-                row |= yield from _blanks(how, video, sample)
-            whole_file = how.depth == "full" or _is_cheap_to_hash_file(row, decoded)
-            whole_stream = _is_cheap_to_hash(video.index, decoded)
-            row |= yield from _hashed(video, functools.partial(file_digests, whole_file, whole_stream))
+            row = yield from _with_findings(row, how, engine, video)
     except SureframeError as error:
-        verdict = verdict_on(error, engine, item.key)
-        if verdict["status"] == "quarantined":
-            row |= _hash_of(item.source, row.get("size"), settings)
-        return JobOutput({**row, **verdict})
-    index = video.index
+        row = replace(row, **verdict_on(error, engine, item.key))
+        if row.status == "quarantined" and row.version is not None:
+            row = replace(row, content_hash=_hash_of(item.source, row.version.size, settings))
+        return JobOutput(row)
     entry = engine.ledger.latest(item.key)
-    verdict = success(index.info, index.damage)
-    if not index.damage and entry is not None and entry.status == "degraded":  # A deeper scan found damage.
-        verdict = {"status": "degraded", "reason": str(entry.reason), "message": entry.message}
-    row |= {name: getattr(index.info, name) for name in (*INFO_FIELDS, "interlaced")}
-    row["latest_start"] = float(index.timeline.duration - index.timeline.slack)
-    return JobOutput({**row, **_nvdec(index), **verdict})
+    if row.status == "ok" and entry is not None and entry.status == "degraded":  # A deeper scan found damage.
+        row = replace(row, status="degraded", reason=str(entry.reason), message=entry.message)
+    return JobOutput(row)
 
 
-def _blanks(how: Examination, video: OpenVideo, sample: Sample) -> Stages[Record]:
-    """The row's fields about black and frozen clips. Neither is flagged until every frame has shown it."""
-    blank = blanks.suspect(video.output.view(sample.pixels)[sample.mask], video.index)
-    if blank is not None:
-        is_framed = "size" in how.view or "crop" in how.view or "fit" in how.view
-        resize = video.output.resize if is_framed else blanks.fine_view(video.index.info)
-        if not (yield from video.apply(functools.partial(blanks.confirm, blank, resize))):
-            blank = None
-    fields: Record = {"black": blank == "black", "frozen": blank == "frozen"}
-    if blank is not None:
-        fields["confirmed"] = True
-    if how.view:
-        fields["view"] = how.view
-    return fields
-
-
-def is_unconfirmed(row: Record) -> bool:
-    """Whether the row calls its clip blank on the sampled frames alone, as earlier releases did."""
-    return bool(row.get("black") or row.get("frozen")) and not row.get("confirmed")
-
-
-def hash_stream(engine: Engine, item: JobItem, options: CallOptions) -> Stages[JobOutput]:
+def hash_stream(engine: Engine, item: JobItem[ScanRow], options: CallOptions) -> Stages[JobOutput[ScanRow]]:
     """Add the ``stream_digest`` to a file's row. No verdict comes of it, so the job's ledger is not used."""
-    row, found = item.previous or {}, dict[str, str]()
-    version = version_of(item.source, engine.settings)
-    if version and all(row.get(name) == value for name, value in version.items()):
-        try:
-            with Engine(engine.settings, engine.runtime, Quarantine(None)).open(
-                item.source, options
-            ) as video:
-                yield from video.build_index()
-                found = yield from _hashed(video, functools.partial(stream_digests, True))
-        except SureframeError as error:
-            failure(error)  # This raises an error that concerns more than one file.
-    return JobOutput(row | found, unchanged="stream_digest" not in found)
+    row = item.previous
+    assert row is not None
+    if row.version is None or row.version != version_of(item.source, engine.settings):
+        return JobOutput(row, unchanged=True)
+    try:
+        with Engine(engine.settings, engine.runtime, Quarantine(None)).open(item.source, options) as video:
+            yield from video.build_index()
+            digests = yield from _hashed(video, functools.partial(stream_digests, True))
+    except SureframeError as error:
+        failure(error)  # This raises an error that concerns more than one file.
+        return JobOutput(row, unchanged=True)
+    return JobOutput(replace(row, stream_digest=digests.stream))
 
 
-def _hashed(video: OpenVideo, hashes: Callable[[Video], dict[str, str]]) -> Stages[dict[str, str]]:
+def _with_findings(row: ScanRow, how: Examination, engine: Engine, video: OpenVideo) -> Stages[ScanRow]:
+    yield from video.build_index()
+    decoded = 0
+    if how.depth != "index":
+        sample = yield from engine.sample_from(video, _SAMPLED)
+        decoded = _bytes_decoded(video.index, sample.indices)
+        blank = yield from _blank(how, video, sample)
+        confirmed = None if blank is None else True
+        row = replace(
+            row, black=blank == "black", frozen=blank == "frozen", confirmed=confirmed, view=how.view
+        )
+    index = video.index  # Decoding may have corrected it.
+    whole_file = how.depth == "full" or _is_cheap_to_hash_file(row, decoded)
+    digests = yield from _hashed(
+        video, functools.partial(file_digests, whole_file, _is_cheap_to_hash(index, decoded))
+    )
+    nvdec_reason = _why_no_gpu_takes(index)
+    return replace(
+        row,
+        **success(index.info, index.damage),
+        video=VideoFacts._make(getattr(index.info, name) for name in VideoFacts._fields),
+        interlaced=index.info.interlaced,
+        latest_start=float(index.timeline.duration - index.timeline.slack),
+        nvdec=nvdec_reason is None,
+        nvdec_reason=nvdec_reason,
+        fingerprint=digests.fingerprint,
+        content_hash=digests.content_hash,
+        head_digest=digests.head,
+        stream_digest=digests.stream,
+    )
+
+
+def _blank(how: Examination, video: OpenVideo, sample: Sample) -> Stages[blanks.Blank | None]:
+    """A clip is neither black nor frozen until every frame has shown it."""
+    blank = blanks.suspect(video.output.view(sample.pixels)[sample.mask], video.index)
+    if blank is None:
+        return None
+    resize = blanks.fine_view(video.index.info)
+    if how.view is not None and how.view.keys() & {"size", "crop", "fit"}:
+        resize = video.output.resize
+    is_confirmed = yield from video.apply(functools.partial(blanks.confirm, blank, resize))
+    return blank if is_confirmed else None
+
+
+def _hashed(video: OpenVideo, hashes: Callable[[Video], Digests]) -> Stages[Digests]:
     """Nothing that goes wrong here counts against the file. It is then left for the next scan to hash."""
     try:
         return (yield from video.apply(hashes))
     except SureframeError:
-        return {}
+        return Digests()
 
 
-def _hash_of(source: SourceLike, size: int | None, settings: Settings) -> Record:
-    """The ``content_hash`` of a file that no worker could open. It is left out if storage fails."""
-    found = resolve(source, replace(settings.retry_policy, retries=0), settings.storage_options)
+def _hash_of(source: SourceLike, size: int, settings: Settings) -> str | None:
+    """The ``content_hash`` of a file that no worker could open. None if storage fails."""
     try:
-        hashed = None if size is None else content_hash(found, size)
+        return content_hash(quick_source(source, settings), size)
     except StorageError:
-        return {}
-    return {"content_hash": hashed} if hashed else {}
+        return None
 
 
 def _bytes_decoded(index: FrameIndex, sampled: Ints) -> int:
@@ -194,45 +176,43 @@ def _is_cheap_to_hash(index: FrameIndex, decoded: int) -> bool:
     return is_read and int(index.packets.size.sum()) <= _SMALL_STREAM + _PACKETS_PER_DECODED_BYTE * decoded
 
 
-def _is_cheap_to_hash_file(row: Record, decoded: int) -> bool:
+def _is_cheap_to_hash_file(row: ScanRow, decoded: int) -> bool:
     """For the hash by which ``rebase`` knows a copy of the file. Only a local file's bytes cost little to read."""
     most = _SMALL_FILE
-    if "://" not in row["source"].rpartition("::")[2]:
+    if "://" not in row.source.rpartition("::")[2]:
         most += _FILE_PER_DECODED_BYTE * decoded
-    return "size" in row and bool(row["size"] <= most)
+    return row.version is not None and row.version.size <= most
 
 
-def _has_findings(previous: Record, how: Examination) -> bool:
-    if "head_digest" not in previous:
+def _has_findings(previous: ScanRow, how: Examination) -> bool:
+    if previous.head_digest is None:
         return False
     if how.depth == "index":
         return True
-    return "black" in previous and not is_unconfirmed(previous) and previous.get("view", {}) == how.view
+    return previous.black is not None and not previous.is_unconfirmed and previous.view == how.view
 
 
-def _still_holds(previous: Record, row: Record, engine: Engine) -> bool:
-    if previous["status"] not in ("ok", "degraded", "quarantined") or not same_rules(previous):
+def _still_holds(previous: ScanRow, now: ScanRow, entry: Entry | None) -> bool:
+    if previous.status not in ("ok", "degraded", "quarantined") or not previous.has_same_rules():
         return False
-    if "size" not in row or any(
-        previous.get(name) != row[name] for name in ("size", "mtime", "ctime", "terms")
-    ):
+    if now.version is None or (previous.version, previous.terms) != (now.version, now.terms):
         return False
-    entry = engine.ledger.latest(row["source"])
-    is_quarantined = entry is not None and entry.status == "quarantined" and entry.has_same_rules()
-    if is_quarantined != (previous["status"] == "quarantined"):
-        return False
+    if previous.status == "quarantined":
+        return entry is not None and entry.status == "quarantined" and entry.has_same_rules()
     # The ledger may say otherwise by now, as when training met damage or a storage fault, or a verdict was released.
-    if entry is not None and previous["status"] != ("ok" if entry.status == "released" else entry.status):
+    if entry is not None and previous.status != ("ok" if entry.status == "released" else entry.status):
         return False
-    return is_quarantined or DEPTHS.index(previous["depth"]) >= DEPTHS.index(row["depth"])
+    return depth_of(previous) >= depth_of(now)
 
 
-def _nvdec(index: FrameIndex) -> Record:
-    """Whether either GPU backend would try the video. This needs no GPU, and proves nothing about one."""
+def _why_no_gpu_takes(index: FrameIndex) -> str | None:
+    """None if either GPU backend would try the video. This needs no GPU, and proves nothing about one."""
+    reason = None
     for backend in (Dali("dali"), Nvdec()):
         try:
             backend.check(index, ())
-            return {"nvdec": True}
         except BackendError as error:
             reason = str(error.reason)
-    return {"nvdec": False, "nvdec_reason": reason}
+        else:
+            return None
+    return reason

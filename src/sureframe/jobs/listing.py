@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
-
 from sureframe.engine.settings import Settings
-from sureframe.jobs.store import Files, Record
+from sureframe.jobs.store import Files, ListedRow
 from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import ManifestOptions, Row
-from sureframe.quarantine.former_records import former_record
-from sureframe.storage.sources import SourceLike, key_of, resolve
+from sureframe.storage.sources import key_of
 
 
 def job_manifest(source: object, reading: ManifestOptions, settings: Settings) -> Manifest:
@@ -20,19 +15,10 @@ def job_manifest(source: object, reading: ManifestOptions, settings: Settings) -
     )
 
 
-def listed(row: Row) -> list[Any]:
-    """A manifest's row as a scan stores it: the label, and the span's start and end."""
+def listed(row: Row) -> ListedRow:
     if row.segment is None:
-        return [row.label, 0.0, None]
-    return [row.label, row.segment.start, row.segment.end]
-
-
-def former_record_of(
-    source: SourceLike, settings: Settings, look_up: Callable[[str], Record | None]
-) -> Record | None:
-    """What an earlier release stored about this very object under another key."""
-    policy = replace(settings.retry_policy, retries=0)
-    return former_record(resolve(source, policy, settings.storage_options), look_up)
+        return ListedRow(row.label)
+    return ListedRow(row.label, row.segment.start, row.segment.end)
 
 
 def files_of(manifest: Manifest) -> Files:

@@ -21,19 +21,19 @@ _DIGEST_LENGTH = 12
 _MEMBER = re.compile(r"(?:tar|zip|parquet)://(.+?)::(.+)")
 
 
-def output_names(manifest: Manifest, files: Files, out: str) -> Store:
-    """A record with the ``output`` of each file. Raises ValueError if writing in ``out`` could touch a source."""
+def output_names(manifest: Manifest, files: Files, out: str) -> Store[str]:
+    """The output path for each key. Raises ValueError if writing in ``out`` could touch a source."""
     if os.path.isdir(manifest.path) and _within(out, os.path.realpath(manifest.path)):
         raise ValueError(f"the output folder {out} is inside the input: choose another")
-    outputs = Store()
-    with closing(Store()) as taken, closing(Store()) as originals:
+    outputs = Store[str]()
+    with closing(Store[None]()) as taken, closing(Store[None]()) as originals:
         base = None
         for key in files.each_key():
             if not os.path.isabs(key):
                 continue
             base = os.path.commonpath([base or key, os.path.dirname(key)])
             real = os.path.realpath(key)
-            originals.add(real, {})
+            originals.add(real, None)
             if _within(real, out):
                 raise ValueError(f"the source {key} is inside the output folder: choose another")
         if base is None or _within(base, manifest.root):
@@ -42,7 +42,7 @@ def output_names(manifest: Manifest, files: Files, out: str) -> Store:
         # Folders come first, so that k.mkv doesn't become k.mp4 beside a folder of that name.
         for key in files.each_key():
             folder = os.path.dirname(_relative(key, base))
-            while folder and taken.add(folder.casefold(), {}):
+            while folder and taken.add(folder.casefold(), None):
                 folder = os.path.dirname(folder)
 
         # Files that are already called .mp4 choose next, so they keep their names.
@@ -50,12 +50,12 @@ def output_names(manifest: Manifest, files: Files, out: str) -> Store:
             for key in files.each_key():
                 if key.endswith(".mp4") != is_mp4:
                     continue
-                output = next(name for name in _candidates(key, base) if taken.add(name.casefold(), {}))
-                if originals.get(os.path.realpath(os.path.join(out, output))) is not None:
+                output = next(name for name in _candidates(key, base) if taken.add(name.casefold(), None))
+                if os.path.realpath(os.path.join(out, output)) in originals:
                     raise ValueError(
                         f"{output} in the output folder leads to a source: choose another folder"
                     )
-                outputs.add(key, {"output": output})
+                outputs.add(key, output)
     return outputs
 
 

@@ -18,20 +18,22 @@ from sureframe.engine.settings import Settings, make_settings
 from sureframe.events import emit
 from sureframe.jobs.converting import convert
 from sureframe.jobs.encoding import EncodeOptions
-from sureframe.jobs.listing import files_of, former_record_of, job_manifest
+from sureframe.jobs.listing import files_of, job_manifest
 from sureframe.jobs.options import PrepareOptions
 from sureframe.jobs.outcomes import JobResult, OutcomeCounts, Progress
 from sureframe.jobs.output_names import RECORDS_FOLDER, output_names
 from sureframe.jobs.output_pictures import LONGEST_SIDE
+from sureframe.jobs.output_record import OutputRecord
 from sureframe.jobs.prepared_manifest import PreparedManifest
 from sureframe.jobs.recipes import Recipe
-from sureframe.jobs.running import EngineName, JobItem, JobPlacement, require_writable, workers
+from sureframe.jobs.running import EngineName, JobItem, JobPlacement, quick_source, require_writable, workers
 from sureframe.jobs.scan_rows import time_after
 from sureframe.jobs.soundtrack import AAC_RATES
 from sureframe.jobs.store import Files, Record, Store
 from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import ListFormat, ManifestOptions
 from sureframe.picture.geometry import ResizeSpec
+from sureframe.quarantine.former_records import former_record
 from sureframe.quarantine.journal import Journal
 from sureframe.storage.retry import RetryPolicy
 from sureframe.storage.sources import is_url, resolve
@@ -136,37 +138,41 @@ def _prepare(
         require_writable(journal.folder)
         done = stack.enter_context(closing(Store.of(journal)))
 
-        def name_of(key: str) -> str:
-            return str((names.get(key) or {}).get("output"))
-
-        counts = OutcomeCounts(sum(map(placement.takes, files.each_key())), progress)
         shared_keys = _shared_former_keys(files)
+        counts = OutcomeCounts(sum(map(placement.takes, files.each_key())), progress)
+
+        def stored(key: str) -> OutputRecord | None:
+            record = done.get(key)
+            return None if record is None else OutputRecord.from_record(record)
 
         def own_record(former_key: str) -> Record | None:
             return None if former_key in shared_keys else done.get(former_key)
 
-        def items() -> Iterator[JobItem]:
+        def items() -> Iterator[JobItem[OutputRecord]]:
             for key, video in files:
-                if placement.takes(key):
-                    previous = done.get(key) or former_record_of(video, settings, own_record)
-                    yield JobItem(video, key, previous, name_of(key))
+                if not placement.takes(key):
+                    continue
+                record = done.get(key) or former_record(quick_source(video, settings), own_record)
+                previous = None if record is None else OutputRecord.from_record(record)
+                yield JobItem(video, key, previous, names.get(key) or "")
 
-        with workers(settings, placement) as run:
+        with workers(settings, placement, OutputRecord) as run:
             for output in run(functools.partial(convert, recipe, out), items()):
                 record = output.record
-                previous = done.get(record["source"])
+                previous = stored(record.source)
                 if record != previous:
-                    journal.append(record | {"time": time_after(previous["time"] if previous else 0)})
-                if "sound_warning" in record:
-                    emit("warning", "audio_damaged", source=record["source"], message=record["sound_warning"])
-                counts.add(record, examined=not output.unchanged, rows=len(files.rows(record["source"])))
+                    time = time_after(0 if previous is None else previous.time)
+                    journal.append(replace(record, time=time).to_record())
+                if record.sound_warning is not None:
+                    emit("warning", "audio_damaged", source=record.source, message=record.sound_warning)
+                counts.add(record.verdict, examined=not output.unchanged, rows=len(files.rows(record.source)))
 
         def output_of(key: str) -> str | None:
             """Another shard's output counts only if it was made as this run would make it."""
-            record = done.get(key)
-            if record is None or "output_size" not in record or not recipe.made(record):
+            record = stored(key)
+            if record is None or record.output_size is None or not recipe.made(record):
                 return None
-            return name_of(key) if record["output"] == name_of(key) else None
+            return record.output if record.output == names.get(key) else None
 
         done.update(journal)
         new_manifest.write(output_of)

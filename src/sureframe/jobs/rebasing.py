@@ -12,20 +12,21 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from sureframe.errors import Reason, StorageError
-from sureframe.jobs.examining import DEPTHS
+from sureframe.jobs.examining import DEPTHS, depth_of
 from sureframe.jobs.moved_inputs import moved_inputs, stale_input
 from sureframe.jobs.outcomes import Progress
-from sureframe.jobs.recognising import Match, Recogniser, version_in
+from sureframe.jobs.recognising import Match, Recogniser, version_of_entry
 from sureframe.jobs.relocation import Relocation
 from sureframe.jobs.running import require_writable
 from sureframe.jobs.scan_inputs import input_journal
-from sureframe.jobs.scan_rows import GONE, ScanRows, place_of, scan_journal, time_after, with_place
-from sureframe.jobs.store import Record, Store
-from sureframe.quarantine.entry import Entry, same_rules
+from sureframe.jobs.scan_row import GONE, ScanRow
+from sureframe.jobs.scan_rows import ScanRows, scan_journal, time_after
+from sureframe.jobs.store import Store
+from sureframe.quarantine.entry import Entry
 from sureframe.quarantine.ledger import Quarantine, ledger_journal
 from sureframe.storage.base import Source
 from sureframe.storage.local_file import FileVersion
@@ -37,7 +38,6 @@ T = TypeVar("T")
 _BATCH = 256
 _THREADS = 8
 _MOST_UNREACHABLE = 3
-_OF_THE_CONTENT = ("size", "mtime", "ctime", "fingerprint", "content_hash")
 _TICK = 0.001
 
 
@@ -54,14 +54,14 @@ class _Records:
     """What the folder says of one key."""
 
     key: str
-    rows: list[Record]
+    rows: list[ScanRow]
     """One for each input that lists the file, the latest first."""
-    entry: Record | None
+    entry: Entry | None
     time: float
     """Of the latest line, even one that cancels, which a new one must outrank."""
 
     @property
-    def row(self) -> Record | None:
+    def row(self) -> ScanRow | None:
         return self.rows[0] if self.rows else None
 
 
@@ -75,10 +75,20 @@ class _Move:
 @dataclass(frozen=True)
 class _Outcome:
     match: Match
-    rows: list[Record] = field(default_factory=list)
-    entries: list[Record] = field(default_factory=list)
+    rows: list[ScanRow] = field(default_factory=list)
+    entries: list[Entry] = field(default_factory=list)
     has_left: bool = True
     """The records at the old place are to be cancelled."""
+
+
+@dataclass(frozen=True)
+class _Left:
+    """What is to be cancelled under an old key."""
+
+    key: str
+    time: float
+    has_rows: bool
+    has_entry: bool
 
 
 def rebase(
@@ -102,7 +112,7 @@ def rebase(
     counts = dict.fromkeys(map(str, Match), 0)
     recogniser = Recogniser(quick=quick, storage_options=storage_options or {})
     known = _Folder(folder, places, storage_options or {})
-    with closing(known), closing(Store()) as left, closing(Store()) as arrived:
+    with closing(known), closing(Store[_Left]()) as left, closing(Store[None]()) as arrived:
         total = sum(1 for _ in known.at_old_place())
         if not total and not known.has_left_old_place():
             raise ValueError(f"{folder} has no verdict or scan row under {places.old}{known.example()}")
@@ -113,45 +123,46 @@ def rebase(
         with ThreadPoolExecutor(_THREADS) as pool:
             for batch in _batches(known.moves()):
                 outcomes = list(pool.map(lambda move: _carry(move, recogniser), batch))
-                ledger.append(*(entry for outcome in outcomes for entry in outcome.entries))
-                journal.append(*(_renamed(row, new_names) for outcome in outcomes for row in outcome.rows))
+                entries = [entry for outcome in outcomes for entry in outcome.entries]
+                rows = [_renamed(row, new_names) for outcome in outcomes for row in outcome.rows]
+                ledger.append(*(entry.to_record() for entry in entries))
+                journal.append(*(row.to_record() for row in rows))
                 for move, outcome in zip(batch, outcomes, strict=True):
                     counts[outcome.match] += 1
                     if not outcome.has_left:
                         continue
                     # An original that is still there keeps a verdict that was not carried.
                     stays = outcome.match is not Match.SAME and recogniser.original(move.old.key)
-                    releases = move.old.entry is not None and not stays
-                    cancelled = {"has_rows": bool(move.old.rows), "releases": releases}
-                    left.add(move.old.key, {"key": move.old.key, "time": move.old.time, **cancelled})
-                    arrived.add(move.found.key, {})
+                    has_entry = move.old.entry is not None and not stays
+                    left.add(move.old.key, _Left(move.old.key, move.old.time, bool(move.old.rows), has_entry))
+                    arrived.add(move.found.key, None)
                 if progress is not None:
                     progress(sum(counts.values()), total)
         input_journal(folder).append(*(moved.to_record() for moved in inputs.values()))
         if not keep:
-            _cancel(folder, (one for one in left if arrived.get(one["key"]) is None))
+            _cancel(folder, (one for one in left if one.key not in arrived))
             _rename_inputs(folder, new_names)
     return RebaseResult(counts, stale_input(folder, places))
 
 
-def _renamed(row: Record, new_names: Mapping[str, str]) -> Record:
-    if row.get("input") in new_names:
-        return row | {"input": new_names[row["input"]]}
-    return row
+def _renamed(row: ScanRow, new_names: Mapping[str, str]) -> ScanRow:
+    if row.input is None or row.input not in new_names:
+        return row
+    return replace(row, input=new_names[row.input])
 
 
-def _cancel(folder: str, left: Iterable[Record]) -> None:
+def _cancel(folder: str, left: Iterable[_Left]) -> None:
     ledger = ledger_journal(folder)
     journal = scan_journal(folder)
     for batch in _batches(left):
         rows = []
         entries = []
         for one in batch:
-            time = time_after(one["time"])
-            if one["has_rows"]:
-                rows.append({"source": one["key"], "status": GONE, "time": time})
-            if one["releases"]:
-                entries.append(Entry(source=one["key"], status="released", time=time).to_record())
+            time = time_after(one.time)
+            if one.has_rows:
+                rows.append(ScanRow(source=one.key, status=GONE, time=time).to_record())
+            if one.has_entry:
+                entries.append(Entry(source=one.key, status="released", time=time).to_record())
         journal.append(*rows)
         ledger.append(*entries)
 
@@ -164,10 +175,10 @@ def _rename_inputs(folder: str, new_names: Mapping[str, str]) -> None:
         for stored in rows:
             time = stored.time + _TICK
             for row in stored.rows:
-                if row.get("input") in new_names:
-                    renamed = _renamed(with_place(stored.rows[0], place_of(row)), new_names)
-                    gone = {"source": stored.key, "status": GONE, "input": row["input"]}
-                    rows.journal.append(renamed | {"time": time}, gone | {"time": time})
+                if row.input in new_names:
+                    renamed = _renamed(stored.rows[0].listed_as(row), new_names)
+                    gone = ScanRow(source=stored.key, status=GONE, input=row.input, time=time)
+                    rows.append(replace(renamed, time=time), gone)
 
 
 class _Folder:
@@ -177,16 +188,16 @@ class _Folder:
         self._places = places
         self._storage_options = storage_options
         self._rows = ScanRows(folder)
-        self._entries = Store()
+        self._entries = Store[Entry]()
         for entry in Quarantine(folder).entries(None):
-            self._entries.add(entry.source, entry.to_record())
+            self._entries.add(entry.source, entry)
 
     def at_old_place(self) -> Iterator[_Records]:
         return (self._records(key) for key in self._keys() if self._places.is_old(key))
 
     def has_left_old_place(self) -> bool:
         """Whether the old place has records that are cancelled, as an earlier run leaves them."""
-        keys = itertools.chain((one.key for one in self._rows), (one["source"] for one in self._entries))
+        keys = itertools.chain((one.key for one in self._rows), (one.source for one in self._entries))
         return any(map(self._places.is_old, keys))
 
     def example(self) -> str:
@@ -204,13 +215,13 @@ class _Folder:
     def _keys(self) -> Iterator[str]:
         yield from (stored.key for stored in self._rows if stored.rows)
         for entry in self._entries:
-            if entry["status"] != "released" and self._rows.latest(entry["source"]) is None:
-                yield entry["source"]
+            if entry.status != "released" and self._rows.latest(entry.source) is None:
+                yield entry.source
 
     def _records(self, key: str) -> _Records:
         stored = self._rows.get(key)
         entry = self._entries.get(key)
-        return _Records(key, stored.rows, entry, max(stored.time, entry["time"] if entry else 0.0))
+        return _Records(key, stored.rows, entry, max(stored.time, entry.time if entry else 0.0))
 
 
 def _batches(items: Iterable[T]) -> Iterator[list[T]]:
@@ -220,28 +231,32 @@ def _batches(items: Iterable[T]) -> Iterator[list[T]]:
 
 def _require_a_file(moves: Iterable[_Move], places: Relocation) -> None:
     """A mistyped place must not take the records with it."""
-    first, unreachable = None, 0
+    first = None
+    unreachable = 0
     for move in moves:
-        if sizes := [version.size for version in _versions(move.old)]:
-            try:
-                if (
-                    move.found.version().size in sizes
-                    or not os.path.exists(move.old.key)
-                    or move.old.key == move.found.key
-                ):
-                    return
-                first = first or f"{move.found.display_name} is another file"
-            except StorageError as error:
-                first = first or f"{move.found.display_name}: {error.message}"
-                unreachable += error.reason is Reason.UNREACHABLE
-                if unreachable == _MOST_UNREACHABLE and is_url(places.new):
-                    break
+        sizes = [version.size for version in _versions(move.old)]
+        if not sizes:
+            continue
+        try:
+            size = move.found.version().size
+        except StorageError as error:
+            first = first or f"{move.found.display_name}: {error.message}"
+            if error.reason is Reason.UNREACHABLE:
+                unreachable += 1
+            if unreachable == _MOST_UNREACHABLE and is_url(places.new):
+                break
+            continue
+        if size in sizes or not os.path.exists(move.old.key) or move.old.key == move.found.key:
+            return
+        first = first or f"{move.found.display_name} is another file"
     if first is not None:
         raise ValueError(f"none of the files under {places.old} was found under {places.new} ({first})")
 
 
 def _versions(records: _Records) -> list[FileVersion]:
-    return [version for one in (records.row, records.entry) if one and (version := version_in(one))]
+    of_row = None if records.row is None else records.row.version
+    of_entry = None if records.entry is None else version_of_entry(records.entry)
+    return [version for version in (of_row, of_entry) if version is not None]
 
 
 def _carry(move: _Move, recogniser: Recogniser) -> _Outcome:
@@ -259,77 +274,64 @@ def _carry_if_same(move: _Move, recogniser: Recogniser) -> _Outcome:
     old = move.old
     there = move.there
     if not _versions(old):  # The file could not be read then either.
-        status_there = (there.row or there.entry or {}).get("status", "released")
-        if there.time > old.time and status_there != "released":
+        known_there = there.row or there.entry
+        if there.time > old.time and known_there is not None and known_there.status != "released":
             return _placed(Match.SAME, move, there.row or old.row, None)
         return _placed(Match.SAME, move, old.row, old.entry)
     now = move.found.version()
 
-    def is_current(record: Record | None) -> bool:
-        return record is not None and version_in(record) == now and same_rules(record)
-
-    def judged(record: Record | None) -> Match | None:
-        if record is None or version_in(record) is None:
-            return None
-        match = recogniser.match(record, move.found)
+    def judged(entry: Entry) -> Match:
+        match = recogniser.match(entry, move.found)
         return match if move.found.version() == now else Match.DIFFERENT
 
-    # What is known of the new place already holds, as when an earlier run got this far.
-    is_scanned = is_current(there.row) and _depth(there.row) >= _depth(old.row)
-    row_match = Match.SAME if is_scanned else judged(old.row)
+    # What is known of the new place holds already, as when an earlier run got this far.
+    has_row_there = there.row is not None and there.row.version == now and there.row.has_same_rules()
+    has_entry_there = (
+        there.entry is not None and version_of_entry(there.entry) == now and there.entry.has_same_rules()
+    )
+    is_scanned = has_row_there and depth_of(there.row) >= depth_of(old.row)
+    row = old.row
+    match = None
     if is_scanned:
         row = there.row
-    elif old.row is None or row_match is None:
-        row = old.row
-    elif row_match is Match.SAME:
-        row = old.row | vars(now)
-    elif is_current(there.row):
-        row = there.row
-    else:
-        # A row that names no decoder has lapsed, so the file is still counted and the next scan examines it.
-        row = {name: value for name, value in old.row.items() if name not in _OF_THE_CONTENT} | {
-            "decoder": ""
-        }
+        match = Match.SAME
+    elif row is not None and row.version is not None:
+        match = judged(row.to_entry())
+        if match is Match.SAME:
+            row = replace(row, version=now)
+        elif has_row_there:
+            row = there.row
+        else:
+            # A row that names no decoder has lapsed, so the file is still counted and the next scan examines it.
+            row = replace(row, version=None, fingerprint=None, content_hash=None, decoder="")
 
-    if (
-        old.entry is None
-        or is_current(there.entry)
-        or (is_scanned and not _may_know_more(old.entry, there.row))
-    ):
-        return _placed(row_match or Match.SAME, move, row, None)
-    entry_match = judged(old.entry)
-    if entry_match is None:
-        entry = old.entry
-    elif entry_match is Match.SAME:
-        entry = old.entry | vars(now)
-    else:
+    entry = old.entry
+    if entry is None or has_entry_there or (is_scanned and not _may_know_more(entry, there.row)):
         entry = None
-    return _placed(row_match or entry_match or Match.SAME, move, row, entry)
+    elif entry.size is not None:
+        entry_match = judged(entry)
+        entry = replace(entry, **vars(now)) if entry_match is Match.SAME else None
+        match = match or entry_match
+    return _placed(match or Match.SAME, move, row, entry)
 
 
-def _may_know_more(entry: Record, row: Record | None) -> bool:
+def _may_know_more(entry: Entry, row: ScanRow | None) -> bool:
     """Training may have met damage that a scan was too shallow to find."""
-    is_damaged = entry.get("salvageable") or entry["status"] == "degraded"
-    return bool(is_damaged) and _depth(row) < DEPTHS.index("full")
+    is_damaged = entry.salvageable or entry.status == "degraded"
+    return is_damaged and depth_of(row) < DEPTHS.index("full")
 
 
-def _depth(row: Record | None) -> int:
-    return DEPTHS.index(row["depth"]) if row and row.get("depth") in DEPTHS else 0
-
-
-def _placed(match: Match, move: _Move, row: Record | None, entry: Record | None) -> _Outcome:
+def _placed(match: Match, move: _Move, row: ScanRow | None, entry: Entry | None) -> _Outcome:
     """The records keep their times, and so their order, unless they must outrank others at the new place."""
-    rows = []
-    if row is not None and move.old.row is not None:
-        # Each input that listed the file lists it at the new place.
-        rows = [
-            with_place(row, place_of(listed)) | {"time": move.old.row["time"]} for listed in move.old.rows
-        ]
-    entries = [] if entry is None else [entry]
-    earliest = min((one["time"] for one in (*rows, *entries)), default=0.0)
+    key = move.found.key
+    old_row = move.old.row
+    earliest = min((one.time for one in (old_row, entry) if one is not None), default=0.0)
     delay = max(0.0, move.there.time + _TICK - earliest)
-
-    def moved(record: Record) -> Record:
-        return record | {"source": move.found.key, "time": record["time"] + delay}
-
-    return _Outcome(match, list(map(moved, rows)), list(map(moved, entries)))
+    rows = []
+    if row is not None and old_row is not None:
+        moved = replace(row, source=key, time=old_row.time + delay)
+        rows = [moved.listed_as(listed) for listed in move.old.rows]
+    entries = []
+    if entry is not None:
+        entries = [replace(entry, source=key, time=entry.time + delay)]
+    return _Outcome(match, rows, entries)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from sureframe.audio.options import Audio
 from sureframe.info import VideoInfo
 from sureframe.jobs.encoding import EncodeOptions
-from sureframe.jobs.store import Record
+from sureframe.jobs.output_record import OutputRecord
 
 
 @dataclass(frozen=True)
@@ -16,17 +17,22 @@ class Recipe:
     stream: int | None
     on_damage: str
 
-    def fields(self) -> Record:
-        """The record's ``recipe`` and ``picture``."""
+    @property
+    def words(self) -> list[str]:
+        """A record's ``recipe``."""
         encoding = self.encoding
-        resize = encoding.resize
-        values: list[object] = [resize.size, encoding.fps, encoding.gop, encoding.crf]
+        values: list[object] = [encoding.resize.size, encoding.fps, encoding.gop, encoding.crf]
         if isinstance(encoding.audio, Audio):
             values.append(f"audio {encoding.audio.rate}x{encoding.audio.channels}")
         elif encoding.audio:
             values.append("audio own")
         values += [self.stream, self.on_damage]
-        picture = {
+        return [str(value) for value in values]
+
+    @property
+    def picture(self) -> dict[str, Any]:
+        resize = self.encoding.resize
+        return {
             "crop": None if resize.crop is None else list(resize.crop),
             "fit": resize.fit,
             "antialias": resize.antialias,
@@ -35,14 +41,13 @@ class Recipe:
             "deinterlace": resize.deinterlace,
             "hdr": "tonemap" if resize.tonemap else "keep",
         }
-        return {"recipe": [str(value) for value in values], "picture": picture}
 
-    def made(self, record: Record) -> bool:
-        return all(record.get(name) == value for name, value in self.fields().items())
+    def made(self, record: OutputRecord) -> bool:
+        return (record.recipe, record.picture) == (self.words, self.picture)
 
-    def may_equal_earlier_release(self, record: Record) -> bool:
+    def may_equal_earlier_release(self, record: OutputRecord) -> bool:
         """A record with no ``picture`` is from a release that scaled in one way only, whatever it was asked."""
-        if "picture" in record or record.get("recipe") != self.fields()["recipe"]:
+        if record.picture is not None or record.recipe != self.words:
             return False
         resize = self.encoding.resize
         return resize.crop is None and resize.antialias and not resize.bicubic and resize.square_pixels

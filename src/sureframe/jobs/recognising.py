@@ -8,8 +8,8 @@ from enum import StrEnum
 from typing import Any
 
 from sureframe.errors import Reason, StorageError, SureframeError
-from sureframe.jobs.store import Record
 from sureframe.quarantine.content_hash import chunks_of, covers_all, has_hash
+from sureframe.quarantine.entry import Entry
 from sureframe.storage.base import Source
 from sureframe.storage.local_file import FileVersion
 from sureframe.storage.retry import RetryPolicy
@@ -27,9 +27,8 @@ class Match(StrEnum):
     UNREACHABLE = "unreachable"
 
 
-def version_in(record: Record) -> FileVersion | None:
-    size = record.get("size")
-    return FileVersion(size, record.get("mtime"), record.get("ctime")) if isinstance(size, int) else None
+def version_of_entry(entry: Entry) -> FileVersion | None:
+    return None if entry.size is None else FileVersion(entry.size, entry.mtime, entry.ctime)
 
 
 class Recogniser:
@@ -43,23 +42,22 @@ class Recogniser:
         self._storage_options = storage_options
         self._has_originals = True
 
-    def match(self, record: Record, found: Source) -> Match:
+    def match(self, entry: Entry, found: Source) -> Match:
         """May raise StorageError, which is about ``found``."""
-        then = version_in(record)
+        then = version_of_entry(entry)
         now = found.version()
         if then is None or then.size != now.size:
             return Match.DIFFERENT
         if then == now and now.ctime is not None:  # Only a folder above the file was renamed.
             return Match.SAME
-        stored_hash = record.get("content_hash")
-        has_stored_hash = has_hash(found, now.size, stored_hash)
+        has_stored_hash = has_hash(found, now.size, entry.content_hash)
         if has_stored_hash is False:
             return Match.DIFFERENT
-        if has_stored_hash and covers_all(str(stored_hash)):
+        if has_stored_hash and covers_all(str(entry.content_hash)):
             return Match.SAME
-        if record.get("fingerprint") and found.fingerprint() != record["fingerprint"]:
+        if entry.fingerprint and found.fingerprint() != entry.fingerprint:
             return Match.DIFFERENT
-        equals_original = self._equals_original(record["source"], then, found)
+        equals_original = self._equals_original(entry.source, then, found)
         if equals_original is not None:
             return Match.SAME if equals_original else Match.DIFFERENT
         # An archive's writer may give every member one date.

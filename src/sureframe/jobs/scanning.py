@@ -6,6 +6,7 @@ import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
+from dataclasses import replace
 from typing import Any, Unpack
 
 from sureframe import arguments
@@ -13,15 +14,25 @@ from sureframe.engine.options import Folder, ReadingOptions, refuse_others
 from sureframe.engine.settings import Settings, make_settings
 from sureframe.jobs import blanks
 from sureframe.jobs.examining import DEPTHS, Depth, Examination, examine, hash_stream
-from sureframe.jobs.listing import files_of, former_record_of, job_manifest
+from sureframe.jobs.listing import files_of, job_manifest
 from sureframe.jobs.options import GpuOptions, ScanOptions, ViewOptions, names_of
 from sureframe.jobs.outcomes import JobResult, OutcomeCounts, Progress
-from sureframe.jobs.running import EngineName, JobItem, JobPlacement, Run, require_writable, workers
+from sureframe.jobs.running import (
+    EngineName,
+    JobItem,
+    JobPlacement,
+    Run,
+    quick_source,
+    require_writable,
+    workers,
+)
 from sureframe.jobs.scan_inputs import EVERY_SPLIT, ScannedInput, input_journal
-from sureframe.jobs.scan_rows import GONE, ScanRows, listing, place_of, time_after, with_place
-from sureframe.jobs.store import Files
+from sureframe.jobs.scan_row import GONE, ScanRow
+from sureframe.jobs.scan_rows import ScanRows, time_after
+from sureframe.jobs.store import Files, Record
 from sureframe.jobs.suspects import Heads
 from sureframe.manifests.rows import ListFormat, ManifestOptions
+from sureframe.quarantine.former_records import former_record
 from sureframe.storage.sources import is_reopenable
 
 # The thresholds for blank clips are in the levels that a video stores, so HDR is left as it is.
@@ -96,9 +107,9 @@ def scan(
         scanned = ScannedInput.of(manifest, is_in_memory=not isinstance(source, str | os.PathLike))
         input_journal(folder).append(scanned.to_record())
         counts = OutcomeCounts(sum(map(placement.takes, files.each_key())), progress)
-        with workers(settings, placement) as run:
+        with workers(settings, placement, ScanRow) as run:
             job = _Scan(scanned, files, rows, settings, placement, run)
-            job.examine_files(Examination(depth, view), counts)
+            job.examine_files(Examination(depth, view or None), counts)
             job.cancel_unlisted_files()
             job.hash_suspects()
     return counts.result(placement.share_of(scanned.skipped))
@@ -128,7 +139,7 @@ class _Scan:
         rows: ScanRows,
         settings: Settings,
         placement: JobPlacement,
-        run: Run,
+        run: Run[ScanRow],
     ) -> None:
         self._scanned = scanned
         self._files = files
@@ -141,15 +152,13 @@ class _Scan:
     def examine_files(self, how: Examination, counts: OutcomeCounts) -> None:
         input_name = self._scanned.name
         for output in self._run(functools.partial(examine, how), self._items()):
-            stored = self._rows.get(output.record["source"])
+            stored = self._rows.get(output.record.source)
             listed = self._files.rows(stored.key)
-            place = {"input": input_name, **listing(listed)}
             own_row = stored.row_of(input_name)
-            if not output.unchanged or own_row is None or place_of(own_row) != place:
-                self._rows.journal.append(
-                    with_place(output.record, place) | {"time": time_after(stored.time)}
-                )
-            counts.add(output.record, examined=not output.unchanged, rows=len(listed))
+            if not output.unchanged or own_row is None or own_row.listed != listed:
+                time = time_after(stored.time)
+                self._rows.append(replace(output.record, input=input_name, listed=listed, time=time))
+            counts.add(output.record.verdict, examined=not output.unchanged, rows=len(listed))
             self._heads.add(output.record)
         self._rows.update()  # This also takes in what other shards have written meanwhile.
 
@@ -163,8 +172,8 @@ class _Scan:
                 own_row is not None and not self._scanned.is_in_memory and self._placement.takes(stored.key)
             )
             if is_ours and not self._files.rows(stored.key):
-                gone = {"source": stored.key, "status": GONE, "input": input_name}
-                self._rows.journal.append(gone | {"time": time_after(stored.time)})
+                time = time_after(stored.time)
+                self._rows.append(ScanRow(source=stored.key, status=GONE, input=input_name, time=time))
                 rows = [row for row in rows if row is not own_row]
             if rows:
                 self._heads.compare(rows[0])
@@ -172,19 +181,25 @@ class _Scan:
 
     def hash_suspects(self) -> None:
         for output in self._run(hash_stream, self._suspects()):
-            if "stream_digest" in output.record:
-                stored = self._rows.get(output.record["source"])
-                self._rows.journal.append(output.record | {"time": time_after(stored.time)})
+            row = output.record
+            if row.stream_digest is not None:
+                self._rows.append(replace(row, time=time_after(self._rows.get(row.source).time)))
 
-    def _items(self) -> Iterator[JobItem]:
+    def _items(self) -> Iterator[JobItem[ScanRow]]:
         for key, source in self._files:
-            if self._placement.takes(key):
-                previous = self._rows.latest(key) or former_record_of(
-                    source, self._settings, self._rows.latest
-                )
-                yield JobItem(source, key, previous)
+            if not self._placement.takes(key):
+                continue
+            previous = self._rows.latest(key)
+            if previous is None:
+                former = former_record(quick_source(source, self._settings), self._latest_record)
+                previous = None if former is None else ScanRow.from_record(former)
+            yield JobItem(source, key, previous)
 
-    def _suspects(self) -> Iterator[JobItem]:
+    def _latest_record(self, key: str) -> Record | None:
+        row = self._rows.latest(key)
+        return None if row is None else row.to_record()
+
+    def _suspects(self) -> Iterator[JobItem[ScanRow]]:
         """The files that may be duplicates. Some may be another shard's, or another input's."""
         keys = self._heads.suspects()
         if not keys:

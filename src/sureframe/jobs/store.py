@@ -1,80 +1,108 @@
-"""A temporary table on disk, so that a job over millions of files holds none of them in memory."""
+"""Temporary tables on disk, so that a job over millions of files holds none of them in memory.
+
+Each is private to one thread of one process, and vanishes when closed.
+"""
 
 from __future__ import annotations
 
-import json
-import marshal
+import pickle
 import sqlite3
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from sureframe.quarantine.journal import Journal
-from sureframe.storage.members import ListedMember, Member
+from sureframe.storage.local_file import FileVersion
+from sureframe.storage.members import ListedMember
 from sureframe.storage.sources import SourceLike
 
+T = TypeVar("T")
 Record = dict[str, Any]
+"""A JSON object, as a line of a journal holds one."""
 
 
-class Store:
-    """Records by name. It is private to one thread of one process, and vanishes when closed."""
+class ListedRow(NamedTuple):
+    """What one row of a manifest asks of its file."""
+
+    label: str | None
+    start: float = 0.0
+    end: float | None = None
+
+
+def version_in(record: Record) -> FileVersion | None:
+    size = record.get("size")
+    if not isinstance(size, int):
+        return None
+    return FileVersion(size, record.get("mtime"), record.get("ctime"))
+
+
+def dated_records(journal: Journal) -> Iterator[Record]:
+    """What the journal has gained since it was last read, less any line that lacks its source or its time."""
+    for record, _ in journal.new_records():
+        if isinstance(record.get("source"), str) and isinstance(record.get("time"), int | float):
+            yield record
+
+
+class Store(Generic[T]):
+    """Values by name."""
 
     def __init__(self) -> None:
         self._db = sqlite3.connect("")
-        self._db.execute("create table records (name blob unique, time real, body blob)")
+        self._db.execute("create table items (name blob unique, time real, body blob)")
 
-    @classmethod
-    def of(cls, journal: Journal) -> Store:
+    @staticmethod
+    def of(journal: Journal) -> Store[Record]:
         """The latest record of each source."""
-        store = cls()
+        store = Store[Record]()
         store.update(journal)
         return store
 
-    def update(self, journal: Journal) -> None:
-        """Take in what the journal has gained since it was last read."""
+    def update(self: Store[Record], journal: Journal) -> None:
         self._db.executemany(
-            "insert into records values (?, ?, ?) on conflict (name) do update "
+            "insert into items values (?, ?, ?) on conflict (name) do update "
             "set time = excluded.time, body = excluded.body where excluded.time >= time",
-            (
-                (_key(record["source"]), record["time"], marshal.dumps(record))
-                for record, _ in journal.new_records()
-                if isinstance(record.get("source"), str) and isinstance(record.get("time"), int | float)
-            ),
+            ((as_blob(one["source"]), one["time"], pickle.dumps(one)) for one in dated_records(journal)),
         )
 
     def __len__(self) -> int:
-        return int(self._db.execute("select count(*) from records").fetchone()[0])
+        return int(self._db.execute("select count(*) from items").fetchone()[0])
 
-    def __iter__(self) -> Iterator[Record]:
+    def __contains__(self, name: str) -> bool:
+        return self._db.execute("select 1 from items where name = ?", (as_blob(name),)).fetchone() is not None
+
+    def __iter__(self) -> Iterator[T]:
         """In the order of arrival."""
-        return (_loaded(body) for (body,) in self._db.execute("select body from records order by rowid"))
+        return (pickle.loads(body) for (body,) in self._db.execute("select body from items order by rowid"))
 
-    def by_name(self) -> Iterator[Record]:
-        return (_loaded(body) for (body,) in self._db.execute("select body from records order by name"))
+    def by_name(self) -> Iterator[T]:
+        return (pickle.loads(body) for (body,) in self._db.execute("select body from items order by name"))
 
-    def get(self, name: str) -> Record | None:
-        found = self._db.execute("select body from records where name = ?", (_key(name),)).fetchone()
-        return None if found is None else _loaded(found[0])
+    def get(self, name: str) -> T | None:
+        found = self._db.execute("select body from items where name = ?", (as_blob(name),)).fetchone()
+        return None if found is None else pickle.loads(found[0])
 
-    def add(self, name: str, record: Record) -> bool:
+    def add(self, name: str, value: T) -> bool:
         """False, with nothing changed, if the name is taken."""
-        row = _key(name), json.dumps(record)
-        return self._db.execute("insert or ignore into records values (?, 0, ?)", row).rowcount > 0
+        item = (as_blob(name), pickle.dumps(value))
+        return self._db.execute("insert or ignore into items values (?, 0, ?)", item).rowcount > 0
 
-    def put(self, name: str, record: Record) -> None:
-        self._db.execute("insert or replace into records values (?, 0, ?)", (_key(name), json.dumps(record)))
+    def put(self, name: str, value: T) -> None:
+        self._db.execute(
+            "insert or replace into items values (?, 0, ?)", (as_blob(name), pickle.dumps(value))
+        )
 
     def close(self) -> None:
         self._db.close()
 
 
 class Files:
-    """A manifest's distinct files, each with the rows that list it. It is private and temporary, as a Store is."""
+    """A manifest's distinct files, each with the rows that list it."""
 
     def __init__(self) -> None:
-        self._sources = _Sources()
+        self._objects: list[SourceLike] = []
+        """Sources such as bytes and open files stay in memory, and the table has their places here."""
         self._db = sqlite3.connect("")
-        self._db.execute("create table files (name blob unique, source text)")
-        self._db.execute("create table rows (name blob, body text)")
+        self._db.execute("create table files (name blob unique, source blob)")
+        self._db.execute("create table rows (name blob, body blob)")
         self._db.execute("create index names on rows (name)")
 
     def __len__(self) -> int:
@@ -82,51 +110,33 @@ class Files:
 
     def __iter__(self) -> Iterator[tuple[str, SourceLike]]:
         """Each file's key and source, in the manifest's order."""
-        for name, packed in self._db.execute("select name, source from files order by rowid"):
-            yield name.decode(errors="surrogatepass"), self._sources.unpack(json.loads(packed))
+        for name, body in self._db.execute("select name, source from files order by rowid"):
+            source = pickle.loads(body)
+            yield as_text(name), self._objects[source] if isinstance(source, int) else source
 
     def each_key(self) -> Iterator[str]:
-        for (name,) in self._db.execute("select name from files order by rowid"):
-            yield name.decode(errors="surrogatepass")
+        return (as_text(name) for (name,) in self._db.execute("select name from files order by rowid"))
 
-    def add(self, key: str, source: SourceLike, row: list[Any]) -> None:
-        packed = json.dumps(self._sources.pack(source))
-        self._db.execute("insert or ignore into files values (?, ?)", (_key(key), packed))
-        self._db.execute("insert into rows values (?, ?)", (_key(key), json.dumps(row)))
+    def add(self, key: str, source: SourceLike, row: ListedRow) -> None:
+        stored: object = source
+        if not isinstance(source, str | ListedMember):
+            stored = len(self._objects)
+            self._objects.append(source)
+        self._db.execute("insert or ignore into files values (?, ?)", (as_blob(key), pickle.dumps(stored)))
+        self._db.execute("insert into rows values (?, ?)", (as_blob(key), pickle.dumps(tuple(row))))
 
-    def rows(self, key: str) -> list[list[Any]]:
-        found = self._db.execute("select body from rows where name = ? order by rowid", (_key(key),))
-        return [json.loads(body) for (body,) in found]
+    def rows(self, key: str) -> tuple[ListedRow, ...]:
+        found = self._db.execute("select body from rows where name = ? order by rowid", (as_blob(key),))
+        return tuple(ListedRow(*pickle.loads(body)) for (body,) in found)
 
     def close(self) -> None:
         self._db.close()
 
 
-def _loaded(body: bytes | str) -> Record:
-    """A journal's records have been parsed once already, so they are kept in a form that loads faster than JSON."""
-    record: Record = marshal.loads(body) if isinstance(body, bytes) else json.loads(body)
-    return record
-
-
-def _key(name: str) -> bytes:
+def as_blob(name: str) -> bytes:
+    """SQLite's text can't hold the stray bytes of a file's name."""
     return name.encode(errors="surrogatepass")
 
 
-class _Sources:
-    """Turns each source into something that JSON can hold, and back. Those that aren't text stay in memory."""
-
-    def __init__(self) -> None:
-        self._objects: list[SourceLike] = []
-
-    def pack(self, source: SourceLike) -> object:
-        if isinstance(source, ListedMember):
-            return [source.url, *source.member]
-        if isinstance(source, str):
-            return source
-        self._objects.append(source)
-        return len(self._objects) - 1
-
-    def unpack(self, packed: Any) -> SourceLike:
-        if isinstance(packed, list):
-            return ListedMember(packed[0], Member(*packed[1:]))
-        return packed if isinstance(packed, str) else self._objects[packed]
+def as_text(blob: bytes) -> str:
+    return blob.decode(errors="surrogatepass")

@@ -6,7 +6,7 @@ import array
 
 import numpy as np
 
-from sureframe.jobs.store import Record
+from sureframe.jobs.scan_row import ScanRow
 
 
 class Heads:
@@ -16,19 +16,22 @@ class Heads:
     """
 
     def __init__(self) -> None:
-        self._own, self._all = array.array("Q"), array.array("Q")
-        self._unhashed, self._unhashed_keys = array.array("Q"), list[str]()
+        self._own = array.array("Q")
+        self._all = array.array("Q")
+        self._unhashed = array.array("Q")
+        self._unhashed_keys: list[str] = []
 
-    def add(self, row: Record) -> None:
-        if "head_digest" in row:
-            self._own.append(_number(row))
+    def add(self, row: ScanRow) -> None:
+        if row.head_digest is not None:
+            self._own.append(_number(row.head_digest))
 
-    def compare(self, row: Record) -> None:
-        if "head_digest" in row:
-            self._all.append(_number(row))
-            if "stream_digest" not in row:
-                self._unhashed.append(self._all[-1])
-                self._unhashed_keys.append(row["source"])
+    def compare(self, row: ScanRow) -> None:
+        if row.head_digest is None:
+            return
+        self._all.append(_number(row.head_digest))
+        if row.stream_digest is None:
+            self._unhashed.append(self._all[-1])
+            self._unhashed_keys.append(row.source)
 
     def suspects(self) -> set[str]:
         """The keys of the files that have no stream digest, and share their head with another file."""
@@ -37,5 +40,5 @@ class Heads:
         return {self._unhashed_keys[at] for at in np.flatnonzero(np.isin(self._unhashed, shared))}
 
 
-def _number(row: Record) -> int:
-    return int(row["head_digest"][:16], 16)
+def _number(digest: str) -> int:
+    return int(digest[:16], 16)

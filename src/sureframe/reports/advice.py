@@ -7,7 +7,7 @@ import shlex
 
 from sureframe.engine.settings import make_settings
 from sureframe.jobs.outcomes import FAILED
-from sureframe.jobs.store import Record
+from sureframe.jobs.scan_row import ScanRow
 from sureframe.storage.sources import is_url
 
 _ADVICE = {
@@ -47,17 +47,17 @@ def advice_for(status: str, reason: str) -> str:
     return (_DEGRADED if status == "degraded" else _ADVICE).get(reason, "See each file's message.")
 
 
-def command_for(row: Record) -> str:
+def command_for(row: ScanRow) -> str:
     """A shell command that reproduces the row's fault, without using the ledger. A bad row has no file to try."""
-    if not os.path.isabs(row["source"]) and not is_url(row["source"]):
+    if not os.path.isabs(row.source) and not is_url(row.source):
         return ""
-    terms = row.get("terms") or {}
+    terms = row.terms or {}
     flags = [
         f"--{name.replace('_', '-')} {_quoted(str(terms[name]))} "
         for name, usual in _USUAL_TERMS.items()
         if terms.get(name, usual) != usual
     ]
-    return f"sureframe probe --full --strict {''.join(flags)}{_quoted(row['source'])}"
+    return f"sureframe probe --full --strict {''.join(flags)}{_quoted(row.source)}"
 
 
 def _quoted(text: str) -> str:

@@ -6,6 +6,7 @@ import bisect
 from collections import Counter
 from collections.abc import Iterable
 
+from sureframe.jobs.scan_row import ScanRow
 from sureframe.jobs.store import Record
 
 _MAX_BARS = 10
@@ -24,23 +25,25 @@ _DURATION_NAMES = (
 )
 
 
-def charts(rows: Iterable[Record]) -> list[Record]:
+def charts(rows: Iterable[ScanRow]) -> list[Record]:
     """Return each chart's ``title`` and ``bars``. A bar has an example file, and is marked if it is rare."""
     counts: dict[str, Counter[str]] = {
         title: Counter() for title in ("Codec", "Resolution", "FPS", "Duration")
     }
     examples: dict[tuple[str, str], str] = {}
     for row in rows:
-        if "codec" in row:
-            values = (
-                row["codec"],
-                f"{row['width']}x{row['height']}",
-                "variable" if row["variable_rate"] else f"{round(row['fps'], 2):g}",
-                _DURATION_NAMES[bisect.bisect_right(_DURATION_EDGES, row["duration"])],
-            )
-            for title, value in zip(counts, values, strict=True):
-                counts[title][value] += 1
-                examples.setdefault((title, value), row["source"])
+        video = row.video
+        if video is None:
+            continue
+        values = (
+            video.codec,
+            f"{video.width}x{video.height}",
+            "variable" if video.variable_rate else f"{round(video.fps, 2):g}",
+            _DURATION_NAMES[bisect.bisect_right(_DURATION_EDGES, video.duration)],
+        )
+        for title, value in zip(counts, values, strict=True):
+            counts[title][value] += 1
+            examples.setdefault((title, value), row.source)
     return [_chart(title, count, examples) for title, count in counts.items() if count]
 
 

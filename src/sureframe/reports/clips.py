@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 import marshal
+import math
 import sqlite3
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from sureframe.jobs.scan_rows import listed_rows
-from sureframe.jobs.store import Record
+from sureframe.jobs.scan_row import ScanRow, VideoFacts
 
 _ROUNDING = 0.05
 """Seconds by which a span may end after its video, and not be counted as too long."""
@@ -24,31 +24,37 @@ class Clip(NamedTuple):
     end: float | None
 
 
-def clips_of(file: Record) -> list[Clip]:
+def clips_of(file: ScanRow) -> list[Clip]:
     """The rows that list a scanned file."""
-    return [Clip(file["source"], *row) for row in listed_rows(file)]
+    return [Clip(file.source, *row) for row in file.listed]
 
 
-def is_out_of_range(clip: Clip, file: Record) -> bool:
+def is_out_of_range(clip: Clip, file: ScanRow) -> bool:
     """Whether the span starts after the video has ended, so that sampling the row would fail."""
-    return "duration" in file and 0 < clip.start >= _latest_start(file)
+    return clip.start > 0 and clip.start >= _latest_start(file)
 
 
-def is_cut_short(clip: Clip, file: Record) -> bool:
+def is_cut_short(clip: Clip, video: VideoFacts) -> bool:
     """Whether the span ends after the video has. Sampling takes the part that exists."""
-    return clip.end is not None and bool(clip.end > file["duration"] + max(_ROUNDING, 1 / file["fps"]))
+    return clip.end is not None and clip.end > video.duration + max(_ROUNDING, 1 / video.fps)
 
 
-def identity(clip: Clip, file: Record) -> str:
+def identity(clip: Clip, file: ScanRow) -> str:
     """Text that two rows share only if they show the same frames."""
-    video: str = file.get("stream_digest") or clip.source
-    end = None if clip.end is None or clip.end >= _latest_start(file) else clip.end
+    stream = file.stream_digest or clip.source
+    end = clip.end
+    if end is not None and end >= _latest_start(file):
+        end = None
+    if file.video is None or (not clip.start and end is None):
+        return stream
     # A stream may have been given another frame rate, and a span then holds other frames.
-    return video if not clip.start and end is None else f"{video} {clip.start} {end} {file['fps']:.2g}"
+    return f"{stream} {clip.start} {end} {file.video.fps:.2g}"
 
 
-def _latest_start(file: Record) -> float:
-    return float(file.get("latest_start") or file["duration"])
+def _latest_start(file: ScanRow) -> float:
+    if file.video is None:
+        return math.inf
+    return file.latest_start or file.video.duration
 
 
 class Grouper:

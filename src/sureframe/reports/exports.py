@@ -6,7 +6,7 @@ import csv
 from collections import Counter
 from typing import TextIO
 
-from sureframe.jobs.examining import INFO_FIELDS
+from sureframe.jobs.scan_row import VideoFacts
 from sureframe.reports.findings import Findings
 from sureframe.reports.text import spreadsheet_safe
 
@@ -18,7 +18,7 @@ COLUMNS = (
     "message",
     "depth",
     "size",
-    *INFO_FIELDS,
+    *VideoFacts._fields,
     "nvdec",
     "nvdec_reason",
     "interlaced",
@@ -38,5 +38,7 @@ def write_csv(findings: Findings, file: TextIO) -> None:
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(COLUMNS)
     for row in findings:
-        row |= {"rows_out_of_range": beyond.get(row["source"]), "duplicate_group": groups.get(row["source"])}
-        writer.writerow([spreadsheet_safe(row.get(column)) for column in COLUMNS])
+        cells = row.to_record()
+        cells["rows_out_of_range"] = beyond.get(row.source)
+        cells["duplicate_group"] = groups.get(row.source)
+        writer.writerow([spreadsheet_safe(cells.get(column)) for column in COLUMNS])

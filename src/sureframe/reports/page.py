@@ -23,16 +23,9 @@ _SIDE_BY_SIDE, _NAMED_IN_A_GROUP = 4, 20
 
 def write_page(findings: Findings, path: str, most_strips: int) -> None:
     problems = [
-        (
-            row["source"],
-            row["status"],
-            row.get("reason"),
-            row.get("label"),
-            row.get("message"),
-            command_for(row),
-        )
+        (row.source, row.status, row.reason, row.label, row.message, command_for(row))
         for row in findings
-        if row["status"] not in ("ok", LAPSED)
+        if row.status not in ("ok", LAPSED)
     ]
     tally, degraded = findings.tally, [problem for problem in problems if problem[1] == "degraded"]
     # Groups whose labels disagree come first. Within a group, so does one row of each label.

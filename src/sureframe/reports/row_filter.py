@@ -8,7 +8,7 @@ from typing import Literal
 
 from sureframe.jobs.listing import listed
 from sureframe.jobs.outcomes import FAILED
-from sureframe.jobs.store import Record
+from sureframe.jobs.scan_row import ScanRow
 from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import Row
 from sureframe.reports.clips import Clip, identity, is_out_of_range
@@ -36,7 +36,7 @@ class RowFilter:
         source = manifest.source(row)
         file = self._findings.row_for(source)
         doubt = self._doubt_about(file)
-        cause = self._cause(file, Clip(file["source"], *listed(row)), row)
+        cause = self._cause(file, Clip(file.source, *listed(row)), row)
         if cause is not None:
             if not self._findings.has_changed(source, file):
                 return cause
@@ -45,7 +45,7 @@ class RowFilter:
             return None
         if self._unchecked == "refuse":
             raise ValueError(
-                f"no clean manifest was written, since not every row has been checked: {file['source']} {doubt}. "
+                f"no clean manifest was written, since not every row has been checked: {file.source} {doubt}. "
                 "Scan the dataset again, or give --unchecked keep or --unchecked drop"
             )
         if self._unchecked == "drop":
@@ -53,10 +53,10 @@ class RowFilter:
         self.kept_unchecked += 1
         return None
 
-    def _doubt_about(self, file: Record) -> str | None:
-        status = file.get("status")
+    def _doubt_about(self, file: ScanRow) -> str | None:
+        status = file.status
         if status == FAILED:
-            return f"could not be examined ({file.get('message')})"
+            return f"could not be examined ({file.message})"
         if status not in (*USABLE, *LOST):
             return "has no verdict that still holds"
         for name in self._drop:
@@ -64,17 +64,17 @@ class RowFilter:
                 return f"has not been checked for {name}"
         return None
 
-    def _cause(self, file: Record, clip: Clip, row: Row) -> str | None:
-        status = file.get("status")
+    def _cause(self, file: ScanRow, clip: Clip, row: Row) -> str | None:
+        status = file.status
         if status in LOST:
-            return str(status)
-        if status not in USABLE or "duration" not in file:
+            return status
+        if status not in USABLE or file.video is None:
             return None
         tally = self._findings.tally
         if "out_of_range" in self._drop and is_out_of_range(clip, file):
             return "out_of_range"
         for name in FILE_FLAGS:
-            if name in self._drop and file.get(name) and not tally.is_unchecked(file, name):
+            if name in self._drop and getattr(file, name) and not tally.is_unchecked(file, name):
                 return name
         if "duplicates" in self._drop and self._is_repeat(identity(clip, file), clip, row):
             return "duplicates"

@@ -7,9 +7,8 @@ from collections.abc import Iterable
 from contextlib import closing
 from typing import Any
 
-from sureframe.jobs.examining import is_unconfirmed
 from sureframe.jobs.outcomes import STATUSES
-from sureframe.jobs.scan_rows import listed_rows
+from sureframe.jobs.scan_row import ScanRow
 from sureframe.jobs.store import Record
 from sureframe.jobs.suspects import Heads
 from sureframe.reports.advice import FINDINGS, advice_for
@@ -23,72 +22,94 @@ from sureframe.reports.clips import (
     labels_disagree,
 )
 
-USABLE, LOST = ("ok", "degraded"), ("quarantined", "unreachable")
+USABLE = ("ok", "degraded")
+LOST = ("quarantined", "unreachable")
 LAPSED = "lapsed"
 """The status of a file whose verdict no longer holds, so that nothing is known of it."""
 FILE_FLAGS = ("black", "frozen", "hdr", "interlaced")
 
 
 class Tally:
-    def __init__(self, rows: Iterable[Record]) -> None:
+    """``knows_spans`` says that each row's spans are from a manifest, and not from what a scan stored."""
+
+    def __init__(self, rows: Iterable[ScanRow], *, knows_spans: bool) -> None:
         self.blanks: dict[str, list[str]] = {"black": [], "frozen": []}
         self.out_of_range: list[tuple[Clip, float]] = []
         """Each such row, with its video's duration."""
         self.cut_short = 0
+        self._knows_spans = knows_spans
         self._verdicts: Counter[tuple[str, str | None]] = Counter()
         self._classes: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        self._nvdec, self._depths, self._flagged, self._unchecked = (Counter[str]() for _ in range(4))
         self._rows = dict.fromkeys((*STATUSES, LAPSED), 0)
+        self._nvdec: Counter[str] = Counter()
+        self._depths: Counter[str] = Counter()
+        self._flagged: Counter[str] = Counter()
+        self._unchecked: Counter[str] = Counter()
         self._heads = Heads()
         with closing(Grouper()) as grouper:
             for row in rows:
                 self._add_verdict(row)
-                if row["status"] in USABLE:
+                if row.status in USABLE:
                     self._add_findings(row, grouper)
             self.groups = dict(grouper.groups())
             """The rows that repeat each other, by their identity."""
         self._unhashed = self._heads.suspects()
         self._unchecked["duplicates"] += len(self._unhashed)
 
-    def is_unchecked(self, row: Record, finding: str) -> bool:
+    def is_unchecked(self, row: ScanRow, finding: str) -> bool:
         """Whether a usable file needs a new scan before that finding is known of it."""
-        return _lacks(row, finding) or (finding == "duplicates" and row["source"] in self._unhashed)
+        return self._lacks(row, finding) or (finding == "duplicates" and row.source in self._unhashed)
 
-    def _add_verdict(self, row: Record) -> None:
-        self._verdicts[row["status"], row.get("reason")] += 1
-        self._rows[row["status"]] += row.get("row_count") or len(listed_rows(row))
-        if "depth" in row:
-            self._depths[row["depth"]] += 1
-        if row.get("label") is not None:
-            self._classes[row["label"]][row["status"]] += 1
-        if "nvdec" in row:
-            self._nvdec[row.get("nvdec_reason", "accepted")] += 1
+    def _lacks(self, row: ScanRow, finding: str) -> bool:
+        if finding == "duplicates":
+            return row.head_digest is None
+        if finding == "out_of_range":
+            # A scan that stored no ``latest_start`` stored no spans either.
+            return row.video is None or (row.latest_start is None and not self._knows_spans)
+        flag = getattr(row, finding)
+        if flag and finding in self.blanks:
+            return row.is_unconfirmed
+        return flag is None
 
-    def _add_findings(self, row: Record, grouper: Grouper) -> None:
+    def _add_verdict(self, row: ScanRow) -> None:
+        self._verdicts[row.status, row.reason] += 1
+        self._rows[row.status] += len(row.listed) + row.listed_elsewhere
+        if row.depth is not None:
+            self._depths[row.depth] += 1
+        if row.label is not None:
+            self._classes[row.label][row.status] += 1
+        if row.nvdec is not None:
+            self._nvdec[row.nvdec_reason or "accepted"] += 1
+
+    def _add_findings(self, row: ScanRow, grouper: Grouper) -> None:
         for name in FINDINGS:
-            if _lacks(row, name):
+            if self._lacks(row, name):
                 self._unchecked[name] += 1
         for name in FILE_FLAGS:
-            if row.get(name):
+            if getattr(row, name):
                 self._flagged[name] += 1
-                self.blanks.get(name, []).append(row["source"])
+                if name in self.blanks:
+                    self.blanks[name].append(row.source)
         self._heads.add(row)
         self._heads.compare(row)
-        if _lacks(row, "out_of_range"):
+        if row.video is None or self._lacks(row, "out_of_range"):
             return
         for clip in clips_of(row):
             if is_out_of_range(clip, row):
-                self.out_of_range.append((clip, row["duration"]))
+                self.out_of_range.append((clip, row.video.duration))
                 continue
-            self.cut_short += is_cut_short(clip, row)
-            if "stream_digest" in row or "rows" in row:
+            if is_cut_short(clip, row.video):
+                self.cut_short += 1
+            if row.stream_digest is not None or len(row.listed) > 1:
                 grouper.add(identity(clip, row), clip)
 
     def summary(self, *, is_scanned: bool) -> dict[str, Any]:
-        counts, reasons = dict.fromkeys(STATUSES, 0), Counter[str]()
+        counts = dict.fromkeys(STATUSES, 0)
+        reasons: Counter[str] = Counter()
         for (status, reason), count in self._verdicts.items():
             counts[status] = counts.get(status, 0) + count
-            reasons.update({reason: count} if reason else {})
+            if reason:
+                reasons[reason] += count
         lapsed = counts.pop(LAPSED, 0)
         losses = [
             {
@@ -149,17 +170,6 @@ class Tally:
             },
             "advice": {name: advice for name, advice in FINDINGS.items() if found.get(name)},
         }
-
-
-def _lacks(row: Record, finding: str) -> bool:
-    if finding == "duplicates":
-        return "head_digest" not in row
-    if finding == "out_of_range":
-        # A scan that stored no ``latest_start`` stored no spans either.
-        return "duration" not in row or not ("latest_start" in row or "position" in row)
-    if finding in ("black", "frozen") and row.get(finding):
-        return is_unconfirmed(row)
-    return finding not in row
 
 
 def _share_lost(found: Record) -> tuple[float, float]:
