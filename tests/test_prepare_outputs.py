@@ -228,6 +228,7 @@ def test_no_secret_reaches_the_output_folder(tmp_path, form):
         prepare(manifest, tmp_path / "out", size=48, path="url")
     files = [path for path in (tmp_path / "out").rglob("*") if path.is_file()]
     assert [path for path in files if b"hunter2" in path.read_bytes() or "hunter2" in str(path)] == []
+    assert [path for path in files if "*" in str(path)] == []
     dataset = sureframe.VideoDataset(
         tmp_path / "out" / f"manifest.{form}", [0], crop=(48, 84), columns=list(rows[0]), isolate=False
     )

@@ -19,6 +19,8 @@ _LONGEST_NAME = 255
 """In bytes, on the usual file systems."""
 _DIGEST_LENGTH = 12
 _MEMBER = re.compile(r"(?:tar|zip|parquet)://(.+?)::(.+)")
+_HIDDEN_PART = re.compile(r"\*{3}(?:[0-9a-f]{16}@)?")
+"""What stands for a user or a secret in a key. A star in a name would trip a glob."""
 
 
 def output_names(manifest: Manifest, files: Files, out: str) -> Store[str]:
@@ -74,7 +76,7 @@ def _relative(key: str, base: str) -> str:
     else:
         within = key.partition("://")[2] or key
     if is_url(key):
-        within = within.partition("?")[0]
+        within = _HIDDEN_PART.sub("", within.partition("?")[0])
     parts = [part for part in within.replace("\0", "_").split("/") if part not in ("", ".", "..")]
     *folders, name = parts or ["video"]
     if folders and folders[0].casefold() in (RECORDS_FOLDER, *MANIFEST_NAMES):
