@@ -18,10 +18,12 @@ import typer
 from typer.testing import CliRunner
 
 import sureframe
+from sureframe.backends.nvdec import Nvdec
 from sureframe.cli import doctor
 from sureframe.cli.app import app
-from sureframe.engine import settings
+from sureframe.engine import engine, settings
 from sureframe.engine.options import ProbeOptions
+from sureframe.engine.runtime import Runtime
 from sureframe.engine.scheduler import Scheduler
 from sureframe.engine.workers import Worker
 
@@ -91,7 +93,7 @@ CASES = {
     "schedule": Case("fastest", **ON_DEVICE),
     "gpu_sessions": Case(3, **ON_DEVICE, shows_in="work"),
     "gpu_memory": Case(1 << 30, **ON_DEVICE, shows_in="work"),
-    "trust_gpu": Case(True, TWO_FRAMES, shows_in="work"),
+    "trust_gpu": Case(True, TWO_FRAMES, {"backends": ["nvdec"]}),
     "isolate": Case(True, shows_in="work"),
     "workers": Case(1, start=37, shows_in="work"),
     "timeout": Case(33, shows_in="work"),
@@ -163,6 +165,12 @@ def work(monkeypatch):
     return seen
 
 
+def pretend_driver(monkeypatch):
+    """Without a driver, nvdec is off before anyone asks whether to trust it."""
+    monkeypatch.setattr(Nvdec, "preflight", lambda self: None)
+    monkeypatch.setattr(engine, "SHARED", Runtime())
+
+
 @contextlib.contextmanager
 def served(source):
     if source != "unavailable":
@@ -195,6 +203,8 @@ def test_every_public_method_that_reads_is_an_entry_point():
 def test_each_option_is_honoured_or_refused(tmp_path, monkeypatch, work, entry, option):
     monkeypatch.chdir(tmp_path)
     case = CASES[option]
+    if option == "trust_gpu":
+        pretend_driver(monkeypatch)
     if option in REFUSED.get(entry, ()):
         with pytest.raises((TypeError, ValueError), match=option):
             ENTRY_POINTS[entry](H264, **{option: case.value})
@@ -271,7 +281,7 @@ FLAGS = {
     "--schedule": Flag("fastest", others=DEVICE),
     "--gpu-sessions": Flag("3", others=DEVICE, shows_in="work"),
     "--gpu-memory": Flag("1000000000", others=DEVICE, shows_in="work"),
-    "--trust-gpu": Flag(shows_in="work"),
+    "--trust-gpu": Flag(others="--backends nvdec,pyav --json"),
     "--quarantine": Flag("folder", BROKEN / "empty.mp4", shows_in="files"),
     "--strict": Flag(source=DAMAGED),
     "--full": Flag(source=DEGRADED / "damaged_frame.mp4"),
@@ -313,8 +323,10 @@ def contents(path):
 @pytest.mark.parametrize(
     ("name", "flag"), [(name, flag) for name in ("sample", "probe") for flag in flags_of(name)]
 )
-def test_each_flag_is_honoured(command, work, name, flag):
+def test_each_flag_is_honoured(command, monkeypatch, work, name, flag):
     case = FLAGS[flag]
+    if flag == "--trust-gpu":
+        pretend_driver(monkeypatch)
     needed = "--index-cache off " + ("--out out" if name == "sample" else "--json" * (flag == "--stream"))
     seen = []
     for chosen in (case.start, f"{flag} {case.value}"):

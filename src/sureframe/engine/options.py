@@ -46,7 +46,14 @@ class ProbeOptions(ReadingOptions, total=False):
     quarantine: Folder | Quarantine | None
 
 
-class EngineOptions(ProbeOptions, total=False):
+class GpuOptions(TypedDict, total=False):
+    schedule: Schedule | None
+    gpu_sessions: int | None
+    gpu_memory: int | None
+    trust_gpu: bool
+
+
+class EngineOptions(ProbeOptions, GpuOptions, total=False):
     """Every option that needs no torch."""
 
     size: SizeOption
@@ -64,10 +71,6 @@ class EngineOptions(ProbeOptions, total=False):
     max_output_bytes: int
     frame_cache: Folder | FrameCache | None
     backends: Sequence[str | Backend] | None
-    schedule: Schedule | None
-    gpu_sessions: int | None
-    gpu_memory: int | None
-    trust_gpu: bool
 
 
 class TensorOptions(TypedDict, total=False):

@@ -31,7 +31,8 @@ def opacity_of(frame: av.VideoFrame, *, may_be_padding: bool) -> Opacity | None:
         return None
     if may_be_padding and layout.name == "bgra" and not alpha.any():
         return None
-    return np.minimum(alpha, opaque) / np.float32(opaque)
+    opacity: Opacity = np.minimum(alpha, opaque) / np.float32(opaque)
+    return opacity
 
 
 def over_black(frame: av.VideoFrame, opacity: Opacity) -> av.VideoFrame:
