@@ -103,11 +103,13 @@ def test_a_machine_with_no_gpu_is_told_so_once_and_only_if_one_was_asked_for(cli
     ]
 
 
-@pytest.mark.parametrize(("flags", "backend"), [([], "counting"), (["--schedule", "fastest"], "pyav")])
-def test_listed_backends_are_waited_for_unless_the_schedule_is_fastest(tmp_path, flags, backend):
+def test_listed_backends_are_waited_for_unless_the_schedule_is_fastest(cli, tmp_path):
     backends = ["--backends", "own_backends:AcceleratedCounting,pyav", "--gpu-sessions", 1]
-    done = truth.cli("sample", H264, "--out", tmp_path, "--json", *backends, *flags, cwd=REPO / "tests")
-    assert json.loads(done.stdout)["backends"] == {backend: 1}
+    waited = truth.cli("sample", H264, "--out", tmp_path, "--json", *backends, cwd=REPO / "tests")
+    assert json.loads(waited.stdout)["backends"] == {"counting": 1}
+    backends[1] = "test_options:Device,pyav"
+    fastest = cli("sample", H264, "--out", tmp_path, "--json", *backends, "--schedule", "fastest")
+    assert json.loads(fastest.stdout)["backends"] == {"pyav": 1}
 
 
 def test_inputs_with_the_same_name_dont_overwrite_each_other_even_across_runs(cli, tmp_path):
@@ -199,7 +201,7 @@ def test_prepare(cli, tmp_path):
 
 @needs_dali
 @needs_no_gpu
-def test_doctor_gives_each_backends_state_by_codec_and_times_files():
+def test_doctor_gives_each_backends_state_by_codec_and_times_files(cli):
     found = json.loads(truth.cli("doctor", GOOD / "vp9.webm", H264, "--json").stdout)
     assert all(state["ok"] for state in found["backends"]["pyav"].values())
     assert {codec for codec, state in found["backends"]["dali-cpu"].items() if state["ok"]} == {
@@ -211,5 +213,5 @@ def test_doctor_gives_each_backends_state_by_codec_and_times_files():
     assert found["timings"][1]["milliseconds"]["dali-cpu"] == "unsupported_codec"
     assert re.search(
         r"h264 +no_gpu +ok(?s:.*)install the NVIDIA driver",
-        truth.cli("doctor", "--backends", "nvdec,pyav").stdout,
+        cli("doctor", "--backends", "nvdec,pyav").stdout,
     )

@@ -51,6 +51,12 @@ def test_snippets_run(page, example_files, monkeypatch):
     assert names or commands
 
 
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_cited_tests_exist(page):
     tests = "".join(path.read_text() for path in (REPO / "tests").glob("test_*.py"))
@@ -59,6 +65,8 @@ def test_links_and_cited_tests_exist(page):
     ] == []
     targets = re.findall(r"\]\(([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+    sections = re.findall(r"\]\(([\w./-]*)#([^)]+)\)", page.read_text())
+    assert [link for link in sections if link[1] not in anchors(page.parent / (link[0] or page.name))] == []
 
 
 def test_the_reference_names_all_that_is_public():
@@ -88,6 +96,7 @@ def public_callables():
                     "pick",
                     "pick_at",
                     "place",
+                    "span",
                     "draw",
                     "size_for",
                     "latest",

@@ -18,6 +18,7 @@ import typer
 from typer.testing import CliRunner
 
 import sureframe
+from sureframe.backends import PyAV
 from sureframe.backends.nvdec import Nvdec
 from sureframe.cli import doctor
 from sureframe.cli.app import app
@@ -26,9 +27,9 @@ from sureframe.engine.options import ProbeOptions
 from sureframe.engine.runtime import Runtime
 from sureframe.engine.scheduler import Scheduler
 from sureframe.engine.workers import Worker
+from sureframe.ipc.messages import SelfTestRequest
 
 import numbered
-from own_backends import AcceleratedCounting, Counting
 from servers import Server
 from sounds import with_sound
 from truth import BROKEN, DEGRADED, GOOD, write
@@ -50,9 +51,18 @@ def interlaced():
     return numbered.encode("h264", frames=6, picture=combed, params="interlaced=1:tff=1")
 
 
+class Own(PyAV):
+    name = "own"
+
+
+class Device(PyAV):
+    name = "device"
+    accelerated = True
+
+
 def new_device():
     """Shared workers remember a backend by its name, and this one has yet to start up."""
-    device = AcceleratedCounting()
+    device = Device()
     device.name = f"device{next(_names)}"
     return device
 
@@ -89,7 +99,7 @@ CASES = {
     "std": Case(0.5, others=FLOATS),
     "short": Case("zeros", TWO_FRAMES),
     "device": Case("cuda"),
-    "backends": Case([Counting()]),
+    "backends": Case([Own()]),
     "schedule": Case("fastest", **ON_DEVICE),
     "gpu_sessions": Case(3, **ON_DEVICE, shows_in="work"),
     "gpu_memory": Case(1 << 30, **ON_DEVICE, shows_in="work"),
@@ -156,7 +166,8 @@ def work(monkeypatch):
         return claim
 
     def calling(worker, request, fetch_all, deadlines, *rest):
-        seen.add((getattr(request, "gpu", None), deadlines.timeout))
+        if not isinstance(request, SelfTestRequest):  # Those run in the background, and may outlast a test.
+            seen.add((getattr(request, "gpu", None), deadlines.timeout))
         return call(worker, request, fetch_all, deadlines, *rest)
 
     monkeypatch.setattr(Scheduler, "_move", lambda self, task, claim: move(self, task, note(claim)))
@@ -257,7 +268,7 @@ class Flag:
     shows_in: str = "result"
 
 
-DEVICE = "--backends own_backends:AcceleratedCounting,pyav"
+DEVICE = "--backends test_options:Device,pyav"
 SOUND = CASES["audio"].source
 FLAGS = {
     "--out": Flag("elsewhere"),
@@ -277,7 +288,7 @@ FLAGS = {
     "--layout": Flag("CTHW"),
     "--format": Flag("sheet"),
     "--tolerance": Flag("0.3"),
-    "--backends": Flag("own_backends:Counting"),
+    "--backends": Flag("test_options:Own"),
     "--schedule": Flag("fastest", others=DEVICE),
     "--gpu-sessions": Flag("3", others=DEVICE, shows_in="work"),
     "--gpu-memory": Flag("1000000000", others=DEVICE, shows_in="work"),
