@@ -1,4 +1,4 @@
-"""The intact local files that were lately read in small pieces, with their indexes. It lives in the caller's process."""
+"""The intact local files that were lately read in small pieces, with their indexes, in the caller's process."""
 
 from __future__ import annotations
 
