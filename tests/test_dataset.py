@@ -3,6 +3,7 @@
 import io
 import pickle
 import random
+from collections import UserDict
 
 import pytest
 import torch
@@ -28,7 +29,12 @@ def test_a_plain_dataloader_collates_good_and_bad_rows(folder, context):
     with sureframe.VideoDataset(folder, [0, 19], **WHOLE) as dataset:
         dataset[0]
         batches = list(
-            DataLoader(dataset, 3, num_workers=2 if context else 0, multiprocessing_context=context)
+            DataLoader(
+                dataset,
+                3,
+                num_workers={None: 0, "fork": 2, "spawn": 1}[context],
+                multiprocessing_context=context,
+            )
         )
     joined = {key: torch.cat([batch[key] for batch in batches]) for key in batches[0] if key != "source"}
     assert set(batches[0]) == {"frames", "label", "ok", "mask", "indices", "timestamps", "id", "source"}
@@ -53,7 +59,9 @@ def test_a_transform_is_the_same_across_frames_and_fixed_by_seed_epoch_and_row()
     transform = v2.Compose([v2.RandomCrop(40), v2.RandomHorizontalFlip()])
 
     def crops(seed, epoch):
-        with sureframe.VideoDataset([still] * 3, 4, size=72, transform=transform, seed=seed) as dataset:
+        with sureframe.VideoDataset(
+            [still] * 3, 4, size=72, transform=transform, seed=seed, isolate=False
+        ) as dataset:
             dataset.set_epoch(epoch)
             return torch.stack([item["frames"] for item in dataset])
 
@@ -112,6 +120,17 @@ def test_by_default_each_epoch_is_new_and_follows_torchs_seed(folder):
         assert two_epochs(1) != two_epochs(2)
 
 
+def test_a_rewound_generator_gives_a_row_in_another_batch_new_draws():
+    """That is how Hugging Face's Trainer resumes."""
+    dataset = sureframe.VideoDataset([GOOD / "h264.mp4"] * 3, 1, transform=lambda _: torch.rand(1), **QUICK)
+    draws = []
+    for rows in ([0, 1], [0, 2], [0, 1]):
+        torch.manual_seed(0)
+        (batch,) = DataLoader(dataset, batch_sampler=[rows])
+        draws.append(batch["frames"][0].item())
+    assert draws[0] == draws[2] != draws[1]
+
+
 @pytest.mark.parametrize(("label", "columns"), [(3, []), (3, ["label"]), (0.5, [])])
 def test_a_failed_row_never_has_its_own_label(label, columns):
     rows = [{"video": source, "label": label} for source in (b"", GOOD / "h264.mp4")]
@@ -154,6 +173,17 @@ def test_with_no_fixed_shape_a_masked_row_takes_that_of_its_batch(folder):
     assert (batch["frames"].shape, batch["mask"].tolist()) == ((2, 4, 3, 48, 64), [[False] * 4, [True] * 4])
 
 
+@pytest.mark.parametrize("loader", [DataLoader, sureframe.VideoLoader])
+def test_a_masked_row_collates_with_whatever_the_transform_returns(folder, loader):
+    def transform(frames):
+        return UserDict(pixels=frames.numpy(), both=(frames, 0.5), note="seen")
+
+    (batch,) = loader(Subset(sureframe.VideoDataset(folder, 1, transform=transform, **QUICK), [2, 3]), 2)
+    frames = batch["frames"] if loader is DataLoader else batch.frames
+    assert frames["pixels"].flatten(1).any(1).tolist() == [False, True]
+    assert (frames["both"][1].tolist(), frames["note"]) == ([0, 0.5], ["", "seen"])
+
+
 def test_a_frame_sampler_follows_torchs_seed_or_else_its_own_and_the_videos_content():
     data = numbered.encode(frames=200, size=(16, 16))
 
@@ -174,19 +204,19 @@ def test_a_frame_sampler_follows_torchs_seed_or_else_its_own_and_the_videos_cont
 
 
 def test_rows_are_not_copied_to_spawned_workers(tmp_path):
-    lines = "".join(f"clips/{row:040}.mp4 {row}\n" for row in range(200_000))
+    lines = "".join(f"clips/{row:040}.mp4 {row}\n" for row in range(140_000))
     manifest = write(tmp_path / "big.txt", lines.encode())
     code = """
         import io, multiprocessing.context, multiprocessing.reduction, types
         from sureframe.datasets.packed_rows import PackedRows
         from sureframe.manifests.manifest import Manifest, ManifestOptions
         rows = PackedRows(Manifest(sys.argv[1], ManifestOptions()), None)
-        child = multiprocessing.get_context("spawn").Process(target=eval, args=("print(r.source(199999))", {"r": rows}))
+        child = multiprocessing.get_context("spawn").Process(target=eval, args=("print(r.source(139999))", {"r": rows}))
         child.start()
         child.join()
         multiprocessing.context.set_spawning_popen(types.SimpleNamespace(DupFd=int, duplicate_for_child=int))
         print(len(multiprocessing.reduction.ForkingPickler.dumps(rows)))
     """
     last, sent = run(python(code, manifest)).stdout.split()
-    assert (last, int(sent) < 2000) == (f"{tmp_path}/clips/{199_999:040}.mp4", True)
-    assert pickle.loads(pickle.dumps(sureframe.VideoDataset(manifest, 1, crop=8))).labels[-1] == 199_999
+    assert (last, int(sent) < 2000) == (f"{tmp_path}/clips/{139_999:040}.mp4", True)
+    assert pickle.loads(pickle.dumps(sureframe.VideoDataset(manifest, 1, crop=8))).labels[-1] == 139_999

@@ -27,7 +27,8 @@ def test_ddp_training_learns_with_a_fifth_of_the_files_broken(data, tmp_path):
     epochs = re.findall(
         r"loss (\S+), replaced (\d+)", torchrun(EXAMPLES / "train_ddp.py", data, tmp_path).stdout
     )
-    assert [replaced for _, replaced in epochs] == ["5"] * 4
+    # The row that evens out the ranks may be a bad one too.
+    assert [replaced in ("5", "6") for _, replaced in epochs] == [True] * 4
     assert float(epochs[-1][0]) < float(epochs[0][0]) / 2
 
 

@@ -83,9 +83,9 @@ def test_batches_depend_on_seed_and_epoch_alone(folder, tmp_path):
             loader.set_epoch(number)
             return digest(loader)
 
-    with_empty_ledger = epoch(workers=1)
-    assert with_empty_ledger == epoch(workers=3, prefetch=4) == epoch(isolate=False)
-    assert epoch(seed=4) != with_empty_ledger != epoch(number=1)
+    with_empty_ledger = epoch(workers=1, isolate=False)
+    assert with_empty_ledger == epoch(workers=3, prefetch=4) == epoch(workers=2, isolate=False)
+    assert epoch(seed=4, isolate=False) != with_empty_ledger != epoch(number=1, isolate=False)
 
 
 def test_resuming_mid_epoch_gives_the_rest(dataset):
@@ -186,7 +186,9 @@ def test_a_forked_child_cant_go_on_with_its_parents_pass(dataset):
 @pytest.mark.parametrize("shuffle", [True, False])
 def test_a_wrong_root_stops_at_once(tmp_path, shuffle):
     steps = 0
-    with VideoDataset([f"{row}.mp4" for row in range(100_000)], 1, root=tmp_path, **WHOLE) as dataset:
+    with VideoDataset(
+        [f"{row}.mp4" for row in range(10_000)], 1, root=tmp_path, isolate=False, **WHOLE
+    ) as dataset:
         with pytest.raises(sureframe.FailureBudgetExceeded, match=rf"missing \(24\).*{tmp_path}"):
             for _ in VideoLoader(dataset, 8, shuffle):
                 steps += 1

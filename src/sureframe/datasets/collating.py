@@ -18,7 +18,7 @@ from sureframe.datasets.dataset import IGNORED_LABEL
 from sureframe.datasets.members import Members
 from sureframe.datasets.order import PADDING
 from sureframe.datasets.transform_workers import TransformWorkers
-from sureframe.datasets.transforming import transformed
+from sureframe.datasets.transforming import blank_like, transformed
 from sureframe.engine.sample import Sample
 from sureframe.errors import SureframeError
 from sureframe.picture.convert import Pixels
@@ -120,7 +120,7 @@ class Collator:
         blank = None
         if len(clips) < len(results):
             example = clips[min(clips)] if clips else self._first._blank(self._target)
-            blank = each_tensor(example, torch.zeros_like if self.stacks else self._without_frames)
+            blank = blank_like(example, torch.zeros_like if self.stacks else self._without_frames)
         frames = [clips.get(place, blank) for place in range(len(results))]
         if not self.stacks:
             return self._batch(frames, None, results)

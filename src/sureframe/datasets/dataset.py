@@ -20,11 +20,10 @@ from sureframe import arguments
 from sureframe.api.audio import ItemAudio
 from sureframe.api.batch_buffer import is_unaffordable
 from sureframe.api.decoder import Decoder, reader_of
-from sureframe.api.results import each_tensor
 from sureframe.api.target import Target
 from sureframe.datasets.packed_rows import PackedRows
 from sureframe.datasets.shared_memory import SharedInteger
-from sureframe.datasets.transforming import transformed
+from sureframe.datasets.transforming import blank_like, transformed
 from sureframe.engine.options import DecoderOptions
 from sureframe.engine.sample import Sample
 from sureframe.engine.selection import functions_of
@@ -51,7 +50,7 @@ class _Fetch:
     """What is known so far of the batch that a DataLoader is fetching."""
 
     dataset: VideoDataset
-    rows: int
+    indices: Sequence[int]
     draws: Counter[int] = field(default_factory=Counter)
     failed_rows: dict[int, tuple[SureframeError, dict[str, Any]]] = field(default_factory=dict)
     failures: int = 0
@@ -155,11 +154,8 @@ class VideoDataset(Dataset[Item]):
         row = range(len(self))[operator.index(index)]
         fetch = _current_fetch.get()
         if fetch is None or fetch.dataset is not self:
-            fetch = _Fetch(self, 1)
-        salt: tuple[int, ...] = (fresh_seed() if self.seed is None else self.seed, self._epoch.get(), row)
-        if fetch.draws[row]:
-            salt = (*salt, fetch.draws[row])
-        fetch.draws[row] += 1
+            fetch = _Fetch(self, [row])
+        salt = self._next_salt(row, fetch)
 
         reader = reader_of(self.decoder)
         target, options = reader.target_and_options()
@@ -169,7 +165,7 @@ class VideoDataset(Dataset[Item]):
         else:
             source = self._packed_rows.source(row)
             request = self._request_for(row, salt)
-            stages = reader.engine.try_row(source, request, options, target, batch_rows=fetch.rows)
+            stages = reader.engine.try_row(source, request, options, target, batch_rows=len(fetch.indices))
             outcome, columns = self._with_columns(row, reader.engine.run(stages))
 
         if isinstance(outcome, Sample):
@@ -191,7 +187,7 @@ class VideoDataset(Dataset[Item]):
 
         Each item comes from ``self[index]``, which a subclass may have overridden.
         """
-        fetch = _Fetch(self, len(indices))
+        fetch = _Fetch(self, indices)
 
         def item_at(place: int) -> tuple[Item, bool]:
             before = fetch.failures
@@ -259,6 +255,18 @@ class VideoDataset(Dataset[Item]):
     def _settings(self) -> Settings:
         return reader_of(self.decoder).engine.settings
 
+    def _next_salt(self, row: int, fetch: _Fetch) -> tuple[int, ...]:
+        seed = self.seed
+        if seed is None:
+            # Hugging Face's Trainer resumes with torch's generator as it was in the first epoch. The batch's other
+            # rows keep a row that comes at the same place from getting that epoch's draws again.
+            batch = tuple(int(index) for index in fetch.indices if arguments.is_integer(index))
+            seed = fresh_seed() ^ abs(hash(batch))
+        salt = (seed, self._epoch.get(), row)
+        repeat = fetch.draws[row]
+        fetch.draws[row] += 1
+        return (*salt, repeat) if repeat else salt
+
     def _request_for(self, row: int, salt: tuple[int, ...], *, is_prefetched: bool = False) -> SampleRequest:
         values = self._values(row) if self._takes_row else {}
         segment = self._packed_rows.segment(row)
@@ -278,7 +286,7 @@ class VideoDataset(Dataset[Item]):
     def _masked_item(self, target: Target, example: tuple[Any, tuple[int, ...]] | None) -> Item:
         frames, slots = example or (self._blank(target), self._blank_slots)
         return {
-            "frames": each_tensor(frames, torch.zeros_like),
+            "frames": blank_like(frames),
             "label": self.labels.dtype.type(IGNORED_LABEL).item(),
             "ok": False,
             "mask": torch.zeros(slots, dtype=torch.bool),
@@ -344,7 +352,7 @@ class VideoDataset(Dataset[Item]):
         frames = reader_of(self.decoder).converter.frames(pixels, np.full(self._blank_slots, -1), target, {})
         if self.transform is None:
             return frames
-        return each_tensor(transformed(self.transform, frames, (0,)), torch.zeros_like)
+        return blank_like(transformed(self.transform, frames, (0,)))
 
     def _require_fixed_shape(self) -> None:
         fix = self._fix_for_shape()
@@ -363,7 +371,7 @@ class VideoDataset(Dataset[Item]):
         if self._has_fixed_shape:
             return None
         cpu = Target(torch.device("cpu"))
-        wide, tall = (each_tensor(self._blank(cpu, aspect), _shape) for aspect in ((1, 2), (2, 1)))
+        wide, tall = (blank_like(self._blank(cpu, aspect), _shape) for aspect in ((1, 2), (2, 1)))
         if repr(wide) == repr(tall):
             return None
         return "set crop= or size=(height, width), or crop in the transform"

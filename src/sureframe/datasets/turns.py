@@ -14,6 +14,7 @@ from sureframe.engine.scheduler import Stages
 from sureframe.engine.selection import USERS_TURN
 from sureframe.engine.task_group import TaskGroup
 from sureframe.engine.workers import Worker
+from sureframe.sampling.global_generators import lent
 
 T = TypeVar("T")
 
@@ -69,7 +70,8 @@ class Turns:
 
     def _take_turn(self, stages: Stages[T], result: Future[T]) -> None:
         try:
-            claim = next(stages)
+            with lent():
+                claim = next(stages)
             self._submit(stages, claim, claim.prefers, result)
         except StopIteration as finished:
             result.set_result(finished.value)

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils.data import (
     BatchSampler,
     DistributedSampler,
@@ -70,10 +71,10 @@ class UserSampler:
         return type(sampler) not in _UNGROUPED_KINDS
 
     @property
-    def generator(self) -> Any:
+    def generator(self) -> torch.Generator | None:
         """The sampler's own torch generator, if it has one."""
         found = (getattr(one, "generator", None) for one in self._layers)
-        return next((one for one in found if hasattr(one, "get_state")), None)
+        return next((one for one in found if isinstance(one, torch.Generator)), None)
 
     def set_epoch(self, epoch: int) -> None:
         for sampler in self._layers:

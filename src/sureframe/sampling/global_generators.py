@@ -6,13 +6,16 @@ import random
 import secrets
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import Any
 
 import numpy as np
 
 from sureframe.forks import Locked
 
 _guard = Locked()
+_are_lent = ContextVar("are_lent", default=False)
 
 
 def fresh_seed() -> int:
@@ -27,27 +30,44 @@ def fresh_seed() -> int:
 def seeded(seeds: Sequence[int], gpu: int | None = None) -> Iterator[None]:
     """Seed the generators for the block, and then restore them.
 
-    All threads share them. So use this in the user's own thread, which can't be drawing from them at the same time.
+    All threads share them. So use this only where the user's thread can't be drawing from them at the same time.
     """
     seed = int(np.random.SeedSequence(seeds).generate_state(1)[0])
-    of_torch = []
-    torch = sys.modules.get("torch")
-    if torch is not None:
-        of_torch.append(torch.default_generator)
-        if gpu is not None:
-            of_torch.append(torch.cuda.default_generators[gpu])
+    with nullcontext() if _are_lent.get() and gpu is None else lent(gpu):
+        random.seed(seed)
+        np.random.seed(seed)
+        for generator in _of_torch(gpu):
+            generator.manual_seed(seed)
+        token = _are_lent.set(False)  # The states matter again, to the code in the block.
+        try:
+            yield
+        finally:
+            _are_lent.reset(token)
+
+
+@contextmanager
+def lent(gpu: int | None = None) -> Iterator[None]:
+    """Restore the generators after the block. That costs far more than seeding, so ``seeded`` skips it inside one."""
+    of_torch = _of_torch(gpu)
     with _guard._lock:
         python_state = random.getstate()
         numpy_state = np.random.get_state()
         torch_states = [generator.get_state() for generator in of_torch]
+        token = _are_lent.set(True)
         try:
-            random.seed(seed)
-            np.random.seed(seed)
-            for generator in of_torch:
-                generator.manual_seed(seed)
             yield
         finally:
+            _are_lent.reset(token)
             random.setstate(python_state)
             np.random.set_state(numpy_state)
             for generator, state in zip(of_torch, torch_states, strict=True):
                 generator.set_state(state)
+
+
+def _of_torch(gpu: int | None) -> list[Any]:
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return []
+    if gpu is None:
+        return [torch.default_generator]
+    return [torch.default_generator, torch.cuda.default_generators[gpu]]
