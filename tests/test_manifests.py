@@ -57,6 +57,8 @@ def read(tmp_path):
         f"path label\n{LIST}",
         CSV + "path,label\n",
         CSV.rstrip(),
+        CSV.replace("label", "label,note").replace("run\n", "run,a\0b\n"),
+        ",\n".join(json.dumps({"path": path, "label": label}) for path, label in EXPECTED),
         CSV.replace("run", "run\u00e9", 1).replace("3.mp4,run", "3.mp4,rune\u0301"),
         CSV.replace("path,label", " File Name , CLASS "),
         CSV.replace("path,label\n", ""),
@@ -109,9 +111,9 @@ def test_an_ambiguous_manifest_gets_the_line_and_the_cause(read, text, says):
 
 
 @pytest.mark.parametrize("name", ["é.mp4", "½±§€.mp4", "ÀÉÎÕÜ.mp4"])
-@pytest.mark.parametrize("ascii_lines", [0, 2000])
+@pytest.mark.parametrize("ascii_lines", [0, 1, 600])
 def test_windows_1252_is_read_however_short_or_late(read, name, ascii_lines):
-    text = "a.mp4 1\n" * ascii_lines + f"{name} 0"
+    text = f"{'a' * 2000}.mp4 1\n" * ascii_lines + f"{name} 0"
     assert read(text.encode("cp1252"))[-1] == (name, 0)
 
 
@@ -178,6 +180,11 @@ def test_an_open_quote_swallows_no_row_whose_path_has_no_extension(read):
 def test_a_line_of_totals_is_skipped_and_counted(read, events, text):
     assert read(text) == EXPECTED
     assert [event["skipped"] for event in events("rows_skipped")] == [{"lines of totals": 1}]
+
+
+def test_a_failed_row_changes_no_class_id(read):
+    assert read("path,label,end\na.mp4,ant,soon\nb.mp4,bee,\n")[1] == ("b.mp4", 1)
+    assert read("path,label,end\na.mp4,BEE,soon\nb.mp4,bee,\n")[1] == ("b.mp4", 0)
 
 
 def test_a_class_may_be_called_sum(read):
@@ -266,6 +273,8 @@ def test_three_fields_are_read_as_the_format_says(read):
         ("h264.mp4 0 0.41 0.81\n", [10, 21]),
         ("h264.mp4 0 0.4 0\n", [10, 39]),
         ("h264.mp4 0 0.4 -1\n", [10, 39]),
+        ('path,start,end\nh264.mp4,0.4,"1,200.5"\n', [10, 39]),
+        ("path;start;end\nh264.mp4;0,400;1.200,5\n", [10, 39]),
         ("path,start_timestamp,stop_timestamp\nh264.mp4,00:00:00.40,00:00:00.80\n", [10, 19]),
         ("path,start\nh264.mp4,9\n", [-1, -1]),
     ],

@@ -271,3 +271,17 @@ def test_arrays_and_named_bytes_are_sources(tmp_path):
         assert decoder.probe(sureframe.Named(data, "b")).num_frames == 6
         with pytest.raises(ValueError, match="float32"):
             decoder.probe(values.astype(np.float32))
+
+
+def test_a_row_that_lacks_what_the_sampler_reads_fails_alone(tmp_path):
+    members = {"a.mp4": VIDEOS[0], "a.json": b'{"at": 4}', "b.mp4": VIDEOS[1]}
+    path = write_tar(tmp_path / "a.tar", members)
+
+    def batch(sampler):
+        dataset = sureframe.VideoDataset(path, sampler, size=(48, 64), on_error="replace", isolate=False)
+        return next(iter(sureframe.VideoLoader(dataset, 2, on_error="mask", collate="list", max_failures=1)))
+
+    assert batch(lambda info, row: [row["json.at"]]).errors[1].reason == "bad_row"
+    assert batch(lambda info, row: [row.get("json.at", 0)]).ok.tolist() == [True, True]
+    with pytest.raises(KeyError, match="typo"):
+        batch(lambda info, row: [row["typo"]])

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import array
+import contextlib
+import functools
 import hashlib
 import math
 import pickle
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, cast
 
 import numpy as np
@@ -21,11 +23,11 @@ from sureframe.manifests.labels import UNLABELLED, Classes, number_labels, numbe
 from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import FailedRow, Row, locate
 from sureframe.sampling.request import Segment
+from sureframe.storage.base import Source
 from sureframe.storage.members import ListedMember, Member
 from sureframe.storage.named import Cell, Named
 from sureframe.storage.parquet import ListedVersion, ParquetCell
 from sureframe.storage.redaction import redact
-from sureframe.storage.retry import RetryPolicy
 from sureframe.storage.sources import SourceLike, resolve
 
 _MEMBER, _CELL, _FAILURE = range(3)
@@ -55,6 +57,10 @@ class _Blobs:
         return bytes(self._data.data[int.from_bytes(bounds[:8]) : int.from_bytes(bounds[8:])])
 
 
+class _LacksColumn(StorageError, KeyError):
+    """It fails the one sample, unless the user's function handles it as a missing key."""
+
+
 class RowValues(Mapping[str, Any]):
     """One row's columns. A value that was left in its shard or table is read when it is asked for."""
 
@@ -62,19 +68,24 @@ class RowValues(Mapping[str, Any]):
         self,
         places: Mapping[str, int],
         values: tuple[Any, ...],
-        storage_options: Mapping[str, Any],
-        retries: RetryPolicy,
+        all_names: Container[str],
+        open_source: Callable[[ListedMember | Cell], Source],
     ) -> None:
         self._places = places
         self._values = values
-        self._storage_options = storage_options
-        self._retries = retries
+        self._all_names = all_names
+        self._open_source = open_source
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._places
 
     def __getitem__(self, name: str) -> Any:
+        if name not in self._places and name in self._all_names:
+            raise _LacksColumn(Reason.BAD_ROW, f"the row has no column {name!r}, though other rows do")
         value = self._values[self._places[name]]
         if not isinstance(value, ListedMember | Cell):
             return value
-        source = resolve(value, self._retries, self._storage_options)
+        source = self._open_source(value)
         try:
             return source.fetch(0, source.version().size)
         except StorageError as error:
@@ -112,9 +123,16 @@ class _Labels:
         if classes is None and not class_names and not has_ids:
             for label in manifest.other_classes():
                 labels.setdefault(label, f"another split of {redact(manifest.path)}")
-        numbers, class_ids = number_labels(
-            labels, classes, are_names=manifest.has_class_folders, class_names=class_names
+        number = functools.partial(
+            number_labels, classes=classes, are_names=manifest.has_class_folders, class_names=class_names
         )
+        numbers, class_ids = number(labels)
+        of_failed_rows = {label: "" for label in self._code_of if label is not None and label not in labels}
+        if class_ids and of_failed_rows:
+            # They count as classes, so that a bad row changes no class id. But they must cause no error.
+            with contextlib.suppress(ValueError):
+                numbers, class_ids = number(labels | of_failed_rows)
+                labels |= of_failed_rows
         known = dict(zip(labels, numbers, strict=True))
         by_code = [
             known[label] if label in known else number_of(label, class_ids, class_names)
@@ -139,6 +157,7 @@ class PackedRows:
         """A pickle of the number of the row's shape, and its values."""
         self._shapes: list[dict[str, int]] = []
         """For each tuple of column names that a row has, the place of each name."""
+        self._all_names: set[str] = set()
         self.blanks: dict[str, Any] = {}
         """For each column, what stands for a null where default collation needs a value."""
         labels = _Labels(manifest)
@@ -210,11 +229,12 @@ class PackedRows:
 
     def values(self, row: int, storage_options: Mapping[str, Any]) -> RowValues:
         """A failed row has None in each column that was asked for."""
+        open_source = functools.partial(resolve, retry_policy=self._retries, storage_options=storage_options)
         blob = self._values[row]
         if not blob:
-            return RowValues(self._wanted, (None,), storage_options, self._retries)
+            return RowValues(self._wanted, (None,), self._all_names, open_source)
         shape, values = pickle.loads(blob)
-        return RowValues(self._shapes[shape], values, storage_options, self._retries)
+        return RowValues(self._shapes[shape], values, self._all_names, open_source)
 
     def segment(self, row: int) -> Segment | None:
         if len(self._segments.data) <= 24 * row:
@@ -281,6 +301,7 @@ class PackedRows:
         shape = shapes.setdefault(tuple(values), len(shapes))
         if shape == len(self._shapes):
             self._shapes.append({name: place for place, name in enumerate(values)})
+            self._all_names.update(values)
         self._values.put(number, pickle.dumps((shape, tuple(values.values())), 3))
         for name in self._wanted:
             if name not in self.blanks and values.get(name) is not None:

@@ -7,6 +7,7 @@ import math
 import os
 import re
 import string
+import unicodedata
 from collections.abc import Callable, Sequence
 
 from sureframe.errors import Reason
@@ -50,13 +51,15 @@ _NAMES = {
     ),
 }
 _ROLES = tuple(_NAMES)
-BLANKS = frozenset({"", "nan", "NaN", "NA", "N/A", "#N/A", "null", "NULL", "None"})
+BLANKS = frozenset({"", "nan", "NaN", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None"})
 TOTALS = Skipped("lines of totals")
 _TOTALS = re.compile(
     r"(?:(?:grand |sub-?)?totals?|sum|summe|gesamt(?:ergebnis)?|totale|totaal|合计|总计|合計|итого)[:\s]*(?:[(\d].*)?",
     re.IGNORECASE,
 )
 _TIME = re.compile(r"(?:(?:(\d+):)?(\d+):)?\+?((?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][+-]?\d+)?)")
+_THOUSANDS = re.compile(r"\d{1,3}([,. '])\d{3}(?:\1\d{3})*(?!\1)[.,]\d+|\d{1,3}( )\d{3}")
+"""Only where the mark can't be a decimal one: 1,200.5 and 1 200, but not 1,200."""
 _TO_THE_END = re.compile(r"-1(?:[.,]0*)?")
 
 
@@ -268,7 +271,11 @@ def _parse_seconds(text: str) -> float | None:
     """Parse seconds, with a decimal point or comma, or [H:]M:S. A blank gives None."""
     if text in BLANKS:
         return None
-    found = _TIME.fullmatch(text.removeprefix("0 days "))  # As pandas writes a duration.
+    plain = unicodedata.normalize("NFKC", text).removeprefix("0 days ")  # As pandas writes a duration.
+    grouped = _THOUSANDS.fullmatch(plain)
+    if grouped:
+        plain = plain.replace(grouped[1] or grouped[2], "")
+    found = _TIME.fullmatch(plain)
     if found:
         hours, minutes, seconds = (float(part.replace(",", ".")) for part in found.groups("0"))
         value = seconds + 60 * minutes + 3600 * hours

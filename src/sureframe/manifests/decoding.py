@@ -19,14 +19,22 @@ def codec_of(data: bytes) -> tuple[bool, str] | None:
         data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
     )
     for match in sorted(matches, key=lambda match: _ENCODINGS.index(match.encoding)):
-        # Nearly any bytes are valid UTF-16, but a manifest has a line break or an extension.
-        is_chance = match.encoding.endswith(("_le", "_be")) and not set(str(match)) & {"\n", "."}
-        if "\0" in str(match) or is_chance:
+        if not _is_plausible(str(match), match.encoding):
             continue
         if match.encoding in ("utf_16", "utf_32"):
             return True, match.encoding + ("_le" if data[0] == 0xFF else "_be")
         return match.bom, match.encoding
     return None
+
+
+def _is_plausible(text: str, encoding: str) -> bool:
+    """A zero far into the text is one row's fault. At its start, zeros show a binary file or a wider encoding."""
+    start = text[:512]
+    first_line, _, rest = start.partition("\n")
+    if "\0" in first_line + rest[:1] or 4 * start.count("\0") > len(start):
+        return False
+    # Nearly any bytes are valid UTF-16, but a manifest has a line break or an extension.
+    return not encoding.endswith(("_le", "_be")) or "\n" in text or "." in text
 
 
 def parse_json(text: str) -> Any:

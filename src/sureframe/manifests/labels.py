@@ -56,7 +56,7 @@ def number_labels(
 
 
 def number_of(label: str | None, ids: Mapping[str, int], class_names: Sequence[str]) -> int:
-    """The number of a label that only failed rows have. It makes no class, and is no error."""
+    """The number of a label that is in doubt, as a failed row's is. It makes no class, and is no error."""
     if label is None:
         return UNLABELLED
     text = _name_of(_nfc(label), class_names)

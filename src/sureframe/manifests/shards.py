@@ -22,6 +22,7 @@ from sureframe.manifests.rows import (
     Wanted,
     column_key,
     find_column,
+    has_stray_bytes,
     listing,
     looks_like_video,
 )
@@ -310,8 +311,10 @@ def _parsed(extension: str, data: bytes) -> dict[str, Any]:
 
 
 def _decoded(data: bytes) -> str:
-    if data.isascii() and 0 not in data:
-        return data.decode()
+    """WebDataset writes UTF-8. Detection takes a millisecond, so it is kept for the files that aren't that."""
+    text = data.decode(errors="surrogateescape")
+    if "\0" not in text and not has_stray_bytes(text):
+        return text
     found = codec_of(data)
     if found is None:
         raise ValueError("not text")

@@ -76,10 +76,11 @@ def _bounded_lines(file: TextIO) -> Iterator[str]:
 
 def _json_lines(lines: Iterable[str]) -> Iterator[Record]:
     for number, line in enumerate(lines, 1):
-        if not line.strip():
+        text = line.strip().lstrip("\ufeff")
+        if not text or text.startswith(("#", "//")):
             continue
         try:
-            record = parse_json(line.lstrip("\ufeff"))
+            record = parse_json(text.removesuffix(","))
         except ValueError as error:
             record = BadLine(
                 number, f"it is not JSON ({getattr(error, 'msg', error)}); give one object a line"
@@ -112,7 +113,7 @@ def json_array(path: str) -> list[Any]:
 
 def encoding(path: str) -> tuple[bool, str]:
     """Return whether the manifest has a byte order mark, and a codec that names its byte order."""
-    sample = _first_chunk_beyond_ascii(path)
+    sample = _telling_part(path)
     found = codec_of(sample)
     if found is None:
         raise BadLine(
@@ -124,17 +125,17 @@ def encoding(path: str) -> tuple[bool, str]:
     return found
 
 
-def _first_chunk_beyond_ascii(path: str) -> bytes:
-    """ASCII is the same in each encoding that could follow it, so this part decides."""
+def _telling_part(path: str) -> bytes:
+    """The file's start, and its first chunk that isn't ASCII. ASCII is the same in each encoding that may follow."""
     with open(path, "rb") as file:
-        for chunk in iter(functools.partial(file.read, _CHUNK), b""):
-            if chunk.isascii() and 0 not in chunk:
-                continue
-            # Two such bytes end a character in every encoding.
-            while not chunk[-2:].isascii() and len(chunk) < _CHUNK + 65536 and file.peek(1):
-                chunk += file.read(4)
-            return chunk
-    return b""
+        start = file.read(512)
+        chunk = file.read(_CHUNK)
+        while chunk and chunk.isascii() and start.isascii() and 0 not in start:
+            chunk = file.read(_CHUNK)
+        # Two ASCII bytes end a character in every encoding.
+        while not chunk[-2:].isascii() and len(chunk) < _CHUNK + 65536 and file.peek(1):
+            chunk += file.read(4)
+    return start + chunk
 
 
 def _has_utf8_line(data: bytes) -> bool:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import functools
 import hashlib
 import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ CELL_URL = re.compile(r"parquet://(.+?)/(\d+)::(.+)", re.DOTALL)
 _KEPT_FOOTER_BYTES = 32 << 20
 """As they are stored. Parsed, they take several times as much."""
 _KEPT_ROW_GROUPS = 2
+_KEPT_OPEN = 16
 _CHUNK = 1 << 20
 
 
@@ -63,14 +65,14 @@ class Table:
     def __init__(self, path: str, handle: Any) -> None:
         self.path = path
         self._handle = handle
-        self.stamp = self._stamp()
-        footer = _kept.get("footers", (path, self.stamp))
+        self.stamp = _stamp(os.fstat(self._handle.fileno()))
+        footer = _footers.get((path, self.stamp))
         self.file = _parsed(path, handle, footer and footer.metadata)
         if footer is None:
             metadata = self.file.metadata
             counts = (metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))
             footer = _Footer(metadata, list(itertools.accumulate(counts)))
-            _kept.put("footers", (path, self.stamp), footer)
+            _footers.put((path, self.stamp), footer)
         self._footer: _Footer = footer
 
     def listing_version(self, unread: tuple[str, ...]) -> ListedVersion:
@@ -86,18 +88,14 @@ class Table:
         if group == len(ends):
             raise StorageError(Reason.MISSING, "the table has no such row")
         key = (self.path, self.stamp, group, column)
-        values = _kept.get("groups", key)
+        values = _row_groups.get(key)
         if values is None:
             values = self.file.read_row_group(group, [column], use_threads=False)[column]
-            if self._stamp() != self.stamp:
+            if _stamp(os.fstat(self._handle.fileno())) != self.stamp:
                 raise StorageError(Reason.UNREACHABLE, "the file changed while it was being read")
-            _kept.put("groups", key, values)
+            _row_groups.put(key, values)
         first = ends[group - 1] if group else 0
         return cell_bytes(values[row - first].as_py())
-
-    def _stamp(self) -> tuple[int, ...]:
-        found = os.fstat(self._handle.fileno())
-        return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
     def _digest(self, unread: tuple[str, ...]) -> str:
         metadata = self._footer.metadata
@@ -116,33 +114,37 @@ class Table:
         return digest.hexdigest()[:32]
 
 
-class _Kept(Locked):
-    """The footers and row groups that were read last. Parsing a footer takes time for each of its row groups."""
+class _Cache(Locked):
+    """An LRU cache that threads may share. cachetools is imported on first use, which keeps workers quick to start."""
 
-    def __init__(self) -> None:
+    def __init__(self, most: int, weigh: Callable[[Any], int] = lambda value: 1) -> None:
         super().__init__()
-        self._caches: dict[str, Any] = {}
+        self._most = most
+        self._weigh = weigh
 
-    def get(self, kind: str, key: object) -> Any:
+    @functools.cached_property
+    def _items(self) -> Any:
+        import cachetools
+
+        return cachetools.LRUCache(self._most, lambda value: min(self._weigh(value), self._most))
+
+    def get(self, key: object) -> Any:
         with self._lock:
-            return self._cache(kind).get(key)
+            return self._items.get(key)
 
-    def put(self, kind: str, key: object, value: object) -> None:
+    def take(self, key: object) -> Any:
         with self._lock:
-            self._cache(kind)[key] = value
+            return self._items.pop(key, None)
 
-    def _cache(self, kind: str) -> Any:
-        if not self._caches:
-            import cachetools
-
-            self._caches["footers"] = cachetools.LRUCache(
-                _KEPT_FOOTER_BYTES, lambda footer: min(footer.metadata.serialized_size, _KEPT_FOOTER_BYTES)
-            )
-            self._caches["groups"] = cachetools.LRUCache(_KEPT_ROW_GROUPS)
-        return self._caches[kind]
+    def put(self, key: object, value: object) -> None:
+        with self._lock:
+            self._items[key] = value
 
 
-_kept = _Kept()
+# Parsing a footer takes time for each row group, and opening a file for each column.
+_footers = _Cache(_KEPT_FOOTER_BYTES, lambda footer: footer.metadata.serialized_size)
+_idle_tables = _Cache(_KEPT_OPEN)
+_row_groups = _Cache(_KEPT_ROW_GROUPS)
 
 
 def open_parquet(path: str) -> Any:
@@ -156,11 +158,24 @@ def opened(path: str) -> Iterator[Table]:
 
 
 def read_cell(column: str, row: int, path: str, listed: ListedVersion | None = None) -> bytes:
-    with opened(path) as table:
+    table = _idle_tables.take(path)  # A reader serves one thread at a time.
+    if table is None or table.stamp != _stamp(os.stat(path)):
+        table = Table(path, _pyarrow().OSFile(os.fsencode(path)))
+    try:
         is_touched = listed is not None and listed.stamp != table.stamp
         if listed and is_touched and listed.digest != table.listing_version(listed.unread).digest:
             raise StorageError(Reason.MISSING, "the table has been rewritten since its rows were listed")
         return table.cell(column, row)
+    except _pyarrow().ArrowException as error:
+        if isinstance(error, MemoryError):
+            raise
+        raise StorageError(Reason.UNREACHABLE, f"its row group can't be read: {error}") from None
+    finally:
+        _idle_tables.put(path, table)
+
+
+def _stamp(found: os.stat_result) -> tuple[int, ...]:
+    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
 
 def leaves(metadata: Any) -> dict[str, int]:
