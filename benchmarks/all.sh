@@ -20,7 +20,7 @@ done
 run findings benchmarks/scanning.py --against out/release/src
 run auditing benchmarks/auditing.py
 run grouping benchmarks/auditing.py --million
-for name in ledger endurance scheduling; do
+for name in ledger endurance scheduling dali_colours; do
     run "$name" "benchmarks/$name.py"
 done
 tests/standin/install

@@ -3,9 +3,10 @@
 python tests/standin python benchmarks/gpu_simulated.py [WORD...]
 
 The stand-in copies every picture, and torch converts frames on the CPU, so it uses far more CPU than a GPU would.
-Words choose among the parts: reuse, sessions, default and faults.
+Words choose among the parts: damage, reuse, sessions, default and faults.
 """
 
+import itertools
 import logging
 import os
 import random
@@ -27,7 +28,19 @@ sys.path.append(str(FIXTURES))
 import numbered
 
 DRIVER = standin.Driver()
-ON_NVDEC = {"backends": ["nvdec", "pyav"]}
+ON_NVDEC = {"backends": ["nvdec", "pyav"], "trust_gpu": True}
+
+
+def damage():
+    """400 damaged files for each backend, on a driver that reports a status and on one that doesn't."""
+    import gpu_damage
+
+    os.environ["STANDIN_DALI"] = "imitation"
+    for reports_status, backend in itertools.product((1, 0), ("dali", "nvdec")):
+        DRIVER.reset(create_ms=0, reports_status=reports_status)
+        print(f"The driver reports {'a' if reports_status else 'no'} status.\n")
+        gpu_damage.check_damage(backend, 200, record=lambda row: None)
+    del os.environ["STANDIN_DALI"]
 
 
 def reuse():
@@ -77,10 +90,8 @@ def sessions():
 
 def default():
     small, medium, large = (DRIVER.learn(footage.clip(f"h264_{lines}p.mp4")) for lines in (256, 720, 1080))
-    tiny, mpeg4 = (
-        DRIVER.learn(FIXTURES / "videos" / "good" / "h264.mp4"),
-        DRIVER.learn(footage.clip("mpeg4_240p.avi")),
-    )
+    tiny = DRIVER.learn(FIXTURES / "videos" / "good" / "h264.mp4")
+    mpeg4 = footage.clip("mpeg4_240p.avi")
     mixed = [tiny, small, mpeg4, medium, small, tiny, mpeg4, small] * 2 + [large]
     cases = [
         ("144p, a batch", batch, [tiny] * 64),
@@ -98,10 +109,10 @@ def default():
 
 def faults():
     """A fault comes before every second batch of 20. A sticky error turns the GPU off, so it comes near the end."""
-    encoders, draw = ("libx264", "libx265", "libvpx-vp9", "mpeg4", "libsvtav1"), random.Random(0)
+    encoders, draw = ("libx264", "libx265", "libvpx-vp9", "libsvtav1"), random.Random(0)
     videos = [
         DRIVER.learn(
-            numbered.encode(codec=encoders[n % 5], frames=20, clip=n, size=(144 + 36 * (n % 4), 320))
+            numbered.encode(codec=encoders[n % 4], frames=20, clip=n, size=(144 + 36 * (n // 4 % 4), 320))
         )
         for n in range(40)
     ]
@@ -141,6 +152,6 @@ if __name__ == "__main__":
     os.environ["SVT_LOG"] = "0"
     logging.getLogger("sureframe").setLevel(logging.ERROR)
     print(f"{hardware()}\nSimulated: a stand-in for an H100's driver.\n")
-    for part in (reuse, sessions, default, faults):
+    for part in (damage, reuse, sessions, default, faults):
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             part()

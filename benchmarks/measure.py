@@ -102,7 +102,8 @@ def show(header, rows):
 
 def hardware():
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    installed = {one.name: one.version for one in metadata.distributions()}
     packages = ("av", "torch", "torchcodec", "decord", "opencv-python-headless")
-    versions = ", ".join(f"{name} {metadata.version(name)}" for name in packages)
+    versions = ", ".join(f"{name} {installed[name]}" for name in packages if name in installed)
     cpu = model[1] if model else platform.machine()
     return f"{cpu}, {len(CPUS)} cores; Python {platform.python_version()}, {versions}"

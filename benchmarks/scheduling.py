@@ -13,7 +13,7 @@ import sureframe
 
 import footage
 from devices import Remembering, Sleeping
-from measure import CPUS, SCRATCH, hardware, laps, race, ratio, show
+from measure import CPUS, FIXTURES, SCRATCH, hardware, laps, race, ratio, show, unseen
 
 BATCH, FRAMES, ROUNDS = 32, 8, 9
 OPTIONS = {"size": 256, "crop": 224, "index_cache": SCRATCH.name}
@@ -21,6 +21,14 @@ OPTIONS = {"size": 256, "crop": 224, "index_cache": SCRATCH.name}
 
 def batch(dataset, sources):
     assert dataset.decoder.sample_batch(sources, FRAMES).ok.all()
+
+
+def new_batch(dataset, sources):
+    batch(dataset, [unseen(source) for source in sources])
+
+
+def tiny_clips():
+    return [unseen(FIXTURES / "videos" / "good" / "h264_rotated_180.mov") for _ in range(96)]
 
 
 def epoch(dataset, sources):
@@ -36,7 +44,7 @@ def compare(name, job, sources, options, baseline, warm_up=4, rounds=ROUNDS):
     """Both sides run the job in turn, once the device has had time to start."""
     with contextlib.ExitStack() as stack:
         sides = [
-            stack.enter_context(sureframe.VideoDataset(sources, FRAMES, **OPTIONS, **chosen))
+            stack.enter_context(sureframe.VideoDataset(sources, FRAMES, **(OPTIONS | chosen)))
             for chosen in (options, baseline)
         ]
         calls = {side: lambda side=side: job(side, sources) for side in sides}
@@ -69,11 +77,14 @@ def main():
     # Each of four sessions takes four times as long as the whole CPU pool does for a sample.
     slow, very_slow, equal = Sleeping(0.5), Sleeping(3), Remembering(4 * seconds_each)
     four, one = ({"backends": [Remembering(0.1), "pyav"], "gpu_sessions": n} for n in (4, 1))
+    tiny_sides = [side | {"size": None, "crop": None} for side in (beside_cpu(Sleeping(0.1)), cpu)]
     cases = [
         ("A slow device (0.5 s a sample), a batch", batch, clips, beside_cpu(slow), cpu),
         ("The same, a loader's epoch", epoch, clips * 2, beside_cpu(slow), cpu),
         ("The same, one sample at a time", one_by_one, clips, beside_cpu(slow), cpu),
         ("The same, a batch of 256p and 720p", batch, mixed, beside_cpu(slow), cpu),
+        ("96 tiny clips beside a device of 0.1 s", batch, tiny_clips(), *tiny_sides),
+        ("The same, never seen before", new_batch, tiny_clips(), *tiny_sides),
         ("A very slow device (3 s), a batch", batch, clips, beside_cpu(very_slow), cpu),
         ("A device as fast as the CPU pool, a batch", batch, clips, beside_cpu(equal), cpu),
         ("The same, a loader's epoch", epoch, clips * 2, beside_cpu(equal), cpu),
