@@ -62,7 +62,7 @@ def test_samples_that_wait_for_a_device_hold_no_cpu_worker(tmp_path, background,
 @both_ways
 @pytest.mark.parametrize(
     ("chosen", "at_once"),
-    [({}, 1), ({"schedule": "ordered"}, 4), ({"gpu_sessions": 1}, 1), ({"gpu_sessions": 6}, 6)],
+    [({}, 4), ({"gpu_sessions": 1}, 1), ({"gpu_sessions": 6}, 6)],
 )
 def test_a_device_decodes_as_many_samples_at_once_as_it_has_sessions(
     tmp_path, background, isolate, chosen, at_once

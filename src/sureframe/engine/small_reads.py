@@ -49,6 +49,8 @@ _GROUP_PIXELS = 6_000_000
 _LARGEST_READ = 4 * _GROUP_PIXELS
 _PIXELS_PER_INDEX_ROW = 200
 """Opening a long file takes about as long as decoding this many pixels for each of its packets."""
+_PIXELS_IN_QUARTER_SECOND = 250_000_000
+"""Roughly, for one CPU core."""
 _FEW_PACKETS = 8
 """So few packets gain nothing from threads, and less from a GPU than it costs to send them there."""
 
@@ -210,18 +212,20 @@ class SmallReads:
 
     def _look_up(
         self, sources: Sequence[SourceLike], options: CallOptions
-    ) -> tuple[list[KnownFile | None], tuple[Attempt, ...], int | None]:
+    ) -> tuple[list[KnownFile | None], tuple[Attempt, ...], int]:
         """Each source's file if its latest read was small, why other backends aren't used, and the largest work."""
         settings, files = self.settings, self.runtime.known_files
         is_special = options.audit or options.worker is not None or not (files and self._is_on())
         if is_special or (attempts := self._passed_over(options.gpu)) is None:
-            return [None] * len(sources), (), None
-        if any(attempt.reason is Reason.BUSY for attempt in attempts):
-            most = None
-        elif options.may_use_idle_cpus and settings.cpu_claim().capacity > 1:
+            return [None] * len(sources), (), 0
+        most = _LARGEST_READ
+        if options.may_use_idle_cpus and settings.cpu_claim().capacity > 1:
             most = _GROUP_PIXELS
-        else:
-            most = _LARGEST_READ
+        for attempt in attempts:
+            if attempt.reason is Reason.BUSY:
+                # Only a read that is far quicker than any on the device is kept from it.
+                overhead = self.runtime.costs.least_overhead(attempt.backend)
+                most = min(most, int(_PIXELS_IN_QUARTER_SECOND * overhead))
         audits = settings.on_damage == "reject"
 
         def look_up(source: object) -> KnownFile | None:
@@ -243,7 +247,7 @@ class SmallReads:
                 attempts.append(off)
             elif isinstance(backend, PyAVSpec):
                 return tuple(attempts)
-            elif self.settings.schedule == "fastest" and backend.uses_cuda and backend.is_thread_safe:
+            elif self.settings.schedule == "fastest" and backend.accelerated:
                 attempts.append(
                     Attempt(backend.name, Reason.BUSY, "pyav would finish so small a read sooner")
                 )
@@ -275,7 +279,7 @@ def _note_read(known: KnownFile, packets: int, indices: Ints) -> None:
     known.packets, known.pixels = packets, (packets + 2 * indices.size) * math.prod(known.index.coded_size)
 
 
-def _is_within(known: KnownFile, most_pixels: int | None) -> bool:
-    """Whether the file's latest read was that small. With None, only a read of a few packets is."""
+def _is_within(known: KnownFile, most_pixels: int) -> bool:
+    """Whether the file's latest read was that small. With 0, only a read of a few packets is."""
     saved = _PIXELS_PER_INDEX_ROW * len(known.index.packets)
-    return known.packets <= _FEW_PACKETS or (most_pixels is not None and known.pixels <= most_pixels + saved)
+    return known.packets <= _FEW_PACKETS or (most_pixels > 0 and known.pixels <= most_pixels + saved)
