@@ -254,3 +254,17 @@ def test_a_forked_child_builds_its_own_pipeline_and_exits_cleanly():
             print(*numbers(item["frames"][0]))
     """
     assert run(python(code)).stdout.split() == ["17", "21", "21"]
+
+
+@pytest.mark.parametrize(
+    ("colour", "stays"),
+    [((0, 255, 0), False), ((255, 0, 255), False), ((255, 255, 255), True), ((0, 0, 0), True)],
+)
+def test_only_clipping_that_loses_colour_sends_a_sample_on(first, colour, stays):
+    def picture(number):
+        drawn = numbered.draw(number)
+        drawn[72:] = colour
+        return drawn
+
+    video = numbered.encode("webm", "libvpx-vp9", 2, picture=picture, colorspace=1, full_range=stays)
+    assert (first.sample(video, 2).backend == "dali-cpu") == stays

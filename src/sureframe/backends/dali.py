@@ -3,9 +3,6 @@
 DALI never seeks, trusts the header's frame count, and returns unwritten memory for frames that it
 can't read. So it is given only packets that the index has checked, in a container written here. That container
 ends with a keyframe for the second time. If any picture is dropped, DALI never reaches the repeat.
-
-DALI also converts every video as BT.601, and clips the result. So a video with another matrix is marked as full
-range. Limited-range pictures then have room at both ends, and the conversion can be undone and done properly.
 """
 
 from __future__ import annotations
@@ -20,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from sureframe.backends import limits, testclip
+from sureframe.backends import dali_colours, limits, testclip
 from sureframe.backends.headers import FILTERS, HeaderRewriter
 from sureframe.backends.pictures import Pictures
 from sureframe.backends.remux import Remuxed, remux
@@ -34,8 +31,6 @@ from sureframe.gpu import process
 from sureframe.gpu.context import Gpu
 from sureframe.gpu.dali_memory import DaliMemory
 from sureframe.index.frame_index import FrameIndex
-from sureframe.info import VideoInfo
-from sureframe.picture.colour import Bt601Conversion, Colours
 
 if TYPE_CHECKING:
     import torch
@@ -51,10 +46,6 @@ _REORDER_BUFFER = 8
 """The GPU operator keeps this many RGB frames, to put them in display order."""
 _SPARE_SURFACES = 6
 _DECODERS_IF_ENGINES_UNKNOWN = 4
-_MOST_CLIPPED = 0.01
-"""The share of a frame's pixels that may be clipped. In real footage, so few are off by a few levels at most."""
-_GREY_SPREAD = 4
-"""Channels this close together make a grey. Black and white lie at the limits, and have lost nothing there."""
 
 
 def _is_installed() -> bool:
@@ -112,7 +103,7 @@ class Dali(BackendSpec):
         limits.require_codec(info, GPU_CODECS if self.uses_cuda else CPU_CODECS)
         limits.require_sound(index)
         limits.require_matrix(info)
-        if _needs_correction(index) and (
+        if dali_colours.has_other_matrix(info) and (
             info.codec not in FILTERS or info.pixel_format not in limits.EIGHT_BIT
         ):
             message = f"DALI would convert this {info.color_matrix} video as BT.601, beyond correction"
@@ -158,8 +149,8 @@ class DaliDevice(Locked, Device):
         from sureframe.picture.tensors import TensorPicture
 
         index = video.index
-        full_range = index.info.full_range or _needs_correction(index)
-        colours = self._colours(index.info, full_range)
+        full_range = dali_colours.is_marked_full_range(index.info)
+        colours = dali_colours.colours_of(index.info, on_gpu=self.gpu is not None)
         with video.packet_decoder() as packet_decoder:
             headers = HeaderRewriter(packet_decoder, index, full_range=full_range)
             for group in _groups(index, runs):
@@ -170,21 +161,10 @@ class DaliDevice(Locked, Device):
                             packet_decoder, index, group, headers, allow_hidden=self.gpu is None, start=start
                         )
                         pictures = self._proved_pictures(remuxed, headers)
-                    if _needs_correction(index):
-                        _require_little_clipping(pictures, index.info)
+                    if colours is not None and dali_colours.has_other_matrix(index.info):
+                        dali_colours.require_little_lost(pictures, colours)
                     for number, rgb in zip(numbers, pictures, strict=True):
                         yield number, TensorPicture((rgb,), colours)
-
-    def _colours(self, info: VideoInfo, full_range: bool) -> Colours | None:
-        """How to read DALI's RGB, when it is told that the stream has that range."""
-        if info.pixel_format not in limits.EIGHT_BIT:
-            return None
-        conversion = Bt601Conversion(full_range)
-        if self.gpu is not None:
-            # The GPU's kernel centres chroma at 255 / 2, and puts limited-range black at 255 / 16.
-            black = 0 if full_range else 16 - 255 / 16
-            conversion = Bt601Conversion(full_range, (black, 0.5, 0.5))
-        return Colours(info.color_matrix, info.full_range, converted=conversion)
 
     def _watch(self) -> AbstractContextManager[int]:
         return nullcontext(0) if self.gpu is None else self.gpu.decode_errors.watch()
@@ -257,25 +237,6 @@ class DaliDevice(Locked, Device):
             ctypes.pythonapi.Py_IncRef(ctypes.py_object((pipeline, getattr(pipeline, "_pipe", None))))
             pipeline._pipe = None
         self._pipelines, self._idle = [], []
-
-
-def _needs_correction(index: FrameIndex) -> bool:
-    return index.info.color_matrix not in (None, "bt601")
-
-
-def _require_little_clipping(pictures: Sequence[torch.Tensor], info: VideoInfo) -> None:
-    """A pixel that DALI clipped is exactly 0 or 255 in some channel, and its true colour can't be had back."""
-    import torch
-
-    shares = []
-    for picture in pictures:
-        lowest, highest = picture[::2, ::2].aminmax(dim=2)  # Chroma has no more detail than this.
-        is_clipped = ((lowest == 0) | (highest == 255)) & (highest - lowest > _GREY_SPREAD)
-        shares.append(is_clipped.float().mean())
-    share = float(torch.stack(shares).max())
-    if share > _MOST_CLIPPED:
-        message = f"DALI clipped {share:.0%} of a frame's {info.color_matrix} colours, beyond correction"
-        raise DeviceError(Reason.UNSUPPORTED_COLOR, message)
 
 
 def require_reusable_size(codec: str, size: tuple[int, int]) -> None:
