@@ -80,7 +80,7 @@ def clip_of(codec, suffix="mkv", size=240):
 
 
 def clip_in(container, codec, muxing):
-    if container in ("rm", "mxf"):  # Their muxers need more than a copied stream tells them.
+    if container in ("asf", "mxf", "rm"):  # These don't take a stream that was copied from Matroska.
         return clip_of(codec, container, (240, 432))
     return numbered.remux(clip_of(codec), container, muxing=muxing)
 
