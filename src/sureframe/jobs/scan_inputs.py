@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 from sureframe.jobs.store import Record, Store
 from sureframe.manifests.manifest import Manifest
@@ -17,6 +17,8 @@ from sureframe.storage.sources import is_url
 
 FORMAT_VERSION = 1
 EVERY_SPLIT = "all"
+_READING = ("root", "path", "label", "start", "end", "format")
+"""The keys of a record's ``reading``. Earlier releases, which may share the folder, fail on any other."""
 
 
 def input_journal(folder: str) -> Journal:
@@ -45,7 +47,10 @@ class ScannedInput:
 
     @classmethod
     def from_record(cls, record: Record) -> ScannedInput:
-        reading = ManifestOptions(**{"split": EVERY_SPLIT, **record.get("reading", {})})
+        stored = record.get("reading", {})
+        reading = ManifestOptions(
+            **{name: stored.get(name) for name in _READING}, split=record.get("split", EVERY_SPLIT)
+        )
         path = record["source"].removesuffix(_suffix(reading))
         # Earlier releases stored a root though none was given.
         if reading.root in (path, os.path.dirname(path), ""):
@@ -56,7 +61,8 @@ class ScannedInput:
         return {
             "source": self.name,
             "time": self.time,
-            "reading": asdict(self.reading),
+            "reading": {name: getattr(self.reading, name) for name in _READING},
+            "split": self.reading.split,
             "is_in_memory": self.is_in_memory,
             "skipped": dict(self.skipped),
         }

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterable, Iterator
 
 from sureframe.jobs.scan_row import GONE, ScanRow
-from sureframe.jobs.store import as_blob, as_text, dated_records
+from sureframe.jobs.store import Record, as_blob, as_text, dated_records
 from sureframe.quarantine.journal import Journal
 
 FORMAT_VERSION = 1
@@ -33,10 +33,12 @@ class ScannedFile:
         self.key = key
         self.time = 0.0
         """Of the latest line, which a new one must outrank."""
+        self.is_known = False
         self.rows: list[ScanRow] = []
         """One for each input that lists the file, the latest first. What that one says of the file holds."""
         for line in sorted(lines, key=lambda line: line.time):
             self.time = line.time
+            self.is_known = True
             if line.status != GONE:
                 self.rows.insert(0, line)
             elif line.input is None:
@@ -57,20 +59,28 @@ class ScanRows:
         self.journal = scan_journal(folder)
         self._db = sqlite3.connect("")
         self._db.execute(
-            "create table lines (source blob, input blob, time real, body blob, unique (source, input))"
+            "create table lines (source blob, input blob, time real, is_gone int, body blob, unique (source, input))"
         )
         self.update()
 
     def update(self) -> None:
         """Take in what the journal has gained since it was last read."""
         self._db.executemany(
-            "insert into lines values (?, ?, ?, ?) on conflict (source, input) do update "
-            "set time = excluded.time, body = excluded.body where excluded.time >= time",
-            (
-                (as_blob(line["source"]), as_blob(str(line.get("input"))), line["time"], marshal.dumps(line))
-                for line in dated_records(self.journal)
-            ),
+            "insert into lines values (?, ?, ?, ?, ?) on conflict (source, input) do update "
+            "set time = excluded.time, is_gone = excluded.is_gone, body = excluded.body where excluded.time >= time",
+            map(_table_row, dated_records(self.journal)),
         )
+
+    def is_empty(self) -> bool:
+        return self._db.execute("select 1 from lines").fetchone() is None
+
+    def listing_inputs(self) -> set[str]:
+        """The inputs that have a row which is not cancelled."""
+        found = self._db.execute(
+            "select distinct input from lines as line where not is_gone and not exists "
+            "(select 1 from lines where source = line.source and input = x'' and is_gone and time > line.time)"
+        )
+        return {as_text(name) for (name,) in found}
 
     def append(self, *rows: ScanRow) -> None:
         self.journal.append(*(row.to_record() for row in rows))
@@ -90,6 +100,12 @@ class ScanRows:
 
     def close(self) -> None:
         self._db.close()
+
+
+def _table_row(line: Record) -> tuple[bytes, bytes, float, bool, bytes]:
+    input_name = as_blob(str(line.get("input") or ""))
+    is_gone = line.get("status", GONE) == GONE
+    return as_blob(line["source"]), input_name, line["time"], is_gone, marshal.dumps(line)
 
 
 def _loaded(body: bytes) -> ScanRow:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from typing import Any
 
@@ -13,12 +13,12 @@ from sureframe.errors import StorageError, SureframeError
 from sureframe.jobs.listing import files_of
 from sureframe.jobs.outcomes import STATUSES
 from sureframe.jobs.scan_inputs import ScannedInput, scanned_inputs
-from sureframe.jobs.scan_row import GONE, ScanRow
+from sureframe.jobs.scan_row import ScanRow
 from sureframe.jobs.scan_rows import ScanRows
-from sureframe.jobs.store import Store
 from sureframe.manifests.manifest import Manifest
 from sureframe.quarantine.ledger import Quarantine
 from sureframe.reports import lapses, merging
+from sureframe.reports.known_rows import KnownRows
 from sureframe.reports.tally import FILE_FLAGS, LAPSED, Tally
 from sureframe.storage.retry import RetryPolicy
 from sureframe.storage.sources import SourceLike, is_reopenable, is_url, key_of, resolve
@@ -37,19 +37,26 @@ class Findings:
         if not os.path.isdir(folder):
             raise FileNotFoundError(errno.ENOENT, "no such quarantine folder; a clean run makes none", folder)
         self.folder = os.path.abspath(folder)
-        self.is_scanned = False
         self.is_elsewhere = False
         """The folder knows of files, but of none in the manifest, as happens when a dataset has moved."""
         self._manifest = manifest
         self._ledger = Quarantine(folder)
-        self._rows = Store[ScanRow]()
         self._lapsed: set[str] = set()
-        self._inputs = scanned_inputs(self.folder)
+        self._has_urls = False
+        scanned = ScanRows(self.folder)
+        self.is_scanned = not scanned.is_empty()
+        self._inputs = _current_inputs(self.folder, scanned)
+        only_input = None
+        if is_fresh and self._inputs:
+            self._inputs = self._inputs[-1:]
+            only_input = self._inputs[0].name
+        self._rows = KnownRows(scanned, only_input)
         self._skipped: Counter[str] = Counter()
-        self._read_scans(self._inputs[-1].name if is_fresh and self._inputs else None)
+        for one in self._inputs:
+            self._skipped.update(one.skipped)
         self.has_good_files = manifest is not None or self.is_scanned
         if is_fresh:
-            self.tally = Tally(self._listed(self._rows), knows_spans=False)
+            self.tally = Tally(self, knows_spans=False)
             return
         holding = merging.merge_ledger(self._rows, self._ledger, has_manifest=manifest is not None)
         if manifest is not None:
@@ -58,7 +65,7 @@ class Findings:
         self._put_groups_in_order()
 
     def __iter__(self) -> Iterator[ScanRow]:
-        return self._listed(self._rows.by_name())
+        return (self._unless_lapsed(row) for row in self._rows if row.status in _LISTED)
 
     def row_for(self, source: SourceLike) -> ScanRow:
         """The file's row. If nothing is known of the file, that is as if its verdict had lapsed."""
@@ -87,7 +94,7 @@ class Findings:
         """The dataset: the one given, or else the only one that was scanned."""
         if self._manifest is None:
             manifest = self._only_input().manifest()
-            if any(is_url(row.source) for row in self._rows):
+            if self._has_urls:
                 moved = merging.adopt_former_keys(self._rows, map(manifest.source, manifest))
                 self._lapsed.update(key for former, key in moved.items() if former in self._lapsed)
             self._manifest = manifest
@@ -112,27 +119,12 @@ class Findings:
             )
         return self._inputs[0]
 
-    def _read_scans(self, only_input: str | None) -> None:
-        listing_inputs: set[str | None] = set()
-        with closing(ScanRows(self.folder)) as scanned:
-            for file in scanned:
-                self.is_scanned = True
-                rows = [row for row in file.rows if only_input in (None, row.input)]
-                listing_inputs.update(row.input for row in rows)
-                if rows:
-                    self._rows.put(file.key, merging.merge_inputs(rows))
-                else:  # Its time tells a ledger's entry from before it went from one since.
-                    self._rows.put(file.key, ScanRow(source=file.key, status=GONE, time=file.time))
-        # An input that has moved lists nothing under its old name. One whose scan was killed at once lists nothing yet.
-        self._inputs = [one for one in self._inputs if one.name in listing_inputs or one is self._inputs[-1]]
-        for one in self._inputs:
-            self._skipped.update(one.skipped)
-
     def _keep_listed(self, manifest: Manifest) -> None:
         with closing(files_of(manifest)) as files, closing(self._rows) as known:
             self._skipped = Counter(manifest.tally.skipped)
             merging.adopt_former_keys(known, (source for _, source in files))
-            self.is_elsewhere = len(known) > 0 and not any(key in known for key in files.each_key())
+            knows_any = next(iter(known), None) is not None
+            self.is_elsewhere = knows_any and not any(map(known.get, files.each_key()))
             # A training run records only bad files, so there a file with no verdict counts as good.
             assumed = LAPSED if self.is_scanned or self.is_elsewhere else "ok"
             self._rows = merging.only_listed(known, files, assumed)
@@ -142,6 +134,7 @@ class Findings:
         remote_problems: set[str] = set()
 
         def checked(row: ScanRow) -> ScanRow:
+            self._has_urls |= is_url(row.source)
             if row.decoder is None or row.source in holding:  # With no decoder, no file was looked at.
                 return row
             if lapses.has_lapsed(self._ledger, row):
@@ -153,7 +146,7 @@ class Findings:
             return self._unless_lapsed(row)
 
         knows_spans = self._manifest is not None
-        tally = Tally(map(checked, self._listed(self._rows)), knows_spans=knows_spans)
+        tally = Tally(map(checked, self), knows_spans=knows_spans)
         clips = [clip for group in tally.groups.values() for clip in group]
         clips += [clip for clip, _ in tally.out_of_range]
         remote_problems.update(clip.source for clip in clips if is_url(clip.source))
@@ -163,9 +156,6 @@ class Findings:
             return tally
         self._lapsed |= lapsed
         return Tally(self, knows_spans=knows_spans)
-
-    def _listed(self, rows: Iterable[ScanRow]) -> Iterator[ScanRow]:
-        return (self._unless_lapsed(row) for row in rows if row.status in _LISTED)
 
     def _unless_lapsed(self, row: ScanRow) -> ScanRow:
         return row.with_only_status(LAPSED) if row.source in self._lapsed else row
@@ -204,3 +194,10 @@ class Findings:
                     if key in sources:
                         found.setdefault(key, len(found))
         return found
+
+
+def _current_inputs(folder: str, scanned: ScanRows) -> list[ScannedInput]:
+    """An input that has moved lists nothing under its old name. The last may have been killed before it listed any."""
+    inputs = scanned_inputs(folder)
+    listing = scanned.listing_inputs()
+    return [one for one in inputs if one.name in listing or one is inputs[-1]]

@@ -1,4 +1,4 @@
-"""Makes one row for each file, from its rows in several inputs, the ledger's entry, and a manifest."""
+"""Lays the ledger's entries and a manifest's rows over the rows that scans have stored."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ from dataclasses import replace
 from sureframe.errors import StorageError
 from sureframe.jobs.outcomes import failure
 from sureframe.jobs.scan_row import GONE, ScanRow
-from sureframe.jobs.store import Files, ListedRow, Store
+from sureframe.jobs.store import Files, Store
 from sureframe.manifests.rows import FailedRow
 from sureframe.quarantine.entry import Entry
 from sureframe.quarantine.ledger import Quarantine
 from sureframe.reports import lapses
+from sureframe.reports.known_rows import KnownRows
 from sureframe.reports.tally import LAPSED
 from sureframe.storage.local_file import FileVersion
 from sureframe.storage.members import ListedMember
@@ -21,19 +22,7 @@ from sureframe.storage.retry import RetryPolicy
 from sureframe.storage.sources import SourceLike, resolve
 
 
-def merge_inputs(rows: list[ScanRow]) -> ScanRow:
-    """The latest row comes first. A span that two inputs take is listed once, since it is not a duplicate."""
-    if len(rows) == 1:
-        return rows[0]
-    listed: list[ListedRow] = []
-    for row in rows:
-        spans = {(one.start, one.end) for one in listed}
-        listed += [one for one in row.listed if (one.start, one.end) not in spans]
-    total = sum(len(row.listed) for row in rows)
-    return replace(rows[0], listed=tuple(listed), listed_elsewhere=total - len(listed))
-
-
-def merge_ledger(rows: Store[ScanRow], ledger: Quarantine, *, has_manifest: bool) -> set[str]:
+def merge_ledger(rows: KnownRows, ledger: Quarantine, *, has_manifest: bool) -> set[str]:
     """An entry that is newer than the scan's row replaces its verdict, as training may have met damage since.
 
     Returns the sources whose verdicts were found to hold, and need no second look.
@@ -46,39 +35,39 @@ def merge_ledger(rows: Store[ScanRow], ledger: Quarantine, *, has_manifest: bool
         elif entry.status == row.status and _is_same_version(entry, row):
             # The fingerprint tells a file whose ctime alone has changed from one whose content has.
             fingerprint = row.fingerprint or entry.fingerprint
-            rows.put(row.source, replace(row, fingerprint=fingerprint, salvageable=entry.salvageable))
+            rows.put(replace(row, fingerprint=fingerprint, salvageable=entry.salvageable))
     lapsed = lapses.lapsed_among(ledger, [entry for entry in newer if entry.status != "released"])
     holding = set()
     for entry in newer:
         row = rows.get(entry.source)
         if entry.status == "released":
             if row is not None and row.status not in ("ok", GONE):
-                rows.put(row.source, row.with_only_status(LAPSED))
+                rows.put(row.with_only_status(LAPSED))
         elif entry.source in lapsed:
             # With a manifest, a bad file that was replaced is like any other that training has not met.
             is_in_doubt = not has_manifest or not entry.has_same_rules()
             if row is None and entry.status != "ok" and is_in_doubt:
-                rows.put(entry.source, ScanRow(source=entry.source, status=LAPSED))
+                rows.put(ScanRow(source=entry.source, status=LAPSED))
         elif row is not None or entry.status != "ok":
-            rows.put(entry.source, _with_verdict(row, entry, ledger))
+            rows.put(_with_verdict(row, entry, ledger))
             holding.add(entry.source)
     return holding
 
 
-def only_listed(known: Store[ScanRow], files: Files, assumed_status: str) -> Store[ScanRow]:
+def only_listed(known: KnownRows, files: Files, assumed_status: str) -> KnownRows:
     """The rows of a manifest's files, with its labels and spans."""
-    rows = Store[ScanRow]()
+    rows = KnownRows()
     for key, source in files:
         row = known.get(key)
         if isinstance(source, FailedRow):
             row = ScanRow(source=key, **failure(StorageError(source.reason, source.message)))
         elif row is None or row.status == GONE:
             row = ScanRow(source=key, status=assumed_status)
-        rows.put(key, replace(row, listed=files.rows(key), listed_elsewhere=0))
+        rows.put(replace(row, listed=files.rows(key), listed_elsewhere=0))
     return rows
 
 
-def adopt_former_keys(rows: Store[ScanRow], sources: Iterable[SourceLike]) -> dict[str, str]:
+def adopt_former_keys(rows: KnownRows, sources: Iterable[SourceLike]) -> dict[str, str]:
     """Move each row that is under a URL's former key, unless several of those sources had that key.
 
     Returns the present key for each former one that was moved.
@@ -97,9 +86,10 @@ def adopt_former_keys(rows: Store[ScanRow], sources: Iterable[SourceLike]) -> di
             row = rows.get(former)
             if key is None or row is None or row.status == GONE:
                 continue
-            if rows.add(key, replace(row, source=key)):
+            if rows.get(key) is None:
+                rows.put(replace(row, source=key))
                 moved[former] = key
-            rows.put(former, replace(row, status=GONE))
+            rows.put(replace(row, status=GONE))
     return moved
 
 
