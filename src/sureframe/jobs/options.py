@@ -7,7 +7,7 @@ from typing import TypedDict
 
 from sureframe.audio.options import Audio
 from sureframe.backends.protocol import Backend
-from sureframe.engine.options import Folder, ReadingOptions, Schedule
+from sureframe.engine.options import Folder, GpuOptions, ReadingOptions
 from sureframe.picture.geometry import Fit, Hdr, Interpolation
 from sureframe.quarantine.ledger import Quarantine
 
@@ -20,13 +20,6 @@ class ViewOptions(TypedDict, total=False):
     fit: Fit
     audio: int | Audio | None
     max_output_bytes: int
-
-
-class GpuOptions(TypedDict, total=False):
-    schedule: Schedule | None
-    gpu_sessions: int | None
-    gpu_memory: int | None
-    trust_gpu: bool
 
 
 class ScanOptions(ReadingOptions, ViewOptions, GpuOptions, total=False):

@@ -10,12 +10,12 @@ from dataclasses import replace
 from typing import Any, Unpack
 
 from sureframe import arguments
-from sureframe.engine.options import Folder, ReadingOptions, refuse_others
+from sureframe.engine.options import Folder, GpuOptions, ReadingOptions, refuse_others
 from sureframe.engine.settings import Settings, make_settings
 from sureframe.jobs import blanks
 from sureframe.jobs.examining import DEPTHS, Depth, Examination, examine, hash_stream
 from sureframe.jobs.listing import files_of, job_manifest
-from sureframe.jobs.options import GpuOptions, ScanOptions, ViewOptions, names_of
+from sureframe.jobs.options import ScanOptions, ViewOptions, names_of
 from sureframe.jobs.outcomes import JobResult, OutcomeCounts, Progress
 from sureframe.jobs.running import (
     EngineName,
