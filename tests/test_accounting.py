@@ -100,5 +100,6 @@ def test_bad_lines_and_rows_that_share_a_file_are_counted_as_rows(tmp_path):
     for result in (scanned, prepared):
         assert (result.counts["ok"], result.rows["ok"], result.rows["unreachable"]) == (1, 2, 2)
         assert result.reasons == {"bad_row": 1, "missing": 1}
-    command("report", tmp_path / "q", "--clean-manifest", tmp_path / "data" / "clean.csv")
+    reported = command("report", tmp_path / "q", "--clean-manifest", tmp_path / "data" / "clean.csv")
+    assert "no row is left of 1 of the classes (dog)" in reported.stderr
     assert (tmp_path / "data" / "clean.csv").read_bytes() == b"".join(lines.splitlines(keepends=True)[:3])

@@ -138,6 +138,12 @@ def _clean(findings: Findings, path: str, drop: list[str], unchecked: Unchecked)
     terminal.note(line)
     if written.kept_unchecked:
         terminal.note(f"warning: {written.kept_unchecked} of the rows that were kept have not been checked")
+    if written.lost_classes:
+        shown = ", ".join(written.lost_classes[:_WORST_CLASSES])
+        terminal.note(
+            f"warning: no row is left of {len(written.lost_classes)} of the classes ({shown}): "
+            "give your datasets the same classes=, so that their ids agree"
+        )
     if not findings.is_scanned:
         terminal.note("It lacks only the bad files that training has met. A scan checks every row.")
     if written.needs_root:

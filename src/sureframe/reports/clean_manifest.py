@@ -32,6 +32,8 @@ class CleanManifest:
     dropped: Counter[str] = field(default_factory=Counter)
     """Rows by cause."""
     kept_unchecked: int = 0
+    lost_classes: list[str] = field(default_factory=list)
+    """The labels that no kept row has. A dataset would number the classes after them differently."""
     needs_root: bool = False
     """Its paths are as the input has them, and are not relative to its own folder."""
     lost_credentials: bool = False
@@ -58,13 +60,17 @@ def write_clean_manifest(
         raise ValueError(f"a clean manifest keeps its input's format, so {path} {should} end in .parquet")
     row_filter = RowFilter(findings, drop, unchecked)
     result = CleanManifest()
+    kept_labels: set[str | None] = set()
+    dropped_labels: set[str | None] = set()
 
     def is_kept(row: Row) -> bool:
         cause = row_filter.why_dropped(manifest, row)
         if cause is None:
             result.kept += 1
+            kept_labels.add(row.label)
         else:
             result.dropped[cause] += 1
+            dropped_labels.add(row.label)
         return cause is None
 
     def new_path(row: Row) -> str | None:
@@ -90,6 +96,7 @@ def write_clean_manifest(
         else:
             _copy_lines(manifest, path, is_kept)
     result.kept_unchecked = row_filter.kept_unchecked
+    result.lost_classes = sorted(label for label in dropped_labels - kept_labels if label is not None)
     return result
 
 
