@@ -309,3 +309,11 @@ def test_a_row_whose_audio_would_pad_its_batch_past_the_limit_fails_alone():
     assert (plain["ok"].tolist(), stacked.replaced.tolist()) == ([True, False, True, True], [-1, 1, -1, -1])
     assert max(plain["audio"].nbytes, stacked.audio.nbytes) < 500_000
     assert listed.ok.all()
+    with pytest.raises(ValueError, match="over max_output_bytes"):
+        list(DataLoader(ConcatDataset([clips]), 4))
+
+
+def test_a_plain_dataloader_refuses_to_stack_two_rates_of_audio():
+    both = ConcatDataset([dataset([with_sound("mp4", "aac")], audio=rate) for rate in (8000, 16000)])
+    with pytest.raises(ValueError, match="the datasets differ in audio"):
+        list(DataLoader(both, 2))

@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from sureframe import arguments
-from sureframe.api.audio import ItemAudio
 from sureframe.api.batch_buffer import is_unaffordable
 from sureframe.api.decoder import Decoder, reader_of
 from sureframe.api.target import Target
+from sureframe.datasets.item_audio import ItemAudio
 from sureframe.datasets.packed_rows import PackedRows
 from sureframe.datasets.shared_memory import SharedInteger
 from sureframe.datasets.transforming import blank_like, transformed
@@ -312,8 +312,10 @@ class VideoDataset(Dataset[Item]):
         if wanted is None:
             return {}
         samples = outcome.audio if isinstance(outcome, Sample) else np.zeros((wanted.channels, 0), np.float32)
-        audio = torch.from_numpy(samples).to(target.device)
-        return {"audio": audio.as_subclass(ItemAudio), "audio_length": audio.shape[1]}
+        audio = torch.from_numpy(samples).to(target.device).as_subclass(ItemAudio)
+        audio.options = wanted
+        audio.max_output_bytes = self._settings.max_output_bytes
+        return {"audio": audio, "audio_length": audio.shape[1]}
 
     def _values(self, row: int) -> Any:
         return self._packed_rows.values(row, self._settings.storage_options)
