@@ -12,7 +12,6 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import sureframe
-from sureframe.engine import installation
 from sureframe.worker.session import Session
 
 import kinds
@@ -163,8 +162,7 @@ def test_an_upgrade_under_a_running_job_is_named_and_blames_no_file(tmp_path):
         from truth import GOOD
         decoder = sureframe.Decoder(quarantine=sys.argv[1])
         decoder.probe(GOOD / "h264.mp4")
-        messages = pathlib.Path(sureframe.__file__).parent / "ipc" / "messages.py"
-        messages.write_text(messages.read_text() + "\\nIndexRequest.__qualname__ = 'New'; OpenRequest = None\\n")
+        (pathlib.Path(sureframe.__file__).parent / "version.py").write_text("__version__ = '99.0'")
         decoder.close()
         try:
             decoder.probe(GOOD / "h264.mp4")
@@ -172,7 +170,9 @@ def test_an_upgrade_under_a_running_job_is_named_and_blames_no_file(tmp_path):
             print(error)
     """
     said = run(python(code, tmp_path), env={**os.environ, "PYTHONPATH": str(package.parent)}).stdout
-    assert (installation.CHANGED in said, held_against(tmp_path)) == (True, [])
+    assert "sureframe 99.0" in said
+    assert "restart the job" in said
+    assert held_against(tmp_path) == []
 
 
 @pytest.mark.parametrize("zeros_from", [0, 3000])

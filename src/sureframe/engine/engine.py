@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TypeVar
 
-from sureframe.engine import installation
 from sureframe.engine.cached_frames import CachedFrames
 from sureframe.engine.fallback import no_backend
 from sureframe.engine.open_video import CallOptions, OpenVideo, Rejected
@@ -265,17 +264,7 @@ class Engine:
             if owner is Owner.STORAGE:
                 recorder.unreachable(error)
             elif owner is Owner.FILE and not is_skipped:
-                # The verdict would be stored under our version, and isn't ours.
-                if installation.has_changed():
-                    emit(
-                        "warning",
-                        "sample_failed",
-                        source=name,
-                        reason=str(error.reason),
-                        message=error.message,
-                    )
-                else:
-                    recorder.quarantine(error, video.opened, salvageable=isinstance(error, Rejected))
+                recorder.quarantine(error, video.opened, salvageable=isinstance(error, Rejected))
             elif fails_one_sample(error) and not is_skipped:
                 emit("warning", "sample_failed", source=name, reason=str(error.reason), message=error.message)
             is_about_video = owner is Owner.FILE or isinstance(error, UnsatisfiableRequest)

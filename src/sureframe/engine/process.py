@@ -13,15 +13,16 @@ import sys
 import weakref
 
 from sureframe.backends.user import import_path
-from sureframe.engine import cpus, installation
+from sureframe.engine import cpus
 from sureframe.errors import MachineError, Reason, SureframeError, UnforeseenError
 from sureframe.forks import Locked, no_fork
 from sureframe.ipc import channel
 from sureframe.threads import Cancelled
+from sureframe.worker import start
 
 _BOOT = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from sureframe.worker.main import main; main(*map(int, sys.argv[2:]))"
+    "from sureframe.worker.start import main; main(sys.argv[2], *map(int, sys.argv[3:]))"
 )
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 _UNBOUND = {"OMP_PROC_BIND": "false"}
@@ -58,7 +59,6 @@ class WorkerProcess(Locked):
         self._loss = "the worker was stopped because of another sample"
         self._loss_kind: tuple[type[SureframeError], Reason] = WorkerLost, Reason.CRASH
         self._is_closed = False
-        installation.has_changed(look_again=True)
         channel.fill_standard_descriptors()
         with no_fork(), contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             self._control, their_control = socket.socketpair()
@@ -78,6 +78,7 @@ class WorkerProcess(Locked):
                     "-c",
                     _BOOT,
                     json.dumps(import_path()),
+                    start.VERSIONS,
                     *map(str, (*passed, int(shared))),
                 ],
                 stdin=subprocess.DEVNULL,

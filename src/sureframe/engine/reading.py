@@ -9,13 +9,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
-from sureframe.engine import installation
 from sureframe.engine.connection import CacheStalled, Deadlines
 from sureframe.engine.process import WorkerInterrupted, WorkerLost
 from sureframe.engine.runtime import Runtime
 from sureframe.engine.settings import Settings
 from sureframe.engine.workers import Worker
-from sureframe.errors import BackendError, MachineError, Reason, SourceChanged, StorageError, UnforeseenError
+from sureframe.errors import BackendError, MachineError, Reason, SourceChanged, StorageError
 from sureframe.events import emit
 from sureframe.ipc.messages import HealthRequest, OpenRequest
 from sureframe.storage.base import Source
@@ -126,14 +125,7 @@ class Reading:
                         self._rule_out_machine(worker, error, own_losses, deadlines)
                     raise
 
-        try:
-            return policy.retry(name, once)
-        except UnforeseenError as error:
-            if installation.has_changed(look_again=True):
-                raise BackendError(
-                    Reason.WORKER_FAILED, f"{installation.CHANGED} ({error.message})"
-                ) from None
-            raise
+        return policy.retry(name, once)
 
     def _leave_cache(self, error: CacheStalled) -> None:
         if (folder := self.request.cache_folder) is not None:

@@ -8,7 +8,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from sureframe.engine import installation
 from sureframe.engine.connection import TICK, Connection, Deadlines
 from sureframe.engine.process import WorkerInterrupted, WorkerLost, WorkerProcess
 from sureframe.errors import BackendError, MachineError, Reason
@@ -51,8 +50,7 @@ class Supervisor:
             with self._changed:
                 self._changed.wait_for(lambda: self._is_closed, pause)
             raise_if_set(cancelled)
-        note = f"; {installation.CHANGED}" if installation.has_changed() else ""
-        raise BackendError(Reason.WORKER_FAILED, f"a worker process can't start: {cause}{note}")
+        raise BackendError(Reason.WORKER_FAILED, f"a worker process can't start: {cause}")
 
     @contextmanager
     def admit(self, deadlines: Deadlines) -> Iterator[None]:

@@ -1,21 +1,15 @@
-"""The entry point of a worker process. A CPU worker serves one session, and a device's worker several."""
+"""The main loop of a worker process. A CPU worker serves one session, and a device's worker several."""
 
 from __future__ import annotations
 
 import contextlib
-import fcntl
-import gc
 import mmap
 import os
-import resource
-import select
-import signal
 import socket
-import sys
 import threading
 import traceback
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from sureframe.container.demuxer import NoSuchStream
 from sureframe.errors import SureframeError
@@ -31,16 +25,9 @@ from sureframe.worker.session import Session
 _LONGEST_LOG = 1 << 20
 
 
-def main(control_fd: int, lifeline_fd: int, is_shared: int) -> None:
+def serve(control: socket.socket, is_shared: bool) -> NoReturn:
     """The caller starts each session by sending its socket and its shared memory over the control socket."""
-    _die_with_caller(lifeline_fd)
-    if sys.platform == "linux" and os.sched_getscheduler(0) in (os.SCHED_FIFO, os.SCHED_RR):
-        # A worker that hung at the caller's real-time priority would never let the caller run.
-        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    control, state = socket.socket(fileno=control_fd), ProcessState(is_subprocess=True)
-    control.setblocking(True)
-    gc.freeze()  # The collector need never look at the imported modules again.
+    state = ProcessState(is_subprocess=True)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             socket_fd, memory_fd = channel.receive_descriptors(control, 2)
@@ -119,18 +106,3 @@ class _Server:
 def _trim_log() -> None:
     if os.fstat(2).st_size > _LONGEST_LOG:
         os.ftruncate(2, 0)
-
-
-def _die_with_caller(lifeline: int) -> None:
-    """Only the caller holds the other end of the lifeline pipe, so the pipe closes however the caller ends."""
-    if sys.platform == "linux":
-        # The kernel sends the signal, so it works while native code spins with the GIL held.
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-        poller = select.poll()
-        poller.register(lifeline)
-        if poller.poll(0):
-            os._exit(0)
-    else:
-        threading.Thread(target=lambda: os._exit(len(os.read(lifeline, 1))), daemon=True).start()
