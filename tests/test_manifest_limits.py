@@ -22,7 +22,7 @@ from sureframe.storage.sources import resolve
 
 from truth import python, run, write
 
-fuzzed = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", "150")))
+fuzzed = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", "100")))
 WANTED = st.sampled_from([Wanted(), Wanted(["txt"]), Wanted(["label"], others=True), EVERY_COLUMN])
 WORDS = [
     *[

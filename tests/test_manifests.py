@@ -247,6 +247,8 @@ def test_kinetics_files_are_found_and_not_trimmed_again(tmp_path, folder):
     with sureframe.VideoDataset(write(tmp_path / "k.csv", text), 2, size=(72, 128), isolate=False) as dataset:
         assert numbers(dataset[0]["frames"]) == [0, 39]
         assert dataset.classes == ["passing ball (in game)"]
+    by_folder = PackedRows(Manifest(tmp_path / "k.csv", ManifestOptions(label="{folder}")), None)
+    assert list(by_folder.class_ids) == folder.split("/")[-2:-1]
 
 
 def test_ucf101_test_lists_get_the_ids_of_its_train_lists(read, tmp_path):

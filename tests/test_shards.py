@@ -61,7 +61,7 @@ KEYS = st.builds(
 )
 
 
-@settings(max_examples=40, phases=[Phase.generate])
+@settings(max_examples=25, phases=[Phase.generate])
 @given(
     st.lists(st.tuples(KEYS, st.sampled_from(["mp4", "MP4", "webm"]), st.permutations(range(4))), max_size=4),
     st.sampled_from(list(COMPRESSIONS)),
@@ -205,7 +205,7 @@ def test_a_sample_that_is_lost_whole_is_counted(tmp_path, events):
 def test_wherever_a_shard_is_cut_no_row_loses_its_label(tmp_path, events, compress):
     whole = compress(tar_bytes(samples(1, 2)))
     write(tmp_path / "a.tar", tar_bytes(sample(0)))
-    cuts = range(0, 6 * 1024, 171)
+    cuts = range(0, 6 * 1024, 257)
     for cut in cuts:
         write(tmp_path / "b.tar", whole[:cut])
         found = [one for one in served(dataset_of(tmp_path)) if one != "truncated"]

@@ -149,7 +149,8 @@ def test_a_folders_other_files_are_counted(tmp_path, events):
     ("source", "option"),
     [
         *(("videos", option) for option in ("path", "label", "start", "end", "format", "root", "split")),
-        *(("videos/a.mp4", option) for option in ("label", "end", "split")),
+        *(("videos/a.mp4", option) for option in ("label", "end", "split", "root")),
+        ("s.tar", "root"),
         *((["videos/a.mp4"], option) for option in ("path", "label", "format", "split")),
         *((source, option) for source in ("m.csv", "s.tar") for option in ("format", "split")),
     ],

@@ -101,7 +101,7 @@ def test_a_replaced_parquet_file_never_puts_a_new_video_under_an_old_label(tmp_p
 def test_hive_partitions_are_columns(tmp_path):
     write(tmp_path / "a.mp4", b"a")
     for folder in ("label=sea%20lion/year=2024", "label=cat/year=__HIVE_DEFAULT_PARTITION__", "_temporary"):
-        parquet(tmp_path / "table" / folder / "part-0.parquet", [{"path": "../a.mp4"}])
+        parquet(tmp_path / "table" / folder / "part-0.parquet", [{"path": str(tmp_path / "a.mp4")}])
     for source in (tmp_path / "table", tmp_path / "table/label*/*/*.parquet"):
         dataset = dataset_of(source, columns=["year"])
         assert (served(dataset), dataset.classes) == ([(b"a", 0, None), (b"a", 1, 2024)], ["cat", "sea lion"])
@@ -153,6 +153,20 @@ def test_the_video_is_found_among_other_bytes(tmp_path, form, record):
 def test_a_table_whose_video_is_in_doubt_is_refused_by_name(tmp_path, form, record, says):
     with pytest.raises(ValueError, match=says):
         dataset_of(FORMS[form](tmp_path, [record]))
+
+
+def test_an_objects_repr_is_no_path():
+    with pytest.raises(ValueError, match="'video' holds a object, and not one video"):
+        dataset_of([{"video": object()}])
+
+
+@pytest.mark.parametrize("form", [*FORMS, "CSV"])
+def test_a_first_row_with_no_video_leaves_no_doubt_about_the_others(tmp_path, form):
+    path = str(write(tmp_path / "a.mp4", b"a"))
+    records = [{"video": None, "source": "web"}, {"video": path, "source": "web"}]
+    text = write(tmp_path / "m.csv", b"video,source\n,web\na.mp4,web\n")
+    bad, good = served(dataset_of(text if form == "CSV" else FORMS[form](tmp_path, records)))
+    assert (bad in ("missing", "bad_row"), good) == (True, (b"a", -1))
 
 
 def test_a_streaming_dataset_is_refused_by_name():

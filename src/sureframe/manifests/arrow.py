@@ -60,7 +60,7 @@ def table_records(table: Any) -> Iterator[Record]:
 def parquet_rows(
     path: str, options: ManifestOptions, root: str, wanted: Wanted, class_names: Sequence[str]
 ) -> Iterator[Listed]:
-    partitions = files.partitions(path)[1]
+    partitions = files.partitions(path)
     with contextlib.ExitStack() as stack:
         try:
             table = stack.enter_context(parquet.opened(path))

@@ -107,7 +107,7 @@ def usual_columns(header: Cells, role: str) -> list[int]:
 class Columns:
     """Turns a table's records into rows. It raises BadLine if the header leaves a role in doubt.
 
-    ``sample`` is the first record. If several columns could be the path, the one with a video in it is used.
+    ``sample`` is one of the first records. If several columns could be the path, the one with a video in it is used.
     """
 
     def __init__(self, header: Cells, sample: Cells, options: ManifestOptions, root: str, line: int) -> None:
@@ -238,9 +238,15 @@ class Columns:
         name = self._template("path", known_datasets.KINETICS_NAME)
         folder = functools.cache(functools.partial(known_datasets.kinetics_folder, root))
 
+        get_label = self._label
+        if "folder" in (
+            self._options.label or ""
+        ):  # That label comes from the path, and so can't lead to it.
+            get_label = next(map(self._column, usual_columns(self._header, "label")), None)
+
         def path(cells: Cells) -> str:
             split = self._split(cells) if self._split else ""
-            label = self._label(cells) if self._label else ""
+            label = get_label(cells) if get_label else ""
             return os.path.join(folder(split, label), name(cells))
 
         return path
@@ -271,6 +277,10 @@ def _parse_seconds(text: str) -> float | None:
     """Parse seconds, with a decimal point or comma, or [H:]M:S. A blank gives None."""
     if text in BLANKS:
         return None
+    if (
+        len(text) < 20 and text.replace(".", "", 1).isdecimal()
+    ):  # Nearly every time is such, and this is quick.
+        return float(text)
     plain = unicodedata.normalize("NFKC", text).removeprefix("0 days ")  # As pandas writes a duration.
     grouped = _THOUSANDS.fullmatch(plain)
     if grouped:

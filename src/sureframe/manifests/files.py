@@ -70,15 +70,15 @@ def no_such_input(path: str) -> FileNotFoundError:
     return FileNotFoundError(errno.ENOENT, "there is no such folder or manifest", path)
 
 
-def partitions(file: str) -> tuple[str, dict[str, str | None]]:
-    """The folder of a Parquet file's table, and the columns that Hive's ``key=value`` folders give."""
+def partitions(file: str) -> dict[str, str | None]:
+    """The columns that Hive's ``key=value`` folders give a Parquet file."""
     folder = os.path.dirname(file)
     columns: dict[str, str | None] = {}
     while "=" in os.path.basename(folder):
         folder, name = os.path.split(folder)
         key, _, value = name.partition("=")
         columns = {unquote(key): None if value == _HIVE_NULL else unquote(value), **columns}
-    return folder, columns
+    return columns
 
 
 def _matches(name: str) -> list[str]:

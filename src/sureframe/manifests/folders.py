@@ -155,8 +155,6 @@ class Folder:
         self._options.refuse(what, "path", "start", "end", "format")
         if self._options.label not in (None, BY_FOLDER):
             self._options.refuse(what, "label")
-        if self._options.root and files.absolute(self._options.root) != self.path:
-            raise ValueError(f"root= can't be used with {what}")
 
     def _video_row(self, path: str, wanted: Wanted) -> Row:
         label = self._class_of(path)

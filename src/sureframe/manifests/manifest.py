@@ -195,9 +195,14 @@ class Manifest:
                 raise files.no_such_input(self.path)
         else:
             self.files = files.expand([self.path])
-            self.root = self._folder_of(self.files[0])
-        if self.options.root is not None and self.files:
-            self.root = files.absolute(self.options.root)
+            self.root = os.path.dirname(self.files[0])
+        if self.options.root is None:
+            return
+        root = files.absolute(self.options.root)
+        if self.files and not self.is_sharded:
+            self.root = root
+        elif root != self.root and not (is_url(root) and is_url(self.root)):
+            raise ValueError(f"root= can't be used with {redact(self.path)}, which lists no paths")
 
     def _take_object(self, source: object) -> None:
         self.form = Form.OBJECT
@@ -205,7 +210,7 @@ class Manifest:
         if arrow.is_streaming(source):
             raise ValueError(
                 f"a streaming dataset ({type(source).__name__}) has no row numbers to read by: "
-                "load it without streaming=True, or give list(dataset)"
+                "load it without streaming=True, or give list(dataset.decode(False))"
             )
         if arrow.is_hugging_face(source) or arrow.is_table(source):
             self._objects = {None: source}
@@ -233,22 +238,20 @@ class Manifest:
             return
         self.form = Form.FILES
         self.files = files.expand([files.absolute(locate(self.root, os.fsdecode(item))) for item in items])
-        self.root = self.root or self._folder_of(self.files[0])
+        self.root = self.root or os.path.dirname(self.files[0])
 
     def _split_files(self) -> None:
         """Tell each file's split by its name. Files that the user named are taken together unless one is asked for."""
         chosen = self.options.split
-        if self.form is not Form.FILES or (self._folder is None and (chosen is None or len(self.files) < 2)):
+        if self.form is not Form.FILES or (self._folder is None and chosen is None):
             return
+        if len(self.files) == 1 and not self.is_sharded and self._folder is None:
+            return  # Its `split` column decides.
         base = self.path if self._folder else files.common_folder(self.files)
         for file in self.files:
             self._file_splits[file] = splits.of_file(file.removeprefix(base).lstrip(os.sep), chosen)
         if chosen is None:
             splits.require_choice(self.path, self._file_splits.values())
-
-    @staticmethod
-    def _folder_of(file: str) -> str:
-        return files.partitions(file)[0] if files.is_parquet(file) else os.path.dirname(file)
 
     def _known_splits(self) -> set[str]:
         """Those that folders, files or keys name."""
@@ -349,7 +352,7 @@ class Manifest:
     def _own_folder(self, file: str) -> str:
         """The folder that the file's paths are relative to, if that isn't the root."""
         has_root = self.options.root is not None and not (self._folder and self.root == self.path)
-        folder = self._folder_of(file)
+        folder = os.path.dirname(file)
         return "" if has_root or files.is_shard(file) or folder == self.root else folder
 
     def _read(self, file: str, root: str, wanted: Wanted) -> Iterator[Listed]:
@@ -415,4 +418,4 @@ class Manifest:
 def _with_split(rows: Iterator[Listed], split: str | None) -> Iterator[Listed]:
     if split is None:
         return rows
-    return (row._replace(split=split) if isinstance(row, Row) else row for row in rows)
+    return (row._replace(split=row.split or split) if isinstance(row, Row) else row for row in rows)

@@ -129,7 +129,8 @@ class _Readers:
         self._options = options
         self._root = root
         self._wanted = wanted
-        self._readers: dict[object, _Reader | BadLine] = {}
+        self._readers: dict[object, _Reader] = {}
+        self._errors: dict[object, BadLine] = {}
 
     def row(self, record: Mapping[str, Any], number: int) -> Listed:
         media = tuple(
@@ -141,14 +142,19 @@ class _Readers:
         )
         shape = (tuple(record), media)
         if shape not in self._readers:
-            try:
-                self._readers[shape] = _Reader(record, media, self._options, self._root, number)
-            except BadLine as error:
-                self._readers[shape] = error
-        reader = self._readers[shape]
-        if isinstance(reader, BadLine):
-            return reader.row((number, number))
-        return reader.row(record, number, self._wanted)
+            # Which of two columns is the path may be in doubt only in a record that names no video.
+            attempt = (
+                shape,
+                any(isinstance(value, str) and looks_like_video(value) for value in record.values()),
+            )
+            if attempt not in self._errors:
+                try:
+                    self._readers[shape] = _Reader(record, media, self._options, self._root, number)
+                except BadLine as error:
+                    self._errors[attempt] = error
+            if attempt in self._errors:
+                return self._errors[attempt].row((number, number))
+        return self._readers[shape].row(record, number, self._wanted)
 
 
 class _Reader:
@@ -192,7 +198,7 @@ class _Reader:
                 value = _unwrapped(value)
             if isinstance(value, str):
                 cells[column] = value.replace("\uffff", "")
-            elif may_be_path and (isinstance(value, list | tuple | Mapping) or _is_array_or_video(value)):
+            elif may_be_path and not _is_printable(value):
                 cells[column] = f"\uffff{column}{_STAND_IN}"
                 stand_ins[cells[column]] = name
             else:
@@ -206,16 +212,19 @@ def _is_used(name: str, value: object, options: ManifestOptions) -> bool:
     return is_known_name(name, options) or name.casefold() == "split"
 
 
-def _is_array_or_video(value: object) -> bool:
-    return bool(getattr(value, "ndim", 0)) or (not isinstance(value, np.generic) and is_in_memory(value))
+def _is_printable(value: object) -> bool:
+    """Whether its text can be part of a path, as that of a number or a Path can."""
+    if isinstance(value, np.generic):
+        return True
+    if isinstance(value, list | tuple | set | Mapping) or getattr(value, "ndim", 0) or is_in_memory(value):
+        return False
+    return not str(value).startswith("<")
 
 
 def _video_in(record: Mapping[str, Any], name: str, number: int) -> Any:
     value = _unwrapped(record[name])
     if not is_in_memory(value):
-        raise BadLine(
-            number, f"{name!r} holds a {type(value).__name__}, and not one video: give each video a row"
-        )
+        raise BadLine(number, f"{name!r} holds a {type(value).__name__}, and not one video's path or bytes")
     return value
 
 

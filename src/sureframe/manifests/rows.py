@@ -40,6 +40,8 @@ class FailedRow(Source):
     """Stands for the video of a row that was found bad while it was listed. Reading it raises the cause."""
 
     is_stable = False
+    is_reported = True
+    """The manifest has warned of it, with all the others, so reading it needs no warning of its own."""
 
     def __init__(self, name: str, reason: Reason, message: str) -> None:
         self.key = name

@@ -154,9 +154,16 @@ def _records(lines: Iterable[str], table: Table) -> Iterator[tuple[tuple[int, in
 
 
 def delimited_rows(
-    lines: Iterable[str], table: Table, options: ManifestOptions, root: str, wanted: Wanted
+    lines: Iterable[str],
+    head: Sequence[str],
+    table: Table,
+    options: ManifestOptions,
+    root: str,
+    wanted: Wanted,
 ) -> Iterator[Listed]:
-    columns = None
+    first_records = (_split(line, table.delimiter) for line in head[table.skip :])
+    sample = next((cells for cells in first_records if any(map(looks_like_video, cells))), [])
+    columns = Columns(table.header, sample, options, root, max(1, table.skip))
     width = len(table.header)
     names = _distinct(table.header)
     for span, cells in _records(lines, table):
@@ -169,7 +176,6 @@ def delimited_rows(
             cause = f"it has {len(cells)} fields for {width} columns: quote a value that holds {table.delimiter!r}"
             yield BadLine(span[0], cause).row(span)
             continue
-        columns = columns or Columns(table.header, cells, options, root, max(1, table.skip))
         row = columns.row(cells, span)
         if wanted and isinstance(row, Row) and row.source is None:
             record = dict(zip(names, itertools.chain(cells, itertools.repeat("")), strict=False))

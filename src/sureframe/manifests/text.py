@@ -64,7 +64,7 @@ def _rows(path: str, options: ManifestOptions, root: str, wanted: Wanted) -> Ite
             yield from list_rows(lines, head, options, os.path.dirname(path), wanted)
         else:
             options.refuse("a table that has a header or delimiters", "format")
-            yield from delimited_rows(lines, table, options, root, wanted)
+            yield from delimited_rows(lines, head, table, options, root, wanted)
 
 
 def _bounded_lines(file: TextIO) -> Iterator[str]:
