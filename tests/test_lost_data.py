@@ -193,6 +193,19 @@ def test_hevc_that_is_cut_inside_its_last_picture_has_that_picture_masked(contai
         assert (clip.info.damage, unmasked_but_changed(clip, sound)) == ("truncated", [])
 
 
+def test_padding_between_the_packs_of_a_program_stream_is_no_loss():
+    """Each has a jump in its timestamps too, which is the reason to look."""
+    first = numbered.encode("vcd", "mpeg1video", 10, muxing={"packetsize": "2324"})
+    second = numbered.encode("vcd", "mpeg1video", 10, first=10, muxing={"packetsize": "2324"})
+    joined = first + b"\0\0\1\xb9" + bytes(1000) + second
+    packs = first + bytes(2 * 2324) + second
+    sector_header = b"\0" + b"\xff" * 10 + bytes(13)
+    on_disc = b"".join(sector_header + packs[at : at + 2324] + bytes(4) for at in range(0, len(packs), 2324))
+    for data in (joined, packs, on_disc):
+        clip = everything(data)
+        assert (numbers(clip.frames), clip.warnings) == (list(range(20)), ())
+
+
 def test_a_cut_that_spoils_only_the_motion_of_the_last_hevc_picture_is_noticed():
     def picture(number):
         return np.roll(NOISE.repeat(4, 0).repeat(4, 1)[:96, :128], (3 * number, 5 * number), (0, 1))

@@ -92,7 +92,7 @@ def _losses_in(packets: Packets, spans: Iterable[tuple[int, int]]) -> Losses:
     """Packets that share a position, or have none, can't be told apart. So all of them may have been touched."""
     positions = np.maximum.accumulate(packets.position)
     is_touched = np.zeros(len(packets), bool)
-    places = set()
+    places: set[int] = set()
     for count, (start, end) in enumerate(spans):
         if count == _MOST_BREAKS:
             is_touched[max(places) :] = True

@@ -15,6 +15,9 @@ _MOST_FRAMING = 64
 """Discs and recorders put up to this many bytes of their own between packs."""
 _VIDEO_CD_SECTOR = 2324
 """A Video CD keeps its rate with whole sectors of zeros."""
+_RAW_CD_SECTOR = 2352
+_CD_SYNC = b"\0" + b"\xff" * 10 + b"\0"
+"""A Video CD's DAT file keeps each sector's header, which starts with this."""
 _ZERO_END = bytes(16)
 
 
@@ -37,15 +40,26 @@ def breaks(content: BlockCache, end: int) -> Iterator[Break]:
             at += length
             continue
         found = find_next(content, _START_CODE + bytes([_PACK]), at + 1)
-        is_zeros = not any(content.read(at, min(found - at, _MOST_FRAMING)))
-        is_padding = (found - at) % _VIDEO_CD_SECTOR in (0, 20) and is_zeros
-        if found - at > _MOST_FRAMING and not is_padding:
+        head = content.read(at, min(found - at, _MOST_FRAMING))
+        is_zeros = not any(head)
+        follows_end = content.read(previous, 4) == _START_CODE + bytes([_PROGRAM_END])
+        if not follows_end and not _is_padding(head, found - at):
             began_earlier = not at or content.read(max(0, at - len(_ZERO_END)), len(_ZERO_END)) == _ZERO_END
             is_plain = is_zeros and began_earlier
             # Files often start or end with something else, such as a tag.
             if is_plain or (at and found < content.size):
                 yield Break(previous, found, is_plain)
         at = found
+
+
+def _is_padding(head: bytes, length: int) -> bool:
+    """Whether that many bytes between packs, which start with ``head``, may be a disc's or a recorder's own."""
+    if length <= _MOST_FRAMING:
+        return True
+    if _CD_SYNC in head:
+        return length % _RAW_CD_SECTOR <= _MOST_FRAMING
+    # Twenty more zeros follow each of a Video CD's audio packs.
+    return not any(head) and length % _VIDEO_CD_SECTOR in (0, 20)
 
 
 def _length(header: bytes) -> int:
