@@ -74,7 +74,7 @@ def test_captioned_clips_come_from_shards_without_the_short_ones(tmp_path, capsy
             for kind, data in (("mp4", videos[n]), ("txt", b"clip %d%d" % (shard, n)))
         }
         write_tar(tmp_path / f"s-00{shard}.tar", members)
-    runpy.run_path(EXAMPLES / "captioned_shards.py")["main"](str(tmp_path / "s-{000..001}.tar"))
+    runpy.run_path(str(EXAMPLES / "captioned_shards.py"))["main"](str(tmp_path / "s-{000..001}.tar"))
     lines = capsys.readouterr().out.splitlines()
     assert {line.partition(" [")[0] for line in lines} == {"(2, 3, 81, 64, 96)"}
     assert set(re.findall(r"clip \d+", "".join(lines))) == {"clip 00", "clip 10", "clip 11"}
@@ -110,7 +110,7 @@ def test_a_video_processor_takes_a_ragged_batch_and_is_told_true_times(tmp_path,
         write(tmp_path / "a.mp4", with_sound("mp4", "aac")),
         write(tmp_path / "b", b""),
     )
-    runpy.run_path(EXAMPLES / "video_llm.py")["main"](*videos)
+    runpy.run_path(str(EXAMPLES / "video_llm.py"))["main"](*videos)
     silent, loud, bad = map(json.loads, capsys.readouterr().out.splitlines())
     assert silent["seconds"] == [kinds.VARIABLE_TIMES[frame] / 1000 for frame in silent["frames"]]
     assert (len(silent["frames"]), silent["sound"]) == (4, 0)
@@ -122,7 +122,7 @@ def test_a_robot_dataset_is_read_by_float32_timestamps(tmp_path, capsys):
     write(tmp_path / "camera.mp4", numbered.encode(frames=90, rate=30, gop=2, size=(48, 64)))
     steps = {"timestamp": np.float32(np.arange(90) / 30), "action": [[n, 0.5] for n in range(90)]}
     pandas.DataFrame({"video": "camera.mp4", **steps}).to_parquet(tmp_path / "steps.parquet")
-    batches = list(runpy.run_path(EXAMPLES / "robot.py")["batches"](tmp_path / "steps.parquet"))
+    batches = list(runpy.run_path(str(EXAMPLES / "robot.py"))["batches"](tmp_path / "steps.parquet"))
     for batch in batches:
         for frames, mask, (step, _) in zip(batch.frames, batch.mask, batch.columns["action"], strict=True):
             assert numbers(frames[mask]) == [n for n in (step - 3, step) if n >= 0]
@@ -131,5 +131,5 @@ def test_a_robot_dataset_is_read_by_float32_timestamps(tmp_path, capsys):
 
 def test_sliding_windows_find_the_one_odd_frame(tmp_path, capsys):
     video = numbered.encode(frames=300, picture=lambda number: numbered.draw(65535 * (number == 299)))
-    runpy.run_path(EXAMPLES / "sliding_window.py")["main"](write(tmp_path / "long.mp4", video))
+    runpy.run_path(str(EXAMPLES / "sliding_window.py"))["main"](write(tmp_path / "long.mp4", video))
     assert capsys.readouterr().out == "296 windows; the most motion is at 11.88 s\n"
