@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import os
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeAlias
 
 from typer import BadParameter, Option
 
 from sureframe.manifests import files, splits
 from sureframe.manifests.manifest import Manifest
-from sureframe.manifests.rows import FailedRow, ManifestOptions
+from sureframe.manifests.rows import ManifestOptions
 from sureframe.picture.geometry import Size
 from sureframe.storage.named import Cell
 from sureframe.storage.retry import RetryPolicy
+from sureframe.storage.sources import SourceLike
 
-Input = str | FailedRow
+Input: TypeAlias = SourceLike
 """A video's path or URL, or what stands for a row that was found bad while it was listed."""
 
 _DECODING, _MANIFEST, _SPREAD = "Decoding", "Manifest", "Beyond one machine"
@@ -100,7 +101,7 @@ def expand(inputs: list[str], retry_policy: RetryPolicy = _USUAL_RETRIES) -> lis
         manifest = Manifest(item, ManifestOptions(split=splits.ALL), retry_policy=retry_policy)
         for row in manifest:
             if row.failure is not None:
-                sources.append(row.failure)
+                sources.append(row.source)
             elif isinstance(row.source, Cell):
                 sources.append(row.source.name)
             else:
