@@ -104,7 +104,7 @@ def test_the_pool_never_holds_more_than_its_limit_or_lends_a_decoder_twice(steps
 
 
 def test_many_sessions_of_one_kind_leave_dali_room_for_other_kinds():
-    memory = DaliMemory(DecoderPool(200), 200, most_of_a_kind=7)
+    memory = DaliMemory(DecoderPool(270), 270, most_of_a_kind=7)
     with contextlib.ExitStack() as sessions:
         with pytest.raises(Wait):
             for _ in range(14):

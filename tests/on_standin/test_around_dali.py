@@ -76,7 +76,7 @@ def test_what_dali_would_get_wrong_goes_to_nvdec_and_is_not_stored(driver, on_da
 
 
 def test_a_worker_whose_share_is_full_restarts_once_and_takes_the_new_size(driver, on_dali, events):
-    decoder = on_dali(gpu_memory=96 << 20, isolate=True)
+    decoder = on_dali(gpu_memory=128 << 20, isolate=True)
     videos = [driver.learn(numbered.encode(frames=8, size=(144 + 16 * step, 256))) for step in range(4)]
     clips = [decoder.sample(video, [7]) for video in (*videos, *videos[::-1])]
     assert [clip.backend == "dali" for clip in clips] == [True, True, True, False] * 2

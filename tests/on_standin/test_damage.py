@@ -9,6 +9,7 @@ from sureframe.gpu import decode_errors
 
 import damaging
 import numbered
+import standin
 from truth import GOOD, numbers
 
 H264 = damaging.noisy("libx264")
@@ -23,7 +24,7 @@ def known(driver, imitation):
 
 @pytest.fixture(scope="module")
 def cpu():
-    return sureframe.Decoder(backends=["pyav"], isolate=False)
+    return sureframe.Decoder(backends=["pyav"], isolate=False, index_cache=False)
 
 
 @pytest.fixture(scope="module")
@@ -39,17 +40,22 @@ def reasons(clip):
 
 @pytest.mark.parametrize("backend", ["dali", "nvdec"])
 def test_with_a_status_the_gpu_takes_intact_files_and_passes_no_damage(driver, cpu, damaged, backend):
-    with sureframe.Decoder(backends=[backend, "pyav"], gpu_sessions=4) as decoder:
+    with sureframe.Decoder(backends=[backend, "pyav"], gpu_sessions=4, index_cache=False) as decoder:
         assert [decoder.sample(intact, 8).backend for intact in (H264, HEVC)] == [backend] * 2
         # Damaged neighbours in the same worker don't send an intact file to the CPU.
         sources = [source for copy in damaged for source in (copy, H264)]
+        driver.state.errors_reported = 0
         batch = decoder.sample_batch(sources, 8)
         expected = cpu.sample_batch(sources, 8)
         assert len(damaged) > 10
         assert batch.mask.equal(expected.mask)
         assert batch.indices.equal(expected.indices)
         assert batch.backends == ["pyav", backend] * len(damaged)
+        assert decoder.stats.fallbacks[backend]["may_miss_damage"] == 0
+        assert driver.state.errors_reported > 5, "the damage must have reached the GPU"
         assert {entry.status for entry in decoder.quarantine.entries(None)} == {"degraded"}
+        driver.fail("cuvidGetDecodeStatus", standin.UNKNOWN, times=1)
+        assert reasons(decoder.sample(H264, 8)) == ["damaged"], "a status that can't be had is no good sign"
         assert [worker.context_flags for worker in driver.workers()] == [4], "its waits sleep"
 
 
@@ -58,11 +64,14 @@ def test_without_a_status_the_gpu_gets_only_files_that_the_cpu_has_vouched_for(
 ):
     driver.state.reports_status = 0
     (scanned := tmp_path / "scanned.mp4").write_bytes(H264)
-    sureframe.scan(scanned, quarantine=tmp_path / "ledger", depth="full", isolate=False)
-    with sureframe.Decoder(schedule="ordered") as decoder:
+    sureframe.scan(
+        scanned, quarantine=tmp_path / "ledger", depth="full", isolate=False, index_cache=tmp_path / "index"
+    )
+    with sureframe.Decoder(schedule="ordered", index_cache=tmp_path / "index") as decoder:
         for intact in (H264, HEVC):
             assert reasons(decoder.sample(intact, 8)) == ["may_miss_damage"] * 2
-        assert {damaging.compare(decoder, cpu, copy)[1:] for copy in damaged} == {(0, "pyav")}
+        assert {damaging.compare(decoder, cpu, copy)[1] for copy in damaged} == {0}
+        assert set(decoder.stats.samples) == {"pyav"}
         assert decoder.sample(scanned, 8).backend == "dali"
     assert [(event["backend"], event["codec"]) for event in events("backend_untrusted")] == [
         (backend, codec) for codec in ("h264", "hevc") for backend in ("dali", "nvdec")
@@ -103,6 +112,17 @@ def test_a_dropped_picture_is_noticed_even_in_memory_that_held_the_same_keyframe
     clip = decoder.sample(H264, [7])
     assert reasons(clip) == ["damaged", "damaged"]
     assert numbers(clip.frames) == [7]
+
+
+def test_damage_that_only_a_spot_check_finds_is_masked_and_ends_the_trust(driver, cpu, damaged, events):
+    missed = next(
+        copy for copy in damaged if not cpu.probe(copy).damage and not cpu.sample(copy, [19]).mask.all()
+    )
+    driver.store(missed)  # Now the stand-in decodes it with no error.
+    with sureframe.Decoder(schedule="ordered", index_cache=False) as decoder:
+        assert decoder.sample(missed, [19]).mask.tolist() == [False]
+        assert reasons(decoder.sample(H264, 8)) == ["may_miss_damage"]
+    assert [event["backend"] for event in events("backend_untrusted")] == ["dali"]
 
 
 def test_monochrome_h264_is_left_to_the_cpu(on_nvdec):

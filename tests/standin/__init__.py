@@ -35,7 +35,7 @@ H100 = {
     "reports_status": 1,
 }
 LEFT_TO_THE_CPU = ("vp8", "mpeg4", "mpeg2video", "mjpeg", "h264 10-bit")
-_COUNTERS = ("decoders_created", "pictures_decoded", "pictures_mapped", "imports")
+_COUNTERS = ("decoders_created", "pictures_decoded", "pictures_mapped", "errors_reported", "imports")
 
 
 class Process(ctypes.Structure):

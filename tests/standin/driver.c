@@ -23,7 +23,7 @@ enum { NOT_SUPPORTED = 801 };
 // All processes map this from $STANDIN_FOLDER/state. It must match State in __init__.py.
 static struct {
   long gpus, engines, fps_1080p, create_ms, missing_codecs, compute_mode, mps, reports_status;
-  long decoders_created, pictures_decoded, pictures_mapped, imports, process_count;
+  long decoders_created, pictures_decoded, pictures_mapped, errors_reported, imports, process_count;
   long fault_code, faults_left;
   char fault_call[32];
   struct Process { long pid, gpus_used, bytes, peak_bytes, context_flags; } processes[MAX_PROCESSES];
@@ -297,6 +297,7 @@ int cuvidGetDecodeStatus(Decoder *d, int surface, CUVIDGETDECODESTATUS *status) 
   NEEDS_CONTEXT();
   int codec = d->info.CodecType;
   if (!state->reports_status || (codec != cudaVideoCodec_H264 && codec != cudaVideoCodec_HEVC)) return NOT_SUPPORTED;
+  if (d->is_unknown[surface]) count(&state->errors_reported);
   status->decodeStatus = d->is_unknown[surface] ? cuvidDecodeStatus_Error_Concealed : cuvidDecodeStatus_Success;
   return 0;
 }

@@ -11,7 +11,7 @@ import ctypes
 import importlib.util
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -66,9 +66,11 @@ def _build(gpu: int | None) -> Any:
         frames = fn.external_source(name="frames", dtype=types.INT32, ndim=1)
         device = "cpu" if gpu is None else "mixed"
         # With affine=True, DALI would pin its thread to one core, the same one for every session and rank.
-        pipeline.set_outputs(
-            fn.decoders.video(video, frames=frames, pad_mode="none", device=device, affine=False)
+        # With an index it would map only the wanted pictures, and the others' status would never be asked.
+        decoded = fn.decoders.video(
+            video, frames=frames, pad_mode="none", device=device, affine=False, build_index=False
         )
+        pipeline.set_outputs(decoded)
     pipeline.build()
     return pipeline
 
@@ -155,11 +157,13 @@ class DaliDevice(Locked, Device):
             headers = HeaderRewriter(packet_decoder, index, full_range=full_range)
             for group in _groups(index, runs):
                 numbers = [frame for run in group for frame in run.frames]
-                with self._memory_for(video, headers, len(numbers)):
+                with ExitStack() as memory:
                     with self._watch() as start:
                         remuxed = remux(
                             packet_decoder, index, group, headers, allow_hidden=self.gpu is None, start=start
                         )
+                        # The lease counts a decoder for good, so it waits until nothing else can refuse the run.
+                        memory.enter_context(self._memory_for(video, headers, len(numbers)))
                         pictures = self._proved_pictures(remuxed, headers)
                     if colours is not None and dali_colours.has_other_matrix(index.info):
                         dali_colours.require_little_lost(pictures, colours)
@@ -204,14 +208,15 @@ class DaliDevice(Locked, Device):
                 video=[np.frombuffer(data, np.uint8)], frames=[np.array(numbers, np.int32)]
             )
             clip = from_dlpack(output[0])
-        if tuple(clip.shape) != (len(numbers), *headers.size, 3):
-            raise BackendError(Reason.DECODE_FAILED, f"DALI returned a shape of {tuple(clip.shape)}")
-        copy = clip[:, *headers.region].clone()
-        # A later run gets this memory again, and must not find this keyframe in a place that it leaves unwritten.
-        clip.zero_()
-        if self.gpu is not None:
-            # DALI reuses its memory on its own streams as soon as we let go, whatever torch has queued.
-            self.gpu.synchronize()
+            if tuple(clip.shape) != (len(numbers), *headers.size, 3):
+                raise BackendError(Reason.DECODE_FAILED, f"DALI returned a shape of {tuple(clip.shape)}")
+            copy = clip[:, *headers.region].clone()
+            # A later run may get this memory as its output, and must not find this keyframe in an unwritten place.
+            # DALI's own reorder buffers are out of reach, but would have to lie exactly at that place.
+            clip.zero_()
+            if self.gpu is not None:
+                # DALI reuses its memory on its own streams as soon as we let go, whatever torch has queued.
+                self.gpu.synchronize()
         return copy
 
     @contextmanager

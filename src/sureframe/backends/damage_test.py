@@ -14,9 +14,8 @@ from contextlib import closing
 import av
 import numpy as np
 
-from sureframe.backends import testclip
+from sureframe.backends import testclip, verify
 from sureframe.backends.spec import Device
-from sureframe.bitstream.base import IndexUnreliable
 from sureframe.decode.plan import plan
 from sureframe.decode.video import Video
 from sureframe.errors import BackendError, Reason
@@ -102,7 +101,9 @@ def damaged_clips(codec: str, damage: Damage, heartbeat: Heartbeat) -> list[byte
         clip = bytes(data)
         with closing(testclip.open_bytes(clip, heartbeat)) as video:
             seems_intact = not video.index.counted and video.index.info.num_frames == _FRAMES
-            if seems_intact and clip not in clips and (not must_fail_on_cpu or _fails_on_cpu(video)):
+            if not seems_intact or clip in clips:
+                continue
+            if not must_fail_on_cpu or verify.fails_on_cpu(video, range(_FRAMES)):
                 clips.append(clip)
         if len(clips) == _CLIPS_OF_EACH_KIND:
             break
@@ -117,14 +118,6 @@ def overwrite_body(data: bytearray, picture: range, draw: random.Random) -> None
 
 def flip_header_bit(data: bytearray, picture: range, draw: random.Random) -> None:
     data[draw.choice(picture[:_HEADER_BYTES])] ^= 1 << draw.randrange(8)
-
-
-def _fails_on_cpu(video: Video) -> bool:
-    try:
-        list(video.frames(plan(video.index, range(_FRAMES))))
-    except IndexUnreliable:
-        return True
-    return False
 
 
 def _is_noticed(device: Device, clip: bytes, heartbeat: Heartbeat) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterable
 from contextlib import closing
 
 import numpy as np
@@ -11,9 +12,10 @@ from numpy.typing import NDArray
 from sureframe.backends import testclip
 from sureframe.backends.pictures import Picture, stored_size, to_rgb
 from sureframe.backends.spec import Device
+from sureframe.bitstream.base import IndexUnreliable
 from sureframe.decode.plan import plan
 from sureframe.decode.video import Video
-from sureframe.errors import BackendError, Reason
+from sureframe.errors import BackendError, DeviceError, Reason
 from sureframe.info import VideoInfo
 from sureframe.picture.geometry import ResizeSpec, place
 from sureframe.storage.heartbeat import Heartbeat
@@ -28,6 +30,10 @@ _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 class LoneMismatch(BackendError):
     """One file's frame differs from the CPU's, though the self-test still passes. The file may be damaged."""
+
+
+class MissedDamage(DeviceError):
+    """The backend gave a frame that the CPU finds damaged."""
 
 
 def self_test(device: Device, traits: testclip.Traits, heartbeat: Heartbeat) -> None:
@@ -59,9 +65,23 @@ def spot_check(device: Device, traits: testclip.Traits, video: Video, number: in
     """Raise BackendError unless the picture is the CPU's. After a mismatch, the self-test says what to blame."""
     try:
         _require_same_frame(video, number, picture)
+    except IndexUnreliable:
+        # The damage may lie only in a neighbour of the frame, which the backend never decoded.
+        if fails_on_cpu(video, [number]):
+            message = f"it passed damage that the CPU notices in frame {number} of a file"
+            raise MissedDamage(Reason.DAMAGED, message) from None
+        raise DeviceError(Reason.DAMAGED, f"the CPU found damage beside frame {number}") from None
     except BackendError as error:
         self_test(device, traits, video.content.heartbeat)
         raise LoneMismatch(error.reason, error.message) from None
+
+
+def fails_on_cpu(video: Video, numbers: Iterable[int]) -> bool:
+    try:
+        list(video.frames(plan(video.index, numbers)))
+    except IndexUnreliable:
+        return True
+    return False
 
 
 def _require_same_frame(video: Video, number: int, picture: Picture) -> None:

@@ -17,6 +17,8 @@ from sureframe.faults import backend_fault
 from sureframe.index.frame_index import FrameIndex
 from sureframe.picture.output import OutputSpec
 
+_FOR_THE_CPU = (Reason.DAMAGED, Reason.MISMATCH)
+
 
 class Fallback:
     """``refused_by`` names the backends that the ledger says this file should skip."""
@@ -103,8 +105,10 @@ class Fallback:
         if off:
             return off
         try:
-            if backend.uses_cuda and any(one.reason is Reason.DAMAGED for one in self._failures.values()):
-                raise BackendError(Reason.DAMAGED, "another backend found damage, which the CPU must judge")
+            if backend.uses_cuda and any(one.reason in _FOR_THE_CPU for one in self._failures.values()):
+                raise BackendError(
+                    Reason.DAMAGED, "another backend met signs of damage, which the CPU must judge"
+                )
             if backend.name in self._refused_by and backend is not self._backends[-1]:
                 raise BackendError(Reason.DECODE_FAILED, "it failed on this file before, and the CPU did not")
             if is_window_block and backend.accelerated:

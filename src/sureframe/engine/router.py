@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from sureframe.backends.spec import BackendSpec
 from sureframe.backends.testclip import SelfTest, Traits
-from sureframe.backends.verify import LoneMismatch
+from sureframe.backends.verify import LoneMismatch, MissedDamage
 from sureframe.decode.plan import cost, plan
 from sureframe.engine.breaker import Attempt
 from sureframe.engine.connection import Deadlines
@@ -118,6 +118,9 @@ class Router:
     ) -> None:
         if isinstance(error, LoneMismatch):
             self.breaker.mismatched(backend, codec, error, file)
+        elif isinstance(error, MissedDamage) and backend.uses_cuda and not self._settings.trust_gpu:
+            # That outweighs the damage test. The test is by codec, whatever the bit depth.
+            self.breaker.missed_damage(backend, codec.split()[0], error.message)
         else:
             self._report(worker, backend, codec, error, in_self_test=False)
 

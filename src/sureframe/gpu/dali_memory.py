@@ -16,24 +16,28 @@ class ShareFull(DeviceError):
 
 
 class DaliMemory:
-    """Takes DALI's memory out of the GPU's pool: a quarter to work in, and up to half for decoders."""
+    """Takes DALI's memory out of the GPU's pool: three eighths to work in, and up to as much for decoders."""
 
     def __init__(self, pool: DecoderPool, pool_bytes: int, most_of_a_kind: int) -> None:
         self._pool = pool
         self._most_of_a_kind = most_of_a_kind
-        self._decoder_limit = pool_bytes // 2
+        self._decoder_limit = 3 * pool_bytes // 8
         self._decoder_bytes = 0
         self._made: Counter[Hashable] = Counter()
         self._busy: Counter[Hashable] = Counter()
         self._changed = threading.Condition()
-        self._working = DecoderPool(pool_bytes // 4)
-        pool.set_aside(pool_bytes // 4, on_wait=lambda: None)
+        self._working_limit = 3 * pool_bytes // 8
+        self._working = DecoderPool(self._working_limit)
+        pool.set_aside(self._working_limit, on_wait=lambda: None)
 
     @contextmanager
     def lease(
         self, kind: Hashable, decoder_bytes: int, working_bytes: int, on_wait: Callable[[], None]
     ) -> Iterator[None]:
         """Wait until DALI has a decoder of that kind to spare, or may make one, and has room to work."""
+        if working_bytes > self._working_limit:  # This is known before a decoder is counted for good.
+            message = f"gpu_memory leaves DALI no room for the {working_bytes >> 20} MiB of frames that it would hold"
+            raise DeviceError(Reason.UNSUPPORTED_SIZE, message)
         with self._decoder(kind, decoder_bytes, on_wait), self._working.lease(None, working_bytes, on_wait):
             yield
 

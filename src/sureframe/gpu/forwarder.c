@@ -14,7 +14,7 @@
 enum { TAGS = 128, TAG_SHIFT = 24 };
 
 // From CUresult, cuvidDecodeStatus and CUvideopacketflags.
-enum { SYMBOL_NOT_FOUND = 302 };
+enum { SYMBOL_NOT_FOUND = 302, NOT_SUPPORTED = 801 };
 enum { STATUS_IN_PROGRESS = 1, STATUS_ERROR = 8 };
 enum { PACKET_HAS_TIMESTAMP = 2 };
 
@@ -101,8 +101,10 @@ static int has_error(void *decoder, int picture) {
   const struct timespec pause = {.tv_nsec = 100000};
   for (int poll = 0; poll < MOST_STATUS_POLLS; poll++) {
     DecodeStatus found = {0};
+    int result = call(driver_cuvidGetDecodeStatus, (Word)decoder, picture, (Word)&found, 0, 0, 0);
     // Many codecs and some GPUs have no status. The damage test finds that out, and keeps unchecked files away.
-    if (call(driver_cuvidGetDecodeStatus, (Word)decoder, picture, (Word)&found, 0, 0, 0)) return 0;
+    if (result == NOT_SUPPORTED || result == SYMBOL_NOT_FOUND) return 0;
+    if (result) return 1;
     if (found.status != STATUS_IN_PROGRESS) return found.status >= STATUS_ERROR;
     nanosleep(&pause, NULL);
   }
