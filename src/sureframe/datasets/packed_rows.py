@@ -252,7 +252,17 @@ class PackedRows:
         digest.update(self._segments.data)
         for file, name in names:
             digest.update(f"{file.removeprefix(root)}\0{name}\0".encode(errors="surrogatepass"))
+        for row in range(self._count):
+            digest.update(ascii(self._comparable_values(row)).encode())
         return digest.hexdigest()
+
+    def _comparable_values(self, row: int) -> list[float | str]:
+        """Rows of one video may differ only in a column. Text with a slash may be a path, which varies by machine."""
+        blob = self._values[row]
+        values = pickle.loads(blob)[1] if blob else ()
+        return [
+            one for one in values if isinstance(one, int | float) or (isinstance(one, str) and "/" not in one)
+        ]
 
     def _comparable_name(self, row: int) -> tuple[str, str]:
         """The row's file, and what else tells it from other rows."""

@@ -216,7 +216,8 @@ def _is_printable(value: object) -> bool:
     """Whether its text can be part of a path, as that of a number or a Path can."""
     if isinstance(value, np.generic):
         return True
-    if isinstance(value, list | tuple | set | Mapping) or getattr(value, "ndim", 0) or is_in_memory(value):
+    is_array = getattr(value, "ndim", 0) > 0
+    if isinstance(value, list | tuple | set | Mapping) or is_array or is_in_memory(value):
         return False
     return not str(value).startswith("<")
 

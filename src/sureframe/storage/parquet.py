@@ -158,7 +158,7 @@ def opened(path: str) -> Iterator[Table]:
 
 
 def read_cell(column: str, row: int, path: str, listed: ListedVersion | None = None) -> bytes:
-    table = _idle_tables.take(path)  # A reader serves one thread at a time.
+    table: Table | None = _idle_tables.take(path)  # A reader serves one thread at a time.
     if table is None or table.stamp != _stamp(os.stat(path)):
         table = Table(path, _pyarrow().OSFile(os.fsencode(path)))
     try:
