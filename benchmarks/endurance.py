@@ -75,7 +75,7 @@ def small_reads(folder):
 
 
 def state():
-    processes = [psutil.Process(), *psutil.Process().children()]
+    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
     caller, workers = megabytes(processes[:1], "rss"), megabytes(processes[1:], "rss")
     descriptors = sum(process.num_fds() for process in processes)
     return f"caller {caller:.0f} MB, workers {workers:.0f} MB, {descriptors} descriptors in all"

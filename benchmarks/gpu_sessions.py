@@ -66,7 +66,7 @@ def check_sessions(backend, isolate, record):
         kept = first.frames.cpu().clone()
         for step in range(BATCHES):
             if step == BATCHES // 2 and isolate:
-                for child in psutil.Process().children():
+                for child in psutil.Process().children(recursive=True):
                     child.send_signal(signal.SIGKILL)
             ids = draw.choices(range(len(videos)), k=32)
             with gpu_timing.side_stream(step % 2):

@@ -140,7 +140,7 @@ def video(scratch):
         write_ten_hours(path := scratch / "long.mkv", codec, fps)
         with sureframe.Decoder(workers=1, backends="pyav", index_cache=scratch / "index") as decoder:
             assert decoder.probe(path).num_frames == 36_000 * fps
-            (worker,) = psutil.Process().children()
+            _template, worker = psutil.Process().children(recursive=True)
             peak = peak_megabytes(Path(f"/proc/{worker.pid}/status").read_text())
             result = f"{peak:.0f} MB, {sum(worker.cpu_times()[:2]):.0f} s"
         yield f"A worker indexes a 10-hour MKV of {how} at {fps} fps", result

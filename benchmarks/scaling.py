@@ -29,7 +29,7 @@ def long_video():
     minute, hour = footage.looped(60), footage.looped(3600)
     with on_cores(1), sureframe.Decoder(size=256, **ON_CPU) as decoder:
         times = race({path: lambda path=path: decoder.sample(unseen(path), 8) for path in (minute, hour)}, 7)
-        (worker,) = psutil.Process().children()
+        _template, worker = psutil.Process().children(recursive=True)
         before = worker.io_counters().read_chars
         decoder.sample(unseen(hour), 8)
         share = (worker.io_counters().read_chars - before) / hour.stat().st_size

@@ -46,7 +46,7 @@ def made_clips():
 def cpu_seconds():
     """Of this process and its workers. The kernel's clock for a process is finer than psutil's ticks."""
     total = time.process_time()
-    for child in psutil.Process().children():
+    for child in psutil.Process().children(recursive=True):
         total += time.clock_gettime(~child.pid << 3 | 2)  # As clock_getcpuclockid makes it.
     return total
 

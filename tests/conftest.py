@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 import sureframe
 from sureframe.decode.packet_decoder import PacketDecoder
+from sureframe.engine.template import Template
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -19,6 +20,7 @@ os.environ |= {
     "HF_DATASETS_OFFLINE": "1",
 }
 collect_ignore = [] if "STANDIN_FOLDER" in os.environ else ["on_standin"]
+TEMPLATE = pytest.StashKey()
 
 
 def pytest_addoption(parser):
@@ -34,6 +36,27 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_fixture_setup():
+    """pytest names the running test in the environment, and each new environment needs a new template."""
+    os.environ.pop("PYTEST_CURRENT_TEST", None)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call():
+    os.environ.pop("PYTEST_CURRENT_TEST", None)
+
+
+@pytest.fixture(autouse=True)
+def warm_template(request):
+    """Keep a template running from test to test, so that a test's workers start in milliseconds."""
+    session = request.session
+    former = session.stash.get(TEMPLATE, None)
+    session.stash[TEMPLATE] = Template.join(session)
+    if former not in (None, session.stash[TEMPLATE]):
+        former.leave(session)
 
 
 @pytest.fixture(scope="session")

@@ -20,10 +20,10 @@ results = {}
 
 
 def busy_ray_worker():
-    """A Ray process that has one of our decoding workers as a child."""
+    """A Ray process that has the template of our decoding workers as a child."""
     for process in psutil.Process().children(recursive=True):
         try:
-            if "sureframe.worker.main" in " ".join(process.cmdline()):
+            if "sureframe.worker.start" in " ".join(process.cmdline()):
                 return process.parent()
         except psutil.Error:
             continue

@@ -83,11 +83,12 @@ def test_the_tightest_limit_of_nested_cgroups_holds(tmp_path, membership, files)
 
 def test_workers_are_not_bound_to_the_one_cpu_that_openmp_gives_the_main_thread():
     code = """
-        import os, psutil, torch, sureframe
+        import os, torch, sureframe
+        from processes import workers
         from truth import GOOD
         with sureframe.Decoder() as decoder:
             decoder.probe(GOOD / "h264.mp4")
-            print(len(os.sched_getaffinity(0)), len(psutil.Process().children()[0].cpu_affinity()))
+            print(len(os.sched_getaffinity(0)), len(workers().pop().cpu_affinity()))
     """
     found = run(python(code), env={**os.environ, "OMP_PROC_BIND": "true", "OMP_PLACES": "threads"})
     assert found.stdout.split() == ["1", str(len(os.sched_getaffinity(0)))]

@@ -12,6 +12,7 @@ from contextlib import closing
 
 import psutil
 import pytest
+from processes import descendants, is_gone
 
 import sureframe
 from sureframe.engine.engine import Engine
@@ -27,17 +28,6 @@ CALLS = {
     "sample_batch": lambda decoder: decoder.sample_batch([H264] * 2, 1),
     "windows": lambda decoder: next(decoder.windows(H264, 2)),
 }
-
-
-def children():
-    return {child.pid for child in psutil.Process().children()}
-
-
-def is_gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.parametrize(
@@ -120,10 +110,10 @@ def test_a_decoder_is_safe_across_threads_and_pickles():
 @pytest.mark.parametrize("ending", ["close", "drop"])
 def test_no_child_or_descriptor_outlives_the_decoder(ending):
     gc.collect()
-    before = children(), psutil.Process().num_fds()
+    before = descendants(), psutil.Process().num_fds()
     decoder = sureframe.Decoder(workers=2)
     clip = decoder.sample_batch([H264, b"", H264], [8])
-    assert children() > before[0]
+    assert descendants() > before[0]
     if ending == "close":
         left_open = decoder.windows(H264, 2)
         next(left_open)
@@ -131,7 +121,7 @@ def test_no_child_or_descriptor_outlives_the_decoder(ending):
     else:
         del decoder
         gc.collect()
-    assert (children(), psutil.Process().num_fds()) == before
+    assert (descendants(), psutil.Process().num_fds()) == before
     assert numbers(clip.frames[0]) == [8]
 
 
@@ -147,7 +137,8 @@ def test_closing_from_another_thread_blames_no_file(tmp_path, call):
 
 
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
-def test_ctrl_c_just_after_a_worker_is_forked_leaves_no_child(monkeypatch, call):
+def test_ctrl_c_just_after_a_template_is_forked_leaves_no_child(monkeypatch, call):
+    monkeypatch.setenv("TEST_FOLDER", "new")  # A new environment needs a new template.
     fork_exec = subprocess._fork_exec
     forked = []
 
@@ -164,7 +155,8 @@ def test_ctrl_c_just_after_a_worker_is_forked_leaves_no_child(monkeypatch, call)
             call(decoder)
     finally:
         signal.signal(signal.SIGINT, former)
-    assert not children() & set(forked)
+    assert forked
+    assert not any(map(psutil.pid_exists, forked))
 
 
 def test_cancelling_a_future_ends_its_task_and_the_rest_go_on(tmp_path):
@@ -202,8 +194,11 @@ def test_spinning_workers_end_with_their_parent(tmp_path, how):
     """
     with subprocess.Popen(python(code, tmp_path), stdin=subprocess.PIPE) as parent:
         eventually(lambda: len(backend.calls) == 2)
+        template = psutil.Process(backend.calls[0]).ppid()
         parent.send_signal(how)
         eventually(lambda: all(map(is_gone, backend.calls)))
+        if how == signal.SIGKILL:
+            eventually(lambda: is_gone(template))
     assert len(backend.calls) == 2
     assert not (tmp_path / "q").exists()
 
@@ -211,7 +206,8 @@ def test_spinning_workers_end_with_their_parent(tmp_path, how):
 @pytest.mark.skipif(os.geteuid(), reason="only root may take real-time priority")
 def test_real_time_priority_is_neither_taken_nor_passed_to_a_worker():
     code = """
-        import os, psutil, sureframe
+        import os, sureframe
+        from processes import descendants
         from sureframe.backends import testclip
         video = testclip.encoded(testclip.Traits("av1"))
         print(os.sched_getscheduler(0))
@@ -220,9 +216,9 @@ def test_real_time_priority_is_neither_taken_nor_passed_to_a_worker():
         except PermissionError:
             pass
         sureframe.probe(video)
-        print(*(os.sched_getscheduler(child.pid) for child in psutil.Process().children()))
+        print(*(os.sched_getscheduler(child.pid) for child in descendants()))
     """
-    assert run(python(code)).stdout.split() == [str(os.SCHED_OTHER)] * 2
+    assert run(python(code)).stdout.split() == [str(os.SCHED_OTHER)] * 3
 
 
 def test_a_script_with_no_main_guard_can_fork_and_keep_its_workers(tmp_path):
@@ -231,12 +227,12 @@ import os, psutil, sureframe
 print("start", flush=True)
 decoder = sureframe.Decoder(workers=1)
 decoder.sample({str(H264)!r}, 1)
-(worker,) = psutil.Process().children()
+started = psutil.Process().children(recursive=True)
 if not os.fork():
     print(decoder.sample({str(H264)!r}, [7]).indices.item(), flush=True)
     raise SystemExit
 os.wait()
-print(decoder.sample({str(H264)!r}, [9]).indices.item(), psutil.Process().children() == [worker])
+print(decoder.sample({str(H264)!r}, [9]).indices.item(), psutil.Process().children(recursive=True) == started)
 """
     assert run([sys.executable, write(tmp_path / "script.py", code.encode())]).stdout.split() == [
         "start",

@@ -6,7 +6,7 @@ Every name that an entry point accepts needs a case here, in which a value chang
 import inspect
 import json
 
-import psutil
+import processes
 import pytest
 import typer
 from commands import command
@@ -185,13 +185,13 @@ def test_a_value_that_could_have_no_effect_is_refused(data, tmp_path, job, optio
 def test_the_options_for_workers_and_caches_are_honoured(data, tmp_path, job):
     def workers(folder, **options):
         """The most that ran at once."""
-        before = set(psutil.Process().children())
+        before = processes.workers()
         seen = set()
         job(
             [data / "a.mp4", data / "edge.mp4"],
             folder,
             **options,
-            progress=lambda *_: seen.update(psutil.Process().children()),
+            progress=lambda *_: seen.update(processes.workers()),
         )
         return len(seen - before)
 

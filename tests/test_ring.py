@@ -5,6 +5,7 @@ from collections import deque
 
 import psutil
 import pytest
+from processes import workers
 
 import sureframe
 from sureframe.engine import window_buffer
@@ -95,13 +96,13 @@ def test_neither_side_of_a_fork_sees_the_others_writes():
 def test_the_stream_survives_its_workers_death_and_damage():
     video, others = (
         kinds.damaged(numbered.encode(frames=120, bframes=0), 80),
-        set(psutil.Process().children()),
+        workers(),
     )
     masked = []
     with sureframe.Decoder(backends="pyav", index_cache=False) as decoder:
         for start, clip in enumerate(decoder.windows(video, 3)):
             if start == 30:
-                (worker,) = set(psutil.Process().children()) - others
+                (worker,) = workers() - others
                 worker.kill()
             masked += [] if clip.mask[0] else [start]
             assert numbers(clip.frames[clip.mask]) == clip.indices[clip.mask].tolist()

@@ -145,7 +145,7 @@ def test_a_scan_loads_no_torch_and_warms_the_index_cache(tmp_path):
     code = """
         import psutil, sureframe, sureframe.cli.app
         def look(done, total):
-            for process in [psutil.Process(), *psutil.Process().children()] if done else []:
+            for process in [psutil.Process(), *psutil.Process().children(recursive=True)] if done else []:
                 assert not any("libtorch" in part.path for part in process.memory_maps())
         sureframe.scan(sys.argv[1], sys.argv[2], index_cache=sys.argv[3], progress=look)
     """

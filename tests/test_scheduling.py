@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+from processes import descendants
 
 import sureframe
 from sureframe.api.decoder import reader_of
@@ -222,7 +223,7 @@ def test_a_failed_self_test_turns_the_codec_off_and_marks_no_file(tmp_path, even
 
 
 def test_closing_ends_samples_that_run_on_a_device_or_wait_for_it(tmp_path, background):
-    device, before = Gated(tmp_path), set(psutil.Process().children())
+    device, before = Gated(tmp_path), descendants()
     device.close_gate()
     decoder = sureframe.Decoder(backends=[device, "pyav"], gpu_sessions=1)
     calls = [background(batch_of, decoder, [SOUND] * 3), background(decoder.sample, VIDEOS[SOUND], 1)]
@@ -232,19 +233,19 @@ def test_closing_ends_samples_that_run_on_a_device_or_wait_for_it(tmp_path, back
     for call in calls:
         with pytest.raises(sureframe.SureframeError, match="closed"):
             call.result()
-    assert set(psutil.Process().children()) <= before
+    assert descendants() <= before
     device.open_gate()
     with decoder:
         assert batch_of(decoder, [SOUND]) == ["device"]
 
 
 def test_a_sample_that_is_closed_before_it_is_routed_starts_no_device(tmp_path):
-    before = set(psutil.Process().children())
+    before = descendants()
     decoder = sureframe.Decoder(backends=[Gated(tmp_path), "pyav"], schedule="fastest")
     with pytest.raises(sureframe.SureframeError, match="closed"):
         decoder.sample(VIDEOS[SOUND], lambda info: decoder.close() or 1)
     assert not reader_of(decoder).engine.runtime.scheduler._pools
-    assert set(psutil.Process().children()) <= before
+    assert descendants() <= before
 
 
 @pytest.mark.parametrize("after_start", [False, True])

@@ -5,8 +5,8 @@ import re
 import signal
 
 import numpy as np
-import psutil
 import pytest
+from processes import workers
 
 import sureframe
 from sureframe.container.demuxer import Demuxer
@@ -121,22 +121,22 @@ def test_damage_that_a_later_read_meets_is_masked(tmp_path):
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_lost_group_costs_no_row_and_blames_no_file(tmp_path, fate):
-    paths, others = clips(tmp_path, 2), psutil.Process().children()
+    paths, others = clips(tmp_path, 2), workers()
     with sureframe.Decoder(layout="THWC", backends=["pyav"], workers=1, timeout=1) as decoder:
         for _ in range(2):
             decoder.sample_batch(paths, [1])
-        (worker,) = set(psutil.Process().children()) - set(others)
+        (worker,) = workers() - others
         worker.send_signal(fate)
         assert shown(decoder.sample_batch(paths, [7]).frames[:, 0]) == [(7, 0), (7, 1)]
         assert decoder.quarantine.entries(None) == []
 
 
 def test_a_worker_holds_no_file_between_requests(tmp_path):
-    paths, others = clips(tmp_path, 2), psutil.Process().children()
+    paths, others = clips(tmp_path, 2), workers()
     with sureframe.Decoder(backends=["pyav"], workers=1) as decoder:
         for _ in range(3):
             decoder.sample_batch(paths, [1])
-        (worker,) = set(psutil.Process().children()) - set(others)
+        (worker,) = workers() - others
         assert eventually(lambda: not [file for file in worker.open_files() if file.path.endswith(".mp4")])
 
 

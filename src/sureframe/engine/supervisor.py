@@ -10,13 +10,14 @@ from contextlib import contextmanager
 
 from sureframe.engine.connection import TICK, Connection, Deadlines
 from sureframe.engine.process import WorkerInterrupted, WorkerLost, WorkerProcess
+from sureframe.engine.template import Template
 from sureframe.errors import BackendError, MachineError, Reason
 from sureframe.threads import Cancelled, raise_if_set, uninterrupted
 
 _START_TRIES = 3
 _PAUSES = (0.1, 0.2, 0.4, 0.8, 1, 1, 2, 2, 4, 4, 8, 8)
 """Seconds between starts. All of them are used if the cause is a signal or a shortage, since those pass."""
-_SHORTAGES = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
+_SHORTAGES = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ETOOMANYREFS)
 
 
 class Supervisor:
@@ -26,6 +27,7 @@ class Supervisor:
         self.shared = shared
         self._changed = threading.Condition()
         self._process: WorkerProcess | None = None
+        self._template: Template | None = None
         self._is_closed = False
         self._admitted = 0
         self._wanting_alone = 0
@@ -43,6 +45,9 @@ class Supervisor:
                 if process is not None and process.has_served:
                     raise  # The process did start, so one of its other sessions ended it.
                 cause, may_pass = error.message, isinstance(error, WorkerInterrupted)
+                template = self._template
+                if error.reason is Reason.TIMEOUT and template is not None:
+                    template.kill()  # It has hung, so the next try needs another.
             except OSError as error:
                 cause, may_pass = str(error), error.errno in _SHORTAGES
             if (pause := next(pauses, None)) is None or (tries >= _START_TRIES and not may_pass):
@@ -80,6 +85,7 @@ class Supervisor:
             self._changed.notify_all()
         if process is not None:
             process.kill(closing=True)
+        self._use(None)
 
     def _running_process(self) -> WorkerProcess:
         with self._changed:
@@ -88,5 +94,14 @@ class Supervisor:
             if self._process is None or not self._process.alive:
                 if self._process is not None:
                     self._process.exit_error()  # Its sessions will ask how it ended.
-                self._process = WorkerProcess(shared=self.shared)
+                template = Template.join(self)
+                self._use(template)
+                self._process = WorkerProcess(template, shared=self.shared)
             return self._process
+
+    def _use(self, template: Template | None) -> None:
+        """A template is kept between workers, so that one that crashes is replaced quickly."""
+        with self._changed:
+            if self._template is not None and self._template is not template:
+                self._template.leave(self)
+            self._template = template
