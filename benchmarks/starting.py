@@ -1,9 +1,10 @@
 """The CPU time of starting workers, and their memory: one, against 16.
 
-A worker counts as started once it has decoded a frame of a tiny clip. The time is that of the caller, the template
-and the workers together, from making the decoder to closing it.
+The time is that of the caller, the template and the workers together, from before the first starts until all have
+been reaped. Each round starts a new template.
 """
 
+import contextlib
 import resource
 import time
 
@@ -11,6 +12,7 @@ import numpy as np
 import psutil
 
 import sureframe
+from sureframe.engine.supervisor import Supervisor
 
 from measure import FIXTURES, SCRATCH, megabytes, show
 
@@ -19,20 +21,32 @@ COUNTS = (1, 16)
 ROUNDS = 7
 
 
+def ready(stack, count):
+    """Each worker has answered, and waits for its first request."""
+    for _ in range(count):
+        supervisor = Supervisor(shared=False)
+        stack.callback(supervisor.connect(None).close)
+        stack.callback(supervisor.close)
+
+
+def streaming(stack, count):
+    """Each worker has also opened a clip and decoded its first frames. A stream holds a worker of its own."""
+    decoder = stack.enter_context(sureframe.Decoder(backends="pyav", index_cache=SCRATCH.name))
+    for _ in range(count):
+        next(stack.enter_context(contextlib.closing(decoder.windows(CLIP, 1))))
+
+
 def cpu_seconds():
     """A descendant's time is counted once it has been reaped."""
     ended = resource.getrusage(resource.RUSAGE_CHILDREN)
     return time.process_time() + ended.ru_utime + ended.ru_stime
 
 
-def start(count):
-    """Returns the milliseconds of CPU, and the megabytes of all the processes that were started."""
+def cost(start, count):
+    """The milliseconds of CPU, and the megabytes of all the processes that were started."""
     before = cpu_seconds()
-    with sureframe.Decoder(workers=1, backends="pyav", index_cache=SCRATCH.name) as decoder:
-        # Each stream holds a worker of its own, so the count doesn't depend on how a batch is scheduled.
-        streams = [decoder.windows(CLIP, 1) for _ in range(count)]
-        for stream in streams:
-            next(stream)
+    with contextlib.ExitStack() as stack:
+        start(stack, count)
         paused = time.process_time()
         processes = psutil.Process().children(recursive=True)
         assert len(processes) >= count
@@ -41,12 +55,13 @@ def start(count):
     return 1000 * (cpu_seconds() - before), memory
 
 
-if __name__ == "__main__":
-    start(1)  # The caller does its own imports, and the index is stored.
-    rounds = [[start(count) for count in COUNTS] for _ in range(ROUNDS)]
+def rows(start):
+    cost(start, 1)  # The caller does its own imports, and the index is stored.
+    rounds = [[cost(start, count) for count in COUNTS] for _ in range(ROUNDS)]
     medians = np.median(rounds, axis=0)
-    rows = [
-        (count, milliseconds, f"{milliseconds / medians[0, 0]:.2f}x", memory)
-        for count, (milliseconds, memory) in zip(COUNTS, medians, strict=True)
-    ]
-    show(["Workers", "CPU, ms", "Against one", "Memory, MB"], rows)
+    for count, (milliseconds, memory) in zip(COUNTS, medians, strict=True):
+        yield start.__name__, count, milliseconds, f"{milliseconds / medians[0, 0]:.2f}x", memory
+
+
+if __name__ == "__main__":
+    show(["Until", "Workers", "CPU, ms", "Against one", "Memory, MB"], [*rows(ready), *rows(streaming)])
