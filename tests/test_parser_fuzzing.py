@@ -1,6 +1,6 @@
 """Whatever bytes they get, our own parsers give a result or a named error, and read a bounded amount.
 
-SUREFRAME_FUZZ_EXAMPLES=20000 runs each test at length.
+FUZZ_EXAMPLES=20000 runs each test at length.
 """
 
 import contextlib
@@ -43,7 +43,7 @@ from sureframe.storage.block_cache import BlockCache
 import numbered
 from sounds import recording
 
-EXAMPLES = int(os.environ.get("SUREFRAME_FUZZ_EXAMPLES", "40"))
+EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "40"))
 EXTREMES = [
     bytes(8),
     b"\xff" * 8,
