@@ -41,7 +41,7 @@ results = {
     "over_budget": epoch(odd_rows_bad, max_failures=0.2),
     "within_budget": epoch(odd_rows_bad, max_failures=0.6),
     "raised": epoch([*good[:5], b""], on_error="raise"),
-    "mistake": epoch([*good[:5], sys.argv[2]], [19]),
+    "mistake": epoch([*good[:5], sys.argv[2]], lambda info: [19], on_error="replace"),
     "rows": epoch(good[: 6 + rank]),
     "seed": epoch(good, shuffle=True, seed=rank),
     "batch_size": epoch(good, batch_size=2 + rank),

@@ -5,9 +5,10 @@ import pickle
 import random
 from collections import UserDict
 
+import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, Subset, random_split
+from torch.utils.data import ConcatDataset, DataLoader, Subset, random_split
 from torchvision.transforms import v2
 
 import sureframe
@@ -132,13 +133,28 @@ def test_a_rewound_generator_gives_a_row_in_another_batch_new_draws():
 
 
 @pytest.mark.parametrize(("label", "columns"), [(3, []), (3, ["label"]), (0.5, [])])
-def test_a_failed_row_never_has_its_own_label(label, columns):
+def test_a_masked_row_never_has_its_own_label(label, columns):
     rows = [{"video": source, "label": label} for source in (b"", GOOD / "h264.mp4")]
-    dataset = sureframe.VideoDataset(rows, 1, columns=columns, **QUICK)
+    dataset = sureframe.VideoDataset(rows, 1, columns=columns, on_error="mask", **QUICK)
     (plain,) = DataLoader(dataset, 2)
     (ours,) = sureframe.VideoLoader(dataset, 2)
     assert plain["label"].tolist() == ours.labels.tolist() == [-100, label]
     assert dataset.labels.tolist() == [label, label]
+
+
+@pytest.mark.parametrize("columns", [["note"], ["note", "label"]])
+def test_a_regression_is_trained_on_real_clips_and_evaluated_on_each_once(folder, columns):
+    paths = sorted(folder.glob("*/*.mp4"))
+    rows = [{"path": path, "label": row + 0.5, "note": row} for row, path in enumerate(paths)]
+    dataset = sureframe.VideoDataset(rows, 1, columns=columns, **QUICK)
+    (batch,) = DataLoader(Subset(dataset, [2, 4, 1, 2]), 4)
+    clips = [row for _, row in shown(batch["frames"][:, 0])]
+    assert sorted(clips) == [1, 1, 4, 4]
+    assert batch["label"].tolist() == [row + 0.5 for row in clips]
+    assert batch["note"].tolist() == clips
+    assert batch["id"].tolist() == [2, 4, 1, 2]
+    assert batch["ok"].tolist() == [False, True, True, False]
+    assert batch["source"][0] == str(paths[2])
 
 
 def test_in_a_plain_dataloader_a_replacement_is_a_new_draw_from_the_same_batch(folder):
@@ -171,6 +187,38 @@ def test_with_no_fixed_shape_a_masked_row_takes_that_of_its_batch(folder):
     dataset = sureframe.VideoDataset(folder, sureframe.AtFps(5), isolate=False)
     (batch,) = DataLoader(Subset(dataset, [2, 3]), 2)
     assert (batch["frames"].shape, batch["mask"].tolist()) == ((2, 4, 3, 48, 64), [[False] * 4, [True] * 4])
+
+
+def test_a_bad_row_that_is_fetched_alone_has_the_shape_that_the_videos_share(folder):
+    dataset = sureframe.VideoDataset(folder, lambda info: 2, isolate=False)
+    (batch,) = DataLoader(ConcatDataset([dataset]), 6)
+    assert batch["frames"].flatten(1).any(1).tolist() == [True, True, False, True, True, True]
+    assert batch["label"][2] == -100
+    (alone,) = DataLoader(Subset(dataset, [2]))
+    assert alone["frames"].shape == (1, 2, 3, 48, 64)
+
+
+@pytest.mark.parametrize(
+    "sampler", [[0, 30], [-30], sureframe.Uniform(2, start=30), sureframe.AtFps(5, 2, start=1.2)]
+)
+def test_a_video_that_ends_before_the_frames_asked_for_fails_alone(folder, sampler):
+    paths = [folder / "cat" / "000.mp4", GOOD / "h264.mp4"]
+    dataset = sureframe.VideoDataset(paths, sampler, **QUICK)
+    (plain,) = DataLoader(dataset, 2)
+    (ours,) = sureframe.VideoLoader(dataset, 2)
+    assert plain["ok"].tolist() == ours.ok.tolist() == [False, True]
+    assert sureframe.FrameSampler(sampler, **QUICK)({"path": paths})["reason"].tolist() == [
+        "out_of_range",
+        "",
+    ]
+
+
+def test_a_transforms_numpy_draws_are_not_its_torch_draws():
+    def transform(_):
+        return np.random.randint(256) == torch.randint(256, ())
+
+    dataset = sureframe.VideoDataset([GOOD / "h264.mp4"] * 3, 1, transform=transform, seed=0, **QUICK)
+    assert not any(item["frames"] for item in dataset)
 
 
 @pytest.mark.parametrize("loader", [DataLoader, sureframe.VideoLoader])

@@ -10,7 +10,14 @@ import traceback
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import ConcatDataset, DataLoader, Subset, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    DistributedSampler,
+    Subset,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 import sureframe
 from sureframe import VideoDataset, VideoLoader, Window
@@ -66,6 +73,28 @@ def test_subsets_and_concatenations_keep_each_datasets_own_options():
     assert (shown(batch.frames[:, 0]), batch.labels.tolist()) == ([(9, 3), (5, 2), (5, 1)], [7, 2, 1])
     assert (batch.ids.tolist(), batch.columns) == ([4, 2, 1], {"note": [None, "n2", "n1"]})
     assert len(set(draws(VideoLoader(Subset(dataset(), [1, 1, 1]), 2)))) == 3
+
+
+def test_a_dataset_that_the_loader_would_misread_is_refused():
+    class Own(VideoDataset):
+        def __getitem__(self, index):
+            return super().__getitem__(index)["frames"]
+
+    class Named(VideoDataset):
+        name = "a subclass that leaves its items alone"
+
+    assert len(VideoLoader(Named(LONG, 1, crop=8))) == 4
+    with pytest.raises(ValueError, match="__getitem__"):
+        VideoLoader(Subset(Own(LONG, 1, crop=8), [0]))
+    with pytest.raises(ValueError, match="not a mask"):
+        VideoLoader(Subset(dataset(), np.arange(4) > 1))
+
+
+def test_a_share_that_wraps_around_is_still_an_evaluation():
+    rows = dataset([LONG[0], b"", LONG[2]])
+    share = DistributedSampler(rows, num_replicas=2, rank=1, shuffle=False)
+    (batch,) = VideoLoader(rows, 2, sampler=share, distributed=False)
+    assert (batch.ids.tolist(), batch.ok.tolist()) == ([1, 0], [False, True])
 
 
 def test_a_replacement_never_comes_from_outside_the_split():

@@ -43,6 +43,11 @@ Item: TypeAlias = dict[str, Any]
 IGNORED_LABEL = -100
 """The label of a row that failed or is padding. torch's classification losses ignore it by default."""
 _ASSUMED_SIDE = 512
+_EXAMPLE_OFFSETS = (1, 2, 4, 8, 16, 32, 64, 128)
+"""How far after a bad row to look for a good one's shape. Bad files come in runs."""
+
+_Example: TypeAlias = tuple[Any, tuple[int, ...]]
+"""The frames of a good item, and the shape of its slots."""
 
 
 @dataclass
@@ -53,9 +58,11 @@ class _Fetch:
     indices: Sequence[int]
     draws: Counter[int] = field(default_factory=Counter)
     failed_rows: dict[int, tuple[SureframeError, dict[str, Any]]] = field(default_factory=dict)
-    failures: int = 0
-    example: tuple[Any, tuple[int, ...]] | None = None
-    """The frames of a good item, and the shape of its slots."""
+    last_failed: int | None = None
+    """The row of the latest item, if it failed."""
+    example: _Example | None = None
+    filling: int | None = None
+    """The failed row whose place the next item fills, without being counted as good."""
 
 
 _current_fetch: ContextVar[_Fetch | None] = ContextVar("fetch", default=None)
@@ -87,7 +94,8 @@ class VideoDataset(Dataset[Item]):
             seed that torch's generator gives. With a number, their draws depend on it, the epoch and the row.
         on_error: ``"mask"`` gives a bad row ``ok=False``, zero frames and the label -100. ``"raise"`` raises its
             error. ``"replace"`` gives another row in its place, which in a plain DataLoader is one of the same batch.
-            None leaves the choice to a ``VideoLoader``, and otherwise masks.
+            None leaves the choice to a ``VideoLoader``, and otherwise masks. No loss ignores a float, so with
+            float labels a plain DataLoader's masked row then borrows the clip and label of another in its batch.
         columns: The names of further columns to put in each item.
         **decoder_options: Any option of ``Decoder``.
 
@@ -168,19 +176,26 @@ class VideoDataset(Dataset[Item]):
             stages = reader.engine.try_row(source, request, options, target, batch_rows=len(fetch.indices))
             outcome, columns = self._with_columns(row, reader.engine.run(stages))
 
+        named = row
         if isinstance(outcome, Sample):
             item = self._good_item(row, outcome, target, salt)
             fetch.example = item["frames"], outcome.indices.shape
+            if fetch.filling is not None:
+                named = fetch.filling
+                item["ok"] = False
         elif self._on_error == "raise":
             raise outcome
         else:
+            if fetch.example is None and not self._has_fixed_shape:
+                fetch.example = self._example_near(row, salt)
             item = self._masked_item(target, fetch.example)
             fetch.failed_rows[row] = outcome, columns
-            fetch.failures += 1
-        shown = self._packed_rows.shown_source(row)
-        item["id"] = row
+            fetch.last_failed = row
+        shown = self._packed_rows.shown_source(named)
+        item["id"] = named
         item["source"] = redact(shown) if isinstance(shown, str) else f"<{type(shown).__name__}>"
-        return item | self._audio_of(outcome, target) | self._item_columns(columns, is_ok=item["ok"])
+        item |= self._audio_of(outcome, target)
+        return item | self._item_columns(columns, has_clip=isinstance(outcome, Sample))
 
     def __getitems__(self, indices: Sequence[int]) -> list[Item]:
         """A DataLoader's batch. Only its rows are known to be in the loader's subset, so only they can replace.
@@ -189,23 +204,30 @@ class VideoDataset(Dataset[Item]):
         """
         fetch = _Fetch(self, indices)
 
-        def item_at(place: int) -> tuple[Item, bool]:
-            before = fetch.failures
+        # No loss ignores a float, so a regression would be trained toward -100. Nor can a row simply be replaced,
+        # since this may be an evaluation.
+        fills = self._on_error is None and self.labels.dtype.kind == "f"
+
+        def item_at(place: int) -> tuple[Item, int | None]:
+            """The item and, if it failed, its row."""
+            fetch.last_failed = None
             item = self[indices[place]]
-            return item, fetch.failures == before
+            return item, fetch.last_failed
 
         token = _current_fetch.set(fetch)
         try:
             found = [item_at(place) for place in range(len(indices))]
-            good = [place for place, (_, is_good) in enumerate(found) if is_good]
-            bad = [place for place, (_, is_good) in enumerate(found) if not is_good]
+            good = [place for place, (_, failed) in enumerate(found) if failed is None]
+            bad = [place for place, (_, failed) in enumerate(found) if failed is not None]
             for place in bad if good else ():
                 good = [*good[1:], good[0]]  # Each bad row starts with another replacement.
-                others = good if self._on_error == "replace" else []
+                others = good if fills or self._on_error == "replace" else []
+                if fills:
+                    fetch.filling = found[place][1]
                 # The bad row itself comes last. By now there is a good item to give it its shape.
                 for other in [*others, place]:
                     found[place] = item_at(other)
-                    if found[place][1]:
+                    if found[place][1] is None:
                         break
         finally:
             _current_fetch.reset(token)
@@ -283,7 +305,22 @@ class VideoDataset(Dataset[Item]):
             "timestamps": clip.timestamps,
         }
 
-    def _masked_item(self, target: Target, example: tuple[Any, tuple[int, ...]] | None) -> Item:
+    def _example_near(self, row: int, salt: tuple[int, ...]) -> _Example | None:
+        """For a bad row that is fetched alone. Its batch, or the model, may need the shape that the videos share."""
+        reader = reader_of(self.decoder)
+        target, options = reader.target_and_options()
+        for other in dict.fromkeys((row + offset) % len(self) for offset in _EXAMPLE_OFFSETS):
+            if other == row:
+                continue
+            stages = reader.engine.try_row(
+                self._packed_rows.source(other), self._request_for(other, salt), options, target
+            )
+            outcome = reader.engine.run(stages)
+            if isinstance(outcome, Sample):
+                return self._good_item(other, outcome, target, salt)["frames"], outcome.indices.shape
+        return None
+
+    def _masked_item(self, target: Target, example: _Example | None) -> Item:
         frames, slots = example or (self._blank(target), self._blank_slots)
         return {
             "frames": blank_like(frames),
@@ -294,7 +331,7 @@ class VideoDataset(Dataset[Item]):
             "timestamps": torch.full(slots, -1, dtype=torch.float64),
         }
 
-    def _item_columns(self, columns: dict[str, Any], *, is_ok: bool) -> dict[str, Any]:
+    def _item_columns(self, columns: dict[str, Any], *, has_clip: bool) -> dict[str, Any]:
         """The values in a form that default collation takes."""
         found = {}
         for name in self.columns:
@@ -302,7 +339,7 @@ class VideoDataset(Dataset[Item]):
             if value is None:
                 value = self._packed_rows.blanks.get(name)
             # Trainers take a column of either name for the target.
-            if not is_ok and name in ("label", "labels") and isinstance(value, int | float):
+            if not has_clip and name in ("label", "labels") and isinstance(value, int | float):
                 value = float(IGNORED_LABEL) if isinstance(value, float) else IGNORED_LABEL
             found[name] = value
         return found

@@ -109,15 +109,33 @@ class Members:
             emit("warning", "classes_overlap", message="different classes have the same label", fix=fix)
 
     def _flatten(self, dataset: Any) -> Ints:
+        _require_plain(dataset)
         if isinstance(dataset, VideoDataset):
             self.datasets.append(dataset)
             self._starts.append(self._starts[-1] + len(dataset))
             return np.arange(*self._starts[-2:])
         if isinstance(dataset, Subset):
-            return self._flatten(dataset.dataset)[np.asarray(dataset.indices, np.int64)]
+            return self._flatten(dataset.dataset)[_row_numbers(dataset.indices)]
         if isinstance(dataset, ConcatDataset):
             return np.concatenate([self._flatten(part) for part in dataset.datasets])
         raise ValueError(
             f"a {type(dataset).__name__} is not allowed as dataset: give a VideoDataset, or a Subset or "
             "ConcatDataset of them"
         )
+
+
+def _require_plain(dataset: object) -> None:
+    """The loader reads the rows itself, so whatever a subclass does to its items would be left out."""
+    for kind in (VideoDataset, Subset, ConcatDataset):
+        if isinstance(dataset, kind) and type(dataset).__getitem__ is not kind.__getitem__:
+            raise ValueError(
+                f"a {type(dataset).__name__} is not allowed as dataset, since a VideoLoader would never call its "
+                "__getitem__: do that work in transform= or on the batch, or use a plain DataLoader"
+            )
+
+
+def _row_numbers(indices: Any) -> Ints:
+    numbers = np.asarray(indices)
+    if numbers.size and numbers.dtype == bool:
+        raise ValueError("a Subset's indices must be row numbers, and not a mask: give np.flatnonzero(mask)")
+    return numbers.astype(np.int64)

@@ -101,7 +101,10 @@ class UserSampler:
             return self._dealt(positions, sizes, ranks.count), is_ascending(positions)
         alone = [self._dealt(positions, sizes, 1) for positions, sizes in drawn]
         order = Order.of_shares([(one.positions[0], one.sizes[0]) for one in alone])
-        return order, order.without_wrapped_rows().is_sequential
+        # Without the other ranks' shares, the row that evens out this one would look like a shuffle.
+        is_unshuffled = type(self._layers[-1]) is DistributedSampler and not self.says_it_is_random
+        is_sequential = is_unshuffled and not self.may_group_rows
+        return order, is_sequential or order.without_wrapped_rows().is_sequential
 
     @property
     def _layers(self) -> list[Any]:

@@ -32,10 +32,11 @@ def seeded(seeds: Sequence[int], gpu: int | None = None) -> Iterator[None]:
 
     All threads share them. So use this only where the user's thread can't be drawing from them at the same time.
     """
-    seed = int(np.random.SeedSequence(seeds).generate_state(1)[0])
+    # NumPy's generator and torch's are one algorithm, so from one seed they would give the same numbers.
+    seed, numpy_seed = np.random.SeedSequence(seeds).generate_state(2).tolist()
     with nullcontext() if _are_lent.get() and gpu is None else lent(gpu):
         random.seed(seed)
-        np.random.seed(seed)
+        np.random.seed(numpy_seed)
         for generator in _of_torch(gpu):
             generator.manual_seed(seed)
         token = _are_lent.set(False)  # The states matter again, to the code in the block.

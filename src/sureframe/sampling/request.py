@@ -99,7 +99,13 @@ def choose(request: SampleRequest, info: VideoInfo, context: SamplingContext) ->
         seeds = (_FUNCTION_STREAM, context.entropy, *context.salt)
         sampler = as_sampler(sampler(info, request.row, seeds))
     context.allow(math.prod(sampler.shape or ()))
-    slots = sampler.pick(context)
+    try:
+        slots = sampler.pick(context)
+    except IndexError as error:
+        # One short video must not end a dataset's epoch. But a function saw the video, so its mistake is its own.
+        if request.row is None or sampler is not request.sampler:
+            raise
+        raise SureframeError(Reason.OUT_OF_RANGE, str(error)) from None
     indices = np.where(slots.indices < 0, -1, slots.indices + first)
     span = sampler.span(context.timeline)
     if request.segment is not None:
