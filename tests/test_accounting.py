@@ -103,3 +103,37 @@ def test_bad_lines_and_rows_that_share_a_file_are_counted_as_rows(tmp_path):
     reported = command("report", tmp_path / "q", "--clean-manifest", tmp_path / "data" / "clean.csv")
     assert "no row is left of 1 of the classes (dog)" in reported.stderr
     assert (tmp_path / "data" / "clean.csv").read_bytes() == b"".join(lines.splitlines(keepends=True)[:3])
+
+
+def tiny(number):
+    return numbered.encode(frames=3, size=(48, 64), clip=number)
+
+
+def labels_of(source):
+    with sureframe.VideoDataset(source, 1, crop=8, isolate=False) as dataset:
+        return dataset.labels.tolist()
+
+
+def test_a_prepared_folder_has_its_inputs_labels_and_not_the_names_of_shards(tmp_path):
+    (tmp_path / "in").mkdir()
+    for number, label in enumerate((b"7", b"3")):
+        write_tar(tmp_path / f"in/train-{number}.tar", {"a.mp4": tiny(number), "a.cls": label})
+    sureframe.prepare(tmp_path / "in", tmp_path / "out", isolate=False)
+    assert labels_of(tmp_path / "out") == [7, 3]
+
+
+def test_class_folders_that_are_numbers_keep_their_ids_in_a_new_manifest(tmp_path):
+    for number, name in enumerate(("10", "20")):
+        write(tmp_path / "in" / name / "a.mp4", tiny(number))
+    sureframe.prepare(tmp_path / "in", tmp_path / "out", isolate=False)
+    assert [labels_of(tmp_path / name) for name in ("in", "out", "out/manifest.csv")] == [[0, 1]] * 3
+
+
+def test_a_sidecars_credentials_reach_no_clean_manifest(tmp_path):
+    sidecar = json.dumps({"url": "https://user:hunter2@example.com/a.mp4"}).encode()
+    write_tar(tmp_path / "s.tar", {"a.mp4": tiny(0), "a.json": sidecar})
+    sureframe.scan(tmp_path / "s.tar", tmp_path / "q", isolate=False, index_cache=False)
+    command("report", tmp_path / "q", "--clean-manifest", tmp_path / "clean.csv")
+    text = (tmp_path / "clean.csv").read_text()
+    assert "example.com/a.mp4" in text
+    assert "hunter2" not in text

@@ -307,3 +307,45 @@ def test_a_folders_subfolders_are_its_classes(tmp_path):
     dataset = sureframe.VideoDataset(tmp_path, 1, crop=8)
     assert dataset.classes == ["a", "aa", "b"]
     assert dataset.labels.tolist() == [0, 2, 2]
+
+
+def test_a_caption_may_start_like_a_comment(read):
+    assert read("caption,path,label\n# 1 fan,a.mp4,3\n# a note\nplain,b.mp4,4\n") == [
+        ("a.mp4", 3),
+        ("b.mp4", 4),
+    ]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "path,label\na.mp4,3\n# b.mp4,4\n",
+        "a.mp4 3\n# b.mp4 4\n",
+        "b.webp 4\na.mp4 3\n",
+        "id,path,label\n7,a.mp4,3\nCount,1,1\n",
+    ],
+)
+def test_a_line_that_may_have_been_a_row_is_counted(read, events, text):
+    assert read(text) == [("a.mp4", 3)]
+    assert [event["count"] for event in events("rows_skipped")] == [1]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("m.csv", ",4\na.mp4,3\n"), ("m.jsonl", '{"path": "b.mp4", "tags": [\n{"path": "a.mp4", "label": 3}\n')],
+)
+def test_a_bad_first_line_fails_like_any_other(read, name, text):
+    bad, good = read(text, name)
+    assert bad.startswith("line 1")
+    assert good == ("a.mp4", 3)
+
+
+@pytest.mark.parametrize("names", ["Start (s),End (s)", "start_time_sec,end_time_sec", "t_start,t_end"])
+def test_a_spans_columns_may_name_their_unit(tmp_path, names):
+    path = write(tmp_path / "m.csv", f"path,{names}\na.mp4,1.5,2\n".encode())
+    assert [row.segment[:2] for row in Manifest(path, ManifestOptions())] == [(1.5, 2)]
+
+
+def test_an_id_or_a_caption_that_starts_like_a_total_is_a_row(read):
+    assert read("id,label\nSuM4xk2Lq0w,3\nTotal,3\n", path="{id}.mp4") == [("SuM4xk2Lq0w.mp4", 3)]
+    assert read("caption,id,label\nSum 41 live,a,3\n", path="{id}.mp4") == [("a.mp4", 3)]

@@ -310,3 +310,21 @@ def test_listing_honours_retries_and_timeout_and_shows_no_secret(events):
         with pytest.raises(ValueError, match="all 20 rows") as raised:
             dataset_of(url.replace("s-0", "s-{0..9999}"))
     assert "hunter22" not in json.dumps([*errors, raised.value, events("rows_failed")], default=str)
+
+
+@pytest.mark.parametrize("label", [b"oops", b"[1, 2]", b"<html>", b"1e99"])
+def test_a_cls_file_that_holds_no_number_fails_alone(tmp_path, label):
+    members = [*sample(0), ("k1.mp4", b""), ("k1.cls", label), ("k1.txt", b""), *sample(2)]
+    assert rows_of(write(tmp_path / "s.tar", tar_bytes(members))) == [row(0), "bad_row", row(2)]
+
+
+@pytest.mark.parametrize("keys", [("a.f137", "b.f22"), ("a", "b_1.5_2.0")])
+def test_a_name_with_dots_in_it_keeps_its_label(tmp_path, keys):
+    path = write(tmp_path / "s.tar", tar_bytes(sample(3, keys[0]) + sample(4, keys[1])))
+    assert served(dataset_of(path)) == [(b"video 3", 3), (b"video 4", 4)]
+
+
+def test_a_hidden_video_and_an_empty_shard_are_counted(tmp_path):
+    write(tmp_path / "0.tar", tar_bytes(sample(0) + sample(1, ".hidden")))
+    write(tmp_path / "1.tar", tar_bytes([]))
+    assert list(dataset_of(tmp_path).skipped.values()) == [1, 1]

@@ -95,10 +95,10 @@ def test_a_split_has_its_own_rows_and_the_classes_of_all(tmp_path, form):
         dataset_of(source, split="dev")
 
 
-@pytest.mark.parametrize("form", FOLDERS)
+@pytest.mark.parametrize("form", [*FOLDERS, "CSV"])
 def test_splits_are_not_mixed_unasked(tmp_path, form):
     with pytest.raises(ValueError, match=r"\['test', 'train'\]: choose one with split="):
-        dataset_of(FOLDERS[form](tmp_path))
+        dataset_of(FOLDERS.get(form, csv_file)(tmp_path))
 
 
 def test_splits_give_the_rows_and_classes_of_hugging_faces_videofolder(tmp_path):
@@ -169,3 +169,17 @@ def test_the_digest_shows_another_order_but_not_another_root():
         return dataset_of([f"{root}/{name}.mp4" for name in names])._packed_rows.digest()
 
     assert digest("/node0/data", "abc") == digest("/node1", "abc") != digest("/node1", "acb")
+
+
+def test_a_split_column_needs_no_choice_if_it_is_asked_for_or_holds_folds():
+    def rows(*names):
+        return [{"path": f"{number}.mp4", "split": name} for number, name in enumerate(names)]
+
+    assert len(dataset_of(rows("train", "test"), columns=["split"])) == 2
+    assert len(dataset_of(rows(1, 2))) == len(dataset_of(rows("val", "validation"))) == 2
+
+
+def test_a_parquet_file_beside_videos_is_counted(tmp_path):
+    write(tmp_path / "preview.mp4", b"")
+    write(tmp_path / "videos.parquet", b"")
+    assert dataset_of(tmp_path).skipped == {".parquet files": 1}

@@ -193,3 +193,11 @@ def test_no_message_about_a_row_holds_a_secret(tmp_path, events):
         messages.append(raised.value)
     assert len(dataset_of([{"path": "a.mp4"}, {"path": url, "end": url}, (url, url, url)])) == 3
     assert "hunter22" not in str([messages, events("rows_failed")])
+
+
+def test_a_partition_counts_at_any_depth_but_takes_no_role_from_a_column(tmp_path):
+    parquet(tmp_path / "deep/label=3/batch/a.parquet", [{"video": b"a"}])
+    assert served(dataset_of(tmp_path / "deep")) == [(b"a", 3)]
+    path = parquet(tmp_path / "class=9/a.parquet", [{"video": b"a", "category": 4}])
+    assert served(dataset_of(path)) == [(b"a", 4)]
+    assert served(dataset_of(path, label="class")) == [(b"a", 9)]

@@ -17,7 +17,7 @@ from sureframe.cli.report import EndColumn, Split, StartColumn, show_findings
 from sureframe.container.demuxer import StreamLimits
 from sureframe.jobs import preparing, scanning
 from sureframe.jobs.outcomes import JobResult
-from sureframe.jobs.prepared_manifest import MANIFEST
+from sureframe.manifests.folders import PREPARED_MANIFEST
 from sureframe.reports.findings import Findings
 from sureframe.reports.overview import row_totals
 from sureframe.storage.retry import RetryPolicy
@@ -127,7 +127,7 @@ def prepare(
         result = preparing.prepare(source, out, progress=progress, **encoding, **_common(context.params))
     _show(result, json=json)
     if not json:
-        terminal.say(f"The new manifest is {os.path.join(out, MANIFEST)}")
+        terminal.say(f"The new manifest is {os.path.join(out, PREPARED_MANIFEST)}")
     terminal.finish(result.counts, strict=strict)
 
 

@@ -18,10 +18,11 @@ from numpy.typing import NDArray
 from sureframe.datasets.shared_memory import SharedBytes
 from sureframe.errors import Reason, StorageError
 from sureframe.events import emit
+from sureframe.manifests import splits
 from sureframe.manifests.files import common_folder
 from sureframe.manifests.labels import UNLABELLED, Classes, number_labels, number_of
 from sureframe.manifests.manifest import Manifest
-from sureframe.manifests.rows import FailedRow, Row, locate
+from sureframe.manifests.rows import FailedRow, Row, find_column, locate
 from sureframe.sampling.request import Segment
 from sureframe.storage.base import Source
 from sureframe.storage.members import ListedMember, Member
@@ -164,8 +165,10 @@ class PackedRows:
         segments = array.array("d")
         failed = array.array("q")
         shapes: dict[tuple[str, ...], int] = {}
+        split_names: set[str | None] = set()
         for number, row in enumerate(manifest):
             labels.add(row)
+            split_names.add(row.split)
             self._put_source(number, row)
             if row.values:
                 self._put_values(number, row.values, shapes)
@@ -180,6 +183,7 @@ class PackedRows:
         self._count = manifest.tally.rows
         if not self._count:
             raise manifest.no_videos()
+        _require_one_split(manifest, split_names)
         numbers, self.class_ids = labels.numbered(classes)
         self._label_type = numbers.dtype
         self._labels = SharedBytes(numbers.tobytes())
@@ -324,6 +328,12 @@ class PackedRows:
         if 0 < count < self._count - len(self.failed) and self._label_type == np.int64:
             message = f"{count} of {self._count} rows have the label -1, which marks a row with none"
             emit("warning", "rows_unlabelled", source=redact(manifest.path), count=count, message=message)
+
+
+def _require_one_split(manifest: Manifest, names: set[str | None]) -> None:
+    """Training on all of a table's splits would train on its test set. Whoever reads the column knows of them."""
+    if manifest.options.split is None and find_column("split", manifest.wanted.names) is None:
+        splits.require_choice(redact(manifest.path), filter(splits.is_split_name, filter(None, names)))
 
 
 def _failure(name: str, reason: str, message: str) -> FailedRow:

@@ -44,7 +44,9 @@ class NewManifest:
             if path is None:
                 continue
             record = self._layout.record(row, path)
-            yield row, record if self._keeps_secrets else without_secrets(record)
+            if not self._keeps_secrets:
+                record = without_secrets(record) | {"path": path}
+            yield row, record
 
     def _write_parquet(self, path: str, rows: Iterator[tuple[Row, Record]]) -> None:
         """Columns are copied as Arrow arrays, so they keep their types. One that holds the videos is left out."""

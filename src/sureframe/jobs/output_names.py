@@ -10,11 +10,11 @@ from contextlib import closing
 
 from sureframe.jobs.prepared_manifest import MANIFEST_NAMES
 from sureframe.jobs.store import Files, Store
+from sureframe.manifests.folders import PREPARED_RECORDS
 from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import looks_like_video
 from sureframe.storage.sources import is_url
 
-RECORDS_FOLDER = ".sureframe"
 _LONGEST_NAME = 255
 """In bytes, on the usual file systems."""
 _DIGEST_LENGTH = 12
@@ -79,7 +79,7 @@ def _relative(key: str, base: str) -> str:
         within = _HIDDEN_PART.sub("", within.partition("?")[0])
     parts = [part for part in within.replace("\0", "_").split("/") if part not in ("", ".", "..")]
     *folders, name = parts or ["video"]
-    if folders and folders[0].casefold() in (RECORDS_FOLDER, *MANIFEST_NAMES):
+    if folders and folders[0].casefold() in (PREPARED_RECORDS, *MANIFEST_NAMES):
         folders[0] += "_"
     return "/".join([*(_fitted(folder, "") for folder in folders), name])
 

@@ -7,14 +7,14 @@ import os
 from collections.abc import Callable
 
 from sureframe.jobs.new_manifest import NewManifest
+from sureframe.manifests.folders import PREPARED_MANIFEST
 from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import Row
 from sureframe.storage.sources import key_of
 
-MANIFEST = "manifest.csv"
 _AS_JSON = "manifest.jsonl"
 _AS_PARQUET = "manifest.parquet"
-MANIFEST_NAMES = (MANIFEST, _AS_JSON, _AS_PARQUET)
+MANIFEST_NAMES = (PREPARED_MANIFEST, _AS_JSON, _AS_PARQUET)
 
 OutputOf = Callable[[str], str | None]
 """Gives the path within the output folder for a source's key, or None if the source has no output."""
@@ -26,7 +26,7 @@ class PreparedManifest:
     def __init__(self, manifest: Manifest, folder: str) -> None:
         self._manifest = manifest
         self._new = NewManifest(manifest, keeps_secrets=False)
-        names = [MANIFEST]
+        names = [PREPARED_MANIFEST]
         # A CSV file holds only text, so columns of other types are also written in a format that keeps them.
         if manifest.is_parquet:
             names.append(_AS_PARQUET)

@@ -21,7 +21,7 @@ from sureframe.jobs.encoding import EncodeOptions
 from sureframe.jobs.listing import files_of, job_manifest
 from sureframe.jobs.options import PrepareOptions
 from sureframe.jobs.outcomes import JobResult, OutcomeCounts, Progress
-from sureframe.jobs.output_names import RECORDS_FOLDER, output_names
+from sureframe.jobs.output_names import output_names
 from sureframe.jobs.output_pictures import LONGEST_SIDE
 from sureframe.jobs.output_record import OutputRecord
 from sureframe.jobs.prepared_manifest import PreparedManifest
@@ -30,6 +30,7 @@ from sureframe.jobs.running import EngineName, JobItem, JobPlacement, quick_sour
 from sureframe.jobs.scan_rows import time_after
 from sureframe.jobs.soundtrack import AAC_RATES
 from sureframe.jobs.store import Files, Record, Store
+from sureframe.manifests.folders import PREPARED_RECORDS
 from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import ListFormat, ManifestOptions
 from sureframe.picture.geometry import ResizeSpec
@@ -129,7 +130,7 @@ def _prepare(
     placement: JobPlacement,
     progress: Progress | None,
 ) -> JobResult:
-    journal = Journal(os.path.join(out, RECORDS_FOLDER), "prepared", FORMAT_VERSION)
+    journal = Journal(os.path.join(out, PREPARED_RECORDS), "prepared", FORMAT_VERSION)
     with ExitStack() as stack:
         files = stack.enter_context(closing(files_of(manifest)))
         skipped = dict(manifest.tally.skipped)

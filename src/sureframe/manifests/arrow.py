@@ -58,16 +58,32 @@ def table_records(table: Any) -> Iterator[Record]:
 
 
 def parquet_rows(
-    path: str, options: ManifestOptions, root: str, wanted: Wanted, class_names: Sequence[str]
+    path: str, base: str, options: ManifestOptions, root: str, wanted: Wanted, class_names: Sequence[str]
 ) -> Iterator[Listed]:
-    partitions = files.partitions(path)
+    """``base`` is the folder that holds all of the dataset's files."""
     with contextlib.ExitStack() as stack:
         try:
             table = stack.enter_context(parquet.opened(path))
         except ValueError as error:
             raise BadLine(0, str(error).removeprefix(f"{path}: ")) from None
-        plan = _plan(table.file.schema_arrow, list(partitions), options, wanted, class_names)
+        schema = table.file.schema_arrow
+        partitions = {
+            name: value
+            for name, value in files.partitions(path, base).items()
+            if not _is_rival(name, schema.names, options, wanted)
+        }
+        plan = _plan(schema, list(partitions), options, wanted, class_names)
         yield from record_rows(_parquet_records(table, plan, partitions), plan.options, root, wanted)
+
+
+def _is_rival(partition: str, names: list[str], options: ManifestOptions, wanted: Wanted) -> bool:
+    """Whether a folder's name, such as ``class=big``, would take a role that one of the file's own columns has."""
+    if find_column(partition, wanted.names) is not None:
+        return False
+    return any(
+        getattr(options, role) is None and usual_columns([partition], role) and usual_columns(names, role)
+        for role in ("label", "start", "end")
+    )
 
 
 def hugging_face_rows(

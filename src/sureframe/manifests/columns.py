@@ -44,17 +44,21 @@ _NAMES = {
     "start": (
         "start starttime startsec startseconds timestart begin",
         "starttimestamp timestampstart begintime",
+        "starts startsecs starttimes starttimesec starttimeseconds tstart",
     ),
     "end": (
         "end endtime endsec endseconds timeend stop",
         "endtimestamp stoptimestamp timestampend stoptime stopsec stopseconds timestop",
+        "ends endsecs endtimes endtimesec endtimeseconds tend",
     ),
 }
 _ROLES = tuple(_NAMES)
 BLANKS = frozenset({"", "nan", "NaN", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None"})
 TOTALS = Skipped("lines of totals")
+COMMENTED_OUT = Skipped("rows that are commented out")
 _TOTALS = re.compile(
-    r"(?:(?:grand |sub-?)?totals?|sum|summe|gesamt(?:ergebnis)?|totale|totaal|合计|总计|合計|итого)[:\s]*(?:[(\d].*)?",
+    r"(?:(?:grand |sub-?)?totals?|sum|count|average|summe|gesamt(?:ergebnis)?|totale|totaal|合计|总计|合計|итого)"
+    r"(?:[:\s]*(?:\(.*)?|[:\s]+\d.*)",
     re.IGNORECASE,
 )
 _TIME = re.compile(r"(?:(?:(\d+):)?(\d+):)?\+?((?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][+-]?\d+)?)")
@@ -146,7 +150,7 @@ class Columns:
         split = None
         path = ""
         try:
-            if self._split and self._options.split:
+            if self._split:
                 split = self._split(self._padded(cells)) or None
             path = self._path(cells)
             if self._label:
@@ -168,8 +172,10 @@ class Columns:
         word = next(filter(None, map(str.strip, cells)), "")
         if not is_totals_word(word) or any(looks_like_video(cell.strip()) for cell in cells):
             return False
-        # Where paths have no extension, the word may be the name of a class.
-        return self._names_videos or row.source is not None or word != row.label
+        if row.source is not None or word in row.path:
+            return True
+        # Where a path has no extension, the word may be a class or a caption.
+        return self._names_videos and "/" not in row.path
 
     def _padded(self, cells: Cells) -> Cells:
         """Some writers leave out a line's last fields if they are empty."""

@@ -30,7 +30,10 @@ class Layout:
         files: dict[str, None] = {}
         has_spans = bool(options.start or options.end)
         has_other_label = False
+        labels: set[str] = set()
         for row in manifest:
+            if row.label is not None and manifest.has_class_folders:
+                labels.add(row.label)
             if row.failure is not None:
                 continue
             values = row.values or {}
@@ -47,6 +50,7 @@ class Layout:
                     self.is_all_text = False
         self.files = [file for file in files if file] or manifest.files
         """The input's files that have a good row."""
+        self._class_ids = _ids_of_numbered_folders(manifest, labels)
         is_own = {"path": "path" in self.paths, "label": not has_other_label}
         if has_spans:
             is_own["start"] = options.start in (None, "start")
@@ -69,12 +73,22 @@ class Layout:
         record: dict[str, Any] = {"path": path, "label": row.label}
         if row.label and _text(values.get("label")) == row.label:
             record["label"] = values["label"]  # A number stays one.
+        if row.label in self._class_ids:
+            record["label"] = self._class_ids[row.label]
         if "start" in self.roles:
             record["start"] = row.segment.start if row.segment else None
             record["end"] = row.segment.end if row.segment else None
         for name, new in self.renamed.items():
             record[new] = path if name in self.paths else values.get(name)
         return record
+
+
+def _ids_of_numbered_folders(manifest: Manifest, labels: set[str]) -> dict[str, int]:
+    """A folder called 10 is a class like any other, but in a manifest its name would be read as the id 10."""
+    if not labels or not all(map(str.isdecimal, labels)):
+        return {}
+    names = sorted(labels.union(manifest.other_classes()))
+    return {name: number for number, name in enumerate(names)}
 
 
 def _is_path(value: object, row: Row) -> bool:

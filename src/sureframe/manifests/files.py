@@ -70,14 +70,15 @@ def no_such_input(path: str) -> FileNotFoundError:
     return FileNotFoundError(errno.ENOENT, "there is no such folder or manifest", path)
 
 
-def partitions(file: str) -> dict[str, str | None]:
-    """The columns that Hive's ``key=value`` folders give a Parquet file."""
+def partitions(file: str, base: str) -> dict[str, str | None]:
+    """The columns that Hive's ``key=value`` folders give a Parquet file: any inside ``base``, and those next to it."""
     folder = os.path.dirname(file)
     columns: dict[str, str | None] = {}
-    while "=" in os.path.basename(folder):
+    while "=" in os.path.basename(folder) or len(folder) > max(len(base), 2):
         folder, name = os.path.split(folder)
-        key, _, value = name.partition("=")
-        columns = {unquote(key): None if value == _HIVE_NULL else unquote(value), **columns}
+        key, sign, value = name.partition("=")
+        if sign:
+            columns = {unquote(key): None if value == _HIVE_NULL else unquote(value), **columns}
     return columns
 
 

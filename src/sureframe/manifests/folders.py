@@ -26,8 +26,12 @@ DEEPEST_FOLDER = 100
 BY_FOLDER = "{folder}"
 """As ``label=``, it labels a video with the folder that it lies in."""
 
+PREPARED_MANIFEST = "manifest.csv"
+PREPARED_RECORDS = ".sureframe"
+"""A folder that holds both was written by ``prepare``. Its subfolders may be named after shards, and not classes."""
+
 _METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
-_NOTES = frozenset({".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".parquet", ".srt", ".vtt"})
+_NOTES = frozenset({".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".srt", ".vtt"})
 """Nobody means such a file as a video, so it is not counted as skipped."""
 
 
@@ -47,6 +51,9 @@ class Folder:
         entries = _entries(path)
         self._subfolders = [name for name, is_folder in entries if is_folder]
         self._own_metadata = _metadata_among(entries)
+        self._is_prepared = self._own_metadata is None and _is_prepared(path)
+        if self._is_prepared:
+            self._own_metadata = PREPARED_MANIFEST
         self.containers = [] if self._has_videos("") else self._find_containers()
         """Its tar shards or Parquet files, if it has those in place of videos."""
         self.has_split_folders = not self.containers and self._are_subfolders_splits()
@@ -77,7 +84,7 @@ class Folder:
                     f"all of {os.path.join(self.path, file.path)}", Reason.UNREACHABLE, file.fault
                 )
                 yield Row("", source=failure, split=self._split_of(file.path + os.sep))
-            elif os.path.basename(file.path).lower() in _METADATA:
+            elif file.path == self._own_metadata or os.path.basename(file.path).lower() in _METADATA:
                 yield from self._metadata_rows(file.path, read)
             elif looks_like_video(file.path):
                 if not walked:
@@ -93,7 +100,7 @@ class Folder:
         for file in self._walk(""):
             if file.fault:
                 yield Skipped("folders that can't be listed")
-            elif os.path.join(self.path, file.path) not in containers:
+            elif os.path.join(self.path, file.path) not in containers and not files.is_parquet(file.path):
                 yield from _skipped(file.path)
 
     def empty_classes(self) -> list[str]:
@@ -116,6 +123,8 @@ class Folder:
         return [os.path.join(self.path, path) for path in found]
 
     def _are_subfolders_splits(self) -> bool:
+        if self._is_prepared:
+            return False  # Its manifest has a column for them.
         chosen = self._options.split
         if chosen not in (None, splits.ALL):
             return any(self._is_chosen(name) or splits.is_split_name(name) for name in self._subfolders)
@@ -142,7 +151,10 @@ class Folder:
         return splits.is_chosen(split, self._options.split)
 
     def _chosen_files(self) -> Iterator[_File]:
-        if self._options.split in (None, splits.ALL) or not self.has_split_folders or self._metadata_in(""):
+        if self._own_metadata:
+            yield _File(self._own_metadata)
+            return
+        if self._options.split in (None, splits.ALL) or not self.has_split_folders:
             yield from self._walk("", stops_at_metadata=True)
             return
         for name in filter(self._is_chosen, self._subfolders):
@@ -170,7 +182,11 @@ class Folder:
     def _metadata_rows(self, metadata: str, read: Callable[[str], Iterator[Listed]]) -> Iterator[Listed]:
         """If it gives no labels, a video keeps that of its class folder."""
         file = os.path.join(self.path, metadata)
-        has_labels = any(isinstance(row, Row) and row.label is not None for row in read(file))
+        if self._is_prepared:
+            has_labels = True
+            self.has_class_folders = all(map(self._lies_in_its_class, read(file)))
+        else:
+            has_labels = any(isinstance(row, Row) and row.label is not None for row in read(file))
         named = set()
         for row in read(file):
             if isinstance(row, Row):
@@ -186,6 +202,11 @@ class Folder:
                 continue
             if looks_like_video(other.path):
                 yield Skipped("videos that no row of the metadata names")
+
+    def _lies_in_its_class(self, row: Listed) -> bool:
+        if not isinstance(row, Row) or row.failure is not None:
+            return True
+        return row.label is not None and row.label == self._class_of(self._within(row.path))
 
     def _within(self, path: str) -> str:
         """A row's path from this folder, or nothing if it lies elsewhere."""
@@ -237,6 +258,10 @@ class Folder:
                 yield from self._walk(os.path.join(within, name), stops_at_metadata, ancestors | {real})
             else:
                 yield _File(os.path.join(within, name))
+
+
+def _is_prepared(folder: str) -> bool:
+    return all(os.path.exists(os.path.join(folder, name)) for name in (PREPARED_MANIFEST, PREPARED_RECORDS))
 
 
 def _metadata_among(entries: list[tuple[str, bool]]) -> str | None:

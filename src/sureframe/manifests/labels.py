@@ -65,6 +65,10 @@ def number_of(label: str | None, ids: Mapping[str, int], class_names: Sequence[s
     return _integer(text) if _INTEGER.fullmatch(text) else UNLABELLED
 
 
+def is_number(text: str) -> bool:
+    return _REAL.fullmatch(text) is not None and abs(float(text)) <= _LARGEST_REAL
+
+
 def _name_of(text: str, class_names: Sequence[str]) -> str:
     if _INTEGER.fullmatch(text) and 0 <= _integer(text) < len(class_names):
         return _nfc(class_names[_integer(text)])
@@ -74,7 +78,7 @@ def _name_of(text: str, class_names: Sequence[str]) -> str:
 def _as_numbers(texts: list[str], places: Mapping[str, str]) -> list[float] | None:
     """None if the labels are names. Among numbers, a word for a null, such as N/A, is no label."""
     given = [text for text in texts if text not in BLANKS]
-    words = [text for text in given if not _REAL.fullmatch(text) or abs(float(text)) > _LARGEST_REAL]
+    words = [text for text in given if not is_number(text)]
     if (texts and not given) or 2 * len(words) > len(given):
         return None
     if words:

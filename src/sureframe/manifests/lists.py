@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from sureframe.manifests import known_datasets
-from sureframe.manifests.columns import TOTALS, is_totals_word, parent_folder, to_segment
+from sureframe.manifests.columns import COMMENTED_OUT, TOTALS, is_totals_word, parent_folder, to_segment
 from sureframe.manifests.rows import (
     LONGEST_PATH,
     VIDEO_SUFFIX,
@@ -15,6 +15,7 @@ from sureframe.manifests.rows import (
     Listed,
     ManifestOptions,
     Row,
+    Skipped,
     Wanted,
     require_path,
 )
@@ -23,6 +24,7 @@ from sureframe.manifests.rows import (
 _BY_SUFFIX = re.compile(rf"""(["']?)(.*{VIDEO_SUFFIX})\1(?:\s+(.*))?""")
 _BY_NUMBER = re.compile(r"""(["']?)(.*\S)\1\s+(-?\d+)""")
 _NUMBER = re.compile(r"-?\d+(\.\d*)?")
+_ABOVE_FIRST_VIDEO = Skipped("lines above the first video that may be titles")
 
 
 class _Line(NamedTuple):
@@ -52,7 +54,13 @@ def list_rows(
         line = _split(text)
         is_other_text = has_suffixes and not line.is_video and "/" not in text
         is_comment = text.startswith("# ") or (text.startswith("#") and not line.is_video)
-        if is_comment or (is_other_text and not is_started):
+        if is_comment:
+            if line.is_video:
+                yield COMMENTED_OUT
+            continue
+        if is_other_text and not is_started:
+            if line.fields:
+                yield _ABOVE_FIRST_VIDEO
             continue
         is_started = True
         if is_other_text and is_totals_word(text):

@@ -95,6 +95,8 @@ class Manifest:
             self._locate_files(os.fsdecode(source))
         else:
             self._take_object(source)
+        self._base = self.path if self._folder else files.common_folder(self.files)
+        """The folder that holds all of the files."""
         self._split_files()
 
     def __iter__(self) -> Iterator[Row]:
@@ -247,9 +249,8 @@ class Manifest:
             return
         if len(self.files) == 1 and not self.is_sharded and self._folder is None:
             return  # Its `split` column decides.
-        base = self.path if self._folder else files.common_folder(self.files)
         for file in self.files:
-            self._file_splits[file] = splits.of_file(file.removeprefix(base).lstrip(os.sep), chosen)
+            self._file_splits[file] = splits.of_file(file.removeprefix(self._base).lstrip(os.sep), chosen)
         if chosen is None:
             splits.require_choice(self.path, self._file_splits.values())
 
@@ -362,7 +363,7 @@ class Manifest:
             archive = resolve(file, self.retry_policy, self._storage_options)
             return shard_rows(file, archive, self.options, wanted)
         if files.is_parquet(file):
-            return arrow.parquet_rows(file, self.options, root, wanted, self.class_names())
+            return arrow.parquet_rows(file, self._base, self.options, root, wanted, self.class_names())
         return text.text_rows(file, self.options, root, wanted)
 
     def _named(self, file: str, rows: Iterator[Listed]) -> Iterator[Listed]:

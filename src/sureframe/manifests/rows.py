@@ -70,7 +70,6 @@ class Row(NamedTuple):
     file: str = ""
     """The file that holds the row, unless the input is just that file."""
     split: str | None = None
-    """It is read from a column only if a split was asked for."""
 
     @property
     def failure(self) -> FailedRow | None:

@@ -12,7 +12,7 @@ from sureframe.errors import Reason
 from sureframe.events import emit
 from sureframe.manifests.columns import to_segment
 from sureframe.manifests.decoding import codec_of, parse_json
-from sureframe.manifests.labels import label_text
+from sureframe.manifests.labels import is_number, label_text
 from sureframe.manifests.rows import (
     BadLine,
     Listed,
@@ -20,6 +20,7 @@ from sureframe.manifests.rows import (
     Row,
     Skipped,
     Wanted,
+    brief,
     column_key,
     find_column,
     has_stray_bytes,
@@ -37,6 +38,7 @@ LARGEST_SIDECAR = 16 << 20
 
 _TEXT = ("txt", "text", "caption", "cls", "json", "srt", "vtt", "csv")
 _WEBDATASET_METADATA = re.compile(r"__[^/]*__(?:$|/)")
+_NUMBER = re.compile(rb"\s*[+-]?\d+(?:\.\d*)?\s*")
 _NOTES = ("readme", "license", "licence")
 _NO_SAMPLE = Skipped("members of a shard that belong to no sample")
 _FURTHER_VIDEO = Skipped("further videos of a sample, which path= can choose")
@@ -66,13 +68,15 @@ def shard_rows(url: str, archive: Source, options: ManifestOptions, wanted: Want
         extension = _split(name)[1]
         if not _is_text(extension) or size > LARGEST_SIDECAR:
             return False
-        return (
-            wanted.others or extension == "cls" or any(key.startswith(column_key(extension)) for key in keys)
-        )
+        if wanted.others or _is_label(extension):
+            return True
+        return any(key.startswith(column_key(extension)) for key in keys)
 
     found = list_tar(archive, is_read)
     if not found.entries and (found.cut or found.gaps):
         raise BadLine(0, found.cut or found.gaps[0].cause, Reason.TRUNCATED)
+    if not found.entries:
+        yield Skipped("shards that have no members")
     shard = _Shard(url, found, options, wanted, named)
     yield from shard.rows()
     if found.cut:
@@ -98,6 +102,10 @@ class _Shard:
         self._video_count = len(with_videos)
         self._extensions = Counter(extension for sample in with_videos for extension in sample.entries)
         """How many of the samples that have a video have each."""
+        labels = [entry.content for entry in found.entries if _is_label(_split(entry.name)[1])]
+        numbers = sum(1 for label in labels if label and _NUMBER.fullmatch(label))
+        self._has_numbers = 2 * numbers > len(labels)
+        """Whether most of its cls files hold a number, so that one which doesn't is broken."""
         breaks = [gap.before for gap in found.gaps]
         if found.cut:
             breaks.append(len(found.entries))
@@ -105,7 +113,7 @@ class _Shard:
 
     def rows(self) -> Iterator[Listed]:
         for entry in self._listing.entries:
-            if not _is_in_sample(entry.name) and not _is_hidden(entry.name):
+            if not _is_in_sample(entry.name) and not _is_litter(entry.name):
                 yield _NO_SAMPLE
         number = 0
         for sample in self._samples:
@@ -156,7 +164,7 @@ class _Shard:
         label = None
         try:
             record = self._record(sample)
-            label = label_text(self._column(record, self._options.label or "cls"))
+            label = self._label(sample, record)
             video = self._video(sample)
             record.pop(video, None)
             self._require_columns(sample, record, label)
@@ -179,6 +187,19 @@ class _Shard:
                 is_asked = find_column(extension, self._named) is not None
                 if extension != video and looks_like_video(f".{extension}") and not is_asked:
                     yield _FURTHER_VIDEO
+
+    def _label(self, sample: _Sample, record: dict[str, Any]) -> str | None:
+        if self._options.label:
+            return label_text(self._column(record, self._options.label))
+        column = "cls"
+        videos = self._videos(sample)
+        if column not in record and len(videos) == 1:
+            # A name with a dot in it, as in a.f137.mp4, has its label in a.f137.cls.
+            column = videos[0].rpartition(".")[0] + ".cls"
+        label = label_text(record.get(column))
+        if label and self._has_numbers and not is_number(label):
+            raise BadLine(0, f"its cls file holds {brief(label)!r}, but the shard's others hold numbers")
+        return label
 
     def _video(self, sample: _Sample) -> str:
         videos = self._videos(sample)
@@ -230,7 +251,7 @@ class _Shard:
     def _is_needed(self, extension: str) -> bool:
         if self._wanted.others and not self._wanted.is_copy:
             return True
-        if extension == "cls" and not self._options.label:
+        if _is_label(extension) and not self._options.label:
             return True
         return any(column_key(name).startswith(column_key(extension)) for name in self._named)
 
@@ -286,8 +307,16 @@ def _is_in_sample(name: str) -> bool:
 
 
 def _is_hidden(name: str) -> bool:
-    """Such as the ``._`` files that tar adds on macOS."""
     return name.rpartition("/")[2].startswith(".")
+
+
+def _is_litter(name: str) -> bool:
+    """Such as the ``._`` files that tar adds on macOS. Any other hidden video was meant as one, so it is counted."""
+    return _is_hidden(name) and (name.rpartition("/")[2].startswith("._") or not looks_like_video(name))
+
+
+def _is_label(extension: str) -> bool:
+    return extension.rpartition(".")[2] == "cls"
 
 
 def _is_text(extension: str) -> bool:
@@ -297,7 +326,7 @@ def _is_text(extension: str) -> bool:
 def _parsed(extension: str, data: bytes) -> dict[str, Any]:
     """A JSON object's fields are columns too, such as ``json.caption``."""
     text = _decoded(data).removeprefix("\ufeff")
-    if extension == "cls":
+    if _is_label(extension):
         label = text.strip()
         return {extension: int(label) if label.isdecimal() and len(label) < 19 else label}
     if not extension.endswith("json"):

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import csv
 import itertools
+import re
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from sureframe.manifests.columns import Columns, count_known_names
+from sureframe.manifests.columns import COMMENTED_OUT, Columns, count_known_names
 from sureframe.manifests.rows import BadLine, Listed, ManifestOptions, Row, Wanted, looks_like_video
 
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\x1f"
 _MAX_TITLE_LINES = 12
+_FREE_TEXT = re.compile("caption|text|title|descr|prompt|sentence|question|note|comment", re.IGNORECASE)
 LONGEST_LINE = 64 << 20
 """In characters. It is also the limit on a cell that runs over several lines."""
 
@@ -66,6 +68,10 @@ def _table_from_records(numbered: list[tuple[int, str]]) -> Table | None:
         above = next((other for line, other in reversed(records) if line < number), [])
         if sum(map(bool, above)) > 1:
             return Table(delimiter, above, number - 1)
+        for earlier, other in reversed(records):
+            # A record that has lost its path is no title.
+            if earlier == number - 1 and len(other) == len(cells) and not other[column]:
+                number = earlier
         while not cells[-1]:
             cells.pop()
         if len(cells) not in (1, 2, 4) or (column and len(cells) != 2):
@@ -172,6 +178,10 @@ def delimited_rows(
             continue
         if _is_no_record(cells, table):
             continue
+        if _is_comment(cells, table):
+            if any(looks_like_video(cell.strip()) for cell in cells):
+                yield COMMENTED_OUT
+            continue
         if len(cells) > width and "".join(cells[width:]).strip():
             cause = f"it has {len(cells)} fields for {width} columns: quote a value that holds {table.delimiter!r}"
             yield BadLine(span[0], cause).row(span)
@@ -197,13 +207,19 @@ def _distinct(header: Sequence[str]) -> list[str]:
 
 
 def _is_no_record(cells: list[str], table: Table) -> bool:
-    """A blank line, a comment, or the header again, as in files that were joined."""
-    joined = "".join(cells).strip()
-    if not joined or joined.startswith("# "):
+    """A blank line, or the header again, as in files that were joined."""
+    if not "".join(cells).strip():
         return True
     if cells[0].strip("\ufeff ") != table.header[0]:
         return False
     return [cell.strip() for cell in cells[1:]] == table.header[1:]
+
+
+def _is_comment(cells: list[str], table: Table) -> bool:
+    """In a whole record whose first column is free text, the mark belongs to that text."""
+    if not cells[0].lstrip().startswith("# "):
+        return False
+    return len(cells) < len(table.header) or not _FREE_TEXT.search(table.header[0])
 
 
 def _has_open_quote(lines: list[str], cells: list[str], delimiter: str) -> bool:

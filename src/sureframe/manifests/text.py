@@ -53,7 +53,8 @@ def _rows(path: str, options: ManifestOptions, root: str, wanted: Wanted) -> Ite
         first = next(filter(None, map(str.strip, head)), "")
         if re.match(r'\{\s*(?:"|$)', first) or path.lower().endswith((".json", ".jsonl", ".ndjson")):
             options.refuse("JSON", "format")
-            if first.endswith(("{", "[")):
+            is_cut_line = len(first) > 1 and path.lower().endswith((".jsonl", ".ndjson"))
+            if first.endswith(("{", "[")) and not is_cut_line:
                 raise BadLine(
                     1, "one JSON object runs over several lines; give an array, or one object a line"
                 )

@@ -86,7 +86,8 @@ def write_clean_manifest(
 
     folder = os.path.dirname(os.path.abspath(path))
     if not _can_be_copied(manifest, folder):
-        NewManifest(manifest, keeps_secrets=True).write(path, new_path)
+        # Shards have no manifest that this is a copy of, and their sidecars may hold signed URLs.
+        NewManifest(manifest, keeps_secrets=not manifest.is_sharded).write(path, new_path)
     else:
         result.needs_root = manifest.options.root is not None and not _is_same_folder(folder, manifest.root)
         if manifest.is_parquet:
