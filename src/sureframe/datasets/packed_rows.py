@@ -333,7 +333,8 @@ class PackedRows:
 def _require_one_split(manifest: Manifest, names: set[str | None]) -> None:
     """Training on all of a table's splits would train on its test set. Whoever reads the column knows of them."""
     if manifest.options.split is None and find_column("split", manifest.wanted.names) is None:
-        splits.require_choice(redact(manifest.path), filter(splits.is_split_name, filter(None, names)))
+        known = [name for name in names if name and splits.is_split_name(name)]
+        splits.require_choice(redact(manifest.path), known)
 
 
 def _failure(name: str, reason: str, message: str) -> FailedRow:
