@@ -142,6 +142,28 @@ def test_a_gap_is_silent_and_warned_of_and_the_sound_after_it_keeps_its_place(de
     assert "no sound from 11.0" in warnings[0]
 
 
+def dropping_packets(time):
+    """One packet of 24 ms in each second."""
+    return None if round(time / 0.024) % 42 == 30 else time
+
+
+def overlapping(time):
+    """As where clips of 1.2 s are joined, each with 24 ms more sound than pictures."""
+    return time - 0.023 * max(0, round(time / 0.024) // 50)
+
+
+@pytest.mark.parametrize("container", ["matroska", "mp4"])
+@pytest.mark.parametrize(("restamp", "early"), [(dropping_packets, 0), (overlapping, 3 * 0.023)])
+def test_small_steps_in_steady_timestamps_do_not_add_up(decoder, container, restamp, early):
+    expected = plain_decode(recording(container, "mp2", 48000, 5), RATE)
+    data = recording(container, "mp2", 48000, 5, restamp=restamp)
+    late, _ = read(decoder, data, 4 * RATE, 4 * RATE + 4000)
+    found_at = np.correlate(expected[4 * RATE - 2000 : 4 * RATE + 6000], late).argmax() - 2000
+    assert found_at / RATE == pytest.approx(early, abs=0.002)
+    _, warnings = read(decoder, data, 0, 4 * RATE)
+    assert bool(warnings) == (restamp is dropping_packets)
+
+
 def test_sound_that_drifts_from_its_timestamps_is_kept_in_step(decoder):
     def slow(time):
         return 1.02 * time if time > 0 else time

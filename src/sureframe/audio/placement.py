@@ -27,6 +27,9 @@ _LASTING = 32
 _SHORTEST_GAP = 0.04
 _MOST_DRIFT = 0.1
 """Sound that has drifted this far from its timestamps is put back on them, before viewers would notice."""
+_STEADY = 0.002
+"""Timestamps that are only rounded stay this close to the count of samples."""
+_STEADY_PACKETS = 8
 _JUMP = 0.5
 """A step that is no wobble, if it is in a broadcast stream, or takes the pictures' timestamps back."""
 _SPLICE = 0.1
@@ -126,12 +129,25 @@ def _steps(offsets: Seconds, is_near_damage: Bools, *, is_spliced: bool) -> Bool
     return np.append(True, is_step)
 
 
-def _bounds_ahead(values: Seconds) -> tuple[Seconds, Seconds]:
-    """The least and the most of each value and those just after it."""
+def _seams(offsets: Seconds) -> Bools:
+    """Whether each packet follows a step between steady timestamps, as a lost packet or a join of clips leaves."""
+    least, most = _bounds_ahead(offsets, _STEADY_PACKETS)
+    starts_steady = most - least <= _STEADY
+    # Timestamps may not go back, so a muxer spreads an overlap over two packets. The one between is not judged.
+    lead = _STEADY_PACKETS + 1
+    follows_steady = np.zeros(len(offsets), bool)
+    follows_steady[lead:] = starts_steady[:-lead]
+    has_moved = np.abs(np.diff(offsets, prepend=offsets[0])) > _STEADY
+    is_seam: Bools = follows_steady & has_moved & starts_steady
+    return is_seam
+
+
+def _bounds_ahead(values: Seconds, count: int = _LASTING) -> tuple[Seconds, Seconds]:
+    """The least and the most of the ``count`` values from each one on. The count is a power of two."""
     least = values.copy()
     most = values.copy()
     reach = 1
-    while reach < _LASTING:
+    while reach < count:
         least[:-reach] = np.minimum(least[:-reach], least[reach:])
         most[:-reach] = np.maximum(most[:-reach], most[reach:])
         reach *= 2
@@ -141,6 +157,8 @@ def _bounds_ahead(values: Seconds) -> tuple[Seconds, Seconds]:
 def _unbroken(offsets: Seconds, is_start: Bools) -> Iterator[tuple[int, int]]:
     """The stretches between steps, divided again wherever the sound has drifted too far."""
     least, most = _bounds_ahead(offsets)
+    # The sound is broken at a seam in any case, so it is put back on its timestamps there at no cost.
+    allowed = np.where(_seams(offsets), SHORTEST_LOSS, _MOST_DRIFT)
     # The last few packets are too few to tell drift from wobble.
     judged = len(offsets) - _LASTING
     for first, stop in itertools.pairwise([*np.flatnonzero(is_start).tolist(), len(offsets)]):
@@ -149,7 +167,7 @@ def _unbroken(offsets: Seconds, is_start: Bools) -> Iterator[tuple[int, int]]:
         while at < min(stop, judged):
             ahead = slice(at, min(at + _SEARCHED, stop, judged))
             drift = np.maximum(least[ahead] - offsets[start], offsets[start] - most[ahead])
-            drifted = np.flatnonzero(drift > _MOST_DRIFT)
+            drifted = np.flatnonzero(drift > allowed[ahead])
             if len(drifted):
                 yield start, at + int(drifted[0])
                 start = at + int(drifted[0])
