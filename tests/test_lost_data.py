@@ -166,6 +166,23 @@ def test_a_pause_in_the_timestamps_is_no_loss(container, codec):
     assert (numbers(clip.frames), clip.warnings) == (list(range(12)), ())
 
 
+def test_a_y4m_file_that_is_cut_off_keeps_its_last_whole_frame():
+    clip = everything(numbered.encode("yuv4mpegpipe", "rawvideo", 12)[:-100])
+    assert (numbers(clip.frames), clip.info.damage) == (list(range(11)), "truncated")
+    assert clip.mask.all()
+
+
+def test_an_ogg_page_that_is_gone_is_a_loss_unless_a_live_capture_starts_after_it():
+    whole = noisy("ogg", "libvpx", 24, (48, 64), 6, page_duration="1")
+    pages = [b"OggS" + page for page in whole.split(b"OggS")[1:]]
+    clip = everything(b"".join(pages[:12] + pages[13:]))
+    assert len(clip.frames) < 24
+    assert (clip.info.damage, unmasked_but_changed(clip, whole)) == ("damaged", [])
+    # The first two pages are headers, and the first six frames are a GOP.
+    capture = everything(b"".join(pages[:2] + pages[8:]))
+    assert (len(capture.frames), capture.warnings) == (18, ())
+
+
 @pytest.mark.parametrize("count", [16, 32, 21])
 def test_transport_packets_that_are_gone_are_noticed_by_their_counters_or_timestamps(count):
     sound = noisy("mpegts", "libx264", 24, (48, 64), 6)
@@ -311,6 +328,7 @@ def test_recordings_that_are_joined_with_a_pause_between_them_are_sound():
         ("mxf", "mpeg2video"),
         ("vob", "mpeg2video"),
         ("rm", "rv20"),
+        ("yuv4mpegpipe", "rawvideo"),
     ],
 )
 def test_zeros_after_a_whole_file_are_no_loss(container, codec):

@@ -28,6 +28,8 @@ _LONGEST_DROPOUT = 10
 """In seconds. Timestamps that jump further, or back, show a splice."""
 _MOST_BREAKS = 10_000
 """After this many, the rest of the file counts as damaged."""
+_Y4M_FRAME = b"FRAME"
+_Y4M_PADDING = b"\0\r\n"
 _MOST_EMPTY_SAMPLES = 16
 """Recorders write an empty sample for a dropped frame. More than this in a row may be a zeroed table."""
 
@@ -61,9 +63,7 @@ def find_losses(demuxer: Demuxer, packets: Packets, *, is_suspect: bool = False)
         offsets = [at - 1 for at in ogg.breaks(demuxer.content, demuxer.stream.index)]
         places = set(_places(packets, offsets).tolist())
     elif demuxer.format == "yuv4mpegpipe":
-        # Nothing follows its last frame, and FFmpeg never finds a frame again after damage.
-        end = packets.position.item(-1) + packets.size.item(-1)
-        return _losses_in(packets, [(end, demuxer.content.size)] if end < demuxer.content.size else [])
+        return _lost_y4m_frames(demuxer.content, packets)
     else:
         places = set()
     return Losses(tuple(sorted(places - {len(packets)})), len(packets) in places)
@@ -104,6 +104,21 @@ def _losses_in(packets: Packets, spans: Iterable[tuple[int, int]]) -> Losses:
         places.add(after)
     before = tuple(sorted(places - {len(packets)}))
     return Losses(before, len(packets) in places, tuple(np.flatnonzero(is_touched).tolist()))
+
+
+def _lost_y4m_frames(content: BlockCache, packets: Packets) -> Losses:
+    """FFmpeg never finds a frame again after damage, so the bytes after the last one tell."""
+    size = packets.size.item(-1)
+    end = packets.position.item(-1) + size
+    if content.size - end < size:
+        rest = content.read(end, size)
+        if not rest.strip(_Y4M_PADDING):
+            return Losses()
+        if _Y4M_FRAME.startswith(
+            rest[: len(_Y4M_FRAME)]
+        ):  # The next frame was cut off, and this one is whole.
+            return Losses(at_end=True)
+    return _losses_in(packets, [(end, content.size)])
 
 
 def _broken_chains(demuxer: Demuxer, packets: Packets, is_suspect: bool) -> set[int]:

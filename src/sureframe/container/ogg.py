@@ -23,16 +23,19 @@ class _Page(NamedTuple):
     flags: int
     serial: int
     number: int
+    granule: int
+    """It is 0 for a page of headers, and -1 for one on which no packet ends."""
 
 
 def breaks(content: BlockCache, stream: int) -> Iterator[int]:
     """The offsets at which pages of the stream with that index are missing.
 
-    A capture of a live stream skips numbers too, so a jump counts only after bytes that are no page.
+    A capture of a live stream skips numbers after its headers. There, a jump counts only after broken bytes.
     """
     serials: list[int] = []
     latest: _Page | None = None
     broken_at: int | None = None
+    is_past_headers = False
     end = 0
     for page in _pages(content):
         if page.start > end and broken_at is None:
@@ -42,8 +45,14 @@ def breaks(content: BlockCache, stream: int) -> Iterator[int]:
             serials.append(page.serial)
         if serials[stream:] != [page.serial]:
             continue
-        if latest is not None and broken_at is not None and page.number != latest.number + 1:
-            yield broken_at
+        if page.flags & _FIRST_PAGE:  # Joined files may use one serial number.
+            is_past_headers = False
+        if latest is not None and page.number != latest.number + 1:
+            if broken_at is not None:
+                yield broken_at
+            elif is_past_headers:
+                yield page.start
+        is_past_headers |= page.granule > 0
         latest = page
         broken_at = None
     is_unfinished = latest is not None and not latest.flags & _LAST_PAGE
@@ -64,7 +73,9 @@ def _pages(content: BlockCache) -> Iterator[_Page]:
         )
         if page and crc32_msb(page[:22] + bytes(4) + page[26:], 0) == int.from_bytes(header[22:26], "little"):
             serial = int.from_bytes(header[14:18], "little")
-            yield _Page(at, at + len(page), header[5], serial, int.from_bytes(header[18:22], "little"))
+            number = int.from_bytes(header[18:22], "little")
+            granule = int.from_bytes(header[6:14], "little", signed=True)
+            yield _Page(at, at + len(page), header[5], serial, number, granule)
             at += len(page)
         else:
             failures += 1
