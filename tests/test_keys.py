@@ -37,6 +37,7 @@ SIGNATURES = [
 NAMING = [
     "https://host/a.mp4?token={}",
     "https://host/a.mp4?policy={}",
+    "https://host/get?q7Zk29xWm4q7Zk29{}",
     "https://host/a.mp4?Signature={}",
     "https://host/a.mp4?Expires={}&Signature=1",
     "https://host/a.mp4?sv=1&sp={}",
@@ -73,6 +74,9 @@ HIDING = [
     "https://host/cdn_token={}/a.mp4",
     "https://host/api/clip?code={}",
     "https://host/a.mp4?s={}q7Zk29xWm4",
+    "https://host/a.mp4?st={}-7Zk_29xW-m4&e=1",
+    "https://host/a.mp4?verify=1484063787-{}%2Fq7Zk%2B29xW%2Fm4",
+    "https://host/a.mp4?{}q7Zk29xWm4",
     "https://proxy/https://alice:{}@host/a.mp4",
     "https://proxy/?url=https://alice:{}@host/a.mp4",
     "s3://KEY:{}@bucket/a@b.mp4",

@@ -44,6 +44,8 @@ _SECRET_NAME = re.compile(
 )
 _OBJECT_NAME = re.compile(r"(?i)id|v|file|filename|name|path|version_?id")
 _LONG_RUN = re.compile(r"[a-zA-Z0-9]{16,}")
+_WITHIN_TOKEN = re.compile(r"[-_+/]")
+"""Base64 and UUIDs have these among their letters and digits."""
 _PATH_PARAMETER = re.compile(r"([/;&#])([^/;&#=]*)=([^/;&#]*)")
 _SECRET_IN_PATH = re.compile(rf"(?i){_SECRET_WORDS}")
 _SECRET_FOLDER = re.compile(r"(?i)(?:token|secret|signature|password|hmac|jwt|hdnts)$")
@@ -58,7 +60,7 @@ _DEEPEST_QUOTING = 4
 
 def redact(url: str) -> str:
     """The key of a URL, or of a chain of them. A local path is returned as it is."""
-    if "=" not in url and "@" not in url:
+    if not any(mark in url for mark in "=@?"):
         return url
     if len(url) > LONGEST_URL:
         return f"{_protocol(url)}://{_hashed(url, '')}"
@@ -150,6 +152,10 @@ def _redacted_query(query: str, path: str, secrets: list[str]) -> str:
     signature = signing_parameters([(name, value) for name, _, value in parts])
     redacted = []
     for name, equals, value in parts:
+        if not equals and _looks_like_token(name):
+            secrets.append(name)
+            redacted.append(_hashed(name, path))
+            continue
         is_secret = _may_be_secret(unquote(name), value)
         if is_secret:
             secrets.append(value)
@@ -166,8 +172,17 @@ def _may_be_secret(name: str, value: str) -> bool:
         return True
     if _OBJECT_NAME.fullmatch(name):
         return False
-    # Any name may carry a token, which shows as a long run of letters and digits.
-    return any(not (run.isalpha() or run.isdigit()) for run in _LONG_RUN.findall(value))
+    return _looks_like_token(value)
+
+
+def _looks_like_token(text: str) -> bool:
+    """Any name, or none, may carry a token, which shows as a long run of letters and digits."""
+    if text.startswith(HIDDEN):
+        return True
+    text = unquote(text)
+    if "." not in text:  # With a dot, it is more likely a file's name.
+        text = _WITHIN_TOKEN.sub("", text)
+    return any(not (run.isalpha() or run.isdigit()) for run in _LONG_RUN.findall(text))
 
 
 def _holds_secret(value: str) -> bool:
@@ -177,7 +192,10 @@ def _holds_secret(value: str) -> bool:
     # A value that looks hidden is hashed too, so that no URL has another's key for its own.
     if value.startswith(HIDDEN) or ("@" in value and _USER.search(value)):
         return True
-    return any(_SECRET_NAME.search(name) for name in _ASSIGNED_NAME.findall(value))
+    if any(_SECRET_NAME.search(name) for name in _ASSIGNED_NAME.findall(value)):
+        return True
+    query = value.partition("?")[2]
+    return any(map(_looks_like_token, re.split("[&=]", query)))
 
 
 def _secrets_in_options(options: Mapping[str, Any]) -> Iterator[str]:
