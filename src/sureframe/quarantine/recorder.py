@@ -59,7 +59,7 @@ class LedgerRecorder:
         known = earlier and (earlier.source, earlier.status, earlier.reason)
         is_new = known != (self._key, "unreachable", reason)
         emit(
-            "warning" if is_new else "info",
+            "warning" if is_new and not self._source.is_reported else "info",
             "unreachable",
             source=self._name,
             reason=str(reason),

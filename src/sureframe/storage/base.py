@@ -24,6 +24,8 @@ class Source(ABC):
     """Whether it came in a reply whose end nothing marked. That is no evidence either. ``version`` sets it."""
     has_latency = False
     """Whether each read is a request over a network, so that few large ones are best."""
+    is_reported = False
+    """Whether its failure has been warned of already, as a failed row's has."""
 
     @abstractmethod
     def version(self) -> FileVersion: ...
