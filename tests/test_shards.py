@@ -328,3 +328,10 @@ def test_a_hidden_video_and_an_empty_shard_are_counted(tmp_path):
     write(tmp_path / "0.tar", tar_bytes(sample(0) + sample(1, ".hidden")))
     write(tmp_path / "1.tar", tar_bytes([]))
     assert list(dataset_of(tmp_path).skipped.values()) == [1, 1]
+
+
+def test_a_cut_between_two_samples_is_counted(tmp_path):
+    data = tar_bytes(samples(0, 1, 2))
+    dataset = dataset_of(write(tmp_path / "s.tar", data[: data.index(b"k2.mp4")]), columns=["txt"])
+    assert served(dataset) == [row(0), row(1)]
+    assert list(dataset.skipped.values()) == [1]

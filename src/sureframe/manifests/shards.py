@@ -41,6 +41,7 @@ _WEBDATASET_METADATA = re.compile(r"__[^/]*__(?:$|/)")
 _NUMBER = re.compile(rb"\s*[+-]?\d+(?:\.\d*)?\s*")
 _NOTES = ("readme", "license", "licence")
 _NO_SAMPLE = Skipped("members of a shard that belong to no sample")
+_LOST_END = Skipped("lost ends of shards, which may have held more rows")
 _FURTHER_VIDEO = Skipped("further videos of a sample, which path= can choose")
 
 
@@ -78,7 +79,13 @@ def shard_rows(url: str, archive: Source, options: ManifestOptions, wanted: Want
     if not found.entries:
         yield Skipped("shards that have no members")
     shard = _Shard(url, found, options, wanted, named)
-    yield from shard.rows()
+    is_cut_counted = False
+    for row in shard.rows():
+        if isinstance(row, Row) and row.failure is not None:
+            is_cut_counted |= row.failure.reason is Reason.TRUNCATED
+        yield row
+    if found.cut and not is_cut_counted:
+        yield _LOST_END
     if found.cut:
         message = f"{found.cut}, after {len(found.entries)} members, and any later ones are lost"
         emit("warning", "shard_cut_off", source=archive.display_name, message=message)
