@@ -174,6 +174,20 @@ if not os.path.exists({str(log)!r}):
         assert is_gone(int(log.read_text()))
 
 
+def test_a_caller_that_ignores_sigchld_outlasts_templates_that_are_killed(in_template, request, tmp_path):
+    in_template(f"""
+import os
+with open({str(tmp_path / "tries")!r}, "a") as file:
+    if file.tell() < 3:
+        print(file=file, flush=True)
+        os.kill(os.getpid(), 9)
+""")
+    former = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    request.addfinalizer(lambda: signal.signal(signal.SIGCHLD, former))
+    with sureframe.Decoder(backends="pyav") as decoder:
+        assert numbers(decoder.sample(H264, [5]).frames) == [5]
+
+
 def test_a_template_that_cant_start_says_why(monkeypatch, tmp_path):
     script = write(tmp_path / "python", b"#!/bin/sh\necho no module named av >&2\nexit 3\n")
     script.chmod(0o755)

@@ -165,9 +165,10 @@ class Template(Locked):
         self.exit_status()
 
     def exit_status(self) -> int | None:
-        """Waits for a template that is dying."""
+        """Waits for a template that is dying. Returns None if the status can't be known."""
         with self._lock, contextlib.suppress(subprocess.TimeoutExpired):
-            return self._child.wait(DYING_SECONDS)
+            # No template ends with 0, but Popen says so if the caller ignores SIGCHLD.
+            return self._child.wait(DYING_SECONDS) or None
         return None
 
     def _signal(self, number: int) -> None:
