@@ -14,7 +14,8 @@ from torchvision.transforms import v2
 import sureframe
 
 import numbered
-from truth import GOOD, class_folders, python, run, shown, write
+from sounds import BEEPS, onsets, with_sound
+from truth import GOOD, class_folders, numbers, python, run, shown, write
 
 WHOLE = {"size": (48, 64), "backends": "pyav"}
 QUICK = {**WHOLE, "isolate": False}
@@ -211,6 +212,18 @@ def test_a_video_that_ends_before_the_frames_asked_for_fails_alone(folder, sampl
         "out_of_range",
         "",
     ]
+
+
+@pytest.mark.parametrize(
+    "sampler", [sureframe.Window(50, at=1.0), sureframe.Views(sureframe.Window(50), 1)], ids=["one", "views"]
+)
+def test_a_window_in_a_row_with_a_span_has_the_sound_under_its_own_frames(sampler):
+    rows = [{"video": with_sound("mp4", "aac"), "start": 0.2, "end": 3.8}]
+    item = sureframe.VideoDataset(rows, sampler, audio=8000, on_error="raise", isolate=False)[0]
+    frames = numbers(item["frames"].flatten(0, -4))
+    beeps = [frames.index(frame) / 25 for frame in BEEPS if frame in frames]
+    assert item["audio_length"] == 2 * 8000
+    assert onsets(item["audio"], 8000) == pytest.approx(beeps, abs=0.01) != []
 
 
 def test_a_transforms_numpy_draws_are_not_its_torch_draws():

@@ -18,6 +18,8 @@ from sureframe.sampling.listed import Indices
 from sureframe.sampling.slots import Sampler, SamplingContext, Slots, Span
 from sureframe.sampling.timeline import Timeline
 from sureframe.sampling.uniform import Uniform
+from sureframe.sampling.views import Views
+from sureframe.sampling.window import Window
 
 Choice: TypeAlias = int | Sequence[int] | Sampler
 Request: TypeAlias = Choice | Callable[..., Choice]
@@ -108,9 +110,16 @@ def choose(request: SampleRequest, info: VideoInfo, context: SamplingContext) ->
         raise SureframeError(Reason.OUT_OF_RANGE, str(error)) from None
     indices = np.where(slots.indices < 0, -1, slots.indices + first)
     span = sampler.span(context.timeline)
-    if request.segment is not None:
+    # A window may lie anywhere in its segment, so the whole segment's sound would be out of step with its frames.
+    if request.segment is not None and not _is_window(sampler):
         span = _within(request.segment, span, whole, frames)
     return Slots(indices, slots.mask, span)
+
+
+def _is_window(sampler: Sampler) -> bool:
+    if isinstance(sampler, Views):
+        return _is_window(sampler.sampler)
+    return isinstance(sampler, Window)
 
 
 def _within(segment: Segment, span: Span | None, timeline: Timeline, frames: range) -> Span:
