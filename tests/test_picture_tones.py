@@ -148,6 +148,22 @@ def test_hdr_is_kept_on_request_without_a_warning_and_sdr_is_never_mapped(events
     assert not events("hdr_kept")
 
 
+def test_a_recording_that_turns_to_hdr_is_mapped_from_there_on():
+    def recording(transfer):
+        def configure(stream):
+            stream.codec_context.color_trc = transfer
+
+        return numbered.encode("mpegts", frames=3, colorspace=1, configure=configure)
+
+    sdr = recording(1)
+    hdr = recording(PQ)
+    joined = sureframe.sample(sdr + hdr, [0, 3], layout="THWC", isolate=False)
+    assert joined.info.hdr
+    assert np.array_equal(joined.frames[0], frame_of(sdr))
+    assert np.array_equal(joined.frames[1], frame_of(hdr))
+    assert not np.array_equal(joined.frames[1], frame_of(hdr, hdr="keep"))
+
+
 # The mean red, green and blue of the first frame after FFmpeg 5.1's chain in benchmarks/tone_mapping.py.
 @needs_real_files
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ class VideoInfo:
         pixel_aspect: A stored pixel's width over its height (the sample aspect ratio).
         color_matrix: The YUV matrix, such as ``"bt709"``. None when untagged, which is converted as BT.601.
         full_range: Whether the video is tagged as full range rather than limited range.
-        hdr: Whether the transfer function is PQ or HLG.
+        hdr: Whether any frame's transfer function is PQ or HLG.
         variable_rate: Whether no constant frame rate explains the timestamps.
         variable_size: Whether the frame size is known to change within the video.
         longest_gop: The most packets that must be read to reach one frame.

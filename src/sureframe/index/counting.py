@@ -33,6 +33,7 @@ from sureframe.index.decode_log import (
 )
 from sureframe.index.describe import SPLICED, describe, last_duration, nominal_rate
 from sureframe.index.frame_index import CONCEALED, LOST, FrameIndex, random_access_points_for
+from sureframe.picture.tags import any_is_hdr
 from sureframe.sampling.timeline import Bools, Ints
 
 _FILLER_SIZE = 64
@@ -122,6 +123,7 @@ def count(
     info, timeline, cropping = describe(demuxer, seen.first, timeline, packets, pts, needed, "count")
     info = replace(
         info,
+        hdr=any_is_hdr(checksums >> 32),  # A recording may turn to HDR midway.
         variable_size=len(seen.sizes) > 1,
         truncated=truncated,
         damaged_frames=int(np.count_nonzero(state)),

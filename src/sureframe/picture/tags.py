@@ -10,6 +10,9 @@ from typing import NamedTuple
 
 import av
 import numpy as np
+from numpy.typing import NDArray
+
+from sureframe.picture.colour import HLG, PQ
 
 
 class _Tags(NamedTuple):
@@ -30,6 +33,12 @@ def packed_tags(frame: av.VideoFrame) -> int:
     return (
         colours | frame.color_range << 24 | frame.interlaced_frame << 26 | ("yuvj" in frame.format.name) << 27
     )
+
+
+def any_is_hdr(packed: NDArray[np.int64]) -> bool:
+    """``packed`` has each frame's tags."""
+    transfers = packed >> 8 & 255
+    return bool(np.isin(transfers, (PQ, HLG)).any())
 
 
 def with_tags(frame: av.VideoFrame, packed: int) -> av.VideoFrame | None:
