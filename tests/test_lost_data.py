@@ -154,7 +154,9 @@ def test_other_layouts_of_those_containers_are_not_blamed(container, codec, muxi
     assert (len(clip.frames), clip.warnings) == (24, ())
 
 
-@pytest.mark.parametrize(("container", "codec"), [("asf", "wmv2"), ("vob", "mpeg2video"), ("ogg", "libvpx")])
+@pytest.mark.parametrize(
+    ("container", "codec"), [("asf", "wmv2"), ("vob", "mpeg2video"), ("ogg", "libvpx"), ("nut", "mpeg4")]
+)
 def test_a_pause_in_the_timestamps_is_no_loss(container, codec):
     times = [40 * number + 2000 * (number > 5) for number in range(12)]
 
@@ -164,6 +166,17 @@ def test_a_pause_in_the_timestamps_is_no_loss(container, codec):
 
     clip = everything(numbered.remux(numbered.encode(container, codec, 12), container, paused))
     assert (numbers(clip.frames), clip.warnings) == (list(range(12)), ())
+
+
+@pytest.mark.parametrize(("container", "codec"), [("nut", "mpeg4"), ("ivf", "libvpx")])
+@pytest.mark.parametrize("junk", [SECTOR, b"\xff" * 4096], ids=["zeros", "ones"])
+def test_frames_that_a_broken_header_hides_are_a_loss(container, codec, junk):
+    whole = noisy(container, codec, 24, (48, 64), 6)
+    assert everything(whole).warnings == ()
+    for at in (len(whole) // 3, len(whole) // 2):
+        info = sureframe.probe(numbered.overwrite(whole, at, junk), isolate=False, index_cache=False)
+        assert info.num_frames < 24
+        assert info.damage
 
 
 def test_a_y4m_file_that_is_cut_off_keeps_its_last_whole_frame():
@@ -329,6 +342,8 @@ def test_recordings_that_are_joined_with_a_pause_between_them_are_sound():
         ("vob", "mpeg2video"),
         ("rm", "rv20"),
         ("yuv4mpegpipe", "rawvideo"),
+        ("ivf", "libvpx"),
+        ("nut", "mpeg4"),
     ],
 )
 def test_zeros_after_a_whole_file_are_no_loss(container, codec):

@@ -13,7 +13,18 @@ import av
 import numpy as np
 
 from sureframe.bitstream.base import RANDOM_ACCESS
-from sureframe.container import asf, chunks, matroska, mp4, mxf, ogg, program_stream, realmedia, transport
+from sureframe.container import (
+    asf,
+    chunks,
+    matroska,
+    mp4,
+    mxf,
+    nut,
+    ogg,
+    program_stream,
+    realmedia,
+    transport,
+)
 from sureframe.container.demuxer import Demuxer, ratio
 from sureframe.container.packets import DEEPEST_REORDER, UNSET, Packets
 from sureframe.sampling.timeline import Bools, Ints
@@ -28,6 +39,7 @@ _LONGEST_DROPOUT = 10
 """In seconds. Timestamps that jump further, or back, show a splice."""
 _MOST_BREAKS = 10_000
 """After this many, the rest of the file counts as damaged."""
+_IVF_HEADER = 12
 _Y4M_FRAME = b"FRAME"
 _Y4M_PADDING = b"\0\r\n"
 _MOST_EMPTY_SAMPLES = 16
@@ -50,7 +62,7 @@ def find_losses(demuxer: Demuxer, packets: Packets, *, is_suspect: bool = False)
     """``packets`` are all that the demuxer has delivered. With ``is_suspect``, no other reason to look is needed."""
     if not len(packets):
         return Losses()
-    if demuxer.format in ("asf", "mxf", "mpeg", "rm"):
+    if demuxer.format in ("asf", "mxf", "mpeg", "nut", "rm"):
         return _losses_in(packets, _broken_spans(demuxer, packets, is_suspect))
     if demuxer.format in _CHAINS:
         places = _broken_chains(demuxer, packets, is_suspect)
@@ -64,6 +76,8 @@ def find_losses(demuxer: Demuxer, packets: Packets, *, is_suspect: bool = False)
         places = set(_places(packets, offsets).tolist())
     elif demuxer.format == "yuv4mpegpipe":
         return _lost_y4m_frames(demuxer.content, packets)
+    elif demuxer.format == "ivf":
+        return _lost_ivf_frames(demuxer, packets)
     else:
         places = set()
     return Losses(tuple(sorted(places - {len(packets)})), len(packets) in places)
@@ -80,6 +94,8 @@ def _broken_spans(demuxer: Demuxer, packets: Packets, is_suspect: bool) -> Itera
     if demuxer.format == "rm":
         return realmedia.breaks(content)
     is_suspect |= bool(_near_gaps(packets).any())
+    if demuxer.format == "nut":
+        return nut.breaks(content) if is_suspect or content.zero_spans else ()
     # A loss before the first keyframe leaves no gap and no error, so that much is always followed.
     first_keyframe = int(packets.position[: 1 + np.argmax(packets.flags & RANDOM_ACCESS)].max())
     found = program_stream.breaks(
@@ -118,6 +134,19 @@ def _lost_y4m_frames(content: BlockCache, packets: Packets) -> Losses:
             rest[: len(_Y4M_FRAME)]
         ):  # The next frame was cut off, and this one is whole.
             return Losses(at_end=True)
+    return _losses_in(packets, [(end, content.size)])
+
+
+def _lost_ivf_frames(demuxer: Demuxer, packets: Packets) -> Losses:
+    """Each frame's header gives its length, so FFmpeg stops at the first that is broken."""
+    content = demuxer.content
+    end = packets.position.item(-1) + _IVF_HEADER + packets.size.item(-1)
+    header = content.read(end, _IVF_HEADER)
+    # An encoder writes a frame that it dropped with a time, but no length.
+    is_dropped_frame = not any(header[:4]) and any(header[4:])
+    stated_count = int.from_bytes(content.read(24, 4), "little")
+    if len(header) < _IVF_HEADER or is_dropped_frame or stated_count == len(packets):
+        return Losses()
     return _losses_in(packets, [(end, content.size)])
 
 
