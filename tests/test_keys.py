@@ -160,6 +160,12 @@ def test_huge_urls_have_distinct_keys(piece):
         assert len(keys) == 2
 
 
+@pytest.mark.parametrize("query", ["q7Zk29xWm4q7Zk29", "c=550e8400-e29b-41d4-a716-446655440000"])
+def test_a_url_that_was_its_own_key_is_still_looked_up_so(query):
+    url = f"https://host/a.mp4?{query}"
+    assert resolve(url, RetryPolicy()).former_keys == (url,)
+
+
 @pytest.mark.parametrize("signature", SIGNATURES)
 @pytest.mark.parametrize("wrapper", WRAPPERS[:3])
 def test_signed_urls_of_one_object_share_a_key(signature, wrapper):

@@ -145,7 +145,7 @@ def _can_seek(file: Any) -> bool:
 
 def _with_former_keys(source: Source, text: str) -> Source:
     # Every release has left a URL with no user and no parameter as it is.
-    if ("=" in text or "@" in text) and len(text) <= LONGEST_URL and is_url(text):
+    if any(mark in text for mark in "=@?") and len(text) <= LONGEST_URL and is_url(text):
         keys: tuple[str, ...] = former_keys(text)
         if HIDDEN not in source.key:
             keys = (*former_keys(source.key), *keys)  # A local archive's key has its absolute path.
