@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import zlib
 
 import av
@@ -206,6 +207,18 @@ def test_transport_packets_that_are_gone_are_noticed_by_their_counters_or_timest
 def test_a_fragment_whose_samples_point_past_the_end_is_a_loss():
     sound = (GOOD / "h264_fragmented.mp4").read_bytes()
     assert everything(numbered.overwrite(sound, sound.index(b"trun", len(sound) // 2) + 12, b"\4")).warnings
+
+
+def test_a_segment_that_a_download_left_out_is_a_loss():
+    whole = noisy(
+        "mp4", "libx264", 24, (48, 64), 6, movflags="frag_keyframe+empty_moov+default_base_moof+skip_trailer"
+    )
+    starts = [found.start() - 4 for found in re.finditer(b"moof", whole)]
+    clip = everything(whole[: starts[2]] + whole[starts[3] :])
+    assert (len(clip.frames), clip.info.damage) == (18, "damaged")
+    # A download may also start at any segment.
+    later = everything(whole[: starts[0]] + whole[starts[1] :])
+    assert (len(later.frames), later.warnings) == (18, ())
 
 
 def test_a_header_that_is_merely_wrong_is_no_damage():

@@ -236,7 +236,19 @@ def _lost_samples(demuxer: Demuxer, packets: Packets) -> set[int]:
     may_be_fragmented = len(entries) > stream.frames or content.zero_spans
     if may_be_fragmented and mp4.find(content, (0, content.size), b"moov", b"mvex"):
         places.update(_places(packets, mp4.fragment_breaks(content, stream.id, packets.position)).tolist())
+        places |= _missing_fragments(content, packets)
     return places
+
+
+def _missing_fragments(content: BlockCache, packets: Packets) -> set[int]:
+    """A skipped fragment may have been another track's, so the frames' times must skip there too."""
+    steps = np.diff(packets.dts)
+    if not len(steps):
+        return set()
+    after_gaps = set((1 + np.flatnonzero(steps > 1.5 * np.median(steps))).tolist())
+    if not after_gaps:
+        return set()
+    return after_gaps & set(_places(packets, mp4.skipped_fragments(content)).tolist())
 
 
 def _lost_transport_packets(demuxer: Demuxer, packets: Packets, is_suspect: bool) -> set[int]:

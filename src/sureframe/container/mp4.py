@@ -138,6 +138,22 @@ def fragment_breaks(content: BlockCache, track: int, positions: Ints) -> list[in
     return [*breaks, min(end, content.size)] if fragment or end + 8 <= content.size else breaks
 
 
+def skipped_fragments(content: BlockCache) -> list[int]:
+    """The offsets of the fragments whose numbers skip, as where a download of segments left one out."""
+    offsets = []
+    numbers = []
+    for box in boxes(content, 0, content.size):
+        header = find(content, box[1:], b"mfhd") if box.kind == b"moof" else None
+        if header is not None:
+            offsets.append(box.start)
+            numbers.append(int.from_bytes(content.read(header[0] + 4, 4)))
+    steps = np.diff(numbers)
+    # The numbers need only rise, so a skip says nothing unless this writer counts by one.
+    if not (steps == 1).any():
+        return []
+    return [offsets[place + 1] for place in np.flatnonzero(steps > 1).tolist()]
+
+
 def _may_hold(content: BlockCache, fragment: Box, track: int) -> bool:
     """Whether a moof box lists the track, or is too damaged to tell."""
     trafs = [box for box in children(content, fragment[1:]) if box.kind == b"traf"]
