@@ -108,6 +108,7 @@ def little_memory(size):
 def parse_mp4(content):
     mp4.edited_duration(content, 0)
     mp4.fragment_breaks(content, 1, np.array([content.size // 2]))
+    mp4.skipped_fragments(content)
     if entry := mp4.sample_entry(content, 0):
         mp4.usual_entry_type(content, entry)
         mp4.clean_aperture(content, entry)

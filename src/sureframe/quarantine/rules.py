@@ -17,7 +17,7 @@ _OWN_SIGNAL = re.compile(r"killed by SIG(?:SEGV|ABRT|ILL|FPE|TRAP)")
 _CACHE_LAYER = re.compile(r"cached?(?:://)?::")
 _AV1_LARGEST = "16384x8704"
 """The size that an AV1 stream with switch frames may state, whatever its frames' own."""
-_ONCE_UNCHECKED = ("asf", "mxf", "ogg", "mpeg", "hevc", "rm", "yuv4mpegpipe")
+_ONCE_UNCHECKED = ("asf", "mxf", "ogg", "mpeg", "hevc", "rm", "yuv4mpegpipe", "ivf", "nut")
 _DEFAULT_LIMITS = {"max_pixels": 8192 * 8192, "max_frames": 5_000_000}
 """As they were in release 0.2.0."""
 _KNOWN_BY_CONTENT = re.compile(
