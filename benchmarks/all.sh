@@ -14,7 +14,7 @@ run() {
     "$python" "$@" | tee "out/figures/$name.md"
 }
 
-for name in small_reads warm_epochs epoch training remote sampling chart right_frames models audio tone_mapping starting scaling scanning; do
+for name in small_reads caller warm_epochs epoch training remote sampling chart right_frames models audio tone_mapping starting scaling scanning; do
     run "$name" "benchmarks/$name.py"
 done
 run findings benchmarks/scanning.py --against out/release/src

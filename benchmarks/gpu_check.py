@@ -118,6 +118,8 @@ def check_backends(results, options):
         results.step(f"{name} on damaged files", gpu_damage.check_damage, name, options.damaged)
     for name in backends:
         results.step(f"{name} in many sessions", gpu_sessions.check_sessions, name, True)
+    for name in backends:
+        results.step(f"{name} in sliding windows", gpu_sessions.check_windows, name)
     if options.seconds:
         results.step("Speed", gpu_timing.run, backends, options.seconds, options.limit * SHARE_FOR_TIMINGS)
     for name in backends:  # These come last, since a crash in this process ends the check.

@@ -1,4 +1,4 @@
-"""The part of gpu_check.py that runs many sessions at once, with frames left on the device."""
+"""The part of gpu_check.py that runs many sessions at once, and streams of windows, with frames left on the device."""
 
 import logging
 import random
@@ -17,6 +17,8 @@ from measure import show
 
 GPU_MEMORY = 2 << 30
 BATCHES = 12
+STREAM_FRAMES = 600
+"""More than one block holds."""
 
 
 def mixed_clips(backend):
@@ -94,6 +96,35 @@ def check_sessions(backend, isolate, record):
     record(row)
     show(["Backend", "isolate", "Samples", "Frames", "MiB at first", "Halfway", "At the end"], [row])
     return failures
+
+
+def check_windows(backend, record):
+    """Sliding windows over several blocks, left on the device, with other samples taken inside the loop."""
+    encoder = ENCODERS["vp9" if backend == "dali-cpu" else "h264"]
+    video = known(numbered.encode(frames=STREAM_FRAMES, gop=60, size=(192, 320), **encoder))
+    options = {"size": (144, 256), "fit": "stretch", "device": "cuda", "gpu_memory": GPU_MEMORY}
+    options |= {"backends": [backend, "pyav"], "trust_gpu": True}
+    length = 8
+    step = 3
+    starts = []
+    wrong = 0
+    on_backend = 0
+    with sureframe.Decoder(**options) as decoder:
+        for number, batch in enumerate(decoder.windows(video, length, step, batch_size=16)):
+            wrong += wrong_rows(batch, [0] * len(batch))
+            on_backend += batch.backends.count(backend)
+            starts += batch.indices[:, 0].tolist()
+            wrong += wrong_rows(decoder.sample_batch([video], [number]), [0])
+    faults = {
+        f"{wrong} windows or samples show the wrong frames": wrong,
+        "windows are missing or repeated": starts != list(range(0, STREAM_FRAMES - length + 1, step)),
+        "it passed windows on": on_backend < len(starts),
+        "the frames are not on the GPU": batch.frames.device.type != torch_cuda.device(0).type,
+    }
+    row = (backend, len(starts), on_backend)
+    record(row)
+    show(["Backend", "Windows", "Decoded by it"], [row])
+    return [text for text, is_found in faults.items() if is_found]
 
 
 class Warnings(logging.Handler):

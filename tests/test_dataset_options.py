@@ -10,8 +10,8 @@ import torch
 
 import sureframe
 from sureframe import FrameSampler, VideoDataset, VideoLoader, Window
-from sureframe.engine.open_video import OpenVideo
 from sureframe.engine.options import DecoderOptions, EngineOptions
+from sureframe.engine.video_read import VideoRead
 
 from own_backends import Counting
 from sounds import with_sound
@@ -104,11 +104,11 @@ def test_each_option_of_the_decoder_is_honoured(through, name, tmp_path, monkeyp
     if name in IN_THE_ENGINE:
         opened = []
 
-        def note_settings(video, settings, *others):
-            opened.append(settings)
+        def note_settings(read):
+            opened.append(read._context.settings)
             raise sureframe.StorageError("missing", "there is no need to go on")
 
-        monkeypatch.setattr(OpenVideo, "__init__", note_settings)
+        monkeypatch.setattr(VideoRead, "open", note_settings)
         usual = {**USUAL, "backends": None, "schedule": "ordered"}
         for options in (usual, usual, usual | {name: IN_THE_ENGINE[name]}):
             through(VIDEO, 1, **options)

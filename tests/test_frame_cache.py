@@ -11,10 +11,10 @@ import torch
 
 import sureframe
 from sureframe import FrameCache
-from sureframe.engine import cached_frames
 from sureframe.frame_cache.folder import BoundedFolder
 from sureframe.index import cache as index_cache
 from sureframe.storage.build import BUILD
+from sureframe.worker import cached_frames
 
 import numbered
 from servers import Server
@@ -92,20 +92,18 @@ def test_each_option_has_its_own_entry_with_what_decoding_gives(tmp_path):
             clip.frames.zero_()
 
 
-def test_a_loader_s_second_epoch_starts_no_worker_and_keeps_segments_apart(tmp_path, monkeypatch):
+def test_a_loader_s_second_epoch_decodes_nothing_and_keeps_segments_apart(tmp_path):
     rows = [{"path": str(VIDEO), "start": start, "end": start + 0.5} for start in (0, 0.5, 1)]
 
-    def epoch():
+    def epoch(decoded_by):
         with sureframe.VideoDataset(
             rows, 2, crop=32, start="start", end="end", frame_cache=tmp_path
         ) as dataset:
-            return [
-                (batch.indices.tolist(), batch.frames.tolist()) for batch in sureframe.VideoLoader(dataset, 2)
-            ]
+            batches = list(sureframe.VideoLoader(dataset, 2))
+            assert dataset.decoder.stats.samples == {decoded_by: 3}
+            return [(batch.indices.tolist(), batch.frames.tolist()) for batch in batches]
 
-    first = epoch()
-    monkeypatch.delattr("subprocess.Popen")
-    assert epoch() == first
+    assert epoch("pyav") == epoch("frame_cache")
     assert len(entries(tmp_path)) == 3
 
 

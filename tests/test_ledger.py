@@ -13,7 +13,7 @@ import av
 import pytest
 
 import sureframe
-from sureframe.engine.open_video import OpenVideo
+from sureframe.engine.video_read import VideoRead
 from sureframe.quarantine import entry as entry_module
 from sureframe.reports.findings import Findings
 
@@ -33,8 +33,8 @@ def reason(source, folder, **options):
 @pytest.fixture
 def opened(monkeypatch):
     """A list that grows by one whenever a worker is asked to open a file."""
-    calls, index = [], OpenVideo.build_index
-    monkeypatch.setattr(OpenVideo, "build_index", lambda video: calls.append(1) or index(video))
+    calls, begin = [], VideoRead.begin
+    monkeypatch.setattr(VideoRead, "begin", lambda *given: calls.append(1) or begin(*given))
     return calls
 
 

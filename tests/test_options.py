@@ -361,13 +361,14 @@ def test_each_flag_of_doctor_is_honoured(command, monkeypatch):
     assert flags_of("doctor") == ["--frames", "--size", "--backends", "--json"]
     monkeypatch.setattr(doctor, "_FORMATS", {"h264": doctor._FORMATS["h264"]})
     shapes = set()
-    call = Worker.call
+    sample = engine.Engine.sample
 
-    def calling(worker, request, *rest):
-        shapes.add(hasattr(request, "array") and request.array.shape)
-        return call(worker, request, *rest)
+    def sampling(*given):
+        found = yield from sample(*given)
+        shapes.add(found.pixels.shape)
+        return found
 
-    monkeypatch.setattr(Worker, "call", calling)
+    monkeypatch.setattr(engine.Engine, "sample", sampling)
     done = command("doctor", H264, "--frames", 3, "--size", 36, "--backends", "pyav", "--json")
     assert list(json.loads(done.stdout)["backends"]) == ["pyav"]
     assert (3, 3, 36, 64) in shapes

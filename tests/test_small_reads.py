@@ -11,7 +11,7 @@ from processes import workers
 import sureframe
 from sureframe.container.demuxer import Demuxer
 from sureframe.engine.pool import Claim, Resource, WorkerPool
-from sureframe.worker import kept_videos
+from sureframe.worker import open_videos
 
 import numbered
 from truth import GOOD, eventually, numbers, rgb, sequential, shown, with_empty_sample, write, write_tar
@@ -141,7 +141,7 @@ def test_a_worker_holds_no_file_between_requests(tmp_path):
 
 
 def test_only_so_many_videos_stay_open(tmp_path, opens, monkeypatch):
-    monkeypatch.setattr(kept_videos, "_MOST_VIDEOS", 2)
+    monkeypatch.setattr(open_videos, "_MOST_VIDEOS", 2)
     paths = clips(tmp_path, 3)
     with sureframe.Decoder(layout="THWC", backends=["pyav"], isolate=False) as decoder:
         for path in paths:

@@ -132,9 +132,9 @@ def test_monochrome_h264_is_left_to_the_cpu(on_nvdec):
 
 
 def test_both_backends_share_one_budget_of_sessions(driver, on_nvdec, monkeypatch):
-    from sureframe.worker.session import Session
+    from sureframe.worker.decoding import PlanDecoder
 
-    handle, lock, running, counts = Session._decode, threading.Lock(), [], []
+    handle, lock, running, counts = PlanDecoder.decode, threading.Lock(), [], []
 
     def counting(*given):
         with lock:
@@ -145,7 +145,7 @@ def test_both_backends_share_one_budget_of_sessions(driver, on_nvdec, monkeypatc
         finally:
             running.pop()
 
-    monkeypatch.setattr(Session, "_decode", counting)
+    monkeypatch.setattr(PlanDecoder, "decode", counting)
     driver.state.fps_1080p = 10
     sources = [H264, driver.learn(GOOD / "hevc_open_gop.mkv")] * 4
     batch = on_nvdec(backends=["dali", "nvdec"], gpu_sessions=2, crop=64).sample_batch(sources, [15])

@@ -115,6 +115,6 @@ def test_a_loader_joins_gpu_and_cpu_samples(driver, transform):
     assert shown(255 * dataset[1]["frames"]) == [(5, 1)]
 
 
-def test_windows_still_reach_the_device(on_nvdec):
-    windows = on_nvdec(device="cuda").windows(GOOD / "h264.mp4", 2, step=19)
+def test_windows_that_the_cpu_decodes_reach_the_device(on_nvdec):
+    windows = on_nvdec(device="cuda", backends=["pyav"]).windows(GOOD / "h264.mp4", 2, step=19)
     assert [numbers(clip.frames) for clip in windows] == [[0, 1], [19, 20], [38, 39]]

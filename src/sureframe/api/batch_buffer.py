@@ -1,11 +1,10 @@
-"""The pixels of a batch. Each sample is copied from its worker straight into its row."""
+"""The pixels of a batch. Each read goes from its worker straight into its row."""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +13,8 @@ from sureframe.api.results import Batch, RowInfos
 from sureframe.engine.sample import Sample
 from sureframe.engine.settings import MAX_OUTPUT_BYTES
 from sureframe.errors import SureframeError
-from sureframe.ipc.frame_buffer import Destination, FrameBuffer, NewArray
+from sureframe.ipc.batch_memory import BatchMemory, Block
+from sureframe.ipc.frame_buffer import FrameBuffer, NewArray, SharedPlace
 from sureframe.picture.convert import Pixels
 from sureframe.picture.output import ArraySpec, OutputSpec
 from sureframe.sampling.timeline import Ints
@@ -37,30 +37,79 @@ def is_unaffordable(output: OutputSpec, slots: Shape) -> bool:
 
 
 class BatchBuffer:
-    """The first sample to allocate settles the shape. ``slots`` shapes a batch in which every sample failed."""
+    """``slots`` is the shape of a row's slots, if the sampler has one. With ``shared``, workers write the rows.
 
-    def __init__(self, output: OutputSpec, rows: int, slots: Shape | None, memory: FrameBuffer) -> None:
-        self._output, self._rows, self._slots, self._memory = output, rows, slots, memory
+    The rows' shape is settled by a guess, or else by the first read to allocate. Another shape is no error yet,
+    since that read may still fail: it gets an array of its own.
+    """
+
+    def __init__(
+        self,
+        output: OutputSpec,
+        rows: int,
+        slots: Shape | None,
+        memory: FrameBuffer,
+        shared: BatchMemory | None,
+    ) -> None:
+        self._output = output
+        self._rows = rows
+        self._slots = slots
+        self._memory = memory
+        self._shared = shared
         self._lock = threading.Lock()
         self._pixels: Pixels | None = None
+        self._row: ArraySpec | None = None
+        self._block: Block | None = None
+        guess = self._guess()
+        if guess is not None:
+            self._take_shared(guess)
 
     def row(self, number: int) -> FrameBuffer:
         return _Row(self, number)
 
-    def allocate_row(self, number: int, spec: ArraySpec) -> Destination:
-        with self._lock:
-            if self._pixels is None:
-                self._pixels = self._memory.allocate(ArraySpec((self._rows, *spec.shape), spec.dtype)).pixels
-            row: Pixels = self._pixels[number]
-        # Another shape is no error yet: this sample, or the one that settled the shape, may still fail.
-        return (
-            Destination(row)
-            if row.shape == spec.shape and row.dtype == np.dtype(spec.dtype)
-            else NewArray().allocate(spec)
-        )
+    def allocate_row(self, number: int, spec: ArraySpec) -> Pixels:
+        if self._pixels is None:
+            with self._lock:
+                if self._pixels is None and not self._take_shared(spec):
+                    self._row = spec
+                    self._pixels = self._memory.allocate(ArraySpec((self._rows, *spec.shape), spec.dtype))
+        if spec != self._row:
+            return NewArray().allocate(spec)
+        assert self._pixels is not None
+        row: Pixels = self._pixels[number]
+        return row
+
+    def place_of(self, number: int) -> SharedPlace | None:
+        if self._block is None:
+            return None
+        return SharedPlace(self._block.descriptor, number * self._block.size // self._rows, self._row)
+
+    def _guess(self) -> ArraySpec | None:
+        if self._shared is None:
+            return None
+        latest = self._shared.latest
+        if latest is not None and latest[0] == (self._output, self._slots):
+            return latest[1]
+        size = self._output.resize.fixed_size
+        if self._slots is None or size is None or is_unaffordable(self._output, self._slots):
+            return None
+        return self._output.array(self._slots, size)
+
+    def _take_shared(self, row: ArraySpec) -> bool:
+        if self._shared is None:
+            return False
+        taken = self._shared.take(ArraySpec((self._rows, *row.shape), row.dtype))
+        if taken is None:
+            return False
+        self._row = row  # Other threads read the fields without the lock, so this one is set first.
+        self._block, self._pixels = taken
+        return True
 
     def finish(self, outcomes: Sequence[Outcome]) -> tuple[Pixels, Shape]:
         """All the pixels, with failed rows zeroed, and the shape of a row's slots."""
+        if self._shared is not None and self._block is not None:
+            self._shared.finish(self._block)
+            self._block = None
         good = {row: outcome for row, outcome in enumerate(outcomes) if isinstance(outcome, Sample)}
         first = next(iter(good.values()), None)
         if first is None:
@@ -79,6 +128,11 @@ class BatchBuffer:
                     f"a batch needs frames of one size, but two videos give {' and '.join(sizes)}: "
                     "set crop= or size=(height, width), or give a loader collate='list'"
                 )
+        if self._shared is not None:
+            self._shared.latest = (
+                (self._output, self._slots),
+                ArraySpec(first.pixels.shape, first.pixels.dtype.name),
+            )
         pixels = self._pixels
         dtypes = {sample.pixels.dtype for sample in good.values()}
         if pixels is None or pixels.shape[1:] != first.pixels.shape or dtypes != {pixels.dtype}:
@@ -87,17 +141,20 @@ class BatchBuffer:
                 pixels[row] = sample.pixels
                 if sample.pixels.itemsize < pixels.itemsize:
                     pixels[row] *= 257
-        pixels[[row for row in range(self._rows) if row not in good]] = 0
+        if len(good) < self._rows:
+            pixels[[row for row in range(self._rows) if row not in good]] = 0
         return pixels, first.indices.shape
 
 
-@dataclass(frozen=True)
-class _Row:
+class _Row(NamedTuple):
     batch: BatchBuffer
     number: int
 
-    def allocate(self, spec: ArraySpec) -> Destination:
+    def allocate(self, spec: ArraySpec) -> Pixels:
         return self.batch.allocate_row(self.number, spec)
+
+    def shared(self) -> SharedPlace | None:
+        return self.batch.place_of(self.number)
 
 
 def indices_of(outcomes: Sequence[Outcome], slots: Shape) -> Ints:

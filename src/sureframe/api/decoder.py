@@ -10,7 +10,7 @@ from typing import Any, Self, Unpack, overload
 import torch
 
 from sureframe import arguments
-from sureframe.api.batch_buffer import BatchBuffer, different_lengths, to_batch
+from sureframe.api.batch_buffer import different_lengths, to_batch
 from sureframe.api.reader import Reader
 from sureframe.api.results import Batch, Clip
 from sureframe.api.tensor_converter import TensorConverter
@@ -18,10 +18,10 @@ from sureframe.api.window_slicer import Block, WindowSlicer
 from sureframe.audio.options import Audio
 from sureframe.backends.protocol import Backend
 from sureframe.container.demuxer import StreamLimits
-from sureframe.engine.engine import Engine
+from sureframe.engine.engine import Engine, Read
+from sureframe.engine.grouping import in_row_order
 from sureframe.engine.options import Channels, DecoderOptions, EngineOptions, Folder, OnDamage, Schedule
 from sureframe.engine.settings import MAX_OUTPUT_BYTES, Settings, make_settings
-from sureframe.engine.small_reads import Row, in_row_order
 from sureframe.engine.stats import Stats
 from sureframe.engine.windows import window_blocks
 from sureframe.frame_cache.options import FrameCache
@@ -34,6 +34,9 @@ from sureframe.sampling.request import Request, SampleRequest, checked, per_sour
 from sureframe.sampling.slots import Short
 from sureframe.storage.retry import RetryPolicy
 from sureframe.storage.sources import SourceLike, drained, is_bytes_or_path, is_in_memory
+
+_SECONDS_IN_REQUEST = 0.02
+"""A batch ends with its slowest request, so they are kept short."""
 
 
 class Decoder:
@@ -235,19 +238,23 @@ class Decoder:
         if len(shapes) > 1:
             raise different_lengths(*shapes[:2])
         engine, (target, options) = self._reader.engine, self._reader.target_and_options()
-        buffer = BatchBuffer(engine.settings.output, len(listed), shapes[0] if shapes else None, target)
-        has_idle_cpus = len(listed) < engine.settings.cpu_claim().capacity
-        with engine.group() as group:
-            options = replace(options, cancelled=group.cancelled, may_use_idle_cpus=has_idle_cpus)
-            rows = [
-                Row(source, SampleRequest(samplers[row]), buffer.row(row))
-                for row, (_, source) in enumerate(pairs)
-            ]
-            groups = engine.small_reads.groups([row.source for row in rows], options)
+        buffer = self._reader.batch_buffer(len(listed), shapes[0] if shapes else None, target)
+        reads = [
+            Read(source, SampleRequest(samplers[row]), buffer.row(row))
+            for row, (_, source) in enumerate(pairs)
+        ]
+        with engine.group() as tasks:
+            options = replace(
+                options,
+                cancelled=tasks.cancelled,
+                may_use_idle_cpus=len(listed) < engine.settings.cpu_claim().capacity,
+                normalisation=self._reader.converter.normalisation(target),
+            )
+            groups = engine.groups(reads, options, _SECONDS_IN_REQUEST)
             pending = []
-            for one in groups:
-                stages = engine.try_rows([rows[row] for row in one.rows], options, batch_rows=len(rows))
-                pending.append(group.submit(stages, one.worker))
+            for group in groups:
+                stages = engine.read([reads[row] for row in group.rows], options, batch_rows=len(reads))
+                pending.append(tasks.submit(stages, group.worker))
             outcomes = in_row_order(groups, [future.result() for future in pending])
         frames, slots = self._reader.batch_frames(buffer, outcomes, target)
         return self._reader.converter.with_audio(
@@ -290,10 +297,11 @@ class Decoder:
         group = 1 if batch_size is None else arguments.integer("batch_size", batch_size, 1)
         engine, (target, options) = self._reader.engine, self._reader.target_and_options()
         _require_streamable(engine.settings)
-        is_copied = target.gpu is not None or engine.settings.item_size > 1
-        samples = window_blocks(engine, source, length, step, group, options, is_copied=is_copied)
-        blocks = (Block(sample, self._reader.converter.clip(sample, target)) for sample in samples)
+        samples = window_blocks(engine, source, length, step, group, options, target)
         slicer = WindowSlicer(engine, length, min(step, length))
+        blocks = slicer.joined(
+            Block(sample, self._reader.converter.clip(sample, target)) for sample in samples
+        )
         if batch_size is None:
             return slicer.clips(blocks)
         return slicer.batches(blocks, group, source)

@@ -11,8 +11,8 @@ import torch
 from sureframe.api.batch_buffer import BatchBuffer, Outcome, Shape, indices_of
 from sureframe.api.target import OnGpu, Target
 from sureframe.api.tensor_converter import TensorConverter
+from sureframe.engine.context import CallOptions
 from sureframe.engine.engine import Engine
-from sureframe.engine.open_video import CallOptions
 from sureframe.engine.sample import Sample
 from sureframe.engine.settings import Settings
 from sureframe.gpu import process
@@ -31,11 +31,24 @@ class Reader:
         has_device = any(backend.accelerated for backend in self.engine.settings.backends)
         return target, CallOptions(process.current_gpu() if has_device else 0)
 
+    def batch_buffer(self, rows: int, slots: Shape | None, target: Target) -> BatchBuffer:
+        """Its rows must be read with the converter's ``normalisation`` for that target."""
+        settings = self.engine.settings
+        normalisation = self.converter.normalisation(target)
+        output = settings.output if normalisation is None else normalisation.output(settings.output)
+        # A batch for a GPU is pinned, which shared memory is not.
+        is_shared = settings.isolate and target.gpu is None
+        return BatchBuffer(
+            output, rows, slots, target, self.engine.runtime.batch_memory if is_shared else None
+        )
+
     def batch_frames(
         self, buffer: BatchBuffer, outcomes: Sequence[Outcome], target: Target
     ) -> tuple[torch.Tensor, Shape]:
         """The frames of a finished batch, and the shape of a row's slots."""
         pixels, slots = buffer.finish(outcomes)
+        if self.converter.normalisation(target) is not None:
+            return self.converter.from_normalised(pixels), slots
         on_gpu: OnGpu = {
             row: one.on_gpu for row, one in enumerate(outcomes) if isinstance(one, Sample) and one.on_gpu
         }

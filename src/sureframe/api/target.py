@@ -12,7 +12,6 @@ import torch
 from sureframe.gpu import torch_cuda
 from sureframe.gpu.memory import DeviceArray
 from sureframe.gpu.result_buffer import Reservation
-from sureframe.ipc.frame_buffer import Destination
 from sureframe.picture.convert import Pixels
 from sureframe.picture.output import ArraySpec
 
@@ -32,11 +31,14 @@ class Target:
     device: torch.device
     gpu: int | None = None
 
-    def allocate(self, spec: ArraySpec) -> Destination:
+    def allocate(self, spec: ArraySpec) -> Pixels:
         """Host memory, which is pinned if it will be copied to a GPU."""
         if self.gpu is None:
-            return Destination(np.empty(spec.shape, spec.dtype))
-        return Destination(torch_cuda.pinned(spec.shape, getattr(torch, spec.dtype), self.device).numpy())
+            return np.empty(spec.shape, spec.dtype)
+        return torch_cuda.pinned(spec.shape, getattr(torch, spec.dtype), self.device).numpy()
+
+    def shared(self) -> None:
+        return None
 
     def tensor(self, pixels: Pixels, on_gpu: OnGpu) -> torch.Tensor:
         """The pixels on the device. Copies are queued on the current stream, so call this in the user's thread."""

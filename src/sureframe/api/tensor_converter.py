@@ -26,6 +26,7 @@ from sureframe.events import emit
 from sureframe.faults import FAULTS
 from sureframe.gpu import process, torch_cuda
 from sureframe.picture.convert import Pixels
+from sureframe.picture.normalisation import Normalisation
 from sureframe.picture.output import Layout, axes
 from sureframe.sampling.timeline import Ints
 
@@ -66,6 +67,15 @@ class TensorConverter:
         if (device := torch_cuda.device(self._device.index)) is None:
             raise BackendError(Reason.NO_GPU, f"device='{self._device}', but torch finds no such GPU")
         return Target(device, device.index)
+
+    def normalisation(self, target: Target) -> Normalisation | None:
+        """How workers make a batch's floats. On a GPU, torch makes them after the smaller pixels are copied there."""
+        if self._dtype in _INTEGERS or target.gpu is not None:
+            return None
+        return Normalisation(str(self._dtype).removeprefix("torch."), self._layout, self._mean, self._std)
+
+    def from_normalised(self, values: Pixels) -> torch.Tensor:
+        return torch.from_numpy(values).view(self._dtype)
 
     def frames(self, pixels: Pixels, indices: Ints, target: Target, on_gpu: OnGpu) -> torch.Tensor:
         """Slots that show no frame are zero, even after normalisation."""

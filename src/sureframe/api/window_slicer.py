@@ -38,6 +38,20 @@ class WindowSlicer:
     pitch: int
     """How many frames apart the windows start within a block."""
 
+    def joined(self, blocks: Iterator[Block]) -> Iterator[Block]:
+        """A block on a GPU lacks the frames that it shares with the block before, so those are copied there."""
+        axis = self.engine.settings.layout.index("T")
+        previous = None
+        for sample, clip in blocks:
+            frames = clip.frames
+            lacking = len(sample.indices) - frames.shape[axis]
+            if lacking:
+                assert previous is not None
+                frames = torch.cat([previous.narrow(axis, -lacking, lacking), frames], axis)
+            previous = frames
+            sample.on_gpu = None  # Its part of the GPU buffer can then take the next block.
+            yield Block(sample, replace(clip, frames=frames))
+
     def clips(self, blocks: Iterator[Block]) -> Iterator[Clip]:
         for block in blocks:
             sounds = self._sounds(block)

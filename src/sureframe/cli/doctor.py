@@ -20,8 +20,8 @@ from sureframe.backends import damage_test, registry, testclip
 from sureframe.cli import options as shared
 from sureframe.cli import terminal
 from sureframe.engine import cpus
-from sureframe.engine.engine import Engine
-from sureframe.engine.open_video import CallOptions
+from sureframe.engine.context import CallOptions
+from sureframe.engine.engine import Engine, Read
 from sureframe.engine.router import format_of
 from sureframe.engine.sample import Sample
 from sureframe.engine.scheduler import Stages
@@ -225,7 +225,8 @@ def _rate(backends: list[str], sources: list[shared.Input], frames: int, size: i
     with contextlib.closing(Engine(settings)) as engine:
 
         def sample(source: shared.Input, options: CallOptions) -> Stages[Sample | SureframeError]:
-            return engine.try_sample(source, SampleRequest(Uniform(frames)), options)
+            (result,) = yield from engine.read([Read(source, SampleRequest(Uniform(frames)))], options)
+            return result
 
         with contextlib.closing(engine.map(sample, itertools.cycle(sources))) as outcomes:
             deadline = time.monotonic() + 30

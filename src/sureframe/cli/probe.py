@@ -11,8 +11,8 @@ from typer import Argument, Context, Exit, Option
 from sureframe.cli import options as shared
 from sureframe.cli import terminal
 from sureframe.container.demuxer import StreamLimits
+from sureframe.engine.context import CallOptions
 from sureframe.engine.engine import Engine
-from sureframe.engine.open_video import CallOptions
 from sureframe.engine.scheduler import Stages
 from sureframe.engine.settings import make_settings
 from sureframe.errors import SureframeError

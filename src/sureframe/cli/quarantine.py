@@ -15,8 +15,8 @@ from typer import Argument, BadParameter, Context, Exit, Option, Typer
 from sureframe.cli import options as shared
 from sureframe.cli import terminal
 from sureframe.container.demuxer import StreamLimits
-from sureframe.engine.engine import Engine
-from sureframe.engine.open_video import CallOptions
+from sureframe.engine.context import CallOptions
+from sureframe.engine.engine import Engine, Read
 from sureframe.engine.sample import Sample
 from sureframe.engine.scheduler import Stages
 from sureframe.engine.settings import make_settings
@@ -108,7 +108,7 @@ def retry(
 
     def one(source: str, call: CallOptions) -> Stages[Record]:
         call = replace(call, audit=True, ignore_quarantine=True)
-        found = yield from engine.try_sample(source, SampleRequest(Uniform(8)), call)
+        (found,) = yield from engine.read([Read(source, SampleRequest(Uniform(8)))], call)
         verdict = (
             success(found.info, "; ".join(found.warnings)) if isinstance(found, Sample) else failure(found)
         )

@@ -20,8 +20,8 @@ from sureframe.backends import registry
 from sureframe.cli import options as shared
 from sureframe.cli import terminal
 from sureframe.container.demuxer import StreamLimits
-from sureframe.engine.engine import Engine
-from sureframe.engine.open_video import CallOptions
+from sureframe.engine.context import CallOptions
+from sureframe.engine.engine import Engine, Read
 from sureframe.engine.sample import Sample
 from sureframe.engine.scheduler import Stages
 from sureframe.engine.settings import make_settings
@@ -154,7 +154,7 @@ def sample(
     )
 
     def one(name: str, options: CallOptions) -> Stages[Record]:
-        found = yield from engine.try_sample(sources[name], request, options)
+        (found,) = yield from engine.read([Read(sources[name], request)], options)
         if not isinstance(found, Sample):
             return {"source": name, **failure(found)}
         with atomic_path(path := Path(out, outputs[name]), sole_writer=True) as temporary:

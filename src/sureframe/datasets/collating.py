@@ -22,6 +22,7 @@ from sureframe.datasets.transforming import blank_like, transformed
 from sureframe.engine.sample import Sample
 from sureframe.errors import SureframeError
 from sureframe.picture.convert import Pixels
+from sureframe.picture.normalisation import Normalisation
 from sureframe.sampling.request import shape_of
 from sureframe.sampling.timeline import Ints
 
@@ -66,11 +67,17 @@ class Collator:
 
     def buffer(self, rows: int) -> BatchBuffer | None:
         """Memory that a whole batch is decoded into, if its frames need nothing more than stacking."""
-        if self._has_transform or not self.stacks or len(self._readers) > 1:
+        if not self._fills_buffer:
             return None
-        return BatchBuffer(
-            self._readers[0].engine.settings.output, rows, shape_of(self._first._sampler), self._target
-        )
+        return self._readers[0].batch_buffer(rows, shape_of(self._first._sampler), self._target)
+
+    @property
+    def normalisation(self) -> Normalisation | None:
+        return self._readers[0].converter.normalisation(self._target) if self._fills_buffer else None
+
+    @property
+    def _fills_buffer(self) -> bool:
+        return self.stacks and not self._has_transform and len(self._readers) == 1
 
     def collate(self, buffer: BatchBuffer | None, results: list[RowResult]) -> Callable[[], Batch]:
         """Does what it can in this thread, and returns the rest for the training thread.

@@ -24,10 +24,11 @@ from sureframe.datasets.item_audio import ItemAudio
 from sureframe.datasets.packed_rows import PackedRows
 from sureframe.datasets.shared_memory import SharedInteger
 from sureframe.datasets.transforming import blank_like, transformed
+from sureframe.engine.engine import Read
 from sureframe.engine.options import DecoderOptions
 from sureframe.engine.sample import Sample
-from sureframe.engine.selection import functions_of
 from sureframe.engine.settings import Settings
+from sureframe.engine.user_functions import functions_of
 from sureframe.errors import StorageError, SureframeError
 from sureframe.manifests.labels import Classes
 from sureframe.manifests.manifest import Manifest
@@ -173,8 +174,10 @@ class VideoDataset(Dataset[Item]):
         else:
             source = self._packed_rows.source(row)
             request = self._request_for(row, salt)
-            stages = reader.engine.try_row(source, request, options, target, batch_rows=len(fetch.indices))
-            outcome, columns = self._with_columns(row, reader.engine.run(stages))
+            stages = reader.engine.read(
+                [Read(source, request, target)], options, batch_rows=len(fetch.indices)
+            )
+            outcome, columns = self._with_columns(row, reader.engine.run(stages)[0])
 
         named = row
         if isinstance(outcome, Sample):
@@ -312,10 +315,8 @@ class VideoDataset(Dataset[Item]):
         for other in dict.fromkeys((row + offset) % len(self) for offset in _EXAMPLE_OFFSETS):
             if other == row:
                 continue
-            stages = reader.engine.try_row(
-                self._packed_rows.source(other), self._request_for(other, salt), options, target
-            )
-            outcome = reader.engine.run(stages)
+            read = Read(self._packed_rows.source(other), self._request_for(other, salt), target)
+            (outcome,) = reader.engine.run(reader.engine.read([read], options, batch_rows=1))
             if isinstance(outcome, Sample):
                 return self._good_item(other, outcome, target, salt)["frames"], outcome.indices.shape
         return None

@@ -16,19 +16,20 @@ from sureframe.datasets.epoch import Draw, Epoch
 from sureframe.datasets.order import PADDING
 from sureframe.datasets.replacing import Replacements
 from sureframe.datasets.turns import Turns
-from sureframe.engine.engine import Engine
+from sureframe.engine.engine import Engine, Read
+from sureframe.engine.grouping import Group, in_row_order
 from sureframe.engine.sample import Sample
 from sureframe.engine.scheduler import Stages
-from sureframe.engine.small_reads import Group, Row, in_row_order
 from sureframe.engine.task_group import TaskGroup
 from sureframe.errors import StorageError, SureframeError
 from sureframe.ipc.frame_buffer import FrameBuffer
-from sureframe.storage.sources import SourceLike
 from sureframe.threads import raise_if_set
 
 _Decoded = tuple[Callable[[], Batch], list[RowResult]]
 _Outcome = Sample | SureframeError
 
+_SECONDS_IN_REQUEST = 0.25
+"""Between requests, a worker waits for a thread that needs the GIL. So a loader's requests are long."""
 _OUTAGE = 64
 """After this many storage faults in a row, trying replacements would only delay the failure budget's error."""
 
@@ -55,6 +56,7 @@ class Prefetcher:
                 cancelled=group.cancelled,
                 may_use_idle_cpus=False,
                 frames_on_gpu=self._collator.decode_target.gpu is not None,
+                normalisation=self._collator.normalisation,
             )
             started = (self._start(group, turns, draws) for draws in self._epoch.batches(first))
             ahead: deque[Future[_Decoded]] = deque()
@@ -84,48 +86,42 @@ class Prefetcher:
         targets: list[FrameBuffer] = [self._collator.decode_target] * len(draws)
         if buffer is not None:
             targets = [buffer.row(place) for place in range(len(draws))]
-        groups = self._groups(draws)
+        groups = []
         pending = []
-        for one in groups:
-            places = [(draws[place], targets[place]) for place in one.rows]
-            pending.append(turns.submit(self._fill(places), one.worker))
+        for engine, places in self._places_by_engine(draws).items():
+            reads = [self._read(draws[place], targets[place], draws[place].row_id) for place in places]
+            for rows, worker in engine.groups(reads, self._options, _SECONDS_IN_REQUEST):
+                groups.append(Group([places[row] for row in rows]))
+                stages = self._fill(
+                    engine, [draws[places[row]] for row in rows], [reads[row] for row in rows]
+                )
+                pending.append(turns.submit(stages, worker))
+        padding = [place for place, draw in enumerate(draws) if draw.position == PADDING]
 
         def assemble() -> _Decoded:
-            results = in_row_order(groups, [future.result() for future in pending])
+            found = [future.result() for future in pending]
+            found.append([RowResult(PADDING, PADDING)] * len(padding))
+            results = in_row_order([*groups, Group(padding)], found)
             return self._collator.collate(buffer, results), results
 
         return group.when_done(pending, assemble)
 
-    def _groups(self, draws: list[Draw]) -> list[Group]:
-        """Which places of the batch to decode together. A group holds rows of one dataset."""
-        groups = []
-        rows_of: dict[int, list[tuple[int, SourceLike]]] = {}
+    def _places_by_engine(self, draws: list[Draw]) -> dict[Engine, list[int]]:
+        """A request holds rows of one dataset."""
+        places: dict[Engine, list[int]] = {}
         for place, draw in enumerate(draws):
-            if draw.position == PADDING or not self._engines[0].runtime.known_files:
-                groups.append(Group([place]))
-            else:
-                member, row = self._members.locate(draw.row_id)
-                source = self._members.datasets[member]._packed_rows.source(row)
-                rows_of.setdefault(member, []).append((place, source))
-        for member, rows in rows_of.items():
-            sources = [source for _, source in rows]
-            for one in self._engines[member].small_reads.groups(sources, self._options):
-                groups.append(Group([rows[number][0] for number in one.rows], one.worker))
-        return groups
+            if draw.position != PADDING:
+                places.setdefault(self._engine_of(draw.row_id), []).append(place)
+        return places
 
-    def _fill(self, places: list[tuple[Draw, FrameBuffer]]) -> Stages[list[RowResult]]:
+    def _fill(self, engine: Engine, draws: list[Draw], reads: list[Read]) -> Stages[list[RowResult]]:
         """Decode the rows that were drawn, and replace those that fail."""
-        if places[0][0].position == PADDING:
-            return [RowResult(PADDING, PADDING)]
-        engines, rows = zip(*(self._row(draw, buffer, draw.row_id) for draw, buffer in places), strict=True)
-        outcomes = yield from engines[0].try_rows(
-            rows, self._options, batch_rows=self._padded_with(places[0][0])
-        )
+        outcomes = yield from engine.read(reads, self._options, batch_rows=self._padded_with(draws[0]))
         results = []
-        for (draw, buffer), outcome in zip(places, outcomes, strict=True):
+        for draw, read, outcome in zip(draws, reads, outcomes, strict=True):
             result = self._result(draw, draw.row_id, outcome)
             if result.error is not None:
-                result = yield from self._replaced(draw, buffer, result)
+                result = yield from self._replaced(draw, read.buffer, result)
             results.append(result)
         return results
 
@@ -135,9 +131,8 @@ class Prefetcher:
             return failed
         for row_id in self._replacements.candidates(draw):
             raise_if_set(self._options.cancelled)
-            engine, row = self._row(draw, buffer, row_id)
-            outcome = yield from engine.try_row(
-                row.source, row.request, self._options, buffer, batch_rows=self._padded_with(draw)
+            (outcome,) = yield from self._engine_of(row_id).read(
+                [self._read(draw, buffer, row_id)], self._options, batch_rows=self._padded_with(draw)
             )
             result = self._result(draw, row_id, outcome)
             if result.error is None:
@@ -150,11 +145,14 @@ class Prefetcher:
         """How many rows' audio may be padded to the length of this one's."""
         return int(self._epoch.sizes[draw.step]) if self._collator.stacks else 1
 
-    def _row(self, draw: Draw, buffer: FrameBuffer, row_id: int) -> tuple[Engine, Row]:
+    def _engine_of(self, row_id: int) -> Engine:
+        return self._engines[self._members.locate(row_id)[0]]
+
+    def _read(self, draw: Draw, buffer: FrameBuffer, row_id: int) -> Read:
         member, row = self._members.locate(row_id)
         dataset = self._members.datasets[member]
         request = dataset._request_for(row, self._epoch.salt(row_id, draw), is_prefetched=True)
-        return self._engines[member], Row(dataset._packed_rows.source(row), request, buffer)
+        return Read(dataset._packed_rows.source(row), request, buffer)
 
     def _result(self, draw: Draw, row_id: int, outcome: _Outcome) -> RowResult:
         member, row = self._members.locate(row_id)

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 from sureframe.engine.pool import Claim
 from sureframe.engine.scheduler import Stages
-from sureframe.engine.selection import USERS_TURN
 from sureframe.engine.task_group import TaskGroup
+from sureframe.engine.user_functions import USERS_TURN
 from sureframe.engine.workers import Worker
 from sureframe.sampling.global_generators import lent
 

@@ -10,29 +10,30 @@ import struct
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from sureframe.engine.process import WorkerInterrupted, WorkerLost, WorkerProcess
 from sureframe.errors import MachineError, Reason, StorageError, SureframeError, UnforeseenError
 from sureframe.forks import Locked, no_fork
 from sureframe.ipc import channel
+from sureframe.ipc.frame_buffer import FrameBuffer, SharedPlace
 from sureframe.ipc.messages import (
+    Answer,
     CloseFile,
-    Decoded,
-    DecodeRequest,
     Done,
+    Envelope,
     Failed,
-    GroupDone,
-    GroupRequest,
+    Frames,
     ReadRanges,
+    ReadRequest,
     Request,
 )
 from sureframe.picture.convert import Pixels
 from sureframe.picture.output import ArraySpec
 from sureframe.storage.block_cache import FetchAll
-from sureframe.storage.heartbeat import Heartbeat, Wait
+from sureframe.storage.heartbeat import Heartbeat, Stage, Wait
 from sureframe.storage.retry import transient
 from sureframe.threads import Cancelled, raise_if_set
 
@@ -42,6 +43,8 @@ TICK = 0.1
 """Seconds between checks on a busy worker. Each check takes a core, and its caches, from the decoder."""
 _LONGEST_START = 120
 _LONGEST_CACHE_WAIT = 5.0
+_LONGEST_MOVE = 30.0
+"""Seconds beyond the timeout in which to normalise, store or copy even the largest result."""
 _STARVED_SHARE = 0.05
 """A runnable process that gets less of a CPU than this is being held back, and has not hung."""
 
@@ -63,11 +66,46 @@ class Deadlines:
     """No other sample is in the process, so a hang or a crash can only be this one's."""
 
 
+class Endpoint(NamedTuple):
+    """The caller's side of one step: where its source's bytes come from, and where its frames go."""
+
+    fetch_all: FetchAll
+    buffer: FrameBuffer
+
+
+class _FramesFile:
+    """A file that the worker writes frames to. The mapping is kept, since a copy from it is quicker than a read."""
+
+    def __init__(self, descriptor: int, start: int) -> None:
+        self.descriptor = descriptor
+        self._start = start
+        self._map: mmap.mmap | None = None
+
+    def copy_to(self, out: Pixels, array: ArraySpec, offset: int) -> None:
+        if not out.size:
+            return
+        if self._map is None or len(self._map) < offset + out.nbytes:
+            size = os.fstat(self.descriptor).st_size - self._start
+            self._map = mmap.mmap(
+                self.descriptor, size, channel.MAPPED_AT_ONCE, mmap.PROT_READ, offset=self._start
+            )
+        out[:] = array.over(self._map, offset)
+
+    def unmap_if_large(self) -> bool:
+        is_large = self._map is not None and len(self._map) > channel.KEPT_BYTES
+        if is_large:
+            self.unmap()
+        return is_large
+
+    def unmap(self) -> None:
+        self._map = None
+
+
 class Connection(Locked):
     def __init__(self, process: WorkerProcess, cancelled: threading.Event | None) -> None:
         """Start a session, and wait until it is ready. Raises WorkerLost or OSError if it can't start."""
         self.process = process
-        self._frames: list[mmap.mmap] = []
+        self.stage_of_failure = Stage.INDEX
         self._needs_closing = False
         channel.fill_standard_descriptors()
         with no_fork(), contextlib.ExitStack() as ours:
@@ -76,7 +114,11 @@ class Connection(Locked):
             with theirs:
                 self._memory = channel.anonymous_file()
                 ours.callback(os.close, self._memory)
-                ours.callback(self._frames.clear)
+                self._arena = _FramesFile(self._memory, channel.HEARTBEAT_BYTES)
+                ours.callback(self._arena.unmap)
+                self._outbox = _FramesFile(channel.anonymous_file(), 0)
+                ours.callback(os.close, self._outbox.descriptor)
+                ours.callback(self._outbox.unmap)
                 os.ftruncate(self._memory, channel.HEARTBEAT_BYTES)
                 # If the process has ended, closing its end of the socket makes the wait below report that.
                 with contextlib.suppress(OSError):
@@ -88,43 +130,25 @@ class Connection(Locked):
             channel.receive(self._socket, self._watchdog(Deadlines(_LONGEST_START, 0, cancelled)))
         process.has_served = True
 
-    def call(self, request: Request[R], fetch_all: FetchAll, deadlines: Deadlines, out: Pixels | None) -> R:
-        """Send a request, and serve the worker's reads until it answers. Decoded frames end up in ``out``."""
+    def call(self, request: Request[R], endpoints: Sequence[Endpoint], deadlines: Deadlines) -> R:
+        """Send a request, and serve the worker's reads until it answers."""
         with self._exchange():
-            watchdog, self._needs_closing = self._watchdog(deadlines), True
-            channel.send(self._socket, request, watchdog)
-            if isinstance(request, DecodeRequest) and request.shared is not None:
-                channel.send_descriptors(self._socket, [request.shared.descriptor], watchdog)
-            while isinstance(reply := channel.receive(self._socket, watchdog), ReadRanges):
-                channel.send(self._socket, _read(fetch_all, reply), watchdog)
+            watchdog = self._watchdog(deadlines)
+            places, descriptors = self._places_for(endpoints)
+            channel.send(self._socket, Envelope(request, places), watchdog, descriptors)
+            reply = channel.receive_reply(self._socket, watchdog)
+            while isinstance(reply, ReadRanges):
+                channel.send(self._socket, _read(endpoints[reply.step].fetch_all, reply), watchdog)
                 watchdog()
-            has_frames = (
-                isinstance(reply, Done) and isinstance(reply.value, Decoded) and not reply.value.is_on_gpu
-            )
-            if (
-                has_frames
-                and isinstance(request, DecodeRequest)
-                and request.shared is None
-                and out is not None
-            ):
-                self._copy_frames([(request.array, 0, out)], request.array.nbytes)
+                reply = channel.receive_reply(self._socket, watchdog)
+            if isinstance(request, ReadRequest) and isinstance(reply, Done):
+                self._collect(reply.value, endpoints)
         answer: R = _value_of(reply)
         return answer
 
-    def read_group(self, request: GroupRequest, deadlines: Deadlines, outs: list[Pixels]) -> GroupDone:
-        arrays, size = request.arrays()
-        with self._exchange():
-            watchdog = self._watchdog(deadlines)
-            self._needs_closing |= size > channel.KEPT_BYTES
-            channel.send(self._socket, request, watchdog)
-            if isinstance(reply := channel.receive(self._socket, watchdog), Done):
-                self._copy_frames([(*array, out) for array, out in zip(arrays, outs, strict=True)], size)
-        done: GroupDone = _value_of(reply)
-        return done
-
     def close_file(self) -> None:
         """Tell the worker to close its video, without waiting."""
-        if not self._needs_closing:
+        if not self._needs_closing or not self._close.alive:
             return
         with contextlib.suppress(SureframeError, Cancelled), self._exchange():
             self._needs_closing = False
@@ -136,17 +160,39 @@ class Connection(Locked):
             self._close()
             self._lock.release()
 
-    def _copy_frames(self, arrays: list[tuple[ArraySpec, int, Pixels]], size: int) -> None:
-        """The mapping is kept for the next sample, since a copy from it takes half as long as a read."""
-        if not size:
-            return
-        if not self._frames or len(self._frames[0]) < size:
-            flags, offset = channel.MAPPED_AT_ONCE, channel.HEARTBEAT_BYTES
-            self._frames[:] = [mmap.mmap(self._memory, size, flags, mmap.PROT_READ, offset=offset)]
-        for array, at, out in arrays:
-            out[:] = array.over(self._frames[0], at)
-        if size > channel.KEPT_BYTES:
-            self._frames.clear()
+    def _places_for(self, endpoints: Sequence[Endpoint]) -> tuple[list[SharedPlace | None], list[int]]:
+        """Each step's place as an Envelope has it, and the descriptors that go with them."""
+        descriptors = [self._outbox.descriptor]
+        places: list[SharedPlace | None] = []
+        for endpoint in endpoints:
+            place = endpoint.buffer.shared()
+            if place is not None:
+                self._needs_closing |= place.row is None  # The worker maps a ring until it is told to close.
+                if place.descriptor not in descriptors:
+                    descriptors.append(place.descriptor)
+                place = SharedPlace(descriptors.index(place.descriptor), place.offset, place.row)
+            places.append(place)
+        if len(places) <= 1 and len(descriptors) == 1:
+            return places, []
+        return places, descriptors
+
+    def _collect(self, answers: list[Answer], endpoints: Sequence[Endpoint]) -> None:
+        """Give each answer its pixels. Those that the worker couldn't put in the caller's memory are copied there."""
+        self._needs_closing |= answers[-1].is_open
+        for answer, endpoint in zip(answers, endpoints, strict=True):
+            frames = answer.outcome
+            if not isinstance(frames, Frames):
+                continue
+            frames.pixels = endpoint.buffer.allocate(frames.array)
+            if frames.place == "arena":
+                self._arena.copy_to(frames.pixels, frames.array, frames.offset)
+            elif frames.place == "outbox":
+                self._outbox.copy_to(frames.pixels, frames.array, frames.offset)
+            if frames.pixels.nbytes > channel.KEPT_BYTES:
+                self._needs_closing = True  # That makes the worker free its arena.
+        self._arena.unmap_if_large()
+        if self._outbox.unmap_if_large():
+            os.ftruncate(self._outbox.descriptor, 0)
 
     @contextlib.contextmanager
     def _exchange(self) -> Iterator[None]:
@@ -165,8 +211,13 @@ class Connection(Locked):
                     ) from None
             except BaseException:
                 self.process.kill()
+                if self._close.alive:
+                    self.stage_of_failure = Stage(self._heartbeat()[4])
                 self._close()
                 raise
+
+    def _heartbeat(self) -> tuple[int, ...]:
+        return struct.unpack("5q", os.pread(self._memory, Heartbeat.BYTES, 0))
 
     def _watchdog(self, deadlines: Deadlines) -> Callable[[], None]:
         """A function that reads this session's heartbeat, and raises once a deadline has passed."""
@@ -178,9 +229,7 @@ class Connection(Locked):
             raise_if_set(deadlines.cancelled)
             if not self.process.alive:
                 raise EOFError
-            beats, waiting, starting, own_file = struct.unpack(
-                "qqqq", os.pread(self._memory, Heartbeat.BYTES, 0)
-            )
+            beats, waiting, starting, own_file, _ = self._heartbeat()
             now, limit = time.monotonic(), max(deadlines.timeout, _LONGEST_START if starting else 0)
             # Time in which this process was itself suspended, or reading for the worker, doesn't count.
             quiet = quiet + min(now - checked, 2 * TICK) if beats == last_beats else 0.0
@@ -189,6 +238,8 @@ class Connection(Locked):
                 raise CacheStalled(Reason.UNREACHABLE, f"the index cache gave nothing for {quiet:.0f} s")
             if own_file == Wait.OUTPUT and quiet > max(limit, deadlines.stall):
                 raise MachineError(Reason.UNREACHABLE, f"the output's storage took nothing for {quiet:.0f} s")
+            if own_file == Wait.MOVING_FRAMES and quiet > limit + _LONGEST_MOVE:
+                raise WorkerInterrupted(Reason.TIMEOUT, f"the worker handed over no frames for {quiet:.0f} s")
             if waiting and quiet > deadlines.stall:
                 message = f"storage gave nothing for {deadlines.stall:g} s"
                 # Another sample that hangs with the GIL held makes a finished read look like a stalled one.

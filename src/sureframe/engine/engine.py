@@ -6,31 +6,36 @@ import copy
 import functools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
-from typing import TypeVar
+from pathlib import PurePath
+from typing import Any, NamedTuple, TypeVar
 
-from sureframe.engine.cached_frames import CachedFrames
+from sureframe.decode.video import Video
+from sureframe.engine.context import CallOptions, ReadContext
 from sureframe.engine.fallback import no_backend
-from sureframe.engine.open_video import CallOptions, OpenVideo, Rejected
+from sureframe.engine.grouping import Group, divide
+from sureframe.engine.read_loop import complete
 from sureframe.engine.router import Router
 from sureframe.engine.runtime import SHARED, Runtime
 from sureframe.engine.sample import Sample
 from sureframe.engine.scheduler import Stages
-from sureframe.engine.selection import select_in_turn
 from sureframe.engine.settings import Settings
-from sureframe.engine.small_reads import Row, SmallReads, has_no_verdict
-from sureframe.engine.stats import FROM_CACHE, StatsRecorder
+from sureframe.engine.stats import StatsRecorder
 from sureframe.engine.task_group import TaskGroup
-from sureframe.errors import Reason, SourceChanged, SureframeError, UnsatisfiableRequest, VideoError
-from sureframe.events import emit
-from sureframe.faults import Owner, backend_fault, fails_one_sample, fault_of
+from sureframe.engine.verdicts import record_failure, record_success
+from sureframe.engine.video_read import Task, VideoRead
+from sureframe.engine.workers import Worker
+from sureframe.errors import Reason, SureframeError, VideoError
+from sureframe.faults import fails_one_sample
 from sureframe.gpu.process import current_gpu
 from sureframe.index.frame_index import FrameIndex
 from sureframe.ipc.frame_buffer import FrameBuffer, NewArray
+from sureframe.ipc.messages import Apply, Plan, WindowBlock
+from sureframe.picture.output import OutputSpec
 from sureframe.quarantine.ledger import Quarantine
-from sureframe.quarantine.recorder import LedgerRecorder
 from sureframe.sampling.request import SampleRequest
 from sureframe.sampling.timeline import Bools
+from sureframe.storage.base import Source
+from sureframe.storage.members import ListedMember
 from sureframe.storage.sources import SourceLike, resolve
 
 T = TypeVar("T")
@@ -38,6 +43,14 @@ Item = TypeVar("Item")
 
 DEFAULT_CALL = CallOptions()
 _NEW_ARRAY = NewArray()
+
+
+class Read(NamedTuple):
+    """Frames to take from one source, and where to put them."""
+
+    source: SourceLike | Source
+    request: SampleRequest
+    buffer: FrameBuffer = _NEW_ARRAY
 
 
 class Engine:
@@ -67,10 +80,6 @@ class Engine:
         other = copy.copy(self)
         other.runtime = runtime
         return other
-
-    @property
-    def small_reads(self) -> SmallReads:
-        return SmallReads(self.settings, self.runtime, self.ledger, self.stats)
 
     def run(self, stages: Stages[T]) -> T:
         return self.runtime.scheduler.run(stages)
@@ -116,79 +125,85 @@ class Engine:
         options: CallOptions = DEFAULT_CALL,
         buffer: FrameBuffer = _NEW_ARRAY,
     ) -> Stages[Sample]:
-        self.require_backend(options.gpu)
-        (outcome,) = yield from self.small_reads.read([Row(source, request, buffer)], options)
-        if isinstance(outcome, Sample):
-            return outcome
-        request = outcome
-        # Frames that are to be stored must come to the host.
-        on_gpu = options.frames_on_gpu and self.settings.frame_cache is None
-        with self.open(source, replace(options, will_decode=True, frames_on_gpu=on_gpu)) as video:
-            cache = self._cache_for(video)
-            if cache is not None and (found := cache.by_request(request, buffer)) is not None:
-                self.stats.sampled(FROM_CACHE, (), None)
-                return found
-            yield from video.build_index()
-            found = yield from self.sample_from(video, request, buffer, cache)
-            self.small_reads.remember(video, found.indices)
-            return found
+        """One read, whose error is raised."""
+        (result,) = yield from self._results([Read(source, request, buffer)], options)
+        if isinstance(result, Exception):
+            raise result
+        return result
 
-    def _cache_for(self, video: OpenVideo) -> CachedFrames | None:
-        cache, source = self.settings.frame_cache, video.source
-        if cache is None or not source.is_stable or not has_no_verdict(self.ledger, source.key):
-            return None
-        return CachedFrames(cache, self.settings, self.runtime, video)
-
-    def try_sample(
-        self,
-        source: SourceLike,
-        request: SampleRequest,
-        options: CallOptions,
-        buffer: FrameBuffer = _NEW_ARRAY,
-    ) -> Stages[Sample | SureframeError]:
-        """As ``sample``, but an error that concerns this sample alone is returned."""
-        try:
-            return (yield from self.sample(source, request, options, buffer))
-        except SureframeError as error:
-            if error.reason is Reason.CANCELLED or not fails_one_sample(error):
-                raise
-            # A copy has no traceback, which would keep the whole batch's memory alive.
-            return copy.copy(error)
-
-    def try_row(
-        self,
-        source: SourceLike,
-        request: SampleRequest,
-        options: CallOptions,
-        buffer: FrameBuffer = _NEW_ARRAY,
-        *,
-        batch_rows: int = 1,
-    ) -> Stages[Sample | SureframeError]:
-        """As ``try_sample``, for a row of a batch, which may also fail as ``row_error`` says.
-
-        ``batch_rows`` is how many rows will have their audio padded to one length.
-        """
-        found = yield from self.try_sample(source, request, options, buffer)
-        return self._as_row(found, batch_rows)
-
-    def try_rows(
-        self, rows: Sequence[Row], options: CallOptions, *, batch_rows: int = 1
+    def read(
+        self, reads: Sequence[Read], options: CallOptions, *, batch_rows: int | None = None
     ) -> Stages[list[Sample | SureframeError]]:
-        """As ``try_row`` for each of a group from ``small_reads.groups``, with one request to a worker if possible."""
-        outcomes = []
-        found = (yield from self.small_reads.read(rows, options)) if len(rows) > 1 else [rows[0].request]
-        for (source, _, buffer), one in zip(rows, found, strict=True):
-            outcome = (
-                one if isinstance(one, Sample) else (yield from self.try_sample(source, one, options, buffer))
-            )
-            outcomes.append(self._as_row(outcome, batch_rows))
-        return outcomes
+        """Several reads, in as few requests as can be. An error that concerns one of them alone is its result.
 
-    def _as_row(self, found: Sample | SureframeError, batch_rows: int) -> Sample | SureframeError:
-        if isinstance(found, SureframeError):
-            return found
-        audio_bytes = 0 if found.audio is None else found.audio.nbytes
-        return self.row_error(found, found.mask, audio_bytes, batch_rows) or found
+        With ``batch_rows``, each is a row of a batch of that many, and may also fail as ``row_error`` says.
+        """
+        results: list[Sample | SureframeError] = []
+        for result in (yield from self._results(reads, options)):
+            if isinstance(result, Sample):
+                audio_bytes = 0 if result.audio is None else result.audio.nbytes
+                error = (
+                    None
+                    if batch_rows is None
+                    else self.row_error(result, result.mask, audio_bytes, batch_rows)
+                )
+                results.append(error or result)
+            elif isinstance(result, SureframeError) and _is_one_reads(result):
+                results.append(
+                    copy.copy(result)
+                )  # A copy has no traceback, which would keep the batch alive.
+            else:
+                raise result
+        return results
+
+    def _results(self, reads: Sequence[Read], options: CallOptions) -> Stages[list[Sample | Exception]]:
+        self.require_backend(options.gpu)
+        context = self._context(options)
+        videos = []
+        for source, request, buffer in reads:
+            video = VideoRead(context, self._resolve(source), is_single=True)
+            videos.append(video)
+            try:
+                video.open()
+                video.begin(request, buffer)
+            except SureframeError as error:
+                video.fail(error.with_traceback(None))
+        yield from complete(context, videos)
+        results = []
+        for video in videos:
+            result = video.take_result()
+            if isinstance(result, Sample):
+                record_success(video, self.stats)
+            elif isinstance(result, SureframeError):
+                result = record_failure(video, result, self.stats)
+            results.append(result)
+        return results
+
+    def groups(self, reads: list[Read], options: CallOptions, seconds: float) -> list[Group]:
+        """Divide a batch into tasks of up to about that many seconds. Paths in ``reads`` are resolved in place.
+
+        Reads share a task only if they are local and will go straight to the CPU. Others gain from waiting side by
+        side, for a server or a device.
+        """
+        recent = self.runtime.recent_reads
+        cpu = self.settings.cpu_claim()
+        straight = Router(self.settings, self.runtime, cpu, options.gpu).straight_to_cpu
+        groups = []
+        by_home: dict[Worker | None, list[int]] = {}
+        for row, (source, request, buffer) in enumerate(reads):
+            if straight is None or not isinstance(source, str | PurePath | ListedMember):
+                groups.append(Group([row]))
+                continue
+            resolved = self._resolve(source)
+            reads[row] = Read(resolved, request, buffer)
+            home = recent.home_of(resolved.key)
+            if resolved.has_latency or (home is None and straight.most_pixels is not None):
+                groups.append(Group([row], home))
+            else:
+                by_home.setdefault(home, []).append(row)
+        longest = int(seconds / recent.seconds) if recent.seconds else 1
+        groups += divide(by_home, longest, cpu.capacity)
+        return sorted(groups, key=lambda group: group.rows[0])
 
     def row_error(self, found: Sample, mask: Bools, audio_bytes: int, batch_rows: int) -> VideoError | None:
         """Why those slots of a sample can't be a row of a batch, if they can't. The file is not blamed for it."""
@@ -208,89 +223,78 @@ class Engine:
         self.stats.failed(reason)
         return VideoError(reason, message, found.name)
 
-    def sample_from(
-        self,
-        video: OpenVideo,
-        request: SampleRequest,
-        buffer: FrameBuffer = _NEW_ARRAY,
-        cache: CachedFrames | None = None,
-    ) -> Stages[Sample]:
-        """Run the sampler on an indexed video and decode its frames, again if decoding corrects the index."""
-        request = request.seeded()
-        while True:
-            selection = yield from select_in_turn(self.settings, video.index, request)
-            found = None if cache is None else cache.for_selection(selection, buffer)
-            if found is not None:
-                self.stats.sampled(FROM_CACHE, (), None)
-                return found
-            slots, in_video, video.output, is_drawn = selection
-            try:
-                sound = yield from video.sound(slots.indices[in_video], slots.span)
-            except SourceChanged as change:
-                yield from video.start_again(change)
-                continue
-            if (pixels := (yield from video.decode_into(slots.indices, buffer))) is not None:
-                found = video.sample(pixels, slots, sound, is_drawn=is_drawn)
-                if cache is not None:
-                    cache.store(found)
-                return found
-
     @contextmanager
-    def open(self, source: SourceLike, options: CallOptions) -> Iterator[OpenVideo]:
-        """Skip a quarantined source. Otherwise log, count and record whatever becomes of it in the block."""
-        settings = self.settings
-        found = resolve(source, settings.retry_policy, settings.storage_options)
-        name, recorder, is_skipped = (
-            found.display_name,
-            LedgerRecorder(self.ledger, found, settings.terms),
-            True,
-        )
+    def open(self, source: SourceLike, options: CallOptions) -> Iterator[VideoHandle]:
+        """For work of several steps on one video. Whatever becomes of it in the block is recorded once, at the end."""
+        context = self._context(options)
+        video = VideoRead(context, self._resolve(source), is_single=False)
         try:
-            recorder.check(ignore_quarantine=options.ignore_quarantine)
-            is_skipped = False
-            video = OpenVideo(settings, self.runtime, self.stats, found, options, recorder.refused_by)
-            yield video
+            video.open()
+            yield VideoHandle(context, video)
         except GeneratorExit:
             if video.backend is not None:  # The caller left a stream of windows early.
-                self._record_success(video, recorder, name)
+                record_success(video, self.stats)
             raise
         except SureframeError as error:
-            if error.source not in (None, name):
-                raise  # The caller's sampler met this error on another video.
-            if error.reason is Reason.CANCELLED:
-                raise  # It says nothing of this video.
-            self.stats.failed(error.reason)
-            owner = fault_of(error).owner
-            if owner is Owner.STORAGE:
-                recorder.unreachable(error)
-            elif owner is Owner.FILE and not is_skipped:
-                recorder.quarantine(error, video.opened, salvageable=isinstance(error, Rejected))
-            elif fails_one_sample(error) and not is_skipped:
-                emit("warning", "sample_failed", source=name, reason=str(error.reason), message=error.message)
-            is_about_video = owner is Owner.FILE or isinstance(error, UnsatisfiableRequest)
-            public = VideoError if is_about_video else type(error)
-            raised = public(error.reason, error.message, name)
-            if isinstance(raised, VideoError):
-                raised.quarantined_at = getattr(error, "quarantined_at", None)
-            raise raised from error.__cause__
-        self._record_success(video, recorder, name)
+            public = record_failure(video, error, self.stats)
+            if public is error:
+                raise
+            raise public from error.__cause__
+        record_success(video, self.stats)
 
-    def _record_success(self, video: OpenVideo, recorder: LedgerRecorder, name: str) -> None:
-        if not hasattr(video, "index"):  # The frame cache had the result.
-            return
-        recorder.usable(video.index, video.opened, video.report_success(), decoded=video.backend is not None)
-        if video.backend is None:
-            return
-        self.stats.sampled(video.backend, video.attempts, video.index.info.damage)
-        for attempt in video.attempts:
-            # A backend that is off was announced once, and a busy one is routine.
-            if not backend_fault(attempt.reason).disables_backend and attempt.reason is not Reason.BUSY:
-                fields = {
-                    "backend": attempt.backend,
-                    "reason": str(attempt.reason),
-                    "message": attempt.message,
-                }
-                emit("info", "fallback", source=name, **fields, used=video.backend)
+    def _context(self, options: CallOptions) -> ReadContext:
+        return ReadContext(self.settings, self.runtime, self.ledger, self.stats, options)
+
+    def _resolve(self, source: object) -> Source:
+        return resolve(source, self.settings.retry_policy, self.settings.storage_options)
+
+
+class VideoHandle:
+    """Call ``build_index`` first. The video stays open in its worker until the task claims another."""
+
+    def __init__(self, context: ReadContext, video: VideoRead) -> None:
+        self.context = context
+        self._video = video
+
+    @property
+    def index(self) -> FrameIndex:
+        """Decoding may correct it."""
+        assert self._video.index is not None
+        return self._video.index
+
+    def build_index(self) -> Stages[FrameIndex]:
+        if self._video.index is None:
+            yield from self._complete(None)
+        return self.index
+
+    def sample(self, request: SampleRequest, buffer: FrameBuffer = _NEW_ARRAY) -> Stages[Sample]:
+        return self._complete(request, buffer)
+
+    def decode(self, plan: Plan, buffer: FrameBuffer, block: WindowBlock) -> Stages[Sample | None]:
+        """None means that the index has changed: call ``build_index``, and plan again."""
+        return self._complete(plan, buffer, block)
+
+    def apply(self, function: Callable[[Video], T]) -> Stages[T]:
+        """Run a picklable function of the open video in a CPU worker."""
+        return self._complete(Apply(function))
+
+    def has_device(self, output: OutputSpec, frames: list[int]) -> bool:
+        return self._video.has_device(output, frames)
+
+    def _complete(
+        self, task: Task, buffer: FrameBuffer = _NEW_ARRAY, block: WindowBlock | None = None
+    ) -> Stages[Any]:
+        self._video.begin(task, buffer, block)
+        yield from complete(self.context, [self._video])
+        is_failure = self._video.has_failed
+        result = self._video.take_result()
+        if is_failure:
+            raise result
+        return result
+
+
+def _is_one_reads(error: SureframeError) -> bool:
+    return error.reason is not Reason.CANCELLED and fails_one_sample(error)
 
 
 _shared_ledger = functools.lru_cache(maxsize=8)(Quarantine)

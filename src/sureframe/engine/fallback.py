@@ -38,15 +38,19 @@ class Fallback:
         self._ruled_out: dict[str, Attempt] = {}
         """The failures, and the backends that are off or refuse the frames now wanted."""
 
+    @property
+    def has_failures(self) -> bool:
+        return bool(self._failures)
+
     def start_request(self, output: OutputSpec) -> None:
         self._ruled_out, self._output = dict(self._failures), output
 
-    def able(self, index: FrameIndex, frames: list[int], *, is_window_block: bool) -> list[BackendSpec]:
+    def able(self, index: FrameIndex, frames: list[int]) -> list[BackendSpec]:
         """The backends to choose among, which under ``"ordered"`` is just the first."""
         able, ruled_out = [], self._ruled_out
         for backend in self._backends:
             if backend.name not in ruled_out:
-                if refusal := self._refusal(backend, index, frames, is_window_block):
+                if refusal := self._refusal(backend, index, frames):
                     ruled_out[backend.name] = refusal
                     continue
                 able.append(backend)
@@ -97,9 +101,7 @@ class Fallback:
                 noted.append(name)
         return tuple(noted)
 
-    def _refusal(
-        self, backend: BackendSpec, index: FrameIndex, frames: list[int], is_window_block: bool
-    ) -> Attempt | None:
+    def _refusal(self, backend: BackendSpec, index: FrameIndex, frames: list[int]) -> Attempt | None:
         codec = format_of(index)
         off = self._breaker.why_off(backend, codec) or self._breaker.why_mismatched(backend, codec, self._key)
         if off:
@@ -111,10 +113,6 @@ class Fallback:
                 )
             if backend.name in self._refused_by and backend is not self._backends[-1]:
                 raise BackendError(Reason.DECODE_FAILED, "it failed on this file before, and the CPU did not")
-            if is_window_block and backend.accelerated:
-                raise BackendError(
-                    Reason.UNSUPPORTED_FORMAT, "sliding windows are streamed by the CPU decoder"
-                )
             if backend.accelerated:
                 _require_plain_picture(index, self._output)
             backend.check(index, frames)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from sureframe.backends.pyav import PyAVSpec
 from sureframe.backends.spec import BackendSpec
 from sureframe.backends.testclip import SelfTest, Traits
 from sureframe.backends.verify import LoneMismatch, MissedDamage
@@ -30,6 +31,8 @@ from sureframe.index.frame_index import FrameIndex
 from sureframe.ipc.messages import SelfTestRequest
 
 _SESSIONS_PER_ENGINE, _SESSIONS_IF_UNKNOWN = 2, 4
+_PIXELS_IN_QUARTER_SECOND = 250_000_000
+"""Roughly, for one CPU core."""
 
 
 class BackendOff(BackendError):
@@ -41,11 +44,13 @@ class Choice:
     backend: BackendSpec
     claim: Claim
     busy: dict[str, Attempt] = field(default_factory=dict)
-    """The earlier backends that were passed over for speed."""
+    """The earlier backends that were passed over."""
     workload: Workload | None = None
     """Set if the backend was compared with others, and so must be timed."""
     needs_ready_session: bool = False
     """The sample would take another backend rather than wait for this one to start."""
+    most_pixels: int | None = None
+    """The choice holds only for a small read, of at most so many pixels."""
 
 
 class Router:
@@ -60,6 +65,29 @@ class Router:
         default = _SESSIONS_PER_ENGINE * engines if engines else _SESSIONS_IF_UNKNOWN
         resource = Resource(self._settings.isolate, "device", self._gpu)
         return Claim(resource, self._settings.gpu_sessions or default, seconds, backend=backend.name)
+
+    @functools.cached_property
+    def straight_to_cpu(self) -> Choice | None:
+        """pyav, if it can be chosen without knowing the file. Beside a device, that holds only for small reads."""
+        passed_over = {}
+        most_pixels = None
+        for backend in self._settings.backends:
+            off = self.breaker.why_off(backend)
+            if off is not None:
+                passed_over[backend.name] = off
+            elif isinstance(backend, PyAVSpec):
+                if self._settings.schedule == "fastest" and backend is not self._settings.backends[-1]:
+                    return None  # A later backend may be quicker.
+                return Choice(backend, self.cpu, passed_over, most_pixels=most_pixels)
+            elif self._settings.schedule == "fastest" and backend.accelerated:
+                why = "pyav would finish so small a read sooner"
+                passed_over[backend.name] = Attempt(backend.name, Reason.BUSY, why)
+                # Only a read that is far quicker than any on the device is kept from it.
+                pixels = int(_PIXELS_IN_QUARTER_SECOND * self._runtime.costs.least_overhead(backend.name))
+                most_pixels = pixels if most_pixels is None else min(most_pixels, pixels)
+            else:
+                return None
+        return None
 
     def choose(self, able: Sequence[BackendSpec], index: FrameIndex, frames: Sequence[int]) -> Choice:
         """Choose among the backends that are ``able`` to decode these frames."""
@@ -99,7 +127,7 @@ class Router:
             return
         request = SelfTestRequest(backend, self.gpu, test, timed=self._settings.schedule == "fastest")
         try:
-            passed = worker.call(request, _no_source, deadlines)
+            passed = worker.call(request, (), deadlines)
         except (BackendError, WorkerLost) as error:
             if isinstance(error, WorkerLost) and not deadlines.alone:
                 raise
@@ -166,18 +194,19 @@ class Router:
     def _self_test(self, claim: Claim, backend: BackendSpec, test: SelfTest) -> Stages[None]:
         worker = yield claim
         timeout = self._settings.retry_policy.timeout
-        with contextlib.suppress(BackendOff):
-            worker.attempt(
-                lambda deadlines: self.prepare(worker, backend, test, deadlines),
-                Deadlines(timeout, timeout),
-                f"<the {test.traits.format} test clip>",
-                retry=True,
-            )
+        # Another sample may take the process down with it. The second try is alone, and so settles the matter.
+        for alone in (not worker.shares_process, True):
+            deadlines = Deadlines(timeout, timeout, alone=alone)
+            try:
+                with worker.admitted(deadlines):
+                    self.prepare(worker, backend, test, deadlines)
+            except WorkerLost as error:
+                worker.report_loss(error, f"<the {test.traits.format} test clip>")
+                continue
+            except BackendOff:
+                pass
+            return
 
 
 def format_of(index: FrameIndex) -> str:
     return Traits.of(index, may_hide_pictures=False).format
-
-
-def _no_source(ranges: Sequence[tuple[int, int]]) -> list[bytes]:
-    raise AssertionError("a self-test reads no source")

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from sureframe.engine.breaker import CircuitBreaker
 from sureframe.engine.costs import CostModel
-from sureframe.engine.known_files import KnownFiles
+from sureframe.engine.grouping import RecentReads
 from sureframe.engine.scheduler import Scheduler
 from sureframe.forks import Locked
-from sureframe.frame_cache.folder import BoundedFolder
-from sureframe.frame_cache.options import FrameCache
 from sureframe.gpu.context import GpuChoice
 from sureframe.gpu.result_buffer import ResultBuffer
+from sureframe.ipc.batch_memory import BatchMemory
 
 
 class Runtime(Locked):
@@ -22,8 +21,8 @@ class Runtime(Locked):
         self.stalled_caches: dict[str, float] = {}
         """Cache folders that stopped answering, and the monotonic time until which they are left alone."""
         self.unwritable_caches: set[str] = set()
-        self._frame_folders: dict[FrameCache, BoundedFolder] = {}
-        self.known_files = KnownFiles()
+        self.recent_reads = RecentReads()
+        self.batch_memory = BatchMemory()
         self._breakers: dict[int, CircuitBreaker] = {}
         self._result_buffers: dict[tuple[GpuChoice, bool], ResultBuffer] = {}
 
@@ -34,12 +33,6 @@ class Runtime(Locked):
                 self._breakers[gpu] = CircuitBreaker()
             return self._breakers[gpu]
 
-    def frame_folder(self, cache: FrameCache) -> BoundedFolder:
-        with self._lock:
-            if cache not in self._frame_folders:
-                self._frame_folders[cache] = BoundedFolder(str(cache.folder), cache.max_bytes)
-            return self._frame_folders[cache]
-
     def result_buffer(self, gpu: GpuChoice, *, isolate: bool) -> ResultBuffer:
         with self._lock:
             if (gpu, isolate) not in self._result_buffers:
@@ -49,7 +42,9 @@ class Runtime(Locked):
     def close(self) -> None:
         """The workers end first, since they have the result buffers mapped."""
         self.scheduler.close()
-        self._result_buffers, self.known_files = {}, KnownFiles()
+        self.batch_memory.close()
+        self._result_buffers = {}
+        self.recent_reads = RecentReads()
 
 
 SHARED = Runtime()

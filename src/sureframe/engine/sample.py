@@ -15,10 +15,10 @@ from sureframe.picture.geometry import ResizeSpec
 from sureframe.sampling.timeline import Bools, Ints
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Sample:
     pixels: Pixels
-    """In the memory layout of the settings' ``OutputSpec``."""
+    """In the memory layout of the settings' ``OutputSpec``, or of the call's ``Normalisation``."""
     indices: Ints
     timestamps: NDArray[np.float64]
     mask: Bools
@@ -30,8 +30,6 @@ class Sample:
     """If set, the frames are there, and ``pixels`` gives only their shape."""
     name: str
     resize: ResizeSpec
-    is_drawn: bool = False
-    """Another seed would give other frames or another crop."""
     audio: NDArray[np.float32] | None = None
     ends: NDArray[np.float64] | None = None
     """In a block of windows with sound, the time at which each slot's frame ends."""

@@ -17,6 +17,7 @@ from sureframe.engine.options import Folder, OnDamage, Schedule
 from sureframe.engine.pool import Claim, Resource
 from sureframe.frame_cache.options import FrameCache
 from sureframe.index import cache, eviction
+from sureframe.ipc.messages import ResultOptions
 from sureframe.picture.budget import PixelBudget
 from sureframe.picture.framing import CropOption, Framing, SizeOption, split_options
 from sureframe.picture.geometry import Fit, Hdr, Interpolation, ResizeSpec
@@ -24,6 +25,7 @@ from sureframe.picture.output import Layout, OutputSpec
 from sureframe.picture.random_crops import RandomCrop, RandomResizedCrop
 from sureframe.quarantine.entry import VerdictOptions
 from sureframe.quarantine.ledger import Quarantine
+from sureframe.sampling.functions import UserFunction
 from sureframe.sampling.slots import Short
 from sureframe.storage.retry import RetryPolicy
 
@@ -71,6 +73,25 @@ class Settings:
         if isinstance(self.quarantine, Quarantine):
             return self.quarantine.folder
         return self.quarantine
+
+    def result_options(self, *, audit: bool) -> ResultOptions:
+        has_size_function = isinstance(self.framing.size, UserFunction)
+        return ResultOptions(
+            output=self.output,
+            framing=Framing() if has_size_function else self.framing,
+            has_size_function=has_size_function,
+            tonemaps=self.tonemaps,
+            item_size=self.item_size,
+            audio=self.audio,
+            short=self.short,
+            tolerance=self.tolerance,
+            max_output_bytes=self.max_output_bytes,
+            limits=self.limits,
+            # Without an audit, a rejection would depend on which frames happened to be asked for.
+            audit=audit or self.on_damage == "reject",
+            backends=tuple(backend.name for backend in self.backends),
+            trust_gpu=self.trust_gpu,
+        )
 
     def cpu_claim(self) -> Claim:
         """The default capacity is worked out for each call, since a fork or a launcher may change it."""

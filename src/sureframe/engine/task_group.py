@@ -52,8 +52,8 @@ class TaskGroup:
         done = itertools.count(1)
         calls = [call]  # A future keeps its callbacks, which must not keep the batch alive through the call.
 
-        def on_done(_: Future[Any]) -> None:
-            if next(done) == count:
+        def on_done(_: object) -> None:
+            if next(done) >= count:
                 thread = TaskThread(target=settle, args=(result, calls.pop()), daemon=True, name="sureframe")
                 thread.cancelled = self.cancelled
                 try:
@@ -65,6 +65,8 @@ class TaskGroup:
         count = len(futures)
         for future in futures:
             future.add_done_callback(on_done)
+        if not futures:
+            on_done(None)
         return result
 
     def __enter__(self) -> Self:

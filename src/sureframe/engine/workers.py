@@ -1,34 +1,25 @@
-"""A worker serves one sample at a time, through a session in the caller's process or in a worker process."""
+"""A worker serves one request at a time, through a session in the caller's process or in a worker process."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from sureframe.backends.spec import BackendSpec
 from sureframe.backends.testclip import SelfTest
-from sureframe.engine.connection import Connection, Deadlines
+from sureframe.engine.connection import Connection, Deadlines, Endpoint
 from sureframe.engine.process import WorkerLost
 from sureframe.engine.supervisor import Supervisor
+from sureframe.errors import SureframeError
 from sureframe.events import emit
-from sureframe.index.frame_index import FrameIndex
-from sureframe.ipc.messages import (
-    ApplyRequest,
-    DecodeRequest,
-    GroupDone,
-    GroupRequest,
-    Reindexed,
-    Request,
-    SelfTestPassed,
-    SelfTestRequest,
-)
+from sureframe.ipc.messages import Frames, Place, ReadRequest, Request, SelfTestPassed, SelfTestRequest, Step
 from sureframe.picture.convert import Pixels
-from sureframe.storage.block_cache import FetchAll
-from sureframe.storage.heartbeat import Heartbeat
-from sureframe.worker.kept_videos import KeptVideos
+from sureframe.picture.output import ArraySpec
+from sureframe.storage.heartbeat import Heartbeat, Stage
 from sureframe.worker.process_state import ProcessState
 from sureframe.worker.session import Session
 
@@ -39,51 +30,61 @@ _state = ProcessState(is_subprocess=False)
 
 
 class Worker(ABC):
+    shares_process = False
+    """Other sessions run in its process, so a crash or a hang may be theirs."""
+
     def __init__(self) -> None:
         self.start_ups: dict[tuple[str, SelfTest], Future[None]] = {}
         """The latest self-test that was run in the background, by backend and clip."""
+        self.stage_of_failure = Stage.INDEX
+        """What the session was doing, if the latest request got no answer."""
         self._self_tested: dict[tuple[str, SelfTest], BackendSpec] = {}
-        self._index: FrameIndex | None = None
-        """The index of the video that the session has open."""
-        self.kept_tokens: frozenset[int] = frozenset()
-        """The files that the session keeps open for small reads."""
+        self._open: Step | None = None
+        """A step that would go on with the video that the session has open, and with its index."""
 
-    def call(
-        self, request: Request[R], fetch_all: FetchAll, deadlines: Deadlines, out: Pixels | None = None
-    ) -> R:
+    def call(self, request: Request[R], endpoints: Sequence[Endpoint], deadlines: Deadlines) -> R:
+        """A ReadRequest has an endpoint for each step. The frames of its answers are in their buffers."""
+        self.stage_of_failure = Stage.INDEX
         self._connect(deadlines)
-        known, self._index, index = self._index, None, None
         sent: Any = request
-        if isinstance(request, DecodeRequest | ApplyRequest) and (index := request.index) is known:
-            sent = replace(request, index=None)
-        answer: R = self._send(sent, fetch_all, deadlines, out)
-        if (
-            isinstance(request, SelfTestRequest)
-            and isinstance(answer, SelfTestPassed)
-            and not answer.missed_damage
-        ):
+        if isinstance(request, ReadRequest):
+            sent = self._without_known_index(request)
+            self._open = None
+        answer: R = self._send(sent, endpoints, deadlines)
+        passed = isinstance(answer, SelfTestPassed) and not answer.missed_damage
+        if isinstance(request, SelfTestRequest) and passed:
             self._self_tested[request.backend.name, request.test] = request.backend
-        found = answer.index if isinstance(answer, Reindexed) else getattr(answer, "outcome", None)
-        self._index = found if isinstance(found, FrameIndex) else index
         return answer
 
-    def read_group(self, request: GroupRequest, deadlines: Deadlines, outs: list[Pixels]) -> list[int | None]:
-        """Write each read's frames to its array. Returns the packets that each took, or None for one that failed."""
-        self._connect(deadlines)
-        kept, self.kept_tokens = self.kept_tokens, frozenset()
-        files = {token: file for token, file in request.files.items() if token not in kept}
-        done = self._send_group(GroupRequest(request.reads, files), deadlines, outs)
-        self.kept_tokens = done.kept_tokens
-        return done.packets
+    def has_open(self, step: Step) -> None:
+        """Note that the session has the step's video open, with the step's index."""
+        self._open = step
+
+    def _without_known_index(self, request: ReadRequest) -> ReadRequest:
+        step = request.steps[0]
+        known = self._open
+        if known is None or step.frame_index is None:
+            return request
+        if step.video.token != known.video.token or step.frame_index is not known.frame_index:
+            return request
+        return replace(request, steps=[step._replace(frame_index=None), *request.steps[1:]])
 
     def is_ready(self, backend: BackendSpec, test: SelfTest) -> bool:
         """Whether the backend has passed that self-test in this session."""
         tested = self._self_tested.get((backend.name, test))
         return tested is not None and tested.identity == backend.identity
 
-    def attempt(self, work: Callable[[Deadlines], R], deadlines: Deadlines, name: str, *, retry: bool) -> R:
-        """Do the work. With ``retry``, a crash or a hang gets a second try, alone in a new process."""
-        return work(deadlines)
+    def admitted(self, deadlines: Deadlines) -> AbstractContextManager[None]:
+        """Wait until the request may use the process: beside others or, if the deadlines say so, alone."""
+        return nullcontext()
+
+    def report_loss(self, error: WorkerLost, name: str, *, is_shared_request: bool = False) -> None:
+        message = error.message
+        if is_shared_request:
+            message += "; another sample in the same request may be the cause"
+        elif self.shares_process:
+            message += "; another sample in the same worker may be the cause"
+        emit("warning", "worker_lost", source=name, reason=str(error.reason), message=message)
 
     @abstractmethod
     def close_file(self) -> None: ...
@@ -106,12 +107,22 @@ class Worker(ABC):
         """Start the session if it isn't running."""
 
     @abstractmethod
-    def _send(
-        self, request: Request[R], fetch_all: FetchAll, deadlines: Deadlines, out: Pixels | None
-    ) -> R: ...
+    def _send(self, request: Request[R], endpoints: Sequence[Endpoint], deadlines: Deadlines) -> R: ...
 
-    @abstractmethod
-    def _send_group(self, request: GroupRequest, deadlines: Deadlines, outs: list[Pixels]) -> GroupDone: ...
+
+class _DirectOutlet:
+    """A session in the caller's process writes straight to each step's buffer."""
+
+    def __init__(self, endpoints: Sequence[Endpoint]) -> None:
+        self._endpoints = endpoints
+        self.arrays: dict[int, Pixels] = {}
+
+    def array(self, step: int, spec: ArraySpec) -> Pixels:
+        self.arrays[step] = self._endpoints[step].buffer.allocate(spec)
+        return self.arrays[step]
+
+    def deliver(self, step: int, spec: ArraySpec, pixels: Pixels) -> tuple[Place, int]:
+        return "caller", 0
 
 
 class InProcessWorker(Worker):
@@ -119,21 +130,25 @@ class InProcessWorker(Worker):
 
     def __init__(self) -> None:
         super().__init__()
-        self._session, self._kept = Session(_state, Heartbeat()), KeptVideos(Heartbeat())
+        self._session = Session(_state, Heartbeat())
 
     def close_file(self) -> None:
-        self._index = None
+        self._open = None
         self._session.close()
 
     def restart(self) -> None:
         self.close_file()
         _state.free_gpu_memory()
 
-    def _send(self, request: Request[R], fetch_all: FetchAll, deadlines: Deadlines, out: Pixels | None) -> R:
-        return self._session.handle(request, fetch_all, out)
-
-    def _send_group(self, request: GroupRequest, deadlines: Deadlines, outs: list[Pixels]) -> GroupDone:
-        return self._kept.read(request, outs)
+    def _send(self, request: Request[R], endpoints: Sequence[Endpoint], deadlines: Deadlines) -> R:
+        outlet = _DirectOutlet(endpoints)
+        answers: Any = self._session.handle(
+            request, lambda step, ranges: endpoints[step].fetch_all(ranges), outlet
+        )
+        for step, pixels in outlet.arrays.items():
+            if isinstance(answers[step].outcome, Frames):
+                answers[step].outcome.pixels = pixels
+        return answers  # type: ignore[no-any-return]
 
 
 class SubprocessWorker(Worker):
@@ -142,31 +157,18 @@ class SubprocessWorker(Worker):
     def __init__(self, supervisor: Supervisor) -> None:
         super().__init__()
         self._supervisor = supervisor
+        self.shares_process = supervisor.shared
         self._connection: Connection | None = None
 
     def is_ready(self, backend: BackendSpec, test: SelfTest) -> bool:
         connection = self._connection
         return connection is not None and connection.process.alive and super().is_ready(backend, test)
 
-    def attempt(self, work: Callable[[Deadlines], R], deadlines: Deadlines, name: str, *, retry: bool) -> R:
-        supervisor = self._supervisor
-        try:
-            if not supervisor.shared:
-                return work(deadlines)
-            with supervisor.admit(beside_others := replace(deadlines, alone=False)):
-                return work(beside_others)
-        except WorkerLost as error:
-            hint = "; another sample in the same worker may be the cause" if supervisor.shared else ""
-            emit(
-                "warning", "worker_lost", source=name, reason=str(error.reason), message=error.message + hint
-            )
-            if not retry:
-                raise
-        with supervisor.admit(deadlines):
-            return work(deadlines)
+    def admitted(self, deadlines: Deadlines) -> AbstractContextManager[None]:
+        return self._supervisor.admit(deadlines) if self.shares_process else nullcontext()
 
     def close_file(self) -> None:
-        self._index = None
+        self._open = None
         if self._connection is not None:
             self._connection.close_file()
 
@@ -191,17 +193,21 @@ class SubprocessWorker(Worker):
         if self._connection is None or not self._connection.process.alive:
             if self._connection is not None:
                 self._connection.close()
-            self._index, self._self_tested, self.kept_tokens = None, {}, frozenset()
+            self._open = None
+            self._self_tested = {}
             self._connection = self._supervisor.connect(deadlines.cancelled)
 
-    def _send(self, request: Request[R], fetch_all: FetchAll, deadlines: Deadlines, out: Pixels | None) -> R:
-        assert self._connection is not None
+    def _send(self, request: Request[R], endpoints: Sequence[Endpoint], deadlines: Deadlines) -> R:
+        connection = self._connection
+        assert connection is not None
         sent: Any = request
-        if isinstance(request, DecodeRequest | SelfTestRequest):
-            sent = replace(request, backend=request.backend.for_subprocess())
-        answer: R = self._connection.call(sent, fetch_all, deadlines, out)
+        if isinstance(request, ReadRequest | SelfTestRequest) and request.backend is not None:
+            backend = request.backend.for_subprocess()
+            if backend is not request.backend:
+                sent = replace(request, backend=backend)
+        try:
+            answer: R = connection.call(sent, endpoints, deadlines)
+        except SureframeError:
+            self.stage_of_failure = connection.stage_of_failure
+            raise
         return answer
-
-    def _send_group(self, request: GroupRequest, deadlines: Deadlines, outs: list[Pixels]) -> GroupDone:
-        assert self._connection is not None
-        return self._connection.read_group(request, deadlines, outs)

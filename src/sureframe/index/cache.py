@@ -33,7 +33,6 @@ FORMAT_VERSION = 1
 _RULES = 7
 """The version of the indexing logic. Raise it when indexing detects more: other entries are then rebuilt."""
 _MAGIC = b"sureframe index\n"
-_LONGEST_HEADER = 4096
 _MEMORY_ROWS = 400_000
 """About 32 MB."""
 _ROWS_PER_ENTRY = 40
@@ -115,17 +114,6 @@ def _rows_in(index: FrameIndex) -> int:
 
 def key_for(source_key: str, stream: int | None) -> str:
     return f"{stream}:{source_key}"
-
-
-def stored_info(folder: str, key: str, version: str) -> VideoInfo | None:
-    """What the entry on disk says of the video, if there is one. Only its header is read."""
-    try:
-        with open(_path(folder, key), "rb", opener=_without_blocking) as file:
-            start = (file.read(_LONGEST_HEADER) or b"").removeprefix(_MAGIC)
-        text = zlib.decompressobj().decompress(start, _LONGEST_HEADER).partition(b"\n")[0]
-        return VideoInfo(**_header(text, version)["info"])
-    except _UNUSABLE:
-        return None
 
 
 def _without_blocking(path: str, flags: int) -> int:

@@ -20,6 +20,10 @@ MAPPED_AT_ONCE = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
 EXIT_ON_EXCEPTION, EXIT_WITHOUT_MEMORY = 70, 71
 """A worker's exit statuses after a Python exception outside a request."""
 
+_HEADER = 8
+_USUAL_MESSAGE = 64 << 10
+_MOST_DESCRIPTORS = 2
+"""The outbox, and one batch or ring."""
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 
 OnTimeout = Callable[[], object]
@@ -30,19 +34,53 @@ class Undecodable(Exception):
     """A message names classes that this process lacks, or has in another form."""
 
 
-def send(channel: socket.socket, message: object, on_timeout: OnTimeout = bool) -> None:
+def send(
+    channel: socket.socket, message: object, on_timeout: OnTimeout = bool, descriptors: Sequence[int] = ()
+) -> None:
+    """The descriptors go with the first bytes, and the other end takes them with ``receive_request``."""
     body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    rest = memoryview(len(body).to_bytes(8) + body)
+    rest = memoryview(len(body).to_bytes(_HEADER) + body)
+    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))] if descriptors else []
     while rest:
         try:
-            rest = rest[channel.send(rest, _NO_SIGNAL) :]
+            rest = rest[channel.sendmsg([rest], rights, _NO_SIGNAL) :]
+            rights = []
         except TimeoutError:
             on_timeout()
 
 
 def receive(channel: socket.socket, on_timeout: OnTimeout = bool) -> object:
-    length = int.from_bytes(_receive_exactly(channel, 8, on_timeout))
-    body = _receive_exactly(channel, length, on_timeout)
+    length = int.from_bytes(_receive_rest(channel, b"", _HEADER, on_timeout))
+    return _decoded(_receive_rest(channel, b"", length, on_timeout))
+
+
+def receive_reply(channel: socket.socket, on_timeout: OnTimeout) -> object:
+    """Only one message may be on its way, since this takes all that has come.
+
+    Each call to the socket gives up the GIL, and the user's thread may then keep it for milliseconds.
+    """
+    start = b""
+    while len(start) < _HEADER:
+        try:
+            part = channel.recv(_USUAL_MESSAGE)
+        except TimeoutError:
+            on_timeout()
+            continue
+        if not part:
+            raise EOFError
+        start += part
+    length = int.from_bytes(start[:_HEADER])
+    return _decoded(_receive_rest(channel, start[_HEADER:], length, on_timeout))
+
+
+def receive_request(channel: socket.socket) -> tuple[object, list[int]]:
+    """A worker's next message, with the descriptors that came with it."""
+    start, descriptors, _, _ = socket.recv_fds(channel, _HEADER, _MOST_DESCRIPTORS)
+    length = int.from_bytes(_receive_rest(channel, start, _HEADER, bool))
+    return _decoded(_receive_rest(channel, b"", length, bool)), descriptors
+
+
+def _decoded(body: bytearray) -> object:
     try:
         return pickle.loads(body)
     except (AttributeError, ImportError, TypeError, ValueError) as error:
@@ -85,9 +123,11 @@ def anonymous_file() -> int:
     return descriptor
 
 
-def _receive_exactly(channel: socket.socket, count: int, on_timeout: OnTimeout) -> bytearray:
+def _receive_rest(channel: socket.socket, start: bytes, count: int, on_timeout: OnTimeout) -> bytearray:
+    """``count`` bytes, of which ``start`` has come already."""
     data = bytearray(count)
-    rest = memoryview(data)
+    data[: len(start)] = start
+    rest = memoryview(data)[len(start) :]
     while rest:
         try:
             received = channel.recv_into(rest)

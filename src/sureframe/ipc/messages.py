@@ -8,19 +8,32 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
+from sureframe.audio.options import Audio, Sound
 from sureframe.backends.spec import BackendSpec
 from sureframe.backends.testclip import SelfTest
 from sureframe.container.demuxer import StreamLimits
 from sureframe.decode.video import Video
-from sureframe.errors import VideoError
+from sureframe.frame_cache.options import FrameCache
 from sureframe.gpu.context import GpuChoice
-from sureframe.gpu.result_buffer import DeviceAddress
+from sureframe.gpu.result_buffer import DeviceAddress, Reservation
 from sureframe.index.frame_index import FrameIndex
-from sureframe.ipc.ring import RingOffset
+from sureframe.index.summary import IndexSummary
+from sureframe.info import VideoInfo
+from sureframe.ipc.frame_buffer import SharedPlace
+from sureframe.picture.convert import Pixels
+from sureframe.picture.framing import Framing
+from sureframe.picture.geometry import ResizeSpec, Size
+from sureframe.picture.normalisation import Normalisation
 from sureframe.picture.output import ArraySpec, OutputSpec
-from sureframe.sampling.timeline import Ints
+from sureframe.sampling.request import Segment
+from sureframe.sampling.slots import Sampler, Short
+from sureframe.sampling.timeline import Bools, Ints
+from sureframe.storage.heartbeat import Stage
 from sureframe.storage.local_file import FileIdentity, FileRange, FileVersion
 
 R = TypeVar("R")
@@ -30,9 +43,32 @@ class Request(Generic[R]):
     """A message to a worker. ``R`` is the type of the answer."""
 
 
+# What a read asks for.
+
+
 @dataclass(frozen=True)
-class OpenRequest:
-    """Says how to open a video. A worker keeps it open for later requests with the same ``token``."""
+class ResultOptions:
+    """The settings that a result depends on. All of them are in the frame cache's key."""
+
+    output: OutputSpec
+    framing: Framing
+    """It has no size function, since that stays with the caller."""
+    has_size_function: bool
+    tonemaps: bool
+    item_size: int
+    audio: Audio | None
+    short: Short
+    tolerance: float
+    max_output_bytes: int
+    limits: StreamLimits
+    audit: bool
+    """Decode every frame, to find all the damage."""
+    backends: tuple[str, ...]
+    trust_gpu: bool
+
+
+class OpenRequest(NamedTuple):
+    """Says how to open a video. A worker goes on with the one that it has open for the same ``token``."""
 
     token: int
     source_key: str
@@ -40,39 +76,49 @@ class OpenRequest:
     """A local file that the worker reads by itself, or the version of a source that it asks the caller for."""
     has_latency: bool
     """Each read is a request over a network."""
-    expected: FileIdentity | None
-    """The local file that earlier requests read. If the path now leads to another, the worker raises SourceChanged."""
-    limits: StreamLimits
-    cache_folder: str | None
     may_store_damage: bool
-    audit: bool
-    """Decode every frame, to find all the damage."""
-    will_decode: bool
-    """Frames will be asked for next, so storing a new index can wait until other threads are decoding."""
 
 
-@dataclass(frozen=True, eq=False)
-class Indexed:
-    outcome: FrameIndex | VideoError
-    opened: FileIdentity | None
-    """The local file that the outcome is about."""
+class FunctionChoice(NamedTuple):
+    """What the user's sampler and size functions chose."""
+
+    info: VideoInfo
+    """The choice holds only while the video is like this."""
+    sampler: Sampler | None
+    size: int | Size | None
 
 
-@dataclass(frozen=True)
-class IndexRequest(Request[Indexed]):
-    video: OpenRequest
+class Selection(NamedTuple):
+    """Frames to choose once the video is indexed."""
+
+    sampler: Sampler | None
+    """None stands for a function."""
+    salt: tuple[int, ...]
+    entropy: int
+    segment: Segment | None
+    choice: FunctionChoice | None
 
 
-@dataclass(frozen=True)
-class HealthRequest(Request[None]):
-    """Decode a built-in clip, and raise unless there is memory for frames of this size."""
+class Plan(NamedTuple):
+    """Frames that have been chosen from one index. A backend decodes nothing else."""
 
-    pixels: int
+    indices: Ints
+    mask: Bools
+    output: OutputSpec
+    array: ArraySpec
+    audio_samples: range
+    is_random: bool
+    """Another seed would give other frames or another crop."""
 
 
-@dataclass(frozen=True, eq=False)
-class WindowBlock:
-    """One block of a stream of sliding windows. Decoding carries on from the block before."""
+class Apply(NamedTuple):
+    """Run a picklable function of the open video."""
+
+    function: Callable[[Video], Any]
+
+
+class WindowBlock(NamedTuple):
+    """Says that a plan is one block of a stream of sliding windows, so that a CPU backend can decode ahead."""
 
     frames: Ints
     """The frames that this block takes from the stream."""
@@ -80,96 +126,134 @@ class WindowBlock:
     step: int
     end: int
     """The number of the frame after the stream's last."""
+    continues: bool = False
+    """The same backend decoded the block before."""
 
 
-@dataclass(frozen=True)
-class Decoded:
-    """The frames have been written."""
+class Step(NamedTuple):
+    """One read's part of a request. The worker takes it as far as it can without the caller."""
 
-    check_seconds: float
-    """The time that went on comparing a frame with the CPU's."""
-    is_on_gpu: bool = False
-    """They are in the caller's GPU buffer, and not in host memory."""
-
-
-@dataclass(frozen=True, eq=False)
-class Reindexed:
-    """Decoding contradicted the index, so the frames must be chosen again from this surer one."""
-
-    index: FrameIndex
-
-
-@dataclass(frozen=True, eq=False)
-class DecodeRequest(Request[Decoded | Reindexed]):
     video: OpenRequest
-    index: FrameIndex | None
-    """None if the worker has this very index already."""
-    backend: BackendSpec
+    expected: FileIdentity | None
+    """The local file that earlier steps read. If the path now leads to another, the worker raises SourceChanged."""
+    task: Selection | Plan | Apply | None
+    """With None, the video is only indexed."""
+    frame_index: FrameIndex | None
+    """The caller's index, if it has one that the worker hasn't."""
+    wants_index: bool
+    audio: Sound | None
+    """The audio, if an earlier step has read it."""
+    audio_fault: str
+    """Why the audio is not to be read again, if it has cost a worker."""
+    may_use_frame_cache: bool
+    is_repeat: bool
+    """The file has had a small read lately, so its decoder is worth keeping."""
+    closes: bool
+    """No step follows one that gives frames."""
+
+
+@dataclass(frozen=True, eq=False)
+class ReadRequest(Request["list[Answer]"]):
+    """Each step has its own deadline and its own answer."""
+
+    steps: list[Step]
+    options: ResultOptions
+    index_cache: str | None
+    frame_cache: FrameCache | None
+    cache_timeout: float
+    normalisation: Normalisation | None
+    backend: BackendSpec | None
+    """With None, each step stops at its plan, so that the caller can choose a backend."""
+    most_pixels: int | None
+    """A step that would decode more than this also stops at its plan."""
     gpu: GpuChoice
-    indices: Ints
-    output: OutputSpec
-    array: ArraySpec
-    shared: RingOffset | None
-    """The caller's memory to write to. Its descriptor follows the message."""
-    on_gpu: DeviceAddress | None
-    """The caller's GPU memory to write to instead, if the worker can reach it."""
     threads: int
-    spot_check: bool
-    window_block: WindowBlock | None
+    on_gpu: DeviceAddress | None = None
+    """The caller's GPU memory to write to, if the worker can reach it."""
+    spot_check: bool = False
+    window_block: WindowBlock | None = None
 
 
-@dataclass(frozen=True, eq=False)
-class KeptFile:
-    """A local file for a worker to keep open. It serves frames only while the file is just as ``identity`` says."""
+# What a step can come to.
 
-    location: FileRange
-    identity: FileIdentity
-    limits: StreamLimits
-    index: FrameIndex
+Place = Literal["caller", "gpu", "arena", "outbox"]
 
 
-class SmallRead(NamedTuple):
-    token: int
-    """Names the file."""
-    indices: list[Any]
-    """Frame numbers, in lists of the slots' shape."""
-    output: OutputSpec
-    shape: tuple[int, ...]
-    """Of the array to write."""
+@dataclass(eq=False)
+class Frames:
+    indices: Ints
+    timestamps: NDArray[np.float64]
+    mask: Bools
+    resize: ResizeSpec
+    audio: Sound | None
+    array: ArraySpec
+    place: Place
+    """Where the pixels are: in the caller's own memory, in its GPU buffer, or where it must copy them from."""
+    offset: int
+    cached_backend: str | None = None
+    """If the frame cache had them, the backend that first decoded them."""
+    seconds: float = 0.0
+    check_seconds: float = 0.0
+    """The part of ``seconds`` that went on comparing a frame with the CPU's."""
+    pixels: Pixels | None = None
+    on_gpu: Reservation | None = None
+    """These two are set in the caller's process."""
+
+
+class NeedsChoice(NamedTuple):
+    """The user's functions must be called."""
+
+    for_sampler: VideoInfo
+    for_size: VideoInfo
+
+
+class NeedsBackend(NamedTuple):
+    """All that is left is to decode."""
+
+    plan: Plan
+    audio: Sound | None
+
+
+class Reindexed(NamedTuple):
+    """Decoding contradicted the index, so the frames must be chosen again from the answer's surer one."""
+
+    earlier_count: int | None
+    """If the frames are now numbered otherwise, how many there were."""
+
+
+class Finished(NamedTuple):
+    """The end of a step that asked for no frames."""
+
+    value: Any
+
+
+@dataclass(eq=False)
+class Answer:
+    outcome: Frames | NeedsChoice | NeedsBackend | Reindexed | Finished | Exception | None = None
+    stage: Stage = Stage.INDEX
+    """Where an error was met."""
+    opened: FileIdentity | None = None
+    """The local file that the outcome is about."""
+    summary: IndexSummary | None = None
+    index: FrameIndex | None = None
+    """It is sent only if the caller needs it."""
+    is_open: bool = False
+    """The worker has the video open still, for the next step."""
+    is_small: bool = False
+    """Opening the file is a large part of such a read."""
+    seconds: float = 0.0
+    cache_fault: Exception | None = None
+    """What went wrong with the frame cache."""
+
+
+# The other messages.
 
 
 @dataclass(frozen=True)
-class GroupDone:
-    packets: list[int | None]
-    """For each read, how many packets it took, or None if it failed."""
-    kept_tokens: frozenset[int]
-    """The files that the worker now has open."""
+class HealthRequest(Request[None]):
+    """Decode a built-in clip, and raise unless there is memory for frames of this size."""
 
-
-@dataclass(frozen=True, eq=False)
-class GroupRequest(Request[GroupDone]):
-    """Several small reads on the CPU. Their arrays lie one after another in the session's shared memory."""
-
-    reads: list[SmallRead]
-    files: dict[int, KeptFile]
-    """By token. Those that the worker has open are left out."""
-
-    def arrays(self) -> tuple[list[tuple[ArraySpec, int]], int]:
-        """Each read's array with its offset, and the bytes that they take in all."""
-        found, at = [], 0
-        for read in self.reads:
-            found.append((array := ArraySpec(read.shape, read.output.dtype), at))
-            at += -(-array.nbytes // 64) * 64
-        return found, at
-
-
-@dataclass(frozen=True, eq=False)
-class ApplyRequest(Request[R]):
-    """Run a picklable function of the open video."""
-
-    video: OpenRequest
-    index: FrameIndex | None
-    function: Callable[[Video], R]
+    pixels: int
 
 
 @dataclass(frozen=True)
@@ -190,6 +274,14 @@ class SelfTestRequest(Request[SelfTestPassed]):
     timed: bool
 
 
+class Envelope(NamedTuple):
+    """A request on its way to another process. The first descriptor that comes with it is the outbox's."""
+
+    request: Request[Any]
+    places: list[SharedPlace | None]
+    """For each step. Here a place's ``descriptor`` is its position among those that come with the message."""
+
+
 @dataclass(frozen=True)
 class CloseFile:
     """Tells the worker to close its video. The worker doesn't answer."""
@@ -197,8 +289,9 @@ class CloseFile:
 
 @dataclass(frozen=True)
 class ReadRanges:
-    """Asks the caller for bytes of the source, by offsets and lengths."""
+    """Asks the caller for bytes of a step's source, by offsets and lengths."""
 
+    step: int
     ranges: Sequence[tuple[int, int]]
 
 

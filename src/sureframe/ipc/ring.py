@@ -11,10 +11,10 @@ import mmap
 import os
 import threading
 import weakref
-from dataclasses import dataclass
 from typing import Any
 
 from sureframe.ipc import channel
+from sureframe.ipc.frame_buffer import SharedPlace
 from sureframe.picture.convert import Pixels
 from sureframe.picture.output import ArraySpec
 
@@ -25,20 +25,12 @@ _blocks: weakref.WeakValueDictionary[int, Pixels] = weakref.WeakValueDictionary(
 _forking = threading.local()
 
 
-@dataclass(frozen=True)
-class RingOffset:
-    """Where some frames start in a ring's file."""
-
-    descriptor: int
-    offset: int
-
-
 def map_twice(descriptor: int) -> mmap.mmap:
     """Map the file at two adjacent addresses. The mapping holds no descriptor."""
     size = os.fstat(descriptor).st_size
     space = mmap.mmap(-1, 2 * size, mmap.MAP_PRIVATE)
     for start in (0, size):
-        _map_over(space, start, size, channel.MAPPED_AT_ONCE, descriptor)
+        map_over(space, start, size, channel.MAPPED_AT_ONCE, descriptor)
     return space
 
 
@@ -68,11 +60,12 @@ class Ring:
         _blocks[id(block)] = block
         return block
 
-    def offset_of(self, start: int) -> RingOffset:
-        return RingOffset(self._descriptor, start * self._frame.nbytes % self._size)
+    def offset_of(self, start: int) -> SharedPlace:
+        return SharedPlace(self._descriptor, start * self._frame.nbytes % self._size, None)
 
 
-def _map_over(space: Any, start: int, size: int, flags: int, descriptor: int) -> None:
+def map_over(space: Any, start: int, size: int, flags: int, descriptor: int) -> None:
+    """Put the file in the place of that part of a mapping. Unlike Python's mmap, this keeps no descriptor."""
     at = ctypes.addressof(ctypes.c_char.from_buffer(space)) + start
     if _mmap()(at, size, mmap.PROT_READ | mmap.PROT_WRITE, flags | _MAP_FIXED, descriptor, 0) != at:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -98,7 +91,7 @@ def _before_fork() -> None:
 def _in_child() -> None:
     copies: list[tuple[Any, Pixels]] = vars(_forking).pop("copies", [])
     for block, _ in copies:
-        _map_over(block.base, 0, len(block.base), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+        map_over(block.base, 0, len(block.base), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
     for block, copy in copies:
         block[:] = copy
     _blocks.clear()

@@ -7,8 +7,8 @@ import functools
 import os
 from dataclasses import dataclass, replace
 
-from sureframe.engine.engine import Engine
-from sureframe.engine.open_video import CallOptions, OpenVideo
+from sureframe.engine.context import CallOptions
+from sureframe.engine.engine import Engine, VideoHandle
 from sureframe.engine.process import WorkerLost
 from sureframe.engine.scheduler import Stages
 from sureframe.errors import (
@@ -114,7 +114,7 @@ def _encode(
 
 
 def _write(
-    encoding: EncodeOptions, frames: Ints, target: str, video: OpenVideo
+    encoding: EncodeOptions, frames: Ints, target: str, video: VideoHandle
 ) -> Stages[Written | OSError | None]:
     """Nothing that is wrong with the sound costs the frames, or counts against the file."""
     try:

@@ -10,8 +10,8 @@ from typing import Literal
 from sureframe.backends.dali import Dali
 from sureframe.backends.nvdec import Nvdec
 from sureframe.decode.video import Video
-from sureframe.engine.engine import Engine
-from sureframe.engine.open_video import CallOptions, OpenVideo
+from sureframe.engine.context import CallOptions
+from sureframe.engine.engine import Engine, VideoHandle
 from sureframe.engine.sample import Sample
 from sureframe.engine.scheduler import Stages
 from sureframe.engine.settings import Settings
@@ -76,7 +76,7 @@ def examine(
         row = replace(row, depth=previous.depth)  # What a deeper scan showed still holds.
     try:
         with engine.open(item.source, replace(options, audit=how.depth == "full")) as video:
-            row = yield from _with_findings(row, how, engine, video)
+            row = yield from _with_findings(row, how, video)
     except SureframeError as error:
         row = replace(row, **verdict_on(error, engine, item.key))
         if row.status == "quarantined" and row.version is not None:
@@ -104,11 +104,11 @@ def hash_stream(engine: Engine, item: JobItem[ScanRow], options: CallOptions) ->
     return JobOutput(replace(row, stream_digest=digests.stream))
 
 
-def _with_findings(row: ScanRow, how: Examination, engine: Engine, video: OpenVideo) -> Stages[ScanRow]:
+def _with_findings(row: ScanRow, how: Examination, video: VideoHandle) -> Stages[ScanRow]:
     yield from video.build_index()
     decoded = 0
     if how.depth != "index":
-        sample = yield from engine.sample_from(video, _SAMPLED)
+        sample = yield from video.sample(_SAMPLED)
         decoded = _bytes_decoded(video.index, sample.indices)
         blank = yield from _blank(how, video, sample)
         confirmed = None if blank is None else True
@@ -136,19 +136,19 @@ def _with_findings(row: ScanRow, how: Examination, engine: Engine, video: OpenVi
     )
 
 
-def _blank(how: Examination, video: OpenVideo, sample: Sample) -> Stages[blanks.Blank | None]:
+def _blank(how: Examination, video: VideoHandle, sample: Sample) -> Stages[blanks.Blank | None]:
     """A clip is neither black nor frozen until every frame has shown it."""
-    blank = blanks.suspect(video.output.view(sample.pixels)[sample.mask], video.index)
+    blank = blanks.suspect(video.context.settings.output.view(sample.pixels)[sample.mask], video.index)
     if blank is None:
         return None
     resize = blanks.fine_view(video.index.info)
     if how.view is not None and how.view.keys() & {"size", "crop", "fit"}:
-        resize = video.output.resize
+        resize = sample.resize
     is_confirmed = yield from video.apply(functools.partial(blanks.confirm, blank, resize))
     return blank if is_confirmed else None
 
 
-def _hashed(video: OpenVideo, hashes: Callable[[Video], Digests]) -> Stages[Digests]:
+def _hashed(video: VideoHandle, hashes: Callable[[Video], Digests]) -> Stages[Digests]:
     """Nothing that goes wrong here counts against the file. It is then left for the next scan to hash."""
     try:
         return (yield from video.apply(hashes))

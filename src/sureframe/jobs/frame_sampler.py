@@ -10,8 +10,8 @@ from typing import Any, Unpack
 import numpy as np
 
 from sureframe import arguments
-from sureframe.engine.engine import Engine
-from sureframe.engine.open_video import CallOptions
+from sureframe.engine.context import CallOptions
+from sureframe.engine.engine import Engine, Read
 from sureframe.engine.options import EngineOptions
 from sureframe.engine.sample import Sample
 from sureframe.engine.scheduler import Stages
@@ -118,7 +118,8 @@ class FrameSampler:
                 salt = (*salt, row)
             values = {column: cells[row] for column, cells in columns.items()}
             request = SampleRequest(self._sampler, salt, 0, row=values)
-            return row, (yield from engine.try_row(source, request, options))
+            (result,) = yield from engine.read([Read(source, request)], options, batch_rows=1)
+            return row, result
 
         return engine.map(sample, range(len(columns[self._column])))
 

@@ -13,8 +13,8 @@ from dataclasses import dataclass, replace
 from typing import Generic, Literal, TypeVar, get_args
 
 from sureframe import arguments
+from sureframe.engine.context import CallOptions
 from sureframe.engine.engine import Engine
-from sureframe.engine.open_video import CallOptions
 from sureframe.engine.runtime import SHARED, Runtime
 from sureframe.engine.scheduler import Stages
 from sureframe.engine.settings import Settings

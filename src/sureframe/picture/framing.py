@@ -1,4 +1,4 @@
-"""The parts of a picture's size and crop that are settled for each clip, in the caller's process."""
+"""The parts of a picture's size and crop that are settled for each clip."""
 
 from __future__ import annotations
 
@@ -29,20 +29,10 @@ class Framing:
     size: PixelBudget | UserFunction | None = None
     crop: RandomCrop | RandomResizedCrop | None = None
 
-    def settle(
-        self,
-        resize: ResizeSpec,
-        info: VideoInfo,
-        frames: int,
-        seeds: Sequence[int],
-        row: Mapping[str, Any] | None,
-    ) -> ResizeSpec:
-        """``resize`` with this clip's size and region."""
+    def settle(self, resize: ResizeSpec, info: VideoInfo, frames: int, seeds: Sequence[int]) -> ResizeSpec:
+        """``resize`` with this clip's size under a budget, or its random region."""
         if isinstance(self.size, PixelBudget):
             return replace(resize, size=self.size.size_for(info.height, info.width, frames), fit="stretch")
-        if self.size is not None:
-            size = self.size(info, row, (_SIZE_STREAM, *seeds))
-            return replace(resize, size=plain_size("the size function's result", size))
         if self.crop is None:
             return resize
         random = np.random.default_rng([_CROP_STREAM, *seeds])
@@ -51,6 +41,12 @@ class Framing:
         return replace(
             resize, size=resize.crop, region=region, flipped=bool(random.random() < self.crop.flip)
         )
+
+
+def call_size(
+    function: UserFunction, info: VideoInfo, row: Mapping[str, Any] | None, seeds: Sequence[int]
+) -> int | Size | None:
+    return plain_size("the size function's result", function(info, row, (_SIZE_STREAM, *seeds)))
 
 
 def plain_size(name: str, value: object) -> int | Size | None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from sureframe.errors import Reason, StorageError, SureframeError, VideoError
 from sureframe.events import emit
-from sureframe.index.frame_index import FrameIndex
+from sureframe.index.summary import IndexSummary
 from sureframe.quarantine import rules
 from sureframe.quarantine.content_hash import content_hash
 from sureframe.quarantine.entry import DECODER, Entry, VerdictOptions
@@ -43,6 +43,11 @@ class LedgerRecorder:
             raise error
 
     @property
+    def has_verdict(self) -> bool:
+        """Whether the ledger has anything against the source, even if that has lapsed."""
+        return self._earlier is not None and self._earlier.status not in ("ok", "released")
+
+    @property
     def refused_by(self) -> tuple[str, ...]:
         entry = self._current
         # Any change of rules may concern a backend, and trying one again costs little.
@@ -70,7 +75,7 @@ class LedgerRecorder:
             self._ledger.record(Entry(source=self._key, status="unreachable", reason=reason, message=message))
 
     def usable(
-        self, index: FrameIndex, opened: FileIdentity | None, refused_by: tuple[str, ...], *, decoded: bool
+        self, index: IndexSummary, opened: FileIdentity | None, refused_by: tuple[str, ...], *, decoded: bool
     ) -> None:
         """Record a file that opened. A sound one gets no entry, unless that corrects an earlier one."""
         current, reason = self._current, index.info.damage
@@ -88,7 +93,7 @@ class LedgerRecorder:
                 )
         elif current is not None and current.status == "degraded" and not index.audited:
             return  # This sample didn't meet the damage.
-        elif refused_by or (self._earlier is not None and self._earlier.status not in ("ok", "released")):
+        elif refused_by or self.has_verdict:
             self._record(
                 Entry(source=self._key, status="ok", refused_by=(*self.refused_by, *refused_by)), opened
             )

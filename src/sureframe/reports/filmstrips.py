@@ -9,8 +9,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from sureframe.engine.context import CallOptions
 from sureframe.engine.engine import Engine
-from sureframe.engine.open_video import CallOptions
 from sureframe.engine.scheduler import Stages
 from sureframe.engine.settings import make_settings
 from sureframe.errors import SureframeError
@@ -40,9 +40,8 @@ def filmstrips(degraded: Sequence[str], clips: Sequence[Clip]) -> dict[str | Cli
             return item, {"error": "it was given as bytes, a file object or a signed URL"}
         try:
             with engine.open(source, replace(options, audit=isinstance(item, str))) as video:
-                sample = yield from engine.sample_from(
-                    video, _request(item, (yield from video.build_index()))
-                )
+                index = yield from video.build_index()
+                sample = yield from video.sample(_request(item, index))
         except SureframeError as error:
             return item, {"error": error.message}
         image = encode_image(

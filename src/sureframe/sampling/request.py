@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
@@ -51,12 +50,6 @@ class SampleRequest:
     is_prefetched: bool = False
     """A loader decodes it in the background, while the user's thread runs the user's code."""
 
-    def seeded(self) -> SampleRequest:
-        """The request with its entropy drawn, so that choosing again gives the same frames."""
-        if self.entropy is not None:
-            return self
-        return replace(self, entropy=secrets.randbits(63))
-
 
 def as_sampler(choice: Any) -> Sampler:
     if isinstance(choice, Sampler):
@@ -81,38 +74,46 @@ def shape_of(request: Sampler | UserFunction) -> tuple[int, ...] | None:
     return request.shape if isinstance(request, Sampler) else None
 
 
-def choose(request: SampleRequest, info: VideoInfo, context: SamplingContext) -> Slots:
+def narrowed(
+    segment: Segment | None, info: VideoInfo, timeline: Timeline
+) -> tuple[range, Timeline, VideoInfo]:
+    """The frames of the segment, and the video as a sampler sees it."""
+    if segment is None:
+        return range(len(timeline)), timeline, info
+    end = None if segment.end is None else arguments.exact(segment.end)
+    frames = timeline.between(arguments.exact(segment.start), end)
+    if not frames:
+        message = f"the segment starts at {segment.start:g} s, but the video ends at {info.duration:g} s"
+        raise SureframeError(Reason.OUT_OF_RANGE, message)
+    if segment.includes_end:
+        frames = range(frames.start, min(len(timeline), frames.stop + 1))
+    section = timeline.section(frames)
+    return frames, section, replace(info, num_frames=len(frames), duration=float(section.duration))
+
+
+def call_sampler(
+    function: UserFunction,
+    info: VideoInfo,
+    row: Mapping[str, Any] | None,
+    entropy: int,
+    salt: tuple[int, ...],
+) -> Sampler:
+    return as_sampler(function(info, row, (_FUNCTION_STREAM, entropy, *salt)))
+
+
+def choose(sampler: Sampler, segment: Segment | None, info: VideoInfo, context: SamplingContext) -> Slots:
     """Run the sampler, with the seeds in ``context``. Indices are those of the whole video, even for a segment."""
-    first = 0
     whole = context.timeline
-    if request.segment is not None:
-        start, end, includes_end = request.segment
-        frames = context.timeline.between(
-            arguments.exact(start), None if end is None else arguments.exact(end)
-        )
-        if not frames:
-            message = f"the segment starts at {start:g} s, but the video ends at {info.duration:g} s"
-            raise SureframeError(Reason.OUT_OF_RANGE, message)
-        frames = range(frames.start, min(len(context.timeline), frames.stop + includes_end))
-        context, first = replace(context, timeline=context.timeline.section(frames)), frames.start
-        info = replace(info, num_frames=len(frames), duration=float(context.timeline.duration))
-    sampler = request.sampler
-    if not isinstance(sampler, Sampler):
-        seeds = (_FUNCTION_STREAM, context.entropy, *context.salt)
-        sampler = as_sampler(sampler(info, request.row, seeds))
+    frames, timeline, _ = narrowed(segment, info, whole)
     context.allow(math.prod(sampler.shape or ()))
-    try:
-        slots = sampler.pick(context)
-    except IndexError as error:
-        # One short video must not end a dataset's epoch. But a function saw the video, so its mistake is its own.
-        if request.row is None or sampler is not request.sampler:
-            raise
-        raise SureframeError(Reason.OUT_OF_RANGE, str(error)) from None
-    indices = np.where(slots.indices < 0, -1, slots.indices + first)
-    span = sampler.span(context.timeline)
+    if segment is not None:
+        context = replace(context, timeline=timeline)
+    slots = sampler.pick(context)
+    indices = np.where(slots.indices < 0, -1, slots.indices + frames.start)
+    span = sampler.span(timeline)
     # A window may lie anywhere in its segment, so the whole segment's sound would be out of step with its frames.
-    if request.segment is not None and not _is_window(sampler):
-        span = _within(request.segment, span, whole, frames)
+    if segment is not None and not _is_window(sampler):
+        span = _within(segment, span, whole, frames)
     return Slots(indices, slots.mask, span)
 
 

@@ -8,24 +8,42 @@ from enum import IntEnum
 
 
 class Wait(IntEnum):
-    """Which of our own files a worker is waiting for."""
+    """What a worker is busy with that is ours, and not the video's."""
 
     NONE = 0
     INDEX_CACHE = 1
     OUTPUT = 2
+    MOVING_FRAMES = 3
+    """Frames are on their way to or from the frame cache, or to the caller."""
+
+
+class Stage(IntEnum):
+    """What a worker is doing for a read. That says what a crash or a hang costs."""
+
+    INDEX = 0
+    AUDIO = 1
+    FRAMES = 2
 
 
 class Heartbeat:
     """Each session has its own, in memory that the caller can read."""
 
-    BYTES = 32
-    """Four 64-bit cells: a count of beats, whether the source is awaited, whether a library is starting, and a Wait."""
+    BYTES = 40
+    """64-bit cells: a count of beats, whether the source is awaited or a library is starting, a Wait and a Stage."""
 
     def __init__(self, cells: memoryview | None = None) -> None:
         self._cells = memoryview(bytearray(Heartbeat.BYTES)).cast("q") if cells is None else cells
 
     def beat(self) -> None:
         self._cells[0] += 1
+
+    @property
+    def stage(self) -> Stage:
+        return Stage(self._cells[4])
+
+    def enter(self, stage: Stage) -> None:
+        self._cells[4] = stage
+        self.beat()
 
     def set_waiting(self, on_storage: bool) -> None:
         self._cells[1] = on_storage

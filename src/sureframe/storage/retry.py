@@ -96,7 +96,8 @@ class RetryPolicy:
     retries: int = 4
     timeout: float = 60.0
 
-    def _timeout_for(self, tries: int) -> float:
+    def timeout_for(self, tries: int) -> float:
+        """The seconds for which that try may stall."""
         return min(_MAX_TIMEOUT, max(self.timeout, 1.0) * tries)
 
     def retry(self, name: str, call: Callable[[float], T]) -> T:
@@ -114,14 +115,30 @@ class RetryPolicy:
         def attempt() -> T:
             nonlocal tries
             tries += 1
-            return call(self._timeout_for(tries))
+            return call(self.timeout_for(tries))
 
         try:
             return retrying(attempt)
         except StorageError as error:
             if error.transient:
-                raise StorageError(error.reason, f"{error.message} (tried {tries} times)", name) from None
+                raise _exhausted(error, tries, name) from None
             raise
+
+    def wait_after(self, error: StorageError, tries: int, name: str) -> None:
+        """For a loop of the caller's own: wait until the next try is due, or raise if there is to be none."""
+        if not error.transient:
+            raise error
+        if tries > self.retries:
+            raise _exhausted(error, tries, name) from None
+        state = tenacity.RetryCallState(tenacity.Retrying(), None, (), {})
+        state.attempt_number = tries
+        state.set_exception((type(error), error, None))
+        _log_retry(name, state)
+        _sleep(_wait(state))
+
+
+def _exhausted(error: StorageError, tries: int, name: str) -> StorageError:
+    return StorageError(error.reason, f"{error.message} (tried {tries} times)", name)
 
 
 def _is_transient(error: BaseException) -> bool:

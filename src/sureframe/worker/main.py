@@ -9,16 +9,13 @@ import socket
 import threading
 import traceback
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from sureframe.container.demuxer import NoSuchStream
 from sureframe.errors import SureframeError
 from sureframe.ipc import channel
-from sureframe.ipc.messages import CloseFile, DecodeRequest, Done, Failed, GroupRequest, ReadRanges, Request
-from sureframe.picture.convert import Pixels
+from sureframe.ipc.messages import CloseFile, Done, Envelope, Failed, ReadRanges
 from sureframe.storage.heartbeat import Heartbeat
-from sureframe.worker.arena import Arena
-from sureframe.worker.kept_videos import KeptVideos
+from sureframe.worker.arena import Arena, Delivery
 from sureframe.worker.process_state import ProcessState
 from sureframe.worker.session import Session
 
@@ -43,18 +40,19 @@ class _Server:
     """Answers the requests on one socket."""
 
     def __init__(self, socket_fd: int, memory_fd: int, state: ProcessState) -> None:
-        self._socket, self._arena = socket.socket(fileno=socket_fd), Arena(memory_fd)
+        self._socket = socket.socket(fileno=socket_fd)
         self._socket.setblocking(True)
-        self._reading = threading.Lock()
+        self._arena = Arena(memory_fd)
+        self._asking = threading.Lock()
         heartbeat = Heartbeat(memoryview(mmap.mmap(memory_fd, Heartbeat.BYTES)).cast("q"))
-        self._session, self._kept = Session(state, heartbeat), KeptVideos(heartbeat)
+        self._session = Session(state, heartbeat)
 
     def serve(self) -> None:
         """Never returns. The end of one session ends the process, whose state is then unknown."""
         try:
             channel.send(self._socket, Done(None))
             while True:
-                self._answer(channel.receive(self._socket))
+                self._answer(*channel.receive_request(self._socket))
         except (EOFError, ConnectionError):
             os._exit(0)
         except MemoryError:
@@ -65,36 +63,24 @@ class _Server:
             finally:
                 os._exit(channel.EXIT_ON_EXCEPTION)
 
-    def _answer(self, request: object) -> None:
-        if isinstance(request, CloseFile):
+    def _answer(self, message: object, descriptors: list[int]) -> None:
+        _trim_log()
+        if isinstance(message, CloseFile):
             self._session.close()
             self._arena.trim()
-            _trim_log()
             return
-        assert isinstance(request, Request)
+        assert isinstance(message, Envelope)
+        reply: object
         try:
-            channel.send(self._socket, Done(self._handle(request)))
-        except (SureframeError, NoSuchStream) as error:
-            channel.send(self._socket, Failed(error))
+            with contextlib.closing(Delivery(self._arena, message.places, descriptors)) as delivery:
+                reply = Done(self._session.handle(message.request, self._fetch_all, delivery))
+        except SureframeError as error:
+            reply = Failed(error)
+        channel.send(self._socket, reply)
 
-    def _handle(self, request: Request[Any]) -> object:
-        if isinstance(request, GroupRequest):
-            _trim_log()
-            arrays, size = request.arrays()
-            memory = self._arena.memory(size)
-            return self._kept.read(request, [array.over(memory, at) for array, at in arrays])
-        out = self._output_for(request) if isinstance(request, DecodeRequest) else None
-        return self._session.handle(request, self._fetch_all, out)
-
-    def _output_for(self, request: DecodeRequest) -> Pixels:
-        if request.shared is None:
-            return request.array.over(self._arena.memory(request.array.nbytes))
-        (descriptor,) = channel.receive_descriptors(self._socket, 1)
-        return self._arena.array_in_ring(request.array, descriptor, request.shared.offset)
-
-    def _fetch_all(self, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
-        with self._reading:
-            channel.send(self._socket, ReadRanges(ranges))
+    def _fetch_all(self, step: int, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+        with self._asking:
+            channel.send(self._socket, ReadRanges(step, ranges))
             reply = channel.receive(self._socket)
         if isinstance(reply, Failed):
             raise reply.error

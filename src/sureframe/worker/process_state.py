@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 from sureframe.backends.spec import BackendSpec, Device
 from sureframe.forks import Locked
+from sureframe.frame_cache.folder import BoundedFolder
+from sureframe.frame_cache.options import FrameCache
 from sureframe.gpu.context import Gpu, GpuChoice
 from sureframe.index.cache import IndexCache
 
@@ -14,14 +16,22 @@ T = TypeVar("T")
 
 
 class ProcessState(Locked):
-    """Recent indexes, GPUs, and the built-in backends' devices."""
+    """Recent indexes, frame caches, GPUs, and the built-in backends' devices."""
 
     def __init__(self, *, is_subprocess: bool) -> None:
         super().__init__()
         self.indexes, self.is_subprocess = IndexCache(), is_subprocess
+        self.reindexes = 0
+        """How often decoding has disproved an index."""
+        self._frame_folders: dict[FrameCache, BoundedFolder] = {}
         self._gpus: dict[GpuChoice, Gpu] = {}
         self._devices: dict[tuple[BackendSpec, GpuChoice], Device] = {}
         self._results: dict[tuple[Device, Hashable], Any] = {}
+
+    def frame_folder(self, cache: FrameCache) -> BoundedFolder:
+        if cache not in self._frame_folders:
+            self._frame_folders.setdefault(cache, BoundedFolder(str(cache.folder), cache.max_bytes))
+        return self._frame_folders[cache]
 
     def device(self, backend: BackendSpec, choice: GpuChoice) -> Device:
         if (backend, choice) not in self._devices:

@@ -1,167 +1,279 @@
-"""All native work on one video at a time. It runs in a worker, or in the caller with ``isolate=False``."""
+"""A read from its source to its pixels: index, select, frame cache, audio, decode, normalise, deliver.
+
+It runs in a worker, or in the caller with ``isolate=False``. Nothing here tries again or blames a file.
+"""
 
 from __future__ import annotations
 
 import functools
-import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Protocol, TypeVar
 
 import av
 import numpy as np
 
-from sureframe import memory, threads
+from sureframe import memory
+from sureframe.audio.options import Sound
+from sureframe.audio.reading import read_audio
+from sureframe.audio.span import no_samples
 from sureframe.backends import damage_test, verify
-from sureframe.backends.pictures import Pictures
 from sureframe.backends.pyav import PyAVSpec
 from sureframe.backends.spec import BackendSpec, Device
 from sureframe.backends.testclip import Traits
 from sureframe.bitstream.base import IndexUnreliable
 from sureframe.container.demuxer import NoSuchStream
-from sureframe.decode.plan import Run, partition_runs, plan, threads_for
-from sureframe.decode.video import Video
+from sureframe.decode import plan as planning
 from sureframe.errors import BackendError, MachineError, Reason, SureframeError, UnforeseenError, VideoError
+from sureframe.frame_cache.entries import Entry
 from sureframe.gpu import errors
 from sureframe.gpu.context import GpuChoice
-from sureframe.index.audio_entry import AudioEntry
-from sureframe.index.cache import key_for
-from sureframe.index.frame_index import LOST, FrameIndex
 from sureframe.ipc.messages import (
-    ApplyRequest,
-    Decoded,
-    DecodeRequest,
+    Answer,
+    Apply,
+    Finished,
+    Frames,
     HealthRequest,
-    Indexed,
-    IndexRequest,
-    OpenRequest,
+    NeedsBackend,
+    NeedsChoice,
+    Place,
+    Plan,
+    ReadRequest,
     Reindexed,
     Request,
+    Selection,
     SelfTestPassed,
     SelfTestRequest,
+    Step,
 )
 from sureframe.picture.convert import Pixels
-from sureframe.storage.block_cache import BlockCache, Fetch, FetchAll
-from sureframe.storage.heartbeat import Heartbeat, Wait
-from sureframe.storage.local_file import FileRange, OpenFile
-from sureframe.storage.retry import changed
-from sureframe.worker.frame_writer import FrameWriter
-from sureframe.worker.pictures import pictures_for
+from sureframe.picture.output import ArraySpec
+from sureframe.storage.block_cache import FetchAll
+from sureframe.storage.heartbeat import Heartbeat, Stage, Wait
+from sureframe.worker.cached_frames import CachedFrames
+from sureframe.worker.decoding import Decoded, Job, PlanDecoder
+from sureframe.worker.open_videos import OpenVideo, OpenVideos
 from sureframe.worker.process_state import ProcessState
+from sureframe.worker.selection import geometry, select
 
 R = TypeVar("R")
+FetchForStep = Callable[[int, Sequence[tuple[int, int]]], list[bytes]]
 
-_FRAMES_AHEAD = 8
+_SMALL_READ = 24_000_000
+"""The most pixels, decoded and converted, in a read that gains much from a kept decoder."""
+_SMALL_READ_BESIDE_IDLE_CPUS = 6_000_000
+"""A larger read gains more from a second thread."""
 
 
-@dataclass
-class _OpenedVideo:
-    token: int
-    video: Video
-    store: Callable[[FrameIndex], None] | None
-    stored: FrameIndex | None
-    may_store_damage: bool
+class Outlet(Protocol):
+    """Takes the frames of a request's steps to the caller."""
 
-    def save_index(self) -> None:
-        """Put the index in the cache, if it is new."""
-        if self.store is not None and self.video.index is not self.stored:
-            self.stored = self.video.index
-            if self.may_store_damage or not self.stored.damage:
-                with self.video.content.heartbeat.waiting_for(Wait.INDEX_CACHE):
-                    self.store(self.stored)
+    def array(self, step: int, spec: ArraySpec) -> Pixels:
+        """Memory to write the step's frames to."""
+
+    def deliver(self, step: int, spec: ArraySpec, pixels: Pixels) -> tuple[Place, int]:
+        """Hand over what was written there. Returns where the caller finds it, and at what offset."""
 
 
 class Session:
-    """Serves one request at a time, and keeps the latest video open between requests."""
+    """Serves one request at a time."""
 
     def __init__(self, state: ProcessState, heartbeat: Heartbeat) -> None:
-        self._state, self._heartbeat = state, heartbeat
+        self._state = state
+        self._heartbeat = heartbeat
         self._own_device = functools.lru_cache(maxsize=16)(state.open)
-        self._cleanup = ExitStack()
-        self._opened: _OpenedVideo | None = None
-        self._file: OpenFile | None = None
-        self._window_stream: Pictures | None = None
+        self._videos = OpenVideos(state, heartbeat)
+        self._decoder = PlanDecoder(heartbeat, is_subprocess=state.is_subprocess)
 
-    def handle(self, request: Request[R], fetch_all: FetchAll, out: Pixels | None) -> R:
-        """Answer a request. ``fetch_all`` reads a source that isn't a local file, and ``out`` takes frames."""
-        has_backend = isinstance(request, DecodeRequest | SelfTestRequest)
+    def handle(self, request: Request[R], fetch_all: FetchForStep, outlet: Outlet) -> R:
+        """Answer a request. ``fetch_all`` reads a step's source, if that isn't a local file."""
         answer: Any = None
-        with _classified(accelerated=has_backend and request.backend.accelerated):  # type: ignore[attr-defined]
-            if isinstance(request, IndexRequest):
-                answer = self._index(request.video, fetch_all)
-            elif isinstance(request, HealthRequest):
+        if isinstance(request, ReadRequest):
+            numbers = range(len(request.steps))
+            answer = [self._answer(request, n, functools.partial(fetch_all, n), outlet) for n in numbers]
+        elif isinstance(request, SelfTestRequest):
+            with _classified(accelerated=request.backend.accelerated):
+                answer = self._self_test(request)
+        else:
+            assert isinstance(request, HealthRequest)
+            with _classified(accelerated=False):
                 memory.require(request.pixels)
                 verify.self_test(PyAVSpec().open(0, None), Traits("h264"), self._heartbeat)
-            elif isinstance(request, ApplyRequest):
-                answer = request.function(self._open(request.video, fetch_all, request.index).video)
-            elif isinstance(request, SelfTestRequest):
-                answer = self._self_test(request)
-            else:
-                assert isinstance(request, DecodeRequest) and out is not None
-                answer = self._decode(request, self._open(request.video, fetch_all, request.index), out)
-            if self._file is not None:
-                with self._heartbeat.reading_source():
-                    self._file.require_unchanged()
         return answer  # type: ignore[no-any-return]
 
     def close(self) -> None:
-        self._opened = self._file = None
-        self._end_window_stream()
-        self._cleanup.close()
+        """Close the video that is being read."""
+        self._decoder.end_stream()
+        self._videos.release()
 
-    def _index(self, request: OpenRequest, fetch_all: FetchAll) -> Indexed:
-        outcome: FrameIndex | VideoError
+    def _answer(self, request: ReadRequest, number: int, fetch_all: FetchAll, outlet: Outlet) -> Answer:
+        """An error is one step's answer, and the others go on."""
+        step = request.steps[number]
+        answer = Answer()
+        started = time.perf_counter()
         try:
-            outcome = self._open(request, fetch_all, None).video.index
-        except VideoError as error:
-            outcome = VideoError(error.reason, error.message)  # The traceback would keep the video's memory.
-        return Indexed(outcome, self._file.identity if self._file else None)
+            with _classified(accelerated=request.backend is not None and request.backend.accelerated):
+                opened = self._open(request, step, fetch_all)
+                try:
+                    answer.outcome = self._read(request, number, opened, outlet, answer)
+                except VideoError:
+                    opened.require_unchanged()  # A file that was rewritten meanwhile is not to be blamed.
+                    raise
+                finally:
+                    opened.save_index()
+                if not isinstance(answer.outcome, Frames):
+                    opened.require_unchanged()
+        except (SureframeError, NoSuchStream) as error:
+            answer.outcome = error.with_traceback(None)  # The traceback would keep the video's memory.
+            answer.stage = self._heartbeat.stage
+        self._describe_video(step, answer)
+        self._heartbeat.enter(Stage.INDEX)
 
-    def _open(self, request: OpenRequest, fetch_all: FetchAll, index: FrameIndex | None) -> _OpenedVideo:
-        """The video that is already open, unless the request is for another or brings its own ``index``."""
-        if self._opened is not None and self._opened.token == request.token and index is None:
-            return self._opened
+        has_failed = isinstance(answer.outcome, Exception)
+        if has_failed and self._videos.current is not None:
+            self._videos.current.drop_decoder()
+        is_over = has_failed or (step.closes and isinstance(answer.outcome, Frames))
+        answer.is_open = not is_over and len(request.steps) == 1
+        if not answer.is_open:
+            self.close()
+        answer.seconds = time.perf_counter() - started
+        return answer
+
+    def _open(self, request: ReadRequest, step: Step, fetch_all: FetchAll) -> OpenVideo:
+        opened = self._videos.current
+        if opened is not None and self._videos.continues(step):
+            opened.source.from_caller = fetch_all
+            return opened
         self.close()
-        version = request.location
-        fetch: Fetch = functools.partial(_fetch_one, fetch_all)
-        if isinstance(version, FileRange):
-            with self._heartbeat.reading_source():
-                self._file = file = OpenFile(version)
-            self._cleanup.callback(file.close)
-            if request.expected is not None and not file.identity.continues(request.expected):
-                raise changed()
-            fetch, version = file.fetch, (request.expected or file.identity).version
-        content = BlockCache(
-            fetch,
-            version.size,
-            self._heartbeat,
-            remote=version is request.location,
-            fetch_all=fetch_all if request.has_latency else None,
+        return self._videos.open(request, step, fetch_all)
+
+    def _describe_video(self, step: Step, answer: Answer) -> None:
+        answer.opened = self._videos.opened
+        opened = self._videos.current
+        if opened is None:
+            return
+        answer.summary = opened.summary
+        outcome = answer.outcome
+        needs_index = step.wants_index or isinstance(outcome, Reindexed)
+        if isinstance(outcome, NeedsBackend) and isinstance(step.task, Selection):
+            needs_index = True
+        if isinstance(outcome, NeedsChoice):
+            # The next step may go to another worker, which must have the same index without building it again.
+            is_second_choice = isinstance(step.task, Selection) and step.task.choice is not None
+            needs_index = needs_index or is_second_choice or not opened.is_index_cached
+        if needs_index:
+            answer.index = opened.video.index
+
+    def _read(
+        self, request: ReadRequest, number: int, opened: OpenVideo, outlet: Outlet, answer: Answer
+    ) -> Frames | NeedsChoice | NeedsBackend | Reindexed | Finished | Exception:
+        """The one path. It notes on the answer what it learns besides its outcome."""
+        step = request.steps[number]
+        task = step.task
+        if task is None:
+            return Finished(None)
+        if isinstance(task, Apply):
+            return Finished(task.function(opened.video))
+
+        plan = _select(request, opened, task) if isinstance(task, Selection) else task
+        if not isinstance(plan, Plan):
+            return plan
+
+        cache = self._cache_for(request, step, opened, plan)
+        # A step that comes with its plan has looked in the cache before.
+        if cache is not None and isinstance(task, Selection):
+            entry = cache.get()
+            answer.cache_fault = cache.fault
+            if entry is not None:
+                audio = None if entry.audio is None else Sound(entry.audio)
+                with self._heartbeat.waiting_for(Wait.MOVING_FRAMES):
+                    frames = _deliver(request, number, opened, plan, entry.pixels, audio, outlet)
+                frames.cached_backend = entry.backend
+                return frames
+
+        audio = step.audio or self._read_audio(request, step, opened, plan)
+
+        runs = planning.plan(opened.video.index, plan.indices.ravel().tolist())
+        slots = plan.indices.size
+        is_whole_read = step.closes and request.window_block is None
+        answer.is_small = is_whole_read and opened.is_small(runs, slots, _SMALL_READ)
+        backend = request.backend
+        if backend is None:
+            return NeedsBackend(plan, audio)
+        if request.most_pixels is not None and not opened.is_small(runs, slots, request.most_pixels):
+            return NeedsBackend(plan, audio)
+
+        uses_kept_decoder = answer.is_small and step.is_repeat and isinstance(backend, PyAVSpec)
+        if uses_kept_decoder and request.threads > 1:
+            uses_kept_decoder = opened.is_small(runs, slots, _SMALL_READ_BESIDE_IDLE_CPUS)
+        self._heartbeat.enter(Stage.FRAMES)
+        started = time.perf_counter()
+        job = Job(request, backend, self._device(backend, request.gpu), opened, plan, runs, uses_kept_decoder)
+        if request.normalisation is None:
+            pixels = outlet.array(number, plan.array)
+        else:
+            pixels = np.empty(plan.array.shape, plan.array.dtype)
+        try:
+            decoded = self._decoder.decode(job, pixels)
+        except IndexUnreliable as error:
+            if backend.accelerated:
+                raise
+            return self._reindex(opened, error)
+        seconds = time.perf_counter() - started
+        opened.require_unchanged()
+
+        with self._heartbeat.waiting_for(Wait.MOVING_FRAMES):
+            frames = _deliver(request, number, opened, plan, pixels, audio, outlet, decoded)
+        frames.seconds = seconds
+        has_warning = opened.summary.damage or opened.summary.colour_warning or (audio and audio.warning)
+        if cache is not None and not has_warning:
+            info = opened.summary.info
+            samples = audio and audio.samples
+            cache.put(Entry(pixels, samples, plan.indices, frames.timestamps, plan.mask, info, backend.name))
+            answer.cache_fault = cache.fault
+        return frames
+
+    def _cache_for(
+        self, request: ReadRequest, step: Step, opened: OpenVideo, plan: Plan
+    ) -> CachedFrames | None:
+        if request.frame_cache is None or not step.may_use_frame_cache:
+            return None
+        if plan.is_random or not opened.shows_changes:
+            return None
+        return CachedFrames(
+            self._state.frame_folder(request.frame_cache), request, opened, plan, self._heartbeat
         )
-        store = None
-        if request.cache_folder is not None and (version.mtime, version.ctime) != (None, None):
-            entry = (
-                request.cache_folder,
-                key_for(request.source_key, request.limits.stream),
-                version.cache_tag,
-            )
-            if index is None:
-                with self._heartbeat.waiting_for(Wait.INDEX_CACHE):
-                    index = self._state.indexes.get(*entry)
-            store = functools.partial(self._state.indexes.put, *entry)
-        video = Video(content, request.limits, index)
-        if store is not None and request.may_store_damage:
-            video.audio_entry = AudioEntry(self._state.indexes, *entry)
-        self._cleanup.callback(video.close)
-        if request.audit:
-            video.audit()
-        self._opened = _OpenedVideo(request.token, video, store, index, request.may_store_damage)
-        self._cleanup.callback(self._opened.save_index)
-        if not request.will_decode:
-            self._opened.save_index()
-        return self._opened
+
+    def _read_audio(self, request: ReadRequest, step: Step, opened: OpenVideo, plan: Plan) -> Sound | None:
+        """Nothing that is wrong with the audio costs the frames."""
+        wanted = request.options.audio
+        if wanted is None:
+            return None
+        if not plan.audio_samples:
+            return Sound(no_samples(wanted, plan.audio_samples))
+        fault = step.audio_fault
+        if not fault:
+            self._heartbeat.enter(Stage.AUDIO)
+            try:
+                with _classified(accelerated=False):
+                    return read_audio(wanted, plan.audio_samples, opened.video)
+            except (BackendError, VideoError) as error:
+                fault = error.message
+            finally:
+                self._heartbeat.enter(Stage.INDEX)
+        return Sound(no_samples(wanted, plan.audio_samples), f"the sound can't be decoded: {fault}")
+
+    def _reindex(self, opened: OpenVideo, error: IndexUnreliable) -> Reindexed:
+        self._decoder.end_stream()
+        opened.drop_decoder()
+        earlier = opened.video.index
+        opened.video.reindex(error)
+        self._state.reindexes += 1
+        if np.array_equal(earlier.packet_of, opened.video.index.packet_of):
+            return Reindexed(None)
+        return Reindexed(earlier.info.num_frames)
 
     def _device(self, backend: BackendSpec, gpu: GpuChoice) -> Device:
         with self._heartbeat.starting():
@@ -189,101 +301,52 @@ class Session:
                 return passed
             return replace(passed, missed_damage=self._state.test_once(device, traits.codec, test_damage))
 
-    def _decode(self, request: DecodeRequest, opened: _OpenedVideo, out: Pixels) -> Decoded | Reindexed:
-        device, video, output = self._device(request.backend, request.gpu), opened.video, request.output
-        info = video.index.geometry(square_pixels=output.resize.square_pixels)
-        layout = output.view(out), output.resize, info, request.indices, self._heartbeat
-        if (gpu := device.gpu) is not None:
-            from sureframe.worker.gpu_frame_writer import GpuFrameWriter
 
-            with device.activated():
-                pointer = None if request.on_gpu is None else gpu.pointer_to(request.on_gpu)
-                try:
-                    writer = GpuFrameWriter(*layout, gpu, pointer)
-                    return Decoded(self._write_frames(request, device, opened, writer), pointer is not None)
-                finally:
-                    if pointer is not None:  # Whatever the answer is, the caller may then use that memory.
-                        gpu.synchronize()
-        try:
-            return Decoded(self._write_frames(request, device, opened, FrameWriter(*layout)))
-        except IndexUnreliable as error:
-            if request.backend.accelerated:
-                raise
-            self._end_window_stream()
-            video.reindex(error)
-            opened.save_index()
-            return Reindexed(video.index)
-
-    def _write_frames(
-        self, request: DecodeRequest, device: Device, opened: _OpenedVideo, writer: FrameWriter
-    ) -> float:
-        """Returns the seconds that went on a spot check."""
-        video, index = opened.video, opened.video.index
-        wanted = set(request.indices.ravel().tolist())
-        cpus = request.threads if request.backend.uses_threads else 1
-        # FFmpeg's threads can outlive a call, and a forked child that frees their decoder waits for them for
-        # ever. So they are never started in the caller's process.
-        ffmpeg_cpus = cpus if self._state.is_subprocess else 1
-        check_seconds = 0.0
-
-        def decode_group(runs: Sequence[Run], ffmpeg_threads: int) -> None:
-            nonlocal check_seconds
-            numbers = [frame for run in runs for frame in run.frames]
-            pictures = pictures_for(device, video, runs, ffmpeg_threads, request.output.resize)
-            with closing(pictures):  # After an error, this gives a pooled decoder back at once.
-                last = writer.write(pictures, numbers)
-            if request.spot_check and last is not None:
-                started = time.perf_counter()
-                traits = Traits.of(index, may_hide_pictures=request.backend.takes_hidden_pictures)
-                verify.spot_check(device, traits, video, numbers[-1], last)
-                check_seconds += time.perf_counter() - started
-
-        def decode_first_group(runs: Sequence[Run], ffmpeg_threads: int) -> None:
-            # The other threads must open the file again, so this one has time to spare for the cache.
-            decode_group(runs, ffmpeg_threads)
-            opened.save_index()
-
-        if (block := request.window_block) is not None and len(block.frames):
-            numbers = block.frames.tolist()
-            if self._window_stream is None:
-                self._window_stream = _window_frames(device, video, request, ffmpeg_cpus)
-            try:
-                writer.write(itertools.islice(self._window_stream, len(numbers)), numbers)
-            except BaseException:
-                self._end_window_stream()
-                raise
-            wanted -= set(numbers)
-        if runs := plan(index, wanted):
-            video.expect(runs)
-            groups = partition_runs(index, runs, cpus)
-            first, *others = zip(groups, threads_for(index, groups, ffmpeg_cpus), strict=True)
-            calls = [functools.partial(decode_group, *other) for other in others]
-            threads.run_together([functools.partial(decode_first_group, *first), *calls])
-        return check_seconds
-
-    def _end_window_stream(self) -> None:
-        stream, self._window_stream = self._window_stream, None
-        if stream is not None:
-            stream.close()
+def _select(request: ReadRequest, opened: OpenVideo, selection: Selection) -> Plan | NeedsChoice | Exception:
+    try:
+        return select(request.options, opened.video.index, selection)
+    except (ValueError, IndexError, OverflowError) as error:
+        return error  # It is the caller's mistake, and is raised there as it is.
 
 
-def _fetch_one(fetch_all: FetchAll, at: int, count: int) -> bytes:
-    return fetch_all([(at, count)])[0]
-
-
-def _window_frames(device: Device, video: Video, request: DecodeRequest, ffmpeg_cpus: int) -> Pictures:
-    """Every frame that a window needs, from this block to the end of the stream."""
-    block = request.window_block
-    assert block is not None
-    frames = np.arange(block.frames[0], block.end)
-    frames = frames[(frames % block.step < block.length) & (video.index.state[frames] != LOST)]
-    runs = plan(video.index, frames.tolist())
-    found = pictures_for(
-        device, video, runs, threads_for(video.index, [runs], ffmpeg_cpus)[0], request.output.resize
+def _deliver(
+    request: ReadRequest,
+    number: int,
+    opened: OpenVideo,
+    plan: Plan,
+    pixels: Pixels,
+    audio: Sound | None,
+    outlet: Outlet,
+    decoded: Decoded | None = None,
+) -> Frames:
+    """Normalise the pixels if that is asked for, and hand them over. Without ``decoded``, they are the cache's."""
+    index = opened.video.index
+    spec = plan.array
+    if request.normalisation is not None:
+        output = request.normalisation.output(plan.output)
+        spec = output.array(plan.indices.shape, output.resize.output(geometry(request.options, index)))
+        out = outlet.array(number, spec)
+        request.normalisation.apply(plan.output.view(pixels), plan.indices, output.view(out))
+    elif decoded is None:
+        out = outlet.array(number, spec)
+        out[:] = pixels
+    else:
+        out = pixels
+    place: Place = "gpu"
+    offset = 0
+    if decoded is None or not decoded.is_on_gpu:
+        place, offset = outlet.deliver(number, spec, out)
+    return Frames(
+        plan.indices,
+        index.timeline.seconds(plan.indices),
+        plan.mask,
+        plan.output.resize,
+        audio,
+        spec,
+        place,
+        offset,
+        check_seconds=0.0 if decoded is None else decoded.check_seconds,
     )
-    # The caller serves reads only during a request, so only a local file can be decoded ahead.
-    may_read_ahead = request.threads > 1 and not video.content.remote
-    yield from threads.read_ahead(found, _FRAMES_AHEAD) if may_read_ahead else found
 
 
 @contextmanager

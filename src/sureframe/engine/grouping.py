@@ -1,0 +1,66 @@
+"""Divides a batch into requests. What it goes by are only hints, so a wrong one costs nothing but time."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
+
+from cachetools import LRUCache
+
+from sureframe.engine.workers import Worker
+from sureframe.forks import Locked
+
+T = TypeVar("T")
+
+_MOST_FILES = 2000
+
+
+class Group(NamedTuple):
+    rows: list[int]
+    worker: Worker | None = None
+    """A worker that may have their files open."""
+
+
+class RecentReads(Locked):
+    def __init__(self) -> None:
+        super().__init__()
+        self.seconds: float | None = None
+        """About how long a worker has lately taken for a read."""
+        self._homes: LRUCache[str, weakref.ref[Worker]] = LRUCache(_MOST_FILES)
+
+    def home_of(self, key: str) -> Worker | None:
+        """The worker that served the source's latest read, if that was a small one."""
+        with self._lock:
+            home = self._homes.get(key)
+        return None if home is None else home()
+
+    def note_home(self, key: str, worker: Worker | None) -> None:
+        with self._lock:
+            if worker is None:
+                self._homes.pop(key, None)
+            else:
+                self._homes[key] = weakref.ref(worker)
+
+    def note_time(self, seconds: float) -> None:
+        self.seconds = seconds if self.seconds is None else 0.75 * self.seconds + 0.25 * seconds
+
+
+def divide(by_home: dict[Worker | None, list[int]], longest: int, capacity: int) -> list[Group]:
+    """Groups of at most ``longest`` rows, and enough of them for every worker to have one."""
+    count = sum(map(len, by_home.values()))
+    longest = max(1, min(longest, math.ceil(count / capacity)))
+    groups = []
+    for worker, rows in by_home.items():
+        size = math.ceil(len(rows) / math.ceil(len(rows) / longest))
+        groups += [Group(rows[at : at + size], worker) for at in range(0, len(rows), size)]
+    return groups
+
+
+def in_row_order(groups: Sequence[Group], results: Sequence[Sequence[T]]) -> list[T]:
+    """The results of each group's rows, as one list for the batch."""
+    by_row: dict[int, T] = {}
+    for group, found in zip(groups, results, strict=True):
+        by_row.update(zip(group.rows, found, strict=True))
+    return [by_row[row] for row in range(len(by_row))]

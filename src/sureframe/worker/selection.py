@@ -1,0 +1,106 @@
+"""Settles what a read asks of an indexed video: its frames, size, crop and audio. Nothing here decodes."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from sureframe.audio.span import samples_for
+from sureframe.decode.plan import replace_lost, snap_to_cheapest
+from sureframe.errors import Reason, UnsatisfiableRequest
+from sureframe.index.frame_index import FrameIndex
+from sureframe.info import VideoInfo
+from sureframe.ipc.messages import NeedsChoice, Plan, ResultOptions, Selection
+from sureframe.picture.output import OutputSpec
+from sureframe.sampling.request import choose, narrowed
+from sureframe.sampling.slots import SamplingContext, Span
+from sureframe.sampling.timeline import Ints
+from sureframe.sampling.views import Views
+
+
+def select(options: ResultOptions, index: FrameIndex, selection: Selection) -> Plan | NeedsChoice:
+    """Raises ValueError or IndexError for a request that is the caller's mistake."""
+    info = geometry(options, index)
+    choice = selection.choice
+    has_function = selection.sampler is None or options.has_size_function
+    if has_function and (choice is None or choice.info != index.info):
+        _, _, in_segment = narrowed(selection.segment, index.info, index.timeline)
+        return NeedsChoice(in_segment, info)
+    sampler = selection.sampler
+    if sampler is None:
+        assert choice is not None and choice.sampler is not None
+        sampler = choice.sampler
+
+    size_varies = options.has_size_function or options.framing.size is not None
+    most = options.max_output_bytes >> 11  # A size that varies is checked again, once it is known.
+    if not size_varies:
+        most = most_slots(options, info, options.output)
+    context = SamplingContext(
+        index.timeline, options.short, selection.salt, selection.entropy, info.truncated, most
+    )
+    chosen = choose(sampler, selection.segment, index.info, context)
+    chosen = snap_to_cheapest(index, chosen, options.tolerance)
+    output = output_for(options, info, chosen.indices.shape[-1], selection)
+    if size_varies:
+        replace(context, most_slots=most_slots(options, info, output)).allow(chosen.indices.size)
+
+    slots = replace_lost(index, chosen)
+    return Plan(
+        slots.indices,
+        slots.mask,
+        output,
+        output.array(slots.indices.shape, output.resize.output(info)),
+        audio_samples(options, index, slots.indices[chosen.mask], slots.span),
+        is_random=bool(context.seeds_used or options.framing.crop),
+    )
+
+
+def geometry(options: ResultOptions, index: FrameIndex) -> VideoInfo:
+    return index.geometry(square_pixels=options.output.resize.square_pixels)
+
+
+def output_for(options: ResultOptions, info: VideoInfo, frames: int, selection: Selection) -> OutputSpec:
+    """The output with this clip's depth, size and crop."""
+    output = options.output
+    if options.item_size > 1 and info.bit_depth > 8:
+        output = replace(output, dtype="uint16")
+    if options.tonemaps and info.hdr:
+        output = replace(output, resize=replace(output.resize, tonemap=True))
+    if options.has_size_function:
+        assert selection.choice is not None
+        return replace(output, resize=replace(output.resize, size=selection.choice.size))
+    if options.framing.size is None and options.framing.crop is None:
+        return output
+    seeds = framing_seeds(selection, info)
+    return replace(output, resize=options.framing.settle(output.resize, info, frames, seeds))
+
+
+def framing_seeds(selection: Selection, info: VideoInfo) -> tuple[int, ...]:
+    """A crop or a size is drawn from the same seed as the sampler's frames."""
+    sampler = selection.sampler
+    if isinstance(sampler, Views):
+        sampler = sampler.sampler
+    seed = getattr(sampler, "seed", None)
+    if seed is None:
+        seed = selection.entropy
+    return seed, info.num_frames, *selection.salt
+
+
+def most_slots(options: ResultOptions, info: VideoInfo, output: OutputSpec) -> int:
+    """How many of the video's frames one result may hold."""
+    # A very thin video becomes huge when its short side is scaled up, however small the crop.
+    if math.prod(output.resize.box(info)) > max(options.limits.max_pixels, 1 << 26):
+        return 0
+    return options.max_output_bytes // (3 * math.prod(output.resize.output(info)) * options.item_size)
+
+
+def audio_samples(options: ResultOptions, index: FrameIndex, frames: Ints, span: Span | None) -> range:
+    """The samples of the span, or else those under the frames."""
+    wanted = options.audio
+    if wanted is None:
+        return range(0)
+    samples = samples_for(wanted, index, frames, span)
+    if 4 * len(samples) * wanted.channels > options.max_output_bytes:
+        message = f"{len(samples) / wanted.rate:.0f} s of sound are over max_output_bytes"
+        raise UnsatisfiableRequest(Reason.TOO_LARGE, message)
+    return samples
