@@ -274,7 +274,7 @@ class Decoder:
     def windows(
         self, source: SourceLike, length: int, step: int = 1, *, batch_size: int | None = None
     ) -> Iterator[Clip] | Iterator[Batch]:
-        """Slide a window along a video, decoding each frame once.
+        """Slide a window along a video, decoding each frame once, on any backend.
 
         Overlapping windows are views of the same memory, so clone one before writing to it.
 
