@@ -63,7 +63,7 @@ def small_reads():
     clip = footage.clip("robot_96.mp4", ("bikes", "libx264", (96, 96), 3000, 2))
     paths = [str(unseen(clip)) for _ in range(4)] * 8
     starts = np.random.default_rng(0).integers(2999, size=(30, len(paths)))
-    samplers = [[sureframe.Indices([at, at + 1]) for at in row] for row in starts.tolist()]
+    samplers = [[[at, at + 1] for at in row] for row in starts.tolist()]
     with sureframe.Decoder(index_cache=SCRATCH.name) as decoder:
         return milliseconds_each(lambda: sum(len(decoder.sample_batch(paths, row)) for row in samplers))
 
