@@ -176,13 +176,13 @@ def to_batch(frames: Any, outcomes: Sequence[Outcome], slots: Shape | None, sour
         indices=per_slot("indices", np.int64(-1)),
         timestamps=per_slot("timestamps", np.float64(-1)),
         mask=per_slot("mask", np.False_),
-        ok=torch.tensor([isinstance(outcome, Sample) for outcome in outcomes], dtype=torch.bool),
+        ok=torch.from_numpy(np.array([isinstance(outcome, Sample) for outcome in outcomes], np.bool_)),
         labels=None,
-        ids=torch.arange(len(outcomes)),
+        ids=torch.from_numpy(np.arange(len(outcomes))),
         sources=list(sources),
         backends=[outcome.backend if isinstance(outcome, Sample) else None for outcome in outcomes],
         errors=[outcome if isinstance(outcome, SureframeError) else None for outcome in outcomes],
-        replaced=torch.full((len(outcomes),), -1),
+        replaced=torch.from_numpy(np.full(len(outcomes), -1)),
         infos=RowInfos(outcome.info if isinstance(outcome, Sample) else None for outcome in outcomes),
     )
 

@@ -76,6 +76,12 @@ class Collator:
         return self._readers[0].converter.normalisation(self._target) if self._fills_buffer else None
 
     @property
+    def is_quick(self) -> bool:
+        """Whether ``collate`` leaves the pixels as the workers wrote them."""
+        is_as_written = self.normalisation is not None or self._readers[0].engine.settings.item_size == 1
+        return self._fills_buffer and is_as_written
+
+    @property
     def _fills_buffer(self) -> bool:
         return self.stacks and not self._has_transform and len(self._readers) == 1
 
@@ -158,6 +164,7 @@ class Collator:
             labels.append(rows.labels[row] if isinstance(result.outcome, Sample) else IGNORED_LABEL)
         kind = np.float32 if any(dataset.labels.dtype == np.float32 for dataset in datasets) else np.int64
         names = dict.fromkeys(name for dataset in datasets for name in dataset.columns)
+        replaced = [-1 if result.row == result.asked else result.asked for result in results]
         outcomes = [result.outcome for result in results]
         reader = self._readers[0]
         batch = reader.converter.with_audio(
@@ -170,8 +177,8 @@ class Collator:
         return replace(
             batch,
             labels=torch.from_numpy(np.array(labels, kind)),
-            ids=torch.tensor([result.row for result in results]),
+            ids=torch.from_numpy(np.array([result.row for result in results], np.int64)),
             errors=[result.error for result in results],
-            replaced=torch.tensor([-1 if result.row == result.asked else result.asked for result in results]),
+            replaced=torch.from_numpy(np.array(replaced, np.int64)),
             columns={name: [result.columns.get(name) for result in results] for name in names},
         )

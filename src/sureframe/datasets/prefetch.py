@@ -30,6 +30,9 @@ _Outcome = Sample | SureframeError
 
 _SECONDS_IN_REQUEST = 0.25
 """Between requests, a worker waits for a thread that needs the GIL. So a loader's requests are long."""
+_ENOUGH_READS = 4
+_ENOUGH_SECONDS = 0.06
+"""More batches are decoded ahead until each request has either. That costs memory, so it goes no further."""
 _OUTAGE = 64
 """After this many storage faults in a row, trying replacements would only delay the failure budget's error."""
 
@@ -54,17 +57,21 @@ class Prefetcher:
             self._options = replace(
                 self._options,
                 cancelled=group.cancelled,
+                cpu=group.cpu,
                 may_use_idle_cpus=False,
                 frames_on_gpu=self._collator.decode_target.gpu is not None,
                 normalisation=self._collator.normalisation,
             )
-            started = (self._start(group, turns, draws) for draws in self._epoch.batches(first))
+            waiting = self._epoch.batches(first)
             ahead: deque[Future[_Decoded]] = deque()
             largest = int(self._epoch.sizes.max(initial=1))
 
             def top_up() -> None:
                 wanted = depth or self._usual_depth(largest)
-                ahead.extend(itertools.islice(started, max(0, wanted - len(ahead))))
+                # Half of the rows ahead are to fill the workers, and the other half to wait for them.
+                at_once = max(1, wanted * largest // 2)
+                for draws in itertools.islice(waiting, max(0, wanted - len(ahead))):
+                    ahead.append(self._start(group, turns, draws, at_once))
 
             top_up()
             while ahead:
@@ -74,14 +81,15 @@ class Prefetcher:
 
     def _usual_depth(self, batch_size: int) -> int:
         """It changes as devices start up or are turned off."""
-        capacity = self._engines[0].capacity(self._options.gpu)
-        depth = max(2, -(-2 * capacity // batch_size))
+        engine = self._engines[0]
+        in_request = min(batch_size, _ENOUGH_READS, engine.reads_in(_ENOUGH_SECONDS, self._options))
+        depth = max(2, -(-2 * engine.capacity(self._options) * in_request // batch_size))
         depth += -(-self._collator.workers // batch_size)
         if any(dataset._functions for dataset in self._members.datasets):
             depth += 1  # A batch waits one step for its turn in the user's thread.
         return depth
 
-    def _start(self, group: TaskGroup, turns: Turns, draws: list[Draw]) -> Future[_Decoded]:
+    def _start(self, group: TaskGroup, turns: Turns, draws: list[Draw], at_once: int) -> Future[_Decoded]:
         buffer = self._collator.buffer(len(draws))
         targets: list[FrameBuffer] = [self._collator.decode_target] * len(draws)
         if buffer is not None:
@@ -90,7 +98,7 @@ class Prefetcher:
         pending = []
         for engine, places in self._places_by_engine(draws).items():
             reads = [self._read(draws[place], targets[place], draws[place].row_id) for place in places]
-            for rows, worker in engine.groups(reads, self._options, _SECONDS_IN_REQUEST):
+            for rows, worker in engine.groups(reads, self._options, _SECONDS_IN_REQUEST, at_once):
                 groups.append(Group([places[row] for row in rows]))
                 stages = self._fill(
                     engine, [draws[places[row]] for row in rows], [reads[row] for row in rows]
@@ -104,7 +112,7 @@ class Prefetcher:
             results = in_row_order([*groups, Group(padding)], found)
             return self._collator.collate(buffer, results), results
 
-        return group.when_done(pending, assemble)
+        return group.when_done(pending, assemble, is_quick=self._collator.is_quick)
 
     def _places_by_engine(self, draws: list[Draw]) -> dict[Engine, list[int]]:
         """A request holds rows of one dataset."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from sureframe.backends.spec import BackendSpec
 from sureframe.engine import cpus
+from sureframe.engine.pool import Claim
 from sureframe.engine.router import Router
 from sureframe.engine.runtime import Runtime
 from sureframe.engine.settings import Settings
@@ -17,6 +18,7 @@ from sureframe.engine.stats import StatsRecorder
 from sureframe.engine.workers import Worker
 from sureframe.errors import StorageError
 from sureframe.events import emit
+from sureframe.gpu.context import GpuChoice
 from sureframe.ipc.messages import ReadRequest, Step
 from sureframe.picture.normalisation import Normalisation
 from sureframe.quarantine.ledger import Quarantine
@@ -39,6 +41,8 @@ class CallOptions:
     ignore_quarantine: bool = False
     normalisation: Normalisation | None = None
     """The worker turns the pixels into floats."""
+    cpu: Claim | None = None
+    """The settings' claim, where many tasks share a call, since it is slow to work out."""
     worker: Worker | None = None
     """A dedicated worker, which is used in place of the pool's CPU workers."""
 
@@ -59,7 +63,7 @@ class ReadContext:
         self.call = call
         self.terms = settings.terms
         self.options = settings.result_options(audit=call.audit)
-        self.router = Router(settings, runtime, settings.cpu_claim(), call.gpu)
+        self.router = Router(settings, runtime, call.cpu or settings.cpu_claim(), call.gpu)
         self._entropies: itertools.count[int] | None = None
 
     def fresh_entropy(self) -> int:
@@ -84,7 +88,7 @@ class ReadContext:
             normalisation=self.call.normalisation,
             backend=backend,
             most_pixels=most_pixels,
-            gpu=self.router.gpu,
+            gpu=GpuChoice() if backend is None else self.router.gpu,
             threads=self._threads(),
         )
 

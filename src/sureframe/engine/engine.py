@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import PurePath
@@ -36,7 +37,7 @@ from sureframe.sampling.request import SampleRequest
 from sureframe.sampling.timeline import Bools
 from sureframe.storage.base import Source
 from sureframe.storage.members import ListedMember
-from sureframe.storage.sources import SourceLike, resolve
+from sureframe.storage.sources import LocalFile, SourceLike, resolve
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -92,14 +93,12 @@ class Engine:
     ) -> Generator[T, None, None]:
         """Run a task for each item, and yield the results as they finish."""
         with self.group() as group:
-            options = CallOptions(current_gpu(), cancelled=group.cancelled)
-            yield from group.unordered(
-                (task(item, options) for item in items), 4 * self.capacity(options.gpu)
-            )
+            options = CallOptions(current_gpu(), cancelled=group.cancelled, cpu=group.cpu)
+            yield from group.unordered((task(item, options) for item in items), 4 * self.capacity(options))
 
-    def capacity(self, gpu: int) -> int:
-        """How many samples can be decoded at once, on the CPU and on the backends that are on."""
-        router = Router(self.settings, self.runtime, self.settings.cpu_claim(), gpu)
+    def capacity(self, options: CallOptions) -> int:
+        """How many requests can be served at once, on the CPU and on the backends that are on."""
+        router = self._router(options)
         for backend in self.settings.backends:
             if backend.accelerated and not router.breaker.why_off(backend):
                 # All accelerated backends share the GPU's sessions.
@@ -157,8 +156,9 @@ class Engine:
         return results
 
     def _results(self, reads: Sequence[Read], options: CallOptions) -> Stages[list[Sample | Exception]]:
-        self.require_backend(options.gpu)
         context = self._context(options)
+        if context.router.straight_to_cpu is None:
+            self.require_backend(options.gpu)
         videos = []
         for source, request, buffer in reads:
             video = VideoRead(context, self._resolve(source), is_single=True)
@@ -179,30 +179,47 @@ class Engine:
             results.append(result)
         return results
 
-    def groups(self, reads: list[Read], options: CallOptions, seconds: float) -> list[Group]:
+    def reads_in(self, seconds: float, options: CallOptions) -> int:
+        """How many reads one request would serve in that time, going by the latest. It is 1 beside a device."""
+        straight = self._router(options).straight_to_cpu
+        if straight is None or straight.most_pixels is not None:
+            return 1
+        return self.runtime.recent_reads.reads_in(seconds)
+
+    def groups(
+        self, reads: list[Read], options: CallOptions, seconds: float, at_once: int = 0
+    ) -> list[Group]:
         """Divide a batch into tasks of up to about that many seconds. Paths in ``reads`` are resolved in place.
 
-        Reads share a task only if they are local and will go straight to the CPU. Others gain from waiting side by
-        side, for a server or a device.
+        The batch, or ``at_once`` reads of several, must keep every worker busy. Reads share a task only if
+        they are local and will go straight to the CPU. Others gain from waiting side by side, for a server or a device.
         """
         recent = self.runtime.recent_reads
-        cpu = self.settings.cpu_claim()
-        straight = Router(self.settings, self.runtime, cpu, options.gpu).straight_to_cpu
+        router = self._router(options)
+        straight = router.straight_to_cpu
         groups = []
         by_home: dict[Worker | None, list[int]] = {}
+        known: dict[object, tuple[Source, Worker | None]] = {}
         for row, (source, request, buffer) in enumerate(reads):
-            if straight is None or not isinstance(source, str | PurePath | ListedMember):
+            if straight is None or not isinstance(source, (str, PurePath, ListedMember)):
                 groups.append(Group([row]))
                 continue
-            resolved = self._resolve(source)
+            if source in known:
+                resolved, home = known[source]
+            else:
+                resolved = self._resolve(source)
+                home = recent.home_of(resolved.key)
+                if (
+                    type(resolved) is LocalFile
+                ):  # Any other source has a state of its own, and serves one read.
+                    known[source] = resolved, home
             reads[row] = Read(resolved, request, buffer)
-            home = recent.home_of(resolved.key)
             if resolved.has_latency or (home is None and straight.most_pixels is not None):
                 groups.append(Group([row], home))
             else:
                 by_home.setdefault(home, []).append(row)
-        longest = int(seconds / recent.seconds) if recent.seconds else 1
-        groups += divide(by_home, longest, cpu.capacity)
+        longest = min(recent.reads_in(seconds), math.ceil(max(at_once, len(reads)) / router.cpu.capacity))
+        groups += divide(by_home, longest)
         return sorted(groups, key=lambda group: group.rows[0])
 
     def row_error(self, found: Sample, mask: Bools, audio_bytes: int, batch_rows: int) -> VideoError | None:
@@ -241,6 +258,9 @@ class Engine:
                 raise
             raise public from error.__cause__
         record_success(video, self.stats)
+
+    def _router(self, options: CallOptions) -> Router:
+        return Router(self.settings, self.runtime, options.cpu or self.settings.cpu_claim(), options.gpu)
 
     def _context(self, options: CallOptions) -> ReadContext:
         return ReadContext(self.settings, self.runtime, self.ledger, self.stats, options)

@@ -26,8 +26,8 @@ class Group(NamedTuple):
 class RecentReads(Locked):
     def __init__(self) -> None:
         super().__init__()
-        self.seconds: float | None = None
-        """About how long a worker has lately taken for a read."""
+        self._seconds = 0.0
+        """About how much CPU time a worker has lately taken for a read."""
         self._homes: LRUCache[str, weakref.ref[Worker]] = LRUCache(_MOST_FILES)
 
     def home_of(self, key: str) -> Worker | None:
@@ -44,13 +44,15 @@ class RecentReads(Locked):
                 self._homes[key] = weakref.ref(worker)
 
     def note_time(self, seconds: float) -> None:
-        self.seconds = seconds if self.seconds is None else 0.75 * self.seconds + 0.25 * seconds
+        self._seconds = 0.75 * self._seconds + 0.25 * seconds if self._seconds else seconds
+
+    def reads_in(self, seconds: float) -> int:
+        """How many reads a worker gets through in that time, and at least one."""
+        return max(1, int(seconds / self._seconds)) if self._seconds else 1
 
 
-def divide(by_home: dict[Worker | None, list[int]], longest: int, capacity: int) -> list[Group]:
-    """Groups of at most ``longest`` rows, and enough of them for every worker to have one."""
-    count = sum(map(len, by_home.values()))
-    longest = max(1, min(longest, math.ceil(count / capacity)))
+def divide(by_home: dict[Worker | None, list[int]], longest: int) -> list[Group]:
+    """Each worker's rows, in groups of about equal length and of at most ``longest``."""
     groups = []
     for worker, rows in by_home.items():
         size = math.ceil(len(rows) / math.ceil(len(rows) / longest))

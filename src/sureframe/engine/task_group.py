@@ -25,12 +25,14 @@ class TaskGroup:
 
     def __init__(self, scheduler: Scheduler, cpu: Claim) -> None:
         self.cancelled = threading.Event()
-        self._scheduler, self._cpu, self._pid = scheduler, cpu, os.getpid()
+        self.cpu = cpu
+        self._scheduler = scheduler
+        self._pid = os.getpid()
 
     def submit(self, stages: Stages[T], prefers: Worker | None = None) -> Future[T]:
         """None of the task's code runs until it has a CPU worker, so it may start with slow work."""
         return self._scheduler.submit(
-            _after_claim(self._cpu._replace(prefers=prefers), stages), self.cancelled
+            _after_claim(self.cpu._replace(prefers=prefers), stages), self.cancelled
         )
 
     def unordered(self, tasks: Iterable[Stages[T]], most_pending: int) -> Iterator[T]:
@@ -46,21 +48,27 @@ class TaskGroup:
         for _ in range(pending):
             yield finished.get().result()
 
-    def when_done(self, futures: Sequence[Future[Any]], call: Callable[[], T]) -> Future[T]:
-        """Once all the futures are done, make the call in a thread of its own, which keeps no worker idle."""
+    def when_done(
+        self, futures: Sequence[Future[Any]], call: Callable[[], T], *, is_quick: bool
+    ) -> Future[T]:
+        """Make the call once all the futures are done. A slow one gets a thread of its own, so no worker idles."""
         result: Future[T] = Future()
         done = itertools.count(1)
         calls = [call]  # A future keeps its callbacks, which must not keep the batch alive through the call.
 
         def on_done(_: object) -> None:
-            if next(done) >= count:
-                thread = TaskThread(target=settle, args=(result, calls.pop()), daemon=True, name="sureframe")
-                thread.cancelled = self.cancelled
-                try:
-                    thread.start()
-                except RuntimeError as error:
-                    if result.set_running_or_notify_cancel():
-                        result.set_exception(error)
+            if next(done) < count:
+                return
+            if is_quick:
+                settle(result, calls.pop())
+                return
+            thread = TaskThread(target=settle, args=(result, calls.pop()), daemon=True, name="sureframe")
+            thread.cancelled = self.cancelled
+            try:
+                thread.start()
+            except RuntimeError as error:
+                if result.set_running_or_notify_cancel():
+                    result.set_exception(error)
 
         count = len(futures)
         for future in futures:

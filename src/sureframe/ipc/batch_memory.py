@@ -22,7 +22,7 @@ _MOST_MAPPINGS = 4096
 """The kernel limits a process's mappings, and each batch that the user keeps has one."""
 _MOST_HELD = 16
 """A batch that is still held after this many later ones is taken to be kept. Others may wait in a loader."""
-_MOST_SPARE = 2
+_MOST_SPARE = 8
 _LARGEST_REUSED = 1 << 30
 
 _blocks: weakref.WeakSet[Block] = weakref.WeakSet()

@@ -241,7 +241,8 @@ class Answer:
     """The worker has the video open still, for the next step."""
     is_small: bool = False
     """Opening the file is a large part of such a read."""
-    seconds: float = 0.0
+    cpu_seconds: float = 0.0
+    """Unlike the time that passed, this is the same on a busy machine."""
     cache_fault: Exception | None = None
     """What went wrong with the frame cache."""
 

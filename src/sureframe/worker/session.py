@@ -112,7 +112,7 @@ class Session:
         """An error is one step's answer, and the others go on."""
         step = request.steps[number]
         answer = Answer()
-        started = time.perf_counter()
+        started = time.thread_time()
         try:
             with _classified(accelerated=request.backend is not None and request.backend.accelerated):
                 opened = self._open(request, step, fetch_all)
@@ -138,7 +138,7 @@ class Session:
         answer.is_open = not is_over and len(request.steps) == 1
         if not answer.is_open:
             self.close()
-        answer.seconds = time.perf_counter() - started
+        answer.cpu_seconds = time.thread_time() - started
         return answer
 
     def _open(self, request: ReadRequest, step: Step, fetch_all: FetchAll) -> OpenVideo:
