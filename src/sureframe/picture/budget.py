@@ -46,7 +46,9 @@ class PixelBudget:
             )
 
     def size_for(self, height: int, width: int, frames: int) -> tuple[int, int]:
-        step, least, most = self.multiple, self.min_pixels or 0, self.pixels
+        step = self.multiple
+        least = self.min_pixels or 0
+        most = self.pixels
         if self.per == "clip":
             most = max(most / frames, int(1.05 * least), step * step)
         rows, columns = (max(1, round(side / step)) for side in (height, width))

@@ -29,9 +29,11 @@ TRANSFERS = {
     17: "smpte428",
     18: "arib-std-b67",
 }
-PQ, HLG = 16, 18
+PQ = 16
+HLG = 18
 
-LIMITED_RANGE, FULL_RANGE = 1, 2
+LIMITED_RANGE = 1
+FULL_RANGE = 2
 
 # Kr and Kb, the weights of red and blue in luma (ITU-T H.273, table 4). An untagged video is taken as BT.601.
 WEIGHTS = {
@@ -82,21 +84,27 @@ def affine(colours: Colours, *, like_unscaled: bool) -> Affine:
 
 def _mean_cpu_error(colours: Colours) -> NDArray[np.float64]:
     """swscale's fast converter is about a level too dark on x86. It is measured, since it varies with the CPU."""
-    depth, side = colours.bit_depth, 256
-    frame = av.VideoFrame(side, side, "yuv420p" if depth == 8 else f"yuv420p{depth}le")
+    depth = colours.bit_depth
+    side = 256
+    if depth == 8:
+        layout = "yuv420p"
+    else:
+        layout = f"yuv420p{depth}le"
+    frame = av.VideoFrame(side, side, layout)
     frame.colorspace = next((number for number, name in MATRICES.items() if name == colours.matrix), 2)
     frame.color_range = FULL_RANGE if colours.full_range else LIMITED_RANGE
     # Flat blocks of mid-tones, which neither clip nor depend on a chroma filter at their centres.
     blocks = np.random.default_rng(0).integers(104 << depth - 8, 152 << depth - 8, (3, side // 8, side // 8))
+    dtype = np.uint8 if depth == 8 else np.uint16
     for plane, values in zip(frame.planes, blocks, strict=True):
-        rows = np.frombuffer(memoryview(plane), np.uint8 if depth == 8 else np.uint16).reshape(
-            plane.height, -1
-        )
+        rows = np.frombuffer(memoryview(plane), dtype).reshape(plane.height, -1)
         rows[:, : plane.width] = values.repeat(plane.height // len(values), 0).repeat(
             plane.width // len(values), 1
         )
     found = frame.to_ndarray(format="rgb24", threads=1)[4::8, 4::8].mean((0, 1))
-    stored = blocks.mean((1, 2)) * (1 if depth == 8 else 1 << 16 - depth)
+    stored = blocks.mean((1, 2))
+    if depth != 8:
+        stored *= 1 << 16 - depth
     error: NDArray[np.float64] = (
         found - (rgb_matrix(colours.matrix, colours.full_range, depth) @ [*stored, 1])[:3]
     )
@@ -108,7 +116,14 @@ def rgb_matrix(matrix: str | None, full_range: bool, bit_depth: int) -> NDArray[
     kg = 1 - kr - kb
     level = 1 if bit_depth == 8 else 256
     top = (2**bit_depth - 1) / 2 ** (bit_depth - 8)
-    black, luma, chroma = (0, 255 / top, 255 / top) if full_range else (16, 255 / 219, 255 / 224)
+    if full_range:
+        black = 0
+        luma = 255 / top
+        chroma = 255 / top
+    else:
+        black = 16
+        luma = 255 / 219
+        chroma = 255 / 224
     centred = [
         [luma / level, 0, 0, -black * luma],
         [0, chroma / level, 0, -128 * chroma],

@@ -22,7 +22,8 @@ Pixels = NDArray[np.uint8]
 # 8 bits, and interlaced ones, drift further than the documented tolerance.
 _ONE_STEP = frozenset({"yuv420p", "yuvj420p", "yuv422p", "yuvj422p", "yuv444p", "yuvj444p"})
 _CONVERTIBLE = frozenset({0, 1, 2, 4, 5, 6, 7, 9})
-_UNSPECIFIED, _YCGCO = 2, 8
+_UNSPECIFIED = 2
+_YCGCO = 8
 _MATRIX_SUBSTITUTES = {10: 9, 13: 9, 14: 9}
 """For a matrix that swscale refuses, the nearest that it takes. Any other counts as unspecified."""
 
@@ -91,17 +92,27 @@ def checksum(frame: av.VideoFrame) -> int:
     """A hash of the visible samples. Row padding holds whatever was in memory."""
     if any(plane.line_size < 0 for plane in frame.planes):
         frame = reformat("whole", frame, "rgb24", (frame.height, frame.width))
-    layout, value = frame.format, frame.width << 16 | frame.height
-    bits = -(-layout.components[0].bits // 8) * 8 if layout.is_planar else layout.padded_bits_per_pixel
-    for plane in frame.planes[: 1 if layout.has_palette else None]:
+    layout = frame.format
+    value = frame.width << 16 | frame.height
+    if layout.is_planar:
+        bits = -(-layout.components[0].bits // 8) * 8
+    else:
+        bits = layout.padded_bits_per_pixel
+    planes = frame.planes
+    if layout.has_palette:
+        planes = planes[:1]
+    for plane in planes:
         value = zlib.crc32(np.ascontiguousarray(rows_of(plane, plane.width * bits // 8)).data, value)
-    return zlib.crc32(frame.planes[1], value) if layout.has_palette else value
+    if layout.has_palette:
+        return zlib.crc32(frame.planes[1], value)
+    return value
 
 
 def _is_finished(frame: av.VideoFrame, placement: Placement, is_deep: bool) -> bool:
     """Whether the frame is planar RGB of the wanted depth and size, as tone mapping often leaves it."""
+    layout = "gbrp16le" if is_deep else "gbrp"
     return (
-        frame.format.name == ("gbrp16le" if is_deep else "gbrp")
+        frame.format.name == layout
         and placement.region is None
         and placement.scaled == (frame.height, frame.width)
         and frame.planes[0].line_size > 0
@@ -113,8 +124,10 @@ def _size_to_map(frame: av.VideoFrame, placement: Placement, antialias: bool, is
     if placement.region is not None or not antialias or frame.interlaced_frame:
         return None  # These are scaled as RGB.
     height, width = placement.scaled
-    # For 8 bits, an unscaled frame is mapped by chroma sample, which takes half as long.
-    most = frame.height * frame.width // (1 if is_deep else 2)
+    most = frame.height * frame.width
+    if not is_deep:
+        # For 8 bits, an unscaled frame is mapped by chroma sample, which takes half as long.
+        most //= 2
     if height * width > most:
         return None
     return placement.scaled
@@ -122,7 +135,8 @@ def _size_to_map(frame: av.VideoFrame, placement: Placement, antialias: bool, is
 
 def _from_ycgco(frame: av.VideoFrame) -> av.VideoFrame:
     """By ITU-T H.273, 8.3. All three channels have the range of luma."""
-    frame.colorspace, size = _UNSPECIFIED, (frame.height, frame.width)
+    frame.colorspace = _UNSPECIFIED
+    size = (frame.height, frame.width)
     try:
         planes = reformat("whole", frame, "yuv444p", size).planes
     finally:

@@ -35,12 +35,14 @@ def cropped(frame: av.VideoFrame, cropping: Cropping | None) -> av.VideoFrame:
     graph = _local.graphs(cropping, frame.format.name)
     graph.push(frame)
     part: av.VideoFrame = graph.pull()
-    part.colorspace, part.color_range = frame.colorspace, frame.color_range
+    part.colorspace = frame.colorspace
+    part.color_range = frame.color_range
     return part
 
 
 def _graph(cropping: Cropping, layout: str) -> av.filter.Graph:
-    (height, width), graph = cropping.whole, av.filter.Graph()
+    height, width = cropping.whole
+    graph = av.filter.Graph()
     source = graph.add("buffer", f"video_size={width}x{height}:pix_fmt={layout}:time_base=1/1000")
     crop = graph.add("crop", f"{cropping.width}:{cropping.height}:{cropping.left}:{cropping.top}:exact=1")
     graph.link_nodes(source, crop, graph.add("buffersink")).configure()

@@ -21,7 +21,8 @@ _TOP = 65535
 
 def to_rgb(frame: av.VideoFrame, placement: Placement, antialias: bool, dtype: np.dtype[Any]) -> NDArray[Any]:
     """The scaled red, green and blue planes, before they are turned and cropped."""
-    stored, bicubic = (frame.height, frame.width), placement.bicubic
+    stored = (frame.height, frame.width)
+    bicubic = placement.bicubic
     # swscale scales an interlaced frame field by field, which the 8-bit path doesn't.
     if placement.region is None and antialias and not frame.interlaced_frame:
         signal = signal_of(frame, placement.scaled, bicubic)
@@ -46,17 +47,29 @@ def signal_of(frame: av.VideoFrame, size: Size, bicubic: bool) -> NDArray[np.flo
     """3 x H x W of nonlinear RGB, from 0 to 1."""
     layout = frame.format
     depth = next((one for one in _DEPTHS if one >= max(part.bits for part in layout.components)), 16)
-    suffix = "" if depth == 8 else f"{depth}le"
+    suffix = ""
+    if depth != 8:
+        suffix = f"{depth}le"
     if layout.is_rgb or layout.has_palette or layout.is_bayer:
-        name, matrix = f"gbrp{suffix}", np.eye(3, 4)[[2, 0, 1]] / (2**depth - 1)
+        name = f"gbrp{suffix}"
+        matrix = np.eye(3, 4)[[2, 0, 1]] / (2**depth - 1)
     elif len(layout.components) < 3:
-        name, matrix = f"gray{suffix}", np.array([[1, 0]] * 3) / (2**depth - 1)
+        name = f"gray{suffix}"
+        matrix = np.array([[1, 0]] * 3) / (2**depth - 1)
     else:
-        is_jpeg, tag = "yuvj" in layout.name, MATRICES.get(frame.colorspace)
-        tag = tag if tag in WEIGHTS else "bt2020" if frame.color_trc in (PQ, HLG) else None
-        name = "yuvj444p" if is_jpeg else f"yuv444p{suffix}"
+        is_jpeg = "yuvj" in layout.name
+        tag = MATRICES.get(frame.colorspace)
+        if tag not in WEIGHTS:
+            tag = None
+            if frame.color_trc in (PQ, HLG):
+                tag = "bt2020"
+        if is_jpeg:
+            name = "yuvj444p"
+        else:
+            name = f"yuv444p{suffix}"
         matrix = rgb_matrix(tag, is_jpeg or frame.color_range == FULL_RANGE, depth)[:3] / 255
-        matrix[:, :3] *= 1 if depth == 8 else 1 << 16 - depth
+        if depth != 8:
+            matrix[:, :3] *= 1 << 16 - depth
     planes = reformat("deep", frame, name, size, bicubic=bicubic).planes
     samples = np.array([samples_of(plane, depth) for plane in planes], np.float32).reshape(len(planes), -1)
     signal: NDArray[np.float32] = matrix[:, :-1].astype(np.float32) @ samples

@@ -33,7 +33,11 @@ class ResizeSpec:
     @property
     def fixed_size(self) -> Size | None:
         """The output size, if it is the same for every video."""
-        return self.crop or (self.size if isinstance(self.size, tuple) else None)
+        if self.crop:
+            return self.crop
+        if isinstance(self.size, tuple):
+            return self.size
+        return None
 
     def box(self, info: VideoInfo) -> Size:
         """The size before the centre crop."""
@@ -74,8 +78,11 @@ def _may_pad_rgb(info: VideoInfo) -> bool:
 
 
 def displayed(stored: Size, pixel_aspect: float, rotation: int) -> Size:
-    height, width = stored[0], max(1, round(stored[1] * pixel_aspect))
-    return (width, height) if rotation % 180 else (height, width)
+    height = stored[0]
+    width = max(1, round(stored[1] * pixel_aspect))
+    if rotation % 180:
+        return width, height
+    return height, width
 
 
 def place(stored: Size, info: VideoInfo, resize: ResizeSpec) -> Placement:
@@ -94,8 +101,10 @@ def place(stored: Size, info: VideoInfo, resize: ResizeSpec) -> Placement:
     (rows, to_rows), (columns, to_columns) = (
         _span(*sides) for sides in zip(scaled, box, output, strict=True)
     )
+    if info.rotation % 180:
+        scaled = scaled[1], scaled[0]
     return Placement(
-        scaled=(scaled[1], scaled[0]) if info.rotation % 180 else scaled,
+        scaled=scaled,
         turns=info.rotation // 90,
         mirrored=info.mirrored,
         source=(rows, columns),
@@ -114,7 +123,9 @@ def _place_region(stored: Size, info: VideoInfo, resize: ResizeSpec, box: Box) -
     if info.mirrored:
         columns = 1 - columns[1], 1 - columns[0]
     for _ in range(info.rotation // 90):
-        rows, columns = columns, (1 - rows[1], 1 - rows[0])
+        turned_columns = (1 - rows[1], 1 - rows[0])
+        rows = columns
+        columns = turned_columns
 
     def pixels(shares: tuple[float, float], length: int) -> slice:
         start = min(length - 1, round(shares[0] * length))
@@ -123,15 +134,19 @@ def _place_region(stored: Size, info: VideoInfo, resize: ResizeSpec, box: Box) -
     squared = displayed(stored, info.pixel_aspect, 0)
     height, width = resize.output(info)
     whole = slice(0, height), slice(0, width)
+    scaled = height, width
+    if info.rotation % 180:
+        scaled = width, height
+    squared_if_different = None if squared == stored else squared
     return Placement(
-        scaled=(width, height) if info.rotation % 180 else (height, width),
+        scaled=scaled,
         turns=info.rotation // 90,
         mirrored=info.mirrored != resize.flipped,
         source=whole,
         target=whole,
         padded=False,
         region=(pixels(rows, squared[0]), pixels(columns, squared[1])),
-        squared=None if squared == stored else squared,
+        squared=squared_if_different,
         bicubic=resize.bicubic,
         tonemap=resize.tonemap,
         may_pad_rgb=_may_pad_rgb(info),
@@ -148,4 +163,6 @@ def _span(scaled: int, box: int, output: int) -> tuple[slice, slice]:
 
 
 def _centred(outer: int, inner: int) -> int:
-    return round((outer - inner) / 2) if outer >= inner else -((inner - outer) // 2)
+    if outer >= inner:
+        return round((outer - inner) / 2)
+    return -((inner - outer) // 2)

@@ -50,17 +50,21 @@ class RandomCrop:
     def __post_init__(self) -> None:
         arguments.sides("size", self.size)
         arguments.number("flip", self.flip, most=1)
-        if (
-            self.short_side is not None
-            and (sides := arguments.sides("short_side", self.short_side))[0] > sides[1]
-        ):
-            raise ValueError(f"short_side={self.short_side!r} is not allowed: give the least length first")
+        if self.short_side is not None:
+            least, most = arguments.sides("short_side", self.short_side)
+            if least > most:
+                raise ValueError(
+                    f"short_side={self.short_side!r} is not allowed: give the least length first"
+                )
 
     def draw(self, height: int, width: int, short_side: int | None, random: np.random.Generator) -> Box:
         if self.short_side is not None:
             short_side = int(random.integers(*arguments.sides("short_side", self.short_side), endpoint=True))
         rows, columns = arguments.sides("size", self.size)
-        scale = min(min(height, width) / short_side if short_side else 1, height / rows, width / columns)
+        scale: float = 1
+        if short_side:
+            scale = min(height, width) / short_side
+        scale = min(scale, height / rows, width / columns)
         return _placed(height, width, max(1, round(rows * scale)), max(1, round(columns * scale)), random)
 
 
@@ -99,10 +103,12 @@ class RandomResizedCrop:
         for _ in range(_TRIES):
             area = height * width * random.uniform(self.scale[0], self.scale[1])
             ratio = math.exp(random.uniform(math.log(least), math.log(most)))
-            rows, columns = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
+            rows = round(math.sqrt(area / ratio))
+            columns = round(math.sqrt(area * ratio))
             if 0 < rows <= height and 0 < columns <= width:
                 return _placed(height, width, rows, columns, random)
-        rows, columns = max(1, min(height, round(width / least))), max(1, min(width, round(height * most)))
+        rows = max(1, min(height, round(width / least)))
+        columns = max(1, min(width, round(height * most)))
         return Box((height - rows) // 2, (width - columns) // 2, rows, columns)
 
 

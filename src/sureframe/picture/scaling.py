@@ -33,7 +33,10 @@ def reformat(
 
     ``matrix`` is FFmpeg's number for the result's colour matrix, if that is not the frame's.
     """
-    scaler: VideoReformatter = vars(_scalers).get(use) or vars(_scalers).setdefault(use, VideoReformatter())
+    scalers = vars(_scalers)
+    if use not in scalers:
+        scalers[use] = VideoReformatter()
+    scaler: VideoReformatter = scalers[use]
     if frame.format.name == layout and frame.planes[0].line_size < 0:
         # A bottom-up picture that needs no conversion would come back as it is.
         frame = frame.reformat(format="bgra", threads=1)
@@ -55,7 +58,9 @@ def packed_rgb(frame: av.VideoFrame) -> Pixels:
 
 def samples_of(plane: VideoPlane, depth: int) -> NDArray[Any]:
     """A plane of one component, whose samples take two bytes if they have more than 8 bits."""
-    return rows_of(plane, plane.width) if depth <= 8 else rows_of(plane, 2 * plane.width).view("<u2")
+    if depth <= 8:
+        return rows_of(plane, plane.width)
+    return rows_of(plane, 2 * plane.width).view("<u2")
 
 
 def scaled_planes(planes: NDArray[Any], size: Size, *, antialias: bool, bicubic: bool) -> Any:
@@ -63,8 +68,14 @@ def scaled_planes(planes: NDArray[Any], size: Size, *, antialias: bool, bicubic:
     if planes.shape[1:] == size:
         return planes
     if not antialias:
-        return (cubic if bicubic else bilinear)(planes.transpose(1, 2, 0), size).transpose(2, 0, 1)
-    layout, depth = ("gray", 8) if planes.dtype == np.uint8 else ("gray16le", 16)
+        resize = cubic if bicubic else bilinear
+        return resize(planes.transpose(1, 2, 0), size).transpose(2, 0, 1)
+    if planes.dtype == np.uint8:
+        layout = "gray"
+        depth = 8
+    else:
+        layout = "gray16le"
+        depth = 16
     frames = (av.VideoFrame.from_numpy_buffer(plane, layout) for plane in planes)
     return [
         samples_of(reformat("plane", one, layout, size, bicubic=bicubic).planes[0], depth) for one in frames
@@ -83,7 +94,8 @@ def cubic(picture: NDArray[Any], size: Size) -> NDArray[Any]:
         centres = (np.arange(after) + 0.5) * len(values) / after - 0.5
         taps = np.floor(centres).astype(np.intp) + np.arange(-1, 3)[:, None]
         gap = np.abs(taps - centres).astype(np.float32)
-        near, far = ((_CUBIC + 2) * gap - _CUBIC - 3) * gap**2 + 1, _CUBIC * (((gap - 5) * gap + 8) * gap - 4)
+        near = ((_CUBIC + 2) * gap - _CUBIC - 3) * gap**2 + 1
+        far = _CUBIC * (((gap - 5) * gap + 8) * gap - 4)
         weights = np.where(gap <= 1, near, far)[..., None, None]
         values = (values[taps.clip(0, len(values) - 1)] * weights).sum(0).transpose(1, 0, 2)
     return values.round().clip(0, np.iinfo(picture.dtype).max).astype(picture.dtype)

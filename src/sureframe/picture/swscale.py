@@ -26,9 +26,11 @@ if TYPE_CHECKING:
 _FORMATS = frozenset({"yuv420p", "yuvj420p"})
 _STEP = 16
 """swscale's vector code converts this many columns at a time, and overruns a row of any other width."""
-_BILINEAR, _ONE = 2, 1 << 16
+_BILINEAR = 2
+_ONE = 1 << 16
 _MOST_CONTEXTS = 16
-_Pointers, _Strides = c_void_p * 4, c_int * 4
+_Pointers = c_void_p * 4
+_Strides = c_int * 4
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "av_get_pix_fmt": (c_int, c_char_p),
     "sws_freeContext": (None, c_void_p),
@@ -52,8 +54,10 @@ def convert(frame: av.VideoFrame, rows: slice, columns: slice, out: Pixels) -> b
     if colours.format not in _FORMATS or frame.interlaced_frame or (frame.height | frame.width) & 1:
         return False
     # Each chroma sample covers two rows and two columns.
-    top, left = rows.start & ~1, columns.start & ~1
-    height, width = rows.stop + (rows.stop & 1) - top, columns.stop + (columns.stop & 1) - left
+    top = rows.start & ~1
+    left = columns.start & ~1
+    height = rows.stop + (rows.stop & 1) - top
+    width = columns.stop + (columns.stop & 1) - left
     is_packed = out.strides[0] == 1 and out.strides[2] == 3
     if width < _STEP or not height or not _passes_self_test(colours, is_packed):
         return False
@@ -74,15 +78,23 @@ def _empty_rgb(height: int, width: int, is_packed: bool) -> Pixels:
 def _write(
     frame: av.VideoFrame, colours: _Colours, top: int, left: int, out: Pixels, is_packed: bool
 ) -> Pixels:
-    (_, height, width), (channel, row, pixel) = out.shape, out.strides
-    planes, start = frame.planes, out.__array_interface__["data"][0]
+    _, height, width = out.shape
+    channel, row, pixel = out.strides
+    planes = frame.planes
+    start = out.__array_interface__["data"][0]
     line_sizes = _Strides(*(plane.line_size for plane in planes))
     y = planes[0].buffer_ptr + top * line_sizes[0] + left
     u, v = (planes[n].buffer_ptr + top // 2 * line_sizes[n] + left // 2 for n in (1, 2))
-    spans = [(0, width - width % _STEP)] + [(width - _STEP, _STEP)] * bool(width % _STEP)
+    spans = [(0, width - width % _STEP)]
+    if width % _STEP:
+        # The columns left over are converted as one whole step, which overlaps the first span.
+        spans.append((width - _STEP, _STEP))
     for at, length in spans:
         red = start + at * pixel
-        target = _Pointers(red) if is_packed else _Pointers(red + channel, red + 2 * channel, red)
+        if is_packed:
+            target = _Pointers(red)
+        else:
+            target = _Pointers(red + channel, red + 2 * channel, red)
         source = _Pointers(y + at, u + at // 2, v + at // 2)
         context = _context(colours, height, length, is_packed)
         if (
@@ -98,7 +110,9 @@ def _write(
 class _Context:
     def __init__(self, colours: _Colours, height: int, width: int, is_packed: bool) -> None:
         library = _library()
-        source, target = map(library.av_get_pix_fmt, (b"yuv420p", b"rgb24" if is_packed else b"gbrp"))
+        layout = b"rgb24" if is_packed else b"gbrp"
+        source = library.av_get_pix_fmt(b"yuv420p")
+        target = library.av_get_pix_fmt(layout)
         self.address = library.sws_getContext(
             width, height, source, width, height, target, _BILINEAR, None, None, None
         )
@@ -124,7 +138,8 @@ def _library() -> ctypes.CDLL:
     library = ctypes.CDLL(av.video.reformatter.__file__)
     for name, (result, *parameters) in _SIGNATURES.items():
         function = getattr(library, name)
-        function.restype, function.argtypes = result, parameters
+        function.restype = result
+        function.argtypes = parameters
     return library
 
 
@@ -133,7 +148,8 @@ def _passes_self_test(colours: _Colours, is_packed: bool) -> bool:
     """Whether a frame of noise converts as PyAV converts it, with no write outside the target."""
     for width in (4 * _STEP, 4 * _STEP + 6):
         frame = av.VideoFrame(width, 8, colours.format)
-        frame.colorspace, frame.color_range = colours.matrix, colours.range
+        frame.colorspace = colours.matrix
+        frame.color_range = colours.range
         for number, plane in enumerate(frame.planes):
             plane.update(hashlib.shake_128(bytes([number])).digest(plane.buffer_size))
         found = _empty_rgb(16, 2 * width, is_packed)

@@ -24,15 +24,19 @@ class _Tags(NamedTuple):
     is_jpeg_format: bool
 
 
-_SHIFTS, _MASKS = (0, 8, 16, 24, 26, 27), (255, 255, 255, 3, 1, 1)
+_SHIFTS = (0, 8, 16, 24, 26, 27)
+_MASKS = (255, 255, 255, 3, 1, 1)
 
 
 def packed_tags(frame: av.VideoFrame) -> int:
     """The frame's tags, in 28 bits."""
     colours = frame.colorspace & 255 | (frame.color_trc & 255) << 8 | (frame.color_primaries & 255) << 16
-    return (
-        colours | frame.color_range << 24 | frame.interlaced_frame << 26 | ("yuvj" in frame.format.name) << 27
-    )
+    packed = colours | frame.color_range << 24
+    if frame.interlaced_frame:
+        packed |= 1 << 26
+    if "yuvj" in frame.format.name:
+        packed |= 1 << 27
+    return packed
 
 
 def any_is_hdr(packed: NDArray[np.int64]) -> bool:
@@ -43,14 +47,17 @@ def any_is_hdr(packed: NDArray[np.int64]) -> bool:
 
 def with_tags(frame: av.VideoFrame, packed: int) -> av.VideoFrame | None:
     """The frame, or a copy, with those tags. None if it would have to be flagged as interlaced, which PyAV can't do."""
-    if (own := packed_tags(frame)) == packed:
+    own = packed_tags(frame)
+    if own == packed:
         return frame
     tags = _Tags(*(packed >> shift & mask for shift, mask in zip(_SHIFTS, _MASKS, strict=True)))  # type: ignore[arg-type]
     if (own ^ packed) >> 26:
         if tags.is_interlaced:
             return None
         layout = frame.format.name.replace("yuvj", "yuv")
-        frame = _copy(frame, layout.replace("yuv", "yuvj") if tags.is_jpeg_format else layout)
+        if tags.is_jpeg_format:
+            layout = layout.replace("yuv", "yuvj")
+        frame = _copy(frame, layout)
     frame.colorspace, frame.color_trc, frame.color_primaries, frame.color_range = tags[:4]
     return frame
 

@@ -34,12 +34,11 @@ def to_rgb(pictures: Sequence[TensorPicture], placement: Placement, antialias: b
     planes = [
         torch.stack(same).permute(0, 3, 1, 2) for same in zip(*(one.planes for one in pictures), strict=True)
     ]
-    size, mode = first.size, "bicubic" if placement.bicubic else "bilinear"
+    size = first.size
+    mode = "bicubic" if placement.bicubic else "bilinear"
     if placement.squared is not None:
-        planes, size = (
-            [_scaled(plane, size, placement.squared, antialias, mode) for plane in planes],
-            placement.squared,
-        )
+        planes = [_scaled(plane, size, placement.squared, antialias, mode) for plane in planes]
+        size = placement.squared
     if placement.region is not None:
         planes = [_region(plane, size, *placement.region) for plane in planes]
         size = planes[0].shape[2], planes[0].shape[3]

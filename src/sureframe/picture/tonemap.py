@@ -49,7 +49,9 @@ def _by_pixel(frame: av.VideoFrame, size: Size, bicubic: bool, deep: bool) -> av
     matrix = None
     if frame.format.is_rgb or frame.format.has_palette:
         matrix = _BT709
-    layout = "yuv444p10le" if frame.format.components[0].bits <= 10 else "yuv444p12le"
+    layout = "yuv444p12le"
+    if frame.format.components[0].bits <= 10:
+        layout = "yuv444p10le"
     source = reformat("hdr", frame, layout, size, bicubic=bicubic, matrix=matrix)
     encoding = _encoding_of(source, frame)
     luma, blue, red = (samples_of(plane, encoding.depth) for plane in source.planes)
@@ -57,7 +59,8 @@ def _by_pixel(frame: av.VideoFrame, size: Size, bicubic: bool, deep: bool) -> av
         # The chroma that swscale makes up for a grey picture is slightly green.
         blue = red = np.full_like(luma, 2 ** (encoding.depth - 1))
     depth = 16 if deep else 8
-    sdr = av.VideoFrame(source.width, source.height, "gbrp16le" if deep else "gbrp")
+    sdr_layout = "gbrp16le" if deep else "gbrp"
+    sdr = av.VideoFrame(source.width, source.height, sdr_layout)
     sdr.colorspace = _RGB
     sdr_green, sdr_blue, sdr_red = (samples_of(plane, depth) for plane in sdr.planes)
     for rows in _strips(*luma.shape):
