@@ -60,7 +60,9 @@ class AtFps(Sampler):
         arguments.one_of("pad", self.pad, (True, False))
         arguments.one_of("overflow", self.overflow, ("cut", "spread"))
         multiple = arguments.integer("multiple", self.multiple, 1)
-        least = 1 if self.min_frames is None else arguments.integer("min_frames", self.min_frames, 1)
+        least = 1
+        if self.min_frames is not None:
+            least = arguments.integer("min_frames", self.min_frames, 1)
         if self.max_frames is not None:
             object.__setattr__(self, "max_frames", arguments.integer("max_frames", self.max_frames, 1))
             if self.max_frames < max(least, multiple):
@@ -71,24 +73,36 @@ class AtFps(Sampler):
 
     @property
     def shape(self) -> tuple[int, ...] | None:
-        return (self._most,) if self._most and self.pad else None
+        if self._most and self.pad:
+            return (self._most,)
+        return None
 
     @property
     def _most(self) -> int | None:
-        return self.max_frames and self.max_frames // self.multiple * self.multiple
+        if self.max_frames is None:
+            return None
+        return self.max_frames // self.multiple * self.multiple
 
     def pick(self, context: SamplingContext) -> Slots:
-        timeline, fps, start = context.timeline, arguments.exact(self.fps), arguments.exact(self.start or 0)
+        timeline = context.timeline
+        fps = arguments.exact(self.fps)
+        start = arguments.exact(self.start or 0)
         if timeline.has_ended(start):
-            return Uniform(self.shape[0] if self.shape else self.multiple, by="time", start=start).pick(
-                context
-            )
-        end = timeline.duration if self.end is None else min(timeline.duration, arguments.exact(self.end))
+            slots = self.multiple
+            if self.shape:
+                slots = self.shape[0]
+            return Uniform(slots, by="time", start=start).pick(context)
+        if self.end is None:
+            end = timeline.duration
+        else:
+            end = min(timeline.duration, arguments.exact(self.end))
         on_grid = max(1, math.ceil((end - start - timeline.slack) * fps))
-        wanted, spreads = on_grid, False
+        wanted = on_grid
+        spreads = False
         if self.min_frames is not None or self.multiple > 1:
             wanted, spreads = self._count_as_qwen(timeline, start, end)
-            spreads |= wanted > on_grid
+            if wanted > on_grid:
+                spreads = True
         count = min(wanted, self._most or wanted)
         context.allow(count)
         if count < wanted:
@@ -99,7 +113,9 @@ class AtFps(Sampler):
             frames = timeline.on_screen(start + step / fps for step in range(count))
         else:
             frames = timeline.on_grid(range(count), fps)
-        return context.pad(frames, self.shape[0] if self.shape else max(count, self.multiple))
+        if self.shape:
+            return context.pad(frames, self.shape[0])
+        return context.pad(frames, max(count, self.multiple))
 
     def span(self, timeline: Timeline) -> Span | None:
         span = Uniform(1, by="time", start=self.start, end=self.end).span(timeline)
@@ -113,14 +129,18 @@ class AtFps(Sampler):
         """The count before ``max_frames``, and whether a bound raised or lowered it."""
         first, last = (time / timeline.time_base for time in (start - timeline.slack, end + timeline.slack))
         bounds = np.searchsorted(timeline.ticks, [math.ceil(first), math.floor(last) + 1])
-        total, step = max(1, int(bounds[1] - bounds[0])), self.multiple
+        total = max(1, int(bounds[1] - bounds[0]))
+        step = self.multiple
         # The order of these float operations is Qwen's, since it decides which way a whole number rounds.
         natural = total / float(len(timeline) / timeline.duration) * float(self.fps)
         count = min(max(natural, -(-(self.min_frames or 1) // step) * step), total)
         return int(count // step * step) or total, count != natural
 
     def _spread(self, context: SamplingContext, count: int, start: Fraction) -> Ints:
-        frames = context.timeline.between(start, None if self.end is None else arguments.exact(self.end))
+        end = None
+        if self.end is not None:
+            end = arguments.exact(self.end)
+        frames = context.timeline.between(start, end)
         by_time = Uniform(min(count, len(frames)), "round", "time", start, self.end).pick(context).indices
         if len(np.unique(by_time)) == count:
             return by_time

@@ -27,7 +27,9 @@ class UserFunction:
         """``row`` is None outside a dataset. There the caller has given no seed, so the global generators run on."""
         arguments: list[Any] = [info]
         if self.takes_row:
-            arguments.append({} if row is None else row)
+            if row is None:
+                row = {}
+            arguments.append(row)
         if self.takes_rng:
             arguments.append(np.random.default_rng(seeds))
         if row is None:

@@ -6,7 +6,7 @@ import random
 import secrets
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -34,7 +34,9 @@ def seeded(seeds: Sequence[int], gpu: int | None = None) -> Iterator[None]:
     """
     # NumPy's generator and torch's are one algorithm, so from one seed they would give the same numbers.
     seed, numpy_seed = np.random.SeedSequence(seeds).generate_state(2).tolist()
-    with nullcontext() if _are_lent.get() and gpu is None else lent(gpu):
+    with ExitStack() as stack:
+        if gpu is not None or not _are_lent.get():
+            stack.enter_context(lent(gpu))
         random.seed(seed)
         np.random.seed(numpy_seed)
         for generator in _of_torch(gpu):

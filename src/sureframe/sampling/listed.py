@@ -24,7 +24,10 @@ def _listed(name: str, values: Any) -> tuple[Any, ...]:
     too_many = ValueError(f"{name} is not allowed: a sampler lists at most {_MOST_LISTED:,} frames")
     if arguments.stated_length(values) > _MOST_LISTED:
         raise too_many
-    items = values.tolist() if hasattr(values, "tolist") else values
+    if hasattr(values, "tolist"):
+        items = values.tolist()
+    else:
+        items = values
     found: tuple[Any, ...] = ()
     if isinstance(items, Iterable) and not isinstance(items, str | bytes):
         found = tuple(itertools.islice(items, _MOST_LISTED + 1))
@@ -136,10 +139,12 @@ class Timestamps(Sampler):
         return (len(self.times),)
 
     def pick(self, context: SamplingContext) -> Slots:
-        timeline, last = context.timeline, len(context.timeline) - 1
+        timeline = context.timeline
+        last = len(context.timeline) - 1
         times = [arguments.exact(max(0, time)) for time in self.times]
         floats = np.array(self.times, np.float64)
-        frames, is_early = timeline.on_screen(times), floats < -_ROUNDING
+        frames = timeline.on_screen(times)
+        is_early = floats < -_ROUNDING
         if self.match == "nearest":
             following = np.minimum(frames + 1, last)
             frames = np.where(

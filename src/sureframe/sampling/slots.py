@@ -46,7 +46,9 @@ class SamplingContext:
 
     def random(self, seed: int | None) -> np.random.Generator:
         self.seeds_used.append(seed)
-        return np.random.default_rng([self.entropy if seed is None else seed, len(self.timeline), *self.salt])
+        if seed is None:
+            seed = self.entropy
+        return np.random.default_rng([seed, len(self.timeline), *self.salt])
 
     def allow(self, count: int) -> None:
         """Refuse a count of slots before any memory is taken for it."""

@@ -36,13 +36,17 @@ class Timeline:
         """
         gaps = np.diff(self.ticks)
         rounded = len(gaps) > 0 and gaps.min() >= 4 and gaps.min() != gaps.max()
-        return max(_FLOAT_ERROR, self.time_base if rounded else Fraction(0))
+        if rounded:
+            return max(_FLOAT_ERROR, self.time_base)
+        return _FLOAT_ERROR
 
     def time_of(self, frame: int) -> Fraction:
         return int(self.ticks[frame]) * self.time_base
 
     def end_of(self, frame: int) -> Fraction:
-        return self.time_of(frame + 1) if frame + 1 < len(self) else self.duration
+        if frame + 1 < len(self):
+            return self.time_of(frame + 1)
+        return self.duration
 
     def seconds(self, frames: Ints) -> NDArray[np.float64]:
         """Each frame's timestamp in seconds, or -1 for a frame number of -1."""
@@ -55,8 +59,10 @@ class Timeline:
 
     def on_grid(self, steps: Iterable[int], fps: Fraction) -> Ints:
         """The frame showing at each ``step / fps`` seconds, without a Fraction for every step."""
-        stride, lead = 1 / (fps * self.time_base), self.slack / self.time_base
-        scale, offset = stride.numerator * lead.denominator, lead.numerator * stride.denominator
+        stride = 1 / (fps * self.time_base)
+        lead = self.slack / self.time_base
+        scale = stride.numerator * lead.denominator
+        offset = lead.numerator * stride.denominator
         divisor = stride.denominator * lead.denominator
         return self._at((step * scale + offset) // divisor for step in steps)
 

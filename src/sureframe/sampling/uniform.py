@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import KW_ONLY, dataclass
 from fractions import Fraction
 from typing import Literal, get_args
@@ -86,8 +85,13 @@ class Uniform(Sampler):
         too_few = len(frames) < self.n
         if too_few and context.short != "repeat":
             return context.pad(np.array(frames, np.int64), self.n)
-        indices = (self._by_time if self.by == "time" else self._by_index)(context, frames, phase)
-        return Slots(indices, np.diff(indices, prepend=-1) > 0 if too_few else np.ones(self.n, bool))
+        if self.by == "time":
+            indices = self._by_time(context, frames, phase)
+        else:
+            indices = self._by_index(context, frames, phase)
+        if too_few:
+            return Slots(indices, np.diff(indices, prepend=-1) > 0)
+        return Slots(indices, np.ones(self.n, bool))
 
     def span(self, timeline: Timeline) -> Span | None:
         frames = self._range(timeline)
@@ -95,7 +99,10 @@ class Uniform(Sampler):
             return None
         if self._counts_frames:
             return timeline.time_of(frames[0]), timeline.end_of(frames[-1])
-        end = timeline.duration if self.end is None else arguments.exact(self.end)
+        if self.end is None:
+            end = timeline.duration
+        else:
+            end = arguments.exact(self.end)
         return arguments.exact(self.start or 0), min(end, timeline.duration)
 
     @property
@@ -106,8 +113,13 @@ class Uniform(Sampler):
 
     def _range(self, timeline: Timeline) -> range:
         if self._counts_frames:
-            return range(len(timeline))[int(self.start or 0) : None if self.end is None else int(self.end)]
-        end = None if self.end is None else arguments.exact(self.end)
+            stop = None
+            if self.end is not None:
+                stop = int(self.end)
+            return range(len(timeline))[int(self.start or 0) : stop]
+        end = None
+        if self.end is not None:
+            end = arguments.exact(self.end)
         return timeline.between(arguments.exact(self.start or 0), end)
 
     def _by_index(self, context: SamplingContext, frames: range, phase: Fraction | None) -> Ints:
@@ -117,7 +129,8 @@ class Uniform(Sampler):
         return frames.start + self._offsets(context, len(frames))
 
     def _offsets(self, context: SamplingContext, count: int) -> Ints:
-        n, slot = self.n, np.arange(self.n, dtype=np.int64)
+        n = self.n
+        slot = np.arange(self.n, dtype=np.int64)
         if self.rule == "linspace":
             return np.linspace(0, count - 1, n, dtype=np.int64)
         if self.rule == "round":
@@ -130,16 +143,19 @@ class Uniform(Sampler):
         return context.random(self.seed).integers(first, np.maximum(first + 1, (slot + 1) * count // n))
 
     def _by_time(self, context: SamplingContext, frames: range, phase: Fraction | None) -> Ints:
-        timeline, n = context.timeline, self.n
+        timeline = context.timeline
+        n = self.n
         start = arguments.exact(self.start or 0)
         if phase is None and self.rule in ("linspace", "round"):
             span = max(Fraction(0), timeline.time_of(frames[-1]) - start)
             times = [start + span * slot / max(1, n - 1) for slot in range(n)]
         else:
-            span = Fraction(
-                min(timeline.duration, arguments.exact(self.end) if self.end else math.inf) - start
-            )
-            within = np.full(n, float(phase or (0.5 if self.rule == "center" else 0)))
+            end = timeline.duration
+            if self.end:
+                end = min(end, arguments.exact(self.end))
+            span = end - start
+            usual_phase = 0.5 if self.rule == "center" else 0
+            within = np.full(n, float(phase or usual_phase))
             if self.rule == "random":
                 within = context.random(self.seed).random(n)
             times = [start + span * (slot + Fraction(within[slot])) / n for slot in range(n)]

@@ -55,7 +55,12 @@ class Views(Sampler):
 
     def _view(self, context: SamplingContext, view: int) -> Slots:
         if isinstance(self.sampler, Window):
-            return self.sampler.place(context, Fraction(view, self.k - 1) if self.k > 1 else Fraction(1, 2))
+            position = Fraction(1, 2)
+            if self.k > 1:
+                position = Fraction(view, self.k - 1)
+            return self.sampler.place(context, position)
         if self.sampler.rule == "random" or self.k == 1:
-            return self.sampler.pick(replace(context, salt=(*context.salt, 0, view)) if view else context)
+            if view:
+                context = replace(context, salt=(*context.salt, 0, view))
+            return self.sampler.pick(context)
         return self.sampler.pick_at(context, Fraction(2 * view + 1, 2 * self.k))

@@ -67,16 +67,17 @@ class Window(Sampler):
                 self._latest_start(context) or 1,
             )
         else:
-            position = Fraction(1, 2) if self.at == "center" else arguments.exact(self.at)
+            if self.at == "center":
+                position = Fraction(1, 2)
+            else:
+                position = arguments.exact(self.at)
         return self.place(context, position)
 
     def _length(self, context: SamplingContext) -> int:
         """The video's length in the frames that the stride counts."""
-        return (
-            len(context.timeline)
-            if self.fps is None
-            else context.timeline.grid_length(arguments.exact(self.fps))
-        )
+        if self.fps is None:
+            return len(context.timeline)
+        return context.timeline.grid_length(arguments.exact(self.fps))
 
     def _latest_start(self, context: SamplingContext) -> int:
         return max(0, self._length(context) - (self.n - 1) * self.stride - 1)
