@@ -102,8 +102,9 @@ class Dali(BackendSpec):
 
     def check(self, index: FrameIndex, frames: Sequence[int]) -> None:
         info = index.info
-        limits.require_codec(info, GPU_CODECS if self.uses_cuda else CPU_CODECS)
-        limits.require_sound(index)
+        codecs = GPU_CODECS if self.uses_cuda else CPU_CODECS
+        limits.require_codec(info, codecs)
+        limits.require_intact(index)
         limits.require_matrix(info)
         if dali_colours.has_other_matrix(info) and (
             info.codec not in FILTERS or info.pixel_format not in limits.EIGHT_BIT
@@ -171,7 +172,9 @@ class DaliDevice(Locked, Device):
                         yield number, TensorPicture((rgb,), colours)
 
     def _watch(self) -> AbstractContextManager[int]:
-        return nullcontext(0) if self.gpu is None else self.gpu.decode_errors.watch()
+        if self.gpu is None:
+            return nullcontext(0)
+        return self.gpu.decode_errors.watch()
 
     def _memory_for(self, video: Video, headers: HeaderRewriter, frames: int) -> AbstractContextManager[None]:
         if self.gpu is None:
@@ -223,7 +226,8 @@ class DaliDevice(Locked, Device):
     def _pipeline(self) -> Iterator[Any]:
         with self._lock:
             if not self._idle:
-                self._pipelines.append(_build(None if self.gpu is None else self.gpu.number))
+                device = None if self.gpu is None else self.gpu.number
+                self._pipelines.append(_build(device))
                 self._idle.append(self._pipelines[-1])
             pipeline = self._idle.pop()
         try:
@@ -241,7 +245,8 @@ class DaliDevice(Locked, Device):
         for pipeline in self._pipelines:
             ctypes.pythonapi.Py_IncRef(ctypes.py_object((pipeline, getattr(pipeline, "_pipe", None))))
             pipeline._pipe = None
-        self._pipelines, self._idle = [], []
+        self._pipelines = []
+        self._idle = []
 
 
 def require_reusable_size(codec: str, size: tuple[int, int]) -> None:
@@ -257,13 +262,16 @@ def require_reusable_size(codec: str, size: tuple[int, int]) -> None:
 
 def _groups(index: FrameIndex, runs: Sequence[Run]) -> Iterator[list[Run]]:
     height, width = index.coded_size
-    room = _PIXELS_PER_CALL // (height * width) if index.info.codec in _JOINABLE else 0
+    room = 0
+    if index.info.codec in _JOINABLE:
+        room = _PIXELS_PER_CALL // (height * width)
     group: list[Run] = []
     frames = 0
     for run in runs:
         if group and frames + len(run.frames) > room:
             yield group
-            group, frames = [], 0
+            group = []
+            frames = 0
         group.append(run)
         frames += len(run.frames)
     if group:

@@ -38,7 +38,9 @@ def colours_of(info: VideoInfo, *, on_gpu: bool) -> Colours | None:
     conversion = Bt601Conversion(full_range)
     if on_gpu:
         # The GPU's kernel centres chroma at 255 / 2, and puts limited-range black at 255 / 16.
-        black = 0 if full_range else 16 - 255 / 16
+        black: float = 0
+        if not full_range:
+            black = 16 - 255 / 16
         conversion = Bt601Conversion(full_range, (black, 0.5, 0.5))
     return Colours(info.color_matrix, info.full_range, converted=conversion)
 

@@ -125,7 +125,10 @@ def _is_noticed(device: Device, clip: bytes, heartbeat: Heartbeat) -> bool:
         try:
             _decode_all(device, video)
         except Exception as error:
-            known = error if isinstance(error, BackendError) else errors.classify(error)
+            if isinstance(error, BackendError):
+                known = error
+            else:
+                known = errors.classify(error)
             if known.reason not in (Reason.DAMAGED, Reason.DECODE_FAILED):
                 raise  # Such as a lack of memory, which says nothing about the clip.
             return True

@@ -18,7 +18,8 @@ _ABOUT_DEVICE = re.compile(r"CUDA_ERROR_|nvcuvid|Failed setup for format cuda|No
 
 def _turn_log_on() -> None:
     """PyAV's log is global, and can't safely be turned off under other threads. If it was off, it stays silent."""
-    if (level := av.logging.get_level()) is None or level < av.logging.ERROR:
+    level = av.logging.get_level()
+    if level is None or level < av.logging.ERROR:
         logging.getLogger("libav").setLevel(logging.CRITICAL)
         av.logging.set_level(av.logging.ERROR)
     av.logging.set_skip_repeated(False)

@@ -38,7 +38,8 @@ class HeaderRewriter:
     """``full_range`` is the range to mark the stream with. H.264 and HEVC come out in Annex B form."""
 
     def __init__(self, packet_decoder: PacketDecoder, index: FrameIndex, *, full_range: bool) -> None:
-        codec, (height, width) = index.info.codec, index.coded_size
+        codec = index.info.codec
+        height, width = index.coded_size
         self.full_range = full_range
         self.extradata = packet_decoder.demuxer.extradata
         self.size = height, width
@@ -47,18 +48,24 @@ class HeaderRewriter:
         """The most reference pictures that the stream may keep."""
         self.setup = b""
         """Equal for two streams of one codec, size and depth only if FFmpeg can keep its decoder between them."""
-        if (parser := header_parser_for(codec, self.extradata)) is None:
+        parser = header_parser_for(codec, self.extradata)
+        if parser is None:
             raise IndexUnreliable("the stream's headers can't be parsed")
-        self.parser, top, left = parser, 0, 0
+        self.parser = parser
+        top = 0
+        left = 0
         self._filter: BitStreamFilterContext | None = None
         self._rewritten: dict[bytes, bytes] = {}
         if codec in FILTERS:
             self._filter = BitStreamFilterContext(FILTERS[codec].format(range=int(full_range)), codec)
         if isinstance(parser, NalParser):
-            parser.read(first := bytes(next(packet_decoder.reader.read(0, 0))))
+            first = bytes(next(packet_decoder.reader.read(0, 0)))
+            parser.read(first)
             self.size, (crop_left, crop_right, top, _), self.references, reorder = parser.coding()
             # FFmpeg's software decoders round the left crop down, to keep rows aligned.
-            left = self.size[1] - crop_right - width if crop_left else 0
+            left = 0
+            if crop_left:
+                left = self.size[1] - crop_right - width
             units = [
                 unit
                 for unit in (*parser.extradata_units, *parser.units(first))
@@ -84,7 +91,8 @@ class HeaderRewriter:
     def _annex_b(self, parser: NalParser, unit: bytes) -> bytes:
         if not parser.is_sequence_header(unit):
             return _START_CODE + unit
-        if (unit := unit.rstrip(b"\0")) not in self._rewritten:
+        unit = unit.rstrip(b"\0")
+        if unit not in self._rewritten:
             # FFmpeg gives monochrome H.264 as 4:2:0, and sets NVDEC up for that. But its macroblocks differ.
             if isinstance(parser, H264) and parser.is_monochrome(unit):
                 raise BackendError(Reason.UNSUPPORTED_FORMAT, "NVDEC doesn't decode monochrome H.264")

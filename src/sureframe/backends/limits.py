@@ -35,7 +35,8 @@ def _bits(pixel_format: str) -> int:
 
 def decoder_bytes(size: tuple[int, int], depth: int, frames: int) -> int:
     """About how much GPU memory a decoder takes with that many 4:2:0 frames. The driver pads their sides."""
-    row = -(-size[1] * (1 if depth == 8 else 2) // 512) * 512
+    sample_bytes = 1 if depth == 8 else 2
+    row = -(-size[1] * sample_bytes // 512) * 512
     return _DECODER_OVERHEAD + frames * row * (size[0] + 32) * 3 // 2
 
 
@@ -50,8 +51,9 @@ def require_codec(info: VideoInfo, codecs: Collection[str]) -> None:
         raise BackendError(Reason.UNSUPPORTED_CODEC, message)
 
 
-def require_sound(index: FrameIndex) -> None:
-    if reason := index.info.damage:
+def require_intact(index: FrameIndex) -> None:
+    reason = index.info.damage
+    if reason:
         raise BackendError(reason, "decoders conceal damage differently, so known damage goes to the CPU")
     if index.info.variable_size:
         raise BackendError(Reason.SIZE_CHANGE, "the frame size changes within the stream")
@@ -60,7 +62,8 @@ def require_sound(index: FrameIndex) -> None:
 
 
 def require_nvdec_picture(index: FrameIndex, formats: Collection[str]) -> None:
-    info, (height, width) = index.info, index.coded_size
+    info = index.info
+    height, width = index.coded_size
     if info.pixel_format not in formats or (info.pixel_format in DEEP and info.codec == "h264"):
         raise BackendError(
             Reason.UNSUPPORTED_FORMAT, f"it can't give {info.pixel_format} {info.codec} exactly"

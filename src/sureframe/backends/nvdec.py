@@ -57,7 +57,7 @@ class Nvdec(BackendSpec):
 
     def check(self, index: FrameIndex, frames: Sequence[int]) -> None:
         limits.require_codec(index.info, CODECS)
-        limits.require_sound(index)
+        limits.require_intact(index)
         limits.require_nvdec_picture(index, limits.EIGHT_BIT | limits.DEEP)
         limits.require_matrix(index.info)
 
@@ -77,13 +77,16 @@ class NvdecDevice(Device):
     def decode(self, video: Video, runs: Sequence[Run], threads: int = 1) -> Pictures:
         from sureframe.picture.tensors import TensorPicture
 
-        index, info, depth = video.index, video.index.info, limits.bit_depth(video.index.info)
+        index = video.index
+        info = video.index.info
+        depth = limits.bit_depth(video.index.info)
         colours = Colours(info.color_matrix, info.full_range, depth)
         with video.packet_decoder() as packet_decoder:
             headers = HeaderRewriter(packet_decoder, index, full_range=False)
             self.gpu.require(info.codec, depth, headers.size)
             with self._lease(video, headers) as entry, self.gpu.decode_errors.watch():
-                entry.decoder = entry.decoder or self._create(index, headers)
+                if entry.decoder is None:
+                    entry.decoder = self._create(index, headers)
                 with closing(_FileDecoder(entry.decoder, headers)) as decoder:
                     packet_decoder.use(decoder)
                     for run in runs:
@@ -109,7 +112,8 @@ class NvdecDevice(Device):
             context: Any = av.CodecContext.create(index.info.codec, "r", hwaccel)
             context.thread_count = 1
             # AV1 creates its decoder only if the format isn't yet "cuda".
-            (context.height, context.width), context.pix_fmt = headers.size, index.info.pixel_format
+            context.height, context.width = headers.size
+            context.pix_fmt = index.info.pixel_format
             if index.info.codec == "h264" and not headers.setup:  # A later file may keep more references.
                 spare = _MOST_H264_REFERENCES - headers.references
                 context.options = {"extra_hw_frames": str(spare + 1)}
@@ -121,12 +125,21 @@ class NvdecDevice(Device):
         if frame.format.name != "cuda" or (frame.height, frame.width) != headers.size:
             message = f"FFmpeg gave {frame.width}x{frame.height} in {frame.format.name}, against the headers"
             raise BackendError(Reason.DECODE_FAILED, message)
-        (rows, columns), (item, typestr) = headers.region, (1, "|u1") if depth == 8 else (2, "<i2")
-        height, width, planes = rows.stop - rows.start, columns.stop - columns.start, []
+        rows, columns = headers.region
+        if depth == 8:
+            item = 1
+            typestr = "|u1"
+        else:
+            item = 2
+            typestr = "<i2"
+        height = rows.stop - rows.start
+        width = columns.stop - columns.start
+        planes = []
         # A chroma sample covers two rows and two columns, and has two channels.
         for plane, step in zip(frame.planes, (1, 2), strict=True):
             pointer = plane.buffer_ptr + rows.start // step * plane.line_size + columns.start * item
-            shape, strides = (height // step, width // step, step), (plane.line_size, step * item, item)
+            shape = (height // step, width // step, step)
+            strides = (plane.line_size, step * item, item)
             planes.append(self.gpu.tensor(DeviceArray(pointer, shape, strides, typestr, frame)))
         return tuple(planes)
 
@@ -135,7 +148,8 @@ class _FileDecoder:
     """A pooled codec context, as one file's PacketDecoder sees it."""
 
     def __init__(self, context: Any, headers: HeaderRewriter) -> None:
-        self._context, self._headers = context, headers
+        self._context = context
+        self._headers = headers
         self._parameter_sets = headers.extradata
         self.skip_frame = "DEFAULT"
         if context.name == "h264":
@@ -156,7 +170,8 @@ class _FileDecoder:
         if packet is not None and isinstance(self._headers.parser, NalParser):
             packet = self._headers.rewrite(packet, 0)
             if self._parameter_sets:
-                packet, self._parameter_sets = repacked(self._parameter_sets + bytes(packet), packet), b""
+                packet = repacked(self._parameter_sets + bytes(packet), packet)
+                self._parameter_sets = b""
         self._context.skip_frame = self.skip_frame
         with device_errors():
             frames: list[av.VideoFrame] = self._context.decode(packet)

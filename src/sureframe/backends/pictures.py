@@ -36,4 +36,6 @@ def to_rgb(picture: Picture, placement: Placement, antialias: bool, out: Pixels)
 
 
 def stored_size(picture: Picture) -> Size:
-    return (picture.height, picture.width) if isinstance(picture, av.VideoFrame) else picture.size
+    if isinstance(picture, av.VideoFrame):
+        return picture.height, picture.width
+    return picture.size

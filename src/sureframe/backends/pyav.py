@@ -26,7 +26,10 @@ class PyAVSpec(BackendSpec):
 
 class _Cpu(Device):
     def decode(self, video: Video, runs: Sequence[Run], threads: int = 1) -> Pictures:
-        yield from video.frames(runs) if threads == 1 else video.frames_by_threads(runs, threads)
+        if threads == 1:
+            yield from video.frames(runs)
+        else:
+            yield from video.frames_by_threads(runs, threads)
 
 
 class PyAV:

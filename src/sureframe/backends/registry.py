@@ -24,7 +24,10 @@ def resolve_backends(listed: object, *, isolate: bool, asks_for_gpu: bool = Fals
     if listed is None:
         is_optional = not asks_for_gpu
         return Dali("dali", is_optional), Nvdec(is_optional), PyAVSpec()
-    items = list(listed) if isinstance(listed, Iterable) and not isinstance(listed, str) else [listed]
+    if isinstance(listed, Iterable) and not isinstance(listed, str):
+        items = list(listed)
+    else:
+        items = [listed]
     found = tuple(_backend(item, isolate) for item in items)
     if not found or len({backend.name for backend in found}) < len(found):
         raise ValueError(f"backends={listed!r} is not allowed: list at least one, and each only once")
@@ -35,10 +38,14 @@ def _backend(item: object, isolate: bool) -> BackendSpec:
     if isinstance(item, str) and item in _BUILT_IN:
         return _BUILT_IN[item]
     try:
-        found = pkgutil.resolve_name(item) if isinstance(item, str) and ":" in item else item
+        if isinstance(item, str) and ":" in item:
+            found = pkgutil.resolve_name(item)
+        else:
+            found = item
     except (ImportError, AttributeError) as error:
         raise ValueError(f"backend {item!r} can't be imported: {error}") from error
-    found = found() if isinstance(found, type) else found
+    if isinstance(found, type):
+        found = found()
     if not isinstance(found, Backend):
         raise ValueError(
             f"backend {item!r} is not allowed: choose from {', '.join(map(repr, _BUILT_IN))}, "
@@ -46,7 +53,9 @@ def _backend(item: object, isolate: bool) -> BackendSpec:
         )
     if type(found) is PyAV and not vars(found):
         return PyAVSpec()
-    return UserBackend(found, _pickled(found) if isolate else None)
+    if isolate:
+        return UserBackend(found, _pickled(found))
+    return UserBackend(found, None)
 
 
 def _pickled(backend: Backend) -> bytes:

@@ -71,7 +71,10 @@ def remux(
         if not is_shown[0]:
             raise DeviceError(Reason.UNTRUSTED_TIMESTAMPS, "a keyframe is hidden, so it can't be asked for")
         # A stream with hidden packets is never reordered.
-        order = np.argsort(np.argsort(pts)) if is_shown.all() else np.arange(len(pts))
+        if is_shown.all():
+            order = np.argsort(np.argsort(pts))
+        else:
+            order = np.arange(len(pts))
         places += (len(pictures) + order).tolist()
         pictures += kept
         shown_pts = np.sort(pts[is_shown])

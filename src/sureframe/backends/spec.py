@@ -27,11 +27,15 @@ class Device(ABC):
 
     def engines(self) -> int | None:
         """How many hardware decoders the device has, if that is known."""
-        return None if self.gpu is None else self.gpu.engines()
+        if self.gpu is None:
+            return None
+        return self.gpu.engines()
 
     def activated(self) -> AbstractContextManager[None]:
         """A thread must be in this block to call the other methods, or to use their pictures."""
-        return nullcontext() if self.gpu is None else self.gpu.activated()
+        if self.gpu is None:
+            return nullcontext()
+        return self.gpu.activated()
 
 
 class BackendSpec(ABC):

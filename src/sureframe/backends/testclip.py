@@ -26,9 +26,12 @@ from sureframe.threads import in_thread
 
 WANTED = (0, 1, 2, 7, 13, 14, 19)
 """The frames to test: keyframes, B-frames, and a run that stops short of its GOP's end."""
-ALIGNED_SIZE, UNALIGNED_SIZE = (256, 256), (238, 250)
-_FRAMES, _GAP = 24, 8
-_TOP, _LEFT = 8, 64
+ALIGNED_SIZE = (256, 256)
+UNALIGNED_SIZE = (238, 250)
+_FRAMES = 24
+_GAP = 8
+_TOP = 8
+_LEFT = 64
 _CROP = f"crop_top={_TOP}:crop_bottom=10:crop_left={_LEFT}:crop_right=6"
 _UNCROPPED_SIZE = (256, 320)
 CODED_SIZES = ALIGNED_SIZE, UNALIGNED_SIZE, _UNCROPPED_SIZE
@@ -89,7 +92,9 @@ class Traits:
     @property
     def format(self) -> str:
         """What a backend is turned off for. A GPU may decode a codec at 8 bits and not at 10."""
-        return f"{self.codec} 10-bit" if self.is_deep else self.codec
+        if self.is_deep:
+            return f"{self.codec} 10-bit"
+        return self.codec
 
 
 @dataclass(frozen=True)
@@ -134,15 +139,25 @@ def _encoded(traits: Traits) -> bytes:
     is_cropped = traits.is_unaligned and traits.codec in ("h264", "hevc")
     # Under root, SVT-AV1 gives the thread that opens it real-time priority for good.
     data = in_thread(lambda: _encode(traits, is_cropped)).result()
-    return _cropped(data, traits.codec) if is_cropped else data
+    if is_cropped:
+        return _cropped(data, traits.codec)
+    return data
 
 
 def _encode(traits: Traits, is_cropped: bool) -> bytes:
-    (encoder, options), buffer = _ENCODERS[traits.codec], io.BytesIO()
-    options = options | _HIDING.get(traits.codec, ({}, {}))[traits.has_hidden_pictures]
+    encoder, options = _ENCODERS[traits.codec]
+    buffer = io.BytesIO()
+    plain_options, hiding_options = _HIDING.get(traits.codec, ({}, {}))
+    if traits.has_hidden_pictures:
+        options = options | hiding_options
+    else:
+        options = options | plain_options
     size = UNALIGNED_SIZE if traits.is_unaligned else ALIGNED_SIZE
-    colours: dict[str, Any] = {"dst_colorspace": "ITU709"} if traits.is_bt709 else {}
-    with av.open(buffer, "w", format="webm" if traits.codec == "vp8" else "mp4") as output:
+    colours: dict[str, Any] = {}
+    if traits.is_bt709:
+        colours["dst_colorspace"] = "ITU709"
+    container = "webm" if traits.codec == "vp8" else "mp4"
+    with av.open(buffer, "w", format=container) as output:
         stream = output.add_stream(encoder, 25, options)
         assert isinstance(stream, av.VideoStream)
         context = stream.codec_context
@@ -150,12 +165,14 @@ def _encode(traits: Traits, is_cropped: bool) -> bytes:
         context.pix_fmt = "yuvj420p" if traits.codec == "mjpeg" else "yuv420p"
         if traits.is_deep and traits.codec in DEEP_CODECS:
             context.pix_fmt = "yuv420p10le"
-        context.gop_size, context.thread_count = _FRAMES // 2, 1
+        context.gop_size = _FRAMES // 2
+        context.thread_count = 1
         context.bit_rate = 0 if traits.codec == "av1" else 1_000_000
         if traits.is_bt709:
             context.colorspace = 1
         if traits.is_full_range:
-            context.color_range, colours["dst_color_range"] = FULL_RANGE, "JPEG"
+            context.color_range = FULL_RANGE
+            colours["dst_color_range"] = "JPEG"
         for number in range(_FRAMES):
             picture = draw(number, *size)
             if is_cropped:
@@ -174,7 +191,8 @@ def _encode(traits: Traits, is_cropped: bool) -> bytes:
 
 def draw(number: int, height: int, width: int) -> Any:
     """The number in binary, as bars, above four colour patches. Grey parts them, so that no edge's colours clip."""
-    columns, picture = np.arange(width), np.full((height, width, 3), 128, np.uint8)
+    columns = np.arange(width)
+    picture = np.full((height, width, 3), 128, np.uint8)
     picture[: height // 2] = (30 + 190 * (number >> columns * 8 // width & 1))[:, None]
     is_patch = 4 * columns % width >= 4 * _GAP
     picture[height // 2 + _GAP :, is_patch] = _COLOURS[columns * 4 // width][is_patch]
@@ -188,7 +206,9 @@ def _cropped(data: bytes, codec: str) -> bytes:
         cropper = BitStreamFilterContext(f"{codec}_metadata={_CROP}", source.streams.video[0], stream)
         stream.codec_context.height, stream.codec_context.width = UNALIGNED_SIZE
         for packet in source.demux():
-            for cropped in cropper.filter(packet) if packet.size else ():
+            if not packet.size:
+                continue
+            for cropped in cropper.filter(packet):
                 cropped.stream = stream
                 output.mux(cropped)
     return buffer.getvalue()

@@ -31,8 +31,10 @@ class UserBackend(BackendSpec):
     is_thread_safe = False
 
     def __init__(self, backend: Backend, pickled: bytes | None) -> None:
-        self.name, self.accelerated = backend.name, backend.accelerated
-        self._backend, self._pickled = backend, pickled
+        self.name = backend.name
+        self.accelerated = backend.accelerated
+        self._backend = backend
+        self._pickled = pickled
 
     def preflight(self) -> None:
         self._backend.preflight()

@@ -20,9 +20,11 @@ from sureframe.info import VideoInfo
 from sureframe.picture.geometry import ResizeSpec, place
 from sureframe.storage.heartbeat import Heartbeat
 
-_SIDE, _CELL = 128, 8
+_SIDE = 128
+_CELL = 8
 # The limits are in levels of 255. They apply to means over cells, which even out the decoders' chroma filters.
-_MEAN_LIMIT, _CELL_LIMIT = 6, 40
+_MEAN_LIMIT = 6
+_CELL_LIMIT = 40
 _TEST_CELL_LIMIT = 14
 """The test clips are flat, so a tighter limit holds, which also catches the wrong colour matrix."""
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
@@ -42,7 +44,8 @@ def self_test(device: Device, traits: testclip.Traits, heartbeat: Heartbeat) -> 
     if traits.codec not in testclip.CODECS:
         raise BackendError(Reason.UNSUPPORTED_CODEC, f"there is no test clip to prove it on {codec}")
     with closing(testclip.open_clip(traits, heartbeat)) as video:
-        info, runs = video.index.info, plan(video.index, testclip.WANTED)
+        info = video.index.info
+        runs = plan(video.index, testclip.WANTED)
         expected = {number: _thumbnail(frame, info) for number, frame in video.frames(runs)}
         found = [(number, _thumbnail(picture, info)) for number, picture in device.decode(video, runs)]
     if [number for number, _ in found] != list(expected):
