@@ -55,10 +55,16 @@ class Budget:
             return False
         if not share or (seen >= _ENOUGH and failed > share * self.samples):
             return True
-        if tally.outage >= (2 * _ENOUGH if self.shuffled and share <= 0.5 else _ENOUGH_IN_ORDER):
+        longest_outage = _ENOUGH_IN_ORDER
+        if self.shuffled and share <= 0.5:
+            longest_outage = 2 * _ENOUGH
+        if tally.outage >= longest_outage:
             return True
         rate = failed / seen
-        enough = _ENOUGH if self.shuffled or tally.outage == seen else _ENOUGH_IN_ORDER
+        if self.shuffled or tally.outage == seen:
+            enough = _ENOUGH
+        else:
+            enough = _ENOUGH_IN_ORDER
         if rate <= share or seen < enough:
             return False
         # By Chernoff's bound, a dataset within its budget would look this bad less than once in a million.

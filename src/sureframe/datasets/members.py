@@ -28,7 +28,9 @@ class Members:
         self._starts = [0]
         ids = self._flatten(dataset)
         self.rows = len(ids)
-        self._ids = None if isinstance(dataset, VideoDataset) else ids
+        self._ids = None
+        if not isinstance(dataset, VideoDataset):
+            self._ids = ids
 
     def ids(self, positions: Ints) -> Ints:
         """The ids of the rows at those positions in the outer dataset. PADDING stays."""
@@ -71,7 +73,9 @@ class Members:
             raise ValueError(
                 f"the datasets differ in {name} ({found[0]!r} and {found[1]!r}): give the loader its own {name}="
             )
-        return found[0] if found else None
+        if not found:
+            return None
+        return found[0]
 
     def require_alike(self, *, stacks: bool) -> None:
         """Refuse datasets whose clips or labels would go wrong in one batch."""

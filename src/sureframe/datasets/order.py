@@ -98,7 +98,12 @@ class Order:
         first_batches = itertools.cycle(batch for batch in in_turn if batch[0] != PADDING)
         order = Order([], [])
         for batches in by_rank:
-            filled = [next(first_batches) if batch[0] == PADDING else batch for batch in batches]
+            filled = []
+            for batch in batches:
+                if batch[0] == PADDING:
+                    filled.append(next(first_batches))
+                else:
+                    filled.append(batch)
             order.positions.append(np.concatenate(filled))
             order.sizes.append(np.array([len(batch) for batch in filled], np.int64))
         return order

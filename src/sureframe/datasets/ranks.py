@@ -32,7 +32,8 @@ class Ranks:
     @classmethod
     def current(cls, group: Any = None) -> Ranks:
         if distributed.is_available() and distributed.is_initialized():
-            if (rank := distributed.get_rank(group)) < 0:
+            rank = distributed.get_rank(group)
+            if rank < 0:
                 raise ValueError("process_group is not allowed: this rank is not in it")
             return cls(rank, distributed.get_world_size(group), group)
         if group is not None:
@@ -78,7 +79,8 @@ def _cpu_group(group: Any = None) -> Any:
         if "gloo" in distributed.get_backend(group):
             return group
         if group not in _cpu_groups:  # Ranks outside the group take no part in making this one.
-            members, timeout = distributed.get_process_group_ranks(group), _timeout_of(group)
+            members = distributed.get_process_group_ranks(group)
+            timeout = _timeout_of(group)
             _cpu_groups[group] = distributed.new_group(
                 members, timeout, "gloo", use_local_synchronization=True
             )

@@ -45,7 +45,10 @@ class SharedInteger:
     """A forked or spawned child sees later changes to it. A copy that is pickled in any other way doesn't."""
 
     def __init__(self, value: int = 0, inherited: Any = None) -> None:
-        self._descriptor = channel.anonymous_file() if inherited is None else inherited.detach()
+        if inherited is None:
+            self._descriptor = channel.anonymous_file()
+        else:
+            self._descriptor = inherited.detach()
         weakref.finalize(self, os.close, self._descriptor)
         if inherited is None:
             self.set(value)

@@ -60,7 +60,12 @@ class State:
 
     def to_dict(self) -> dict[str, Any]:
         place = self.place
-        order = place.sampled_order
+        order = None
+        if place.sampled_order is not None:
+            order = _pack_order(place.sampled_order)
+        generator = None
+        if self.generator is not None:
+            generator = _pack(self.generator.numpy().tobytes())
         return {
             "version": _VERSION,
             "seed": place.seed,
@@ -73,8 +78,8 @@ class State:
             "seen": place.tally.seen,
             "failures": dict(place.tally.failures),
             "excused": place.tally.excused,
-            "order": None if order is None else _pack_order(order),
-            "generator": None if self.generator is None else _pack(self.generator.numpy().tobytes()),
+            "order": order,
+            "generator": generator,
         }
 
     @classmethod
@@ -84,12 +89,17 @@ class State:
         if version not in range(1, _VERSION + 1):
             raise ValueError(f"the state is of version {version!r}; this release reads 1 to {_VERSION}")
         try:
-            return cls._parsed(state if version == _VERSION else _upgraded(state, has_seed=has_seed))
+            if version != _VERSION:
+                state = _upgraded(state, has_seed=has_seed)
+            return cls._parsed(state)
         except (KeyError, TypeError, ValueError, zlib.error) as error:
             raise ValueError(f"the state is damaged, or not a VideoLoader's: {error!r}") from None
 
     @classmethod
     def _parsed(cls, state: Mapping[str, Any]) -> State:
+        order = None
+        if state["order"]:
+            order = _unpack_order(state["order"])
         place = Place(
             epoch=state["epoch"],
             step=state["step"],
@@ -97,7 +107,7 @@ class State:
             tally=Tally(state["seen"], Counter(state["failures"]), state["excused"]),
             steps=state["steps"],
             seed=state["seed"],
-            sampled_order=_unpack_order(state["order"]) if state["order"] else None,
+            sampled_order=order,
         )
         generator = None
         if state["generator"]:

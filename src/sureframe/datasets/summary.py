@@ -29,13 +29,17 @@ class Summary:
                 self.fallbacks.update(
                     f"{attempt.backend}:{attempt.reason}" for attempt in result.outcome.attempts
                 )
-                self.totals["degraded"] += result.outcome.info.damage is not None
+                if result.outcome.info.damage is not None:
+                    self.totals["degraded"] += 1
             if result.error is not None:
                 self.failures[str(result.error.reason)] += 1
                 is_short = result.error.reason is Reason.TOO_SHORT
-                self.totals["quarantined"] += isinstance(result.error, VideoError) and not is_short
-                self.totals["unreachable"] += isinstance(result.error, StorageError)
-                self.totals["replaced"] += result.row != result.asked
+                if isinstance(result.error, VideoError) and not is_short:
+                    self.totals["quarantined"] += 1
+                if isinstance(result.error, StorageError):
+                    self.totals["unreachable"] += 1
+                if result.row != result.asked:
+                    self.totals["replaced"] += 1
 
 
 def merged(ranks: Sequence[Summary]) -> dict[str, Any]:

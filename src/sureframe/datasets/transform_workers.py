@@ -58,7 +58,8 @@ class TransformWorkers(Locked):
 
     def close(self) -> None:
         with self._lock:
-            self._is_closed, children = True, list(self._children)
+            self._is_closed = True
+            children = list(self._children)
         for connection in children:
             self._end(connection)
         self._threads.shutdown(wait=False, cancel_futures=True)
@@ -88,7 +89,8 @@ class TransformWorkers(Locked):
                     value, error, text = self._ask(connection, arguments)
                     break
                 except (EOFError, OSError):
-                    how, connection = self._end(connection), self._fork()
+                    how = self._end(connection)
+                    connection = self._fork()
                     if is_last:
                         raise RuntimeError(
                             f"a transform worker died twice on one clip, last with {how}"
@@ -116,7 +118,8 @@ class TransformWorkers(Locked):
             channel.fill_standard_descriptors()
             ours, theirs = socket.socketpair()
             self._children[ours] = 0
-            if not (pid := os.fork()):
+            pid = os.fork()
+            if not pid:
                 try:
                     _serve(theirs, self._function)
                 finally:
@@ -140,7 +143,8 @@ class TransformWorkers(Locked):
         super()._after_fork()
         for connection in self._children:
             connection.close()
-        self._children, self._is_closed = {}, True
+        self._children = {}
+        self._is_closed = True
 
 
 def _serve(connection: socket.socket, function: Callable[..., Any]) -> None:
@@ -174,7 +178,8 @@ def _tensor(data: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tens
 
 def _pickled(message: object) -> list[memoryview]:
     """The pickle, then its arrays. They are kept apart so that no copy is made while the GIL is held."""
-    body, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+    body = io.BytesIO()
+    buffers = list[pickle.PickleBuffer]()
     _Pickler(body, 5, buffer_callback=buffers.append).dump(message)
     return [body.getbuffer(), *(buffer.raw() for buffer in buffers)]
 
@@ -195,7 +200,8 @@ def _receive(connection: socket.socket) -> Any:
     for part in parts:
         rest = part.data
         while rest:
-            if not (count := connection.recv_into(rest, 0, socket.MSG_WAITALL)):
+            count = connection.recv_into(rest, 0, socket.MSG_WAITALL)
+            if not count:
                 raise EOFError
             rest = rest[count:]
     return pickle.loads(parts[0].data, buffers=parts[1:])

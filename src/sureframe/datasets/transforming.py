@@ -32,7 +32,9 @@ def blank_like(value: Any, blank: Callable[[torch.Tensor], torch.Tensor] = torch
     if isinstance(value, list | tuple):
         parts = [blank_like(item, blank) for item in value]
         is_named_tuple = hasattr(value, "_fields")
-        return type(value)(*parts) if is_named_tuple else type(value)(parts)
+        if is_named_tuple:
+            return type(value)(*parts)
+        return type(value)(parts)
     if isinstance(value, str | bytes | int | float | np.generic):
         return type(value)()
     return None

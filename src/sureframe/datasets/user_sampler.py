@@ -67,7 +67,10 @@ class UserSampler:
     @property
     def may_group_rows(self) -> bool:
         """None of torch's samplers puts rows side by side for a reason."""
-        sampler = self._given.sampler if type(self._given) is BatchSampler else self._given
+        if type(self._given) is BatchSampler:
+            sampler = self._given.sampler
+        else:
+            sampler = self._given
         return type(sampler) not in _UNGROUPED_KINDS
 
     @property
@@ -154,14 +157,18 @@ class UserSampler:
     def _drawn(self, rows: int) -> tuple[Ints, Ints]:
         """One pass over the sampler: its positions and, from a batch sampler, the size of each batch."""
         length = arguments.stated_length(self._given)
-        most = max(_MOST_DRAWS if length else _MOST_DRAWS_WITHOUT_LENGTH, 10 * rows)
+        most = _MOST_DRAWS if length else _MOST_DRAWS_WITHOUT_LENGTH
+        most = max(most, 10 * rows)
         too_many = ValueError(
             f"the sampler is not allowed: a pass over it must end within {most:,} rows, since it is read whole"
         )
         if length > most:
             raise too_many
         sizes = array.array("q")
-        draws = _rows_of(self._given, sizes) if self.yields_batches else iter(self._given)
+        if self.yields_batches:
+            draws = _rows_of(self._given, sizes)
+        else:
+            draws = iter(self._given)
         chunks = [_next_chunk(draws, rows)]
         while len(chunks[-1]) == _CHUNK and len(chunks) * _CHUNK <= most:
             chunks.append(_next_chunk(draws, rows))
