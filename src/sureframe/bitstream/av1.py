@@ -8,8 +8,12 @@ from collections.abc import Iterator
 from sureframe.bitstream.av1_sequence import parse_sequence_header, states_own_size
 from sureframe.bitstream.base import CLOSED_GOP, RANDOM_ACCESS, BitstreamError, HeaderParser, IndexUnreliable
 
-SEQUENCE, FRAME_HEADER, FRAME = 1, 3, 6
-_DELIMITER, _METADATA, _PADDING = 2, 5, 15
+SEQUENCE = 1
+FRAME_HEADER = 3
+FRAME = 6
+_DELIMITER = 2
+_METADATA = 5
+_PADDING = 15
 _MIN_HEADER_BYTES = 3
 
 
@@ -18,7 +22,9 @@ def obus(data: bytes) -> Iterator[tuple[int, int, int]]:
     at = 0
     while at < len(data):
         header = data[at]
-        at += 2 if header & 4 else 1  # obu_extension_flag
+        at += 1
+        if header & 4:  # obu_extension_flag
+            at += 1
         size = len(data) - at
         if header & 2:  # obu_has_size_field, then obu_size as leb128()
             size = 0
@@ -37,7 +43,10 @@ def obus(data: bytes) -> Iterator[tuple[int, int, int]]:
 
 def most_pixels(extradata: bytes) -> int:
     """The largest frame that the av1C record's sequence header allows, or 0 if that is unknown."""
-    data = extradata[4:] if extradata[:1] == b"\x81" else extradata
+    if extradata[:1] == b"\x81":
+        data = extradata[4:]
+    else:
+        data = extradata
     with contextlib.suppress(IndexUnreliable, IndexError):
         for kind, start, end in obus(data):
             if kind == SEQUENCE:
@@ -55,10 +64,15 @@ class Av1(HeaderParser):
         return len(heads) == 1 and heads[0] & 0x90 == 0x10  # show_existing_frame, show_frame
 
     def _read(self, data: bytes) -> tuple[int, int]:
-        shown, frames, flags, has_sequence, has_other_obus = 0, 0, 0, False, False
+        shown = 0
+        frames = 0
+        flags = 0
+        has_sequence = False
+        has_other_obus = False
         for kind, start, end in obus(data):
             if kind == SEQUENCE:
-                sequence, has_sequence = data[start:end], True
+                sequence = data[start:end]
+                has_sequence = True
                 if (
                     sequence != (self._sequence or sequence) or sequence[0] & 8
                 ):  # reduced_still_picture_header
@@ -68,9 +82,11 @@ class Av1(HeaderParser):
                 head = data[start]
                 if head < 128 and end - start < _MIN_HEADER_BYTES:
                     raise BitstreamError("a header ends early")
-                # show_existing_frame, frame_type, show_frame
-                shows_existing, is_key, is_shown = head >> 7, not head & 0x60, head >> 4 & 1
-                shown += shows_existing or is_shown
+                shows_existing = head >> 7  # show_existing_frame
+                is_key = not head & 0x60  # frame_type
+                is_shown = head >> 4 & 1  # show_frame
+                if shows_existing or is_shown:
+                    shown += 1
                 if has_sequence and not frames and not shows_existing and is_key and is_shown:
                     flags = RANDOM_ACCESS | CLOSED_GOP
                 frames += 1

@@ -30,9 +30,8 @@ class Av1References:
             if kind == SEQUENCE:
                 self._sequence = parse_sequence_header(data[start:end])
             elif kind in (FRAME_HEADER, FRAME):
-                frames.append(
-                    self._parse_frame_header(Bits(data[start : start + 8]), previous_end if frames else 0)
-                )
+                frame_start = previous_end if frames else 0
+                frames.append(self._parse_frame_header(Bits(data[start : start + 8]), frame_start))
             previous_end = end
         return frames
 
@@ -41,12 +40,13 @@ class Av1References:
             raise IndexUnreliable("a frame comes before its sequence header")
         if bits.read(1):  # show_existing_frame
             return CodedFrame({bits.read(3)}, set(), start=start)  # frame_to_show_map_idx
-        kind, shows = bits.read(2), bool(bits.read(1))  # frame_type, show_frame
+        kind = bits.read(2)  # frame_type
+        shows = bool(bits.read(1))  # show_frame
         if kind == KEY and shows:
             return CodedFrame(set(), _SLOTS, essential=True, start=start)
-        if (
-            bits.read(1 if shows else 2) & 1 or kind != INTER
-        ):  # showable_frame if hidden, error_resilient_mode
+        if not shows:
+            bits.read(1)  # showable_frame
+        if bits.read(1) or kind != INTER:  # error_resilient_mode
             raise IndexUnreliable("a frame may reset slots that it doesn't name")
         skip_to_size_override(bits, self._sequence)
         order_hint_bits = self._sequence.order_hint_bits

@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from sureframe.bitstream.base import Bits, IndexUnreliable
 
-KEY, INTER, SWITCH = 0, 1, 3
+KEY = 0
+INTER = 1
+SWITCH = 3
 SELECT = 2
 """SELECT_SCREEN_CONTENT_TOOLS and SELECT_INTEGER_MV: each frame header turns the tool on or off."""
 
@@ -34,45 +36,56 @@ def parse_sequence_header(payload: bytes) -> SequenceHeader:
     has_delays = bits.read(1)  # initial_display_delay_present_flag
     if bits.read(5 + 12):  # operating_points_cnt_minus_1, operating_point_idc
         raise IndexUnreliable("the stream has layers")
-    bits.read(bits.read(5) > 7)  # seq_level_idx, seq_tier
-    # initial_display_delay_present_for_this_op, initial_display_delay_minus_1
-    bits.read(4 * bits.read(has_delays))
-    across, down = bits.read(4) + 1, bits.read(4) + 1  # frame_width_bits_minus_1, frame_height_bits_minus_1
-    pixels = (bits.read(across) + 1) * (
-        bits.read(down) + 1
-    )  # max_frame_width_minus_1, max_frame_height_minus_1
+    if bits.read(5) > 7:  # seq_level_idx
+        bits.read(1)  # seq_tier
+    if has_delays and bits.read(1):  # initial_display_delay_present_for_this_op
+        bits.read(4)  # initial_display_delay_minus_1
+    width_bits = bits.read(4) + 1  # frame_width_bits_minus_1
+    height_bits = bits.read(4) + 1  # frame_height_bits_minus_1
+    width = bits.read(width_bits) + 1  # max_frame_width_minus_1
+    height = bits.read(height_bits) + 1  # max_frame_height_minus_1
     if bits.read(1):  # frame_id_numbers_present_flag
         raise IndexUnreliable("frames carry ids, which a decoder checks for gaps")
     has_order_hint = bits.read(8) & 1  # the flags from use_128x128_superblock to enable_order_hint
-    bits.read(2 * has_order_hint)  # enable_jnt_comp, enable_ref_frame_mvs
-    # seq_choose_screen_content_tools, seq_force_screen_content_tools
-    screen_tools = SELECT if bits.read(1) else bits.read(1)
-    # seq_choose_integer_mv, seq_force_integer_mv
-    integer_mv = SELECT if not screen_tools or bits.read(1) else bits.read(1)
-    order_hint_bits = bits.read(3) + 1 if has_order_hint else 0  # order_hint_bits_minus_1
-    return SequenceHeader(screen_tools, integer_mv, order_hint_bits, pixels)
+    if has_order_hint:
+        bits.read(2)  # enable_jnt_comp, enable_ref_frame_mvs
+    screen_tools = SELECT
+    if not bits.read(1):  # seq_choose_screen_content_tools
+        screen_tools = bits.read(1)  # seq_force_screen_content_tools
+    integer_mv = SELECT
+    if screen_tools and not bits.read(1):  # seq_choose_integer_mv
+        integer_mv = bits.read(1)  # seq_force_integer_mv
+    order_hint_bits = 0
+    if has_order_hint:
+        order_hint_bits = bits.read(3) + 1  # order_hint_bits_minus_1
+    return SequenceHeader(screen_tools, integer_mv, order_hint_bits, width * height)
 
 
 def skip_to_size_override(bits: Bits, sequence: SequenceHeader) -> None:
     """Read a frame header from disable_cdf_update up to frame_size_override_flag."""
     bits.read(1)  # disable_cdf_update
-    if (
-        bits.read(1) if sequence.screen_tools == SELECT else sequence.screen_tools
-    ):  # allow_screen_content_tools
-        bits.read(sequence.integer_mv == SELECT)  # force_integer_mv
+    screen_tools = sequence.screen_tools
+    if screen_tools == SELECT:
+        screen_tools = bits.read(1)  # allow_screen_content_tools
+    if screen_tools and sequence.integer_mv == SELECT:
+        bits.read(1)  # force_integer_mv
 
 
 @functools.lru_cache(maxsize=4096)
 def states_own_size(sequence_header: bytes, head: bytes) -> bool:
     """Whether a frame whose header starts with these two bytes may differ in size from its sequence."""
     bits = Bits(head)
-    kind, shows = bits.read(3), bits.read(1)  # show_existing_frame, which is 0, frame_type, show_frame
+    kind = bits.read(3)  # show_existing_frame, which is 0, and frame_type
+    shows = bits.read(1)  # show_frame
     if kind == SWITCH:
         return True
     try:
         sequence = parse_sequence_header(sequence_header)
     except IndexUnreliable:
         return False
-    bits.read(2 if not shows else kind != KEY)  # showable_frame if hidden, error_resilient_mode
+    if not shows:
+        bits.read(2)  # showable_frame, error_resilient_mode
+    elif kind != KEY:
+        bits.read(1)  # error_resilient_mode
     skip_to_size_override(bits, sequence)
     return bool(bits.read(1))

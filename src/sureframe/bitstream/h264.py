@@ -25,9 +25,17 @@ from sureframe.bitstream.nal import (
     unescaped,
 )
 
-_SLICE, _IDR, _SEI, _SPS, _PPS, _DELIMITER, _FILLER = 1, 5, 6, 7, 8, 9, 12
-_B_SLICE, _I_SLICE = 1, 2
-_PICTURE_TIMING, _TWO_FIELDS = 1, (3, 4)
+_SLICE = 1
+_IDR = 5
+_SEI = 6
+_SPS = 7
+_PPS = 8
+_DELIMITER = 9
+_FILLER = 12
+_B_SLICE = 1
+_I_SLICE = 2
+_PICTURE_TIMING = 1
+_TWO_FIELDS = (3, 4)
 _HEAD_BYTES = 8
 _PREFIX_BITS = 8 + 9
 """The NAL unit header, then room for the usual first_mb_in_slice, slice_type and pic_parameter_set_id."""
@@ -69,7 +77,12 @@ def _skip_scaling_list(bits: Bits, length: int) -> None:
     scale = 8
     for _ in range(length):
         code = bits.read_ue()  # delta_scale
-        scale = (scale + ((code + 1) // 2 if code & 1 else -(code // 2))) % 256
+        # In se(v), the odd codes are the positive numbers.
+        if code & 1:
+            scale += (code + 1) // 2
+        else:
+            scale -= code // 2
+        scale %= 256
         if scale == 0:
             return
 
@@ -78,21 +91,27 @@ def _skip_scaling_list(bits: Bits, length: int) -> None:
 def _parse_sps(payload: bytes) -> tuple[int, _Sps]:
     bits = Bits(payload)
     profile = bits.read(24) >> 16  # profile_idc, then the constraint_set flags and level_idc
-    sps_id, plane_bits = bits.read_ue(), 0
+    sps_id = bits.read_ue()
+    plane_bits = 0
     chroma = 1
     if profile in _HIGH_PROFILES:
         chroma = bits.read_ue()  # chroma_format_idc
-        plane_bits = 2 * bits.read(1) if chroma == 3 else 0  # separate_colour_plane_flag
+        if chroma == 3:
+            plane_bits = 2 * bits.read(1)  # separate_colour_plane_flag
         bits.read_ue()  # bit_depth_luma_minus8
         bits.read_ue()  # bit_depth_chroma_minus8
         bits.read(1)  # qpprime_y_zero_transform_bypass_flag
         if bits.read(1):  # seq_scaling_matrix_present_flag
-            for matrix in range(12 if chroma == 3 else 8):
+            matrices = 12 if chroma == 3 else 8
+            for matrix in range(matrices):
                 if bits.read(1):  # seq_scaling_list_present_flag
-                    _skip_scaling_list(bits, 16 if matrix < 6 else 64)
+                    length = 16 if matrix < 6 else 64
+                    _skip_scaling_list(bits, length)
     frame_num_bits = bits.read_ue() + 4  # log2_max_frame_num_minus4
     poc_type = bits.read_ue()  # pic_order_cnt_type
-    poc_bits = bits.read_ue() + 4 if poc_type == 0 else 0  # log2_max_pic_order_cnt_lsb_minus4
+    poc_bits = 0
+    if poc_type == 0:
+        poc_bits = bits.read_ue() + 4  # log2_max_pic_order_cnt_lsb_minus4
     if poc_type == 1:
         bits.read(1)  # delta_pic_order_always_zero_flag
         bits.read_ue()  # offset_for_non_ref_pic
@@ -103,9 +122,14 @@ def _parse_sps(payload: bytes) -> tuple[int, _Sps]:
     bits.read(1)  # gaps_in_frame_num_value_allowed_flag
     size = [bits.read_ue(), bits.read_ue()]  # pic_width_in_mbs_minus1, pic_height_in_map_units_minus1
     frames_only = bool(bits.read(1))  # frame_mbs_only_flag
-    # mb_adaptive_frame_field_flag if present, direct_8x8_inference_flag
-    is_mbaff = bits.read(1 if frames_only else 2) > 1
-    size += [bits.read_ue() for _ in range(4)] if bits.read(1) else [0] * 4  # frame_cropping_flag, offsets
+    is_mbaff = False
+    if not frames_only:
+        is_mbaff = bool(bits.read(1))  # mb_adaptive_frame_field_flag
+    bits.read(1)  # direct_8x8_inference_flag
+    if bits.read(1):  # frame_cropping_flag
+        size += [bits.read_ue() for _ in range(4)]  # the four frame_crop offsets
+    else:
+        size += [0] * 4
     return sps_id, _Sps(
         plane_bits + frame_num_bits,
         poc_type,
@@ -127,15 +151,19 @@ def _parse_vui(bits: Bits) -> _Vui:
             return vui
         if bits.read(1) and bits.read(8) == 255:  # aspect_ratio_info_present_flag, aspect_ratio_idc
             bits.read(32)  # sar_width, sar_height
-        bits.read(bits.read(1))  # overscan_info_present_flag, overscan_appropriate_flag
-        # video_signal_type_present_flag, then video_format, video_full_range_flag, colour_description_present_flag
-        if bits.read(1):
-            signal = bits.read(5) & 3
-            # colour_primaries, transfer_characteristics, matrix_coefficients
-            vui = _Vui((signal, bits.read(24 * (signal & 1))))
-        for _ in range(2 * bits.read(1)):  # chroma_loc_info_present_flag
-            bits.read_ue()  # chroma_sample_loc_type, for each field
-        bits.read(65 * bits.read(1))  # timing_info_present_flag, and the timing
+        if bits.read(1):  # overscan_info_present_flag
+            bits.read(1)  # overscan_appropriate_flag
+        if bits.read(1):  # video_signal_type_present_flag
+            signal = bits.read(5) & 3  # video_format, video_full_range_flag, colour_description_present_flag
+            colours = 0
+            if signal & 1:
+                colours = bits.read(24)  # colour_primaries, transfer_characteristics, matrix_coefficients
+            vui = _Vui((signal, colours))
+        if bits.read(1):  # chroma_loc_info_present_flag
+            bits.read_ue()  # chroma_sample_loc_type_top_field
+            bits.read_ue()  # chroma_sample_loc_type_bottom_field
+        if bits.read(1):  # timing_info_present_flag
+            bits.read(65)  # num_units_in_tick, time_scale, fixed_frame_rate_flag
         delay_bits = 0
         for _ in ("nal", "vcl"):
             if bits.read(1):  # hrd_parameters_present_flag
@@ -147,7 +175,9 @@ def _parse_vui(bits: Bits) -> _Vui:
                     bits.read(1)  # cbr_flag
                 lengths = bits.read(20)  # Of the initial delay, two other delays, and time_offset.
                 delay_bits = (lengths >> 10 & 31) + (lengths >> 5 & 31) + 2
-        if bits.read(2 if delay_bits else 1) & 1:  # low_delay_hrd_flag, pic_struct_present_flag
+        if delay_bits:
+            bits.read(1)  # low_delay_hrd_flag
+        if bits.read(1):  # pic_struct_present_flag
             vui = vui._replace(bits_before_pic_struct=delay_bits)
         if bits.read(1):  # bitstream_restriction_flag
             bits.read(1)  # motion_vectors_over_pic_boundaries_flag
@@ -181,7 +211,8 @@ class H264(NalParser):
     def coding(self) -> Coding:
         sps = self._first_sps
         assert sps is not None
-        (columns, rows, left, right, top, bottom), fields = sps.size, 1 if sps.frames_only else 2
+        columns, rows, left, right, top, bottom = sps.size
+        fields = 1 if sps.frames_only else 2
         crop = 2 * left, 2 * right, 2 * fields * top, 2 * fields * bottom
         return Coding(
             (16 * fields * (rows + 1), 16 * (columns + 1)),
@@ -205,7 +236,8 @@ class H264(NalParser):
         return (extradata[4] & 3) + 1, sps_units + pps_units
 
     def _parse_parameter_set(self, unit: bytes) -> None:
-        kind, payload = unit[0] & 31, unescaped(unit[1:1024])
+        kind = unit[0] & 31
+        payload = unescaped(unit[1:1024])
         self._slice_cache.clear()
         if kind == _SPS:
             set_id, sps = _parse_sps(payload)
@@ -220,10 +252,15 @@ class H264(NalParser):
     def _read(self, data: bytes) -> tuple[int, int]:
         start = self._length_size
         is_one_unit = start and start + int.from_bytes(data[:start]) == len(data)
-        if is_one_unit and (picture := self._cached_slice(unescaped(data[start : start + 16]))):
-            return picture
-        picture, timing = None, b""
-        flag_mask, recovers, is_exact = ~0, False, True
+        if is_one_unit:
+            picture = self._cached_slice(unescaped(data[start : start + 16]))
+            if picture is not None:
+                return picture
+        picture = None
+        timing = b""
+        flag_mask = ~0
+        recovers = False
+        is_exact = True
         units = self._nal_units(data)
         for start, end in units:
             kind = data[start] & 31
@@ -232,12 +269,16 @@ class H264(NalParser):
                     if picture is not None:
                         raise IndexUnreliable("a packet holds two pictures")
                     head = unescaped(data[start : start + 16])
-                    picture = (not recovers and self._cached_slice(head)) or self._parse_slice(head, recovers)
+                    cached = None
+                    if not recovers:
+                        cached = self._cached_slice(head)
+                    picture = cached or self._parse_slice(head, recovers)
             elif kind == _SEI:
                 for message, body in sei_messages(data[start + 1 : end]):
                     # recovery_frame_cnt is 0. Intra refresh sends larger counts.
                     if message == RECOVERY_POINT and body[:1] >= b"\x80":
-                        recovers, is_exact = True, bool(body[0] & 64)  # exact_match_flag
+                        recovers = True
+                        is_exact = bool(body[0] & 64)  # exact_match_flag
                     if message == _PICTURE_TIMING:
                         timing = body
                     elif message not in INERT_SEI:
@@ -258,15 +299,23 @@ class H264(NalParser):
     def _note_timing(self, message: bytes) -> None:
         """FFmpeg flags a two-field frame picture as interlaced if it flagged the one before, as in soft telecine."""
         sps = self._latest_sps
-        if sps is not None and not sps.is_mbaff and (skip := sps.vui.bits_before_pic_struct) is not None:
-            inherits = int.from_bytes(message[:9].ljust(9, b"\0")) >> 68 - skip & 15 in _TWO_FIELDS
-            self.inherits_tags |= inherits
-            self._note_tags("picture structure", inherits)
+        if sps is None or sps.is_mbaff:
+            return
+        skip = sps.vui.bits_before_pic_struct
+        if skip is None:
+            return
+        pic_struct = int.from_bytes(message[:9].ljust(9, b"\0")) >> 68 - skip & 15
+        inherits = pic_struct in _TWO_FIELDS
+        if inherits:
+            self.inherits_tags = True
+        self._note_tags("picture structure", inherits)
 
     def _cached_slice(self, head: bytes) -> tuple[int, int] | None:
         """A fast ``_parse_slice`` for a slice with an earlier one's prefix. None for other NAL units."""
         value = int.from_bytes(head[:_HEAD_BYTES])
-        cached = self._slice_cache.get(value >> _AFTER_PREFIX) if len(head) >= _HEAD_BYTES else None
+        cached = None
+        if len(head) >= _HEAD_BYTES:
+            cached = self._slice_cache.get(value >> _AFTER_PREFIX)
         if cached is None:
             return None
         flags, after, width, self.parameter_sets_at = cached
@@ -274,15 +323,18 @@ class H264(NalParser):
 
     def _parse_slice(self, head: bytes, recovers: bool) -> tuple[int, int]:
         """The flags and display order of a picture, from the first bytes of its first slice."""
-        header, bits = head[0], Bits(head[1:])
+        header = head[0]
+        bits = Bits(head[1:])
         bits.read(1)  # first_mb_in_slice, known to be 0
-        slice_type, pps_id = bits.read_ue() % 5, bits.read_ue()  # slice_type, pic_parameter_set_id
+        slice_type = bits.read_ue() % 5
+        pps_id = bits.read_ue()  # pic_parameter_set_id
         fits_prefix = len(head) >= _HEAD_BYTES and 8 * len(head) - bits.left <= _PREFIX_BITS
         sps_id = self._sps_id_of_pps[pps_id]
         sps = self._sps_by_id[sps_id]
         self._note_active_sets((_SPS, sps_id), (_PPS, pps_id))
         self.sizes.add(sps.size)
-        self._first_sps, self._latest_sps = self._first_sps or sps, sps
+        self._first_sps = self._first_sps or sps
+        self._latest_sps = sps
         self._note_tags("colour description", sps.vui.colours)
         bits.read(sps.bits_before_field_flag)  # colour_plane_id if present, frame_num
         if not sps.frames_only and bits.read(1):  # field_pic_flag

@@ -24,9 +24,17 @@ from sureframe.bitstream.nal import (
 )
 
 # nal_unit_type values (table 7-1). Leading pictures are RADL and RASL. IRAP pictures are BLA, IDR and CRA.
-_LEADING, _RASL = range(6, 10), (8, 9)
-_IRAP, _IDR, _CRA = range(16, 22), (19, 20), 21
-_VPS, _SPS, _PPS, _SEQUENCE_ENDS, _FILLER, _SEI = 32, 33, 34, (36, 37), 38, (39, 40)
+_LEADING = range(6, 10)
+_RASL = (8, 9)
+_IRAP = range(16, 22)
+_IDR = (19, 20)
+_CRA = 21
+_VPS = 32
+_SPS = 33
+_PPS = 34
+_SEQUENCE_ENDS = (36, 37)
+_FILLER = 38
+_SEI = (39, 40)
 
 
 class Sps(NamedTuple):
@@ -54,10 +62,14 @@ def _parse_sps(bits: Bits) -> tuple[int, Sps]:
         bits.read(sum(88 * profile + 8 * level for profile, level in present))
     sps_id = bits.read_ue()
     chroma = bits.read_ue()  # chroma_format_idc
-    plane_bits = 2 * bits.read(1) if chroma == 3 else 0  # separate_colour_plane_flag
+    plane_bits = 0
+    if chroma == 3:
+        plane_bits = 2 * bits.read(1)  # separate_colour_plane_flag
     size = [bits.read_ue(), bits.read_ue()]  # pic_width_in_luma_samples, pic_height_in_luma_samples
-    # conformance_window_flag, then the four conf_win offsets
-    size += [bits.read_ue() for _ in range(4)] if bits.read(1) else [0] * 4
+    if bits.read(1):  # conformance_window_flag
+        size += [bits.read_ue() for _ in range(4)]  # the four conf_win offsets
+    else:
+        size += [0] * 4
     bits.read_ue()  # bit_depth_luma_minus8
     bits.read_ue()  # bit_depth_chroma_minus8
     poc_bits = bits.read_ue() + 4  # log2_max_pic_order_cnt_lsb_minus4
@@ -99,10 +111,13 @@ class Hevc(NalParser):
 
     def coding(self) -> Coding:
         sps = self.header[1]
-        (width, height, left, right, top, bottom), bits = sps.size, copy.copy(sps.rest)
-        # sps_sub_layer_ordering_info_present_flag, then sps_max_dec_pic_buffering_minus1,
-        # sps_max_num_reorder_pics and sps_max_latency_increase_plus1 for each sub-layer that it covers
-        ordering = [bits.read_ue() for _ in range(3 * (sps.top_layer + 1 if bits.read(1) else 1))]
+        width, height, left, right, top, bottom = sps.size
+        bits = copy.copy(sps.rest)
+        layers = 1
+        if bits.read(1):  # sps_sub_layer_ordering_info_present_flag
+            layers = sps.top_layer + 1
+        # sps_max_dec_pic_buffering_minus1, sps_max_num_reorder_pics and sps_max_latency_increase_plus1 for each layer
+        ordering = [bits.read_ue() for _ in range(3 * layers)]
         return Coding((height, width), (2 * left, 2 * right, 2 * top, 2 * bottom), ordering[-3])
 
     def is_sequence_header(self, unit: bytes) -> bool:
@@ -112,7 +127,8 @@ class Hevc(NalParser):
         return _VPS <= unit[0] >> 1 <= _PPS and not (unit[0] & 1 or unit[1] >> 3)  # nuh_layer_id is 0
 
     def _parse_record(self, extradata: bytes) -> tuple[int, list[bytes]]:
-        units, at = [], 23
+        units = []
+        at = 23
         for _ in range(extradata[22]):
             group, at = sized_units(extradata, at + 3, int.from_bytes(extradata[at + 1 : at + 3]))
             units += group
@@ -121,7 +137,8 @@ class Hevc(NalParser):
     def _parse_parameter_set(self, unit: bytes) -> None:
         if unit[0] & 1 or unit[1] >> 3:  # nuh_layer_id
             return
-        kind, bits = unit[0] >> 1, Bits(unescaped(unit[2:256]))
+        kind = unit[0] >> 1
+        bits = Bits(unescaped(unit[2:256]))
         if kind == _VPS:
             self._store_parameter_set((kind, bits.read(4)), unit)  # vps_video_parameter_set_id
         elif kind == _SPS:
@@ -169,11 +186,15 @@ class Hevc(NalParser):
         if kind in _RASL and self._after_bla:
             raise IndexUnreliable("pictures refer across a splice")
         bits.read(1)  # first_slice_segment_in_pic_flag
-        flags, drops_earlier = 0, False
+        flags = 0
+        drops_earlier = False
         if kind in _IRAP:
             # no_output_of_prior_pics_flag
             drops_earlier = bool(bits.read(1)) and kind != _CRA and self.count > 0
-            flags = RANDOM_ACCESS | CLOSED_GOP if kind in _IDR else RANDOM_ACCESS
+            if kind in _IDR:
+                flags = RANDOM_ACCESS | CLOSED_GOP
+            else:
+                flags = RANDOM_ACCESS
             self._after_bla = kind < _IDR[0]
             if kind != _CRA:
                 self._restart_poc()

@@ -25,7 +25,8 @@ def _parse_rps(bits: Bits, *, is_first: bool) -> list[int]:
     """Parse st_ref_pic_set(): the POC of each picture in the RPS, relative to the current picture."""
     if not is_first and bits.read(1):  # inter_ref_pic_set_prediction_flag
         raise IndexUnreliable("a reference set is predicted from another")
-    offsets, counts = [], (bits.read_ue(), bits.read_ue())  # num_negative_pics, num_positive_pics
+    offsets = []
+    counts = (bits.read_ue(), bits.read_ue())  # num_negative_pics, num_positive_pics
     if sum(counts) > _MOST_REFERENCES:
         raise BitstreamError("a reference set is impossibly large")
     for sign, count in zip((-1, 1), counts, strict=True):
@@ -41,10 +42,12 @@ def _parse_rps(bits: Bits, *, is_first: bool) -> list[int]:
 def _parse_sps_rps_list(sps: Sps) -> list[list[int]]:
     """The short-term RPSs that the SPS lists."""
     bits = copy.copy(sps.rest)
-    # sps_sub_layer_ordering_info_present_flag, then sps_max_dec_pic_buffering_minus1,
-    # sps_max_num_reorder_pics and sps_max_latency_increase_plus1 for each sub-layer that it covers,
+    layers = 1
+    if bits.read(1):  # sps_sub_layer_ordering_info_present_flag
+        layers = sps.top_layer + 1
+    # sps_max_dec_pic_buffering_minus1, sps_max_num_reorder_pics and sps_max_latency_increase_plus1 for each layer,
     # then the six fields from log2_min_luma_coding_block_size_minus3 to max_transform_hierarchy_depth_intra
-    for _ in range(3 * (sps.top_layer + 1 if bits.read(1) else 1) + 6):
+    for _ in range(3 * layers + 6):
         bits.read_ue()
     if bits.read(1) and bits.read(1):  # scaling_list_enabled_flag, sps_scaling_list_data_present_flag
         raise IndexUnreliable("the reference sets lie behind scaling lists")
@@ -78,13 +81,18 @@ class HevcReferences(Hevc):
         bits, sps = self.header
         if sps not in self._rps_lists:
             self._rps_lists[sps] = _parse_sps_rps_list(sps)
-        rps_list, reads = self._rps_lists[sps], set()
+        rps_list = self._rps_lists[sps]
+        reads = set()
         if not flags & CLOSED_GOP:
-            # short_term_ref_pic_set_sps_flag, short_term_ref_pic_set_idx
-            chosen = bits.read((len(rps_list) - 1).bit_length()) if bits.read(1) else None
+            chosen = None
+            if bits.read(1):  # short_term_ref_pic_set_sps_flag
+                chosen = bits.read((len(rps_list) - 1).bit_length())  # short_term_ref_pic_set_idx
             if chosen is not None and chosen >= len(rps_list):
                 raise BitstreamError("a picture names a reference set that isn't listed")
-            offsets = _parse_rps(bits, is_first=not rps_list) if chosen is None else rps_list[chosen]
+            if chosen is None:
+                offsets = _parse_rps(bits, is_first=not rps_list)
+            else:
+                offsets = rps_list[chosen]
             reads = {order + offset for offset in offsets}
             reads |= self._needed_anchor(order, reads, 1 << sps.poc_bits)
         if self._anchor == order - self._poc_base:

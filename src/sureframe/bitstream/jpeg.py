@@ -14,7 +14,11 @@ from sureframe.bitstream.base import (
     IndexUnreliable,
 )
 
-_SOF, _DHT, _SOS, _DQT, _COM = range(0xC0, 0xC4), 0xC4, 0xDA, 0xDB, 0xFE
+_SOF = range(0xC0, 0xC4)
+_DHT = 0xC4
+_SOS = 0xDA
+_DQT = 0xDB
+_COM = 0xFE
 
 
 class Mjpeg(HeaderParser):
@@ -25,11 +29,13 @@ class Mjpeg(HeaderParser):
         self._settings: set[tuple[int, int]] = set()
 
     def _read(self, data: bytes) -> tuple[int, int]:
-        settings, size = set(), None
+        settings = set()
+        size = None
         for marker, body in self._segments(data):
             if marker in _SOF:
                 bits = Bits(body[1:5])  # Skips P, the sample precision.
-                size = size or (bits.read(16), bits.read(16))  # Y (lines), X (samples per line)
+                if size is None:
+                    size = (bits.read(16), bits.read(16))  # Y (lines), X (samples per line)
             elif marker in (_DHT, _DQT):
                 settings |= {(marker, table) for table in self._tables(marker, body)}
             elif marker == _COM:
@@ -46,8 +52,14 @@ class Mjpeg(HeaderParser):
     def _segments(data: bytes) -> Iterator[tuple[int, bytes]]:
         """The marker and body of each marker segment, from SOI up to the first SOS."""
         at = data.find(b"\xff\xd8") + 2
-        while at + 1 < len(data) and data[at] == 0xFF and (marker := data[at + 1]) != _SOS:
-            end = at + (1 if marker == 0xFF else 2 + int.from_bytes(data[at + 2 : at + 4]))
+        while at + 1 < len(data) and data[at] == 0xFF:
+            marker = data[at + 1]
+            if marker == _SOS:
+                return
+            if marker == 0xFF:  # A fill byte.
+                end = at + 1
+            else:
+                end = at + 2 + int.from_bytes(data[at + 2 : at + 4])
             yield marker, data[at + 4 : end]
             at = end
 
@@ -61,4 +73,8 @@ class Mjpeg(HeaderParser):
                 at += 17 + sum(body[at + 1 : at + 17])  # Tc and Th, 16 code counts, then the values
             else:
                 yield body[at] & 15
-                at += 129 if body[at] >> 4 else 65  # Pq and Tq, then 64 values of 16 or 8 bits
+                # Pq and Tq, then 64 values of 16 or 8 bits
+                if body[at] >> 4:
+                    at += 129
+                else:
+                    at += 65

@@ -16,7 +16,8 @@ from sureframe.bitstream.base import (
 _ENCODER_NAME = re.compile(rb"\0\0\x01\xb2((?:Lavc|XviD|DivX|FFmpe|ffmpeg)[^\0]*)")
 _LONGEST_PLACEHOLDER = 10
 # picture_start_code and vop_start_code. A regex searches a whole packet faster than bytes.find does.
-_PICTURE, _VOP = re.compile(b"\0\0\1\0"), re.compile(b"\0\0\1\xb6")
+_PICTURE = re.compile(b"\0\0\1\0")
+_VOP = re.compile(b"\0\0\1\xb6")
 
 
 class _MpegParser(HeaderParser):
@@ -28,9 +29,11 @@ class _MpegParser(HeaderParser):
 
     def _flags_and_order(self, *, is_b: bool, is_random_access: bool, has_headers: bool) -> tuple[int, int]:
         if is_b:
-            return (0 if has_headers else NON_REFERENCE), ((self._anchor - 1) << 32) + self.count + 1
+            flags = 0 if has_headers else NON_REFERENCE
+            return flags, ((self._anchor - 1) << 32) + self.count + 1
         self._anchor += 1
-        return (RANDOM_ACCESS if is_random_access else 0), self._anchor << 32
+        flags = RANDOM_ACCESS if is_random_access else 0
+        return flags, self._anchor << 32
 
     @staticmethod
     def _find_picture(code: re.Pattern[bytes], data: bytes) -> int:
@@ -86,8 +89,11 @@ class Mpeg4(_MpegParser):
         at = self._find_picture(_VOP, data)
         if len(data) - at < 64 and len(data[at:].rstrip(b"\0\x7f")) <= _LONGEST_PLACEHOLDER:
             raise IndexUnreliable("a packet may be a placeholder that shows no picture")
-        if at and (vol := self._vol_header(data[:at])) is not None:
-            if vol != (self._vol or vol):
+        vol = None
+        if at:
+            vol = self._vol_header(data[:at])
+        if vol is not None:
+            if self._vol and vol != self._vol:
                 raise IndexUnreliable("the stream's set-up changes midway")
             self._vol = vol
             parts = data[:at].split(b"\0\0\1")
@@ -95,7 +101,9 @@ class Mpeg4(_MpegParser):
                 "colour description", [part for part in parts if part[:1] == b"\xb5"]
             )  # VisualObject
         # FFmpeg imitates the encoder that user data names, from then on, even after a seek.
-        names = _ENCODER_NAME.findall(data, 0, at) if at else []
+        names = []
+        if at:
+            names = _ENCODER_NAME.findall(data, 0, at)
         if names or not self.count:
             self._note_tags("encoder", names or self._first_encoder)
         kind = data[at + 4] >> 6  # vop_coding_type: I, P, B or S

@@ -35,7 +35,8 @@ def unescaped(data: bytes) -> bytes:
 
 def sei_messages(payload: bytes) -> Iterator[tuple[int, bytes]]:
     """The payloadType and payload of each SEI message, as far as they can be read."""
-    data, at = unescaped(payload), 0
+    data = unescaped(payload)
+    at = 0
     while at + 2 < len(data):
         fields = [0, 0]
         for field in (0, 1):
@@ -103,7 +104,9 @@ class NalParser(HeaderParser):
 
     def _nal_units(self, data: bytes) -> list[tuple[int, int]]:
         """Where each NAL unit starts and ends, by length fields or by Annex B start codes."""
-        width, size, units = self._length_size, len(data), []
+        width = self._length_size
+        size = len(data)
+        units = []
         if width:
             end = 0
             while end < size:
@@ -117,8 +120,10 @@ class NalParser(HeaderParser):
             return units
         found = data.find(_START_CODE)
         while 0 <= found < size - 3:
-            start, found = found + 3, data.find(_START_CODE, found + 3)
-            units.append((start, size if found < 0 else found))
+            start = found + 3
+            found = data.find(_START_CODE, found + 3)
+            end = size if found < 0 else found
+            units.append((start, end))
             if len(units) > _MOST_UNITS:
                 raise BitstreamError(_TOO_MANY_UNITS)
         return units
@@ -147,7 +152,9 @@ class NalParser(HeaderParser):
         wrap = 1 << width
         if self._anchor is not None:
             step = (count - self._anchor) % wrap
-            count = self._anchor + (step - wrap if step > wrap // 2 else step)
+            if step > wrap // 2:
+                step -= wrap
+            count = self._anchor + step
         if anchors:
             self._anchor = count
         return self._poc_base + count

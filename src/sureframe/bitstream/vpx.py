@@ -21,19 +21,22 @@ class Vp8(HeaderParser):
         tag = int.from_bytes(data[:3], "little")
         if tag >> 5 > len(data) - 3:  # first_part_size
             raise BitstreamError("a frame is shorter than its header says")
-        flags = 0 if tag & 16 else HIDDEN  # show_frame
+        is_shown = tag & 16  # show_frame
+        flags = 0 if is_shown else HIDDEN
         if not tag & 1:  # key_frame, which is 0 for a keyframe
             if data[3:6] != b"\x9d\x01\x2a":
                 raise BitstreamError("a keyframe lacks its start code")
             self.sizes.add(tuple(data[6:10]))
-            flags = flags or RANDOM_ACCESS | CLOSED_GOP
+            if is_shown:
+                flags = RANDOM_ACCESS | CLOSED_GOP
         return flags, self.count
 
 
 class Vp9(HeaderParser):
     def is_one_shown_picture(self, data: bytes) -> bool:
         bits = Bits(data[:2])
-        bits.read(bits.read(4) & 3 == 3)  # frame_marker and the profile, then reserved_zero in profile 3
+        if bits.read(4) & 3 == 3:  # frame_marker and the profile
+            bits.read(1)  # reserved_zero
         # show_existing_frame, frame_type, show_frame
         return len(self._frame_offsets(data)) == 1 and bits.read(3) & 0b101 == 0b001
 
@@ -46,13 +49,16 @@ class Vp9(HeaderParser):
             raise IndexUnreliable("a packet shows several pictures")
         if not shown[-1]:
             return HIDDEN, self.count
-        return (RANDOM_ACCESS | CLOSED_GOP if frames[0][0] else 0), self.count
+        if frames[0][0]:
+            return RANDOM_ACCESS | CLOSED_GOP, self.count
+        return 0, self.count
 
     @staticmethod
     def _frame_offsets(data: bytes) -> list[int]:
         """Where each frame of a superframe starts."""
         marker = data[-1]
-        count, width = (marker & 7) + 1, (marker >> 3 & 3) + 1
+        count = (marker & 7) + 1
+        width = (marker >> 3 & 3) + 1
         table = len(data) - 1 - count * width
         if marker >> 5 != 6 or table < 1 or data[table - 1] != marker:
             return [0]
@@ -64,24 +70,31 @@ class Vp9(HeaderParser):
         if bits.read(2) != 2:  # frame_marker
             raise BitstreamError("a frame lacks its marker")
         profile = bits.read(1) + 2 * bits.read(1)  # profile_low_bit, profile_high_bit
-        bits.read(profile == 3)  # reserved_zero
+        if profile == 3:
+            bits.read(1)  # reserved_zero
         if bits.read(1):  # show_existing_frame
             return False, True
-        # frame_type, show_frame, error_resilient_mode
-        is_key, is_shown, resilient = not bits.read(1), bool(bits.read(1)), bits.read(1)
+        is_key = not bits.read(1)  # frame_type
+        is_shown = bool(bits.read(1))  # show_frame
+        resilient = bits.read(1)  # error_resilient_mode
         if is_key:
             if bits.read(24) != 0x498342:  # frame_sync_code()
                 raise BitstreamError("a keyframe lacks its start code")
-            bits.read(profile >= 2)  # ten_or_twelve_bit
+            if profile >= 2:
+                bits.read(1)  # ten_or_twelve_bit
             is_rgb = bits.read(3) == 7  # color_space
-            # color_range unless RGB. Profiles 1 and 3 add subsampling_x and subsampling_y unless RGB, and
-            # reserved_zero.
-            bits.read(profile & 1 if is_rgb else 1 + 3 * (profile & 1))
+            if not is_rgb:
+                bits.read(1)  # color_range
+            if profile in (1, 3):
+                if not is_rgb:
+                    bits.read(2)  # subsampling_x, subsampling_y
+                bits.read(1)  # reserved_zero
         else:
             if not is_shown and bits.read(1):  # intra_only
                 raise IndexUnreliable("the stream has intra-only frames, which reach back past keyframes")
-            # reset_frame_context, refresh_frame_flags, then ref_frame_idx and ref_frame_sign_bias three times
-            bits.read((0 if resilient else 2) + 8 + 12)
+            if not resilient:
+                bits.read(2)  # reset_frame_context
+            bits.read(8 + 12)  # refresh_frame_flags, then ref_frame_idx and ref_frame_sign_bias three times
             if bits.read(1) or bits.read(1) or bits.read(1):  # found_ref: the size is that of a reference
                 return False, is_shown
         self.sizes.add((bits.read(16), bits.read(16)))  # frame_width_minus_1, frame_height_minus_1

@@ -44,28 +44,44 @@ def length_size(codec: str, extradata: bytes) -> int:
     """The bytes in each NAL unit's length field, or 0 if start codes separate the units."""
     at = 4 if codec == "h264" else 21
     is_record = len(extradata) > at and not extradata.startswith((_START_CODE, b"\0" + _START_CODE))
-    return (extradata[at] & 3) + 1 if is_record else 0
+    if not is_record:
+        return 0
+    return (extradata[at] & 3) + 1
 
 
 def nal_spans(data: bytes, width: int) -> Iterator[tuple[int, int]]:
     """Where each NAL unit starts and ends, as far as the packet can be followed."""
     if width:
-        end = 0
-        while (start := end + width) < (end := start + int.from_bytes(data[end:start])) <= len(data):
+        at = 0
+        while True:
+            start = at + width
+            end = start + int.from_bytes(data[at:start])
+            if not start < end <= len(data):
+                return
             yield start, end
-        return
+            at = end
     found = data.find(_START_CODE)
     while 0 <= found < len(data) - 3:
-        start, found = found + 3, data.find(_START_CODE, found + 3)
-        yield start, len(data) if found < 0 else found
+        start = found + 3
+        found = data.find(_START_CODE, found + 3)
+        if found < 0:
+            yield start, len(data)
+        else:
+            yield start, found
 
 
 def _in_nal_units(codec: str, width: int, packet: Any) -> Zeros | None:
-    if not (_FORBIDDEN if codec == "h264" else _FORBIDDEN_OR_PADDING).search(packet, 4):
+    pattern = _FORBIDDEN if codec == "h264" else _FORBIDDEN_OR_PADDING
+    if not pattern.search(packet, 4):
         return None
-    data, found = bytes(packet), None
+    data = bytes(packet)
+    found = None
     for start, end in nal_spans(data, width):
-        if 0 < data[start] & 31 <= 5 if codec == "h264" else data[start] >> 1 < 32:
+        if codec == "h264":
+            is_slice = 0 < data[start] & 31 <= 5
+        else:
+            is_slice = data[start] >> 1 < 32
+        if is_slice:
             if _FORBIDDEN.search(data, start + 1, end):
                 return Zeros.DAMAGE
             if codec == "hevc" and PADDING.search(data, start, end):
@@ -81,7 +97,9 @@ def _in_vpx(packet: Any) -> Zeros | None:
         return None
     data = bytes(packet)
     # In a superframe, an index of at most 34 bytes follows the last frame.
-    return _in_coded_data(data[:-34] if data[-1] >> 5 == 6 else data)
+    if data[-1] >> 5 == 6:
+        data = data[:-34]
+    return _in_coded_data(data)
 
 
 def _in_av1(packet: Any) -> Zeros | None:
@@ -98,13 +116,17 @@ def _in_av1(packet: Any) -> Zeros | None:
     # A zero byte reads as a unit of a reserved type that takes up the rest of the packet.
     if Zeros.DAMAGE in found or (not units[-1][0] and data[units[-1][1] :].strip(b"\0")):
         return Zeros.DAMAGE
-    return Zeros.PADDING if Zeros.PADDING in found or not units[-1][0] else None
+    if Zeros.PADDING in found or not units[-1][0]:
+        return Zeros.PADDING
+    return None
 
 
 def _in_coded_data(data: bytes) -> Zeros | None:
     if _SECTOR in data.rstrip(b"\0"):
         return Zeros.DAMAGE
-    return Zeros.PADDING if data.endswith(_LONG_END) else None
+    if not data.endswith(_LONG_END):
+        return None
+    return Zeros.PADDING
 
 
 def _may_hold_zeros(packet: Any) -> bool:
