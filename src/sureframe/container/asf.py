@@ -138,16 +138,25 @@ def _payloads(packet: bytes) -> list[_Payload]:
     end = length - fields.read_as(flags, 3)  # Padding fills the rest.
     fields.skip(6)  # The send time and the duration.
     has_several = flags & 1
-    several = fields.read(1) if has_several else 1
+    several = 1
+    if has_several:
+        several = fields.read(1)
     payloads = []
     for _ in range(several & 63):
         stream = fields.read(1) & 127
         number = fields.read_as(widths, 4)
         offset = fields.read_as(widths, 2)
         replicated = fields.read_as(widths, 0)
-        total = fields.read(4) if replicated >= 8 else 0
-        fields.skip(replicated - 4 if replicated >= 8 else replicated)
-        size = fields.read_as(several, 6) if has_several else end - fields.at
+        total = 0
+        if replicated >= 8:
+            total = fields.read(4)
+            fields.skip(replicated - 4)
+        else:
+            fields.skip(replicated)
+        if has_several:
+            size = fields.read_as(several, 6)
+        else:
+            size = end - fields.at
         fields.skip(size)
         if replicated == 1:  # Several whole objects, with a time in place of the offset.
             offset = 0

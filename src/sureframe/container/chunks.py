@@ -21,9 +21,17 @@ def avi_chains(content: BlockCache, packet: int | None, target: int | None) -> b
             return None
         size = int.from_bytes(header[4:8], "little")
         is_entered = header[:4] == b"RIFF" or (header[:4] == b"LIST" and header[8:] in (b"movi", b"rec "))
-        return at + (12 if is_entered else 8 + size + size % 2)
+        if is_entered:
+            return at + 12
+        return at + 8 + size + size % 2
 
-    return _follow(step, 0 if packet is None else packet - 8, content.size if target is None else target - 8)
+    first = 0
+    if packet is not None:
+        first = packet - 8
+    end = content.size
+    if target is not None:
+        end = target - 8
+    return _follow(step, first, end)
 
 
 def flv_chains(content: BlockCache, packet: int | None, target: int | None) -> bool:
@@ -31,10 +39,16 @@ def flv_chains(content: BlockCache, packet: int | None, target: int | None) -> b
         header = content.read(at, 4).ljust(4, b"\0")
         length = 11 + int.from_bytes(header[1:])
         repeated = int.from_bytes(content.read(at + length, 4))  # Some writers are one short.
-        return at + length + 4 if header[0] & 31 in _FLV_TAG_TYPES and length - repeated in (0, 1) else None
+        if header[0] & 31 in _FLV_TAG_TYPES and length - repeated in (0, 1):
+            return at + length + 4
+        return None
 
-    first = int.from_bytes(content.read(5, 4)) + 4 if packet is None else packet
-    return _follow(step, first, content.size if target is None else target)
+    if packet is None:
+        first = int.from_bytes(content.read(5, 4)) + 4
+    else:
+        first = packet
+    end = content.size if target is None else target
+    return _follow(step, first, end)
 
 
 def _follow(step: Callable[[int], int | None], start: int, target: int) -> bool:

@@ -17,14 +17,17 @@ class Column:
     """A long column has a mapping of its own, since arrays that grow in turn on the heap leave holes in it."""
 
     def __init__(self) -> None:
-        self._stored, self._count = _NONE, 0
+        self._stored = _NONE
+        self._count = 0
         self._latest: list[int] = []
 
     def __len__(self) -> int:
         return self._count + len(self._latest)
 
     def __getitem__(self, number: int) -> int:
-        return self._latest[number - self._count] if number >= self._count else self._stored.item(number)
+        if number >= self._count:
+            return self._latest[number - self._count]
+        return self._stored.item(number)
 
     def append(self, value: int) -> None:
         self._latest.append(value)
@@ -54,4 +57,5 @@ class Column:
             longer[: self._count] = self._stored[: self._count]
             self._stored = longer
         self._stored[self._count : count] = self._latest
-        self._count, self._latest = count, []
+        self._count = count
+        self._latest = []

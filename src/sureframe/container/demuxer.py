@@ -28,7 +28,9 @@ _REFUSED = frozenset(
 _WITHOUT_DECODING = {"skip_frame": "all", "probesize": "32", "analyzeduration": "1", "fpsprobesize": "0"}
 # The VP9, AV1 and audio decoders ignore skip_frame, so probing is allowed no decoder at all.
 _WITHOUT_DECODERS = {**_WITHOUT_DECODING, "codec_whitelist": "none"}
-_TAG_OPTIONS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
+_TAG_OPTIONS: dict[str, Any] = {}
+if av.__version__.startswith("18."):
+    _TAG_OPTIONS["metadata_errors"] = "replace"
 _MOST_DEMUX_ERRORS = 64
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 # The starts of the GUIDs of ASF's two content encryption objects.
@@ -76,11 +78,9 @@ class StreamLimits:
 
 def ratio(value: Any) -> Fraction | None:
     """A positive rational, as either PyAV 18 or 19 gives it."""
-    return (
-        Fraction(value.numerator, value.denominator)
-        if value and value.numerator * value.denominator > 0
-        else None
-    )
+    if value and value.numerator * value.denominator > 0:
+        return Fraction(value.numerator, value.denominator)
+    return None
 
 
 class Demuxer:
@@ -90,7 +90,8 @@ class Demuxer:
     """
 
     def __init__(self, content: BlockCache, limits: StreamLimits, *, quick: bool) -> None:
-        self.content, self.limits = content, limits
+        self.content = content
+        self.limits = limits
         self.demux_errors = 0
         self.quick = quick and sniff.lists_its_streams(content)
         options = _WITHOUT_DECODERS if self.quick else limits.decoder_options
@@ -98,7 +99,8 @@ class Demuxer:
         if self.quick and limits.stream is None and len(_video_streams(self.container)) != 1:
             # Which stream is best depends on what probing finds.
             self.container.close()
-            self.container, self.quick = _open(content, limits.decoder_options), False
+            self.container = _open(content, limits.decoder_options)
+            self.quick = False
         try:
             self.stream = self._choose_stream()
             if self.stream.codec_context is None:
@@ -109,7 +111,8 @@ class Demuxer:
             raise
 
     def _choose_stream(self) -> av.VideoStream:
-        streams, wanted = _video_streams(self.container), self.limits.stream
+        streams = _video_streams(self.container)
+        wanted = self.limits.stream
         if not streams:
             raise self._why_no_stream()
         if wanted is None:
@@ -126,7 +129,11 @@ class Demuxer:
 
     def _reopen_under_usual_entry(self, options: dict[str, str]) -> None:
         """FFmpeg finds an MP4's codec by the type of its sample entry, and doesn't know every vendor's."""
-        if (entry := self.sample_entry()) and (patch := mp4.usual_entry_type(self.content, entry)):
+        entry = self.sample_entry()
+        if entry is None:
+            return
+        patch = mp4.usual_entry_type(self.content, entry)
+        if patch:
             index = self.stream.index
             self.container.close()
             self.container = _open(self.content, options, patch)
@@ -134,7 +141,9 @@ class Demuxer:
 
     def sample_entry(self) -> mp4.Box | None:
         is_mp4 = self.container.format.name.startswith("mov")
-        return mp4.sample_entry(self.content, self.stream.index) if is_mp4 else None
+        if not is_mp4:
+            return None
+        return mp4.sample_entry(self.content, self.stream.index)
 
     @property
     def video_track(self) -> int:
@@ -145,7 +154,9 @@ class Demuxer:
         if self.format == "matroska":
             return matroska.pixel_crop(self.content, self.video_track)
         entry = self.sample_entry()
-        return entry and mp4.clean_aperture(self.content, entry)
+        if entry is None:
+            return None
+        return mp4.clean_aperture(self.content, entry)
 
     def is_encrypted(self) -> bool:
         """Whether the container says so. Some of the frames may still be in the clear."""
@@ -155,7 +166,9 @@ class Demuxer:
         if name == "asf":
             return any(guid in self.content.read(0, BLOCK) for guid in _ASF_ENCRYPTION)
         entry = self.sample_entry()
-        return entry.kind in mp4.ENCRYPTED_ENTRIES if entry else "enc_key_id" in self.stream.metadata
+        if entry:
+            return entry.kind in mp4.ENCRYPTED_ENTRIES
+        return "enc_key_id" in self.stream.metadata
 
     def _why_no_stream(self) -> VideoError:
         audio = [stream for stream in self.container.streams.audio if stream.codec_context is not None]
@@ -171,8 +184,12 @@ class Demuxer:
             audio_is_real = any(stream.codec_context.sample_rate for stream in audio)
         if not audio_is_real:
             return sniff.why_unreadable(self.content, "it holds no stream")
-        kinds = sorted({"cover art" if s.type == "video" else str(s.type) for s in self.container.streams})
-        return VideoError(Reason.NO_VIDEO_STREAM, f"the file has no video stream, only {' and '.join(kinds)}")
+        kinds = {str(stream.type) for stream in self.container.streams}
+        if "video" in kinds:
+            kinds.remove("video")
+            kinds.add("cover art")
+        found = " and ".join(sorted(kinds))
+        return VideoError(Reason.NO_VIDEO_STREAM, f"the file has no video stream, only {found}")
 
     def _configure_decoder(self) -> None:
         decoder = self.stream.codec_context
@@ -226,7 +243,8 @@ class Demuxer:
 
     def read(self) -> Iterator[Packet]:
         """The stream's packets from the current position on, skipping data that the demuxer rejects."""
-        beat, failures = self.content.heartbeat.beat, 0
+        beat = self.content.heartbeat.beat
+        failures = 0
         while failures < _MOST_DEMUX_ERRORS:
             try:
                 for packet in self.container.demux(self.stream):
@@ -303,7 +321,8 @@ def repacked(data: bytes, like: Packet) -> Packet:
     """A copy of ``like`` that holds ``data``. FFmpeg allocates it, since decoders read into FFmpeg's padding."""
     packet: Any = av.Packet(len(data))
     packet.update(data)
-    packet.pts, packet.is_keyframe = like.pts, like.is_keyframe
+    packet.pts = like.pts
+    packet.is_keyframe = like.is_keyframe
     for side_data in like.iter_sidedata():
         packet.set_sidedata(side_data)
     return packet  # type: ignore[no-any-return]
@@ -311,7 +330,9 @@ def repacked(data: bytes, like: Packet) -> Packet:
 
 def tag_of(frame: av.VideoFrame, latest: int) -> int:
     """The ordinal that ``tagged`` gave the frame's packet, or -1 if it is not from 0 to ``latest``."""
-    return frame.pts if frame.pts is not None and 0 <= frame.pts <= latest else -1
+    if frame.pts is not None and 0 <= frame.pts <= latest:
+        return frame.pts
+    return -1
 
 
 @functools.cache
@@ -355,4 +376,6 @@ def _video_streams(container: InputContainer) -> list[av.VideoStream]:
 
 
 def _area(stream: av.VideoStream) -> int:
-    return -1 if stream.codec_context is None else stream.codec_context.width * stream.codec_context.height
+    if stream.codec_context is None:
+        return -1
+    return stream.codec_context.width * stream.codec_context.height

@@ -14,7 +14,9 @@ _WITH_VARIANTS = 8, 10, 20
 
 def profile(demuxer: Demuxer) -> str | None:
     """Such as ``"5"`` or ``"8.4"``."""
-    record = _record(demuxer) if demuxer.codec in _CODECS else b""
+    record = b""
+    if demuxer.codec in _CODECS:
+        record = _record(demuxer)
     if len(record) < 4:
         return None
     number = record[2] >> 1
@@ -31,5 +33,9 @@ def _record(demuxer: Demuxer) -> bytes:
     if demuxer.format == "mpegts":
         return programs.descriptor(content, demuxer.stream.id, _DESCRIPTOR)
     entry = demuxer.sample_entry()
-    box = entry and mp4.entry_child(content, entry, *_RECORDS)
-    return content.read(box.start, min(8, box.end - box.start)) if box else b""
+    if entry is None:
+        return b""
+    box = mp4.entry_child(content, entry, *_RECORDS)
+    if not box:
+        return b""
+    return content.read(box.start, min(8, box.end - box.start))

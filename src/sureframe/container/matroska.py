@@ -10,9 +10,19 @@ from typing import NamedTuple
 from sureframe.picture.cropping import Cropping
 from sureframe.storage.block_cache import BlockCache
 
-_SEGMENT, _TRACKS, _TRACK_ENTRY, _VIDEO = 0x18538067, 0x1654AE6B, 0xAE, 0xE0
-_CLUSTER, _BLOCK_GROUP, _BLOCKS = 0x1F43B675, 0xA0, (0xA3, 0xA1)
-_WIDTH, _HEIGHT, _CROP_BOTTOM, _CROP_TOP, _CROP_LEFT, _CROP_RIGHT = 0xB0, 0xBA, 0x54AA, 0x54BB, 0x54CC, 0x54DD
+_SEGMENT = 0x18538067
+_TRACKS = 0x1654AE6B
+_TRACK_ENTRY = 0xAE
+_VIDEO = 0xE0
+_CLUSTER = 0x1F43B675
+_BLOCK_GROUP = 0xA0
+_BLOCKS = (0xA3, 0xA1)
+_WIDTH = 0xB0
+_HEIGHT = 0xBA
+_CROP_BOTTOM = 0x54AA
+_CROP_TOP = 0x54BB
+_CROP_LEFT = 0x54CC
+_CROP_RIGHT = 0x54DD
 _ADDITION_MAPPING = 0x41E4
 _ADDITION_TYPE = 0x41E7
 _ADDITION_DATA = 0x41ED
@@ -64,23 +74,31 @@ def chains(content: BlockCache, block: int | None, target: int | None) -> bool:
     if block is None:
         return _walk(content, 0, target, content.read(target or 0, 1))
     # The block's id and size come just before its body, and the size field may have any width.
-    before, track = content.read(max(0, block - 9), 9).rjust(9), content.read(block, 1)
+    before = content.read(max(0, block - 9), 9).rjust(9)
+    track = content.read(block, 1)
     widths = [n for n in range(1, 9) if before[-n - 1] in _BLOCKS and before[-n].bit_length() == 9 - n]
     ends = [block + (int.from_bytes(before[-n:]) & (1 << 7 * n) - 1) for n in widths]
     return not ends or block == target or any(_walk(content, end, target, track) for end in ends)
 
 
 def _walk(content: BlockCache, at: int, target: int | None, track: bytes) -> bool:
-    end = _segment_end(content) if target is None else target
+    if target is None:
+        end = _segment_end(content)
+    else:
+        end = target
     while at < end:
-        if (element := _element(content, at)) is None:
+        element = _element(content, at)
+        if element is None:
             return False
         if element.start == target:
             return True
         has_frame = element.kind in _BLOCKS and element.end > element.start + _BLOCK_HEADER
         if has_frame and content.read(element.start, 1) in (track, b"\0"):
             return False
-        at = element.start if element.kind in (_SEGMENT, _CLUSTER, _BLOCK_GROUP) else element.end
+        if element.kind in (_SEGMENT, _CLUSTER, _BLOCK_GROUP):
+            at = element.start
+        else:
+            at = element.end
     return target is None and at == end
 
 
@@ -98,8 +116,12 @@ def _video_track(content: BlockCache, number: int) -> _Element:
 
 def _descendants(content: BlockCache, parent: _Element, *path: int) -> Iterator[_Element]:
     for child in _children(content, parent):
-        if child.kind == path[0]:
-            yield from _descendants(content, child, *path[1:]) if path[1:] else [child]
+        if child.kind != path[0]:
+            continue
+        if len(path) > 1:
+            yield from _descendants(content, child, *path[1:])
+        else:
+            yield child
 
 
 def _body(content: BlockCache, element: _Element) -> bytes:
@@ -111,7 +133,9 @@ def _children(content: BlockCache, parent: _Element) -> Iterator[_Element]:
     """Up to the first cluster, since all settings come before that."""
     at = parent.start
     for _ in range(_MOST_CHILDREN):
-        element = _element(content, at) if at < parent.end else None
+        element = None
+        if at < parent.end:
+            element = _element(content, at)
         if element is None or element.kind == _CLUSTER:
             return
         # A child that claimed more than its parent has would have the same bytes walked again for each parent.
@@ -125,8 +149,10 @@ def _element(content: BlockCache, at: int) -> _Element | None:
     size_width = 9 - header[id_width].bit_length()
     if id_width > 4 or size_width > 8:
         return None
-    start, unknown = at + id_width + size_width, (1 << 7 * size_width) - 1
+    start = at + id_width + size_width
+    unknown = (1 << 7 * size_width) - 1
     size = int.from_bytes(header[id_width : id_width + size_width]) & unknown
-    return _Element(
-        int.from_bytes(header[:id_width]), start, content.size if size == unknown else start + size
-    )
+    end = start + size
+    if size == unknown:
+        end = content.size
+    return _Element(int.from_bytes(header[:id_width]), start, end)

@@ -37,9 +37,11 @@ class Box(NamedTuple):
 def boxes(content: BlockCache, at: int, end: int) -> Iterator[Box]:
     while at + 8 <= end:
         header = content.read(at, 16)
-        size, body = int.from_bytes(header[:4]), at + 8
+        size = int.from_bytes(header[:4])
+        body = at + 8
         if size == 1:
-            size, body = int.from_bytes(header[8:]), at + 16
+            size = int.from_bytes(header[8:])
+            body = at + 16
         size = size or end - at
         if at + size < body or not header[4:8].replace(b" ", b"a").isalnum():
             return
@@ -84,8 +86,12 @@ def edited_duration(content: BlockCache, stream: int) -> Fraction | None:
     if elst is None or mvhd is None or find(content, (0, content.size), b"moov", b"mvex"):
         return None
     has_wide_times = content.read(mvhd[0], 1) == b"\1"
-    ticks_per_second = int.from_bytes(content.read(mvhd[0] + (20 if has_wide_times else 12), 4))
-    row = struct.Struct(">Qq4x" if content.read(elst[0], 1) == b"\1" else ">Ii4x")
+    timescale_at = 20 if has_wide_times else 12
+    ticks_per_second = int.from_bytes(content.read(mvhd[0] + timescale_at, 4))
+    if content.read(elst[0], 1) == b"\1":  # Version 1 has 64-bit times.
+        row = struct.Struct(">Qq4x")
+    else:
+        row = struct.Struct(">Ii4x")
     count = (elst[1] - elst[0] - 8) // row.size
     if not ticks_per_second or not 0 < count <= _MOST_EDITS:
         return None
@@ -98,13 +104,17 @@ def _track(content: BlockCache, stream: int) -> Span:
     moov = find(content, (0, content.size), b"moov") or (0, 0)
     tracks = (box for box in children(content, moov) if box.kind == b"trak")
     track = next(itertools.islice(tracks, stream, None), None)
-    return (0, 0) if track is None else (track.start, min(track.end, content.size))
+    if track is None:
+        return 0, 0
+    return track.start, min(track.end, content.size)
 
 
 def usual_entry_type(content: BlockCache, entry: Box) -> tuple[int, bytes] | None:
     """The offset of the entry's type, and the type that goes with its configuration record."""
     record = entry_child(content, entry, *_ENTRY_FOR_RECORD)
-    return None if record is None else (entry.start - 4, _ENTRY_FOR_RECORD[record.kind])
+    if record is None:
+        return None
+    return entry.start - 4, _ENTRY_FOR_RECORD[record.kind]
 
 
 def clean_aperture(content: BlockCache, entry: Box) -> Cropping | None:
@@ -117,13 +127,16 @@ def clean_aperture(content: BlockCache, entry: Box) -> Cropping | None:
         return None
     width, height, across, down = map(Fraction, values[::2], values[1::2])
     whole_width, whole_height = struct.unpack(">2H", content.read(entry.start + 24, 4))
-    top, left = int((whole_height - height) / 2 + down), int((whole_width - width) / 2 + across)
+    top = int((whole_height - height) / 2 + down)
+    left = int((whole_width - width) / 2 + across)
     return Cropping((whole_height, whole_width), top, left, round(height), round(width))
 
 
 def fragment_breaks(content: BlockCache, track: int, positions: Ints) -> list[int]:
     """The offsets at which a fragmented file lost samples of the track. ``positions`` are those that were read."""
-    breaks, fragment, end = [], None, 0
+    breaks = []
+    fragment = None
+    end = 0
     found = np.sort(positions)
     for box in boxes(content, 0, content.size):
         if box.kind == b"moof":
@@ -135,7 +148,9 @@ def fragment_breaks(content: BlockCache, track: int, positions: Ints) -> list[in
             fragment = None
         end = content.size if box.kind == b"mfra" else box.end
     # An mfra box ends the fragments, so what follows it doesn't matter.
-    return [*breaks, min(end, content.size)] if fragment or end + 8 <= content.size else breaks
+    if fragment or end + 8 <= content.size:
+        return [*breaks, min(end, content.size)]
+    return breaks
 
 
 def skipped_fragments(content: BlockCache) -> list[int]:
@@ -143,7 +158,9 @@ def skipped_fragments(content: BlockCache) -> list[int]:
     offsets = []
     numbers = []
     for box in boxes(content, 0, content.size):
-        header = find(content, box[1:], b"mfhd") if box.kind == b"moof" else None
+        header = None
+        if box.kind == b"moof":
+            header = find(content, box[1:], b"mfhd")
         if header is not None:
             offsets.append(box.start)
             numbers.append(int.from_bytes(content.read(header[0] + 4, 4)))

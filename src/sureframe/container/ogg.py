@@ -52,7 +52,8 @@ def breaks(content: BlockCache, stream: int) -> Iterator[int]:
                 yield broken_at
             elif is_past_headers:
                 yield page.start
-        is_past_headers |= page.granule > 0
+        if page.granule > 0:
+            is_past_headers = True
         latest = page
         broken_at = None
     is_unfinished = latest is not None and not latest.flags & _LAST_PAGE
@@ -68,9 +69,9 @@ def _pages(content: BlockCache) -> Iterator[_Page]:
         content.heartbeat.beat()
         header = content.read(at, _HEADER + 255).ljust(_HEADER, b"\0")
         segments = header[_HEADER : _HEADER + header[26]]
-        page = (
-            content.read(at, _HEADER + len(segments) + sum(segments)) if header.startswith(_CAPTURE) else b""
-        )
+        page = b""
+        if header.startswith(_CAPTURE):
+            page = content.read(at, _HEADER + len(segments) + sum(segments))
         if page and crc32_msb(page[:22] + bytes(4) + page[26:], 0) == int.from_bytes(header[22:26], "little"):
             serial = int.from_bytes(header[14:18], "little")
             number = int.from_bytes(header[18:22], "little")

@@ -33,7 +33,9 @@ class PacketReader:
         fresh: bool,
     ) -> None:
         self._demuxers = [demuxer]
-        self._packets, self._reopen, self._kept = packets, reopen, kept
+        self._packets = packets
+        self._reopen = reopen
+        self._kept = kept
         self._reader = demuxer.read()
         self._next: int | None = 0 if fresh else None
         self._recent: deque[Packet] = deque(maxlen=4)
@@ -82,13 +84,16 @@ class PacketReader:
 
     def _seek(self, target: int) -> bool:
         """Land at or before ``target``, trying earlier keyframes when a seek goes too far."""
-        demuxer, packets = self._demuxers[-1], self._packets
+        demuxer = self._demuxers[-1]
+        packets = self._packets
         for ordinal in self._seek_candidates(target):
             by_pts = self._has_exact_timestamps or packets.dts.item(ordinal) == UNSET
-            timestamp = (packets.pts if by_pts else packets.dts).item(ordinal)
+            times = packets.pts if by_pts else packets.dts
+            timestamp = times.item(ordinal)
             if timestamp == UNSET or not demuxer.seek(timestamp):
                 continue
-            self._reader, self._has_seeked = demuxer.read(), True
+            self._reader = demuxer.read()
+            self._has_seeked = True
             self._recent.clear()
             for packet in itertools.islice(self._reader, _SEARCHED_PACKETS):
                 found = (packets.position == packet.pos).nonzero()[0].tolist()
@@ -110,5 +115,7 @@ class PacketReader:
         for demuxer in self._demuxers[1:]:
             demuxer.close()
         self._demuxers[1:] = [self._reopen()]
-        self._reader, self._next, self._has_seeked = self._demuxers[-1].read(), 0, False
+        self._reader = self._demuxers[-1].read()
+        self._next = 0
+        self._has_seeked = False
         self._recent.clear()

@@ -52,12 +52,12 @@ class PacketLog:
 
     def extend(self, packets: Sequence[Packet], flags: Sequence[int]) -> None:
         self._cells += itertools.chain.from_iterable(map(_columns_of, packets))
-        self.flags.extend(
-            [
-                found | EDIT_LIST_DISCARD * packet.is_discard
-                for packet, found in zip(packets, flags, strict=True)
-            ]
-        )
+        all_flags = []
+        for packet, packet_flags in zip(packets, flags, strict=True):
+            if packet.is_discard:
+                packet_flags |= EDIT_LIST_DISCARD
+            all_flags.append(packet_flags)
+        self.flags.extend(all_flags)
         if len(self._cells) >= _MOST_CELLS:
             self._move_cells()
 

@@ -71,4 +71,6 @@ def _length(header: bytes) -> int:
     if header[3] != _PACK:
         return 6 + int.from_bytes(header[4:6])
     is_mpeg_2 = len(header) == 14 and header[4] >> 6 == 1
-    return 14 + (header[13] & 7) if is_mpeg_2 else 12
+    if not is_mpeg_2:
+        return 12
+    return 14 + (header[13] & 7)

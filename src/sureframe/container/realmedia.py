@@ -51,7 +51,9 @@ def _length(content: BlockCache, at: int) -> int:
     header = content.read(at, 6)
     length = int.from_bytes(header[2:4])
     is_packet = len(header) == 6 and int.from_bytes(header[:2]) <= 1 and not header[4]
-    return length if is_packet and length >= _PACKET_HEADER else 0
+    if is_packet and length >= _PACKET_HEADER:
+        return length
+    return 0
 
 
 def _next_packet(content: BlockCache, at: int, end: int, tries: Iterator[int]) -> int:

@@ -25,8 +25,10 @@ def is_worthwhile(demuxer: Demuxer) -> bool:
     """Whether to index from the sample table. A packet scan reads every header, so it is preferred if cheap."""
     if demuxer.format != "mov" or demuxer.codec not in _CODECS:
         return False
-    large = demuxer.content.size >= (1 << 20 if demuxer.content.remote else 32 << 20)
-    return large or len(demuxer.stream.index_entries) >= 3000
+    large_size = 32 << 20
+    if demuxer.content.remote:
+        large_size = 1 << 20
+    return demuxer.content.size >= large_size or len(demuxer.stream.index_entries) >= 3000
 
 
 def read_table(demuxer: Demuxer) -> tuple[Packets, Ints]:
@@ -38,17 +40,17 @@ def read_table(demuxer: Demuxer) -> tuple[Packets, Ints]:
     parser = header_parser_for(demuxer.codec, demuxer.extradata)
     if parser is None:
         raise IndexUnreliable("the stream's set-up can't be read")
-    orders, shift = [], 0
+    orders = []
+    shift = 0
     for ordinal, packet in enumerate(itertools.islice(demuxer.read(), _CHECKED_PACKETS)):
         flags, order = parser.read(bytes(packet))
         orders.append(order)
-        shift = shift if ordinal else (packet.pts or 0) - int(table.pts[0])
-        found = (
-            packet.pos,
-            packet.size,
-            packet.pts,
-            flags & (RANDOM_ACCESS | HIDDEN) | EDIT_LIST_DISCARD * packet.is_discard,
-        )
+        if not ordinal:
+            shift = (packet.pts or 0) - int(table.pts[0])
+        table_flags = flags & (RANDOM_ACCESS | HIDDEN)
+        if packet.is_discard:
+            table_flags |= EDIT_LIST_DISCARD
+        found = (packet.pos, packet.size, packet.pts, table_flags)
         if found != (
             table.position[ordinal],
             table.size[ordinal],
@@ -111,9 +113,14 @@ def _samples(demuxer: Demuxer) -> tuple[Packets, Ints]:
     if durations[:-1].min(initial=1) <= 0:
         raise IndexUnreliable("timestamps repeat")
     dts = np.cumsum(durations) - durations
-    pts = dts + expanded(_read_rows(content, stbl[b"ctts"], 4, 2, ">i4")) if b"ctts" in stbl else dts
-    wide = b"co64" in stbl
-    chunks = _read_rows(content, stbl[b"co64" if wide else b"stco"], 4, 1, ">u8" if wide else ">u4")[:, 0]
+    if b"ctts" in stbl:
+        pts = dts + expanded(_read_rows(content, stbl[b"ctts"], 4, 2, ">i4"))
+    else:
+        pts = dts
+    if b"co64" in stbl:
+        chunks = _read_rows(content, stbl[b"co64"], 4, 1, ">u8")[:, 0]
+    else:
+        chunks = _read_rows(content, stbl[b"stco"], 4, 1, ">u4")[:, 0]
     layout = _read_rows(content, stbl[b"stsc"], 4, 3)
     counts = layout[np.searchsorted(layout[:, 0], np.arange(1, len(chunks) + 1), side="right") - 1, 1]
     chunk_of = expanded(np.stack([counts, np.arange(len(chunks))], axis=1))
@@ -122,15 +129,17 @@ def _samples(demuxer: Demuxer) -> tuple[Packets, Ints]:
     if sizes.min() <= 0 or (positions + sizes).max() > content.size:
         raise IndexUnreliable("samples are empty or lie past the end of the file")
     flags = np.zeros(len(sizes), np.int64)
-    flags[_read_rows(content, stbl[b"stss"], 4, 1)[:, 0] - 1 if b"stss" in stbl else slice(None)] = (
-        RANDOM_ACCESS
-    )
+    if b"stss" in stbl:
+        flags[_read_rows(content, stbl[b"stss"], 4, 1)[:, 0] - 1] = RANDOM_ACCESS
+    else:
+        flags[:] = RANDOM_ACCESS  # Without a table of sync samples, every sample is one.
     return Packets(positions, sizes, pts, dts, flags), durations
 
 
 def _require_one_edit(content: BlockCache, elst: _Span) -> None:
     wide = content.read(elst[0], 1) == b"\1"
-    edits = _read_rows(content, elst, 4, 5 if wide else 3, ">i4")
+    columns = 5 if wide else 3
+    edits = _read_rows(content, elst, 4, columns, ">i4")
     if (edits[:, -2] != -1).sum() > 1:
         raise IndexUnreliable("the edit list has several parts")
 
@@ -150,8 +159,11 @@ def _apply_edit_list(demuxer: Demuxer, table: Packets, durations: Ints) -> tuple
             entry = entries[ordinal]
             if (entry.pos, entry.size) != (kept.position[ordinal], kept.size[ordinal]):
                 raise IndexUnreliable("the sample table disagrees with the demuxer")
-            kept.flags[ordinal] |= EDIT_LIST_DISCARD * entry.is_discard
-            shown_in_a_row = 0 if entry.is_discard else shown_in_a_row + 1
+            if entry.is_discard:
+                kept.flags[ordinal] |= EDIT_LIST_DISCARD
+                shown_in_a_row = 0
+            else:
+                shown_in_a_row += 1
             if shown_in_a_row > 2 * _CHECKED_PACKETS:
                 break
     return kept, durations[span]

@@ -57,7 +57,9 @@ def demuxer_for(content: BlockCache) -> str | None:
         return "mov"
     if _is_avi(head):
         return "avi"
-    return "matroska" if head.startswith(_MATROSKA) else None
+    if head.startswith(_MATROSKA):
+        return "matroska"
+    return None
 
 
 def refuse_text(content: BlockCache) -> None:
@@ -113,26 +115,34 @@ def is_cut_short(content: BlockCache) -> bool:
         return size != unknown and at + width + size > content.size
     if _is_avi(head):
         at = 0
-        while (chunk := content.read(at, 8))[:4] == b"RIFF" and chunk[4:] != b"\xff" * 4:
+        while True:
+            chunk = content.read(at, 8)
+            if chunk[:4] != b"RIFF" or chunk[4:] == b"\xff" * 4:
+                break
             size = int.from_bytes(chunk[4:], "little")
             at += 8 + size + size % 2
         return at > content.size + 16  # Some writers count the chunk's own header.
-    if head.startswith(b"\x30\x26\xb2\x75") and (at := head.find(b"\xa1\xdc\xab\x8c")) > 0:
-        is_broadcast = int.from_bytes(head[at + 88 : at + 89]) & 1
-        return not is_broadcast and int.from_bytes(head[at + 40 : at + 48], "little") > content.size
+    if head.startswith(b"\x30\x26\xb2\x75"):
+        at = head.find(b"\xa1\xdc\xab\x8c")  # ASF's File Properties Object
+        if at > 0:
+            is_broadcast = int.from_bytes(head[at + 88 : at + 89]) & 1
+            return not is_broadcast and int.from_bytes(head[at + 40 : at + 48], "little") > content.size
     if head.startswith(b"FLV\1") and content.size > 24:
         last = int.from_bytes(content.read(content.size - 4, 4))
-        tag = content.read(content.size - 4 - last, 4) if 11 <= last < content.size - 4 else b""
+        tag = b""
+        if 11 <= last < content.size - 4:
+            tag = content.read(content.size - 4 - last, 4)
         return last != 0 and int.from_bytes(tag[1:]) != last - 11
     if head.startswith(b"\0\0\1\xba"):
         tail = content.read(max(0, content.size - 2**16 - 6), 2**16 + 6)
         starts = [found.end() for found in re.finditer(rb"\x00\x00\x01[\xbb-\xef]", tail)]
         ends = [start + 2 + int.from_bytes(tail[start : start + 2]) for start in starts]
         return bool(ends) and ends[-1] > len(tail) and not {len(tail), len(tail) - 4} & set(ends)
-    if head.startswith(b".RMF") and (at := head.find(b"DATA")) > 0:
-        return (
-            at + int.from_bytes(head[at + 4 : at + 8]) > content.size + 32
-        )  # Some writers count a little more.
+    if head.startswith(b".RMF"):
+        at = head.find(b"DATA")
+        if at > 0:
+            end = at + int.from_bytes(head[at + 4 : at + 8])
+            return end > content.size + 32  # Some writers count a little more.
     if head.startswith(mxf.HEADER):
         return mxf.is_cut_short(content)
     stride = transport_stride(head)
