@@ -64,14 +64,19 @@ def count(
         with closing(reopen()) as again:
             again.enable_strict_mode()
             seen.failed |= decode_all(again).failed
-    (packets, durations), tags = seen.log.packets(), seen.tags.values()
+    packets, durations = seen.log.packets()
+    tags = seen.tags.values()
     last = len(packets) - 1
     losses = find_losses(
         demuxer, packets, is_suspect=bool(seen.failed or seen.flagged or demuxer.demux_errors)
     )
     truncated = is_truncated(demuxer) or (last in seen.flagged and demuxer.format not in SPLICED)
-    truncated |= losses.at_end or seen.is_last_cut
-    times = packets.pts if 2 * (packets.pts != UNSET).sum() >= len(packets) else packets.dts
+    if losses.at_end or seen.is_last_cut:
+        truncated = True
+    if 2 * (packets.pts != UNSET).sum() >= len(packets):
+        times = packets.pts
+    else:
+        times = packets.dts
     bad, lost = _find_damage(seen, packets, tags, has_extradata=demuxer.format in HAS_EXTRADATA)
     packets.flags[_unconfirmed_keyframes(seen)] &= ~RANDOM_ACCESS
     _mark_losses(bad, packets, losses, seen.zero_ended.values(), is_spliced=demuxer.format in SPLICED)
@@ -99,7 +104,11 @@ def count(
     if losses.before[:1] == (0,) and not state.any():
         state[0] = CONCEALED  # The video's real first frame is gone.
     # Where packets don't say which of them are encrypted, damage shows that none can be trusted.
-    if state.all() if seen.encrypted else state.any() and demuxer.is_encrypted():
+    if seen.encrypted:
+        is_unreadable = bool(state.all())
+    else:
+        is_unreadable = bool(state.any()) and demuxer.is_encrypted()
+    if is_unreadable:
         raise encrypted()
     entry_of = random_access_points_for(packet_of, packets.flags, shown_at)
 
@@ -117,7 +126,7 @@ def count(
     pts = times[packet_of[:DEEPEST_REORDER]]
     if demuxer.format in SPLICED and packets.pts[packet_of[0]] != UNSET:
         # A later recording's times may be earlier. And decode times, which stand in where few frames have
-        # their own, run ahead of the sound's.
+        # their own, run ahead of the audio's.
         pts = packets.pts[packet_of[:1]]
     needed = np.maximum(packet_of - entry_of, 0) + 1
     info, timeline, cropping = describe(demuxer, seen.first, timeline, packets, pts, needed, "count")
@@ -143,7 +152,9 @@ def count(
         cropping=cropping,
         damage_cause=_cause(seen, losses),
     )
-    return index, [] if bad.any() else seen.kept
+    if bad.any():
+        return index, []
+    return index, seen.kept
 
 
 def _mark_losses(bad: Bools, packets: Packets, losses: Losses, zero_ended: Ints, *, is_spliced: bool) -> None:
@@ -157,7 +168,11 @@ def _mark_losses(bad: Bools, packets: Packets, losses: Losses, zero_ended: Ints,
         # The packet after a loss lacks its references. A keyframe needs none, but its leading pictures do, so the
         # packet before it is marked. In a transport stream, that packet may have lost its end.
         is_key = packets.flags[ordinal] & RANDOM_ACCESS
-        marked = [ordinal - 1] * bool(ordinal and (is_key or is_spliced)) + [ordinal] * (not is_key)
+        marked = []
+        if ordinal and (is_key or is_spliced):
+            marked.append(ordinal - 1)
+        if not is_key:
+            marked.append(ordinal)
         bad[marked] = True
         packets.flags[marked] &= ~NON_REFERENCE
 
@@ -165,12 +180,15 @@ def _mark_losses(bad: Bools, packets: Packets, losses: Losses, zero_ended: Ints,
 def _cause(seen: DecodeLog, losses: Losses) -> str:
     if seen.encrypted:
         return "part of the video is encrypted"
-    return "the container has lost data, so frames are missing" if losses.before else ""
+    if losses.before:
+        return "the container has lost data, so frames are missing"
+    return ""
 
 
 def _find_damage(seen: DecodeLog, packets: Packets, tags: Ints, *, has_extradata: bool) -> tuple[Bools, Ints]:
     """Which packets are damaged, and which of those should have shown a frame and did not."""
-    kinds, ordinals = np.array(seen.kinds), np.arange(len(packets))
+    kinds = np.array(seen.kinds)
+    ordinals = np.arange(len(packets))
     no_output = (
         ~np.isin(ordinals, tags)
         & (packets.flags & (HIDDEN | EDIT_LIST_DISCARD) == 0)
@@ -182,7 +200,8 @@ def _find_damage(seen: DecodeLog, packets: Packets, tags: Ints, *, has_extradata
     # A stream may start in mid-GOP. Packets before its first keyframe, and that keyframe's leading pictures,
     # were never frames.
     start = min([*np.flatnonzero(packets.flags & RANDOM_ACCESS)[:1], *tags[tags >= 0][:1]], default=0)
-    start = 0 if has_extradata and kinds[0] == MALFORMED else start
+    if has_extradata and kinds[0] == MALFORMED:
+        start = 0
     unreachable = ordinals < start
     if kinds[start] != MALFORMED and not packets.flags[start] & CLOSED_GOP:
         # Timestamps may be in decode order, so B-frames that directly follow count as leading too.

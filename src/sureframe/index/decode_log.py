@@ -79,7 +79,10 @@ class _LastGop:
         self._bytes += len(data)
         if self._bytes > _LARGEST_GOP:
             self.references.clear()
-        self._latest = None if flags & NON_REFERENCE else data
+        if flags & NON_REFERENCE:
+            self._latest = None
+        else:
+            self._latest = data
 
 
 def may_end_in_a_picture(demuxer: Demuxer) -> bool:
@@ -91,7 +94,8 @@ def may_end_in_a_picture(demuxer: Demuxer) -> bool:
 
 def decode_all(demuxer: Demuxer) -> DecodeLog:
     is_long = (demuxer.container.duration or 0) > _LONGEST_KEPT * av.time_base
-    seen, pixels = DecodeLog(), _KEPT_PIXELS * is_long
+    seen = DecodeLog()
+    pixels = _KEPT_PIXELS if is_long else 0
     parser = header_parser_for(demuxer.codec, demuxer.extradata)
     find_zeros = zero_check_for(demuxer.codec, demuxer.extradata)
 
@@ -106,7 +110,8 @@ def decode_all(demuxer: Demuxer) -> DecodeLog:
         for frame in frames:
             tag = tag_of(frame, ordinal)
             if frame.is_corrupt:
-                seen.failed.add(ordinal if tag < 0 else tag)
+                failed = ordinal if tag < 0 else tag
+                seen.failed.add(failed)
             if frame.key_frame:
                 seen.keyframes.append(tag)
             if tag >= 0 and seen.log.flags[tag] & EDIT_LIST_DISCARD:
@@ -123,13 +128,21 @@ def decode_all(demuxer: Demuxer) -> DecodeLog:
                 seen.kept.clear()
 
     # A NAL unit never ends in a zero, though a start code may follow it. Other codecs' data may end in a few.
-    zero_end = bytes(
-        4 if demuxer.codec not in ("h264", "hevc") else 1 if demuxer.format in HAS_EXTRADATA else 2
-    )
-    ordinal, data, padded = -1, b"", Column()
-    last_gop = _LastGop() if may_end_in_a_picture(demuxer) else None
+    if demuxer.codec not in ("h264", "hevc"):
+        zero_end = bytes(4)
+    elif demuxer.format in HAS_EXTRADATA:
+        zero_end = bytes(1)
+    else:
+        zero_end = bytes(2)
+    ordinal = -1
+    data = b""
+    padded = Column()
+    last_gop = None
+    if may_end_in_a_picture(demuxer):
+        last_gop = _LastGop()
     for ordinal, packet in enumerate(demuxer.read()):
-        kind, flags = _parse_packet(parser, data := bytes(packet), is_keyframe=packet.is_keyframe)
+        data = bytes(packet)
+        kind, flags = _parse_packet(parser, data, is_keyframe=packet.is_keyframe)
         seen.kinds.append(kind)
         seen.log.extend([packet], [flags])
         if last_gop is not None:
@@ -138,7 +151,9 @@ def decode_all(demuxer: Demuxer) -> DecodeLog:
             seen.flagged.append(ordinal)
         if data.endswith(zero_end):
             seen.zero_ended.append(ordinal)
-        zeros = find_zeros and find_zeros(data)
+        zeros = None
+        if find_zeros is not None:
+            zeros = find_zeros(data)
         if zeros is Zeros.PADDING and demuxer.codec != "hevc":
             padded.append(ordinal)
         elif zeros is Zeros.DAMAGE or (zeros and slice_ends.is_cut(demuxer, parser, data)):
@@ -167,8 +182,12 @@ def _parse_packet(parser: HeaderParser | None, data: bytes, *, is_keyframe: bool
         try:
             return PICTURE, parser.read(data)[0]
         except IndexUnreliable as error:
-            kind = MALFORMED if isinstance(error, BitstreamError) else UNUSUAL
-    return kind, RANDOM_ACCESS * is_keyframe
+            if isinstance(error, BitstreamError):
+                kind = MALFORMED
+            else:
+                kind = UNUSUAL
+    flags = RANDOM_ACCESS if is_keyframe else 0
+    return kind, flags
 
 
 def _packets_with_loss(seen: DecodeLog) -> list[int]:
@@ -177,9 +196,8 @@ def _packets_with_loss(seen: DecodeLog) -> list[int]:
     The demuxer's corrupt flag comes one packet early. On a GOP's last packet it means a splice, not a loss.
     """
     flags = seen.log.flags.values()
-    return [
-        ordinal
-        for marked in seen.flagged
-        if not any(value & RANDOM_ACCESS for value in flags[marked + 2 : marked + 3])
-        for ordinal in range(marked, min(marked + 2, len(flags)))
-    ]
+    ordinals: list[int] = []
+    for marked in seen.flagged:
+        if not any(value & RANDOM_ACCESS for value in flags[marked + 2 : marked + 3]):
+            ordinals += range(marked, min(marked + 2, len(flags)))
+    return ordinals

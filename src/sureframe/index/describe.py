@@ -38,7 +38,9 @@ def orientation(frame: av.VideoFrame) -> tuple[int, bool]:
         return 0, False
     a, b, _, c, d = np.frombuffer(bytes(data), np.int32)[:5].tolist()
     mirrored = a * d < b * c
-    return round(math.degrees(math.atan2(-b, -a if mirrored else a)) / 90) % 4 * 90, mirrored
+    if mirrored:
+        a = -a
+    return round(math.degrees(math.atan2(-b, a)) / 90) % 4 * 90, mirrored
 
 
 def describe(
@@ -54,13 +56,15 @@ def describe(
 
     ``pts`` has the frames' timestamps. ``packets_needed`` is how many packets must be read to reach each frame.
     """
-    stream, decoder = demuxer.stream, demuxer.decoder
+    stream = demuxer.stream
+    decoder = demuxer.decoder
     demuxer.limits.allow_size(first.width, first.height)
     aspect = ratio(stream.sample_aspect_ratio) or ratio(decoder.sample_aspect_ratio) or Fraction(1)
     if not Fraction(1, 8) <= aspect <= 8:
         aspect = Fraction(1)
     rotation, mirrored = orientation(first)
-    if (cropping := demuxer.cropping()) and not cropping.applies_to(first):
+    cropping = demuxer.cropping()
+    if cropping and not cropping.applies_to(first):
         cropping = None
     shown = cropping or first
     height, width = displayed((shown.height, shown.width), float(aspect), rotation)
@@ -80,6 +84,12 @@ def describe(
         header_duration = float(stream.duration * demuxer.time_base)
     else:
         header_duration = (demuxer.container.duration or 0) / av.time_base
+    header_fps = None
+    if header_rate:
+        header_fps = float(header_rate)
+    color_matrix = MATRICES.get(first.colorspace)
+    if first.colorspace not in MATRICES and first.colorspace not in (2, 3):  # Unspecified, and reserved.
+        color_matrix = "other"
     info = VideoInfo(
         num_frames=len(timeline),
         fps=float(rate or len(timeline) / timeline.duration),
@@ -94,7 +104,7 @@ def describe(
         rotation=rotation,
         mirrored=mirrored,
         pixel_aspect=float(aspect),
-        color_matrix=MATRICES.get(first.colorspace, None if first.colorspace in (2, 3) else "other"),
+        color_matrix=color_matrix,
         full_range=first.color_range == FULL_RANGE,
         hdr=first.color_trc in (PQ, HLG),
         variable_rate=rate is None,
@@ -105,7 +115,7 @@ def describe(
         damaged_frames=0,
         numbering=numbering,
         header_num_frames=stream.frames or None,
-        header_fps=float(header_rate) if header_rate else None,
+        header_fps=header_fps,
         header_duration=header_duration or None,
         transfer=TRANSFERS.get(first.color_trc),
         bit_depth=max(component.bits for component in first.format.components),
@@ -156,7 +166,10 @@ def _ended_by(timeline: Timeline, end: Fraction) -> Timeline:
     if end >= timeline.duration:
         return timeline
     last = timeline.time_of(len(timeline) - 1)
-    usual = last / (len(timeline) - 1) if last else end
+    if last:
+        usual = last / (len(timeline) - 1)
+    else:
+        usual = end
     if max(end, last) + usual >= timeline.duration:
         return timeline
     if end > last:

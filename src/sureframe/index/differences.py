@@ -25,7 +25,9 @@ def differences(arrays: Iterable[Ints]) -> Iterator[Ints]:
     """The differences of the arrays laid end to end, starting from 0."""
     last = np.zeros(1, np.int64)
     arrays = list(arrays)
-    for values in arrays if sum(map(len, arrays)) > CHUNK else [np.concatenate(arrays)]:
+    if sum(map(len, arrays)) <= CHUNK:
+        arrays = [np.concatenate(arrays)]
+    for values in arrays:
         for start in range(0, len(values), CHUNK):
             chunk = np.concatenate((last, values[start : start + CHUNK]))
             last = chunk[-1:]
@@ -45,10 +47,14 @@ class Pickled:
 
 def _packed(chunk: Ints) -> tuple[int, str, bytes]:
     steps = np.diff(chunk)
-    least, most = steps.min(initial=0), steps.max(initial=0)
+    least = steps.min(initial=0)
+    most = steps.max(initial=0)
     kind = next(kind for kind in _KINDS if np.iinfo(kind).min <= least and most <= np.iinfo(kind).max)
     # Sizes and positions need the wider types, and would take long to compress for little gain.
-    return int(chunk[0]), kind, zlib.compress(steps.astype(kind).data, int(kind == _KINDS[0]))
+    level = 0
+    if kind == _KINDS[0]:
+        level = 1
+    return int(chunk[0]), kind, zlib.compress(steps.astype(kind).data, level)
 
 
 def _unpacked(count: int, chunks: Packed) -> Ints:
@@ -57,6 +63,7 @@ def _unpacked(count: int, chunks: Packed) -> Ints:
         steps = np.frombuffer(zlib.decompress(data), kind)
         if first or steps.any():  # Pages of zeros take no memory until they are written.
             chunk = values[number * CHUNK : (number + 1) * CHUNK]
-            chunk[0], chunk[1:] = first, steps
+            chunk[0] = first
+            chunk[1:] = steps
             np.cumsum(chunk, out=chunk)
     return values

@@ -30,9 +30,14 @@ def bound() -> int:
     text = os.environ.get(VARIABLE, "").strip()
     if not text:
         return DEFAULT_BYTES
-    if (size := _SIZE.fullmatch(text)) is None:
+    size = _SIZE.fullmatch(text)
+    if size is None:
         raise ValueError(f"{VARIABLE}={text!r} is not allowed: give a size, such as 500MB or 20GiB")
-    return int(float(size[1]) * (1024 if size[3] else 1000) ** " kmgt".index((size[2] or " ").lower()))
+    base = 1000
+    if size[3]:
+        base = 1024
+    power = " kmgt".index((size[2] or " ").lower())
+    return int(float(size[1]) * base**power)
 
 
 class Evictor:
@@ -55,7 +60,8 @@ class Evictor:
         files: list[tuple[int, int, str]] = []
         total = 0
         for number in range(part, _SUBFOLDERS, self._parts):
-            files += (found := _files_in(os.path.join(self._folder, f"{number:02x}")))
+            found = _files_in(os.path.join(self._folder, f"{number:02x}"))
+            files += found
             total += sum(size for _, size, _ in found)
             if total > self._share + 2 * _LEAST_SHARE:
                 self._is_due = True  # A sample is waiting, so the next write goes on with the rest.

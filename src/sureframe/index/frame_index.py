@@ -69,7 +69,10 @@ class FrameIndex:
         """The info, with the size that frames have before any scaling."""
         if square_pixels or self.info.pixel_aspect == 1:
             return self.info
-        stored = (self.cropping.height, self.cropping.width) if self.cropping else self.coded_size
+        if self.cropping:
+            stored = (self.cropping.height, self.cropping.width)
+        else:
+            stored = self.coded_size
         height, width = displayed(stored, 1, self.info.rotation)
         return replace(self.info, height=height, width=width, pixel_aspect=1.0)
 
@@ -86,10 +89,13 @@ class FrameIndex:
     @property
     def damage(self) -> str:
         """What is known to be wrong with the file; empty if nothing is."""
-        info, parts = self.info, []
+        info = self.info
+        parts = []
         if info.truncated:
             claimed = info.header_num_frames or 0
-            of = f" of {claimed}" if claimed > info.num_frames else ""
+            of = ""
+            if claimed > info.num_frames:
+                of = f" of {claimed}"
             parts.append(f"the file is cut off: {info.num_frames}{of} frames remain")
         if info.damaged_frames:
             first = int(np.flatnonzero(self.state)[0])
@@ -111,7 +117,9 @@ def _with_small_arrays(value: FrameIndex | Timeline | Packets) -> _Call:
     def small(part: object) -> object:
         if isinstance(part, Timeline | Packets):
             return _with_small_arrays(part)
-        return Pickled(part) if isinstance(part, np.ndarray) else part
+        if isinstance(part, np.ndarray):
+            return Pickled(part)
+        return part
 
     return _Call(type(value), *(small(getattr(value, item.name)) for item in fields(value)))
 
@@ -125,11 +133,15 @@ def random_access_points_for(packet_of: Ints, flags: Ints, shown_at: Ints) -> In
     """
     is_start = flags & RANDOM_ACCESS > 0
     is_start[:1] = True
-    starts, points = np.flatnonzero(is_start), np.empty(len(packet_of), np.int64)
+    starts = np.flatnonzero(is_start)
+    points = np.empty(len(packet_of), np.int64)
     for at in range(0, len(packet_of), CHUNK):
         ordinals = packet_of[at : at + CHUNK]
         place = np.maximum(0, np.searchsorted(starts, ordinals, side="right") - 1)
-        while (leading := (place > 0) & (shown_at[starts[place]] > shown_at[ordinals])).any():
-            place -= leading
+        while True:
+            is_leading = (place > 0) & (shown_at[starts[place]] > shown_at[ordinals])
+            if not is_leading.any():
+                break
+            place[is_leading] -= 1
         points[at : at + CHUNK] = starts[place]
     return points

@@ -30,7 +30,8 @@ from sureframe.index.frame_index import FrameIndex, random_access_points_for
 from sureframe.info import Numbering
 from sureframe.sampling.timeline import Ints
 
-_KEPT_BYTES, _KEPT_PACKETS = 48 << 20, 20_000
+_KEPT_BYTES = 48 << 20
+_KEPT_PACKETS = 20_000
 # Containers that store timestamps. For raw streams and still pictures, FFmpeg makes them up.
 _TIMED = frozenset({"mov", "matroska", "avi", "mpegts", "mpeg", "flv", "asf", "ivf", "nut", "mxf", "dv"})
 
@@ -49,7 +50,8 @@ class PacketScan:
     @functools.cached_property
     def reorder_depth(self) -> int:
         pts = self.packets.pts[self.packets.flags & HIDDEN == 0]
-        overtaken, latest = np.zeros(len(pts), np.int8), np.maximum.accumulate(pts)
+        overtaken = np.zeros(len(pts), np.int8)
+        latest = np.maximum.accumulate(pts)
         for back in range(1, min(len(pts), 2 * DEEPEST_REORDER)):
             if not (latest[:-back] > pts[back:]).any():
                 break
@@ -69,12 +71,15 @@ def by_scan(demuxer: Demuxer) -> PacketScan:
         raise IndexUnreliable(
             f"packets of {demuxer.codec} in {demuxer.format} don't prove how frames are numbered"
         )
-    log, orders, sets_at = PacketLog(), Column(), Column()
+    log = PacketLog()
+    orders = Column()
+    sets_at = Column()
     is_small = demuxer.content.size <= _KEPT_BYTES
     kept: list[Packet] | None = [] if is_small else None
     reader = itertools.islice(demuxer.read(), 2 * demuxer.limits.max_frames + 2)
     # Each step takes a batch at a time, which keeps its code in the CPU's caches.
-    while batch := list(itertools.islice(reader, 128 if is_small else 4)):
+    batch_size = 128 if is_small else 4
+    for batch in iter(lambda: list(itertools.islice(reader, batch_size)), []):
         if any(packet.is_corrupt or _is_new_or_encrypted(packet) for packet in batch):
             raise IndexUnreliable(
                 "a packet is incomplete or encrypted, or the stream's set-up changes midway"
@@ -87,7 +92,8 @@ def by_scan(demuxer: Demuxer) -> PacketScan:
         sets_at.extend(set_at)
         if kept is not None:
             kept += batch
-            kept = kept if len(kept) <= _KEPT_PACKETS else None
+            if len(kept) > _KEPT_PACKETS:
+                kept = None
     demuxer.limits.allow_frames(len(orders) // 2)
     packets, durations = log.packets()
     if parser.parameter_sets_changed:
@@ -109,9 +115,11 @@ def by_scan(demuxer: Demuxer) -> PacketScan:
 
 
 def _is_in_display_order(packets: Packets, orders: Ints) -> bool:
-    pts, is_picture = packets.pts, packets.flags & HIDDEN == 0
+    pts = packets.pts
+    is_picture = packets.flags & HIDDEN == 0
     if not is_picture.all():
-        pts, orders = pts[is_picture], orders[is_picture]
+        pts = pts[is_picture]
+        orders = orders[is_picture]
     return not (pts == UNSET).any() and agrees(pts, orders)
 
 

@@ -57,7 +57,9 @@ def _decode_last(demuxer: Demuxer, packets: list[bytes]) -> av.VideoFrame | None
     found = None
     for number, data in enumerate([*packets, None]):
         demuxer.content.heartbeat.beat()
-        packet = None if data is None else tagged(repacked(data, av.Packet()), number)  # type: ignore[arg-type]
+        packet = None
+        if data is not None:
+            packet = tagged(repacked(data, av.Packet()), number)  # type: ignore[arg-type]
         with contextlib.suppress(av.FFmpegError):
             for frame in decoder.decode(packet):
                 if frame.pts == len(packets) - 1:
@@ -81,6 +83,8 @@ def _is_unfinished(frame: av.VideoFrame | None) -> bool:
     for plane in frame.planes:
         samples = memoryview(plane)
         end = (plane.height - 1) * plane.line_size + plane.width * sample_bytes
-        starts_in_zeros &= not any(samples[:sample_bytes])
-        ends_in_zeros &= not any(samples[end - sample_bytes : end])
+        if any(samples[:sample_bytes]):
+            starts_in_zeros = False
+        if any(samples[end - sample_bytes : end]):
+            ends_in_zeros = False
     return ends_in_zeros and not starts_in_zeros

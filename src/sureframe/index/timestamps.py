@@ -30,20 +30,28 @@ def build_timeline(pts: Ints, time_base: Fraction, last: int, rate: Fraction, *,
     known = pts != UNSET
     if known.all() and rises(pts) and not (spliced and has_splice(pts, time_base)):
         ticks = pts - pts[0]
-        length = last * time_base if last > 0 else _median_duration(np.diff(ticks), time_base, rate)
+        if last > 0:
+            length = last * time_base
+        else:
+            length = _median_duration(np.diff(ticks), time_base, rate)
         return Timeline(ticks, time_base, int(ticks[-1]) * time_base + length)
     if known.sum() < 2:
         return _evenly_spaced(len(pts), rate)
-    at, values = np.flatnonzero(known), (pts[known] - pts[known][0]).astype(np.float64)
+    at = np.flatnonzero(known)
+    values = (pts[known] - pts[known][0]).astype(np.float64)
     ordered = np.argsort(values, kind="stable")
     is_shuffle = np.abs(ordered - np.arange(len(values))).max() <= DEEPEST_REORDER
     if is_shuffle and 10 * len(np.unique(values)) >= 9 * len(values):
         values = values[ordered]  # The timestamps are in decode order, as AVI gives them with B-frames.
     # A timestamp that repeats the previous one is ignored.
     changed = np.diff(values, prepend=-np.inf) != 0
-    at, values = at[changed], values[changed]
+    at = at[changed]
+    values = values[changed]
     steps = np.diff(values) / np.diff(at)
-    usable = (steps > 0) & (steps < (float(_LONGEST_GAP / time_base) if spliced else 2.0**40))
+    longest_step = 2.0**40
+    if spliced:
+        longest_step = float(_LONGEST_GAP / time_base)
+    usable = (steps > 0) & (steps < longest_step)
     if not usable.any():
         return _evenly_spaced(len(pts), rate)
     usual = float(np.median(steps[usable]))
@@ -64,7 +72,9 @@ def _evenly_spaced(count: int, rate: Fraction) -> Timeline:
 
 
 def _median_duration(gaps: Ints, time_base: Fraction, rate: Fraction) -> Fraction:
-    return int(np.median(gaps, overwrite_input=True)) * time_base if len(gaps) else 1 / rate
+    if len(gaps):
+        return int(np.median(gaps, overwrite_input=True)) * time_base
+    return 1 / rate
 
 
 def constant_rate(timeline: Timeline, claimed: Iterable[Fraction | None]) -> Fraction | None:
@@ -75,12 +85,10 @@ def constant_rate(timeline: Timeline, claimed: Iterable[Fraction | None]) -> Fra
     measured = (count - 1) / timeline.time_of(count - 1)
     allowed = min(0.25 / float(measured), 1.01 * max(float(timeline.time_base), 0.001))
     whole = round(measured)
-    for rate in (
-        measured if (np.diff(timeline.ticks) == timeline.ticks[1]).all() else None,
-        *claimed,
-        whole,
-        measured,
-    ):
+    exact = None
+    if (np.diff(timeline.ticks) == timeline.ticks[1]).all():
+        exact = measured
+    for rate in (exact, *claimed, whole, measured):
         if rate and _keeps_rate(timeline, float(rate), allowed):
             return Fraction(rate)
     return None
