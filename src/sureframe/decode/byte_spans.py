@@ -17,7 +17,8 @@ Span = tuple[int, int]
 _SEEKING_BY_INDEX = ("mov", "matroska", "avi")
 """In other containers, FFmpeg searches the file for a packet, so what it will read isn't known."""
 _SMALL_FILE = 1 << 20
-_LONGEST_HEAD, _LONGEST_TAIL = 512 << 10, 16 << 20
+_LONGEST_HEAD = 512 << 10
+_LONGEST_TAIL = 16 << 20
 _FIRST_PACKETS = 26
 """A sample table is checked against about this many."""
 _PACKETS_AFTER = 2
@@ -27,7 +28,12 @@ _PACKETS_AFTER = 2
 def fetch_header(content: BlockCache, *, is_indexed: bool) -> None:
     """Fetch the start of the file and, if it is an MP4, its moov box."""
     size = content.size
-    head = 0 if is_indexed else size if size < _SMALL_FILE else min(size // 128, _LONGEST_HEAD)
+    head = 0
+    if not is_indexed:
+        if size < _SMALL_FILE:
+            head = size
+        else:
+            head = min(size // 128, _LONGEST_HEAD)
     content.prefetch((0, max(head, 2 * BLOCK)))
     if not sniff.is_mp4(content.read(0, 8)):
         return
@@ -51,14 +57,16 @@ def of_runs(index: FrameIndex, runs: Sequence[Run]) -> list[Span]:
     """The runs' bytes, and those of the stream's first packet, which a decoder is shown first."""
     if index.info.container not in _SEEKING_BY_INDEX:
         return []
-    position, size = index.packets.position, index.packets.size
+    position = index.packets.position
+    size = index.packets.size
     after = _PACKETS_AFTER if index.info.numbering == "table" else 0
     # Other containers put headers before and between a packet's bytes.
     margin = 0 if index.info.container == "mov" else BLOCK
     spans = []
     for first, last in [(0, 0), *((run.first, run.last + after) for run in runs)]:
         starts = position[first : last + 1]
-        if (known := starts >= 0).any():
+        known = starts >= 0
+        if known.any():
             ends = starts + size[first : last + 1]
             spans.append((int(starts[known].min()) - margin, int(ends[known].max()) + margin))
     return spans

@@ -30,10 +30,11 @@ def deinterlaced(decode: Callable[[list[int]], Frames], index: FrameIndex, numbe
                     break
                 done += 1
                 yield number, frame
-    if not (wanted := set(numbers[done:])):
+    wanted = set(numbers[done:])
+    if not wanted:
         return
     near = {number + step for number in wanted for step in (-1, 1)} - {-1, len(index.state)}
-    # A damaged neighbour would spoil a sound frame.
+    # A damaged neighbour would spoil an intact frame.
     needed = sorted(wanted | {number for number in near if index.state[number] == SOUND})
     with closing(decode(needed)) as frames:
         yield from (found for found in _filtered(frames, index) if found[0] in wanted)
@@ -41,15 +42,18 @@ def deinterlaced(decode: Callable[[list[int]], Frames], index: FrameIndex, numbe
 
 def _filtered(frames: Iterable[tuple[int, av.VideoFrame]], index: FrameIndex) -> Frames:
     """Each stretch of consecutive frames of one kind passes through a filter of its own."""
-    stretch, expected = None, None
+    stretch = None
+    expected = None
     for number, frame in frames:
         kind = frame.width, frame.height, frame.format.name, index.state[number]
         if stretch is None or (number, kind) != expected:
-            yield from stretch.push(-1, None) if stretch else ()
+            if stretch is not None:
+                yield from stretch.push(-1, None)
             stretch = _Stretch(frame)
         expected = number + 1, kind
         yield from stretch.push(number, frame)
-    yield from stretch.push(-1, None) if stretch else ()
+    if stretch is not None:
+        yield from stretch.push(-1, None)
 
 
 class _Stretch:
@@ -72,4 +76,7 @@ class _Stretch:
             done, original = self._waiting.popleft()
             result = self._graph.pull()
             assert isinstance(result, av.VideoFrame)
-            yield done, result if original.interlaced_frame else original
+            if original.interlaced_frame:
+                yield done, result
+            else:
+                yield done, original

@@ -28,7 +28,8 @@ def quickest_reader(demuxer: Demuxer, index: FrameIndex, reopen: Callable[[], De
         and not (index.counted or demuxer.content.remote)
         and (demuxer.format == "avi" or len(demuxer.stream.index_entries) == len(index.packets))
     )
-    return (_DirectReader if is_direct else PacketReader)(demuxer, index.packets, reopen, fresh=True)
+    reader_type = _DirectReader if is_direct else PacketReader
+    return reader_type(demuxer, index.packets, reopen, fresh=True)
 
 
 class _DirectReader(PacketReader):
@@ -45,20 +46,27 @@ class _DirectReader(PacketReader):
     def read(self, first: int, last: int) -> Iterator[Packet]:
         if self._is_direct and self._entries is None and not self._starts_chunk(first):
             self._is_direct = False  # This demuxer's positions are not those of the chunks' data.
-        return self._read_directly(first, last) if self._is_direct else super().read(first, last)
+        if self._is_direct:
+            return self._read_directly(first, last)
+        return super().read(first, last)
 
     def _starts_chunk(self, ordinal: int) -> bool:
-        at, size = self._packets.position.item(ordinal), self._packets.size.item(ordinal)
+        at = self._packets.position.item(ordinal)
+        size = self._packets.size.item(ordinal)
         return bool(at >= _CHUNK_HEADER and self._content.read_once(at - 4, 4) == size.to_bytes(4, "little"))
 
     def _read_directly(self, first: int, last: int) -> Iterator[Packet]:
-        data, start, entries = memoryview(b""), 0, self._entries
+        data = memoryview(b"")
+        start = 0
+        entries = self._entries
         for batch in range(first, last + 1, _PACKETS_AT_ONCE):
             span = slice(batch, min(last + 1, batch + _PACKETS_AT_ONCE))
-            positions, sizes = self._packets.position[span].tolist(), self._packets.size[span].tolist()
+            positions = self._packets.position[span].tolist()
+            sizes = self._packets.size[span].tolist()
             for ordinal, at, size in zip(range(span.start, span.stop), positions, sizes, strict=True):
                 if not start + 4 <= at <= start + len(data) - size:
-                    start, end = at - 4, max(at + size, min(at + _LONGEST_READ, positions[-1] + sizes[-1]))
+                    start = at - 4
+                    end = max(at + size, min(at + _LONGEST_READ, positions[-1] + sizes[-1]))
                     if start < 0 or end > self._content.size:
                         raise IndexUnreliable("the file's packets differ from its index")
                     data = memoryview(self._content.read_once(start, end - start))
@@ -66,7 +74,8 @@ class _DirectReader(PacketReader):
                 if entries is None:
                     is_right = int.from_bytes(data[offset - 4 : offset], "little") == size
                 else:
-                    is_right = (entry := entries[ordinal]).pos == at and entry.size == size
+                    entry = entries[ordinal]
+                    is_right = entry.pos == at and entry.size == size
                 if not is_right:
                     raise IndexUnreliable("the file's packets differ from its index")
                 packet: Any = av.Packet(size)

@@ -16,7 +16,9 @@ class FrameOrderChecker:
 
     def __init__(self, index: FrameIndex, first: int, end: int, wanted: dict[int, int]) -> None:
         self._pts: list[int] = index.packets.pts[first:end].tolist()
-        self._first, self._end, self._wanted = first, end, wanted
+        self._first = first
+        self._end = end
+        self._wanted = wanted
         self._latest_pts = self._pts[0]
         self._in_decoder: dict[int, int] = {}
         self._held: deque[tuple[int, av.VideoFrame]] = deque()
@@ -32,7 +34,9 @@ class FrameOrderChecker:
 
     def accept(self, frames: list[av.VideoFrame]) -> list[tuple[int, av.VideoFrame]]:
         """Take the decoder's output. Returns the wanted frames now known to be undamaged, with their numbers."""
-        in_decoder, held, ready = self._in_decoder, self._held, []
+        in_decoder = self._in_decoder
+        held = self._held
+        ready = []
         for frame in frames:
             tag = tag_of(frame, self._end - 1)
             pts = in_decoder.pop(tag, None)

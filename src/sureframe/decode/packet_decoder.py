@@ -43,13 +43,15 @@ class PacketDecoder:
     """
 
     def __init__(self, demuxer: Demuxer, reader: PacketReader, reorder_depth: int, threads: int = 1) -> None:
-        self.demuxer, self.reader = demuxer, reader
+        self.demuxer = demuxer
+        self.reader = reader
         self._decoder: Any = demuxer.decoder
         self._reorder_depth = reorder_depth
         self._find_zeros = zero_check_for(demuxer.codec, demuxer.extradata)
         self._threads = max(1, min(threads, DEEPEST_REORDER - reorder_depth))
         if self._threads > 1:
-            demuxer.decoder.thread_type, demuxer.decoder.thread_count = "FRAME", self._threads
+            demuxer.decoder.thread_type = "FRAME"
+            demuxer.decoder.thread_count = self._threads
             # The H.264 decoder loses a frame's corrupt flag if it outputs the frame while a thread is still
             # decoding it. Holding back one more frame for each thread rules that out.
             self._reorder_depth += self._threads
@@ -61,7 +63,10 @@ class PacketDecoder:
 
     def use(self, decoder: object) -> None:
         """Decode with another object that acts as a PyAV codec context, such as a hardware decoder."""
-        self._decoder, self._head, self._head_frames, self._has_started = decoder, [], [], False
+        self._decoder = decoder
+        self._head = []
+        self._head_frames = []
+        self._has_started = False
 
     def first_frame(self, packets: int) -> av.VideoFrame:
         """Decode the first picture of a stream of that many packets. A run from packet 0 resumes from here."""
@@ -97,7 +102,8 @@ class PacketDecoder:
         flags = index.packets.flags
         parser = header_parser_for(self.demuxer.codec, self.demuxer.extradata) or HeaderParser(b"")
         # B-frames that follow the run would show that its last picture is not where the table says.
-        last, orders = min(run.last + _LOOK_AHEAD, len(flags) - 1), []
+        last = min(run.last + _LOOK_AHEAD, len(flags) - 1)
+        orders = []
         for ordinal, packet in enumerate(self.reader.read(first, last), first):
             found, order = parser.read(bytes(packet))
             orders.append(order)
@@ -125,8 +131,14 @@ class PacketDecoder:
     def decode(self, index: FrameIndex, run: Run) -> Frames:
         """The run's frames in order. Packets that none of them depends on are skipped."""
         wanted = dict(zip(index.packet_of[list(run.frames)].tolist(), run.frames, strict=True))
-        head, replay = (self._head, self._head_frames) if run.first == 0 else ([], [])
-        self._head, self._head_frames = [], []
+        if run.first == 0:
+            head = self._head
+            replay = self._head_frames
+        else:
+            head = []
+            replay = []
+        self._head = []
+        self._head_frames = []
         if not head:
             self._start(run.first)
         order_checker = FrameOrderChecker(index, run.first, max(run.last + 1, len(head)), wanted)
@@ -135,13 +147,16 @@ class PacketDecoder:
                 order_checker.expect(ordinal)
         yield from order_checker.accept(replay)
         may_leave_out = run.last + 1 - run.first > len(wanted)
-        references = references_for(self.demuxer.codec, self.demuxer.extradata) if may_leave_out else None
+        references = None
+        if may_leave_out:
+            references = references_for(self.demuxer.codec, self.demuxer.extradata)
         packets = self.packets(index, run, min(len(head), run.last + 1))
         for batch in Pruner(wanted, references, head).batches(packets):
             for ordinal, packet, shows in batch:
                 self.check_for_zeros(packet)
                 is_leading = shows and not order_checker.expect(ordinal)
-                if frames := self._decode(packet, may_fail=is_leading):
+                frames = self._decode(packet, may_fail=is_leading)
+                if frames:
                     yield from order_checker.accept(frames)
         if self._threads > 1 and self.demuxer.codec == "h264":
             # Draining outputs every frame at once, so first make each thread finish its frame, by sending
@@ -166,13 +181,20 @@ class PacketDecoder:
         def accept(decoded: list[av.VideoFrame], ordinal: int) -> Frames:
             for frame in decoded:
                 numbers = wanted.get(tag_of(frame, ordinal), [])
-                value = checksum(frame) if numbers else None
+                value = None
+                if numbers:
+                    value = checksum(frame)
                 for number in numbers:
                     # Error concealment may use uninitialised memory, so a concealed frame's checksum can
                     # vary.
                     tags, expected = divmod(index.checksums.item(number), 1 << 32)
                     is_it = value == expected or (from_start and index.state[number] == CONCEALED)
-                    if is_it and (exact := frame if from_start else with_tags(frame, tags)):
+                    if not is_it:
+                        continue
+                    exact: av.VideoFrame | None = frame
+                    if not from_start:
+                        exact = with_tags(frame, tags)
+                    if exact is not None:
                         numbers.remove(number)
                         found[number] = exact
                         break

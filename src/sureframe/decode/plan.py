@@ -40,7 +40,9 @@ def plan(index: FrameIndex, frames: Iterable[int]) -> tuple[Run, ...]:
         while spans and first <= spans[-1][1]:
             before = spans.pop()
             before[2].extend(members)
-            first, last, members = min(first, before[0]), max(last, before[1]), before[2]
+            first = min(first, before[0])
+            last = max(last, before[1])
+            members = before[2]
         spans.append((first, last, members))
     return tuple(Run(first, last, tuple(members)) for first, last, members in spans)
 
@@ -87,8 +89,11 @@ def threads_for(index: FrameIndex, groups: list[tuple[Run, ...]], cpus: int) -> 
 
 
 def snap_to_cheapest(index: FrameIndex, slots: Slots, tolerance: float) -> Slots:
-    """Move each frame by up to ``tolerance`` seconds to the cheapest sound one, keeping them distinct and in order."""
-    if not tolerance or not len(asked := np.unique(slots.indices[slots.indices >= 0])):
+    """Move each frame by up to ``tolerance`` seconds to the cheapest intact one, keeping them distinct and in order."""
+    if not tolerance:
+        return slots
+    asked = np.unique(slots.indices[slots.indices >= 0])
+    if not len(asked):
         return slots
     ticks = index.timeline.ticks
     max_shift = min(int(ticks[-1]), int(arguments.exact(tolerance) / index.timeline.time_base))
@@ -99,7 +104,9 @@ def snap_to_cheapest(index: FrameIndex, slots: Slots, tolerance: float) -> Slots
     highs = np.minimum.accumulate((highs - rank)[::-1])[::-1] + rank
     if index.info.damaged_frames:  # Each frame must be able to stay where it is.
         highs[:-1] = np.minimum(highs[:-1], asked[1:] - 1)
-    chosen, previous, decoded = asked.copy(), -1, -1
+    chosen = asked.copy()
+    previous = -1
+    decoded = -1
     for slot, frame in enumerate(asked.tolist()):
         options = np.arange(max(lows[slot], previous + 1), highs[slot] + 1)
         if index.info.damaged_frames:
@@ -116,7 +123,9 @@ def replace_lost(index: FrameIndex, slots: Slots) -> Slots:
     if not index.info.damaged_frames:
         return slots
     state = np.where(slots.indices < 0, SOUND, index.state[slots.indices])
-    usable = np.flatnonzero(index.state == SOUND if (index.state == SOUND).any() else index.state != LOST)
+    usable = np.flatnonzero(index.state == SOUND)
+    if not len(usable):
+        usable = np.flatnonzero(index.state != LOST)
     indices = np.where(state == LOST, nearest(usable, slots.indices), slots.indices)
     return replace(slots, indices=indices, mask=slots.mask & (state == SOUND))
 
@@ -124,5 +133,6 @@ def replace_lost(index: FrameIndex, slots: Slots) -> Slots:
 def nearest(usable: Ints, frames: Ints) -> Ints:
     """For each frame, the closest of the sorted ``usable`` ones. A tie goes to the earlier."""
     after = np.searchsorted(usable, frames)
-    earlier, later = usable[np.maximum(after - 1, 0)], usable[np.minimum(after, len(usable) - 1)]
+    earlier = usable[np.maximum(after - 1, 0)]
+    later = usable[np.minimum(after, len(usable) - 1)]
     return np.where(np.abs(frames - earlier) <= np.abs(later - frames), earlier, later)

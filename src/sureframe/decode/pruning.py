@@ -23,7 +23,8 @@ class Pruner:
     """Prunes one run. ``head`` is the run's first packets, if the decoder has already had them."""
 
     def __init__(self, wanted: Collection[int], references: References | None, head: list[Packet]) -> None:
-        self._wanted, self._references = wanted, references
+        self._wanted = wanted
+        self._references = references
         self._latest: CodedFrame | None = None
         self._chain = 0
         self._parse_references([(-1, packet, True) for packet in head])
@@ -31,13 +32,15 @@ class Pruner:
     def batches(self, packets: Iterable[tuple[int, Packet, int]]) -> Iterator[list[Step]]:
         """Turn the run's (ordinal, packet, flags) into batches of the packets that must be decoded."""
         batch: list[Step] = []
-        size, wanted = 0, self._wanted
+        size = 0
+        wanted = self._wanted
         for ordinal, packet, flags in packets:
             if flags & NON_REFERENCE and ordinal not in wanted:
                 continue
             if size > _BATCH_BYTES or len(batch) == _BATCH_PACKETS:
                 yield self._pruned(batch, is_last=False)
-                batch, size = [], 0
+                batch = []
+                size = 0
             batch.append((ordinal, packet, not flags & HIDDEN))
             size += packet.size
         yield self._pruned(batch, is_last=True)
@@ -45,11 +48,16 @@ class Pruner:
     def _pruned(self, batch: list[Step], *, is_last: bool) -> list[Step]:
         """Walk backwards, keeping each wanted or essential frame, and each that a kept frame refers to."""
         parsed, dpb = self._parse_references(batch)
-        live = set() if is_last and len(parsed) == len(batch) else set(dpb)
+        if is_last and len(parsed) == len(batch):
+            live = set()
+        else:
+            live = set(dpb)
         steps = []
         for step, frames in zip(reversed(batch[: len(parsed)]), reversed(parsed), strict=True):
             ordinal, packet, _ = step
-            spans, end, shows = [], packet.size, False
+            spans = []
+            end = packet.size
+            shows = False
             for frame in reversed(frames):
                 is_wanted = frame.shows and ordinal in self._wanted
                 if is_wanted or frame.essential or not live.isdisjoint(frame.writes):
@@ -70,7 +78,8 @@ class Pruner:
 
         Parsing stops for good at an error or a long chain of references. All later packets are then kept.
         """
-        references, parsed = self._references, list[list[CodedFrame]]()
+        references = self._references
+        parsed = list[list[CodedFrame]]()
         if references is None:
             return parsed, ()
         for _, packet, _ in batch:
@@ -82,7 +91,11 @@ class Pruner:
             parsed.append(frames)
             for frame in frames:
                 follows = self._latest is not None and not frame.reads.isdisjoint(self._latest.writes)
-                self._latest, self._chain = frame, self._chain + 1 if follows else 0
+                self._latest = frame
+                if follows:
+                    self._chain += 1
+                else:
+                    self._chain = 0
             if self._chain >= _LONGEST_CHAIN:
                 self._references = None
                 break

@@ -32,17 +32,21 @@ class ReusedVideo(Video):
         # Under a sample table, the decoder is never given a packet that changes them.
         if not runs[0].first and self.index.info.numbering != "table":
             self.close()
-        decoder = self._decoder = self._decoder or self._new_decoder()
+        if self._decoder is None:
+            self._decoder = self._new_decoder()
+        decoder = self._decoder
         for run in _joined(runs):
             yield from decoder.decode(self.index, run)
 
     def close(self) -> None:
-        decoder, self._decoder = self._decoder, None
+        decoder = self._decoder
+        self._decoder = None
         if decoder is not None:
             decoder.close()
 
     def _new_decoder(self) -> PacketDecoder:
-        demuxer, index = self._open(), self.index
+        demuxer = self._open()
+        index = self.index
         demuxer.enable_strict_mode()
         reader = quickest_reader(demuxer, index, self._open)
         return _RememberingDecoder(demuxer, reader, index.reorder_depth)
@@ -52,7 +56,8 @@ def _joined(runs: Sequence[Run]) -> list[Run]:
     """A run that starts where another ends is decoded with it, which saves draining the decoder."""
     joined = [runs[0]]
     for run in runs[1:]:
-        if run.first == (before := joined[-1]).last + 1:
+        before = joined[-1]
+        if run.first == before.last + 1:
             joined[-1] = Run(before.first, run.last, before.frames + run.frames)
         else:
             joined.append(run)

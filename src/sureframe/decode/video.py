@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -31,7 +32,8 @@ class Video:
     """Indexes the content, unless given its ``index``. Threads may decode different runs at once."""
 
     def __init__(self, content: BlockCache, limits: StreamLimits, index: FrameIndex | None = None) -> None:
-        self.content, self._limits = content, limits
+        self.content = content
+        self._limits = limits
         self.audio_entry: AudioEntry | None = None
         """Where the audio's index is cached, if anywhere."""
         # The decoder, packets and frames left from indexing, so that the first decode repeats no work.
@@ -76,7 +78,8 @@ class Video:
             for run in runs:
                 for last_yielded, frame in packet_decoder.decode(self.index, run):
                     yield last_yielded, frame
-        yield from self.frames(plan(self.index, (n for run in runs for n in run.frames if n > last_yielded)))
+        asked = itertools.chain.from_iterable(run.frames for run in runs)
+        yield from self.frames(plan(self.index, (number for number in asked if number > last_yielded)))
 
     @contextmanager
     def packet_decoder(self, threads: int = 1, *, reads_directly: bool = False) -> Iterator[PacketDecoder]:
@@ -124,12 +127,14 @@ class Video:
         if counted.damage or not np.array_equal(counted.packet_of, self.index.packet_of):
             self.index = counted
         else:
-            self.index, self._frames = replace(self.index, audited=True), []
+            self.index = replace(self.index, audited=True)
+            self._frames = []
 
     def close(self) -> None:
         while self._ready:
             self._ready.pop().close()
-        self._packets, self._frames = None, []
+        self._packets = None
+        self._frames = []
 
     def _fetch_header(self, *, is_indexed: bool) -> None:
         if self.content.plans_reads and not self._has_header:
@@ -169,7 +174,9 @@ class Video:
         except BaseException:
             demuxer.close()
             raise
-        self._ready, self._packets, self._extradata = [packet_decoder], scan.kept, demuxer.extradata
+        self._ready = [packet_decoder]
+        self._packets = scan.kept
+        self._extradata = demuxer.extradata
         return index
 
     def _count(self, reason: str) -> FrameIndex:
