@@ -1,1 +1,1 @@
-"""The sound under a clip's frames."""
+"""The audio under a clip's frames."""

@@ -107,7 +107,8 @@ def _seek(
 
 def _is_packet(index: AudioIndex, number: int, position: int, packet: Any) -> bool:
     listed = index.packets
-    found = position, packet.size, UNSET if packet.pts is None else packet.pts
+    pts = UNSET if packet.pts is None else packet.pts
+    found = position, packet.size, pts
     return found == (listed.position.item(number), listed.size.item(number), listed.pts.item(number))
 
 
@@ -119,7 +120,7 @@ def _seeks(track: Track, video: Video, index: AudioIndex, aim: int, position: in
     pts = index.packets.pts.item(aim)
     if track.format in ("mov", "avi", "ogg") and pts != UNSET:
         yield track.seek(pts, track.stream)
-    # Other containers index only their keyframes. Sound may be stored well before or after its pictures, so the
+    # Other containers index only their keyframes. Audio may be stored well before or after its pictures, so the
     # keyframe must be the earlier both in the file and in time.
     pictures = video.index.packets
     times = np.where(pictures.pts == UNSET, pictures.dts, pictures.pts)

@@ -1,4 +1,4 @@
-"""The audio index: every packet of the track, and where its sound belongs. A long track's is cached."""
+"""The audio index: every packet of the track, and where its audio belongs. A long track's is cached."""
 
 from __future__ import annotations
 
@@ -100,7 +100,7 @@ def _parts(video: Video) -> list[Part]:
 
 
 def _validity(frame_index: FrameIndex) -> list[object]:
-    """Sound is placed by the frames, which a surer method may number otherwise."""
+    """Audio is placed by the frames, which a surer method may number otherwise."""
     info = frame_index.info
     return [FORMAT_VERSION, info.numbering, info.num_frames, info.start_time, info.duration]
 
@@ -120,7 +120,9 @@ def _serialise(index: AudioIndex, frame_index: FrameIndex) -> bytes:
 
 
 def _load(video: Video) -> AudioIndex | None:
-    data = None if video.audio_entry is None else video.audio_entry.load()
+    data = None
+    if video.audio_entry is not None:
+        data = video.audio_entry.load()
     if data is None:
         return None
     body = data.index(b"\n") + 1

@@ -1,4 +1,4 @@
-"""Turns decoded sound into the channels and the rate that are wanted."""
+"""Turns decoded audio into the channels and the rate that are wanted."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ LAYOUTS = {1: "mono", 2: "stereo", 3: "3.0", 4: "4.0", 5: "5.0", 6: "5.1", 7: "6
 """FFmpeg's usual layout for each count of channels."""
 _NO_CLIPPING = {"rematrix_maxval": "1"}
 _CANCELLED = 0.01
-"""A mean with less than this share of the channels' energy has lost their sound."""
+"""A mean with less than this share of the channels' energy has lost their audio."""
 _INAUDIBLE = 1e-8
 """The energy of a sample at -80 dB."""
 _BLOCK = 1 << 15
@@ -51,7 +51,11 @@ class Mixer:
             return [frame]
         kind = frame.sample_rate, frame.format.name, frame.layout.name
         if self._converter is None or kind != self._kind:
-            layout = frame.layout if keeps_layout else LAYOUTS[self._channels]
+            layout: av.AudioLayout | str
+            if keeps_layout:
+                layout = frame.layout
+            else:
+                layout = LAYOUTS[self._channels]
             self._converter = av.AudioResampler("fltp", layout, frame.sample_rate, options=_NO_CLIPPING)
             self._kind = kind
         frame.pts = None
@@ -63,7 +67,7 @@ class Mixer:
             return floats
         if len(floats) == 1:
             return floats.repeat(self._channels, axis=0)
-        with np.errstate(all="ignore"):  # Damaged sound may hold any value.
+        with np.errstate(all="ignore"):  # Damaged audio may hold any value.
             mean: Samples = floats.sum(axis=0, keepdims=True) / np.float32(len(floats))
             self._energy_in += float(np.vdot(floats, floats)) / len(floats)
             self._energy_out += float(np.vdot(mean, mean))

@@ -1,4 +1,4 @@
-"""The sound that a caller wants, and what a worker gives back."""
+"""The audio that a caller wants, and what a worker gives back."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 
 from sureframe import arguments
 
-_LEAST_RATE, _MOST_RATE = 1000, 384_000
+_LEAST_RATE = 1000
+_MOST_RATE = 384_000
 
 
 @dataclass(frozen=True)
 class Audio:
-    """As ``audio=``, asks for the sound under the frames, or from a sampler's or row's ``start`` to its ``end``.
+    """As ``audio=``, asks for the audio under the frames, or from a sampler's or row's ``start`` to its ``end``.
 
     Args:
         rate: Samples a second, from 1,000 to 384,000.

@@ -1,6 +1,6 @@
 """Lists a track's packets, with the samples that a sequential decode gives for each.
 
-Timestamps are rounded, and often wobble, so only a count of samples says exactly where a packet's sound belongs.
+Timestamps are rounded, and often wobble, so only a count of samples says exactly where a packet's audio belongs.
 Most codecs state a packet's length in its first bytes, so few packets need decoding.
 """
 
@@ -49,12 +49,16 @@ def _mpeg_key(data: memoryview) -> Hashable:
 
 def _opus_key(data: memoryview) -> Hashable:
     states_count = data[0] & 3 == 3
-    return data[0], data[1] if states_count else 0
+    if states_count:
+        return data[0], data[1]
+    return data[0], 0
 
 
 def _aac_key(data: memoryview) -> Hashable:
     is_adts = data[0] == 0xFF and data[1] >> 4 == 15
-    return (data[2], data[6] & 3) if is_adts else any(data[:4])
+    if is_adts:
+        return data[2], data[6] & 3
+    return any(data[:4])
 
 
 _LENGTH_KEYS: dict[str, Callable[[memoryview], Hashable]] = {
@@ -136,9 +140,9 @@ class _PacketLog:
 
     def __init__(self, track: Track, *, decodes_all: bool) -> None:
         self._track = track
-        self._key_of = (
-            None if decodes_all else _length_key_for(track.stream.codec_context.codec.canonical_name)
-        )
+        self._key_of = None
+        if not decodes_all:
+            self._key_of = _length_key_for(track.stream.codec_context.codec.canonical_name)
         self._seen_once: dict[Hashable, tuple[int, int]] = {}
         self._lengths: dict[Hashable, tuple[int, int]] = {}
         self._cells = Column()
@@ -214,7 +218,9 @@ class _PacketLog:
 
 
 def _length_key_for(codec: str) -> Callable[[memoryview], Hashable] | None:
-    return len if _is_plain_pcm(codec) else _LENGTH_KEYS.get(codec)
+    if _is_plain_pcm(codec):
+        return len
+    return _LENGTH_KEYS.get(codec)
 
 
 def _is_plain_pcm(codec: str) -> bool:

@@ -1,6 +1,6 @@
-"""Says where on the video's clock each packet's sound belongs. Nothing here reads a file.
+"""Says where on the video's clock each packet's audio belongs. Nothing here reads a file.
 
-Sound follows on from the packet before, whatever its timestamp says, until the timestamps differ from the count of
+Audio follows on from the packet before, whatever its timestamp says, until the timestamps differ from the count of
 samples by much and for long. Only then was there a real gap, or a join.
 """
 
@@ -26,7 +26,7 @@ _LASTING = 32
 """A change in the timestamps that is taken back within this many packets is wobble. It is a power of two."""
 _SHORTEST_GAP = 0.04
 _MOST_DRIFT = 0.1
-"""Sound that has drifted this far from its timestamps is put back on them, before viewers would notice."""
+"""Audio that has drifted this far from its timestamps is put back on them, before viewers would notice."""
 _STEADY = 0.002
 """Timestamps that are only rounded stay this close to the count of samples."""
 _STEADY_PACKETS = 8
@@ -41,7 +41,7 @@ _WRAP = 2**33 / 90_000
 
 
 class Run(NamedTuple):
-    """Packets of one rate whose sound is unbroken."""
+    """Packets of one rate whose audio is unbroken."""
 
     first: int
     stop: int
@@ -66,25 +66,25 @@ class Recording(NamedTuple):
 
 def place(packets: AudioPackets, part_starts: list[int], index: FrameIndex, time_base: Fraction) -> list[Run]:
     """``part_starts`` has the first packet of each part of the file. ``time_base`` is the video stream's."""
-    sounding = np.flatnonzero(packets.samples)
-    if not len(sounding):
+    with_samples = np.flatnonzero(packets.samples)
+    if not len(with_samples):
         return []
     is_spliced = index.info.container in SPLICED
-    lengths = packets.samples[sounding] / packets.rate[sounding]
+    lengths = packets.samples[with_samples] / packets.rate[with_samples]
     counted = np.cumsum(lengths) - lengths
-    offsets = _offsets(packets.nanoseconds[sounding], counted, index.info.start_time)
+    offsets = _offsets(packets.nanoseconds[with_samples], counted, index.info.start_time)
     if index.info.container == "avi" and len(offsets) > 1:
-        # FFmpeg delays an AVI's sound by the pictures' reordering, with empty chunks after the first. It can't
+        # FFmpeg delays an AVI's audio by the pictures' reordering, with empty chunks after the first. It can't
         # delay the pictures to match.
         delay = offsets[1] - offsets[0]
         if 0 < delay < _LONGEST_REORDER / index.info.fps:
             offsets[1:] -= delay
-    is_start = _steps(offsets, _is_near_damage(packets, sounding), is_spliced=is_spliced)
-    firsts_of_parts = sounding.searchsorted(part_starts)
-    is_start[firsts_of_parts[firsts_of_parts < len(sounding)]] = True
+    is_start = _steps(offsets, _is_near_damage(packets, with_samples), is_spliced=is_spliced)
+    firsts_of_parts = with_samples.searchsorted(part_starts)
+    is_start[firsts_of_parts[firsts_of_parts < len(with_samples)]] = True
     recordings = _recordings(index, time_base)
-    positions = np.maximum.accumulate(packets.position)[sounding]
-    rate_changes = np.flatnonzero(np.diff(packets.rate[sounding])) + 1
+    positions = np.maximum.accumulate(packets.position)[with_samples]
+    rate_changes = np.flatnonzero(np.diff(packets.rate[with_samples])) + 1
     runs = []
     for first, stop in _unbroken(offsets, is_start):
         changes = rate_changes[rate_changes.searchsorted(first, "right") : rate_changes.searchsorted(stop)]
@@ -94,13 +94,13 @@ def place(packets: AudioPackets, part_starts: list[int], index: FrameIndex, time
                 shift -= _WRAP * round((shift + counted[first] - recording.start) / _WRAP)
             for begins, ends in itertools.pairwise([first, *changes.tolist(), stop]):
                 start = float(counted[begins] + shift)
-                packet_range = int(sounding[begins]), int(sounding[ends - 1]) + 1
+                packet_range = int(with_samples[begins]), int(with_samples[ends - 1]) + 1
                 runs.append(Run(*packet_range, start, recording.start, recording.end))
     return runs
 
 
 def _offsets(nanoseconds: Ints, counted: Seconds, default: float) -> Seconds:
-    """Each packet's time less the length of the sound before it. It stays the same while the sound is unbroken."""
+    """Each packet's time less the length of the audio before it. It stays the same while the audio is unbroken."""
     timed = np.flatnonzero(nanoseconds != UNSET)
     if not len(timed):
         return np.full(len(counted), default)
@@ -111,9 +111,9 @@ def _offsets(nanoseconds: Ints, counted: Seconds, default: float) -> Seconds:
     return offsets
 
 
-def _is_near_damage(packets: AudioPackets, sounding: Ints) -> Bools:
-    """For each packet that has sound, whether it or any since the last such packet is suspect."""
-    suspects = np.cumsum(packets.flags & SUSPECT)[sounding]
+def _is_near_damage(packets: AudioPackets, with_samples: Ints) -> Bools:
+    """For each packet that has audio, whether it or any since the last such packet is suspect."""
+    suspects = np.cumsum(packets.flags & SUSPECT)[with_samples]
     is_near: Bools = np.diff(suspects, prepend=0) > 0
     return is_near
 
@@ -155,9 +155,9 @@ def _bounds_ahead(values: Seconds, count: int = _LASTING) -> tuple[Seconds, Seco
 
 
 def _unbroken(offsets: Seconds, is_start: Bools) -> Iterator[tuple[int, int]]:
-    """The stretches between steps, divided again wherever the sound has drifted too far."""
+    """The stretches between steps, divided again wherever the audio has drifted too far."""
     least, most = _bounds_ahead(offsets)
-    # The sound is broken at a seam in any case, so it is put back on its timestamps there at no cost.
+    # The audio is broken at a seam in any case, so it is put back on its timestamps there at no cost.
     allowed = np.where(_seams(offsets), SHORTEST_LOSS, _MOST_DRIFT)
     # The last few packets are too few to tell drift from wobble.
     judged = len(offsets) - _LASTING
@@ -186,7 +186,7 @@ class _Recordings:
         self._middles = np.array([(one.first_byte + one.end_byte) // 2 for one in recordings])
 
     def holding(self, positions: Ints) -> list[Recording]:
-        """Those whose sound these packets are.
+        """Those whose audio these packets are.
 
         Timestamps may repeat, so bytes decide. The ends of a run may lie among the pictures of its neighbours.
         """
@@ -207,7 +207,10 @@ def _recordings(index: FrameIndex, time_base: Fraction) -> _Recordings:
     timed = np.flatnonzero(pts != UNSET)
     shifts = pts[timed] * float(time_base) - timeline.seconds(timed)
     steps = np.diff(shifts)
-    is_jump = np.abs(steps) > _SPLICE if index.info.container in SPLICED else steps < -_JUMP
+    if index.info.container in SPLICED:
+        is_jump = np.abs(steps) > _SPLICE
+    else:
+        is_jump = steps < -_JUMP
     recordings = [whole]
     for place in (np.flatnonzero(is_jump) + 1).tolist():
         start = float(timeline.time_of(timed[place]))

@@ -38,7 +38,7 @@ _RATES = range(1000, 768_001)
 def read_audio(wanted: Audio, samples: range, video: Video) -> Sound:
     """``samples`` are numbered from the video's first frame. Where the track has none, there is silence and a warning.
 
-    Raises VideoError if the sound can't be read at all.
+    Raises VideoError if the audio can't be read at all.
     """
     index = index_of(video)
     with suppress(IndexUnreliable):
@@ -88,7 +88,7 @@ class _Reading:
         if not is_finite.all():
             self._note_damage(self._samples.start + int(is_finite.all(axis=0).argmin()))
             self._out[~is_finite] = 0
-        return self._sound()
+        return self._result()
 
     def _piece_of(self, run: Run) -> _Piece | None:
         new_rate = self._wanted.rate
@@ -117,7 +117,9 @@ class _Reading:
         groups: list[list[_Piece]] = []
         for piece in pieces:
             first = piece.packets.start
-            previous = groups[-1][-1].packets if groups else None
+            previous = None
+            if groups:
+                previous = groups[-1][-1].packets
             follows = (
                 previous is not None
                 and 0 <= first - previous.stop <= _MOST_JOINED
@@ -183,7 +185,7 @@ class _Reading:
     def _note_damage(self, sample: int) -> None:
         self._damaged_from = min(self._damaged_from, sample / self._wanted.rate)
 
-    def _sound(self) -> Sound:
+    def _result(self) -> Sound:
         """The result, with a warning for any silence in it that is not the track's own."""
         gaps = []
         for start, end in self._gaps():
@@ -202,7 +204,9 @@ class _Reading:
                 "ask for Audio(channels=2), and take one of them"
             )
         if gaps:
-            others = f", nor in {len(gaps) - 1} later gaps" if len(gaps) > 1 else ""
+            others = ""
+            if len(gaps) > 1:
+                others = f", nor in {len(gaps) - 1} later gaps"
             warnings["audio_filled"] = (
                 f"the track has no sound from {gaps[0][0]:.2f} s to {gaps[0][1]:.2f} s{others}, so that is silence"
             )
@@ -228,8 +232,13 @@ class _Reading:
         """Whether there are signs of damage between the runs on each side of a gap."""
         runs = self._index.runs
         following = int(self._run_starts.searchsorted((start + end) / 2))
-        first = runs[following - 1].stop if following else 0
-        stop = runs[following].first if following < len(runs) else len(self._index.packets)
+        first = 0
+        if following:
+            first = runs[following - 1].stop
+        if following < len(runs):
+            stop = runs[following].first
+        else:
+            stop = len(self._index.packets)
         return bool((self._index.packets.flags[max(0, first - 2) : stop + 1] & SUSPECT).any())
 
     @cached_property

@@ -66,7 +66,9 @@ class Track:
 
     def position_of(self, packet: Any) -> int:
         """The packet's offset in the whole file, or -1."""
-        return -1 if packet.pos is None else self.part.start + int(packet.pos)
+        if packet.pos is None:
+            return -1
+        return self.part.start + int(packet.pos)
 
     def decode(self, packet: Any) -> list[av.AudioFrame] | None:
         """The packet's frames, or None if it is damaged. For no packet, those that the decoder still holds."""
@@ -77,7 +79,9 @@ class Track:
             frames: list[av.AudioFrame] = self.stream.codec_context.decode(packet)
         except av.FFmpegError:
             return None
-        return frames if all(frame.sample_rate > 0 for frame in frames) else None
+        if not all(frame.sample_rate > 0 for frame in frames):
+            return None
+        return frames
 
     def seek(self, timestamp: int, stream: Any) -> bool:
         stream.discard = Discard.default
