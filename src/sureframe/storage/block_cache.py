@@ -21,7 +21,8 @@ _WIDEST_GAP = 8
 """Fetching this many unwanted blocks costs less than another request."""
 _FINGERPRINT_SPAN = 16 * 1024
 FINGERPRINTED_BYTES = 2 * _FINGERPRINT_SPAN
-_ZERO_STRIDE, _ZEROS = 128, re.compile(b"\0\0\0\0+")
+_ZERO_STRIDE = 128
+_ZEROS = re.compile(b"\0\0\0\0+")
 
 Fetch = Callable[[int, int], bytes]
 """Returns exactly the bytes at an offset and of a length, or raises StorageError."""
@@ -51,10 +52,14 @@ class BlockCache:
         self.fault: StorageError | None = None
         self.zero_spans: set[tuple[int, int]] = set()
         """Roughly where the bytes read so far may hold a sector of zeros. Only some bytes are looked at."""
-        self._fetch, self._fetch_all = fetch, fetch_all
+        self._fetch = fetch
+        self._fetch_all = fetch_all
         self.plans_reads = fetch_all is not None
         self._expected: list[range] = []
-        capacity = _KEPT_BLOCKS if fetch_all is None else 2 * _WINDOW
+        if fetch_all is None:
+            capacity = _KEPT_BLOCKS
+        else:
+            capacity = 2 * _WINDOW
         self._blocks: cachetools.LRUCache[int, bytes] = cachetools.LRUCache(capacity)
         self._lock = threading.Lock()
         self._ahead = self._least_ahead = 2 if remote else 1
@@ -68,9 +73,11 @@ class BlockCache:
             number, start = divmod(at, BLOCK)
             if at < end <= at - start + BLOCK:
                 return self._block(number, end)[start : start + end - at]
+            if at >= end:
+                return b""
             return b"".join(
                 self._block(number, end)[max(0, at - number * BLOCK) : end - number * BLOCK]
-                for number in range(at // BLOCK, -(-end // BLOCK) if at < end else 0)
+                for number in range(at // BLOCK, -(-end // BLOCK))
             )
 
     def expect(self, spans: Iterable[tuple[int, int]]) -> None:
@@ -95,8 +102,10 @@ class BlockCache:
         self.expect([span])
         with self._lock:
             self.check()
-            if self._expected and (missing := self._take_expected(self._expected[0].start)):
-                self._load(missing)
+            if self._expected:
+                missing = self._take_expected(self._expected[0].start)
+                if missing:
+                    self._load(missing)
 
     def read_once(self, at: int, count: int) -> bytes:
         """Just those bytes, which must lie within the source, past the cache."""
@@ -111,7 +120,8 @@ class BlockCache:
         with self._lock:
             self._blocks.clear()
             self.zero_spans.clear()
-            self._next, self._fetched = -1, 0
+            self._next = -1
+            self._fetched = 0
 
     def check(self) -> None:
         """Raise the error of the fetch that failed, if one did."""
@@ -136,12 +146,15 @@ class BlockCache:
         first = next((place for place, blocks in enumerate(self._expected) if number in blocks), None)
         if first is None:
             return []
-        taken, room = [], _WINDOW
+        taken = []
+        room = _WINDOW
         for blocks in self._expected[first:] + self._expected[:first]:
-            if (room := room - len(blocks)) < 0:
+            room -= len(blocks)
+            if room < 0:
                 break
             self._expected.remove(blocks)
-            if missing := [one for one in blocks if one not in self._blocks]:
+            missing = [one for one in blocks if one not in self._blocks]
+            if missing:
                 taken.append(range(missing[0], missing[-1] + 1))
         return taken
 
@@ -149,7 +162,10 @@ class BlockCache:
         wanted = [(one.start * BLOCK, min(one.stop * BLOCK, self.size) - one.start * BLOCK) for one in spans]
         self.heartbeat.set_waiting(True)
         try:
-            parts = [self._fetch(*wanted[0])] if self._fetch_all is None else self._fetch_all(wanted)
+            if self._fetch_all is None:
+                parts = [self._fetch(*wanted[0])]
+            else:
+                parts = self._fetch_all(wanted)
         except StorageError as error:
             self.fault = error
             raise
@@ -160,7 +176,8 @@ class BlockCache:
                 self.heartbeat.beat()
             self.heartbeat.set_waiting(False)
         for blocks, data in zip(spans, parts, strict=True):
-            self._next, at = blocks.stop, blocks.start * BLOCK
+            self._next = blocks.stop
+            at = blocks.start * BLOCK
             for run in _ZEROS.finditer(data[::_ZERO_STRIDE]):
                 self.zero_spans.add((at + _ZERO_STRIDE * (run.start() - 1), at + _ZERO_STRIDE * run.end()))
             for step, number in enumerate(blocks):
@@ -175,7 +192,8 @@ class BlockCacheFile:
     """
 
     def __init__(self, content: BlockCache, patch: tuple[int, bytes] | None = None) -> None:
-        self._content, self._patch = content, patch
+        self._content = content
+        self._patch = patch
         self._at = 0
 
     def read(self, count: int) -> bytes:
@@ -184,7 +202,8 @@ class BlockCacheFile:
         except StorageError:
             return b""
         if self._patch is not None:
-            start, new = self._patch[0] - self._at, self._patch[1]
+            start = self._patch[0] - self._at
+            new = self._patch[1]
             if -len(new) < start < len(data):
                 data = (data[: max(0, start)] + new[max(0, -start) :] + data[start + len(new) :])[: len(data)]
         self._at += len(data)
@@ -204,5 +223,7 @@ class BlockCacheFile:
 def fingerprint(fetch: Fetch, size: int) -> str:
     """A hash of the source's first and last 16 KiB."""
     span = min(size, _FINGERPRINT_SPAN)
-    ends = fetch(0, span) + fetch(size - span, span) if span else b""
+    ends = b""
+    if span:
+        ends = fetch(0, span) + fetch(size - span, span)
     return hashlib.sha256(ends).hexdigest()[:32]

@@ -159,7 +159,10 @@ class HttpReader(RemoteReader):
         if "%" not in self._path:
             return url
         parts = urlsplit(re.sub("%(?![0-9a-fA-F]{2})", "%25", self._path))
-        target = f"{parts.path}?{parts.query}" if parts.query else parts.path
+        if parts.query:
+            target = f"{parts.path}?{parts.query}"
+        else:
+            target = parts.path
         target = quote(target, "%/?:@!$&'()*+,;=[]")
         return yarl.URL(f"{url.scheme}://{url.raw_authority}{target}", encoded=True)
 
@@ -212,7 +215,9 @@ def _is_encoded(reply: Any) -> bool:
 
 def _stated_length(reply: Any) -> int:
     """The length of the body once it is decoded, or 0 if that is not stated."""
-    return 0 if _is_encoded(reply) else int(reply.headers.get("Content-Length", 0))
+    if _is_encoded(reply):
+        return 0
+    return int(reply.headers.get("Content-Length", 0))
 
 
 def _content_range(reply: Any) -> ContentRange | None:

@@ -41,7 +41,8 @@ class FileIdentity:
 
     def continues(self, earlier: FileIdentity) -> bool:
         """Whether the bytes that were there then are the same now. A recording or a download may have added more."""
-        then, now = earlier.version, self.version
+        then = earlier.version
+        now = self.version
         is_same_or_longer = now.size > then.size or (now.size, now.mtime) == (then.size, then.mtime)
         return is_same_or_longer and (self.inode, self.head) == (earlier.inode, earlier.head)
 
@@ -62,10 +63,13 @@ class FileRange:
 
     def version_in(self, found: os.stat_result) -> FileVersion:
         if not stat.S_ISREG(found.st_mode):
-            what = "a folder" if stat.S_ISDIR(found.st_mode) else "a pipe or a device; pass its bytes"
+            what = "a pipe or a device; pass its bytes"
+            if stat.S_ISDIR(found.st_mode):
+                what = "a folder"
             raise StorageError(Reason.MISSING, f"there is no such file: the path is {what}")
         size = max(0, found.st_size - self.offset)
-        size = size if self.length is None else min(size, self.length)
+        if self.length is not None:
+            size = min(size, self.length)
         return FileVersion(size, found.st_mtime_ns, found.st_ctime_ns)
 
 
@@ -101,7 +105,8 @@ class OpenFile:
 
     def require_unchanged(self) -> None:
         """Raise SourceChanged if the file was rewritten in place since it was opened."""
-        found, then = _stat(self._descriptor), self.identity
+        found = _stat(self._descriptor)
+        then = self.identity
         if found.st_mtime_ns != then.version.mtime and not self._identify(found).continues(then):
             raise changed()
 

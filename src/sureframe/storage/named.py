@@ -82,4 +82,6 @@ class Loaded(Source):
 
 def _key(name: str) -> str:
     """A name is often the URL that the bytes came from."""
-    return redact(name) if "://" in name else name
+    if "://" in name:
+        return redact(name)
+    return name

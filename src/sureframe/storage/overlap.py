@@ -45,9 +45,12 @@ _extra = _ExtraRequests()
 
 def overlapping_map(call: Callable[[Item], T], items: Sequence[Item]) -> list[T]:
     """The results in order. The first error cancels the other calls, and is raised."""
-    if not (extra := _extra.take(len(items) - 1)):
+    extra = _extra.take(len(items) - 1)
+    if not extra:
         return [call(item) for item in items]
-    numbered, results, cancelled = enumerate(items), dict[int, T](), threading.Event()
+    numbered = enumerate(items)
+    results = dict[int, T]()
+    cancelled = threading.Event()
 
     def work() -> None:
         for number, item in numbered:

@@ -88,7 +88,9 @@ def scrub(text: str, url: str = "", options: Mapping[str, Any] | None = None) ->
 
 def _as_key(found: re.Match[str]) -> str:
     is_key_already = HIDDEN in found[0]
-    return found[0] if is_key_already else redact(found[0])
+    if is_key_already:
+        return found[0]
+    return redact(found[0])
 
 
 def _links(url: str) -> list[str]:
@@ -102,7 +104,9 @@ def _links(url: str) -> list[str]:
 
 def _protocol(link: str) -> str:
     found = _PROTOCOL.match(link)
-    return found[1].lower() if found else ""
+    if not found:
+        return ""
+    return found[1].lower()
 
 
 def _redacted(link: str, secrets: list[str]) -> str:
@@ -132,7 +136,9 @@ def _without_user(link: str, protocol: str, secrets: list[str]) -> str:
         return f"{found['start']}{_hashed(kept, found['host'])}@{found['host']}"
 
     # The URL of a proxy may hold another.
-    return _USER.sub(hide, link) if "@" in link else link
+    if "@" in link:
+        return _USER.sub(hide, link)
+    return link
 
 
 def _redacted_path(path: str, secrets: list[str]) -> str:

@@ -42,7 +42,9 @@ class ContentRange:
         found = _CONTENT_RANGE.match(header or "")
         if found is None:
             return None
-        total = int(found[3]) if found[3] else None
+        total = None
+        if found[3]:
+            total = int(found[3])
         return cls(int(found[1]), int(found[2]) + 1, total)
 
 

@@ -64,7 +64,10 @@ def resolve(
     if isinstance(source, Source):
         return source
     if isinstance(source, os.PathLike):
-        source = str(source) if is_url(str(source)) else os.fsdecode(source)
+        if is_url(str(source)):
+            source = str(source)
+        else:
+            source = os.fsdecode(source)
     if isinstance(source, str):
         return _with_former_keys(_named(source, retry_policy, storage_options or {}), source)
     if isinstance(source, ListedMember):
@@ -77,10 +80,11 @@ def resolve(
         return Loaded(source.name, lambda: inner.fetch(0, inner.version().size))
     if is_bytes_or_path(source):
         cell = cast(Mapping[str, Any], source)
-        return resolve(
-            cell.get("path") if cell.get("bytes") is None else cell["bytes"], retry_policy, storage_options
-        )
-    if (data := _as_bytes(source)) is not None:
+        if cell.get("bytes") is not None:
+            return resolve(cell["bytes"], retry_policy, storage_options)
+        return resolve(cell.get("path"), retry_policy, storage_options)
+    data = _as_bytes(source)
+    if data is not None:
         return Buffer(data)
     if isinstance(source, io.TextIOBase) or not hasattr(source, "read"):
         raise ValueError(
@@ -117,8 +121,13 @@ def _as_bytes(value: Any) -> bytes | None:
     if hasattr(value, "dtype") and hasattr(value, "cpu"):
         value = value.cpu().numpy()
     if isinstance(value, bytes) or hasattr(value, "read"):
-        return value if isinstance(value, bytes) else None
-    return None if (view := _view(value)) is None else view.tobytes()
+        if not isinstance(value, bytes):
+            return None
+        return value
+    view = _view(value)
+    if view is None:
+        return None
+    return view.tobytes()
 
 
 def _view(value: Any) -> memoryview | None:
@@ -133,7 +142,9 @@ def drained(source: SourceLike) -> SourceLike:
     if isinstance(source, Named):
         return Named(drained(source.source), source.name)
     is_stream = hasattr(source, "read") and not _can_seek(source)
-    return cast(SourceLike, resolve(source, RetryPolicy())) if is_stream else source
+    if is_stream:
+        return cast(SourceLike, resolve(source, RetryPolicy()))
+    return source
 
 
 def _can_seek(file: Any) -> bool:
@@ -160,30 +171,39 @@ def _named(
         path = re.sub("^localhost(?=/)", "", text.removeprefix("file://"))
         # Path.as_uri quotes its path, and fsspec's URLs don't.
         is_quoted = "%" in path and not os.path.lexists(path)
-        return LocalFile(
-            os.fsdecode(unquote_to_bytes(os.fsencode(path))) if is_quoted else path, retry_policy
-        )
+        if is_quoted:
+            path = os.fsdecode(unquote_to_bytes(os.fsencode(path)))
+        return LocalFile(path, retry_policy)
     if not is_url(text):
-        spoilt = _SPOILT_URL.match(text) if ":/" in text else None
+        spoilt = None
+        if ":/" in text:
+            spoilt = _SPOILT_URL.match(text)
         if spoilt and not os.path.lexists(text):
             message = "there is no such file: give a URL as text, with nothing before it, and not as a Path"
             return Unreadable(spoilt[0] + redact(text[spoilt.end() :]), Reason.MISSING, message)
         return LocalFile(text, retry_policy)
-    if cell := parquet.CELL_URL.fullmatch(text):
+    cell = parquet.CELL_URL.fullmatch(text)
+    if cell:
         return Loaded(text, lambda: parquet.read_cell(cell[1], int(cell[2]), cell[3]))
     from sureframe.storage import archives, urls
 
     member = MEMBER_URL.fullmatch(text)
     is_plain = member and (is_url(member[3]) or "::" not in member[3]) and not set(options) & _ARCHIVE_OPTIONS
     if member and (listed or is_plain):
-        inner = os.path.expanduser(member[3].removeprefix("file://")) if "~" in member[3][:8] else member[3]
+        if "~" in member[3][:8]:
+            inner = os.path.expanduser(member[3].removeprefix("file://"))
+        else:
+            inner = member[3]
         return archives.ArchiveMember(text, _named(inner, retry_policy, options), listed)
     return urls.Url(text, retry_policy, options)
 
 
 def _as_local_file(file: Any, retry_policy: RetryPolicy) -> Source | None:
     """The source for a file that the built-in ``open`` returned, if its path still leads to that file."""
-    raw = file.raw if type(file) is io.BufferedReader else file
+    if type(file) is io.BufferedReader:
+        raw = file.raw
+    else:
+        raw = file
     try:
         if type(raw) is io.FileIO and os.path.samestat(os.fstat(raw.fileno()), os.stat(os.fspath(raw.name))):
             return LocalFile(os.fsdecode(raw.name), retry_policy)
@@ -202,12 +222,17 @@ class LocalFile(Source):
         header: int | None = None,
     ) -> None:
         # Dropping ".." by text alone would name another file if a link comes before it.
-        path = os.path.realpath(path) if ".." in path.split(os.sep) else os.path.abspath(path)
-        self._range, self._retry_policy = FileRange(path, offset, length, header), retry_policy
+        if ".." in path.split(os.sep):
+            path = os.path.realpath(path)
+        else:
+            path = os.path.abspath(path)
+        self._range = FileRange(path, offset, length, header)
+        self._retry_policy = retry_policy
         self.key = self.display_name = path
         if (offset, length) != (0, None):
             # No file's key ends in a slash, so a range can't be taken for a file.
-            self.key, self.display_name = f"{path}/{offset}+{length}/", f"{path} at byte {offset}"
+            self.key = f"{path}/{offset}+{length}/"
+            self.display_name = f"{path} at byte {offset}"
 
     @property
     def local(self) -> FileRange:
@@ -230,7 +255,9 @@ class LocalFile(Source):
         def read() -> tuple[FileVersion, str] | None:
             with closing(OpenFile(self.local)) as file:
                 version = file.identity.version
-                return (version, fingerprint(file.fetch, version.size)) if file.identity == opened else None
+                if file.identity != opened:
+                    return None
+                return version, fingerprint(file.fetch, version.size)
 
         return self._with_retries(read)
 
@@ -274,9 +301,12 @@ class FileObject(Source):
 
     def __init__(self, file: Any, retry_policy: RetryPolicy) -> None:
         label = getattr(file, "name", None) or getattr(file, "path", None)
-        self.key = f"<{type(file).__name__} {redact(label)}>" if isinstance(label, str) else "<file object>"
+        self.key = "<file object>"
+        if isinstance(label, str):
+            self.key = f"<{type(file).__name__} {redact(label)}>"
         self.display_name = self.key
-        self._file, self._retry_policy = file, retry_policy
+        self._file = file
+        self._retry_policy = retry_policy
         self._position = _position_locks.setdefault(id(file), _PositionLock())
 
     def version(self) -> FileVersion:
@@ -323,7 +353,8 @@ class Unreadable(Source):
 
     def __init__(self, name: str, reason: Reason, message: str) -> None:
         self.key = self.display_name = name
-        self._reason, self._message = reason, message
+        self._reason = reason
+        self._message = message
 
     def version(self) -> FileVersion:
         raise StorageError(self._reason, self._message)

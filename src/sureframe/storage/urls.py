@@ -37,9 +37,13 @@ class Url(Source):
     def __init__(self, url: str, retry_policy: RetryPolicy, options: Mapping[str, Any]) -> None:
         self.key = self.display_name = redact(url)
         self.is_copy = _CACHE_LAYER.search(url) is not None
-        if "::" not in url and isinstance(own := options.get(url.partition("://")[0]), Mapping):
-            options = own  # An archive's storage options name the protocol that they are for.
-        self._url, self._retry_policy, self._options = url, retry_policy, options
+        if "::" not in url:
+            own = options.get(url.partition("://")[0])
+            if isinstance(own, Mapping):
+                options = own  # An archive's storage options name the protocol that they are for.
+        self._url = url
+        self._retry_policy = retry_policy
+        self._options = options
         self._reader: RemoteReader | None = None
         self._whole: WholeObject | None = None
         self._takes_ranges = False
@@ -68,7 +72,9 @@ class Url(Source):
 
     def fetch_all(self, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
         """The reads overlap, once one has shown that the server takes ranges."""
-        probe = [] if self._takes_ranges else ranges[:1]
+        probe: Sequence[tuple[int, int]] = []
+        if not self._takes_ranges:
+            probe = ranges[:1]
         first = super().fetch_all(probe)
         rest = ranges[len(first) :]
         reader = self._reader
@@ -105,12 +111,16 @@ class Url(Source):
         is_first = protocols(self._url)[0] in _CACHE_LAYERS
         self._url = _CACHE_LAYER.sub("", self._url)
         kept = protocols(self._url)
-        self._options = {
+        options = {
             name: value
             for name, value in self._options.items()
             if name in kept or not (is_first or name in _CACHE_LAYERS)
-        } or (self._options.get("target_options", {}) if is_first else {})
-        self._reader, self.is_copy = None, False
+        }
+        if is_first and not options:
+            options = self._options.get("target_options", {})
+        self._options = options
+        self._reader = None
+        self.is_copy = False
 
     def _describe(self, reader: RemoteReader, timer: StallTimer) -> FileVersion:
         version = reader.describe(timer)
@@ -140,7 +150,10 @@ class Url(Source):
                 return fsspec.core.url_to_fs(self._url, **self._options)
 
             reads_nothing = len(kinds) == 1 and kinds[0].async_impl
-            filesystem, path = locate() if reads_nothing else timer.call(locate)
+            if reads_nothing:
+                filesystem, path = locate()
+            else:
+                filesystem, path = timer.call(locate)
             return _READERS.get(type(filesystem).__name__, RemoteReader)(filesystem, path)
         except ImportError as error:
             raise BackendError(
@@ -151,7 +164,8 @@ class Url(Source):
         def attempt(stall: float) -> T:
             timer = StallTimer(stall)
             try:
-                self._reader = self._reader or self._connect(timer)
+                if self._reader is None:
+                    self._reader = self._connect(timer)
                 return call(self._reader, timer)
             except (BackendError, Cancelled):
                 raise
