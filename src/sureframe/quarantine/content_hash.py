@@ -10,8 +10,10 @@ from sureframe.storage.base import Source
 from sureframe.storage.sources import is_reopenable, is_url
 
 # The largest source that is read whole, and how many spans are read of a larger one. A request costs more than a read.
-_LOCAL, _REMOTE = (32 << 20, 32), (1 << 20, 4)
-_SPAN, _CHUNK = 32 << 10, 1 << 20
+_LOCAL = (32 << 20, 32)
+_REMOTE = (1 << 20, 4)
+_SPAN = 32 << 10
+_CHUNK = 1 << 20
 _FORM = re.compile(r"sha256:(all|[2-9]|[1-9]\d{1,3}):[0-9a-f]{32}")
 
 
@@ -23,13 +25,19 @@ def content_hash(source: Source, size: int) -> str | None:
     if not (is_reopenable(source.key) or is_url(source.key)):
         return None
     most, spans = _LOCAL if source.local else _REMOTE
-    return _hash(source, size, "all" if size <= most else str(spans))
+    if size <= most:
+        return _hash(source, size, "all")
+    return _hash(source, size, str(spans))
 
 
 def has_hash(source: Source, size: int, stored: object) -> bool | None:
     """Whether the source has a hash that was stored, or None if that is of no known form. May raise StorageError."""
-    form = _FORM.fullmatch(stored) if isinstance(stored, str) else None
-    return None if form is None else _hash(source, size, form[1]) == stored
+    form = None
+    if isinstance(stored, str):
+        form = _FORM.fullmatch(stored)
+    if form is None:
+        return None
+    return _hash(source, size, form[1]) == stored
 
 
 def covers_all(stored: str) -> bool:
@@ -42,7 +50,11 @@ def chunks_of(source: Source, size: int) -> Iterator[bytes]:
 
 def _hash(source: Source, size: int, spans: str) -> str:
     digest = hashlib.sha256()
-    for data in chunks_of(source, size) if spans == "all" else _spans_of(source, size, int(spans)):
+    if spans == "all":
+        chunks = chunks_of(source, size)
+    else:
+        chunks = _spans_of(source, size, int(spans))
+    for data in chunks:
         digest.update(data)
     return f"sha256:{spans}:{digest.hexdigest()[:32]}"
 

@@ -112,8 +112,10 @@ class Entry:
         then = self.terms
         if self.status != "quarantined" or not self.has_same_rules() or then.get("stream") != terms.stream:
             return False
-        if isinstance(self.reason, Reason) and (limits := FAULTS[self.reason].limits):
-            return all(getattr(terms, limit) <= then.get(limit, 0) for limit in limits)
+        if isinstance(self.reason, Reason):
+            limits = FAULTS[self.reason].limits
+            if limits:
+                return all(getattr(terms, limit) <= then.get(limit, 0) for limit in limits)
         return not self.salvageable or terms.on_damage == "reject"
 
 

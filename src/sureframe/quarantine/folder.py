@@ -58,7 +58,9 @@ class LedgerFolder:
             try:
                 if self._lines is None:
                     # After several restarts, the snapshots themselves may be what is out of date.
-                    snapshot = self._snapshots.load() if restarts < _MOST_RESTARTS // 2 else None
+                    snapshot = None
+                    if restarts < _MOST_RESTARTS // 2:
+                        snapshot = self._snapshots.load()
                     self._lines = LatestLines(self._journal, snapshot)
                     look = True
                 if look:

@@ -16,7 +16,9 @@ class Journal:
     """Not thread-safe. Every line carries ``version``; lines of a later one are skipped, with a warning."""
 
     def __init__(self, folder: str, prefix: str, version: int) -> None:
-        self.folder, self._prefix, self.version = folder, prefix, version
+        self.folder = folder
+        self._prefix = prefix
+        self.version = version
         self._own: tuple[int, str] | None = None
         self._read: dict[str, int] = {}
         self.skipped: tuple[str, int] | None = None
@@ -86,7 +88,8 @@ class Journal:
             emit("warning", "newer_format_skipped", file=os.path.join(self.folder, name), version=version)
 
     def _tail(self, name: str) -> Iterator[tuple[dict[str, Any], bytes]]:
-        path, done = os.path.join(self.folder, name), self._read.get(name, 0)
+        path = os.path.join(self.folder, name)
+        done = self._read.get(name, 0)
         if os.path.getsize(path) <= done:
             return
         with open(path, "rb") as file:

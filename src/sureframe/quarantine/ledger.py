@@ -47,9 +47,13 @@ class Quarantine(Locked):
 
     def __init__(self, folder: str | os.PathLike[str] | None) -> None:
         super().__init__()
-        self.folder = None if folder is None else os.path.abspath(os.path.expanduser(folder))
+        self.folder = None
+        if folder is not None:
+            self.folder = os.path.abspath(os.path.expanduser(folder))
         self._journal = ledger_journal(self.folder or "")
-        self._files = None if self.folder is None else LedgerFolder(self._journal)
+        self._files = None
+        if self.folder is not None:
+            self._files = LedgerFolder(self._journal)
         self._own: dict[str, tuple[float, bytes]] = {}
         """This object's lines that it has not read back from the folder. Unparsed, they take much less memory."""
         self._writes = 0
@@ -123,19 +127,30 @@ class Quarantine(Locked):
             >>> [entry.reason.value for entry in decoder.quarantine.entries()]
             ['not_video']
         """
-        wanted = _STATUSES if status is None else [status] if isinstance(status, str) else status
+        wanted: Collection[str]
+        if status is None:
+            wanted = _STATUSES
+        elif isinstance(status, str):
+            wanted = [status]
+        else:
+            wanted = status
         for item in wanted:
             arguments.one_of("status", item, _STATUSES)
 
         def timed(record: Record) -> tuple[float, Entry | None]:
-            return record["time"], Entry.from_record(record) if record["status"] in wanted else None
+            if record["status"] in wanted:
+                return record["time"], Entry.from_record(record)
+            return record["time"], None
 
         with self._lock:
-            found = self._files.each(timed) if self._files else {}
+            found = {}
+            if self._files:
+                found = self._files.each(timed)
             for name, (when, line) in self._own.items():
                 if name not in found or when > found[name][0]:
                     found[name] = timed(json.loads(line))
-        return [entry for name in sorted(found) if (entry := found[name][1])]
+        entries = (found[name][1] for name in sorted(found))
+        return [entry for entry in entries if entry is not None]
 
     def release(self, source: SourceLike) -> bool:
         """Cancel a source's verdict, so that it is tried again. Returns whether it had a verdict.
@@ -165,8 +180,13 @@ class Quarantine(Locked):
     def latest(self, name: str) -> Entry | None:
         """For the engine: the latest entry under a source's key, whether or not it has lapsed."""
         with self._lock:
-            found = self._with_own(name, self._files.latest(name) if self._files else None)
-        return None if found is None else Entry.from_record(found)
+            stored = None
+            if self._files:
+                stored = self._files.latest(name)
+            found = self._with_own(name, stored)
+        if found is None:
+            return None
+        return Entry.from_record(found)
 
     def latest_for(self, source: Source) -> Entry | None:
         """For the engine: the latest entry under the source's key or, if it has none, under a former key.
@@ -191,19 +211,32 @@ class Quarantine(Locked):
                     emit("warning", "ledger_unwritable", folder=self.folder, message=message)
 
     def _to_release(self, source: SourceLike) -> Entry | None:
-        entry = self.latest(source) if isinstance(source, str) else None
+        entry = None
+        if isinstance(source, str):
+            entry = self.latest(source)
         entry = entry or self.latest_for(resolve(source, RetryPolicy()))
-        return None if entry is None or entry.status == "released" else entry
+        if entry is None or entry.status == "released":
+            return None
+        return entry
 
     def _with_own(self, name: str, stored: Record | None) -> Record | None:
         own = self._own.get(name)
-        return json.loads(own[1]) if own and (stored is None or own[0] > stored["time"]) else stored
+        if own and (stored is None or own[0] > stored["time"]):
+            record: Record = json.loads(own[1])
+            return record
+        return stored
 
     def _write(self, entry: Entry) -> None:
-        name, files = entry.source, self._files
-        # Clocks differ between machines, and a new verdict must outrank the one that it replaces.
-        earlier = self._with_own(name, files.known(name) if files else None)
-        when = max(time.time(), earlier["time"] + 0.001 if earlier else 0)
+        name = entry.source
+        files = self._files
+        stored = None
+        if files:
+            stored = files.known(name)
+        earlier = self._with_own(name, stored)
+        when = time.time()
+        if earlier:
+            # Clocks differ between machines, and a new verdict must outrank the one that it replaces.
+            when = max(when, earlier["time"] + 0.001)
         self._own[name] = when, self._journal.encode(replace(entry, time=when).to_record())
         if files is not None:
             self._journal.write(self._own[name][1])

@@ -58,7 +58,9 @@ class LineTable:
             found = self._db.execute(
                 "select file, offset from lines where hash = ?", (_hash(source),)
             ).fetchall()
-        return Place(*found[0]) if found else None
+        if not found:
+            return None
+        return Place(*found[0])
 
     def places(self) -> Iterator[Place]:
         """Each line's place, in order."""

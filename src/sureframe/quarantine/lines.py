@@ -40,7 +40,10 @@ class LatestLines:
 
     def __init__(self, journal: Journal, snapshot: Snapshot | None) -> None:
         self._journal = journal
-        self._table = snapshot.table if snapshot else LineTable()
+        if snapshot:
+            self._table = snapshot.table
+        else:
+            self._table = LineTable()
         self.files = snapshot.files if snapshot else {}
         self._names = list(self.files)
         self._remembered = cachetools.LRUCache[Place, bytes](_MOST_REMEMBERED)
@@ -52,8 +55,12 @@ class LatestLines:
 
     def get(self, source: str) -> Record | None:
         """May raise Rewritten."""
-        place = self._table.find(source) if self.files else None
-        return None if place is None else self._record_at(place, source)
+        place = None
+        if self.files:
+            place = self._table.find(source)
+        if place is None:
+            return None
+        return self._record_at(place, source)
 
     def records(self) -> Iterator[Record]:
         """Each source's latest record. May raise Rewritten, or OSError rather than leave a file's records out."""
@@ -73,7 +80,8 @@ class LatestLines:
                 del self._names[len(self.files) :]
                 self._names.append(name)
                 self.files[name] = FileState(len(self.files))
-            found, state = os.fstat(file.fileno()), self.files[name]
+            found = os.fstat(file.fileno())
+            state = self.files[name]
             if (found.st_size, found.st_mtime_ns) != (state.size, state.mtime):
                 self._require_same_start(file, state, has_grown=found.st_size > state.size)
                 self.files[name] = self._read_rest(
@@ -116,12 +124,21 @@ class LatestLines:
 
     def _require_same_start(self, file: BinaryIO, state: FileState, *, has_grown: bool) -> None:
         """Leaves the file's position where reading goes on. Of a file that has grown, only one line is compared."""
-        left, expected = (state.last_length, state.last_crc) if has_grown else (state.read, state.crc)
+        if has_grown:
+            left = state.last_length
+            expected = state.last_crc
+        else:
+            left = state.read
+            expected = state.crc
         file.seek(state.read - left)
         self._checked_bytes += 0 if has_grown else left
         crc = 0
-        while left and (data := file.read(min(left, _CHUNK))):
-            left, crc = left - len(data), zlib.crc32(data, crc)
+        while left:
+            data = file.read(min(left, _CHUNK))
+            if not data:
+                break
+            left -= len(data)
+            crc = zlib.crc32(data, crc)
         if left or crc != expected:
             raise Rewritten
 
@@ -168,6 +185,7 @@ def _is_entry(record: Record) -> bool:
 def _parsed(line: bytes) -> Record:
     """The record of a line that held an entry when it was first read."""
     with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(record := json.loads(line.decode()), dict) and _is_entry(record):
+        record = json.loads(line.decode())
+        if isinstance(record, dict) and _is_entry(record):
             return record
     raise Rewritten

@@ -31,7 +31,8 @@ def _may_be_wrong_in_first(verdict: Verdict) -> bool:
     """Whether release 0.1.0 also gave this very verdict to good files."""
     if verdict.get("status") != "quarantined" or verdict.get("salvageable"):
         return False
-    source, message = str(verdict.get("source")), str(verdict.get("message"))
+    source = str(verdict.get("source"))
+    message = str(verdict.get("message"))
     match verdict.get("reason"):
         case Reason.DAMAGED:  # FFmpeg's errors when memory ran short.
             return message.startswith("no frame can be decoded")
@@ -86,7 +87,10 @@ def judge_in(decoder: str) -> Judge:
     """Release 0.1.0 named neither FFmpeg nor its rules."""
     parts = dict(_PART.findall(decoder))
     revision = parts.get("rules", "1")
-    return Judge(parts.get("av"), parts.get("ffmpeg"), int(revision) if revision.isdecimal() else 0)
+    number = 0
+    if revision.isdecimal():
+        number = int(revision)
+    return Judge(parts.get("av"), parts.get("ffmpeg"), number)
 
 
 def agree(then: Judge, now: Judge, verdict: Verdict) -> bool:

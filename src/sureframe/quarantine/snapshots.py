@@ -116,7 +116,10 @@ def _read(path: str) -> Snapshot:
     table = LineTable(path)
     state = json.loads(table.state())
     files = {name: FileState(*fields) for name, fields in state["files"].items()}
-    return Snapshot(table, files, state["skipped"] and tuple(state["skipped"]))
+    skipped = state["skipped"]
+    if skipped:
+        skipped = tuple(skipped)
+    return Snapshot(table, files, skipped)
 
 
 def _checksum(path: str) -> str:
