@@ -13,7 +13,7 @@ import structlog
 
 import sureframe
 from sureframe.cli.app import main
-from sureframe.engine.settings import make_settings
+from sureframe.engine.option_groups import WorkerGroup
 
 import kinds
 import truth
@@ -48,7 +48,7 @@ def cli(monkeypatch, capsys):
         assert (ending.value.code or 0) == expect, written
         return SimpleNamespace(stdout=written.out, stderr=written.err)
 
-    monkeypatch.setitem(make_settings.__kwdefaults__, "isolate", False)
+    monkeypatch.setitem(WorkerGroup.__init__.__kwdefaults__, "isolate", False)
     yield run
     structlog.reset_defaults()
 

@@ -130,7 +130,8 @@ def test_each_option_of_the_decoder_is_honoured(through, name, tmp_path, monkeyp
 
 def own_options(entry_point):
     parameters = inspect.signature(entry_point).parameters.values()
-    return [parameter.name for parameter in parameters if parameter.default is not parameter.empty]
+    names = [parameter.name for parameter in parameters if parameter.default is not parameter.empty]
+    return [name for name in names if name not in DecoderOptions.__annotations__]
 
 
 DATASET_CASES = {

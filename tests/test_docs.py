@@ -5,13 +5,13 @@ import doctest
 import inspect
 import os
 import re
+import runpy
 import sys
 
 import pytest
 
 import sureframe
-from sureframe.engine import options
-from sureframe.engine.settings import make_settings
+from sureframe.engine.options import DecoderOptions
 
 from truth import BROKEN, GOOD, REPO, run, write
 
@@ -69,6 +69,11 @@ def test_links_and_cited_tests_exist(page):
     assert [link for link in sections if link[1] not in anchors(page.parent / (link[0] or page.name))] == []
 
 
+def test_the_reference_is_current():
+    page = runpy.run_path(str(REPO / "docs" / "api_page.py"))["page"]()
+    assert (REPO / "docs" / "api.md").read_text() == page, "run python docs/api_page.py"
+
+
 def test_the_reference_names_all_that_is_public():
     words = set(re.findall(r"\w+", (REPO / "docs" / "api.md").read_text()))
     public = set(sureframe.__all__) - {"__version__"}
@@ -116,17 +121,10 @@ def test_a_public_docstring_names_every_argument_and_has_an_example_that_runs(na
     text = inspect.getdoc(value)
     is_plain = name in ("Reason", "Backend")  # Their signatures are the standard library's.
     arguments = set() if is_plain else set(inspect.signature(value).parameters) - {"self"}
+    if "Decoder``" in text and name != "Decoder":
+        arguments -= set(DecoderOptions.__annotations__)
     assert arguments - set(re.findall(r"\w+", text)) == set()
     example = doctest.DocTestParser().get_doctest(text, {"sureframe": sureframe}, name, None, 0)
     needs_example = "." not in name or (arguments and not name.startswith("Backend."))
     assert example.examples or not needs_example
     assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example).failed == 0
-
-
-def test_editors_see_the_same_options_and_defaults_everywhere():
-    decoder, engine = (
-        {name: parameter.default for name, parameter in inspect.signature(call).parameters.items()}
-        for call in (sureframe.Decoder, make_settings)
-    )
-    assert set(options.DecoderOptions.__annotations__) == set(decoder)
-    assert engine == {name: decoder[name] for name in options.EngineOptions.__annotations__}

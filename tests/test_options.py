@@ -7,7 +7,7 @@ import itertools
 import json
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 import numpy as np
@@ -18,14 +18,18 @@ import typer
 from typer.testing import CliRunner
 
 import sureframe
+from sureframe.api.decoder import reader_of
+from sureframe.api.tensor_converter import ALL_GROUPS
 from sureframe.backends import PyAV
 from sureframe.backends.nvdec import Nvdec
 from sureframe.cli import doctor
 from sureframe.cli.app import app
-from sureframe.engine import engine, settings
-from sureframe.engine.options import ProbeOptions
+from sureframe.engine import engine
+from sureframe.engine.option_groups import WorkerGroup
+from sureframe.engine.options import DecoderOptions, ProbeOptions
 from sureframe.engine.runtime import Runtime
 from sureframe.engine.scheduler import Scheduler
+from sureframe.engine.settings import make_settings
 from sureframe.engine.workers import Worker
 from sureframe.ipc.messages import SelfTestRequest
 
@@ -204,6 +208,36 @@ def observe(entry, case, chosen, work):
     return {"result": result, "work": set(work), "files": os.path.isdir("folder") and os.listdir("folder")}
 
 
+def test_static_checkers_see_the_options_that_the_groups_declare():
+    declared = [one.name for group in ALL_GROUPS for one in fields(group)]
+    assert sorted(declared) == sorted(DecoderOptions.__annotations__) == sorted(OPTIONS)
+
+
+@pytest.mark.parametrize(
+    ("name", "shown", "refused"),
+    [
+        ("Decoder", {"fit": "crop", "dtype": torch.uint8, "index_cache": True, "timeout": 60}, "sizes"),
+        ("VideoDataset", {"seed": None, "dtype": torch.uint8, "retries": 4}, "sizes"),
+        ("sample", {"layout": "TCHW"}, "options"),
+        ("probe", {"max_frames": 5_000_000}, "size"),
+        ("scan", {"depth": "sample", "fit": "stretch", "backends": ("pyav",)}, "hdr"),
+        ("prepare", {"deinterlace": True, "audio": False}, "layout"),
+        ("FrameSampler", {"workers": 1}, "dtype"),
+    ],
+)
+def test_an_entry_point_shows_its_own_defaults_and_refuses_other_keywords(name, shown, refused):
+    entry_point = getattr(sureframe, name)
+    parameters = inspect.signature(entry_point).parameters
+    assert {option: parameters[option].default for option in shown} == shown
+    with pytest.raises(TypeError, match=f"^{name}.*{refused}"):
+        entry_point(**{refused: None})
+
+
+def test_the_defaults_that_a_decoder_shows_can_be_given_back():
+    defaults = {name: one.default for name, one in inspect.signature(sureframe.Decoder).parameters.items()}
+    assert reader_of(sureframe.Decoder(**defaults)).engine.settings == make_settings()
+
+
 def test_every_public_method_that_reads_is_an_entry_point():
     methods = {f"Decoder.{name}" for name, value in vars(sureframe.Decoder).items() if callable(value)}
     assert {name for name in methods if "._" not in name} - set(ENTRY_POINTS) == {"Decoder.close"}
@@ -319,7 +353,7 @@ def flags_of(command):
 def command(tmp_path, monkeypatch):
     """Runs a command in this process, with no workers to start."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(settings.make_settings.__kwdefaults__, "isolate", False)
+    monkeypatch.setitem(WorkerGroup.__init__.__kwdefaults__, "isolate", False)
     yield lambda *arguments: CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
     structlog.reset_defaults()
 

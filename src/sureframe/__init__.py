@@ -1,4 +1,14 @@
-"""Exact, uniformly sampled frames from flaky, mixed video datasets."""
+"""Exact, uniformly sampled frames from flaky, mixed video datasets.
+
+A *source* is a path, an fsspec URL, a binary file object (even a member of a streamed tar), or a file's bytes: any
+buffer, a 1-D uint8 array or tensor, or Hugging Face's ``{"bytes", "path"}``.
+
+A sampler or a ``size`` may be a function of ``(info)``, ``(info, row)`` or ``(info, row, rng)``. Outside a dataset,
+``row`` is empty and ``rng`` is a fresh NumPy generator.
+
+No option is ignored. A call raises TypeError for one that it doesn't take, and ValueError for a bad value or for one
+that another option leaves nothing to do.
+"""
 
 from __future__ import annotations
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from sureframe.api.results import Batch, RowInfos
+from sureframe.engine.option_groups import LimitGroup
 from sureframe.engine.sample import Sample
-from sureframe.engine.settings import MAX_OUTPUT_BYTES
 from sureframe.errors import SureframeError
 from sureframe.ipc.batch_memory import BatchMemory, Block
 from sureframe.ipc.frame_buffer import FrameBuffer, NewArray, SharedPlace
@@ -33,7 +33,7 @@ def different_lengths(one: Shape, other: Shape) -> ValueError:
 
 def is_unaffordable(output: OutputSpec, slots: Shape) -> bool:
     """Whether even a failed row of that shape would be over the default ``max_output_bytes``."""
-    return output.array(slots, output.resize.fixed_size or (16, 16)).nbytes > MAX_OUTPUT_BYTES
+    return output.array(slots, output.resize.fixed_size or (16, 16)).nbytes > LimitGroup.max_output_bytes
 
 
 class BatchBuffer:

@@ -2,37 +2,27 @@
 
 from __future__ import annotations
 
+import inspect
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Self, Unpack, overload
-
-import torch
+from typing import Self, Unpack, overload
 
 from sureframe import arguments
 from sureframe.api.batch_buffer import different_lengths, to_batch
 from sureframe.api.reader import Reader
 from sureframe.api.results import Batch, Clip
-from sureframe.api.tensor_converter import TensorConverter
+from sureframe.api.tensor_converter import ALL_GROUPS, TensorConverter, TensorGroup
 from sureframe.api.window_slicer import Block, WindowSlicer
-from sureframe.audio.options import Audio
-from sureframe.backends.protocol import Backend
-from sureframe.container.demuxer import StreamLimits
 from sureframe.engine.engine import Engine, Read
 from sureframe.engine.grouping import in_row_order
-from sureframe.engine.options import Channels, DecoderOptions, EngineOptions, Folder, OnDamage, Schedule
-from sureframe.engine.settings import MAX_OUTPUT_BYTES, Settings, make_settings
+from sureframe.engine.options import DecoderOptions, takes
+from sureframe.engine.settings import Settings, settings_of
 from sureframe.engine.stats import Stats
 from sureframe.engine.windows import window_blocks
-from sureframe.frame_cache.options import FrameCache
 from sureframe.info import VideoInfo
-from sureframe.picture.framing import CropOption, SizeOption
-from sureframe.picture.geometry import Fit, Hdr, Interpolation
-from sureframe.picture.output import Layout
 from sureframe.quarantine.ledger import Quarantine
 from sureframe.sampling.request import Request, SampleRequest, checked, per_source, shape_of
-from sureframe.sampling.slots import Short
-from sureframe.storage.retry import RetryPolicy
 from sureframe.storage.sources import SourceLike, drained, is_bytes_or_path, is_in_memory
 
 _SECONDS_IN_REQUEST = 0.02
@@ -45,51 +35,8 @@ class Decoder:
     Workers start when first needed. They end with ``close``, with the ``with`` block, or with the process.
 
     Args:
-        size: An int scales the short side to that length. ``(height, width)`` is exact. A ``PixelBudget``, or a
-            function of ``(info)``, ``(info, row)`` or ``(info, row, rng)``, gives each video its own.
-        crop: A centre crop after scaling, as an int or ``(height, width)``. Or a ``RandomCrop`` or a
-            ``RandomResizedCrop``, which is drawn once for each clip.
-        fit: How an exact ``size`` is reached: ``"crop"``, ``"pad"`` or ``"stretch"``.
-        antialias: False gives the plain bilinear resize of SlowFast and pytorchvideo.
-        interpolation: ``"bilinear"`` or ``"bicubic"``.
-        square_pixels: False keeps the stored width of a video whose pixels aren't square.
-        deinterlace: True deinterlaces the frames that are flagged. Frame numbers stay as they are.
-        hdr: ``"tonemap"`` gives BT.709 SDR from HLG and PQ. ``"keep"`` leaves their signal as it is.
-        audio: A sample rate, or an ``Audio``, adds the sound under the frames to each result.
-        layout: The axes of ``frames``: ``"TCHW"``, ``"CTHW"`` or ``"THWC"``.
-        dtype: ``torch.uint8``, ``torch.uint16``, or a float type for values from 0 to 1. All but the first keep a
-            source's bits beyond 8.
-        mean: Subtracted from float frames: one number, or three for red, green and blue.
-        std: Divides float frames, after ``mean``.
-        short: What fills slots when frames are too few: ``"repeat"``, ``"edge"``, ``"loop"``, ``"zeros"``
-            or ``"error"``. ``"skip"`` fails that sample alone, with reason ``too_short``.
-        device: Where frames land, whichever backend decoded them.
-        backends: Names, or objects of the ``Backend`` protocol, in order of preference. None means ``dali``,
-            ``nvdec`` and ``pyav``.
-        schedule: With ``"fastest"``, a sample takes the first backend that can decode it unless a later one
-            would finish clearly sooner. With ``"ordered"`` it always waits, so pixels repeat from run to run.
-            None means ``"fastest"`` with the default backends, and ``"ordered"`` when ``backends`` is given.
-        gpu_sessions: How many samples a GPU decodes at once, over all accelerated backends. None means two for
-            each NVDEC engine, or 4 where that is unknown.
-        gpu_memory: The most bytes of GPU memory for decoders, conversion and results on their way, by estimate.
-            None means a tenth of the GPU's memory, up to 4 GiB.
-        trust_gpu: True lets ``dali`` and ``nvdec`` take files in which they could miss damage.
-        isolate: False decodes in this process, with no protection from hangs and crashes.
-        workers: How many samples the CPU decodes at once. None means this process's share of the CPUs.
-        timeout: Seconds without progress before a worker is killed.
-        retries: Further tries after a storage fault.
-        on_damage: ``"salvage"`` masks the damaged frames of a file, and ``"reject"`` quarantines it.
-        tolerance: Seconds by which a slot may move to a frame that is cheaper to decode.
-        quarantine: The folder of the ledger of bad files, or a ``Quarantine``. With None, verdicts last as long as
-            the decoder.
-        index_cache: True keeps frame indexes in your cache folder. Also a folder, or False.
-        frame_cache: A folder, or a ``FrameCache``, keeps results on disk and gives them back without decoding.
-        stream: The stream's index in the file. None means the best video stream that isn't cover art.
-        max_pixels: A video with larger frames is refused as ``too_large``. Below the default, no file is blamed.
-        max_frames: The same for a video with more frames.
-        max_output_bytes: A sample that would be larger fails, without blaming its file. So does a row whose audio
-            would make a batch's padded audio larger.
-        storage_options: Passed to fsspec for URLs.
+        **options: Keywords for pictures, tensors, backends, workers, storage and limits. ``help(Decoder)`` and the
+            API reference describe each.
 
     Raises:
         ValueError: An option is not allowed, or another leaves it nothing to do. The message names it.
@@ -100,48 +47,17 @@ class Decoder:
         torch.Size([8, 3, 112, 112])
     """
 
-    def __init__(
-        self,
-        *,
-        size: SizeOption = None,
-        crop: CropOption = None,
-        fit: Fit = "crop",
-        antialias: bool = True,
-        interpolation: Interpolation = "bilinear",
-        square_pixels: bool = True,
-        deinterlace: bool = False,
-        hdr: Hdr = "tonemap",
-        audio: int | Audio | None = None,
-        layout: Layout = "TCHW",
-        dtype: torch.dtype = torch.uint8,
-        mean: Channels = None,
-        std: Channels = None,
-        short: Short = "repeat",
-        device: str | torch.device = "cpu",
-        backends: Sequence[str | Backend] | None = None,
-        schedule: Schedule | None = None,
-        gpu_sessions: int | None = None,
-        gpu_memory: int | None = None,
-        trust_gpu: bool = False,
-        isolate: bool = True,
-        workers: int | None = None,
-        timeout: float = RetryPolicy.timeout,
-        retries: int = RetryPolicy.retries,
-        on_damage: OnDamage = "salvage",
-        tolerance: float = 0.0,
-        quarantine: Folder | Quarantine | None = None,
-        index_cache: bool | Folder | None = True,
-        frame_cache: Folder | FrameCache | None = None,
-        stream: int | None = None,
-        max_pixels: int = StreamLimits.max_pixels,
-        max_frames: int = StreamLimits.max_frames,
-        max_output_bytes: int = MAX_OUTPUT_BYTES,
-        storage_options: Mapping[str, Any] | None = None,
-    ) -> None:
-        given = locals()
-        settings = make_settings(**{name: given[name] for name in EngineOptions.__annotations__})
-        converter = TensorConverter(settings.output.memory, layout, dtype, mean, std, device)
-        self._reader = Reader(Engine(replace(settings, item_size=dtype.itemsize)), converter)
+    # So that help() describes every option.
+    __doc__ = "\n\n".join(
+        inspect.cleandoc(text or "") for text in (__doc__, *(group.__doc__ for group in ALL_GROUPS))
+    )
+
+    @takes(DecoderOptions, ALL_GROUPS)
+    def __init__(self, **options: Unpack[DecoderOptions]) -> None:
+        settings = settings_of(options)
+        tensors = TensorGroup.pick(options)
+        converter = TensorConverter(settings.output.memory, settings.layout, tensors)
+        self._reader = Reader(Engine(replace(settings, item_size=tensors.dtype.itemsize)), converter)
 
     def __enter__(self) -> Self:
         return self
@@ -159,7 +75,9 @@ class Decoder:
 
     @property
     def stats(self) -> Stats:
-        """A snapshot of this process's ``samples``, ``seconds``, ``fallbacks``, ``failures`` and ``degraded``."""
+        """A snapshot of this process's ``samples`` and ``seconds`` by backend, ``fallbacks`` by backend and reason,
+        and ``failures`` and ``degraded`` by reason. Hits of the frame cache are ``samples["frame_cache"]``.
+        """
         return self._reader.engine.stats.snapshot()
 
     @property
@@ -185,7 +103,7 @@ class Decoder:
         return engine.run(engine.index(source)).info
 
     def sample(self, source: SourceLike, sampler: Request) -> Clip:
-        """Sample frames from one video.
+        """Sample frames from one video, as a ``Clip``.
 
         Args:
             source: A path, bytes, a binary file object or an fsspec URL.
@@ -210,7 +128,7 @@ class Decoder:
         )
 
     def sample_batch(self, sources: Iterable[SourceLike], sampler: Request | Sequence[Request]) -> Batch:
-        """Sample several videos in parallel. A bad or unreadable file gives a row with ``ok=False``.
+        """Sample several videos in parallel, as a ``Batch``. A bad or unreadable file gives a row with ``ok=False``.
 
         Args:
             sources: Each is a path, bytes, a binary file object or an fsspec URL.
@@ -274,7 +192,7 @@ class Decoder:
     def windows(
         self, source: SourceLike, length: int, step: int = 1, *, batch_size: int | None = None
     ) -> Iterator[Clip] | Iterator[Batch]:
-        """Slide a window along a video, decoding each frame once, on any backend.
+        """Slide a window along a video, decoding each frame once. Each is a ``Clip``, or a row of a ``Batch``.
 
         Overlapping windows are views of the same memory, so clone one before writing to it.
 

@@ -98,7 +98,7 @@ class Batch:
     Attributes:
         frames, indices, timestamps, mask: As in ``Clip``, with a first axis for the row. Under
             ``collate="list"`` each is a list.
-        ok: False for a row that failed or is padding.
+        ok: False for a row that failed, has no usable slot or is padding. Its frames are then zero.
         labels: Each row's label, -100 for a row that failed or is padding, or None unless the batch comes from a
             dataset.
         ids: The dataset row that each clip is from, or else its place in the call. Padding has -1.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Unpack
 
 from sureframe.engine.engine import Engine
-from sureframe.engine.options import DecoderOptions, ProbeOptions, refuse_others
+from sureframe.engine.options import DecoderOptions, ProbeOptions, takes
 from sureframe.engine.settings import make_settings
 from sureframe.info import VideoInfo
 from sureframe.sampling.request import Request
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from sureframe.api.results import Clip
 
 
+@takes(DecoderOptions)
 def sample(source: SourceLike, sampler: Request, **options: Unpack[DecoderOptions]) -> Clip:
     """Sample frames from one video, as ``Decoder(**options).sample`` does, but on shared workers.
 
@@ -40,6 +41,7 @@ def sample(source: SourceLike, sampler: Request, **options: Unpack[DecoderOption
     return on_shared_workers(**options).sample(source, sampler)
 
 
+@takes(ProbeOptions)
 def probe(source: SourceLike, **options: Unpack[ProbeOptions]) -> VideoInfo:
     """Say what a video holds, without loading torch.
 
@@ -58,6 +60,5 @@ def probe(source: SourceLike, **options: Unpack[ProbeOptions]) -> VideoInfo:
         >>> info.num_frames, info.fps, info.codec
         (40, 25.0, 'h264')
     """
-    refuse_others("probe", options, ProbeOptions)
     engine = Engine.shared(make_settings(**options))
     return engine.run(engine.index(source)).info

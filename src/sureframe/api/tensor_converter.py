@@ -1,5 +1,7 @@
 """Turns a worker's pixels into the tensor that the caller asked for: device, dtype, normalisation and layout."""
 
+# ruff: noqa: RUF009 (``option`` returns a dataclass field, and not a default that is shared.)
+
 from __future__ import annotations
 
 import contextlib
@@ -7,18 +9,18 @@ import functools
 import math
 import numbers
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from sureframe import arguments
 from sureframe.api import audio
 from sureframe.api.batch_buffer import Outcome
 from sureframe.api.results import Batch, Clip
 from sureframe.api.target import OnGpu, Target, full_scale
 from sureframe.audio.options import Audio
+from sureframe.engine.option_groups import ENGINE_GROUPS, OptionGroup, choice, option
 from sureframe.engine.options import Channels
 from sureframe.engine.sample import Sample
 from sureframe.errors import BackendError, Reason
@@ -34,23 +36,42 @@ _INTEGERS = (torch.uint8, torch.uint16)
 _DTYPES = (*_INTEGERS, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
+@dataclass(frozen=True, kw_only=True)
+class TensorGroup(OptionGroup):
+    """Tensors.
+
+    Options:
+        dtype: ``torch.uint8``, ``torch.uint16``, or a float type for values from 0 to 1. All but the first keep a
+            source's bits beyond 8.
+        mean: Subtracted from float frames: one number, or three for red, green and blue. An integer ``dtype`` refuses
+            it, and ``std`` too.
+        std: Divides float frames, after ``mean``.
+        device: Where frames land, whichever backend decoded them.
+    """
+
+    dtype: torch.dtype = option(torch.uint8, choice(*_DTYPES))
+    mean: Channels = None
+    std: Channels = None
+    device: torch.device = option("cpu", lambda _, value: _device(value))
+
+
+ALL_GROUPS = (*ENGINE_GROUPS, TensorGroup)
+
+
 class TensorConverter:
-    def __init__(
-        self,
-        memory: Layout,
-        layout: Layout,
-        dtype: torch.dtype,
-        mean: Channels,
-        std: Channels,
-        device: object,
-    ) -> None:
-        arguments.one_of("dtype", dtype, _DTYPES)
-        if dtype in _INTEGERS and (mean is not None or std is not None):
-            raise ValueError(f"mean and std are not allowed with dtype={dtype}: set dtype=torch.float32")
-        self._mean, self._std = _channels("mean", mean, 0.0), _channels("std", std, 1.0)
+    def __init__(self, memory: Layout, layout: Layout, tensors: TensorGroup) -> None:
+        if tensors.dtype in _INTEGERS and (tensors.mean is not None or tensors.std is not None):
+            raise ValueError(
+                f"mean and std are not allowed with dtype={tensors.dtype}: set dtype=torch.float32"
+            )
+        self._mean = _channels("mean", tensors.mean, 0.0)
+        self._std = _channels("std", tensors.std, 1.0)
         if min(self._std) <= 0:
-            raise ValueError(f"std={std!r} is not allowed: give numbers above 0")
-        self._memory, self._layout, self._dtype, self._device = memory, layout, dtype, _device(device)
+            raise ValueError(f"std={tensors.std!r} is not allowed: give numbers above 0")
+        self._memory = memory
+        self._layout = layout
+        self._dtype = tensors.dtype
+        self._device = tensors.device
         self._warned = False
 
     def target(self) -> Target:

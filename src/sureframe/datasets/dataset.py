@@ -20,12 +20,13 @@ from sureframe import arguments
 from sureframe.api.batch_buffer import is_unaffordable
 from sureframe.api.decoder import Decoder, reader_of
 from sureframe.api.target import Target
+from sureframe.api.tensor_converter import ALL_GROUPS
 from sureframe.datasets.item_audio import ItemAudio
 from sureframe.datasets.packed_rows import PackedRows
 from sureframe.datasets.shared_memory import SharedInteger
 from sureframe.datasets.transforming import blank_like, transformed
 from sureframe.engine.engine import Read
-from sureframe.engine.options import DecoderOptions
+from sureframe.engine.options import DecoderOptions, takes
 from sureframe.engine.sample import Sample
 from sureframe.engine.settings import Settings
 from sureframe.engine.user_functions import functions_of
@@ -70,7 +71,7 @@ _current_fetch: ContextVar[_Fetch | None] = ContextVar("fetch", default=None)
 
 
 class VideoDataset(Dataset[Item]):
-    """A map-style torch Dataset of clips, for ``VideoLoader`` or a plain DataLoader.
+    """A map-style torch Dataset of clips, for ``VideoLoader`` or a plain DataLoader. Its ``decoder`` reads them.
 
     An item is a dict of ``frames``, ``label``, ``ok``, ``mask``, ``indices``, ``timestamps``, ``id`` and
     ``source``, and of the ``columns``, which default collation takes. The ``audio`` option adds ``audio``,
@@ -111,6 +112,7 @@ class VideoDataset(Dataset[Item]):
         (['cat', 'dog'], torch.Size([8, 3, 112, 112]))
     """
 
+    @takes(DecoderOptions, ALL_GROUPS)
     def __init__(
         self,
         source: str | os.PathLike[str] | Iterable[Any],

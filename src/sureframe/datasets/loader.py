@@ -53,7 +53,8 @@ class VideoLoader:
             ``"replace"`` when the order is random, and ``"mask"`` when it is sequential.
         max_failures: The share of an epoch's samples that may fail. 1.0 allows all. Rows that were known to be
             bad when the epoch began don't count, nor do clips that ``short="skip"`` leaves out.
-        prefetch: How many batches are decoded ahead. None means 2, or enough to fill every worker twice.
+        prefetch: How many batches are decoded ahead. None means 2, or enough to fill the CPU's workers and the
+            GPU's sessions twice.
         distributed: False for a loader that one rank uses alone.
         sampler: Gives the rows of an epoch, as in DataLoader. The loader shards them, unless the sampler has.
         batch_sampler: Gives the rows of each batch, as in DataLoader.

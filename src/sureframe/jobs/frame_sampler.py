@@ -12,7 +12,7 @@ import numpy as np
 from sureframe import arguments
 from sureframe.engine.context import CallOptions
 from sureframe.engine.engine import Engine, Read
-from sureframe.engine.options import EngineOptions
+from sureframe.engine.options import EngineOptions, takes
 from sureframe.engine.sample import Sample
 from sureframe.engine.scheduler import Stages
 from sureframe.engine.settings import make_settings
@@ -22,6 +22,7 @@ from sureframe.sampling.request import Request, SampleRequest, checked, shape_of
 from sureframe.storage.sources import Unreadable, resolve
 
 _NULL: Any = Unreadable("<null>", Reason.MISSING, "the row has no source")
+_WORKERS = 1  # Ray gives a task one CPU.
 
 
 class FrameSampler:
@@ -46,6 +47,7 @@ class FrameSampler:
         ['', 'not_video']
     """
 
+    @takes(EngineOptions, workers=_WORKERS)
     def __init__(
         self,
         sampler: Request,
@@ -57,7 +59,7 @@ class FrameSampler:
         self._sampler = checked(sampler)
         self._column = column
         self._seed = None if seed is None else arguments.integer("seed", seed, 0)
-        options.setdefault("workers", 1)  # Ray gives a task one CPU.
+        options.setdefault("workers", _WORKERS)
         self._settings = make_settings(**options)
         slots = shape_of(self._sampler)
         size = self._settings.output.resize.fixed_size

@@ -7,9 +7,8 @@ from typing import TypedDict
 
 from sureframe.audio.options import Audio
 from sureframe.backends.protocol import Backend
-from sureframe.engine.options import Folder, GpuOptions, ReadingOptions
-from sureframe.picture.geometry import Fit, Hdr, Interpolation
-from sureframe.quarantine.ledger import Quarantine
+from sureframe.engine.options import ConversionOptions, GpuOptions, ProbeOptions, ReadingOptions
+from sureframe.picture.geometry import Fit
 
 
 class ViewOptions(TypedDict, total=False):
@@ -26,16 +25,8 @@ class ScanOptions(ReadingOptions, ViewOptions, GpuOptions, total=False):
     backends: Sequence[str | Backend] | None
 
 
-class PrepareOptions(ReadingOptions, total=False):
+class PrepareOptions(ProbeOptions, ConversionOptions, total=False):
     crop: int | Sequence[int] | None
-    fit: Fit
-    antialias: bool
-    interpolation: Interpolation
-    square_pixels: bool
-    deinterlace: bool
-    hdr: Hdr
-    backends: Sequence[str | Backend] | None
-    quarantine: Folder | Quarantine | None
 
 
 def names_of(options: type) -> frozenset[str]:

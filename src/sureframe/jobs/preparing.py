@@ -13,7 +13,7 @@ from typing import Any, Literal, Unpack
 
 from sureframe import arguments
 from sureframe.audio.options import Audio
-from sureframe.engine.options import Folder, refuse_others
+from sureframe.engine.options import Folder, takes
 from sureframe.engine.settings import Settings, make_settings
 from sureframe.events import emit
 from sureframe.jobs.converting import convert
@@ -41,7 +41,10 @@ from sureframe.storage.sources import is_url, resolve
 
 FORMAT_VERSION = 1
 
+_DEFAULTS: dict[str, Any] = {"backends": ("pyav",), "deinterlace": True}
 
+
+@takes(PrepareOptions, **_DEFAULTS)
 def prepare(
     source: Folder | Iterable[Any],
     out: Folder,
@@ -97,8 +100,7 @@ def prepare(
         >>> sureframe.probe("prepared/video.mp4").num_frames
         16
     """
-    refuse_others("prepare", options, PrepareOptions)
-    chosen: dict[str, Any] = {"backends": ("pyav",), "deinterlace": True, **options}
+    chosen: dict[str, Any] = {**_DEFAULTS, **options}
     settings = make_settings(size=size, **chosen)
     if chosen["backends"] is not None and [backend.name for backend in settings.backends] != ["pyav"]:
         raise ValueError("backends is not allowed to name any but 'pyav': prepare decodes on the CPU")

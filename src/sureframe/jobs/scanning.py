@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any, Unpack
 
 from sureframe import arguments
-from sureframe.engine.options import Folder, GpuOptions, ReadingOptions, refuse_others
+from sureframe.engine.options import Folder, GpuOptions, ReadingOptions, takes
 from sureframe.engine.settings import Settings, make_settings
 from sureframe.jobs import blanks
 from sureframe.jobs.examining import DEPTHS, Depth, Examination, examine, hash_stream
@@ -39,6 +39,7 @@ from sureframe.storage.sources import is_reopenable
 _DEFAULTS: dict[str, Any] = {"backends": ("pyav",), "size": blanks.SIZE, "fit": "stretch", "hdr": "keep"}
 
 
+@takes(ScanOptions, **_DEFAULTS)
 def scan(
     source: Folder | Iterable[Any],
     quarantine: Folder,
@@ -116,7 +117,6 @@ def scan(
 
 
 def _refuse_unused(options: Mapping[str, Any], depth: Depth) -> None:
-    refuse_others("scan", options, ScanOptions)
     for name, value in options.items():
         if value is None or name in names_of(ReadingOptions):
             continue

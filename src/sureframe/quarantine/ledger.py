@@ -37,7 +37,8 @@ class Quarantine(Locked):
     ``source in ledger`` says whether a source is quarantined by a verdict that has not lapsed.
 
     Args:
-        folder: Where the ledger's files are. With None, the ledger is kept in memory.
+        folder: Where the ledger's files are. With None, the ledger is kept in memory, which other processes
+            don't share.
 
     Example:
         >>> _ = sureframe.Decoder(quarantine="quarantine/").sample_batch(["broken.mp4"], 8)
