@@ -132,7 +132,10 @@ class _Plan:
             return BadLine(
                 number, f"the label {label} is not among the table's {len(self.class_ids)} classes"
             )
-        record[self.label] = None if label == -1 else self.class_ids[label]
+        if label == -1:  # Hugging Face's mark for a row with no label.
+            record[self.label] = None
+        else:
+            record[self.label] = self.class_ids[label]
         return record
 
 
@@ -194,7 +197,9 @@ def _parquet_records(
 
     given = {name: _typed(value) for name, value in partitions.items()}
     leaves = parquet.leaves(table.file.metadata)
-    version = table.listing_version(plan.unread) if plan.media else None
+    version = None
+    if plan.media:
+        version = table.listing_version(plan.unread)
     number = 0
     for group in range(table.file.num_row_groups):
         metadata = table.file.metadata.row_group(group)
@@ -263,26 +268,32 @@ def _is_list_of_bytes(kind: Any) -> bool:
 
 
 def _has_no_nulls(group: Any, leaf: int | None) -> bool:
-    statistics = None if leaf is None else group.column(leaf).statistics
+    if leaf is None:
+        return False
+    statistics = group.column(leaf).statistics
     return statistics is not None and statistics.has_null_count and not statistics.null_count
 
 
 def _without_bytes(batch: Any, media: list[str]) -> list[dict[str, Any]]:
     """The batch's records, with _STORED for a video that is in the table, and the path for one that isn't."""
-    import pyarrow.compute
-
     records: list[dict[str, Any]] = [{} for _ in range(batch.num_rows)]
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
-        if name in media:
-            fields = [field.name for field in column.type] if column.type.num_fields else []
-            stored = pyarrow.compute.struct_field(column, "bytes") if fields else column
-            paths = [None] * batch.num_rows
-            if "path" in fields:
-                paths = pyarrow.compute.struct_field(column, "path").to_pylist()
-            has_bytes = stored.is_valid().to_pylist()
-            values = [_STORED if has else path for has, path in zip(has_bytes, paths, strict=True)]
-        else:
-            values = column.to_pylist()
+        values = _videos_without_bytes(column) if name in media else column.to_pylist()
         for record, value in zip(records, values, strict=True):
             record[name] = value
     return records
+
+
+def _videos_without_bytes(column: Any) -> list[Any]:
+    import pyarrow.compute
+
+    stored = column
+    values: list[Any] = [None] * len(column)
+    if column.type.num_fields:
+        stored = pyarrow.compute.struct_field(column, "bytes")
+        if any(field.name == "path" for field in column.type):
+            values = pyarrow.compute.struct_field(column, "path").to_pylist()
+    for row, has_bytes in enumerate(stored.is_valid().to_pylist()):
+        if has_bytes:
+            values[row] = _STORED
+    return values

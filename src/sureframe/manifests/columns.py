@@ -72,7 +72,7 @@ def is_totals_word(text: str) -> bool:
 
 
 def count_known_names(cells: Cells, options: ManifestOptions) -> int:
-    return sum(is_known_name(cell, options) for cell in cells)
+    return sum(1 for cell in cells if is_known_name(cell, options))
 
 
 def is_known_name(name: str, options: ManifestOptions, role: str | None = None) -> bool:
@@ -84,8 +84,13 @@ def is_known_name(name: str, options: ManifestOptions, role: str | None = None) 
 
 @functools.lru_cache(maxsize=64)
 def _known_keys(options: ManifestOptions, role: str | None) -> frozenset[str]:
-    known = set() if role else set(known_datasets.KINETICS_COLUMNS)
-    for one in [role] if role else _NAMES:
+    if role:
+        roles = [role]
+        known: set[str] = set()
+    else:
+        roles = list(_NAMES)
+        known = set(known_datasets.KINETICS_COLUMNS)
+    for one in roles:
         known.update(*map(str.split, _NAMES[one]))
         template = getattr(options, one)
         if template:
@@ -128,7 +133,9 @@ class Columns:
         is_kinetics = (
             all(name in self._keys for name in known_datasets.KINETICS_COLUMNS) and self._leading != _ROLES
         )
-        self._split = self._column(self._keys.index("split")) if "split" in self._keys else None
+        self._split: Getter | None = None
+        if "split" in self._keys:
+            self._split = self._column(self._keys.index("split"))
         self._label = self._find("label")
         path = self._find("path")
         if path is None and is_kinetics:
@@ -141,8 +148,12 @@ class Columns:
             )
         self._path = path
         # Kinetics times refer to the YouTube original, and the files are already cut to them.
-        self._start = self._find("start") if options.start or not is_kinetics else None
-        self._end = self._find("end") if options.end or not is_kinetics else None
+        self._start: Getter | None = None
+        self._end: Getter | None = None
+        if options.start or not is_kinetics:
+            self._start = self._find("start")
+        if options.end or not is_kinetics:
+            self._end = self._find("end")
 
     def row(self, cells: Cells, lines: tuple[int, int]) -> Listed:
         """A row that can't be used is returned as a failed one."""
@@ -166,7 +177,9 @@ class Columns:
             row = BadLine(lines[0], brief(str(error), 200)).row(lines, label)
         if self._is_totals(cells, row):
             return TOTALS
-        return row if row.source is None else row._replace(path=path, split=split)
+        if row.source is None:
+            return row
+        return row._replace(path=path, split=split)
 
     def _is_totals(self, cells: Cells, row: Row) -> bool:
         word = next(filter(None, map(str.strip, cells)), "")
@@ -180,15 +193,15 @@ class Columns:
     def _padded(self, cells: Cells) -> Cells:
         """Some writers leave out a line's last fields if they are empty."""
         missing = len(self._header) - len(cells)
-        return [*cells, *[""] * missing] if missing > 0 else cells
+        if missing <= 0:
+            return cells
+        return [*cells, *[""] * missing]
 
     def _segment(self, cells: Cells) -> Segment | None:
         if not self._start and not self._end:
             return None
         cells = self._padded(cells)
-        start = self._start(cells) if self._start else ""
-        end = self._end(cells) if self._end else ""
-        return to_segment(start, end)
+        return to_segment(_cell(self._start, cells), _cell(self._end, cells))
 
     def _find(self, role: str) -> Getter | None:
         template = getattr(self._options, role)
@@ -199,11 +212,14 @@ class Columns:
         found = usual_columns(self._header, role)
         if role == "path" and len(found) > 1:
             sample = self._padded(self._sample)
-            found = [column for column in found if looks_like_video(sample[column].strip())] or found
+            with_videos = [column for column in found if looks_like_video(sample[column].strip())]
+            found = with_videos or found
         if len(found) > 1:
             names = " and ".join(repr(self._header[column]) for column in found[:10])
             raise BadLine(self._line, f"{names} could each be the {role}: choose one with {role}=")
-        return self._column(found[0]) if found else None
+        if not found:
+            return None
+        return self._column(found[0])
 
     @staticmethod
     def _column(column: int) -> Getter:
@@ -211,7 +227,8 @@ class Columns:
 
     def _by_name(self, role: str, name: str) -> Getter:
         found = [column for column, other in enumerate(self._header) if other.strip() == name]
-        found = found or [column for column, other in enumerate(self._keys) if other == column_key(name)]
+        if not found:
+            found = [column for column, other in enumerate(self._keys) if other == column_key(name)]
         if len(found) == 1:
             return self._column(found[0])
         if not found and name == "folder" and role != "path":
@@ -222,20 +239,25 @@ class Columns:
         )
 
     def _template(self, role: str, template: str) -> Getter:
-        parts = [
-            (text, self._by_name(role, field) if field else None, spec)
-            for text, field, spec in _parse_template(template)
-        ]
+        parts: list[tuple[str, Getter | None, str]] = []
+        for text, field, spec in _parse_template(template):
+            if field:
+                parts.append((text, self._by_name(role, field), spec))
+            else:
+                parts.append((text, None, spec))
 
         def fill(cells: Cells) -> str:
             filled = ""
             for text, get, spec in parts:
-                value = get(cells) if get else ""
+                value = _cell(get, cells)
                 if get and not value and role == "path":
                     raise BadLine(
                         0, f"a field of {template!r} is empty, so the row has no video", Reason.MISSING
                     )
-                filled += text + format(int(float(value)) if spec.endswith("d") else value, spec)
+                if spec.endswith("d"):
+                    filled += text + format(int(float(value)), spec)
+                else:
+                    filled += text + format(value, spec)
             return filled
 
         return fill
@@ -245,17 +267,22 @@ class Columns:
         folder = functools.cache(functools.partial(known_datasets.kinetics_folder, root))
 
         get_label = self._label
-        if "folder" in (
-            self._options.label or ""
-        ):  # That label comes from the path, and so can't lead to it.
+        if "folder" in (self._options.label or ""):
+            # That label comes from the path, and so can't lead to it.
             get_label = next(map(self._column, usual_columns(self._header, "label")), None)
 
         def path(cells: Cells) -> str:
-            split = self._split(cells) if self._split else ""
-            label = get_label(cells) if get_label else ""
+            split = _cell(self._split, cells)
+            label = _cell(get_label, cells)
             return os.path.join(folder(split, label), name(cells))
 
         return path
+
+
+def _cell(get: Getter | None, cells: Cells) -> str:
+    if get is None:
+        return ""
+    return get(cells)
 
 
 def parent_folder(path: str) -> str:
@@ -271,7 +298,9 @@ def _parse_template(template: str) -> list[tuple[str, str, str]]:
 def to_segment(start: str, end: str, *, includes_end: bool = False) -> Segment | None:
     """A blank, or an end of -1, leaves that side open."""
     first = _parse_seconds(start)
-    last = None if _TO_THE_END.fullmatch(end) else _parse_seconds(end)
+    last = None
+    if not _TO_THE_END.fullmatch(end):
+        last = _parse_seconds(end)
     if last is not None and last <= (first or 0):
         raise ValueError(f"the end ({end}) is not after the start ({start or 0})")
     if not first and last is None:
@@ -283,9 +312,8 @@ def _parse_seconds(text: str) -> float | None:
     """Parse seconds, with a decimal point or comma, or [H:]M:S. A blank gives None."""
     if text in BLANKS:
         return None
-    if (
-        len(text) < 20 and text.replace(".", "", 1).isdecimal()
-    ):  # Nearly every time is such, and this is quick.
+    # Nearly every time is plain digits, and this is quick.
+    if len(text) < 20 and text.replace(".", "", 1).isdecimal():
         return float(text)
     plain = unicodedata.normalize("NFKC", text).removeprefix("0 days ")  # As pandas writes a duration.
     grouped = _THOUSANDS.fullmatch(plain)

@@ -76,10 +76,16 @@ class Layout:
         if row.label in self._class_ids:
             record["label"] = self._class_ids[row.label]
         if "start" in self.roles:
-            record["start"] = row.segment.start if row.segment else None
-            record["end"] = row.segment.end if row.segment else None
+            record["start"] = None
+            record["end"] = None
+            if row.segment:
+                record["start"] = row.segment.start
+                record["end"] = row.segment.end
         for name, new in self.renamed.items():
-            record[new] = path if name in self.paths else values.get(name)
+            if name in self.paths:
+                record[new] = path
+            else:
+                record[new] = values.get(name)
         return record
 
 
@@ -105,8 +111,13 @@ def _is_path(value: object, row: Row) -> bool:
 
 
 def _text(value: Any) -> str:
-    plain = value.item() if hasattr(value, "item") and not getattr(value, "ndim", 0) else value
-    return "" if plain is None else str(int(plain) if isinstance(plain, bool) else plain).strip()
+    if hasattr(value, "item") and not getattr(value, "ndim", 0):
+        value = value.item()
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        value = int(value)
+    return str(value).strip()
 
 
 def _free_name(name: str, taken: Collection[str]) -> str:

@@ -22,7 +22,8 @@ def codec_of(data: bytes) -> tuple[bool, str] | None:
         if not _is_plausible(str(match), match.encoding):
             continue
         if match.encoding in ("utf_16", "utf_32"):
-            return True, match.encoding + ("_le" if data[0] == 0xFF else "_be")
+            byte_order = "le" if data[0] == 0xFF else "be"
+            return True, f"{match.encoding}_{byte_order}"
         return match.bom, match.encoding
     return None
 
@@ -50,8 +51,14 @@ def parse_json(text: str) -> Any:
 
 
 def _is_too_deep(value: Any) -> bool:
-    level = [value] if isinstance(value, list | dict) else []
+    level = _containers([value])
     for _ in range(DEEPEST_JSON):
-        children = (child for one in level for child in (one.values() if isinstance(one, dict) else one))
-        level = [child for child in children if isinstance(child, list | dict)]
+        level = [child for container in level for child in _containers(container)]
     return bool(level)
+
+
+def _containers(parent: Any) -> list[Any]:
+    """The lists and dicts that lie directly in a list or a dict."""
+    if isinstance(parent, dict):
+        parent = parent.values()
+    return [child for child in parent if isinstance(child, list | dict)]

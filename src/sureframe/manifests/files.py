@@ -38,7 +38,9 @@ def is_container(name: str) -> bool:
 
 
 def absolute(name: str) -> str:
-    return name if is_url(name) else os.path.abspath(os.path.expanduser(name))
+    if is_url(name):
+        return name
+    return os.path.abspath(os.path.expanduser(name))
 
 
 def expand(patterns: list[str]) -> list[str]:
@@ -77,8 +79,10 @@ def partitions(file: str, base: str) -> dict[str, str | None]:
     while "=" in os.path.basename(folder) or len(folder) > max(len(base), 2):
         folder, name = os.path.split(folder)
         key, sign, value = name.partition("=")
-        if sign:
-            columns = {unquote(key): None if value == _HIVE_NULL else unquote(value), **columns}
+        if sign and value == _HIVE_NULL:
+            columns = {unquote(key): None, **columns}
+        elif sign:
+            columns = {unquote(key): unquote(value), **columns}
     return columns
 
 
@@ -129,9 +133,14 @@ def _require_few_names(pattern: str) -> None:
 
 
 def _range_length(first: str, last: str, step: str | None) -> int:
-    start, end = (ord(text) if text.isalpha() else int(text[:30]) for text in (first, last))
-    stride = int(step[:30]) if step else 1
-    return abs(end - start) // max(stride, 1) + 1
+    stride = max(int((step or "1")[:30]), 1)
+    return abs(_range_end(last) - _range_end(first)) // stride + 1
+
+
+def _range_end(text: str) -> int:
+    if text.isalpha():
+        return ord(text)
+    return int(text[:30])
 
 
 def _too_many(pattern: str) -> ValueError:

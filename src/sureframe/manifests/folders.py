@@ -54,16 +54,19 @@ class Folder:
         self._is_prepared = self._own_metadata is None and _is_prepared(path)
         if self._is_prepared:
             self._own_metadata = PREPARED_MANIFEST
-        self.containers = [] if self._has_videos("") else self._find_containers()
+        self.containers: list[str] = []
         """Its tar shards or Parquet files, if it has those in place of videos."""
+        if not self._has_videos(""):
+            self.containers = self._find_containers()
         self.has_split_folders = not self.containers and self._are_subfolders_splits()
         self.has_class_folders = False
         """Whether labels are the names of folders. It is known once the rows have been read."""
 
     def metadata_files(self) -> list[str]:
         """The one in the folder itself, or else those in its subfolders."""
-        own = self._metadata_in("")
-        found = [own] if own else map(self._metadata_in, self._subfolders)
+        if self._own_metadata:
+            return [os.path.join(self.path, self._own_metadata)]
+        found = map(self._metadata_in, self._subfolders)
         return [os.path.join(self.path, file) for file in found if file]
 
     def split_names(self) -> list[str]:
@@ -173,11 +176,16 @@ class Folder:
         if label is not None:
             self.has_class_folders = True
         try:
-            row = Row(path, label, values=wanted.among({"label": label}, 0) if wanted else None)
+            values = None
+            if wanted:
+                values = wanted.among({"label": label}, 0)
+            row = Row(path, label, values=values)
         except BadLine as error:
             failure = FailedRow(f"the row of {os.path.join(self.path, path)}", error.reason, error.cause)
             row = Row("", label, source=failure)
-        return row._replace(split=self._split_of(path)) if self.has_split_folders else row
+        if self.has_split_folders:
+            row = row._replace(split=self._split_of(path))
+        return row
 
     def _metadata_rows(self, metadata: str, read: Callable[[str], Iterator[Listed]]) -> Iterator[Listed]:
         """If it gives no labels, a video keeps that of its class folder."""
@@ -210,13 +218,19 @@ class Folder:
 
     def _within(self, path: str) -> str:
         """A row's path from this folder, or nothing if it lies elsewhere."""
-        located = os.path.normpath(locate(self.path, path)) if path else ""
+        if not path:
+            return ""
+        located = os.path.normpath(locate(self.path, path))
         inside = os.path.join(self.path, "")
-        return located.removeprefix(inside) if located.startswith(inside) else ""
+        if not located.startswith(inside):
+            return ""
+        return located.removeprefix(inside)
 
     def _split_of(self, path: str) -> str | None:
         top, separator, _ = path.partition(os.sep)
-        return top if separator and self.has_split_folders else None
+        if separator and self.has_split_folders:
+            return top
+        return None
 
     def _class_of(self, path: str) -> str | None:
         folders = path.split(os.sep)[:-1]
@@ -224,11 +238,11 @@ class Folder:
             folders = folders[1:]
         if not folders:
             return None
-        return folders[-1] if self._options.label == BY_FOLDER else folders[0]
+        if self._options.label == BY_FOLDER:
+            return folders[-1]
+        return folders[0]
 
     def _metadata_in(self, within: str) -> str | None:
-        if not within:
-            return self._own_metadata
         paths = (os.path.join(within, name) for name in _METADATA)
         return next((path for path in paths if os.path.isfile(os.path.join(self.path, path))), None)
 
@@ -271,8 +285,10 @@ def _metadata_among(entries: list[tuple[str, bool]]) -> str | None:
 
 def _skipped(path: str) -> Iterator[Skipped]:
     extension = os.path.splitext(path)[1].lower()
-    if extension not in _NOTES:
-        yield Skipped(f"{extension} files" if extension else "files with no extension")
+    if not extension:
+        yield Skipped("files with no extension")
+    elif extension not in _NOTES:
+        yield Skipped(f"{extension} files")
 
 
 def _entries(folder: str) -> list[tuple[str, bool]]:

@@ -14,7 +14,8 @@ def kinetics_folder(root: str, split: str, label: str) -> str:
     """Kinetics clips lie in the root or in their split's folder, either directly or in label folders."""
     joined = label.replace(" ", "_")
     spellings = (label, joined, re.sub("['()]", "", joined))
-    folders = [os.path.join(base, name) for base in ("", split) for name in spellings if name]
+    names = [name for name in spellings if name]
+    folders = [os.path.join(base, name) for base in ("", split) for name in names]
     folders.append(split)
     return next((folder for folder in folders if os.path.isdir(os.path.join(root, folder))), "")
 

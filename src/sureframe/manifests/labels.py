@@ -48,11 +48,18 @@ def number_labels(
         if numbers is not None:
             return numbers, {}
         _require_distinct(texts, places)
-    ids = _class_ids(sorted(set(texts)) if classes is None else classes)
+    if classes is None:
+        classes = sorted(set(texts))
+    ids = _class_ids(classes)
+    found: list[float] = []
     for text in texts:
-        if text not in ids and (are_names or not _INTEGER.fullmatch(text)):
+        if text in ids:
+            found.append(ids[text])
+        elif not are_names and _INTEGER.fullmatch(text):
+            found.append(_integer(text))
+        else:
             raise ValueError(f"{places[text]}: the label {_shown(text)} is not in classes=")
-    return [ids[text] if text in ids else _integer(text) for text in texts], ids
+    return found, ids
 
 
 def number_of(label: str | None, ids: Mapping[str, int], class_names: Sequence[str]) -> int:
@@ -62,7 +69,9 @@ def number_of(label: str | None, ids: Mapping[str, int], class_names: Sequence[s
     text = _name_of(_nfc(label), class_names)
     if ids:
         return ids.get(text, UNLABELLED)
-    return _integer(text) if _INTEGER.fullmatch(text) else UNLABELLED
+    if _INTEGER.fullmatch(text):
+        return _integer(text)
+    return UNLABELLED
 
 
 def is_number(text: str) -> bool:
@@ -86,8 +95,10 @@ def _as_numbers(texts: list[str], places: Mapping[str, str]) -> list[float] | No
             f"{places[words[0]]}: the label {_shown(words[0])} is a name, but others are numbers: "
             "correct it, or list every label in classes="
         )
-    parse = _integer if all(map(_INTEGER.fullmatch, given)) else float
-    return [UNLABELLED if text in BLANKS else parse(text) for text in texts]
+    are_integers = all(map(_INTEGER.fullmatch, given))
+    parse = _integer if are_integers else float
+    numbers = {text: parse(text) for text in given}
+    return [numbers.get(text, UNLABELLED) for text in texts]
 
 
 def _require_distinct(texts: list[str], places: Mapping[str, str]) -> None:
@@ -107,13 +118,16 @@ def _shown(label: str) -> str:
 
 def label_text(label: object) -> str | None:
     """Convert a label given in Python to the text that a manifest would hold."""
-    is_scalar = hasattr(label, "item") and not getattr(label, "ndim", 0)
-    plain = label.item() if is_scalar else label  # type: ignore[attr-defined]
+    plain = label
+    if hasattr(label, "item") and not getattr(label, "ndim", 0):
+        plain = label.item()
     if plain is None or (isinstance(plain, float) and math.isnan(plain)):
         return None
     if not isinstance(plain, str | int | float):
         raise ValueError(f"a {type(label).__name__} is not allowed as a label: give a name or a number")
-    return str(int(plain) if isinstance(plain, int) else plain)
+    if isinstance(plain, int):
+        return str(int(plain))  # True is the label 1.
+    return str(plain)
 
 
 def _nfc(text: str) -> str:

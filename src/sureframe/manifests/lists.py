@@ -67,8 +67,11 @@ def list_rows(
             yield TOTALS
             continue
         try:
-            # With label="{folder}" the one or two fields that hold a label don't matter.
-            row = _row(line._replace(fields=[]) if options.label and style != "dali" else line, style, number)
+            if options.label and style != "dali":
+                # With label="{folder}" the one or two fields that hold a label don't matter.
+                row = _row(line._replace(fields=[]), style, number)
+            else:
+                row = _row(line, style, number)
             if options.label:
                 row = row._replace(label=parent_folder(line.path) or None)
             elif class_ids and not line.fields:
@@ -86,9 +89,12 @@ def _split(text: str) -> _Line:
     found = _BY_SUFFIX.fullmatch(text)
     if found:
         rest = found[3] or ""
-        fields = rest.split("\t" if "\t" in rest else None)
-        if len(fields) > 1 and "\t" not in rest and not _NUMBER.fullmatch(fields[-1]):
-            fields = [rest]  # The words form one label.
+        if "\t" in rest:
+            fields = rest.split("\t")
+        else:
+            fields = rest.split()
+            if len(fields) > 1 and not _NUMBER.fullmatch(fields[-1]):
+                fields = [rest]  # The words form one label.
         return _Line(found[2], [field.strip() for field in fields], True)
     found = _BY_NUMBER.fullmatch(text)
     if found:
@@ -100,8 +106,10 @@ def _row(line: _Line, style: str | None, number: int) -> Row:
     path, fields, _ = line
     lines = (number, number)
     require_path(path, number)
-    if len(fields) < 2:
-        return Row(path, fields[0] if fields else None, None, lines)
+    if not fields:
+        return Row(path, None, None, lines)
+    if len(fields) == 1:
+        return Row(path, fields[0], None, lines)
     if style == "slowfast" and len(fields) == 2:
         return Row(path, fields[1], None, lines)
     if style != "dali" and len(fields) == 2:
@@ -115,7 +123,9 @@ def _row(line: _Line, style: str | None, number: int) -> Row:
             number, f"it has {len(fields)} fields after the path; a list has 'path label [start end]'"
         )
     # In DALI's lists, an end of zero means the end of the video.
-    end = fields[2] if len(fields) == 3 and fields[2].strip("0.") else ""
+    end = ""
+    if len(fields) == 3 and fields[2].strip("0."):
+        end = fields[2]
     try:
         return Row(path, fields[0], to_segment(fields[1], end, includes_end=True), lines)
     except ValueError as error:

@@ -95,8 +95,10 @@ class Manifest:
             self._locate_files(os.fsdecode(source))
         else:
             self._take_object(source)
-        self._base = self.path if self._folder else files.common_folder(self.files)
+        self._base = self.path
         """The folder that holds all of the files."""
+        if self._folder is None:
+            self._base = files.common_folder(self.files)
         self._split_files()
 
     def __iter__(self) -> Iterator[Row]:
@@ -109,7 +111,8 @@ class Manifest:
             tally.rows += 1
             if row.source is not None and row.failure is not None:
                 tally.failed[str(row.failure.reason)] += 1
-                first_failed = first_failed or row
+                if first_failed is None:
+                    first_failed = row
                 if tally.rows == tally.failed[Reason.UNREACHABLE] == MOST_UNREACHABLE_SHARDS:
                     break
             yield row
@@ -139,10 +142,14 @@ class Manifest:
 
     def locate(self, row: Row) -> str:
         """The path or URL of a row whose video isn't in memory."""
-        return locate(self.root, row.path) if self.root else row.path
+        if self.root:
+            return locate(self.root, row.path)
+        return row.path
 
     def source(self, row: Row) -> SourceLike:
-        found: SourceLike = self.locate(row) if row.source is None else row.source
+        if row.source is None:
+            return self.locate(row)
+        found: SourceLike = row.source
         return found
 
     def where(self, row: Row) -> str:
@@ -154,7 +161,10 @@ class Manifest:
     def no_videos(self) -> ValueError:
         """The error for an iteration that found no row."""
         skipped = ", ".join(f"{cause}: {count}" for cause, count in self.tally.skipped.most_common(10))
-        return ValueError(f"{redact(self.path)} has no videos" + (f" (skipped {skipped})" if skipped else ""))
+        message = f"{redact(self.path)} has no videos"
+        if skipped:
+            message += f" (skipped {skipped})"
+        return ValueError(message)
 
     def class_names(self) -> list[str]:
         """The names that Hugging Face's datasets have for numeric labels, over all files and splits."""
@@ -174,7 +184,8 @@ class Manifest:
         if self.options.split not in (None, splits.ALL):
             whole = self.wanting(_NO_COLUMNS)
             whole.options = replace(self.options, split=splits.ALL)
-            whole._folder = self._folder and self._folder.with_every_split()
+            if self._folder is not None:
+                whole._folder = self._folder.with_every_split()
             with contextlib.suppress(ValueError):  # A test set may lack the column of labels.
                 for row in whole._listed():
                     if isinstance(row, Row) and row.label is not None and row.failure is None:
@@ -221,7 +232,9 @@ class Manifest:
             if self.options.split is None and len(source) > 1:
                 raise splits.choice_needed(self.path, map(str, source))
         elif isinstance(source, Iterable) and not isinstance(source, bytes | Mapping):
-            self._take_list(source if isinstance(source, list | tuple) else list(source))
+            if not isinstance(source, list | tuple):
+                source = list(source)
+            self._take_list(source)
         else:
             raise ValueError(
                 f"a {type(source).__name__} is not a dataset: give a folder, a manifest, tar shards, a table, "
@@ -256,8 +269,10 @@ class Manifest:
 
     def _known_splits(self) -> set[str]:
         """Those that folders, files or keys name."""
-        folders = self._folder.split_names() if self._folder else []
-        return {name for name in (*folders, *self._file_splits.values(), *self._objects) if name}
+        names = [*self._file_splits.values(), *self._objects]
+        if self._folder is not None:
+            names += self._folder.split_names()
+        return {name for name in names if name}
 
     def _listed(self) -> Iterator[Listed]:
         """Everything in the input, less whole folders and files of other splits."""
@@ -303,7 +318,9 @@ class Manifest:
                 yield Skipped("rows that are in no split")
                 continue
             is_found |= row.split is not None
-            yield row._replace(values={"split": row.split, **(row.values or {})}) if has_column else row
+            if has_column:
+                row = row._replace(values={"split": row.split, **(row.values or {})})
+            yield row
         if chosen is not None and chosen != splits.ALL and not is_found and (names or has_good_rows):
             raise splits.not_found(redact(self.path), chosen, names)
 
@@ -315,8 +332,11 @@ class Manifest:
             rows = record_rows(arrow.table_records(table), options, self.root, wanted)
         else:
             rows = item_rows(table, options, wanted)
+        name = ""
+        if split:
+            name = f"the split {split!r}"
         try:
-            yield from self._named(f"the split {split!r}" if split else "", rows)
+            yield from self._named(name, rows)
         except BadLine as error:
             raise ValueError(f"{self._place('', error.line)}: {scrub(error.cause)}") from None
 
@@ -329,8 +349,10 @@ class Manifest:
             for row in self._named(file, self._read(file, folder or self.root, wanted)):
                 is_started = True
                 if isinstance(row, Row) and (folder or not is_whole_input):
-                    is_relative = folder and row.path and row.source is None
-                    row = row._replace(file=file, path=locate(folder, row.path) if is_relative else row.path)
+                    path = row.path
+                    if folder and path and row.source is None:
+                        path = locate(folder, path)
+                    row = row._replace(file=file, path=path)
                 yield row
             return
         except BadLine as error:
@@ -341,20 +363,26 @@ class Manifest:
         except UnicodeError as error:
             reason = Reason.BAD_ROW
             message = f"the text is cut short or damaged ({error})"
-        except (StorageError, OSError) as error:
-            found = error if isinstance(error, StorageError) else storage_error(error)
+        except StorageError as error:
+            reason = error.reason
+            message = error.message
+        except OSError as error:
+            found = storage_error(error)
             reason = found.reason
             message = found.message
         if is_whole_input:
             raise ValueError(f"{redact(file)}: {scrub(message)}")
-        name = f"{'the rest' if is_started else 'all'} of {redact(file)}"
+        part = "the rest" if is_started else "all"
+        name = f"{part} of {redact(file)}"
         yield Row("", source=FailedRow(name, reason, scrub(message)), file=file)
 
     def _own_folder(self, file: str) -> str:
         """The folder that the file's paths are relative to, if that isn't the root."""
         has_root = self.options.root is not None and not (self._folder and self.root == self.path)
         folder = os.path.dirname(file)
-        return "" if has_root or files.is_shard(file) or folder == self.root else folder
+        if has_root or files.is_shard(file) or folder == self.root:
+            return ""
+        return folder
 
     def _read(self, file: str, root: str, wanted: Wanted) -> Iterator[Listed]:
         if files.is_container(file):
@@ -378,20 +406,25 @@ class Manifest:
 
     def _unit(self, file: str) -> str:
         if self.form in (Form.OBJECT, Form.VIDEO):
-            return "item" if isinstance(self._objects.get(None), list | tuple) else "row"
+            is_list = isinstance(self._objects.get(None), list | tuple)
+            return "item" if is_list else "row"
         if file not in self._units:
-            self._units[file] = "row" if files.is_container(file) or text.is_json_array(file) else "line"
+            has_rows = files.is_container(file) or text.is_json_array(file)
+            self._units[file] = "row" if has_rows else "line"
         return self._units[file]
 
     def _place(self, file: str, number: int) -> str:
         unit = self._unit(file)
-        return f"item {number}" if unit == "item" else f"{redact(file or self.path)}, {unit} {number}"
+        if unit == "item":
+            return f"item {number}"
+        return f"{redact(file or self.path)}, {unit} {number}"
 
     def _no_good_row(self, first: Row) -> ValueError:
         assert first.failure is not None
         name = first.failure.key
-        is_numbered = name.startswith(("line ", "row ", "item "))
-        message = f"{self.where(first) if is_numbered else name}: {first.failure.message}"
+        if name.startswith(("line ", "row ", "item ")):
+            name = self.where(first)
+        message = f"{name}: {first.failure.message}"
         if self.tally.rows > 1:
             message += f" (all {self.tally.rows} rows that were listed failed, and this is the first)"
         return ValueError(message)
@@ -419,4 +452,10 @@ class Manifest:
 def _with_split(rows: Iterator[Listed], split: str | None) -> Iterator[Listed]:
     if split is None:
         return rows
-    return (row._replace(split=row.split or split) if isinstance(row, Row) else row for row in rows)
+    return (_in_default_split(row, split) for row in rows)
+
+
+def _in_default_split(row: Listed, split: str) -> Listed:
+    if isinstance(row, Row) and not row.split:
+        return row._replace(split=split)
+    return row

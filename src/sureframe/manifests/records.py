@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -44,7 +45,10 @@ def record_rows(
 ) -> Iterator[Listed]:
     readers = _Readers(options, root, wanted)
     for number, record in records:
-        yield record.row() if isinstance(record, BadLine) else readers.row(record, number)
+        if isinstance(record, BadLine):
+            yield record.row()
+        else:
+            yield readers.row(record, number)
 
 
 def item_rows(items: Sequence[Any], options: ManifestOptions, wanted: Wanted) -> Iterator[Listed]:
@@ -70,8 +74,10 @@ def _is_record(item: object) -> bool:
 
 
 def _item_row(item: Any, number: int, options: ManifestOptions, wanted: Wanted) -> Row:
-    is_pair = isinstance(item, tuple | list) and len(item) == 2
-    source, label = item if is_pair else (item, None)
+    source = item
+    label = None
+    if isinstance(item, tuple | list) and len(item) == 2:
+        source, label = item
     source = _unwrapped(source)
     path = ""
     if isinstance(source, str | os.PathLike):
@@ -89,7 +95,9 @@ def _item_row(item: Any, number: int, options: ManifestOptions, wanted: Wanted) 
         text = label_text(label)
     except ValueError as error:
         raise BadLine(number, str(error)) from None
-    values = wanted.among({"label": label}, number) if wanted else None
+    values = None
+    if wanted:
+        values = wanted.among({"label": label}, number)
     return Row(path, text, None, (number, number), values, source)
 
 
@@ -143,10 +151,8 @@ class _Readers:
         shape = (tuple(record), media)
         if shape not in self._readers:
             # Which of two columns is the path may be in doubt only in a record that names no video.
-            attempt = (
-                shape,
-                any(isinstance(value, str) and looks_like_video(value) for value in record.values()),
-            )
+            names_video = any(isinstance(value, str) and looks_like_video(value) for value in record.values())
+            attempt = (shape, names_video)
             if attempt not in self._errors:
                 try:
                     self._readers[shape] = _Reader(record, media, self._options, self._root, number)
@@ -184,7 +190,9 @@ class _Reader:
                 name = next(name for cell, name in stand_ins.items() if cell in row.path)
                 row = row._replace(path="", source=_video_in(record, name, number))
                 record = {key: value for key, value in record.items() if key != name}
-            return row._replace(values=wanted.among(record, number)) if wanted else row
+            if wanted:
+                row = row._replace(values=wanted.among(record, number))
+            return row
         except BadLine as error:
             return error.row(label=row.label)._replace(path=row.path, split=row.split)
 
@@ -238,13 +246,18 @@ def _unwrapped(value: Any) -> Any:
     if not isinstance(value, Mapping) or not ("bytes" in value or "path" in value):
         return value
     stored = value.get("bytes")
-    return stored if stored is not None and is_in_memory(stored) else value.get("path")
+    if stored is not None and is_in_memory(stored):
+        return stored
+    return value.get("path")
 
 
 def _text(value: Any) -> str:
-    plain = value.tolist() if hasattr(value, "tolist") else value
-    if plain is None or (isinstance(plain, float) and plain != plain):
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
-    if isinstance(plain, bytes):
-        return plain.decode(errors="replace")
-    return str(int(plain) if isinstance(plain, bool) else plain)
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    if isinstance(value, bool):
+        value = int(value)
+    return str(value)

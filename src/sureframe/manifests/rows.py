@@ -73,7 +73,9 @@ class Row(NamedTuple):
 
     @property
     def failure(self) -> FailedRow | None:
-        return self.source if isinstance(self.source, FailedRow) else None
+        if isinstance(self.source, FailedRow):
+            return self.source
+        return None
 
 
 class Skipped(NamedTuple):
@@ -177,7 +179,9 @@ def find_column(name: str, columns: Collection[str]) -> str | None:
         return name
     key = column_key(name)
     alike = [column for column in columns if column_key(str(column)) == key]
-    return alike[0] if key and len(alike) == 1 else None
+    if key and len(alike) == 1:
+        return alike[0]
+    return None
 
 
 def brief(text: str, most: int = 80) -> str:
@@ -238,7 +242,12 @@ def _joined(root: str, path: str) -> str:
         return f"{root.rstrip('/')}/{path}"
     folder, _, shared = root.partition("?")
     found = _WITH_QUERY.fullmatch(path)
-    name, query = found.groups() if found else (path, "")
+    name = path
+    query = ""
+    if found:
+        name, query = found.groups()
     url = f"{folder.rstrip('/')}/{name.replace('#', '%23').replace('?', '%3F')}"
     queries = "&".join(filter(None, (query, shared)))
-    return f"{url}?{queries}" if queries else url
+    if queries:
+        url += f"?{queries}"
+    return url

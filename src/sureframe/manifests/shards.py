@@ -130,9 +130,9 @@ class _Shard:
             yield from self._row_and_rest(sample, number)
             number += 1
         # Where the samples on both sides are complete, a gap took at least one whole sample.
-        incomplete = {
-            place for sample in self._samples if self._is_incomplete(sample) for place in sample.places
-        }
+        incomplete: set[int] = set()
+        for sample in filter(self._is_incomplete, self._samples):
+            incomplete.update(sample.places)
         for gap in self._listing.gaps:
             if not {gap.before - 1, gap.before} & incomplete:
                 yield BadLine(number, f"{gap.cause}, so a sample is lost").row()
@@ -142,7 +142,9 @@ class _Shard:
         """The extensions that may be the row's video."""
         if self._options.path:
             chosen = find_column(self._options.path, sample.entries)
-            return [chosen] if chosen else []
+            if not chosen:
+                return []
+            return [chosen]
         videos = [extension for extension in sample.entries if looks_like_video(f".{extension}")]
         return [extension for extension in videos if "." not in extension] or videos
 
@@ -180,8 +182,11 @@ class _Shard:
             segment = to_segment(start, end)
             values = self._wanted.among(record, number)
         except ValueError as error:
-            cause = error.cause if isinstance(error, BadLine) else str(error)
-            reason = error.reason if isinstance(error, BadLine) else Reason.BAD_ROW
+            cause = str(error)
+            reason = Reason.BAD_ROW
+            if isinstance(error, BadLine):
+                cause = error.cause
+                reason = error.reason
             if self._listing.cut and len(self._listing.entries) - 1 in sample.places:
                 cause = f"{self._listing.cut}, and {cause}"
                 reason = Reason.TRUNCATED
@@ -264,8 +269,12 @@ class _Shard:
 
     @staticmethod
     def _column(record: dict[str, Any], name: str | None) -> Any:
-        column = find_column(name, record) if name else None
-        return None if column is None else record[column]
+        if not name:
+            return None
+        column = find_column(name, record)
+        if column is None:
+            return None
+        return record[column]
 
     def _listed(self, entry: TarEntry, sidecars: list[TarEntry]) -> ListedMember:
         checks = " ".join(sidecar.check for sidecar in sidecars if sidecar.check)
@@ -335,15 +344,20 @@ def _parsed(extension: str, data: bytes) -> dict[str, Any]:
     text = _decoded(data).removeprefix("\ufeff")
     if _is_label(extension):
         label = text.strip()
-        return {extension: int(label) if label.isdecimal() and len(label) < 19 else label}
+        if label.isdecimal() and len(label) < 19:  # It fits in 64 bits.
+            return {extension: int(label)}
+        return {extension: label}
     if not extension.endswith("json"):
         return {extension: text}
     try:
         value = parse_json(text)
     except ValueError as error:
         raise ValueError(f"not JSON ({error})") from None
-    fields = value if isinstance(value, dict) else {}
-    return {extension: value, **{f"{extension}.{name}": one for name, one in fields.items()}}
+    columns = {extension: value}
+    if isinstance(value, dict):
+        for name, one in value.items():
+            columns[f"{extension}.{name}"] = one
+    return columns
 
 
 def _decoded(data: bytes) -> str:

@@ -39,7 +39,9 @@ def of_file(relative: str, chosen: str | None) -> str | None:
     if chosen and re.match(rf"{re.escape(chosen)}(?:-\d|\.)", name):
         return chosen
     found = _IN_FILE_NAME.search(name)
-    return found[0] if found else None
+    if found is None:
+        return None
+    return found[0]
 
 
 def require_choice(folder: str, names: Iterable[str | None], advice: str = "") -> None:

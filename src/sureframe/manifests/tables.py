@@ -66,7 +66,7 @@ def _table_from_records(numbered: list[tuple[int, str]]) -> Table | None:
         if column and any(len(other) == 1 and looks_like_video(other[0]) for _, other in records):
             continue  # The delimiter is part of the paths.
         above = next((other for line, other in reversed(records) if line < number), [])
-        if sum(map(bool, above)) > 1:
+        if len([cell for cell in above if cell]) > 1:
             return Table(delimiter, above, number - 1)
         for earlier, other in reversed(records):
             # A record that has lost its path is no title.
@@ -76,11 +76,9 @@ def _table_from_records(numbered: list[tuple[int, str]]) -> Table | None:
             cells.pop()
         if len(cells) not in (1, 2, 4) or (column and len(cells) != 2):
             raise BadLine(number, f"there is no header to say what its {len(cells)} fields are: add one")
-        return Table(
-            delimiter,
-            ["label", "path"] if column else ["path", "label", "start", "end"][: len(cells)],
-            number - 1,
-        )
+        if column:
+            return Table(delimiter, ["label", "path"], number - 1)
+        return Table(delimiter, ["path", "label", "start", "end"][: len(cells)], number - 1)
     return None
 
 
@@ -201,7 +199,10 @@ def _distinct(header: Sequence[str]) -> list[str]:
     seen: Counter[str] = Counter()
     names = []
     for name in header:
-        names.append(f"{name}.{seen[name]}" if seen[name] else name)
+        if seen[name]:
+            names.append(f"{name}.{seen[name]}")
+        else:
+            names.append(name)
         seen[name] += 1
     return names
 

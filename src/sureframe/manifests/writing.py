@@ -21,14 +21,16 @@ _LONE_SURROGATE = re.compile("[\ud800-\udc7f\udd00-\udfff]")
 def write_csv(path: str, header: Sequence[str], records: Iterable[Mapping[str, Any]]) -> None:
     """Lists and objects are written as JSON."""
     with atomic_text(path, "utf-8") as file:
-        plain, quoted = (
-            csv.writer(file, lineterminator="\n", quoting=how) for how in (csv.QUOTE_MINIMAL, csv.QUOTE_ALL)
-        )
+        plain = csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_MINIMAL)
+        quoted = csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_ALL)
         plain.writerow(header)
         for record in records:
             cells = [escaped(_cell(record.get(name))) for name in header]
             # The reader skips spaces before a field that isn't quoted, and ends a line at a carriage return.
-            (quoted if any(cell.startswith(" ") or "\r" in cell for cell in cells) else plain).writerow(cells)
+            if any(cell.startswith(" ") or "\r" in cell for cell in cells):
+                quoted.writerow(cells)
+            else:
+                plain.writerow(cells)
 
 
 def escaped(text: str) -> str:
@@ -58,7 +60,9 @@ def _cell(value: Any) -> str:
         value = _plain(value)
     if isinstance(value, list | tuple | dict):
         return json.dumps(value, default=_plain, ensure_ascii=False)
-    return "" if value is None else str(value)
+    if value is None:
+        return ""
+    return str(value)
 
 
 def _plain(value: Any) -> Any:
@@ -71,4 +75,6 @@ def _plain(value: Any) -> Any:
         return base64.b64encode(value).decode()
     if isinstance(value, Mapping):
         return dict(value)
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return str(value)
