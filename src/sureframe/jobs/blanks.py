@@ -35,10 +35,14 @@ _BRIGHTEST_BLACK = 24
 _MOST_BLACK_CONTRAST = 4
 _ROUNDING = 2
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
-_MOST_CHANGE, _MOST_CHANGE_IF_SMALL, _MOST_MEAN_CHANGE = 0.08, 0.16, 0.03
+_MOST_CHANGE = 0.08
+_MOST_CHANGE_IF_SMALL = 0.16
+_MOST_MEAN_CHANGE = 0.03
 """Shares of the picture's contrast. An encoder draws a still picture a little differently at each keyframe, and
 scaling averages less of that away in a small video."""
-_EMPTY_PACKET_BYTES, _PIXELS_PER_EMPTY_BYTE, _EMPTY_SHARE_OF_KEYFRAME = 48, 10_000, 0.008
+_EMPTY_PACKET_BYTES = 48
+_PIXELS_PER_EMPTY_BYTE = 10_000
+_EMPTY_SHARE_OF_KEYFRAME = 0.008
 _SKIPS_CHEAPLY = ("h264", "hevc", "vp9", "av1")
 """Older codecs spend a bit or more on every block that they repeat."""
 
@@ -50,7 +54,9 @@ def suspect(frames: Pixels, index: FrameIndex) -> Blank | None:
     frames = _reduced(frames)
     if _is_black(frames):
         return "black"
-    return "frozen" if _is_frozen(frames, index) else None
+    if _is_frozen(frames, index):
+        return "frozen"
+    return None
 
 
 def fine_view(info: VideoInfo) -> ResizeSpec:
@@ -100,10 +106,12 @@ def _most_change(contrast: int, index: FrameIndex) -> float:
 
 def _reduced(frames: Pixels) -> Pixels:
     """Average blocks of pixels, if the caller chose a larger size for the scan."""
-    rows, columns = (max(1, side // wanted) for side, wanted in zip(frames.shape[2:], SIZE, strict=True))
+    rows = max(1, frames.shape[2] // SIZE[0])
+    columns = max(1, frames.shape[3] // SIZE[1])
     if rows == columns == 1:
         return frames
-    height, width = frames.shape[2] // rows, frames.shape[3] // columns
+    height = frames.shape[2] // rows
+    width = frames.shape[3] // columns
     blocks = frames[..., : height * rows, : width * columns].reshape(-1, 3, height, rows, width, columns)
     return np.array(blocks.mean((3, 5)).round(), np.uint8)
 
@@ -120,21 +128,25 @@ def _is_black(frames: Pixels) -> bool:
 
 def _is_frozen(frames: Pixels, index: FrameIndex) -> bool:
     """Footage from a tripod may change as little as a still does. But its noise never repeats, and it costs bytes."""
-    brightest, darkest = frames.max(0), frames.min(0)
+    brightest = frames.max(0)
+    darkest = frames.min(0)
     contrast = int(brightest.max()) - int(darkest.min())
     if len(frames) < 2 or (brightest - darkest).mean() > max(_ROUNDING, _MOST_MEAN_CHANGE * contrast):
         return False
     if np.ptp(_luma(frames), axis=0).max() > _most_change(contrast, index):
         return False
     repeats = (frames[1:] == frames[:-1]).all((1, 2, 3))
-    return bool(2 * repeats.sum() > len(repeats)) or _has_empty_packets(index)
+    return bool(2 * np.count_nonzero(repeats) > len(repeats)) or _has_empty_packets(index)
 
 
 def _has_empty_packets(index: FrameIndex) -> bool:
     """Whether most packets between keyframes are too small to say more than "repeat the picture"."""
-    sizes, is_key = index.packets.size, index.packets.flags & RANDOM_ACCESS > 0
+    sizes = index.packets.size
+    is_key = (index.packets.flags & RANDOM_ACCESS) > 0
     if is_key.all() or not is_key.any():
         return False
     headers = _EMPTY_PACKET_BYTES + math.prod(index.coded_size) / _PIXELS_PER_EMPTY_BYTE
-    share = _EMPTY_SHARE_OF_KEYFRAME / (2 if index.info.codec in _SKIPS_CHEAPLY else 1)
+    share = _EMPTY_SHARE_OF_KEYFRAME
+    if index.info.codec in _SKIPS_CHEAPLY:
+        share /= 2
     return bool(np.median(sizes[~is_key]) <= max(headers, share * np.median(sizes[is_key])))

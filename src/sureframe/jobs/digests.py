@@ -58,16 +58,21 @@ def stream_digests(whole: bool, video: Video) -> Digests:
     hidden = 0
     if (index.packet_of >= 0).all():
         # A stream may start with packets that can't be decoded, which some muxers drop.
-        first, last = int(index.entry_of.min()), int(index.packet_of.max())
+        first = int(index.entry_of.min())
+        last = int(index.packet_of.max())
         # An edit list may hide frames, so two files with the same packets can show different parts of them.
         hidden = int(index.packet_of[0]) - first
     shape = index.info.codec, *index.coded_size, index.info.num_frames, hidden
     digest = hashlib.sha256(" ".join(map(str, shape)).encode())
-    with suppress(IndexUnreliable), _packets(video, last if whole else first) as (extradata, packets):
+    if not whole:
+        last = first
+    with suppress(IndexUnreliable), _packets(video, last) as (extradata, packets):
         pictures = _Pictures(index.info.codec, extradata)
         for ordinal, packet in enumerate(packets):
-            for part in pictures.parts(packet):
-                digest.update(part if ordinal >= first else b"")
+            parts = pictures.parts(packet)  # Even a packet before the first may hold a parameter set.
+            if ordinal >= first:
+                for part in parts:
+                    digest.update(part)
             if ordinal == first:
                 found = Digests(head=digest.hexdigest()[:_HEX_DIGITS])
         if whole:
@@ -79,8 +84,11 @@ def stream_digests(whole: bool, video: Video) -> Digests:
 @contextmanager
 def _packets(video: Video, last: int) -> Iterator[tuple[bytes, Iterable[bytes]]]:
     """The extradata, and the packets up to ``last``. The container is opened again only if that is needed."""
-    (extradata, kept), table = video.left_from_indexing(), video.index.packets
-    packets: Iterable[bytes] | None = map(bytes, kept[: last + 1]) if kept else None
+    extradata, kept = video.left_from_indexing()
+    table = video.index.packets
+    packets: Iterable[bytes] | None = None
+    if kept:
+        packets = map(bytes, kept[: last + 1])
     if video.index.info.numbering == "table":
         packets = map(
             video.content.read, table.position[: last + 1].tolist(), table.size[: last + 1].tolist()
@@ -89,7 +97,9 @@ def _packets(video: Video, last: int) -> Iterator[tuple[bytes, Iterable[bytes]]]
         yield extradata, packets
     else:
         with video.packet_decoder() as decoder:
-            yield decoder.demuxer.extradata, packets or map(bytes, decoder.reader.read(0, last))
+            if packets is None:
+                packets = map(bytes, decoder.reader.read(0, last))
+            yield decoder.demuxer.extradata, packets
 
 
 class _Pictures:
@@ -103,9 +113,11 @@ class _Pictures:
         """Each distinct PPS, whether the container or a packet holds it. It sets the slices' quantiser."""
         self._codec = codec
         self._split: Callable[[bytes], list[bytes]] = lambda data: [data]
-        if codec in _NAL_TYPES and isinstance(parser := header_parser_for(codec, extradata), NalParser):
-            self._slices(parser.extradata_units)
-            self._split = lambda data: self._slices(parser.units(data))
+        if codec in _NAL_TYPES:
+            parser = header_parser_for(codec, extradata)
+            if isinstance(parser, NalParser):
+                self._slices(parser.extradata_units)
+                self._split = lambda data: self._slices(parser.units(data))
         elif codec == "av1":
             self._split = _av1_frames
         elif codec in _PICTURE_START:
@@ -121,7 +133,8 @@ class _Pictures:
         shift, mask, slice_types, pps_type = _NAL_TYPES[self._codec]
         slices = []
         for unit in filter(None, units):
-            if (kind := unit[0] >> shift & mask) in slice_types:
+            kind = (unit[0] >> shift) & mask
+            if kind in slice_types:
                 slices.append(unit.rstrip(b"\0"))
             elif kind == pps_type:
                 self.parameter_sets.add(unit.rstrip(b"\0"))

@@ -43,22 +43,26 @@ class EncodeOptions:
     gop: int
     crf: int
     audio: Audio | Literal[True] | None = None
-    """True keeps the sound at its own rate and channels."""
+    """True keeps the audio at its own rate and channels."""
 
     def rate(self, info: VideoInfo) -> Fraction:
-        return self.fps or max(Fraction(1, 1001), Fraction(min(info.fps, 1000)).limit_denominator(1001))
+        if self.fps:
+            return self.fps
+        own = Fraction(min(info.fps, 1000)).limit_denominator(1001)
+        return max(Fraction(1, 1001), own)
 
     def frames(self, index: FrameIndex, most: int) -> Ints:
         """The source frame for each output frame. The output has no mask, so a damaged frame is never used."""
-        rate, sound = self.rate(index.info), np.flatnonzero(index.state == SOUND)
+        rate = self.rate(index.info)
+        intact = np.flatnonzero(index.state == SOUND)
         count = index.timeline.grid_length(rate)
         if count > most:
             raise UnsatisfiableRequest(
                 Reason.TOO_LARGE, f"at {float(rate):g} fps it would have more than max_frames={most}"
             )
-        if not len(sound):
+        if not len(intact):
             raise UnsatisfiableRequest(Reason.DAMAGED, "every frame is damaged")
-        return nearest(sound, index.timeline.on_grid(range(count), rate))
+        return nearest(intact, index.timeline.on_grid(range(count), rate))
 
 
 class Written(NamedTuple):
@@ -112,9 +116,9 @@ def _encode(
     decoded = pictures_for(PyAVSpec().open(0, None), video, runs, 1, encoding.resize)
     with closing(_Output(target, video.content.heartbeat)) as output, closing(decoded):
         stream = _add_video_stream(output, encoding, rate, pictures)
-        sound = None
+        soundtrack = None
         if encoding.audio and video.index.info.has_audio:
-            sound = Soundtrack(output.container, encoding.audio, video)
+            soundtrack = Soundtrack(output.container, encoding.audio, video)
         written = 0
         for number, frame in decoded:
             assert isinstance(frame, av.VideoFrame)
@@ -129,12 +133,14 @@ def _encode(
                 converted.pts = written
                 written += 1
                 output.mux(stream.encode(converted))
-                if sound is not None:
-                    output.mux(list(sound.packets_until(written / rate)))
+                if soundtrack is not None:
+                    output.mux(list(soundtrack.packets_until(written / rate)))
         output.mux(stream.encode(None))
-        if sound is not None:
-            output.mux(sound.last_packets())
-    return Written(pictures.size, sound.warning if sound else "")
+        if soundtrack is not None:
+            output.mux(soundtrack.last_packets())
+    if soundtrack is None:
+        return Written(pictures.size, "")
+    return Written(pictures.size, soundtrack.warning)
 
 
 def _add_video_stream(

@@ -26,7 +26,9 @@ def moved_inputs(folder: str, places: Relocation) -> dict[str, ScannedInput]:
             new_path = None
             if root is None and os.path.isfile(scanned.path):
                 root = os.path.dirname(scanned.path)
-        new_root = places.location(root) if root else None
+        new_root = None
+        if root:
+            new_root = places.location(root)
         now = scanned
         if new_path is not None:
             now = replace(now, path=redact(new_path))

@@ -67,10 +67,11 @@ class NewManifest:
             # Each file may number its classes in its own way, and the rows have them as one list.
             kinds["label"] = pyarrow.int64()
             features["label"] = {"names": class_names, "_type": "ClassLabel"}
-        schema = pyarrow.schema(
-            [(name, kinds.get(name, pyarrow.string())) for name in layout.header],
-            {"huggingface": json.dumps({"info": {"features": features}})} if features else None,
-        )
+        metadata = None
+        if features:
+            metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+        fields = [(name, kinds.get(name, pyarrow.string())) for name in layout.header]
+        schema = pyarrow.schema(fields, metadata)
 
         def tables() -> Iterator[Any]:
             places = ((place_of(self._manifest, row), record) for row, record in rows)
@@ -103,7 +104,11 @@ def _column(values: list[Any], kind: Any) -> Any:
 
     if all(value is None for value in values):
         return pyarrow.nulls(len(values), kind)
-    return pyarrow.array([None if value is None else str(value) for value in values]).cast(kind)
+    texts: list[str | None] = [None] * len(values)
+    for row, value in enumerate(values):
+        if value is not None:
+            texts[row] = str(value)
+    return pyarrow.array(texts).cast(kind)
 
 
 def _features(metadata: dict[bytes, bytes], names: list[str]) -> dict[str, Any]:

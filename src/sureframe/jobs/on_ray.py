@@ -25,7 +25,9 @@ def connected(address: str | None) -> Iterator[None]:
         raise BackendError(Reason.NOT_INSTALLED, message) from None
     started = not ray.is_initialized()
     if started:
-        local = {"include_dashboard": False} if address is None else {}
+        local: dict[str, Any] = {}
+        if address is None:
+            local["include_dashboard"] = False
         ray.init(address=address, log_to_driver=False, logging_level="ERROR", **local)
     try:
         yield

@@ -36,7 +36,8 @@ def failure(error: SureframeError) -> Verdict:
 
 
 def success(info: VideoInfo, message: str) -> Verdict:
-    return {"status": "degraded" if info.damage else "ok", "reason": info.damage, "message": message}
+    status = "degraded" if info.damage else "ok"
+    return {"status": status, "reason": info.damage, "message": message}
 
 
 @dataclass(frozen=True)

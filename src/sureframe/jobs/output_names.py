@@ -87,7 +87,9 @@ def _relative(key: str, base: str) -> str:
 def _candidates(key: str, base: str) -> Iterator[str]:
     """The names that a source may have, best first. They never run out."""
     folder, name = os.path.split(_relative(key, base))
-    stem = os.path.splitext(name)[0] if looks_like_video(name) else name
+    stem = name
+    if looks_like_video(name):
+        stem = os.path.splitext(name)[0]
     yield os.path.join(folder, _fitted(stem, ".mp4"))
     yield os.path.join(folder, _fitted(name, ".mp4"))
     digest = key

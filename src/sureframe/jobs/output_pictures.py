@@ -129,7 +129,8 @@ class OutputPictures:
         top_row = placement.source[0].start - placement.target[0].start
         if placement.turns:
             top_row = height - 1 - top_row
-        order = "tff" if top_row % 2 == first_row else "bff"
+        is_first_on_top = top_row % 2 == first_row
+        order = "tff" if is_first_on_top else "bff"
         (flagged,) = _filtered(_as_frame(placed), "setfield", order)
         return flagged
 

@@ -104,20 +104,22 @@ def prepare(
     settings = make_settings(size=size, **chosen)
     if chosen["backends"] is not None and [backend.name for backend in settings.backends] != ["pyav"]:
         raise ValueError("backends is not allowed to name any but 'pyav': prepare decodes on the CPU")
+    rate = None
     if fps is not None:
         arguments.number("fps", fps, above_zero=True)
+        rate = arguments.exact(fps)
     encoding = EncodeOptions(
         resize=_resize(settings),
-        fps=None if fps is None else arguments.exact(fps),
+        fps=rate,
         gop=arguments.integer("gop", gop, 1),
         crf=int(arguments.number("crf", arguments.integer("crf", crf, 1), most=51)),
-        audio=_sound(audio),
+        audio=_audio(audio),
     )
     recipe = Recipe(encoding, settings.limits.stream, settings.on_damage)
     placement = JobPlacement(engine, address, shard)
-    reading = ManifestOptions(
-        None if root is None else os.fsdecode(root), path, label, start, end, format, split
-    )
+    if root is not None:
+        root = os.fsdecode(root)
+    reading = ManifestOptions(root, path, label, start, end, format, split)
     manifest = job_manifest(source, reading, settings)
     return _prepare(
         manifest, os.path.realpath(os.path.expanduser(out)), recipe, settings, placement, progress
@@ -142,21 +144,28 @@ def _prepare(
         done = stack.enter_context(closing(Store.of(journal)))
 
         shared_keys = _shared_former_keys(files)
-        counts = OutcomeCounts(sum(map(placement.takes, files.each_key())), progress)
+        total = sum(1 for key in files.each_key() if placement.takes(key))
+        counts = OutcomeCounts(total, progress)
 
         def stored(key: str) -> OutputRecord | None:
             record = done.get(key)
-            return None if record is None else OutputRecord.from_record(record)
+            if record is None:
+                return None
+            return OutputRecord.from_record(record)
 
         def own_record(former_key: str) -> Record | None:
-            return None if former_key in shared_keys else done.get(former_key)
+            if former_key in shared_keys:
+                return None
+            return done.get(former_key)
 
         def items() -> Iterator[JobItem[OutputRecord]]:
             for key, video in files:
                 if not placement.takes(key):
                     continue
                 record = done.get(key) or former_record(quick_source(video, settings), own_record)
-                previous = None if record is None else OutputRecord.from_record(record)
+                previous = None
+                if record is not None:
+                    previous = OutputRecord.from_record(record)
                 yield JobItem(video, key, previous, names.get(key) or "")
 
         with workers(settings, placement, OutputRecord) as run:
@@ -164,8 +173,8 @@ def _prepare(
                 record = output.record
                 previous = stored(record.source)
                 if record != previous:
-                    time = time_after(0 if previous is None else previous.time)
-                    journal.append(replace(record, time=time).to_record())
+                    previous_time = 0 if previous is None else previous.time
+                    journal.append(replace(record, time=time_after(previous_time)).to_record())
                 if record.sound_warning is not None:
                     emit("warning", "audio_damaged", source=record.source, message=record.sound_warning)
                 counts.add(record.verdict, examined=not output.unchanged, rows=len(files.rows(record.source)))
@@ -175,7 +184,9 @@ def _prepare(
             record = stored(key)
             if record is None or record.output_size is None or not recipe.made(record):
                 return None
-            return record.output if record.output == names.get(key) else None
+            if record.output != names.get(key):
+                return None
+            return record.output
 
         done.update(journal)
         new_manifest.write(output_of)
@@ -204,9 +215,12 @@ def _resize(settings: Settings) -> ResizeSpec:
     return resize
 
 
-def _sound(audio: bool | int | Audio | None) -> Audio | Literal[True] | None:
-    if audio is None or isinstance(audio, bool):
-        return audio or None
-    wanted = audio if isinstance(audio, Audio) else Audio(audio)
-    arguments.one_of("audio rate", wanted.rate, AAC_RATES)
-    return wanted
+def _audio(audio: bool | int | Audio | None) -> Audio | Literal[True] | None:
+    if audio is None or audio is False:
+        return None
+    if audio is True:
+        return True
+    if not isinstance(audio, Audio):
+        audio = Audio(audio)
+    arguments.one_of("audio rate", audio.rate, AAC_RATES)
+    return audio

@@ -62,7 +62,7 @@ class _Records:
 
     @property
     def row(self) -> ScanRow | None:
-        return self.rows[0] if self.rows else None
+        return next(iter(self.rows), None)
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,7 @@ def rebase(
                     if not outcome.has_left:
                         continue
                     # An original that is still there keeps a verdict that was not carried.
-                    stays = outcome.match is not Match.SAME and recogniser.original(move.old.key)
+                    stays = outcome.match is not Match.SAME and recogniser.original(move.old.key) is not None
                     has_entry = move.old.entry is not None and not stays
                     left.add(move.old.key, _Left(move.old.key, move.old.time, bool(move.old.rows), has_entry))
                     arrived.add(move.found.key, None)
@@ -221,7 +221,10 @@ class _Folder:
     def _records(self, key: str) -> _Records:
         stored = self._rows.get(key)
         entry = self._entries.get(key)
-        return _Records(key, stored.rows, entry, max(stored.time, entry.time if entry else 0.0))
+        time = stored.time
+        if entry is not None:
+            time = max(time, entry.time)
+        return _Records(key, stored.rows, entry, time)
 
 
 def _batches(items: Iterable[T]) -> Iterator[list[T]]:
@@ -240,7 +243,8 @@ def _require_a_file(moves: Iterable[_Move], places: Relocation) -> None:
         try:
             size = move.found.version().size
         except StorageError as error:
-            first = first or f"{move.found.display_name}: {error.message}"
+            if first is None:
+                first = f"{move.found.display_name}: {error.message}"
             if error.reason is Reason.UNREACHABLE:
                 unreachable += 1
             if unreachable == _MOST_UNREACHABLE and is_url(places.new):
@@ -248,15 +252,19 @@ def _require_a_file(moves: Iterable[_Move], places: Relocation) -> None:
             continue
         if size in sizes or not os.path.exists(move.old.key) or move.old.key == move.found.key:
             return
-        first = first or f"{move.found.display_name} is another file"
+        if first is None:
+            first = f"{move.found.display_name} is another file"
     if first is not None:
         raise ValueError(f"none of the files under {places.old} was found under {places.new} ({first})")
 
 
 def _versions(records: _Records) -> list[FileVersion]:
-    of_row = None if records.row is None else records.row.version
-    of_entry = None if records.entry is None else version_of_entry(records.entry)
-    return [version for version in (of_row, of_entry) if version is not None]
+    versions = []
+    if records.row is not None:
+        versions.append(records.row.version)
+    if records.entry is not None:
+        versions.append(version_of_entry(records.entry))
+    return [version for version in versions if version is not None]
 
 
 def _carry(move: _Move, recogniser: Recogniser) -> _Outcome:
@@ -264,8 +272,9 @@ def _carry(move: _Move, recogniser: Recogniser) -> _Outcome:
     try:
         return _carry_if_same(move, recogniser)
     except StorageError as error:
-        match = Match.UNREACHABLE if error.reason is Reason.UNREACHABLE else Match.ABSENT
-    if match is Match.UNREACHABLE or old.key == move.found.key or recogniser.original(old.key) is not None:
+        is_unreachable = error.reason is Reason.UNREACHABLE
+    match = Match.UNREACHABLE if is_unreachable else Match.ABSENT
+    if is_unreachable or old.key == move.found.key or recogniser.original(old.key) is not None:
         return _Outcome(match, has_left=False)  # The records stay for a later run.
     return _placed(match, move, old.row, old.entry)
 
@@ -280,9 +289,11 @@ def _carry_if_same(move: _Move, recogniser: Recogniser) -> _Outcome:
         return _placed(Match.SAME, move, old.row, old.entry)
     now = move.found.version()
 
-    def judged(entry: Entry) -> Match:
+    def compared(entry: Entry) -> Match:
         match = recogniser.match(entry, move.found)
-        return match if move.found.version() == now else Match.DIFFERENT
+        if move.found.version() != now:  # It changed while it was compared.
+            return Match.DIFFERENT
+        return match
 
     # What is known of the new place holds already, as when an earlier run got this far.
     has_row_there = there.row is not None and there.row.version == now and there.row.has_same_rules()
@@ -296,7 +307,7 @@ def _carry_if_same(move: _Move, recogniser: Recogniser) -> _Outcome:
         row = there.row
         match = Match.SAME
     elif row is not None and row.version is not None:
-        match = judged(row.to_entry())
+        match = compared(row.to_entry())
         if match is Match.SAME:
             row = replace(row, version=now)
         elif has_row_there:
@@ -309,8 +320,10 @@ def _carry_if_same(move: _Move, recogniser: Recogniser) -> _Outcome:
     if entry is None or has_entry_there or (is_scanned and not _may_know_more(entry, there.row)):
         entry = None
     elif entry.size is not None:
-        entry_match = judged(entry)
-        entry = replace(entry, **vars(now)) if entry_match is Match.SAME else None
+        entry_match = compared(entry)
+        entry = replace(entry, **vars(now))
+        if entry_match is not Match.SAME:
+            entry = None
         match = match or entry_match
     return _placed(match or Match.SAME, move, row, entry)
 

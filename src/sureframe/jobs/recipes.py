@@ -32,14 +32,19 @@ class Recipe:
     @property
     def picture(self) -> dict[str, Any]:
         resize = self.encoding.resize
+        crop = None
+        if resize.crop is not None:
+            crop = list(resize.crop)
+        interpolation = "bicubic" if resize.bicubic else "bilinear"
+        hdr = "tonemap" if resize.tonemap else "keep"
         return {
-            "crop": None if resize.crop is None else list(resize.crop),
+            "crop": crop,
             "fit": resize.fit,
             "antialias": resize.antialias,
-            "interpolation": "bicubic" if resize.bicubic else "bilinear",
+            "interpolation": interpolation,
             "square_pixels": resize.square_pixels,
             "deinterlace": resize.deinterlace,
-            "hdr": "tonemap" if resize.tonemap else "keep",
+            "hdr": hdr,
         }
 
     def made(self, record: OutputRecord) -> bool:

@@ -28,7 +28,9 @@ class Match(StrEnum):
 
 
 def version_of_entry(entry: Entry) -> FileVersion | None:
-    return None if entry.size is None else FileVersion(entry.size, entry.mtime, entry.ctime)
+    if entry.size is None:
+        return None
+    return FileVersion(entry.size, entry.mtime, entry.ctime)
 
 
 class Recogniser:

@@ -17,7 +17,10 @@ class Relocation:
         if not old or not new:
             raise ValueError("an empty name is not allowed: give a folder, a file or a URL")
         # The old place may be given as the ledger has it, and a key's key is another.
-        self.old = _without_query(_normal(old) if HIDDEN in old else redact(_normal(old)))
+        old_key = _normal(old)
+        if HIDDEN not in old:
+            old_key = redact(old_key)
+        self.old = _without_query(old_key)
         self._new = _normal(new)
         self.new = _without_query(redact(self._new))
 
@@ -28,22 +31,28 @@ class Relocation:
         """The new path or URL of what had this key, or None if that has not moved."""
         # If the dataset moved into a folder of its own, what is there already stays.
         is_nested = self.old != self.new and _split(self.new, self.old) is not None
-        if (parts := _split(key, self.old)) is None or (is_nested and _split(key, self.new)):
+        parts = _split(key, self.old)
+        if parts is None or (is_nested and _split(key, self.new)):
             return None
         member, rest = parts
         if _is_http(self.old) and (f"={HIDDEN}" in rest or not _is_http(self._new)):
             rest = rest.partition("?")[0]  # A signature is not stored, and means nothing at the new place.
-        if not (name := rest.lstrip("/")) or (name.startswith("?") and _is_http(self.old)):
+        name = rest.lstrip("/")
+        if not name or (name.startswith("?") and _is_http(self.old)):
             return member + self._new + name
         if _is_http(self.old) and not _is_http(self._new) and not os.path.lexists(f"{self._new}/{name}"):
             name = unquote(name)
-        return member + (locate(self._new, name) if is_url(self._new) else os.path.join(self._new, name))
+        if is_url(self._new):
+            return member + locate(self._new, name)
+        return member + os.path.join(self._new, name)
 
 
 def _normal(name: str) -> str:
-    if is_url(name) and not name.startswith("file://"):
-        return name if _is_http(name) and "?" in name else name.rstrip("/")
-    return key_of(os.path.expanduser(name))
+    if not is_url(name) or name.startswith("file://"):
+        return key_of(os.path.expanduser(name))
+    if _is_http(name) and "?" in name:  # A slash at its end belongs to the query.
+        return name
+    return name.rstrip("/")
 
 
 def _is_http(name: str) -> bool:
@@ -51,16 +60,21 @@ def _is_http(name: str) -> bool:
 
 
 def _without_query(name: str) -> str:
-    return name.partition("?")[0].rstrip("/") if _is_http(name) else name
+    if _is_http(name):
+        return name.partition("?")[0].rstrip("/")
+    return name
 
 
 def _split(key: str, place: str) -> tuple[str, str] | None:
     """What comes before and after ``place`` in a key. Before it may be a member's name, as in ``tar://a.mp4::``."""
-    place, start = place.rstrip("/"), 0
+    place = place.rstrip("/")
+    start = 0
     while True:
         rest = key[start + len(place) :]
         # /data/a holds /data/a/1.mp4, but not /data/ab/1.mp4.
         if key.startswith(place, start) and (rest[:1] in ("", "/") or (rest[0] == "?" and _is_http(place))):
             return key[:start], rest
-        if not is_url(key) or (start := key.find("::", start) + 2) < 2:
+        separator = key.find("::", start)
+        if separator < 0 or not is_url(key):
             return None
+        start = separator + 2

@@ -40,8 +40,10 @@ class ScannedInput:
     def of(cls, manifest: Manifest, *, is_in_memory: bool) -> ScannedInput:
         """Call it once the manifest's rows have been read."""
         root = manifest.options.root
-        if root is not None:
-            root = redact(root) if is_url(root) else os.path.abspath(os.path.expanduser(root))
+        if root is not None and is_url(root):
+            root = redact(root)
+        elif root is not None:
+            root = os.path.abspath(os.path.expanduser(root))
         reading = replace(manifest.options, root=root)
         return cls(redact(manifest.path), reading, is_in_memory, dict(manifest.tally.skipped), time.time())
 
@@ -89,4 +91,6 @@ def scanned_inputs(folder: str) -> list[ScannedInput]:
 
 
 def _suffix(reading: ManifestOptions) -> str:
-    return "" if reading.split in (None, EVERY_SPLIT) else f"/{reading.split}"
+    if reading.split in (None, EVERY_SPLIT):
+        return ""
+    return f"/{reading.split}"

@@ -88,6 +88,9 @@ class ScanRow:
     def from_record(cls, record: Record) -> ScanRow:
         listed = record.get("rows") or [[record.get("label")]]
         optional: Record = {name: record.get(name) for name in _OPTIONAL}
+        video = None
+        if "codec" in record:
+            video = VideoFacts._make(map(record.get, VideoFacts._fields))
         return cls(
             source=record["source"],
             status=record.get("status", GONE),
@@ -96,7 +99,7 @@ class ScanRow:
             time=record["time"],
             listed=tuple(ListedRow(*row) for row in listed),
             version=version_in(record),
-            video=VideoFacts._make(map(record.get, VideoFacts._fields)) if "codec" in record else None,
+            video=video,
             others={name: record[name] for name in record.keys() - _STORED},
             **optional,
         )
@@ -157,27 +160,23 @@ class ScanRow:
 
 
 _OPTIONAL = (
-    *(
-        "input",
-        "depth",
-        "decoder",
-        "terms",
-        "view",
-        "fingerprint",
-        "content_hash",
-        "salvageable",
-        "interlaced",
-    ),
-    *(
-        "latest_start",
-        "nvdec",
-        "nvdec_reason",
-        "head_digest",
-        "stream_digest",
-        "black",
-        "frozen",
-        "confirmed",
-    ),
+    "input",
+    "depth",
+    "decoder",
+    "terms",
+    "view",
+    "fingerprint",
+    "content_hash",
+    "salvageable",
+    "interlaced",
+    "latest_start",
+    "nvdec",
+    "nvdec_reason",
+    "head_digest",
+    "stream_digest",
+    "black",
+    "frozen",
+    "confirmed",
 )
 """Each is stored under its own name, unless it is None."""
 _STORED = frozenset(

@@ -46,7 +46,7 @@ class ScannedFile:
 
     @property
     def latest(self) -> ScanRow | None:
-        return self.rows[0] if self.rows else None
+        return next(iter(self.rows), None)
 
     def row_of(self, input_name: str) -> ScanRow | None:
         return next((row for row in self.rows if row.input == input_name), None)

@@ -98,16 +98,17 @@ def scan(
     folder = settings.ledger_folder
     if folder is None:
         raise ValueError(f"quarantine={quarantine!r} is not allowed: give the folder for the results")
-    reading = ManifestOptions(
-        None if root is None else os.fsdecode(root), path, label, start, end, format, split or EVERY_SPLIT
-    )
+    if root is not None:
+        root = os.fsdecode(root)
+    reading = ManifestOptions(root, path, label, start, end, format, split or EVERY_SPLIT)
     manifest = job_manifest(source, reading, settings)
     view = {name: repr(value) for name, value in options.items() if name in names_of(ViewOptions)}
     with closing(files_of(manifest)) as files, closing(ScanRows(folder)) as rows:
         require_writable(rows.journal.folder)
         scanned = ScannedInput.of(manifest, is_in_memory=not isinstance(source, str | os.PathLike))
         input_journal(folder).append(scanned.to_record())
-        counts = OutcomeCounts(sum(map(placement.takes, files.each_key())), progress)
+        total = sum(1 for key in files.each_key() if placement.takes(key))
+        counts = OutcomeCounts(total, progress)
         with workers(settings, placement, ScanRow) as run:
             job = _Scan(scanned, files, rows, settings, placement, run)
             job.examine_files(Examination(depth, view or None), counts)
@@ -192,12 +193,15 @@ class _Scan:
             previous = self._rows.latest(key)
             if previous is None:
                 former = former_record(quick_source(source, self._settings), self._latest_record)
-                previous = None if former is None else ScanRow.from_record(former)
+                if former is not None:
+                    previous = ScanRow.from_record(former)
             yield JobItem(source, key, previous)
 
     def _latest_record(self, key: str) -> Record | None:
         row = self._rows.latest(key)
-        return None if row is None else row.to_record()
+        if row is None:
+            return None
+        return row.to_record()
 
     def _suspects(self) -> Iterator[JobItem[ScanRow]]:
         """The files that may be duplicates. Some may be another shard's, or another input's."""

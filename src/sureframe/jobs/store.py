@@ -78,7 +78,10 @@ class Store(Generic[T]):
 
     def get(self, name: str) -> T | None:
         found = self._db.execute("select body from items where name = ?", (as_blob(name),)).fetchone()
-        return None if found is None else pickle.loads(found[0])
+        if found is None:
+            return None
+        value: T = pickle.loads(found[0])
+        return value
 
     def add(self, name: str, value: T) -> bool:
         """False, with nothing changed, if the name is taken."""
@@ -112,7 +115,9 @@ class Files:
         """Each file's key and source, in the manifest's order."""
         for name, body in self._db.execute("select name, source from files order by rowid"):
             source = pickle.loads(body)
-            yield as_text(name), self._objects[source] if isinstance(source, int) else source
+            if isinstance(source, int):
+                source = self._objects[source]
+            yield as_text(name), source
 
     def each_key(self) -> Iterator[str]:
         return (as_text(name) for (name,) in self._db.execute("select name from files order by rowid"))
