@@ -44,7 +44,8 @@ _USUAL_TERMS = vars(make_settings(backends=("pyav",), index_cache=False).terms)
 def advice_for(status: str, reason: str) -> str:
     if status == FAILED:
         return "The files are not to blame. Mend the cause that each message names, then scan again."
-    return (_DEGRADED if status == "degraded" else _ADVICE).get(reason, "See each file's message.")
+    advice = _DEGRADED if status == "degraded" else _ADVICE
+    return advice.get(reason, "See each file's message.")
 
 
 def command_for(row: ScanRow) -> str:
@@ -63,9 +64,10 @@ def command_for(row: ScanRow) -> str:
 def _quoted(text: str) -> str:
     if text.isprintable():
         return shlex.quote(text)
-    data = text.encode(errors="surrogateescape")
-    return (
-        "$'"
-        + "".join(chr(byte) if 32 <= byte < 127 and byte not in b"'\\" else f"\\x{byte:02x}" for byte in data)
-        + "'"
-    )
+    escaped = ""
+    for byte in text.encode(errors="surrogateescape"):
+        if 32 <= byte < 127 and byte not in b"'\\":
+            escaped += chr(byte)
+        else:
+            escaped += f"\\x{byte:02x}"
+    return f"$'{escaped}'"

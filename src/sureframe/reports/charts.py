@@ -35,10 +35,13 @@ def charts(rows: Iterable[ScanRow]) -> list[Record]:
         video = row.video
         if video is None:
             continue
+        rate = "variable"
+        if not video.variable_rate:
+            rate = f"{round(video.fps, 2):g}"
         values = (
             video.codec,
             f"{video.width}x{video.height}",
-            "variable" if video.variable_rate else f"{round(video.fps, 2):g}",
+            rate,
             _DURATION_NAMES[bisect.bisect_right(_DURATION_EDGES, video.duration)],
         )
         for title, value in zip(counts, values, strict=True):
@@ -60,7 +63,9 @@ def _chart(title: str, count: Counter[str], examples: dict[tuple[str, str], str]
         }
         for name, files in shown
     ]
-    if rest := count.most_common()[len(shown) :]:
-        files, rarest = sum(files for _, files in rest), examples[title, rest[-1][0]]
+    rest = count.most_common()[len(shown) :]
+    if rest:
+        files = sum(files for _, files in rest)
+        rarest = examples[title, rest[-1][0]]
         bars.append({"name": f"{len(rest)} others", "files": files, "rare": True, "example": rarest})
     return {"title": title, "bars": bars, "most": max(bar["files"] for bar in bars)}

@@ -74,7 +74,9 @@ class Findings:
 
     def label_of(self, key: str) -> str | None:
         row = self._rows.get(key)
-        return None if row is None else row.label
+        if row is None:
+            return None
+        return row.label
 
     def has_changed(self, source: SourceLike, row: ScanRow) -> bool:
         """For a source that its key can't open, such as a signed URL, so that its row could not be checked before."""
@@ -126,7 +128,9 @@ class Findings:
             knows_any = next(iter(known), None) is not None
             self.is_elsewhere = knows_any and not any(map(known.get, files.each_key()))
             # A training run records only bad files, so there a file with no verdict counts as good.
-            assumed = LAPSED if self.is_scanned or self.is_elsewhere else "ok"
+            assumed = "ok"
+            if self.is_scanned or self.is_elsewhere:
+                assumed = LAPSED
             self._rows = merging.only_listed(known, files, assumed)
 
     def _checked_tally(self, holding: set[str]) -> Tally:
@@ -158,7 +162,9 @@ class Findings:
         return Tally(self, knows_spans=knows_spans)
 
     def _unless_lapsed(self, row: ScanRow) -> ScanRow:
-        return row.with_only_status(LAPSED) if row.source in self._lapsed else row
+        if row.source in self._lapsed:
+            return row.with_only_status(LAPSED)
+        return row
 
     def _put_groups_in_order(self) -> None:
         """Follow the manifest, since a clean one keeps each group's first row. A folder is read in name order."""

@@ -34,7 +34,9 @@ class KnownRows:
         if row is not None or self._scanned is None:
             return row
         file = self._scanned.get(key)
-        return self._merged(file) if file.is_known else None
+        if not file.is_known:
+            return None
+        return self._merged(file)
 
     def put(self, row: ScanRow) -> None:
         self._changed.put(row.source, row)

@@ -80,8 +80,10 @@ def adopt_former_keys(rows: KnownRows, sources: Iterable[SourceLike]) -> dict[st
             source = resolve(location, RetryPolicy())
             for former in source.former_keys:
                 earlier = claims.get(former)
-                is_only = earlier is None or earlier == (former, source.key)
-                claims.put(former, (former, source.key if is_only else None))
+                if earlier is None or earlier == (former, source.key):
+                    claims.put(former, (former, source.key))
+                else:
+                    claims.put(former, (former, None))
         for former, key in claims:
             row = rows.get(former)
             if key is None or row is None or row.status == GONE:
@@ -95,7 +97,11 @@ def adopt_former_keys(rows: KnownRows, sources: Iterable[SourceLike]) -> dict[st
 
 def _with_verdict(row: ScanRow | None, entry: Entry, ledger: Quarantine) -> ScanRow:
     """The row's findings stay only if they are about the same file as the entry."""
-    row = row or ScanRow(source=entry.source, status=entry.status)
+    if row is None:
+        row = ScanRow(source=entry.source, status=entry.status)
+    reason = None
+    if entry.reason is not None:
+        reason = str(entry.reason)
     if entry.size is not None:
         if not _is_same_version(entry, row) or lapses.has_lapsed(ledger, row):
             row = row.with_only_status(entry.status)
@@ -104,7 +110,7 @@ def _with_verdict(row: ScanRow | None, entry: Entry, ledger: Quarantine) -> Scan
     return replace(
         row,
         status=entry.status,
-        reason=None if entry.reason is None else str(entry.reason),
+        reason=reason,
         message=entry.message,
         terms=entry.terms,
         decoder=entry.decoder,

@@ -10,20 +10,41 @@ from sureframe.reports.advice import FINDINGS
 
 def finding_lines(summary: dict[str, Any]) -> list[tuple[str, str, str]]:
     """Each finding's name, count and advice."""
-    groups, lines = summary["duplicates"], []
-    counts = summary["flags"] | {"duplicates": None if groups is None else len(groups)}
+    groups = summary["duplicates"]
+    counts = summary["flags"] | {"duplicates": None}
+    if groups is not None:
+        counts["duplicates"] = len(groups)
+    lines = []
     for name, advice in FINDINGS.items():
-        count, unchecked = counts[name], summary["needs_scan"].get(name)
-        parts = [advice] if count else []
+        count = counts[name]
+        unchecked = summary["needs_scan"].get(name)
+        sentences = []
         if name == "duplicates" and count:
-            parts.insert(0, f"The groups have {sum(map(len, groups)):,} rows in all.")
+            sentences.append(f"The groups have {sum(map(len, groups)):,} rows in all.")
+        if count:
+            sentences.append(advice)
         if unchecked or count is None:
-            files = f" of {unchecked:,} files" if unchecked else ""
-            depth = ", at --depth sample or full" if name in ("black", "frozen") else ""
-            parts.append(f"Needs a new scan{files}{depth}.")
-        unit = {"duplicates": "group", "out_of_range": "row"}.get(name, "file") + "s" * (count != 1)
-        lines.append((name, "unknown" if count is None else f"{count:,} {unit}", " ".join(parts)))
+            sentences.append(_needs_scan(name, unchecked))
+        unit = {"duplicates": "group", "out_of_range": "row"}.get(name, "file")
+        lines.append((name, _counted(count, unit), " ".join(sentences)))
     return lines
+
+
+def _needs_scan(finding: str, unchecked: int | None) -> str:
+    sentence = "Needs a new scan"
+    if unchecked:
+        sentence += f" of {unchecked:,} files"
+    if finding in ("black", "frozen"):
+        sentence += ", at --depth sample or full"
+    return f"{sentence}."
+
+
+def _counted(count: int | None, unit: str) -> str:
+    if count is None:
+        return "unknown"
+    if count == 1:
+        return f"1 {unit}"
+    return f"{count:,} {unit}s"
 
 
 def notes(summary: dict[str, Any]) -> list[str]:
@@ -44,7 +65,9 @@ def row_totals(rows: Mapping[str, int], skipped: Mapping[str, int]) -> list[str]
     """Sentences that account for everything that the input holds."""
     statuses = ", ".join(f"{count:,} {status}" for status, count in rows.items() if count)
     total = sum(rows.values())
-    lines = [f"{total:,} {'row' if total == 1 else 'rows'}: {statuses}."] if total else []
+    lines = []
+    if total:
+        lines.append(f"{_counted(total, 'row')}: {statuses}.")
     if skipped:
         causes = "; ".join(f"{cause}: {count:,}" for cause, count in skipped.items())
         lines.append(f"{sum(skipped.values()):,} skipped, as not rows ({causes}).")

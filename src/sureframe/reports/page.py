@@ -17,8 +17,10 @@ from sureframe.reports.tally import LAPSED
 from sureframe.reports.text import printable
 from sureframe.storage.atomic import atomic_text
 
-_MAX_CLASSES = _MAX_LISTED = 1000
-_SIDE_BY_SIDE, _NAMED_IN_A_GROUP = 4, 20
+_MAX_CLASSES = 1000
+_MAX_LISTED = 1000
+_SIDE_BY_SIDE = 4
+_NAMED_IN_A_GROUP = 20
 
 
 def write_page(findings: Findings, path: str, most_strips: int) -> None:
@@ -27,7 +29,8 @@ def write_page(findings: Findings, path: str, most_strips: int) -> None:
         for row in findings
         if row.status not in ("ok", LAPSED)
     ]
-    tally, degraded = findings.tally, [problem for problem in problems if problem[1] == "degraded"]
+    tally = findings.tally
+    degraded = [problem for problem in problems if problem[1] == "degraded"]
     # Groups whose labels disagree come first. Within a group, so does one row of each label.
     groups = sorted(tally.groups.values(), key=labels_disagree, reverse=True)[:_MAX_LISTED]
     groups = list(map(_each_label_first, groups))
@@ -82,10 +85,14 @@ def write_page(findings: Findings, path: str, most_strips: int) -> None:
 
 
 def _each_label_first(group: list[Clip]) -> list[Clip]:
-    firsts = {clip.label: at for at, clip in reversed(list(enumerate(group)))}
-    return [
-        clip for _, clip in sorted(enumerate(group), key=lambda found: firsts[found[1].label] != found[0])
-    ]
+    firsts: dict[str | None, Clip] = {}
+    others = []
+    for clip in group:
+        if clip.label in firsts:
+            others.append(clip)
+        else:
+            firsts[clip.label] = clip
+    return [*firsts.values(), *others]
 
 
 def _within(most: int, groups: list[list[Clip]]) -> list[Clip]:

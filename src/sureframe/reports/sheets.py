@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from fractions import Fraction
 from typing import Literal
 
@@ -27,11 +28,12 @@ def contact_sheet(frames: Pixels, indices: Ints, mask: Bools, columns: int) -> P
     """Lay out ``frames``, which are T x H x W x 3, as one RGB image."""
     count, height, width, _ = frames.shape
     scale = max(1, min(height, width) // 32 // 2 + 1)
-    sheet = np.full(
-        (-(-count // columns) * (height + _GAP) - _GAP, columns * (width + _GAP) - _GAP, 3), 24, np.uint8
-    )
+    rows = math.ceil(count / columns)
+    sheet = np.full((rows * (height + _GAP) - _GAP, columns * (width + _GAP) - _GAP, 3), 24, np.uint8)
     for position in range(count):
-        top, left = position // columns * (height + _GAP), position % columns * (width + _GAP)
+        row, column = divmod(position, columns)
+        top = row * (height + _GAP)
+        left = column * (width + _GAP)
         cell = sheet[top : top + height, left : left + width]
         cell[:] = frames[position]
         if not mask[position]:
@@ -52,8 +54,10 @@ def encode_image(picture: Pixels, kind: Literal["png", "mjpeg"]) -> bytes:
     encoder = av.CodecContext.create(kind, "w")
     assert isinstance(encoder, av.VideoCodecContext)
     encoder.height, encoder.width = picture.shape[:2]
-    encoder.pix_fmt, encoder.time_base = "rgb24" if kind == "png" else "yuvj444p", Fraction(1)
+    encoder.pix_fmt = "rgb24" if kind == "png" else "yuvj444p"
+    encoder.time_base = Fraction(1)
     encoder.qmin = encoder.qmax = 5
-    encoder.thread_count, encoder.sample_aspect_ratio = 1, Fraction(1)
+    encoder.thread_count = 1
+    encoder.sample_aspect_ratio = Fraction(1)
     frame = av.VideoFrame.from_ndarray(picture, "rgb24").reformat(format=encoder.pix_fmt, threads=1)
     return b"".join(bytes(packet) for packet in [*encoder.encode(frame), *encoder.encode(None)])

@@ -147,18 +147,22 @@ class Tally:
         """Where nothing was found but not every file was checked, the count is None, since zero would mislead."""
         groups = list(self.groups.values())
         found = {**self._flagged, "out_of_range": len(self.out_of_range), "duplicates": len(groups)}
-        counts = {
-            name: found.get(name) or (None if is_blind or self._unchecked[name] else 0) for name in FINDINGS
-        }
-        has_groups = counts.pop("duplicates") is not None
-        return {
-            "duplicates": [[clip.source for clip in group] for group in groups] if has_groups else None,
-            "label_conflicts": [
+        counts: dict[str, int | None] = {}
+        for name in FINDINGS:
+            counts[name] = found.get(name, 0)
+            if not counts[name] and (is_blind or self._unchecked[name]):
+                counts[name] = None
+        duplicates = None
+        conflicts = None
+        if counts.pop("duplicates") is not None:
+            duplicates = [[clip.source for clip in group] for group in groups]
+            conflicts = [
                 {"sources": [clip.source for clip in group], "labels": [clip.label for clip in group]}
                 for group in filter(labels_disagree, groups)
             ]
-            if has_groups
-            else None,
+        return {
+            "duplicates": duplicates,
+            "label_conflicts": conflicts,
             "flags": counts,
             "flagged": {
                 **self.blanks,

@@ -8,7 +8,13 @@ def printable(text: object) -> str:
     found = str(text)
     if found.isprintable():
         return found
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in found)
+    return "".join(map(_printable_character, found))
+
+
+def _printable_character(character: str) -> str:
+    if character.isprintable():
+        return character
+    return ascii(character)[1:-1]
 
 
 def spreadsheet_safe(value: object) -> object:
@@ -16,4 +22,6 @@ def spreadsheet_safe(value: object) -> object:
     if not isinstance(value, str):
         return value
     text = printable(value)
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+    if text.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{text}"
+    return text
