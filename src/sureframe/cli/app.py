@@ -45,6 +45,8 @@ def main() -> None:
     except (SureframeError, ValueError) as error:
         terminal.note(f"error: {error}")
     except OSError as error:
-        where = f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str | bytes) else ""
+        where = ""
+        if isinstance(error.filename, str | bytes):
+            where = f"{os.fsdecode(error.filename)}: "
         terminal.note(f"error: {where}{error.strerror or error}")
     sys.exit(2)

@@ -107,8 +107,10 @@ def prepare(
 ) -> None:
     """Re-encode a dataset as upright, constant-rate, short-GOP H.264. Run it again to resume."""
     terminal.route_events(verbose=verbose)
+    rate = None
     try:
-        rate = None if fps is None else Fraction(fps)
+        if fps is not None:
+            rate = Fraction(fps)
     except (ValueError, ZeroDivisionError):
         raise BadParameter(f"{fps!r} is not a rate", param_hint="--fps") from None
     encoding: dict[str, Any] = {

@@ -19,7 +19,9 @@ from sureframe.storage.sources import SourceLike
 Input: TypeAlias = SourceLike
 """A video's path or URL, or what stands for a row that was found bad while it was listed."""
 
-_DECODING, _MANIFEST, _SPREAD = "Decoding", "Manifest", "Beyond one machine"
+_DECODING = "Decoding"
+_MANIFEST = "Manifest"
+_SPREAD = "Beyond one machine"
 
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Strict = Annotated[bool, Option("--strict", help="Exit with 1 if any file is bad or degraded.")]
@@ -70,7 +72,11 @@ def decoder_options(given: dict[str, Any]) -> dict[str, Any]:
     """Pick the Decoder's options out of a command's parameters."""
     cache = given.get("index_cache")
     found = {name: given[name] for name in _DECODER_OPTIONS if given.get(name) is not None}
-    return found | {"index_cache": cache is None or (cache != "off" and cache)}
+    if cache is None:
+        cache = True
+    elif cache == "off":
+        cache = False
+    return found | {"index_cache": cache}
 
 
 def parse_size(flag: str, text: str | None) -> int | Size | None:
@@ -81,7 +87,9 @@ def parse_size(flag: str, text: str | None) -> int | Size | None:
         raise BadParameter(
             f"{text!r} is not allowed: give a number such as 256, or HEIGHTxWIDTH", param_hint=flag
         )
-    return (int(found[1]), int(found[2])) if found[2] else int(found[1])
+    if found[2]:
+        return int(found[1]), int(found[2])
+    return int(found[1])
 
 
 def parse_shard(text: str) -> tuple[int, int]:

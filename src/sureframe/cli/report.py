@@ -79,7 +79,11 @@ def report(
     _require("--clean-manifest FILE", clean_manifest, {"drop": drop, "unchecked": unchecked})
     _require("--html FILE", html, {"filmstrips": filmstrips})
     _require("--input", input, vars(reading))
-    manifest = None if input is None else _manifest(folder, input, reading)
+    manifest = None
+    if input is not None:
+        manifest = _manifest(folder, input, reading)
+    if filmstrips is None:
+        filmstrips = _FILMSTRIPS
     with closing(Findings(folder, manifest)) as findings:
         if findings.is_elsewhere:
             terminal.note(
@@ -90,7 +94,7 @@ def report(
         if clean_manifest is not None:
             _clean(findings, clean_manifest, dropped, unchecked or "refuse")
         if html is not None:
-            write_page(findings, html, _FILMSTRIPS if filmstrips is None else filmstrips)
+            write_page(findings, html, filmstrips)
             terminal.note(f"Wrote {html}")
         if csv:
             exports.write_csv(findings, sys.stdout)
@@ -164,7 +168,8 @@ def _show(summary: dict[str, Any], *, has_good_files: bool) -> None:
         terminal.show_table(
             ("status", "reason", "files", "what to do"), (row.values() for row in summary["problems"])
         )
-    if worst := [found for found in summary["classes"] if found["lost"]][:_WORST_CLASSES]:
+    worst = [found for found in summary["classes"] if found["lost"]][:_WORST_CLASSES]
+    if worst:
         terminal.say()
         rows = ((c["label"], f"{c['lost'] / c['files']:.0%} ({c['lost']} of {c['files']})") for c in worst)
         terminal.show_table(("class", "lost"), rows)

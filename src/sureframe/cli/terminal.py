@@ -7,6 +7,7 @@ import json
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Literal
 
 import structlog
 import typer
@@ -41,14 +42,24 @@ def show_json(value: object) -> None:
 def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     table = Table(box=None, pad_edge=False, header_style="bold")
     for name in header:
-        table.add_column(name, overflow="fold", justify="right" if name in ("files", "count") else "left")
+        is_number = name in ("files", "count")
+        justify: Literal["left", "right"] = "right" if is_number else "left"
+        table.add_column(name, overflow="fold", justify=justify)
     for row in rows:
-        table.add_row(*(Text(printable("" if cell is None else cell)) for cell in row))
-    # In a pipe, a row stays on one line.
-    console = Console(width=None if sys.stdout.isatty() else 10_000)
+        table.add_row(*map(_cell, row))
+    width = None
+    if not sys.stdout.isatty():
+        width = 10_000  # In a pipe, a row stays on one line.
+    console = Console(width=width)
     with console.capture() as captured:
         console.print(table)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def _cell(value: object) -> Text:
+    if value is None:
+        return Text()
+    return Text(printable(value))
 
 
 def route_events(*, verbose: bool = False, quiet: bool = False) -> None:
@@ -91,14 +102,16 @@ def progress(verb: str) -> Iterator[Progress]:
         bars.TimeRemainingColumn(),
     )
     bar = bars.Progress(*columns, console=console, redirect_stdout=False)
-    task, logged = bar.add_task(verb, total=None), 0.0
+    task = bar.add_task(verb, total=None)
+    logged = 0.0
 
     def update(done: int, total: int) -> None:
         nonlocal logged
         bar.update(task, completed=done, total=total)
         elapsed = bar.tasks[0].elapsed or 0.0
         if not console.is_terminal and done and (done == total or elapsed > logged + _LOG_EVERY):
-            logged, rate = elapsed, done / max(elapsed, 1e-3)
+            logged = elapsed
+            rate = done / max(elapsed, 1e-3)
             note(f"{verb} {done}/{total}, {rate:.1f} files/s, {(total - done) / rate:.0f} s left")
 
     if console.is_terminal:
@@ -111,5 +124,6 @@ def progress(verb: str) -> Iterator[Progress]:
 def finish(counts: Mapping[str, int], *, strict: bool) -> None:
     """Exit with 1 if nothing was usable, or if ``strict`` and anything was wrong."""
     total = sum(counts.values())
-    if (total and not counts["ok"] + counts["degraded"]) or (strict and counts["ok"] < total):
+    has_usable = counts["ok"] > 0 or counts["degraded"] > 0
+    if (total and not has_usable) or (strict and counts["ok"] < total):
         raise typer.Exit(1)
