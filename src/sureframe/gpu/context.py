@@ -34,11 +34,9 @@ class Gpu:
     def __init__(self, choice: GpuChoice, *, is_subprocess: bool) -> None:
         found = driver.properties(choice.number)
         if is_subprocess and (found.is_exclusive or found.is_under_mps):
-            why = (
-                "is under MPS, where killing a hung worker could harm your other processes"
-                if found.is_under_mps
-                else "is in exclusive-process mode, where a worker would lock your process out"
-            )
+            why = "is in exclusive-process mode, where a worker would lock your process out"
+            if found.is_under_mps:
+                why = "is under MPS, where killing a hung worker could harm your other processes"
             raise BackendError(
                 Reason.NO_GPU, f"GPU {found.number} {why}; isolate=False decodes on it in-process"
             )
@@ -48,11 +46,14 @@ class Gpu:
             driver.sleep_in_waits(found.number)
         from sureframe.gpu import torch_cuda
 
-        if (device := torch_cuda.device(found.number)) is None:
+        device = torch_cuda.device(found.number)
+        if device is None:
             raise BackendError(
                 Reason.NOT_INSTALLED, "torch can't use CUDA; install a build that matches the driver"
             )
-        self.number, self._device, self._torch_cuda = found.number, device, torch_cuda
+        self.number = found.number
+        self._device = device
+        self._torch_cuda = torch_cuda
         self.shares = MemoryShares.of(choice.memory, found.memory)
         self.decoders = DecoderPool(self.shares.decoders)
         self.converting = threading.Lock()
@@ -70,11 +71,14 @@ class Gpu:
 
     def engines(self) -> int | None:
         capability = self._capability("h264", 8)
-        return capability.engines if capability else None
+        if capability is None:
+            return None
+        return capability.engines
 
     def require(self, codec: str, bit_depth: int, size: tuple[int, int]) -> None:
         """Raise DeviceError unless the driver says that this GPU decodes such pictures."""
-        if (found := self._capability(codec, bit_depth)) is None:
+        found = self._capability(codec, bit_depth)
+        if found is None:
             raise DeviceError(
                 Reason.UNSUPPORTED_CODEC, f"this GPU has no decoder for {bit_depth}-bit {codec}"
             )
@@ -100,13 +104,14 @@ class Gpu:
                 with contextlib.suppress(BackendError):
                     self._imported[address.handle] = driver.import_memory(address.handle)
         base = self._imported[address.handle]
-        return None if base is None else base + address.offset
+        if base is None:
+            return None
+        return base + address.offset
 
     def download(self, tensor: torch.Tensor) -> NDArray[Any]:
         """Copy to pinned memory, and wait for the copy."""
-        host = self._torch_cuda.pinned(tuple(tensor.shape), tensor.dtype, self._device).copy_(
-            tensor, non_blocking=True
-        )
+        host = self._torch_cuda.pinned(tuple(tensor.shape), tensor.dtype, self._device)
+        host.copy_(tensor, non_blocking=True)
         self.synchronize()
         return host.numpy()
 

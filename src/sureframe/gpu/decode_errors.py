@@ -39,7 +39,9 @@ class DecodeErrors:
     """Create it before anything loads the driver's libnvcuvid. Outside a worker it sees no errors."""
 
     def __init__(self, *, is_subprocess: bool) -> None:
-        self._forwarder = _load_forwarder() if is_subprocess else None
+        self._forwarder: ctypes.CDLL | None = None
+        if is_subprocess:
+            self._forwarder = _load_forwarder()
         # Tag 0 is for threads that have none.
         self._tags = itertools.cycle(range(1, _TAGS))
 

@@ -16,7 +16,8 @@ from sureframe.gpu import errors, process
 NVCUVID = "libnvcuvid.so.1"
 _NOT_INITIALISED = 3
 # Values of CUdevice_attribute, cudaVideoChromaFormat, CUipcMem_flags, CUctx_flags and cudaVideoCodec.
-_COMPUTE_MODE, _MPS_ENABLED = 20, 133
+_COMPUTE_MODE = 20
+_MPS_ENABLED = 133
 _CHROMA_420 = 1
 _LAZY_ENABLE_PEER_ACCESS = 1
 _SCHED_BLOCKING_SYNC = 4
@@ -71,13 +72,20 @@ class Capability:
 def properties(gpu: int) -> Properties:
     """Initialise the driver, which takes no GPU. ``gpu`` is taken modulo the number of GPUs."""
     process.require_driver()
-    status = _NOT_INITIALISED if process.in_bad_fork() else _cuda().cuInit(0)
+    status = _NOT_INITIALISED
+    if not process.in_bad_fork():
+        status = _cuda().cuInit(0)
     if status == _NOT_INITIALISED:
         raise BackendError(Reason.CUDA_IN_WORKER, "CUDA can't start in a fork of a process that used it")
-    count, mode, mps, memory, name = c_int(), c_int(), c_int(), c_size_t(), ctypes.create_string_buffer(256)
+    count = c_int()
     if status or _cuda().cuDeviceGetCount(byref(count)) or not count.value:
         raise BackendError(Reason.NO_GPU, f"the NVIDIA driver finds no usable GPU (cuInit returned {status})")
-    device = _device(number := gpu % count.value)
+    number = gpu % count.value
+    device = _device(number)
+    name = ctypes.create_string_buffer(256)
+    memory = c_size_t()
+    mode = c_int()
+    mps = c_int()
     _call("cuDeviceGetName", name, len(name), device)
     _call("cuDeviceTotalMem_v2", byref(memory), device)
     _call("cuDeviceGetAttribute", byref(mode), _COMPUTE_MODE, device)
@@ -116,12 +124,14 @@ def capability(codec: str, bit_depth: int) -> Capability | None:
     _check("cuvidGetDecoderCaps", require_nvcuvid().cuvidGetDecoderCaps(byref(caps)))
     if not caps.is_supported:
         return None
-    smallest, largest = (caps.min_height, caps.min_width), (caps.max_height, caps.max_width)
+    smallest = (caps.min_height, caps.min_width)
+    largest = (caps.max_height, caps.max_width)
     return Capability(caps.engines or None, smallest, largest, 256 * caps.max_macroblocks)
 
 
 def allocate(nbytes: int) -> int:
-    _call("cuMemAlloc_v2", byref(pointer := c_uint64()), c_size_t(nbytes))
+    pointer = c_uint64()
+    _call("cuMemAlloc_v2", byref(pointer), c_size_t(nbytes))
     return pointer.value
 
 
@@ -132,7 +142,8 @@ def free(pointer: int) -> None:
 
 
 def export_memory(pointer: int) -> bytes:
-    _call("cuIpcGetMemHandle", byref(handle := _IpcHandle()), c_uint64(pointer))
+    handle = _IpcHandle()
+    _call("cuIpcGetMemHandle", byref(handle), c_uint64(pointer))
     return bytes(handle)
 
 
@@ -152,12 +163,14 @@ def _cuda() -> ctypes.CDLL:
 
 @functools.cache
 def _primary_context(gpu: int) -> c_void_p:
-    _call("cuDevicePrimaryCtxRetain", byref(context := c_void_p()), _device(gpu))
+    context = c_void_p()
+    _call("cuDevicePrimaryCtxRetain", byref(context), _device(gpu))
     return context
 
 
 def _device(gpu: int) -> c_int:
-    _call("cuDeviceGet", byref(device := c_int()), gpu)
+    device = c_int()
+    _call("cuDeviceGet", byref(device), gpu)
     return device
 
 
@@ -167,6 +180,7 @@ def _call(function: str, *arguments: object) -> None:
 
 def _check(function: str, status: int) -> None:
     if status:
-        _cuda().cuGetErrorName(status, byref(name := c_char_p()))
+        name = c_char_p()
+        _cuda().cuGetErrorName(status, byref(name))
         text = (name.value or b"CUDA_ERROR_UNKNOWN").decode()
         raise errors.from_text(f"{function} failed: CUDA driver API error {text} ({status})")

@@ -29,18 +29,18 @@ _FROM_DRIVER = r"CUDA_ERROR_|cudaError|CUDA error"
 
 def classify(error: Exception) -> BackendError:
     text = f"{type(error).__name__}: {error}"
-    return (
-        BackendError(Reason.OUT_OF_MEMORY, _short(text))
-        if isinstance(error, MemoryError)
-        else from_text(text)
-    )
+    if isinstance(error, MemoryError):
+        return BackendError(Reason.OUT_OF_MEMORY, _short(text))
+    return from_text(text)
 
 
 def from_text(text: str) -> BackendError:
     reason = next((reason for reason, pattern in _MESSAGES if re.search(pattern, text)), Reason.DECODE_FAILED)
     if reason is Reason.NO_GPU and in_bad_fork():
         reason = Reason.CUDA_IN_WORKER
-    return (DeviceError if re.search(_FROM_DRIVER, text) else BackendError)(reason, _short(text))
+    if re.search(_FROM_DRIVER, text):
+        return DeviceError(reason, _short(text))
+    return BackendError(reason, _short(text))
 
 
 def _short(text: str) -> str:

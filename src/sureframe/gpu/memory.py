@@ -9,7 +9,8 @@ _MOST_BY_DEFAULT = 4 << 30
 _MOST_FOR_CONVERSION = 256 << 20
 _LONGEST_BATCH = 32
 # Bytes of temporary tensors for each pixel of a frame as stored, and as scaled.
-_PER_STORED_PIXEL, _PER_SCALED_PIXEL = 12, 36
+_PER_STORED_PIXEL = 12
+_PER_SCALED_PIXEL = 36
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,8 @@ class MemoryShares:
     @classmethod
     def of(cls, gpu_memory: int | None, gpu_total: int) -> MemoryShares:
         total = gpu_memory or min(_MOST_BY_DEFAULT, gpu_total // 10)
-        results, conversion = total // 8, min(_MOST_FOR_CONVERSION, total // 4)
+        results = total // 8
+        conversion = min(_MOST_FOR_CONVERSION, total // 4)
         return cls(results, conversion, total - results - conversion)
 
     @property

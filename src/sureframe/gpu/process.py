@@ -28,7 +28,9 @@ _inherited_cuda = False
 def loader_worker() -> Any:
     """torch's description of the DataLoader worker that this process is, or None."""
     data = sys.modules.get("torch.utils.data")
-    return data.get_worker_info() if data is not None and hasattr(data, "get_worker_info") else None
+    if data is None or not hasattr(data, "get_worker_info"):
+        return None
+    return data.get_worker_info()
 
 
 def refuse_loader_worker() -> None:
@@ -63,32 +65,42 @@ def current_gpu() -> int:
 
     torch's current device is 0 until ``set_device`` is called, so 0 counts only if the process has tensors there.
     """
-    cuda, rank = sys.modules.get("torch.cuda"), _local_rank()
+    cuda = sys.modules.get("torch.cuda")
+    rank = _local_rank()
     if cuda is None or not getattr(cuda, "is_initialized", bool)():
         return rank
-    if current := cuda.current_device():
+    current = cuda.current_device()
+    if current:
         return int(current)
     reserved = [cuda.memory_reserved(gpu) for gpu in range(cuda.device_count())]
     rank %= len(reserved)
-    return rank if reserved[rank] or not any(reserved) else reserved.index(max(reserved))
+    if reserved[rank] or not any(reserved):
+        return rank
+    return reserved.index(max(reserved))
 
 
 def _local_rank() -> int:
     """The rank among this machine's processes, modulo the number of GPUs if that is known."""
     distributed: Any = sys.modules.get("torch.distributed")
-    named = [int(text) for name in _LOCAL_RANK_VARIABLES if (text := os.environ.get(name, "")).isdecimal()]
-    rank, is_explicit = named[0] if named else 0, "LOCAL_RANK" in os.environ
+    values = (os.environ.get(name, "") for name in _LOCAL_RANK_VARIABLES)
+    rank = int(next(filter(str.isdecimal, values), 0))
+    is_explicit = "LOCAL_RANK" in os.environ
     if not is_explicit and getattr(distributed, "is_initialized", bool)():
         # Processes from torch.multiprocessing.spawn have a rank, but all inherit one launcher's variables.
         rank = int(distributed.get_rank())
-    if rank and (count := visible_gpus()):
+    if not rank:
+        return 0
+    count = visible_gpus()
+    if count:
         return rank % count
     return rank if is_explicit else 0
 
 
 def visible_gpus() -> int:
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return len(glob.glob("/dev/nvidia[0-9]*") if listed is None else listed.replace(",", " ").split())
+    if listed is None:
+        return len(glob.glob("/dev/nvidia[0-9]*"))
+    return len(listed.replace(",", " ").split())
 
 
 def _before_fork() -> None:

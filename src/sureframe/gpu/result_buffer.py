@@ -44,16 +44,20 @@ class _Allocation:
 
     def __init__(self, gpu: int, size: int, *, is_shared: bool) -> None:
         with driver.on_gpu(gpu):
-            self.size, self.pointer = size, driver.allocate(size)
+            self.size = size
+            self.pointer = driver.allocate(size)
             weakref.finalize(self, _free, gpu, self.pointer, os.getpid()).atexit = False
-            self.handle = driver.export_memory(self.pointer) if is_shared else b""
+            self.handle = b""
+            if is_shared:
+                self.handle = driver.export_memory(self.pointer)
 
 
 class Reservation:
     """Room for one sample. It is used again once this object is gone and nothing reads or writes there."""
 
     def __init__(self, allocation: _Allocation, span: _Span) -> None:
-        self._allocation, self._span = allocation, span
+        self._allocation = allocation
+        self._span = span
         self.address = DeviceAddress(allocation.handle, allocation.pointer, span.start)
         weakref.finalize(self, setattr, span, "is_held", False).atexit = False
 
@@ -67,7 +71,9 @@ class ResultBuffer(Locked):
 
     def __init__(self, gpu: int, gpu_memory: int | None, *, is_shared: bool) -> None:
         super().__init__()
-        self._gpu, self._gpu_memory, self._is_shared = gpu, gpu_memory, is_shared
+        self._gpu = gpu
+        self._gpu_memory = gpu_memory
+        self._is_shared = is_shared
         self._allocation: _Allocation | None = None
         self._is_off = False
         self._spans: list[_Span] = []
@@ -79,12 +85,12 @@ class ResultBuffer(Locked):
                 self._allocate()
             if self._allocation is None:
                 return None
-            self._spans = spans = [span for span in self._spans if span.is_in_use()]
+            spans = [span for span in self._spans if span.is_in_use()]
+            self._spans = spans
             length = -(-nbytes // _ALIGNMENT) * _ALIGNMENT
-            starts, ends = (
-                [0, *(span.end for span in spans)],
-                [*(span.start for span in spans), self._allocation.size],
-            )
+            # The gaps between the spans, which are in order.
+            starts = [0, *(span.end for span in spans)]
+            ends = [*(span.start for span in spans), self._allocation.size]
             for place, (start, end) in enumerate(zip(starts, ends, strict=True)):
                 if end - start >= length:
                     spans.insert(place, _Span(start, start + length))
@@ -95,7 +101,8 @@ class ResultBuffer(Locked):
         with self._lock:
             if not self._is_off:
                 emit("warning", "frames_pass_through_host", message=why)
-            self._is_off, self._allocation = True, None
+            self._is_off = True
+            self._allocation = None
 
     def _allocate(self) -> None:
         try:

@@ -12,7 +12,9 @@ def device(gpu: int | None) -> torch.device | None:
     """That GPU, or by default this thread's current one. None if torch can't use it."""
     if not torch.cuda.is_available() or (gpu or 0) >= torch.cuda.device_count():
         return None
-    return torch.device("cuda", torch.cuda.current_device() if gpu is None else gpu)
+    if gpu is None:
+        gpu = torch.cuda.current_device()
+    return torch.device("cuda", gpu)
 
 
 def default_stream(device: torch.device) -> AbstractContextManager[Any]:
