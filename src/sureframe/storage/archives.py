@@ -74,11 +74,17 @@ class ArchiveMember(Source):
     @property
     def local(self) -> FileRange | None:
         part = self._local_part()
-        return part.local if part else None
+        if part is None:
+            return None
+        local: FileRange | None = part.local
+        return local
 
     def identity(self) -> FileIdentity | None:
         part = self._local_part()
-        return part.identity() if part else None
+        if part is None:
+            return None
+        identity: FileIdentity | None = part.identity()
+        return identity
 
     def version(self) -> FileVersion:
         """A writer may give every member one date, so the archive's own version stands in for ctime."""
@@ -105,7 +111,9 @@ class ArchiveMember(Source):
         then = self.version()
         found = self.fingerprint()
         self._archive.start_afresh()
-        return (then, found) if (self.version(), self.identity()) == (then, opened) else None
+        if (self.version(), self.identity()) != (then, opened):
+            return None
+        return then, found
 
     def start_afresh(self) -> None:
         self._archive.start_afresh()
@@ -142,7 +150,8 @@ class ArchiveMember(Source):
         key = (self._archive.key, version)
         members = _listings.get(key)
         if members is None:
-            members = _list_zip(self._archive) if self._is_zip else _tar_members(self._archive)
+            list_members = _list_zip if self._is_zip else _tar_members
+            members = list_members(self._archive)
             if version.mtime is not None and not self._archive.is_copy:
                 _listings.put(key, members)
         if self._name not in members:
@@ -195,7 +204,9 @@ def _list_zip(archive: Source) -> dict[str, Member]:
     with _opened(archive) as file, zipfile.ZipFile(file) as packed:
         for one in packed.infolist():
             is_encrypted = one.flag_bits & 1
-            offset = None if one.compress_type or is_encrypted else one.header_offset
+            offset = None
+            if one.compress_type == zipfile.ZIP_STORED and not is_encrypted:
+                offset = one.header_offset
             if not one.is_dir():
                 members[tar.normal_name(one.filename)] = Member(offset, one.file_size)
     return members
@@ -203,15 +214,19 @@ def _list_zip(archive: Source) -> dict[str, Member]:
 
 def _checksum(version: FileVersion) -> int | None:
     """None if the storage can't tell one version from another."""
-    return None if version.mtime is None else zlib.crc32(repr(version).encode())
+    if version.mtime is None:
+        return None
+    return zlib.crc32(repr(version).encode())
 
 
 @contextmanager
 def _tar_content(archive: Source) -> Iterator[Content]:
     version = archive.version()
-    is_known = version.mtime is not None and not archive.is_copy
+    key = None
+    if version.mtime is not None and not archive.is_copy:
+        key = (archive.key, version)
     with _opened(archive) as file:
-        yield content_of(file, (archive.key, version) if is_known else None)
+        yield content_of(file, key)
 
 
 @contextmanager
@@ -219,7 +234,7 @@ def _opened(archive: Source) -> Iterator[Any]:
     content = BlockCache(archive.fetch, archive.version().size, Heartbeat(), remote=True)
     local = archive.local
     try:
-        with open(local.path, "rb") if local and not local.offset else _File(content) as file:
+        with _file_of(local, content) as file:
             yield file
     except Cancelled:
         raise
@@ -229,13 +244,21 @@ def _opened(archive: Source) -> Iterator[Any]:
         raise StorageError(Reason.UNREACHABLE, f"the archive can't be read: {cause}") from None
 
 
+def _file_of(local: FileRange | None, content: BlockCache) -> Any:
+    if local and not local.offset:
+        return open(local.path, "rb")
+    return _File(content)
+
+
 class _File(io.RawIOBase):
     def __init__(self, content: BlockCache) -> None:
         self._content = content
         self._position = BlockCacheFile(content)
 
     def read(self, count: int = -1) -> bytes:
-        data = self._content.read(self.tell(), self._content.size if count < 0 else count)
+        if count < 0:
+            count = self._content.size
+        data = self._content.read(self.tell(), count)
         self.seek(len(data), io.SEEK_CUR)
         return data
 

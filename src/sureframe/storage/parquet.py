@@ -67,8 +67,10 @@ class Table:
         self._handle = handle
         self.stamp = _stamp(os.fstat(self._handle.fileno()))
         footer = _footers.get((path, self.stamp))
-        self.file = _parsed(path, handle, footer and footer.metadata)
-        if footer is None:
+        if footer is not None:
+            self.file = _parsed(path, handle, footer.metadata)
+        else:
+            self.file = _parsed(path, handle, None)
             metadata = self.file.metadata
             counts = (metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))
             footer = _Footer(metadata, list(itertools.accumulate(counts)))
@@ -94,7 +96,9 @@ class Table:
             if _stamp(os.fstat(self._handle.fileno())) != self.stamp:
                 raise StorageError(Reason.UNREACHABLE, "the file changed while it was being read")
             _row_groups.put(key, values)
-        first = ends[group - 1] if group else 0
+        first = 0
+        if group:
+            first = ends[group - 1]
         return cell_bytes(values[row - first].as_py())
 
     def _digest(self, unread: tuple[str, ...]) -> str:
@@ -185,7 +189,9 @@ def leaves(metadata: Any) -> dict[str, int]:
 
 def cell_bytes(value: Any) -> bytes:
     """The bytes of a binary cell, or of Hugging Face's ``{"bytes", "path"}``."""
-    data = value.get("bytes") if isinstance(value, dict) else value
+    data = value
+    if isinstance(value, dict):
+        data = value.get("bytes")
     if not isinstance(data, bytes | None):
         raise StorageError(Reason.MISSING, f"the cell holds a {type(data).__name__}, and not a video")
     return data or b""
