@@ -95,6 +95,37 @@ def test_a_split_has_its_own_rows_and_the_classes_of_all(tmp_path, form):
         dataset_of(source, split="dev")
 
 
+@pytest.mark.parametrize(
+    "make", [class_folders, metadata_in_splits, shards, parquet("{split}/{name}.parquet")]
+)
+def test_a_splits_own_folder_has_the_classes_of_the_splits_beside_it(tmp_path, make):
+    make(tmp_path)
+    train = dataset_of(tmp_path / "train")
+    test = dataset_of(f"{tmp_path}/test/")
+    assert train.classes == test.classes == ["ant", "cat", "dog"]
+    assert served(train) == [(b"a", 0), (b"b", 2)]
+    assert served(test) == [(b"c", 1), (b"d", 2)]
+
+
+def test_a_split_with_metadata_shares_names_with_class_folders_but_not_numbers(tmp_path):
+    class_folders(tmp_path)
+    for split, label in (("val", "elk"), ("dev", "7")):
+        write(tmp_path / split / "e.mp4", b"e")
+        write(tmp_path / split / "metadata.csv", f"file_name,label\ne.mp4,{label}\n".encode())
+    assert dataset_of(tmp_path / "train").classes == ["ant", "cat", "dog", "elk"]
+    assert served(dataset_of(tmp_path / "dev")) == [(b"e", 7)]
+
+
+def test_only_splits_lend_their_classes_to_a_split(tmp_path):
+    class_folders(tmp_path)
+    (tmp_path / "train" / "bee").mkdir()
+    write(tmp_path / "dev" / "unlabelled.mp4", b"e")
+    write(tmp_path / "downloads" / "cow" / "f.mp4", b"f")
+    assert dataset_of(tmp_path / "test").classes == ["ant", "bee", "cat", "dog"]
+    assert dataset_of(tmp_path / "downloads").classes == ["cow"]
+    assert served(dataset_of(tmp_path / "test", classes=["dog", "cat"])) == [(b"c", 1), (b"d", 0)]
+
+
 @pytest.mark.parametrize("form", [*FOLDERS, "CSV"])
 def test_splits_are_not_mixed_unasked(tmp_path, form):
     with pytest.raises(ValueError, match=r"\['test', 'train'\]: choose one with split="):

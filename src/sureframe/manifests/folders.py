@@ -72,6 +72,17 @@ class Folder:
     def split_names(self) -> list[str]:
         return self._subfolders if self.has_split_folders else []
 
+    def sibling_splits(self) -> list[str]:
+        """If this folder is itself a split, as ``data/val`` is, the paths of the other splits beside it."""
+        parent, own = os.path.split(self.path)
+        if self.has_split_folders or not splits.is_split_name(own):
+            return []
+        try:
+            names = [name for name, is_folder in _entries(parent) if is_folder and name != own]
+        except OSError:
+            return []
+        return [os.path.join(parent, name) for name in names if splits.is_split_name(name)]
+
     def with_every_split(self) -> Folder:
         other = copy.copy(self)
         other._options = replace(self._options, split=splits.ALL)

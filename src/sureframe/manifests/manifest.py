@@ -14,7 +14,9 @@ from sureframe import arguments
 from sureframe.errors import Reason, StorageError
 from sureframe.events import emit
 from sureframe.manifests import arrow, files, splits, text
+from sureframe.manifests.columns import BLANKS
 from sureframe.manifests.folders import Folder
+from sureframe.manifests.labels import is_number
 from sureframe.manifests.records import item_rows, record_rows
 from sureframe.manifests.rows import (
     BadLine,
@@ -186,10 +188,38 @@ class Manifest:
             whole.options = replace(self.options, split=splits.ALL)
             if self._folder is not None:
                 whole._folder = self._folder.with_every_split()
-            with contextlib.suppress(ValueError):  # A test set may lack the column of labels.
-                for row in whole._listed():
-                    if isinstance(row, Row) and row.label is not None and row.failure is None:
-                        found[row.label] = None
+            found |= dict.fromkeys(whole._labels())
+        if self._folder is not None:
+            found |= dict.fromkeys(self._classes_of_splits(self._folder.sibling_splits()))
+        return list(found)
+
+    def _classes_of_splits(self, folders: list[str]) -> list[str]:
+        """Labels that are numbers are ids already, so such a split neither takes classes nor gives any."""
+        if not folders or not self._are_names(self._labels()):
+            return []
+        classes = []
+        for folder in folders:
+            try:
+                other = Manifest(folder, replace(self.options, root=None, split=splits.ALL))
+            except (OSError, ValueError):
+                continue
+            labels = other._labels()
+            if other._are_names(labels):
+                classes += labels
+            if other._folder is not None and other.has_class_folders:
+                classes += other._folder.empty_classes()
+        return classes
+
+    def _are_names(self, labels: list[str]) -> bool:
+        return self.has_class_folders or any(label not in BLANKS and not is_number(label) for label in labels)
+
+    def _labels(self) -> list[str]:
+        """The distinct labels of the good rows, with no warning of the others."""
+        found: dict[str, None] = {}
+        with contextlib.suppress(ValueError):  # A test set may lack the column of labels.
+            for row in self._listed():
+                if isinstance(row, Row) and row.label is not None and row.failure is None:
+                    found[row.label] = None
         return list(found)
 
     def _locate_files(self, name: str) -> None:
