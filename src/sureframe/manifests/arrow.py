@@ -278,7 +278,10 @@ def _without_bytes(batch: Any, media: list[str]) -> list[dict[str, Any]]:
     """The batch's records, with _STORED for a video that is in the table, and the path for one that isn't."""
     records: list[dict[str, Any]] = [{} for _ in range(batch.num_rows)]
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
-        values = _videos_without_bytes(column) if name in media else column.to_pylist()
+        if name in media:
+            values = _videos_without_bytes(column)
+        else:
+            values = column.to_pylist()
         for record, value in zip(records, values, strict=True):
             record[name] = value
     return records

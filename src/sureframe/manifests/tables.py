@@ -119,7 +119,10 @@ class _Lines(Iterator[str]):
         self.taken: list[str] = []
 
     def __next__(self) -> str:
-        line = self._given_back.popleft() if self._given_back else next(self._lines)
+        if self._given_back:
+            line = self._given_back.popleft()
+        else:
+            line = next(self._lines)
         self.number += 1
         self.taken.append(line)
         return line
