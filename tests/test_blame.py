@@ -12,12 +12,14 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import sureframe
+from sureframe.engine.grouping import RecentReads
 from sureframe.worker.session import Session
 
 import kinds
 import numbered
 from faults import Faulty
 from servers import Server
+from sounds import with_sound
 from truth import BROKEN, GOOD, cli, numbers, python, run, shown, write
 
 H264 = GOOD / "h264.mp4"
@@ -40,6 +42,8 @@ if "-P" in sys.orig_argv:
             os.kill(os.getpid(), getattr(signal, fault))
         elif fault == "hang":
             time.sleep(999)
+        elif fault == "slow":
+            time.sleep(0.5)
         elif fault == "ulimit":
             resource.setrlimit(resource.RLIMIT_AS, (1, resource.RLIM_INFINITY))
         elif fault != "fine":
@@ -101,6 +105,43 @@ def test_no_fault_of_the_environment_is_stored_against_a_sound_file(inject, name
         batch = decoder.sample_batch([GOOD / name], [3, 29])
     assert not isinstance(batch.errors[0], sureframe.VideoError)
     assert not batch.ok[0] or (numbers(batch.frames[0]), batch.mask.all()) == ([3, 29], True)
+    assert held_against(folder) == []
+
+
+def in_one_request(folder, monkeypatch, **options):
+    """A batch of three clips, which share their first request."""
+    monkeypatch.setattr(RecentReads, "reads_in", lambda *_: 3)
+    paths = [write(folder / f"{clip}.mp4", numbered.encode(clip=clip, frames=4)) for clip in range(3)]
+    with sureframe.Decoder(backends="pyav", workers=1, quarantine=folder, **options) as decoder:
+        return decoder.sample_batch(paths, [2])
+
+
+@pytest.mark.parametrize(
+    ("alone", "ok"),
+    [("fine fine fine", True), ("fine SIGSEGV fine fine", True), ("fine SIGSEGV SIGSEGV fine", False)],
+)
+def test_a_lost_request_is_held_against_none_of_its_reads(inject, monkeypatch, alone, ok):
+    script = ["fine", "SIGSEGV", *alone.split()]
+    folder = inject("sureframe.worker.decoding:PlanDecoder.decode", *script)
+    batch = in_one_request(folder, monkeypatch)
+    assert batch.ok.tolist() == [True, ok, True]
+    assert shown(batch.frames[batch.ok, 0]) == [(2, clip) for clip in range(3) if batch.ok[clip]]
+    assert [entry.source for entry in held_against(folder)] == ([] if ok else [str(folder / "1.mp4")])
+    assert len((folder / "calls").read_text()) == len(script)
+
+
+def test_each_read_of_a_request_has_its_own_deadline(inject, monkeypatch, events):
+    folder = inject("sureframe.worker.decoding:PlanDecoder.decode", "slow")
+    assert in_one_request(folder, monkeypatch, timeout=1.2).ok.all()
+    assert events("worker_lost") == []
+
+
+def test_audio_that_crashes_every_worker_costs_no_frame(inject, tmp_path):
+    folder = inject("sureframe.audio.decoding.decode", "SIGSEGV")
+    with sureframe.Decoder(audio=4000, quarantine=folder) as decoder:
+        clip = decoder.sample(write(tmp_path / "a.mp4", with_sound("mp4", "aac")), [3, 29])
+    assert (numbers(clip.frames), clip.audio.any().item()) == ([3, 29], False)
+    assert "SIGSEGV" in clip.warnings[0]
     assert held_against(folder) == []
 
 
