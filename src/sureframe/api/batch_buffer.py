@@ -113,7 +113,8 @@ class BatchBuffer:
         good = {row: outcome for row, outcome in enumerate(outcomes) if isinstance(outcome, Sample)}
         first = next(iter(good.values()), None)
         if first is None:
-            slots, size = self._slots or (0,), self._output.resize.fixed_size or (0, 0)
+            slots = self._slots or (0,)
+            size = self._output.resize.fixed_size or (0, 0)
             if is_unaffordable(self._output, slots):
                 slots = (0,)
             return self._output.zeros((self._rows, *slots), size), slots

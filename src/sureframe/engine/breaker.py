@@ -14,7 +14,8 @@ from sureframe.faults import FAULTS, Lifetime, Scope, backend_fault
 from sureframe.forks import Locked
 from sureframe.gpu import errors, process
 
-_FIRST_CHECKS, _CHECK_EVERY = 4, 50
+_FIRST_CHECKS = 4
+_CHECK_EVERY = 50
 _FAILURES_TO_OPEN = 8
 _LONGEST_PAUSE = 600.0
 _MOST_SUSPECTS = 10_000
@@ -142,7 +143,8 @@ class CircuitBreaker(Locked):
 
     def failed(self, backend: BackendSpec, codec: str, error: SureframeError, *, in_self_test: bool) -> None:
         """Turn the backend off, if the fault table says that this error would recur on other files."""
-        attempt, fault = Attempt(backend.name, error.reason, error.message), backend_fault(error.reason)
+        attempt = Attempt(backend.name, error.reason, error.message)
+        fault = backend_fault(error.reason)
         with self._lock:
             if fault.lifetime is Lifetime.DECODER and fault.scope is Scope.CODEC_ON_BACKEND:
                 self._mismatches[backend.name, codec] += 1
@@ -164,7 +166,8 @@ class CircuitBreaker(Locked):
         """
         if backend_fault(attempt.reason).scope is not Scope.FILE_ON_BACKEND:
             return False
-        name, is_lost = attempt.backend, attempt.reason in _LOST
+        name = attempt.backend
+        is_lost = attempt.reason in _LOST
         with self._lock:
             if not is_lost or started > self._last_loss:  # Samples that lost one worker count once.
                 self._failures[name, codec] += 1

@@ -27,7 +27,8 @@ def limits(
         quota = _numbers(folder, "cpu.max") or _numbers(folder, "cpu.cfs_quota_us", "cpu.cfs_period_us")
         names = ("memory.max", "memory.high", "memory.limit_in_bytes")
         memory = [number for name in names for number in _numbers(folder, name)]
-        so_far = found[is_own := folder.name.startswith("task_")]
+        is_own = folder.name.startswith("task_")
+        so_far = found[is_own]
         cpus = quota[0] / quota[1] if len(quota) == 2 and min(quota) > 0 else math.inf
         found[is_own] = Limits(min(so_far.cpus, cpus), min([so_far.memory, *memory]))
     return found[False], found[True]

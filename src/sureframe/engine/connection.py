@@ -221,7 +221,9 @@ class Connection(Locked):
 
     def _watchdog(self, deadlines: Deadlines) -> Callable[[], None]:
         """A function that reads this session's heartbeat, and raises once a deadline has passed."""
-        last_beats, quiet, checked = None, 0.0, time.monotonic()
+        last_beats = None
+        quiet = 0.0
+        checked = time.monotonic()
         halfway: tuple[float, float] | None = None
 
         def check() -> None:
@@ -230,10 +232,14 @@ class Connection(Locked):
             if not self.process.alive:
                 raise EOFError
             beats, waiting, starting, own_file, _ = self._heartbeat()
-            now, limit = time.monotonic(), max(deadlines.timeout, _LONGEST_START if starting else 0)
+            now = time.monotonic()
+            limit = max(deadlines.timeout, _LONGEST_START if starting else 0)
             # Time in which this process was itself suspended, or reading for the worker, doesn't count.
-            quiet = quiet + min(now - checked, 2 * TICK) if beats == last_beats else 0.0
-            last_beats, checked = beats, now
+            quiet += min(now - checked, 2 * TICK)
+            if beats != last_beats:
+                quiet = 0.0
+            last_beats = beats
+            checked = now
             if own_file == Wait.INDEX_CACHE and quiet > min(deadlines.stall, _LONGEST_CACHE_WAIT):
                 raise CacheStalled(Reason.UNREACHABLE, f"the index cache gave nothing for {quiet:.0f} s")
             if own_file == Wait.OUTPUT and quiet > max(limit, deadlines.stall):
@@ -244,7 +250,11 @@ class Connection(Locked):
                 message = f"storage gave nothing for {deadlines.stall:g} s"
                 # Another sample that hangs with the GIL held makes a finished read look like a stalled one.
                 raise transient(message) if deadlines.alone else WorkerLost(Reason.TIMEOUT, message)
-            halfway = None if quiet <= limit / 2 else halfway or (now, self.process.activity()[1])
+            # The CPU time from halfway to the deadline tells a hang from a process that gets no CPU.
+            if quiet <= limit / 2:
+                halfway = None
+            elif halfway is None:
+                halfway = now, self.process.activity()[1]
             if halfway and not waiting and not own_file and quiet > limit:
                 raise self._why_hung(
                     f"the decoder made no progress for {limit:g} s", now - halfway[0], halfway[1]

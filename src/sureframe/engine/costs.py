@@ -89,7 +89,8 @@ class CostModel(Locked):
     def record_outcome(self, backend: str, codec: str, *, succeeded: bool) -> None:
         with self._lock:
             rate = self._success_rates.get((backend, codec), 1.0)
-            self._success_rates[backend, codec] = 0.9 * rate + 0.1 * succeeded
+            outcome = 1.0 if succeeded else 0.0
+            self._success_rates[backend, codec] = 0.9 * rate + 0.1 * outcome
 
     def passed_over(self, backend: str, workload: Workload, seconds: float) -> None:
         """Note that another backend took a sample, which added that many seconds to the job."""

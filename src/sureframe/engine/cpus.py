@@ -44,7 +44,8 @@ def fair_share() -> int:
     """The CPUs that affinity and the cgroup allow, divided among the host's ranks and a DataLoader's workers."""
     ranks, cpus = _agreed or _estimate()
     shared, own = cgroups.limits()
-    quota, memory = min(shared.cpus / ranks, own.cpus), min(shared.memory / ranks, own.memory)
+    quota = min(shared.cpus / ranks, own.cpus)
+    memory = min(shared.memory / ranks, own.memory)
     # Part of a CPU is worth a worker, unless other ranks round up too.
     share = min(cpus, quota + (0.999 if ranks == 1 else 0), memory / 2 / _WORKER_BYTES)
     loader = loader_worker()
@@ -91,7 +92,8 @@ def _allowed() -> Any:
 
 def _estimate() -> tuple[int, float]:
     """The ranks on this host and this rank's CPUs, from what the launcher left in the environment."""
-    ranks, allowed = _ranks_on_host(), len(_allowed())
+    ranks = _ranks_on_host()
+    allowed = len(_allowed())
     if ranks == 1:
         return 1, allowed
     # A launcher may have bound each rank to some of its own CPUs.

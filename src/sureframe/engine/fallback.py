@@ -28,8 +28,11 @@ class Fallback:
     ) -> None:
         self._settings = settings
         self._key = key
-        self._backends, self._is_ordered = settings.backends, settings.schedule == "ordered"
-        self._breaker, self._refused_by, self._started = breaker, refused_by, time.perf_counter()
+        self._backends = settings.backends
+        self._is_ordered = settings.schedule == "ordered"
+        self._breaker = breaker
+        self._refused_by = refused_by
+        self._started = time.perf_counter()
         self._output = settings.output
         self._failures: dict[str, Attempt] = {}
         """The backends that tried this file and failed."""
@@ -43,14 +46,17 @@ class Fallback:
         return bool(self._failures)
 
     def start_request(self, output: OutputSpec) -> None:
-        self._ruled_out, self._output = dict(self._failures), output
+        self._ruled_out = dict(self._failures)
+        self._output = output
 
     def able(self, index: FrameIndex, frames: list[int]) -> list[BackendSpec]:
         """The backends to choose among, which under ``"ordered"`` is just the first."""
-        able, ruled_out = [], self._ruled_out
+        able = []
+        ruled_out = self._ruled_out
         for backend in self._backends:
             if backend.name not in ruled_out:
-                if refusal := self._refusal(backend, index, frames):
+                refusal = self._refusal(backend, index, frames)
+                if refusal is not None:
                     ruled_out[backend.name] = refusal
                     continue
                 able.append(backend)
@@ -69,7 +75,8 @@ class Fallback:
 
     def attempts_before(self, used: str, busy: dict[str, Attempt]) -> tuple[Attempt, ...]:
         """In the order listed: every backend before the one used, and any later one that failed."""
-        names, attempts = [backend.name for backend in self._backends], busy | self._ruled_out
+        names = [backend.name for backend in self._backends]
+        attempts = busy | self._ruled_out
         earlier = names[: names.index(used)] if used in names else names
         return tuple(attempts[name] for name in names if name in earlier or name in self._failures)
 
@@ -88,7 +95,8 @@ class Fallback:
         """Tell the breaker which devices failed on this sound file. Returns those that the ledger should note."""
         noted = []
         for name in (backend.name for backend in self._backends if backend.accelerated):
-            attempt, error = self._failures.get(name), self._errors.get(name)
+            attempt = self._failures.get(name)
+            error = self._errors.get(name)
             is_devices = isinstance(error, DeviceError)
             if attempt is None or (is_devices and attempt.reason is not Reason.DECODE_FAILED):
                 continue  # A known limit of the device is no failure of it.

@@ -44,7 +44,8 @@ class RecentReads(Locked):
                 self._homes[key] = weakref.ref(worker)
 
     def note_time(self, seconds: float) -> None:
-        self._seconds = 0.75 * self._seconds + 0.25 * seconds if self._seconds else seconds
+        earlier = self._seconds or seconds
+        self._seconds = 0.75 * earlier + 0.25 * seconds
 
     def reads_in(self, seconds: float) -> int:
         """How many reads a worker gets through in that time, and at least one."""

@@ -83,7 +83,10 @@ class WorkerPool(Generic[T]):
             age, task, claim = self._waiting[0]
             if self.busy >= claim.capacity or claim.worker in self._in_use:
                 break
-            if claim.prefers in self._in_use and (suited := self._next_for_idle_worker(age)):
+            suited = None
+            if claim.prefers in self._in_use:
+                suited = self._next_for_idle_worker(age)
+            if suited is not None:
                 self._waiting.remove(suited)
                 heapq.heapify(self._waiting)
                 _, task, claim = suited

@@ -30,7 +30,8 @@ from sureframe.gpu.dali_memory import ShareFull
 from sureframe.index.frame_index import FrameIndex
 from sureframe.ipc.messages import SelfTestRequest
 
-_SESSIONS_PER_ENGINE, _SESSIONS_IF_UNKNOWN = 2, 4
+_SESSIONS_PER_ENGINE = 2
+_SESSIONS_IF_UNKNOWN = 4
 _PIXELS_IN_QUARTER_SECOND = 250_000_000
 """Roughly, for one CPU core."""
 
@@ -55,8 +56,12 @@ class Choice:
 
 class Router:
     def __init__(self, settings: Settings, runtime: Runtime, cpu: Claim, gpu: int) -> None:
-        self._settings, self._runtime, self.cpu, self._gpu = settings, runtime, cpu, gpu
-        self.breaker, self.gpu = runtime.breaker(gpu), GpuChoice(gpu, settings.gpu_memory)
+        self._settings = settings
+        self._runtime = runtime
+        self.cpu = cpu
+        self._gpu = gpu
+        self.breaker = runtime.breaker(gpu)
+        self.gpu = GpuChoice(gpu, settings.gpu_memory)
 
     def claim(self, backend: BackendSpec, seconds: float | None = None) -> Claim:
         if not backend.accelerated:
@@ -93,7 +98,8 @@ class Router:
         """Choose among the backends that are ``able`` to decode these frames."""
         if len(able) == 1:
             return Choice(able[0], self.claim(able[0]))
-        costs, codec = self._runtime.costs, format_of(index)
+        costs = self._runtime.costs
+        codec = format_of(index)
         ready = [
             backend
             for backend in able
@@ -121,7 +127,8 @@ class Router:
     def prepare(self, worker: Worker, backend: BackendSpec, test: SelfTest, deadlines: Deadlines) -> None:
         """Raise BackendOff unless the backend is on and, if accelerated, passes its self-test in this session."""
         codec = test.traits.format
-        if off := self.breaker.why_off(backend, codec):
+        off = self.breaker.why_off(backend, codec)
+        if off is not None:
             raise BackendOff(off.reason, off.message)
         if not backend.accelerated or worker.is_ready(backend, test):
             return
@@ -182,10 +189,12 @@ class Router:
 
     def _start_up(self, backend: BackendSpec, test: SelfTest) -> bool:
         """Whether all of the backend's sessions are ready. Those that aren't are started in the background."""
-        scheduler, claim = self._runtime.scheduler, self.claim(backend)
+        scheduler = self._runtime.scheduler
+        claim = self.claim(backend)
         unready = [worker for worker in scheduler.workers(claim) if not worker.is_ready(backend, test)]
         for worker in unready:
-            if (earlier := worker.start_ups.get((backend.name, test))) is None or earlier.done():
+            earlier = worker.start_ups.get((backend.name, test))
+            if earlier is None or earlier.done():
                 stages = self._self_test(claim._replace(worker=worker), backend, test)
                 # With isolate=False, Python must not exit while one of its own threads is starting CUDA.
                 worker.start_ups[backend.name, test] = scheduler.submit(stages, daemon=self._settings.isolate)

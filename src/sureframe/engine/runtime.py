@@ -15,7 +15,8 @@ from sureframe.ipc.batch_memory import BatchMemory
 class Runtime(Locked):
     def __init__(self) -> None:
         super().__init__()
-        self.scheduler, self.costs = Scheduler(), CostModel()
+        self.scheduler = Scheduler()
+        self.costs = CostModel()
         self.engines: dict[int, int] = {}
         """How many hardware decoders each GPU has, where a self-test has found that out."""
         self.stalled_caches: dict[str, float] = {}

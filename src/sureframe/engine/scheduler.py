@@ -114,7 +114,8 @@ class Scheduler(Locked):
     def load(self, claim: Claim, default_seconds: float) -> Load:
         """The work ahead of a claim that the calling task might make."""
         task = self._current_task()
-        depth, lease = (task.depth, task.lease) if task else (0, None)
+        depth = 0 if task is None else task.depth
+        lease = None if task is None else task.lease
         with self._lock:
             return self._pool(claim.resource, depth).load(claim.capacity, default_seconds, lease)
 
@@ -172,7 +173,8 @@ class Scheduler(Locked):
         with self._lock:
             if lease.is_taken:
                 return False
-            lease.task.lease, lease.is_taken = lease, True
+            lease.task.lease = lease
+            lease.is_taken = True
             return True
 
     def _work(self, lease: Lease[_Task] | None) -> None:
@@ -196,7 +198,9 @@ class Scheduler(Locked):
 
     def _advance(self, task: _Task) -> Claim:
         """Run the task until it claims another resource. When it ends, StopIteration carries its result."""
-        outer, self._local.task, lease = self._current_task(), task, task.lease
+        outer = self._current_task()
+        self._local.task = task
+        lease = task.lease
         try:
             if lease is None:
                 return next(task.stages)
@@ -217,7 +221,8 @@ class Scheduler(Locked):
             raise_if_set(task.cancelled)
             if task.pool is not None and task.pool.is_closed:
                 raise Cancelled
-            held, task.lease = task.lease, None
+            held = task.lease
+            task.lease = None
             task.pool = self._pool(claim.resource, task.depth)
             task.pool.enqueue(task.age, task, claim)
             ready = task.pool.grant()
@@ -226,7 +231,8 @@ class Scheduler(Locked):
     def _leave(self, task: _Task) -> list[Lease[_Task]]:
         """Take a task out of its pool, whether it holds a worker or is still waiting for one."""
         with self._lock:
-            held, task.lease = task.lease, None
+            held = task.lease
+            task.lease = None
             if held is None and task.pool is not None:
                 task.pool.drop_waiting(lambda other: other is task)
                 return task.pool.grant()
@@ -271,7 +277,8 @@ class Scheduler(Locked):
                 task.wake.put(None)
 
     def _pool(self, resource: Resource, depth: int) -> WorkerPool[_Task]:
-        if (task := self._current_task()) and task.pool is not None and task.pool.is_closed:
+        task = self._current_task()
+        if task is not None and task.pool is not None and task.pool.is_closed:
             raise Cancelled  # A task that ``close`` has ended must not start new workers.
         key = resource, depth if resource.backend is None else 0
         if key not in self._pools:
@@ -290,7 +297,8 @@ class Scheduler(Locked):
         return getattr(self._local, "task", None)
 
     def _next_depth(self) -> int:
-        return task.depth + 1 if (task := self._current_task()) else 0
+        task = self._current_task()
+        return 0 if task is None else task.depth + 1
 
     def _reset(self) -> None:
         self._local = threading.local()

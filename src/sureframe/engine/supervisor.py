@@ -34,9 +34,11 @@ class Supervisor:
 
     def connect(self, cancelled: threading.Event | None) -> Connection:
         """A new session, in a new process if the last one has ended."""
-        pauses, cause = iter(_PAUSES), ""
+        pauses = iter(_PAUSES)
+        cause = ""
         for tries in itertools.count(1):
-            process, may_pass = None, True
+            process = None
+            may_pass = True
             try:
                 # A start that is cut short would leave a child that nothing knows of, and so never reaps.
                 process = uninterrupted(self._running_process)
@@ -44,13 +46,16 @@ class Supervisor:
             except (WorkerLost, MachineError) as error:
                 if process is not None and process.has_served:
                     raise  # The process did start, so one of its other sessions ended it.
-                cause, may_pass = error.message, isinstance(error, WorkerInterrupted)
+                cause = error.message
+                may_pass = isinstance(error, WorkerInterrupted)
                 template = self._template
                 if error.reason is Reason.TIMEOUT and template is not None:
                     template.kill()  # It has hung, so the next try needs another.
             except OSError as error:
-                cause, may_pass = str(error), error.errno in _SHORTAGES
-            if (pause := next(pauses, None)) is None or (tries >= _START_TRIES and not may_pass):
+                cause = str(error)
+                may_pass = error.errno in _SHORTAGES
+            pause = next(pauses, None)
+            if pause is None or (tries >= _START_TRIES and not may_pass):
                 break
             with self._changed:
                 self._changed.wait_for(lambda: self._is_closed, pause)
@@ -60,12 +65,12 @@ class Supervisor:
     @contextmanager
     def admit(self, deadlines: Deadlines) -> Iterator[None]:
         """Wait until a sample may use the process. One that must be alone waits for all others to leave."""
-        alone = deadlines.alone
+        alone = 1 if deadlines.alone else 0
         with self._changed:
             self._wanting_alone += alone
         try:
             with self._changed:
-                while self._admitted if alone else self._wanting_alone:
+                while self._must_wait(deadlines):
                     raise_if_set(deadlines.cancelled)
                     self._changed.wait(TICK)
                 self._admitted += 1
@@ -81,11 +86,17 @@ class Supervisor:
 
     def close(self) -> None:
         with self._changed:
-            self._is_closed, process = True, self._process
+            self._is_closed = True
+            process = self._process
             self._changed.notify_all()
         if process is not None:
             process.kill(closing=True)
         self._use(None)
+
+    def _must_wait(self, deadlines: Deadlines) -> bool:
+        if deadlines.alone:
+            return self._admitted > 0
+        return self._wanting_alone > 0
 
     def _running_process(self) -> WorkerProcess:
         with self._changed:

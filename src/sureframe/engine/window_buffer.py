@@ -123,6 +123,7 @@ class WindowBuffer:
         return decoded if self._block is None else self._block
 
     def close(self) -> None:
-        ring, self._ring = self._ring, None
+        ring = self._ring
+        self._ring = None
         if ring is not None:
             ring.close()

@@ -173,7 +173,8 @@ class SubprocessWorker(Worker):
             self._connection.close_file()
 
     def restart(self) -> None:
-        if (connection := self._connection) is not None:
+        connection = self._connection
+        if connection is not None:
             connection.process.kill()
             connection.close()
 
@@ -182,8 +183,9 @@ class SubprocessWorker(Worker):
             self.restart()
 
     def exit_probe(self) -> Callable[[], bool] | None:
-        is_lost = self._connection is not None and not self._connection.process.alive
-        return self._connection.process.is_reaped if self._connection and is_lost else None
+        if self._connection is None or self._connection.process.alive:
+            return None
+        return self._connection.process.is_reaped
 
     def close(self) -> None:
         self._supervisor.close()

@@ -53,7 +53,8 @@ def parse(name: str, data: bytes) -> Entry | None:
     if data[:_BODY] != _MAGIC + zlib.crc32(memoryview(data)[_BODY:]).to_bytes(4) or len(data) == _BODY:
         return None
     at = data.index(b"\n", _BODY) + 1
-    header, arrays = json.loads(data[_BODY:at]), []
+    header = json.loads(data[_BODY:at])
+    arrays = []
     if header["name"] != name:
         return None
     for dtype, shape in header["arrays"]:

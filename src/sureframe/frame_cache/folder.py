@@ -40,11 +40,14 @@ class BoundedFolder(Locked):
 
     def __init__(self, folder: str, max_bytes: int) -> None:
         super().__init__()
-        self._folder, self._max_bytes, self._started = Path(folder), max_bytes, time.time_ns()
+        self._folder = Path(folder)
+        self._max_bytes = max_bytes
+        self._started = time.time_ns()
         self._refused: cachetools.LRUCache[str, int] = cachetools.LRUCache(_MOST_REFUSALS)
         self._oldest: list[tuple[int, str]] = []
         """Entries with the times of their last use, as last listed. The one used longest ago is last."""
-        self._next_survey, self._has_swept = 0.0, False
+        self._next_survey = 0.0
+        self._has_swept = False
 
     def get(self, name: str) -> bytes | None:
         path = self._path(name)
@@ -60,7 +63,8 @@ class BoundedFolder(Locked):
         """Store the data if there is room for it. Raises OSError if the folder can't be written."""
         if len(data) > self._max_bytes:
             return
-        path, part = self._path(name), self._folder / "parts" / f"{secrets.token_hex(8)}.part"
+        path = self._path(name)
+        part = self._folder / "parts" / f"{secrets.token_hex(8)}.part"
         part.parent.mkdir(parents=True, exist_ok=True)
         self._sweep(part.parent)
         with self._usage() as usage:
@@ -74,7 +78,8 @@ class BoundedFolder(Locked):
             path.parent.mkdir(exist_ok=True)
             _mark_used(part)
             with self._usage() as usage:
-                if (used := self._make_room(usage, name, len(data))) is not None:
+                used = self._make_room(usage, name, len(data))
+                if used is not None:
                     replaced = _size_of(path)
                     _write_count(usage, used + len(data))
                     part.replace(path)
@@ -89,21 +94,23 @@ class BoundedFolder(Locked):
     def _usage(self) -> Iterator[int]:
         """The descriptor of the file that holds the count of bytes, locked."""
         with self._lock, contextlib.ExitStack() as stack:
-            stack.callback(os.close, usage := os.open(self._folder / "usage", os.O_RDWR | os.O_CREAT, 0o666))
+            usage = os.open(self._folder / "usage", os.O_RDWR | os.O_CREAT, 0o666)
+            stack.callback(os.close, usage)
             fcntl.flock(usage, fcntl.LOCK_EX)
-            stack.callback(
-                fcntl.flock, usage, fcntl.LOCK_UN
-            )  # A forked child would keep the lock past the close.
+            # A forked child would keep the lock past the close.
+            stack.callback(fcntl.flock, usage, fcntl.LOCK_UN)
             yield usage
 
     def _make_room(self, usage: int, name: str, size: int) -> int | None:
         """The bytes in use once there is room for that many more, or None if there can't be."""
         count = re.fullmatch(rb"1 (\d{20})\n", os.pread(usage, 64, 0))
         used = int(count[1]) if count else self._survey(usage)
-        idle_since, may_survey = self._refused.get(name, self._started), time.monotonic() >= self._next_survey
+        idle_since = self._refused.get(name, self._started)
+        may_survey = time.monotonic() >= self._next_survey
         while used + size - _size_of(self._path(name)) > self._max_bytes:
             if not self._oldest and may_survey:
-                used, may_survey = self._survey(usage), False
+                used = self._survey(usage)
+                may_survey = False
                 continue
             if not self._oldest or (self._oldest[-1][0] >= idle_since and self._is_unused(*self._oldest[-1])):
                 self._refused[name] = time.time_ns()
@@ -112,7 +119,8 @@ class BoundedFolder(Locked):
             if self._is_unused(listed, path):
                 freed = _size_of(path)
                 os.unlink(path)
-                _write_count(usage, used := max(0, used - freed))
+                used = max(0, used - freed)
+                _write_count(usage, used)
         return used
 
     @staticmethod
@@ -124,7 +132,8 @@ class BoundedFolder(Locked):
             return False
 
     def _survey(self, usage: int) -> int:
-        started, found = time.monotonic(), []
+        started = time.monotonic()
+        found = []
         for folder in self._folder.glob("[0-9a-f][0-9a-f]/"):
             found += [
                 (entry.stat(), entry.path) for entry in os.scandir(folder) if _ENTRY.fullmatch(entry.name)
@@ -133,7 +142,8 @@ class BoundedFolder(Locked):
         if len(found) > _QUICK_TO_LIST:
             self._next_survey = started + (time.monotonic() - started) / _SURVEY_SHARE
         os.ftruncate(usage, 0)
-        _write_count(usage, used := sum(stat.st_size for stat, _ in found))
+        used = sum(stat.st_size for stat, _ in found)
+        _write_count(usage, used)
         return used
 
     def _sweep(self, parts: Path) -> None:
@@ -158,5 +168,6 @@ def _size_of(path: str | Path) -> int:
 
 
 def _mark_used(path: Path) -> None:
+    now = time.time_ns()
     with contextlib.suppress(OSError):  # The folder may be another user's, or read-only.
-        os.utime(path, ns=(now := time.time_ns(), now))
+        os.utime(path, ns=(now, now))

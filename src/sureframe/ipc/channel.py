@@ -17,7 +17,8 @@ KEPT_BYTES = 64 << 20
 MAPPED_AT_ONCE = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
 """The mmap flags for memory that will all be used, where a page fault for each page would cost more."""
 
-EXIT_ON_EXCEPTION, EXIT_WITHOUT_MEMORY = 70, 71
+EXIT_ON_EXCEPTION = 70
+EXIT_WITHOUT_MEMORY = 71
 """A worker's exit statuses after a Python exception outside a request."""
 
 _HEADER = 8
@@ -108,8 +109,10 @@ def receive_descriptors(channel: socket.socket, count: int) -> list[int]:
 
 def fill_standard_descriptors() -> None:
     """If stdin, stdout or stderr is closed, one of our descriptors would get its number, and be taken for it."""
-    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+    descriptor = os.open(os.devnull, os.O_RDWR)
+    while descriptor <= 2:
         os.set_inheritable(descriptor, True)
+        descriptor = os.open(os.devnull, os.O_RDWR)
     os.close(descriptor)
 
 

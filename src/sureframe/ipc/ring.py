@@ -38,7 +38,9 @@ class Ring:
     """Holds the latest ``length`` frames of a stream. Frames are counted from the stream's start."""
 
     def __init__(self, one_frame: ArraySpec, length: int) -> None:
-        self._frame, self._length, self._forks = one_frame, length, _forks
+        self._frame = one_frame
+        self._length = length
+        self._forks = _forks
         self._size = -(-length * one_frame.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
         self._lent: list[tuple[int, weakref.ref[Pixels]]] = []
         self._descriptor = channel.anonymous_file()

@@ -25,7 +25,9 @@ class FrameWriter:
         self, out: Pixels, resize: ResizeSpec, info: VideoInfo, indices: Ints, heartbeat: Heartbeat
     ) -> None:
         self._out: Any = out
-        self._resize, self._info, self._heartbeat = resize, info, heartbeat
+        self._resize = resize
+        self._info = info
+        self._heartbeat = heartbeat
         self._placements: dict[Size, Placement] = {}
         self._slots: dict[int, list[tuple[int, ...]]] = {}
         for slot, frame in zip(

@@ -34,28 +34,33 @@ class GpuFrameWriter(FrameWriter):
         gpu: Gpu,
         pointer: int | None,
     ) -> None:
-        self._gpu, self._is_on_gpu = gpu, pointer is not None
+        self._gpu = gpu
+        self._is_on_gpu = pointer is not None
         target: Any = out
         if pointer is not None:
             target = gpu.tensor(DeviceArray(pointer, out.shape, out.strides, out.dtype.str))
         super().__init__(target, resize, info, indices, heartbeat)
 
     def write(self, pictures: Iterable[tuple[int, Picture]], numbers: Sequence[int]) -> Picture | None:
-        found, shares = self._checked(pictures, numbers), self._gpu.shares
+        found = self._checked(pictures, numbers)
+        shares = self._gpu.shares
         converted: list[torch.Tensor] = []
-        last, done = None, 0
+        last = None
+        done = 0
         for _, last in found:
             placement = self._placement(last)
             length = shares.batch_length(math.prod(last.size), math.prod(placement.scaled))
             batch = [last, *(picture for _, picture in itertools.islice(found, length - 1))]
             with self._gpu.converting:
                 converted.append(tensors.to_rgb(batch, placement, self._resize.antialias))
-            last, count = batch.pop(), sum(map(len, converted))
+            last = batch.pop()
+            count = sum(map(len, converted))
             batch.clear()  # FFmpeg may now reuse these surfaces.
             is_full = sum(part.nbytes for part in converted) > shares.pending_results
             if self._is_on_gpu or is_full or done + count == len(numbers):
                 self._deliver(converted, numbers[done : done + count], placement)
-                converted, done = [], done + count
+                converted = []
+                done = done + count
         return last
 
     def _deliver(self, converted: list[torch.Tensor], numbers: Sequence[int], placement: Placement) -> None:

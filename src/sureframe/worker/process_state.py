@@ -20,7 +20,8 @@ class ProcessState(Locked):
 
     def __init__(self, *, is_subprocess: bool) -> None:
         super().__init__()
-        self.indexes, self.is_subprocess = IndexCache(), is_subprocess
+        self.indexes = IndexCache()
+        self.is_subprocess = is_subprocess
         self.reindexes = 0
         """How often decoding has disproved an index."""
         self._frame_folders: dict[FrameCache, BoundedFolder] = {}
