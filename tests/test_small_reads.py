@@ -11,6 +11,10 @@ from processes import workers
 import sureframe
 from sureframe.container.demuxer import Demuxer
 from sureframe.engine.pool import Claim, Resource, WorkerPool
+from sureframe.engine.process import WorkerLost
+from sureframe.engine.workers import Worker
+from sureframe.ipc.messages import ReadRequest
+from sureframe.storage.heartbeat import Stage
 from sureframe.worker import open_videos
 
 import numbered
@@ -216,3 +220,52 @@ def test_the_oldest_claim_is_passed_over_only_so_often():
         served.append(leases[0].task)
         pool.release(leases[0])
     assert served.index(0) < 40
+
+
+@pytest.mark.parametrize("has_frame_cache", [False, True])
+def test_a_numbering_that_another_process_disproves_is_dropped(tmp_path, has_frame_cache):
+    path = write(tmp_path / "a.mp4", with_empty_sample())
+    frame_cache = tmp_path / "frames" if has_frame_cache else None
+    with sureframe.Decoder(backends=["pyav"], workers=2, frame_cache=frame_cache) as decoder:
+
+        def counts():
+            return {info.num_frames for info in decoder.sample_batch([path] * 4, [2000]).infos}
+
+        assert [counts() for _ in range(4)] == [{3010}] * 4
+        sureframe.sample(path, [1009], isolate=False)
+        assert counts() == {3009}
+
+
+def test_a_file_that_is_replaced_after_its_second_crash_is_read_and_not_blamed(tmp_path, monkeypatch):
+    (path,) = clips(tmp_path, 1)
+    call = Worker.call
+    losses = []
+
+    def crashing(worker, request, *rest):
+        if not isinstance(request, ReadRequest) or len(losses) == 2:
+            return call(worker, request, *rest)
+        losses.append(1)
+        if len(losses) == 2:
+            write(tmp_path / "new", numbered.encode(clip=7)).replace(path)
+        worker.stage_of_failure = Stage.FRAMES
+        raise WorkerLost("crash", "the decoder was killed by SIGSEGV")
+
+    monkeypatch.setattr(Worker, "call", crashing)
+    with sureframe.Decoder(backends=["pyav"], isolate=False) as decoder:
+        assert shown(decoder.sample(path, [3]).frames) == [(3, 7)]
+        assert decoder.quarantine.entries(None) == []
+
+
+def test_a_subclass_that_cant_reach_a_worker_is_refused_by_name(tmp_path):
+    class Mine(sureframe.Uniform):
+        pass
+
+    class MyCrop(sureframe.RandomCrop):
+        pass
+
+    paths = clips(tmp_path, 1)
+    for sampler in (Mine(2), sureframe.Views(Mine(2), 2), lambda info: Mine(2)):
+        with pytest.raises(ValueError, match="Mine is not allowed"):
+            sureframe.Decoder(isolate=False).sample_batch(paths, sampler)
+    with pytest.raises(ValueError, match="MyCrop is not allowed"):
+        sureframe.sample(paths[0], 2, crop=MyCrop(32), isolate=False)

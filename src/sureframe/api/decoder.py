@@ -25,7 +25,7 @@ from sureframe.quarantine.ledger import Quarantine
 from sureframe.sampling.request import Request, SampleRequest, checked, per_source, shape_of
 from sureframe.storage.sources import SourceLike, drained, is_bytes_or_path, is_in_memory
 
-_SECONDS_IN_REQUEST = 0.02
+_SECONDS_IN_REQUEST = 0.04
 """A batch ends with its slowest request, so they are kept short."""
 
 
@@ -165,7 +165,8 @@ class Decoder:
             options = replace(
                 options,
                 cancelled=tasks.cancelled,
-                may_use_idle_cpus=len(listed) < engine.settings.cpu_claim().capacity,
+                may_use_idle_cpus=len(listed) < tasks.cpu.capacity,
+                cpu=tasks.cpu,
                 normalisation=self._reader.converter.normalisation(target),
             )
             groups = engine.groups(reads, options, _SECONDS_IN_REQUEST)

@@ -15,6 +15,7 @@ from sureframe.engine.router import Router
 from sureframe.engine.runtime import Runtime
 from sureframe.engine.settings import Settings
 from sureframe.engine.stats import StatsRecorder
+from sureframe.engine.user_functions import require_built_in
 from sureframe.engine.workers import Worker
 from sureframe.errors import StorageError
 from sureframe.events import emit
@@ -63,6 +64,8 @@ class ReadContext:
         self.call = call
         self.terms = settings.terms
         self.options = settings.result_options(audit=call.audit)
+        require_built_in(self.options.framing.size)
+        require_built_in(self.options.framing.crop)
         self.router = Router(settings, runtime, call.cpu or settings.cpu_claim(), call.gpu)
         self._entropies: itertools.count[int] | None = None
 

@@ -9,6 +9,7 @@ from sureframe.ipc.messages import FunctionChoice, NeedsChoice, Selection
 from sureframe.picture.framing import call_size
 from sureframe.sampling.functions import UserFunction
 from sureframe.sampling.request import SampleRequest, call_sampler
+from sureframe.sampling.views import Views
 from sureframe.worker.selection import framing_seeds
 
 USERS_TURN = Claim(Resource(isolate=False, backend="the user's thread"), capacity=1)
@@ -23,6 +24,19 @@ def functions_of(settings: Settings, sampler: object) -> list[UserFunction]:
     return [one for one in (sampler, settings.framing.size) if isinstance(one, UserFunction)]
 
 
+def require_built_in(value: object) -> None:
+    """Samplers, crops and budgets run in a worker, which must not import the user's code to get a subclass."""
+    if value is None:
+        return
+    kind = type(value)
+    if not kind.__module__.startswith("sureframe."):
+        raise ValueError(
+            f"{kind.__name__} is not allowed, since a subclass can't reach a worker: give a sampler or size function"
+        )
+    if isinstance(value, Views):
+        require_built_in(value.sampler)
+
+
 def with_choice(
     settings: Settings, request: SampleRequest, selection: Selection, info: VideoInfo, shown: NeedsChoice
 ) -> Selection:
@@ -32,6 +46,7 @@ def with_choice(
         sampler = call_sampler(
             request.sampler, shown.for_sampler, request.row, selection.entropy, request.salt
         )
+        require_built_in(sampler)
     size = None
     if isinstance(settings.framing.size, UserFunction):
         size = call_size(settings.framing.size, shown.for_size, request.row, framing_seeds(selection, info))

@@ -19,7 +19,7 @@ from sureframe.engine.fallback import Fallback
 from sureframe.engine.process import WorkerInterrupted, WorkerLost
 from sureframe.engine.router import Choice
 from sureframe.engine.sample import Sample
-from sureframe.engine.user_functions import functions_of, with_choice
+from sureframe.engine.user_functions import functions_of, require_built_in, with_choice
 from sureframe.engine.workers import Worker
 from sureframe.errors import (
     BackendError,
@@ -137,6 +137,7 @@ class VideoRead:
         if isinstance(task, SampleRequest):
             self._request = task
             sampler = task.sampler if isinstance(task.sampler, Sampler) else None
+            require_built_in(sampler)
             entropy = self._context.fresh_entropy() if task.entropy is None else task.entropy
             self._selection = Selection(sampler, task.salt, entropy, task.segment, None)
         elif isinstance(task, Plan):
@@ -386,7 +387,11 @@ class VideoRead:
         self._locate(may_be_copy=False)
         self.index = None
         self.summary = None
+        # What went wrong with the other bytes says nothing of these.
         self._losses = None
+        self._fallback = None
+        self._audio_fault = ""
+        self._is_routed = False
         self._choose_again()
 
     def _note_reindex(self, outcome: Reindexed, answer: Answer) -> None:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import json
 import os
 import time
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import fields
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import cachetools
 import numpy as np
@@ -47,35 +48,52 @@ def default_folder() -> str:
     return os.path.abspath(os.path.join(base, "sureframe", "index"))
 
 
+Stamp = tuple[int, int]
+"""An entry's inode and size, which show that it was replaced. Its mtime doesn't, since that marks each use."""
+
+
+class _Remembered(NamedTuple):
+    version: str
+    stamp: Stamp | None
+    frame_index: FrameIndex
+
+
 class IndexCache(Locked):
     """``key`` names a source and stream. ``version`` changes whenever the source's content does."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._memory: cachetools.LRUCache[Path, tuple[str, FrameIndex]] = cachetools.LRUCache(
-            _MEMORY_ROWS, getsizeof=lambda remembered: _rows_in(remembered[1])
+        self._memory: cachetools.LRUCache[Path, _Remembered] = cachetools.LRUCache(
+            _MEMORY_ROWS, getsizeof=lambda remembered: _rows_in(remembered.frame_index)
         )
         self._evictors: dict[tuple[str, int], eviction.Evictor] = {}
 
     def get(self, folder: str, key: str, version: str) -> FrameIndex | None:
+        """The index in memory serves only until another process replaces the entry, as it does on disproving it."""
         path = _path(folder, key)
+        stamp = _stamp_of(path)
         with self._lock:
             remembered = self._memory.get(path)
-        if remembered is not None and remembered[0] == version:
-            index = remembered[1]
-        else:
-            try:
-                index = _parse(_read(path), version)
-            except _UNUSABLE:
-                return None
-        self._remember(path, version, index)
+        index = None
+        if remembered is not None and remembered.version == version:
+            index = remembered.frame_index
+            if stamp in (None, remembered.stamp):
+                return index
+        with contextlib.suppress(*_UNUSABLE):
+            stored = _parse(_read(path), version)
+            # A slower process may have stored its quick index over our surer one.
+            if index is None or _sureness(stored) >= _sureness(index):
+                index = stored
+        if index is not None:
+            self._remember(path, _Remembered(version, stamp, index))
         return index
 
     def put(self, folder: str, key: str, version: str, index: FrameIndex) -> None:
         path = _path(folder, key)
-        self._remember(path, version, index)
+        stamp = None
         with contextlib.suppress(OSError, ValueError):
-            self._write(folder, path, _serialise(index, version))
+            stamp = self._write(folder, path, _serialise(index, version))
+        self._remember(path, _Remembered(version, stamp, index))
 
     def get_bytes(self, folder: str, key: str, version: str) -> bytes | None:
         """What ``put_bytes`` stored under that key, if it is whole and for this version."""
@@ -93,19 +111,40 @@ class IndexCache(Locked):
         with contextlib.suppress(OSError, ValueError):
             self._write(folder, _path(folder, key), _MAGIC + zlib.compress(header + b"\n" + data, 1))
 
-    def _write(self, folder: str, path: Path, data: bytes) -> None:
+    def _write(self, folder: str, path: Path, data: bytes) -> Stamp | None:
         most_bytes = eviction.bound()
         evictor = self._evictors.setdefault((folder, most_bytes), eviction.Evictor(folder, most_bytes))
+        stamp = None
         if evictor.has_room_for(len(data)):
             with atomic_path(path) as temporary:
                 Path(temporary).write_bytes(data)
+                stamp = _stamp_of(Path(temporary))
         evictor.wrote(path, len(data))
+        return stamp
 
-    def _remember(self, path: Path, version: str, index: FrameIndex) -> None:
+    def _remember(self, path: Path, remembered: _Remembered) -> None:
         with self._lock:
             self._memory.pop(path, None)
-            if _rows_in(index) <= self._memory.maxsize:
-                self._memory[path] = version, index
+            if _rows_in(remembered.frame_index) <= self._memory.maxsize:
+                self._memory[path] = remembered
+
+
+def stamp_reader(folder: str, key: str) -> Callable[[], Stamp | None]:
+    """A quick function that gives the entry's present stamp."""
+    return functools.partial(_stamp_of, _path(folder, key))
+
+
+def _stamp_of(path: Path) -> Stamp | None:
+    """None if there is no such entry."""
+    try:
+        found = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return found.st_ino, found.st_size
+
+
+def _sureness(index: FrameIndex) -> tuple[int, bool]:
+    return ("table", "scan", "count").index(index.info.numbering), index.audited
 
 
 def _rows_in(index: FrameIndex) -> int:

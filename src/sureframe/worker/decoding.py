@@ -87,6 +87,8 @@ class PlanDecoder:
             try:
                 video.expect(runs)
                 return _write_runs(job, job.opened.kept_decoder(), runs, 1, writer)
+            except threads.Cancelled:
+                raise
             except Exception:
                 # Only a new decoder's errors are evidence about the file.
                 job.opened.drop_decoder()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import closing
 
 from sureframe.decode.plan import Run
@@ -12,7 +12,7 @@ from sureframe.decode.reused_video import ReusedVideo
 from sureframe.decode.video import Video
 from sureframe.errors import VideoError
 from sureframe.index.audio_entry import AudioEntry
-from sureframe.index.cache import key_for
+from sureframe.index.cache import Stamp, key_for, stamp_reader
 from sureframe.index.frame_index import FrameIndex
 from sureframe.index.summary import IndexSummary
 from sureframe.ipc.messages import ReadRequest, Step
@@ -88,9 +88,14 @@ class OpenVideo:
         self._summary: tuple[FrameIndex, IndexSummary] | None = None
         self._entry: tuple[str, str, str] | None = None
         """Its place in the index cache."""
+        self._read_stamp: Callable[[], Stamp | None] | None = None
+        self._stamp: Stamp | None = None
         if request.index_cache is not None and self.shows_changes:
             key = key_for(opening.source_key, self._limits.stream)
             self._entry = request.index_cache, key, self.version.cache_tag
+            self._read_stamp = stamp_reader(request.index_cache, key)
+            with heartbeat.waiting_for(Wait.INDEX_CACHE):
+                self._stamp = self._read_stamp()
 
         self._stored = step.frame_index
         if self._stored is None and self._entry is not None:
@@ -126,6 +131,12 @@ class OpenVideo:
         """Roughly the memory that keeping it takes."""
         index = self.video.index
         return _BYTES_PER_PIXEL * math.prod(index.coded_size) + _BYTES_PER_PACKET * len(index.packets)
+
+    def is_index_current(self) -> bool:
+        """False once any process has stored another index of the video, which it does on disproving this one."""
+        assert self._read_stamp is not None
+        with self.video.content.heartbeat.waiting_for(Wait.INDEX_CACHE):
+            return self._read_stamp() in (None, self._stamp)
 
     def save_index(self) -> None:
         """Put the index in the cache, if it is new."""
@@ -246,7 +257,7 @@ class OpenVideos:
         self, identity: FileIdentity | FileVersion, *, needs_audit: bool, has_index: bool
     ) -> OpenVideo | None:
         if self._reindexes != self._state.reindexes:
-            # A session in this process has disproved an index, which may be one of ours. That is rare.
+            # A session in this process has disproved an index, and the cache may not have taken the new one.
             self._reindexes = self._state.reindexes
             while self._kept:
                 self._drop_oldest()
@@ -254,7 +265,8 @@ class OpenVideos:
         if video is None:
             return None
         self._kept_bytes -= video.size
-        if video.identity != identity or has_index or (needs_audit and not video.video.index.audited):
+        lacks_audit = needs_audit and not video.video.index.audited
+        if video.identity != identity or has_index or lacks_audit or not video.is_index_current():
             video.drop_decoder()
             return None
         return video

@@ -26,7 +26,15 @@ from sureframe.backends.testclip import Traits
 from sureframe.bitstream.base import IndexUnreliable
 from sureframe.container.demuxer import NoSuchStream
 from sureframe.decode import plan as planning
-from sureframe.errors import BackendError, MachineError, Reason, SureframeError, UnforeseenError, VideoError
+from sureframe.errors import (
+    BackendError,
+    MachineError,
+    Reason,
+    StorageError,
+    SureframeError,
+    UnforeseenError,
+    VideoError,
+)
 from sureframe.frame_cache.entries import Entry
 from sureframe.gpu import errors
 from sureframe.gpu.context import GpuChoice
@@ -52,6 +60,7 @@ from sureframe.picture.convert import Pixels
 from sureframe.picture.output import ArraySpec
 from sureframe.storage.block_cache import FetchAll
 from sureframe.storage.heartbeat import Heartbeat, Stage, Wait
+from sureframe.threads import Cancelled
 from sureframe.worker.cached_frames import CachedFrames
 from sureframe.worker.decoding import Decoded, Job, PlanDecoder
 from sureframe.worker.open_videos import OpenVideo, OpenVideos
@@ -91,8 +100,7 @@ class Session:
         """Answer a request. ``fetch_all`` reads a step's source, if that isn't a local file."""
         answer: Any = None
         if isinstance(request, ReadRequest):
-            numbers = range(len(request.steps))
-            answer = [self._answer(request, n, functools.partial(fetch_all, n), outlet) for n in numbers]
+            answer = self._answers(request, fetch_all, outlet)
         elif isinstance(request, SelfTestRequest):
             with _classified(accelerated=request.backend.accelerated):
                 answer = self._self_test(request)
@@ -107,6 +115,15 @@ class Session:
         """Close the video that is being read."""
         self._decoder.end_stream()
         self._videos.release()
+
+    def _answers(self, request: ReadRequest, fetch_all: FetchForStep, outlet: Outlet) -> list[Answer]:
+        answers = []
+        for number in range(len(request.steps)):
+            answer = self._answer(request, number, functools.partial(fetch_all, number), outlet)
+            answers.append(answer)
+            if isinstance(answer.cache_fault, StorageError):
+                request = replace(request, frame_cache=None)  # Each of the other steps would wait as long.
+        return answers
 
     def _answer(self, request: ReadRequest, number: int, fetch_all: FetchAll, outlet: Outlet) -> Answer:
         """An error is one step's answer, and the others go on."""
@@ -358,7 +375,7 @@ def _classified(*, accelerated: bool) -> Iterator[None]:
         if accelerated:
             raise BackendError(Reason.DECODE_FAILED, error.message) from error
         raise
-    except (SureframeError, NoSuchStream):
+    except (SureframeError, NoSuchStream, Cancelled):
         raise
     except Exception as error:
         if accelerated:
