@@ -26,19 +26,27 @@ _PACKET_SAMPLES = 1024
 
 def own_format(video: Video) -> Audio:
     """The track's rate and channels, or the nearest that AAC has."""
+    rate = 0
+    channels = 0
     with open_for_audio(video.content) as container:
         stream: Any = choose_track(container)
-        decoder = stream and stream.codec_context
-        rate, channels = (decoder.sample_rate, decoder.layout.nb_channels) if decoder else (0, 0)
+        if stream and stream.codec_context:
+            rate = stream.codec_context.sample_rate
+            channels = stream.codec_context.layout.nb_channels
     nearest = next((one for one in AAC_RATES if one >= (rate or 48000)), 48000)
-    return Audio(nearest, channels if channels in _LAYOUTS else 2)
+    if channels not in _LAYOUTS:
+        channels = 2
+    return Audio(nearest, channels)
 
 
 class Soundtrack:
-    """Add it before anything is muxed. Sound is read a few minutes at a time, so a long video needs little memory."""
+    """Add it before anything is muxed. Audio is read a few minutes at a time, so a long video needs little memory."""
 
     def __init__(self, container: OutputContainer, wanted: Audio | Literal[True], video: Video) -> None:
-        self._video, self._audio = video, own_format(video) if wanted is True else wanted
+        if wanted is True:
+            wanted = own_format(video)
+        self._video = video
+        self._audio = wanted
         self._layout = _LAYOUTS[self._audio.channels]
         self._stream = container.add_stream(
             "aac", self._audio.rate, {"aac_coder": "fast"}, layout=self._layout
@@ -56,10 +64,13 @@ class Soundtrack:
             if not self._samples.shape[1]:
                 self._read()
             count = min(end - self._written, self._samples.shape[1], 64 * _PACKET_SAMPLES)
-            piece, self._samples = self._samples[:, :count], self._samples[:, count:]
+            piece = self._samples[:, :count]
+            self._samples = self._samples[:, count:]
             frame = av.AudioFrame.from_ndarray(np.clip(piece, -1, 1, order="C"), "fltp", self._layout)
-            frame.sample_rate, frame.time_base = self._audio.rate, Fraction(1, self._audio.rate)
-            frame.pts, self._written = self._written, self._written + count
+            frame.sample_rate = self._audio.rate
+            frame.time_base = Fraction(1, self._audio.rate)
+            frame.pts = self._written
+            self._written += count
             self._video.content.heartbeat.beat()
             yield from self._stream.encode(frame)
 
@@ -73,6 +84,7 @@ class Soundtrack:
             self._samples = np.zeros((audio.channels, audio.rate), np.float32)
             return
         stop = min(end, self._written + _SAMPLES_AT_ONCE // audio.channels)
-        sound = read_audio(audio, range(self._written, stop), self._video)
-        self._samples = sound.samples
-        self.warning = self.warning or sound.warning
+        decoded = read_audio(audio, range(self._written, stop), self._video)
+        self._samples = decoded.samples
+        if not self.warning:
+            self.warning = decoded.warning
