@@ -109,7 +109,9 @@ class VideoLoader:
         self.max_failures = arguments.number("max_failures", max_failures, most=1)
         self.summary: dict[str, Any] | None = None
         """The fields of the last finished epoch's log event."""
-        self._prefetch = None if prefetch is None else arguments.integer("prefetch", prefetch, 1)
+        self._prefetch = None
+        if prefetch is not None:
+            self._prefetch = arguments.integer("prefetch", prefetch, 1)
         self._workers = arguments.integer("transform_workers", transform_workers, 0)
         self._stacks = collate == "stack"
         self._distributed = distributed
@@ -202,7 +204,9 @@ class VideoLoader:
         if place.seed is None:
             place = replace(place, seed=self.seed)
         generator = None if self._sampler is None else self._sampler.generator
-        of_generator = None if generator is None else generator.get_state()
+        of_generator = None
+        if generator is not None:
+            of_generator = generator.get_state()
         return State(place, self._schedule(), self._is_random, of_generator).to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -240,7 +244,8 @@ class VideoLoader:
             self.seed = place.seed
         self._share_epoch()
         if self._sampler is not None and saved.schedule.sampler:
-            self._is_random |= saved.is_random
+            if saved.is_random:
+                self._is_random = True
             if saved.generator is not None and self._sampler.generator is not None:
                 self._sampler.generator.set_state(saved.generator)
 
@@ -258,7 +263,9 @@ class VideoLoader:
             if dataset._epochs_chosen != known:
                 self.set_epoch(dataset._epoch.get())
                 break
-        of_sampler = None if self._sampler is None else self._sampler.newly_chosen_epoch()
+        of_sampler = None
+        if self._sampler is not None:
+            of_sampler = self._sampler.newly_chosen_epoch()
         if of_sampler is not None:
             self.set_epoch(of_sampler)
         resumes = self._resumes
@@ -266,7 +273,10 @@ class VideoLoader:
         self._resumes = False
         is_used = self._place.seed is not None
         if is_used and not resumes:
-            self.set_epoch(self.epoch + 1 if self._is_random else self.epoch)
+            epoch = self.epoch
+            if self._is_random:
+                epoch += 1
+            self.set_epoch(epoch)
         return self._place
 
     def _share_epoch(self) -> None:
@@ -279,7 +289,9 @@ class VideoLoader:
         if ranks.count == 1:
             return
         settings = asdict(self._schedule())
-        settings["sampler"] = self._sampler and ("sharded" if self._sampler.is_sharded else "whole")
+        settings["sampler"] = None
+        if self._sampler is not None:
+            settings["sampler"] = "sharded" if self._sampler.is_sharded else "whole"
         settings["the rows' names, labels or order"] = self._members.digest
         settings["seed"] = self.seed
         settings["on_error"] = self._on_error
@@ -291,7 +303,10 @@ class VideoLoader:
     def _plan(self, ranks: Ranks, place: Place) -> tuple[Epoch, Replacements | None]:
         """Settle the place's seed and order, where a saved state hasn't."""
         if place.seed is None:
-            place.seed = ranks.gather(fresh_seed())[0] if self.seed is None else self.seed
+            if self.seed is None:
+                place.seed = ranks.gather(fresh_seed())[0]
+            else:
+                place.seed = self.seed
         rows = self._members.rows
         if self._sampler is None:
             pool = np.arange(rows)
@@ -302,7 +317,8 @@ class VideoLoader:
         else:
             if place.sampled_order is None:
                 place.sampled_order, is_sequential = self._sampler.order(ranks, rows, place.seed, place.epoch)
-                self._is_random |= not is_sequential
+                if not is_sequential:
+                    self._is_random = True
             order = place.sampled_order
             pool = order.drawn
         place.steps = order.steps
@@ -317,7 +333,9 @@ class VideoLoader:
         is_sharded = sampler is not None and sampler.is_sharded
         is_training = self.on_error == "replace" or (self.on_error == "raise" and self._is_random)
         if not is_training:
-            return order.without_wrapped_rows() if is_sharded else order
+            if is_sharded:
+                return order.without_wrapped_rows()
+            return order
         if is_sharded or (sampler is not None and sampler.yields_batches):
             return order.with_real_batches()
         return order.with_real_rows()
@@ -414,8 +432,9 @@ class VideoLoader:
             raise ValueError("sampler is not allowed with shuffle=True")
         if sampler is None and batch_sampler is None:
             return None
+        given = sampler if batch_sampler is None else batch_sampler
         return UserSampler(
-            sampler if batch_sampler is None else batch_sampler,
+            given,
             yields_batches=batch_sampler is not None,
             batch_size=self.batch_size,
             drop_last=self.drop_last,
@@ -423,7 +442,9 @@ class VideoLoader:
 
     def _ranks(self) -> Ranks:
         # The ranks are looked up each time, since a trainer may start torch.distributed after the loader is built.
-        return Ranks.current(self._group) if self._distributed else Ranks()
+        if self._distributed:
+            return Ranks.current(self._group)
+        return Ranks()
 
     def _schedule(self) -> Schedule:
         return Schedule(
@@ -438,10 +459,8 @@ class VideoLoader:
 
 def _raise_together(ranks: Ranks, own: Exception | None) -> NoReturn:
     # Only our own errors are sure to pickle.
-    told = (
-        own
-        if own is None or isinstance(own, SureframeError)
-        else RuntimeError(f"rank {ranks.rank} raised {own!r}")
-    )
+    told = own
+    if own is not None and not isinstance(own, SureframeError):
+        told = RuntimeError(f"rank {ranks.rank} raised {own!r}")
     first = next(error for error in ranks.gather(told) if error is not None)
     raise own or first

@@ -135,11 +135,14 @@ class _Labels:
                 numbers, class_ids = number(labels | of_failed_rows)
                 labels |= of_failed_rows
         known = dict(zip(labels, numbers, strict=True))
-        by_code = [
-            known[label] if label in known else number_of(label, class_ids, class_names)
-            for label in self._code_of
-        ]
-        kind = np.float32 if any(isinstance(number, float) for number in numbers) else np.int64
+        by_code = []
+        for row_label in self._code_of:
+            if row_label in known:
+                by_code.append(known[row_label])
+            else:
+                by_code.append(number_of(row_label, class_ids, class_names))
+        has_floats = any(isinstance(number, float) for number in numbers)
+        kind = np.float32 if has_floats else np.int64
         return np.array(by_code, kind)[np.array(self._codes, np.int64)], class_ids
 
 
@@ -177,7 +180,8 @@ class PackedRows:
             if row.segment is not None:
                 start, end, includes_end = row.segment
                 segments.extend([math.nan] * (3 * number - len(segments)))
-                segments.extend((start, math.nan if end is None else end, includes_end))
+                stored_end = math.nan if end is None else end
+                segments.extend((start, stored_end, includes_end))
         self.skipped = dict(manifest.tally.skipped)
         """How many things in the input were no rows, by cause."""
         self._count = manifest.tally.rows
@@ -205,7 +209,9 @@ class PackedRows:
 
     def failure(self, row: int) -> FailedRow | None:
         kind, *place = self._place(row)
-        return _failure(*place) if kind == _FAILURE else None
+        if kind != _FAILURE:
+            return None
+        return _failure(*place)
 
     def source(self, row: int) -> SourceLike:
         if row in self._objects:
@@ -220,7 +226,9 @@ class PackedRows:
             return Cell(cell.url, cell)
         if kind == _FAILURE:
             return cast(SourceLike, _failure(*place))
-        return locate(self._root, path) if self._root else path
+        if self._root:
+            return locate(self._root, path)
+        return path
 
     def shown_source(self, row: int) -> Any:
         """The source as its user knows it: what was given, or the name of a member, a cell or a failed row."""
@@ -229,7 +237,9 @@ class PackedRows:
             return source.url
         if isinstance(source, Cell | Named):
             return source.name
-        return source.key if isinstance(source, FailedRow) else source
+        if isinstance(source, FailedRow):
+            return source.key
+        return source
 
     def values(self, row: int, storage_options: Mapping[str, Any]) -> RowValues:
         """A failed row has None in each column that was asked for."""
@@ -246,7 +256,9 @@ class PackedRows:
         start, end, includes_end = np.frombuffer(self._segments.data, np.float64, 3, 24 * row).tolist()
         if math.isnan(start):
             return None
-        return Segment(start, None if math.isnan(end) else end, bool(includes_end))
+        if math.isnan(end):
+            return Segment(start, None, bool(includes_end))
+        return Segment(start, end, bool(includes_end))
 
     def digest(self) -> str:
         """A hash of the rows in their order. It leaves out what may differ by machine: the root, and signatures."""
@@ -263,7 +275,9 @@ class PackedRows:
     def _comparable_values(self, row: int) -> list[float | str]:
         """Rows of one video may differ only in a column. Text with a slash may be a path, which varies by machine."""
         blob = self._values[row]
-        values = pickle.loads(blob)[1] if blob else ()
+        if not blob:
+            return []
+        values = pickle.loads(blob)[1]
         return [
             one for one in values if isinstance(one, int | float) or (isinstance(one, str) and "/" not in one)
         ]
@@ -282,14 +296,18 @@ class PackedRows:
         if kind == _MEMBER:
             member, _, path = path.partition("::")
             place = [member]
-        return redact(path) if re.search("[?@]", path) else path, str(place[:2])
+        if re.search("[?@]", path):
+            path = redact(path)
+        return path, str(place[:2])
 
     def _path(self, row: int) -> str:
         return self._paths[row].decode(errors="surrogatepass")
 
     def _place(self, row: int) -> tuple[Any, ...]:
         blob = self._places[row]
-        found: tuple[Any, ...] = pickle.loads(blob) if blob else (None,)
+        if not blob:
+            return (None,)
+        found: tuple[Any, ...] = pickle.loads(blob)
         return found
 
     def _put_source(self, number: int, row: Row) -> None:

@@ -33,7 +33,11 @@ class Replacements:
     def candidates(self, draw: Draw) -> Iterator[int]:
         """The ids to try in turn."""
         tried = {draw.row_id}
-        for row_id in self._from_buckets(draw) if self._has_buckets else self._from_pool(draw):
+        if self._has_buckets:
+            candidates = self._from_buckets(draw)
+        else:
+            candidates = self._from_pool(draw)
+        for row_id in candidates:
             if row_id not in tried and not self._members.failed_at_listing(row_id):
                 tried.add(row_id)
                 yield row_id
@@ -93,7 +97,10 @@ class Replacements:
         """The ids at random places of a sorted pool, other than the draw's own place."""
         own_place = int(np.searchsorted(pool, draw.position))
         has_own = own_place < len(pool) and pool[own_place] == draw.position
-        others = len(pool) - 1 if has_own else len(pool)
+        if has_own:
+            others = len(pool) - 1
+        else:
+            others = len(pool)
         places = self._random(draw).choice(others, min(others, _MOST_ROWS), replace=False)
         if has_own:
             places[places >= own_place] += 1
