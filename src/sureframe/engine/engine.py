@@ -198,7 +198,7 @@ class Engine:
         router = self._router(options)
         straight = router.straight_to_cpu
         groups = []
-        by_home: dict[Worker | None, list[int]] = {}
+        by_home: dict[Worker | None, list[tuple[str, int]]] = {}
         known: dict[object, tuple[Source, Worker | None]] = {}
         for row, (source, request, buffer) in enumerate(reads):
             if straight is None or not isinstance(source, (str, PurePath, ListedMember)):
@@ -217,7 +217,7 @@ class Engine:
             if resolved.has_latency or (home is None and straight.most_pixels is not None):
                 groups.append(Group([row], home))
             else:
-                by_home.setdefault(home, []).append(row)
+                by_home.setdefault(home, []).append((resolved.key, row))
         longest = min(recent.reads_in(seconds), math.ceil(max(at_once, len(reads)) / router.cpu.capacity))
         groups += divide(by_home, longest)
         return sorted(groups, key=lambda group: group.rows[0])

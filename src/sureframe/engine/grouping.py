@@ -52,10 +52,13 @@ class RecentReads(Locked):
         return max(1, int(seconds / self._seconds)) if self._seconds else 1
 
 
-def divide(by_home: dict[Worker | None, list[int]], longest: int) -> list[Group]:
-    """Each worker's rows, in groups of about equal length and of at most ``longest``."""
+def divide(by_home: dict[Worker | None, list[tuple[str, int]]], longest: int) -> list[Group]:
+    """Each worker's rows, in groups of about equal length and of at most ``longest``. A row comes with its key."""
     groups = []
-    for worker, rows in by_home.items():
+    for worker, keyed in by_home.items():
+        if worker is not None:
+            keyed.sort()  # The rows of a kept file stay together, so that few workers need it open.
+        rows = [row for _, row in keyed]
         size = math.ceil(len(rows) / math.ceil(len(rows) / longest))
         groups += [Group(rows[at : at + size], worker) for at in range(0, len(rows), size)]
     return groups

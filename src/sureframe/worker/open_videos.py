@@ -196,6 +196,10 @@ class OpenVideos:
         """Whether the step goes on with the current video."""
         return self.current is not None and self._token == step.video.token and step.frame_index is None
 
+    def hand_on(self, step: Step) -> None:
+        """Let another read go on with the current video."""
+        self._token = step.video.token
+
     def open(self, request: ReadRequest, step: Step, from_caller: FetchAll) -> OpenVideo:
         """Make the step's video the current one. Any other must have been released."""
         source = _Bytes()
@@ -240,7 +244,7 @@ class OpenVideos:
             self._drop_oldest()
 
     def _connect(self, source: _Bytes, step: Step) -> FileIdentity | FileVersion:
-        """The path is opened for each read, since that is what makes a network file system ask its server."""
+        """The path is opened for each request, since that is what makes a network file system ask its server."""
         location = step.video.location
         if not isinstance(location, FileRange):
             return location

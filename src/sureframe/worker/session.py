@@ -60,6 +60,7 @@ from sureframe.picture.convert import Pixels
 from sureframe.picture.output import ArraySpec
 from sureframe.storage.block_cache import FetchAll
 from sureframe.storage.heartbeat import Heartbeat, Stage, Wait
+from sureframe.storage.local_file import FileRange
 from sureframe.threads import Cancelled
 from sureframe.worker.cached_frames import CachedFrames
 from sureframe.worker.decoding import Decoded, Job, PlanDecoder
@@ -153,7 +154,10 @@ class Session:
             self._videos.current.drop_decoder()
         is_over = has_failed or (step.closes and isinstance(answer.outcome, Frames))
         answer.is_open = not is_over and len(request.steps) == 1
-        if not answer.is_open:
+        following = request.steps[number + 1 : number + 2]
+        if following and isinstance(answer.outcome, Frames) and _is_same_file(step, following[0]):
+            self._videos.hand_on(following[0])
+        elif not answer.is_open:
             self.close()
         answer.cpu_seconds = time.thread_time() - started
         return answer
@@ -317,6 +321,15 @@ class Session:
             if not request.test.with_damage:
                 return passed
             return replace(passed, missed_damage=self._state.test_once(device, traits.codec, test_damage))
+
+
+def _is_same_file(step: Step, other: Step) -> bool:
+    """Whether both would open one local file afresh. Within a request, once is enough."""
+    if step.expected is not None or other.expected is not None:
+        return False
+    if step.video.source_key != other.video.source_key:
+        return False
+    return isinstance(step.video.location, FileRange) and step.video.location == other.video.location
 
 
 def _select(request: ReadRequest, opened: OpenVideo, selection: Selection) -> Plan | NeedsChoice | Exception:
