@@ -175,7 +175,7 @@ def audit(folder):
 
 def million(folder):
     """One real row is copied with other names and digests. Every tenth result repeats the one before."""
-    from sureframe.reports.clips import Clip, Grouper
+    from sureframe.audit.report.clips import Clip, Grouper
 
     (folder / "a.mp4").write_bytes(clip(0))
     sureframe_command("scan", folder / "a.mp4", "--quarantine", folder, "--json")

@@ -81,7 +81,7 @@ def describe_machine(record):
     import av
     import torch
 
-    from sureframe.gpu import decode_errors, driver, torch_cuda
+    from sureframe.backends.cuda import decode_errors, driver, torch_cuda
 
     gpu = driver.properties(0)
     if torch_cuda.device(0) is None:

@@ -11,7 +11,7 @@ if [ -e "$repo/gpu-pack/pack.tar.xz" ]; then
 fi
 cp -R "$repo/src/sureframe" "$site"
 # Without a compiler, the pack's own build of the forwarder stays in its place.
-"$python" -I "$site/sureframe/gpu/forwarder_build.py" || true
+"$python" -I "$site/sureframe/backends/cuda/forwarder_build.py" || true
 # The pack's DALI lacks most kernels, so CUDA must load only those that are launched.
 export CUDA_MODULE_LOADING=LAZY
 PYTHONPATH="$site${PYTHONPATH:+:$PYTHONPATH}" "$python" -u "$repo/benchmarks/gpu_check.py" "$@"

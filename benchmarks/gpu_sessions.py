@@ -8,7 +8,7 @@ import psutil
 import torch
 
 import sureframe
-from sureframe.gpu import torch_cuda
+from sureframe.backends.cuda import torch_cuda
 
 import gpu_timing
 import numbered

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 import sureframe
-from sureframe.gpu import torch_cuda
+from sureframe.backends.cuda import torch_cuda
 
 import footage
 from gpu_pixels import known

@@ -17,11 +17,11 @@ from av.video.reformatter import VideoReformatter
 
 import sureframe
 from sureframe.api.decoder import reader_of
-from sureframe.bitstream import references_for
-from sureframe.container.demuxer import tagged
-from sureframe.decode.plan import plan
-from sureframe.decode.pruning import Pruner
 from sureframe.manifests.rows import looks_like_video
+from sureframe.media.bitstream import references_for
+from sureframe.media.container.demuxer import tagged
+from sureframe.media.decode.plan import plan
+from sureframe.media.decode.pruning import Pruner
 
 import footage
 from measure import CPUS, SCRATCH, hardware, in_child, laps, on_cores, race, ratio, show, unseen

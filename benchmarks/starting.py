@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 
 import sureframe
-from sureframe.engine.supervisor import Supervisor
+from sureframe.runtime.supervisor import Supervisor
 
 from measure import FIXTURES, SCRATCH, megabytes, show
 

@@ -5,8 +5,8 @@ import structlog
 from hypothesis import HealthCheck, settings
 
 import sureframe
-from sureframe.decode.packet_decoder import PacketDecoder
-from sureframe.engine.template import Template
+from sureframe.media.decode.packet_decoder import PacketDecoder
+from sureframe.runtime.template import Template
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from sureframe.backends import PyAV, testclip
-from sureframe.decode.plan import plan
+from sureframe.media.decode.plan import plan
 
 # What DALI, torch and FFmpeg say, and the reason that each must be given.
 MESSAGES = {

@@ -235,14 +235,14 @@ def test_a_long_track_is_listed_once_and_its_windows_read_little(tmp_path, monke
     options = {"audio": RATE, "isolate": False, "index_cache": tmp_path / "cache"}
     sureframe.sample(path, [0, 1], **options)
     packets_read = []
-    read_packets = sureframe.audio.track.Track.packets
+    read_packets = sureframe.media.audio.track.Track.packets
 
     def counted(track):
         for packet in read_packets(track):
             packets_read.append(packet.size)
             yield packet
 
-    monkeypatch.setattr(sureframe.audio.track.Track, "packets", counted)
+    monkeypatch.setattr(sureframe.media.audio.track.Track, "packets", counted)
     clip = sureframe.sample(path, [35 * FPS, 36 * FPS - 1], **options)
     assert is_same(clip.audio[0].numpy(), plain_decode(data, RATE)[35 * RATE : 36 * RATE])
     assert 0 < len(packets_read) < 200  # The track has 1,667.

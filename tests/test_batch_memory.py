@@ -9,7 +9,7 @@ import pytest
 from processes import workers
 
 import sureframe
-from sureframe.ipc import batch_memory
+from sureframe.worker.protocol import batch_memory
 
 import numbered
 from truth import numbers, shown, write

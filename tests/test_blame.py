@@ -12,7 +12,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import sureframe
-from sureframe.engine.grouping import RecentReads
+from sureframe.routing.grouping import RecentReads
 from sureframe.worker.session import Session
 
 import kinds
@@ -54,12 +54,12 @@ if "-P" in sys.orig_argv:
 """
 STAGES = [
     "sureframe.storage.local_file:OpenFile.fetch",
-    "sureframe.index.cache:IndexCache.get",
-    "sureframe.index.cache:IndexCache.put",
-    "sureframe.container.demuxer:Demuxer.read",
-    "sureframe.index.counting.count",
-    "sureframe.decode.packet_decoder:PacketDecoder._decode",
-    "sureframe.picture.convert.to_rgb",
+    "sureframe.media.index.cache:IndexCache.get",
+    "sureframe.media.index.cache:IndexCache.put",
+    "sureframe.media.container.demuxer:Demuxer.read",
+    "sureframe.media.index.counting.count",
+    "sureframe.media.decode.packet_decoder:PacketDecoder._decode",
+    "sureframe.media.picture.convert.to_rgb",
     "sureframe.worker.arena:Arena.array",
 ]
 
@@ -137,7 +137,7 @@ def test_each_read_of_a_request_has_its_own_deadline(inject, monkeypatch, events
 
 
 def test_audio_that_crashes_every_worker_costs_no_frame(inject, tmp_path):
-    folder = inject("sureframe.audio.decoding.decode", "SIGSEGV")
+    folder = inject("sureframe.media.audio.decoding.decode", "SIGSEGV")
     with sureframe.Decoder(audio=4000, quarantine=folder) as decoder:
         clip = decoder.sample(write(tmp_path / "a.mp4", with_sound("mp4", "aac")), [3, 29])
     assert (numbers(clip.frames), clip.audio.any().item()) == ([3, 29], False)

@@ -13,7 +13,7 @@ import structlog
 
 import sureframe
 from sureframe.cli.app import main
-from sureframe.engine.option_groups import WorkerGroup
+from sureframe.options.groups import WorkerGroup
 
 import kinds
 import truth

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import sureframe
-from sureframe.container.checksums import crc32_msb
+from sureframe.media.container.formats.checksums import crc32_msb
 
 import numbered
 from truth import GOOD, difference, numbers, rgb, sequential, write

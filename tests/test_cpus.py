@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from sureframe.engine import cgroups, cpus
+from sureframe.runtime import cgroups, cpus
 
 from truth import python, run, write
 

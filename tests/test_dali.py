@@ -14,7 +14,7 @@ from sureframe.backends import dali, testclip
 from sureframe.backends.headers import HeaderRewriter
 from sureframe.backends.nvdec import Nvdec
 from sureframe.backends.remux import remux
-from sureframe.decode.plan import plan
+from sureframe.media.decode.plan import plan
 from sureframe.storage.heartbeat import Heartbeat
 
 import kinds

@@ -10,8 +10,8 @@ import torch
 
 import sureframe
 from sureframe import FrameSampler, VideoDataset, VideoLoader, Window
-from sureframe.engine.options import DecoderOptions, EngineOptions
-from sureframe.engine.video_read import VideoRead
+from sureframe.options.keywords import DecoderOptions, EngineOptions
+from sureframe.reading.video_read import VideoRead
 
 from own_backends import Counting
 from sounds import with_sound

@@ -10,7 +10,7 @@ from av.video.frame import PictureType
 from PIL import Image
 
 import sureframe
-from sureframe.container import sample_table
+from sureframe.media.container import sample_table
 
 import numbered
 from truth import rgb, sequential

@@ -11,7 +11,7 @@ import sys
 import pytest
 
 import sureframe
-from sureframe.engine.options import DecoderOptions
+from sureframe.options.keywords import DecoderOptions
 
 from truth import BROKEN, GOOD, REPO, run, write
 

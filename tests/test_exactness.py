@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sureframe
-from sureframe.container import packet_reader, sample_table
+from sureframe.media.container import packet_reader, sample_table
 
 import kinds
 import numbered
@@ -155,7 +155,7 @@ def test_a_wrong_numbering_is_recounted_with_a_warning(monkeypatch, events):
 def test_gops_decoded_side_by_side_give_the_same_frames(monkeypatch):
     video = numbered.encode(frames=120, size=(360, 640), bframes=3, params="open-gop=1")
     alone = sureframe.sample(video, 12, workers=1, backends="pyav")
-    monkeypatch.setattr("sureframe.engine.cpus.fair_share", lambda: 4)
+    monkeypatch.setattr("sureframe.runtime.cpus.fair_share", lambda: 4)
     together = sureframe.sample(video, 12, workers=4, backends="pyav", index_cache=False)
     assert numbers(together.frames) == alone.indices.tolist()
     assert np.array_equal(together.frames, alone.frames)

@@ -15,12 +15,12 @@ import pytest
 from commands import command
 
 import sureframe
-from sureframe.jobs import examining
+from sureframe.audit.report.clean_manifest import write_clean_manifest
+from sureframe.audit.report.findings import Findings
+from sureframe.audit.scan import examine_file
+from sureframe.ledger.content_hash import has_hash
 from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import ManifestOptions
-from sureframe.quarantine.content_hash import has_hash
-from sureframe.reports.clean_manifest import write_clean_manifest
-from sureframe.reports.findings import Findings
 from sureframe.storage.retry import RetryPolicy
 from sureframe.storage.sources import resolve
 
@@ -74,7 +74,7 @@ def cleaned(folder, *drop, unchecked="refuse"):
 @pytest.fixture(params=["at once", "on a second visit"])
 def either_way(request, monkeypatch):
     if request.param != "at once":
-        monkeypatch.setattr(examining, "_is_cheap_to_hash", lambda *_: False)
+        monkeypatch.setattr(examine_file, "_is_cheap_to_hash", lambda *_: False)
 
 
 def test_a_stream_is_grouped_in_every_container(tmp_path, either_way):
@@ -143,9 +143,9 @@ def test_shards_find_each_others_duplicates(tmp_path, either_way):
 
 def test_a_scan_that_is_killed_before_it_has_hashed_its_suspects_says_so_and_resumes(tmp_path, monkeypatch):
     data = dataset(tmp_path / "data", {"a.mp4": small(), "b.mp4": small()})
-    monkeypatch.setattr(examining, "_is_cheap_to_hash", lambda *_: False)
+    monkeypatch.setattr(examine_file, "_is_cheap_to_hash", lambda *_: False)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("sureframe.jobs.scanning._Scan.hash_suspects", lambda *_: 1 / 0)
+        patch.setattr("sureframe.audit.scan.job._Scan.hash_suspects", lambda *_: 1 / 0)
         scan(data, tmp_path / "q")
     found = summary(tmp_path / "q")
     assert (found["duplicates"], found["needs_scan"]) == (None, {"duplicates": 2})

@@ -11,10 +11,10 @@ import torch
 
 import sureframe
 from sureframe import FrameCache
-from sureframe.frame_cache.folder import BoundedFolder
-from sureframe.index import cache as index_cache
+from sureframe.media.index import cache as index_cache
 from sureframe.storage.build import BUILD
 from sureframe.worker import cached_frames
+from sureframe.worker.frame_cache.folder import BoundedFolder
 
 import numbered
 from servers import Server
@@ -189,7 +189,7 @@ def test_processes_that_fill_one_folder_keep_to_its_bound_and_to_their_own_files
     command = python(
         """
         import os, sys
-        from sureframe.frame_cache.folder import BoundedFolder
+        from sureframe.worker.frame_cache.folder import BoundedFolder
 
         children = []
         for rank in range(4):

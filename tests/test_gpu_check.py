@@ -9,7 +9,7 @@ import pytest
 from sureframe.backends import dali, testclip
 from sureframe.backends.headers import HeaderRewriter
 from sureframe.backends.remux import remux
-from sureframe.decode.plan import plan
+from sureframe.media.decode.plan import plan
 from sureframe.storage.heartbeat import Heartbeat
 
 from truth import REPO, needs_no_gpu, run

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 import sureframe
-from sureframe.engine import breaker
-from sureframe.gpu import driver
+from sureframe.backends.cuda import driver
+from sureframe.routing import breaker
 
 import kinds
 import numbered
@@ -149,7 +149,8 @@ def test_a_driver_without_its_video_library_is_told_apart(monkeypatch):
 def test_a_fork_of_a_process_that_used_cuda_is_noticed_without_touching_cuda():
     code = """
         import ctypes, os, types
-        from sureframe.gpu import driver, process
+        from sureframe.backends.cuda import driver
+        from sureframe.backends.cuda import process
         ctypes.CDLL = lambda *_: types.SimpleNamespace(cuDeviceGetCount=lambda _: 0, cuInit=lambda _: os._exit(1))
         if not os.fork():
             try:

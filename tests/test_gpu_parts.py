@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 
 import sureframe
 from sureframe.backends import PyAV, damage_test, testclip
+from sureframe.backends.cuda import process
+from sureframe.backends.cuda.dali_memory import DaliMemory, ShareFull
+from sureframe.backends.cuda.decoder_pool import DecoderPool
 from sureframe.backends.user import UserBackend
-from sureframe.bitstream import header_parser_for
-from sureframe.engine import breaker
 from sureframe.errors import DeviceError, Reason
-from sureframe.gpu import process
-from sureframe.gpu.dali_memory import DaliMemory, ShareFull
-from sureframe.gpu.decoder_pool import DecoderPool
+from sureframe.media.bitstream import header_parser_for
+from sureframe.routing import breaker
 from sureframe.storage.heartbeat import Heartbeat
 
 import numbered

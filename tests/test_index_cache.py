@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 
 import sureframe
-from sureframe.container.demuxer import StreamLimits
-from sureframe.container.packets import Packets
-from sureframe.decode.video import Video
-from sureframe.engine import workers
-from sureframe.index import cache, eviction
-from sureframe.index.differences import CHUNK
+from sureframe.media.container.demuxer import StreamLimits
+from sureframe.media.container.packets import Packets
+from sureframe.media.decode.video import Video
+from sureframe.media.index import cache, eviction
+from sureframe.media.index.differences import CHUNK
+from sureframe.runtime import workers
 from sureframe.storage.block_cache import BlockCache
 from sureframe.storage.heartbeat import Heartbeat
 
@@ -193,6 +193,6 @@ def test_an_index_built_in_small_pieces_is_the_same(monkeypatch, name):
         "index.frame_index.CHUNK",
     ):
         monkeypatch.setattr(f"sureframe.{limit}", 3)
-    monkeypatch.setattr("sureframe.index.packet_scan._KEPT_PACKETS", 3)
+    monkeypatch.setattr("sureframe.media.index.packet_scan._KEPT_PACKETS", 3)
     found = sureframe.sample(GOOD / name, 13, index_cache=False, isolate=False, backends="pyav")
     assert (found.info, numbers(found.frames)) == (expected.info, found.indices.tolist())

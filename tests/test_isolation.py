@@ -15,8 +15,8 @@ import pytest
 from processes import descendants, is_gone
 
 import sureframe
-from sureframe.engine.engine import Engine
-from sureframe.engine.settings import make_settings
+from sureframe.options.settings import make_settings
+from sureframe.reading.engine import Engine
 from sureframe.sampling.request import SampleRequest, checked
 
 from faults import Faulty

@@ -12,9 +12,9 @@ import typer
 from commands import command
 
 import sureframe
+from sureframe.audit.options import PrepareOptions, ScanOptions
 from sureframe.cli.app import app
-from sureframe.engine.options import DecoderOptions
-from sureframe.jobs.options import PrepareOptions, ScanOptions
+from sureframe.options.keywords import DecoderOptions
 
 import numbered
 import sounds
@@ -256,7 +256,7 @@ def test_each_flag_of_a_command_reaches_its_job(monkeypatch, tmp_path, name, mod
             command(name, "in.csv", f"--{needed}", tmp_path, *flags)
         return called.value.args[0]
 
-    monkeypatch.setattr(f"sureframe.jobs.{module}.{name}", job)
+    monkeypatch.setattr(f"sureframe.audit.{module}.{name}", job)
     usual = passed()
     # These four concern only what the command prints, and its exit status.
     own = ("source", needed, "json", "verbose", "strict")

@@ -12,7 +12,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import sureframe
-from sureframe.storage.redaction import redact, scrub
+from sureframe.storage.keys.redaction import redact, scrub
 from sureframe.storage.retry import RetryPolicy
 from sureframe.storage.sources import key_of, resolve
 

@@ -9,10 +9,10 @@ import time
 import pytest
 
 import sureframe
-from sureframe.quarantine import folder as folder_module
-from sureframe.quarantine import lines
-from sureframe.quarantine.entry import Entry
-from sureframe.quarantine.journal import Journal
+from sureframe.ledger import folder as folder_module
+from sureframe.ledger import lines
+from sureframe.ledger.entry import Entry
+from sureframe.ledger.journal import Journal
 
 
 @pytest.fixture(autouse=True)

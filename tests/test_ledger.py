@@ -13,9 +13,9 @@ import av
 import pytest
 
 import sureframe
-from sureframe.engine.video_read import VideoRead
-from sureframe.quarantine import entry as entry_module
-from sureframe.reports.findings import Findings
+from sureframe.audit.report.findings import Findings
+from sureframe.ledger import entry as entry_module
+from sureframe.reading.video_read import VideoRead
 
 from truth import BROKEN, GOOD, cli, python, write
 
@@ -93,7 +93,7 @@ def test_a_release_outranks_a_verdict_from_a_fast_clock(tmp_path, monkeypatch):
 def test_eight_writers_killed_at_random_lose_no_acknowledged_record(tmp_path):
     code = """
         import itertools, os
-        from sureframe.quarantine.ledger import Entry, Quarantine
+        from sureframe.ledger.ledger import Entry, Quarantine
         ledger = Quarantine(sys.argv[1])
         for number in itertools.count():
             name = f"/{os.getpid()}/{number}"
@@ -133,7 +133,7 @@ def test_an_unwritable_ledger_gives_one_warning_and_the_job_goes_on(
     folder = write(tmp_path / "file", b"") / "q" if fault == "blocked" else tmp_path
     if fault == "full":
         monkeypatch.setattr(
-            "sureframe.quarantine.journal.open", lambda *_: io.FileIO("/dev/full", "a"), raising=False
+            "sureframe.ledger.journal.open", lambda *_: io.FileIO("/dev/full", "a"), raising=False
         )
     sources = [BROKEN / "empty.mp4", BROKEN / "zeros.mp4", GOOD / "h264.mp4"]
     with sureframe.Decoder(quarantine=folder, index_cache=False) as decoder:

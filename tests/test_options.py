@@ -24,14 +24,14 @@ from sureframe.backends import PyAV
 from sureframe.backends.nvdec import Nvdec
 from sureframe.cli import doctor
 from sureframe.cli.app import app
-from sureframe.engine import engine
-from sureframe.engine.option_groups import WorkerGroup
-from sureframe.engine.options import DecoderOptions, ProbeOptions
-from sureframe.engine.runtime import Runtime
-from sureframe.engine.scheduler import Scheduler
-from sureframe.engine.settings import make_settings
-from sureframe.engine.workers import Worker
-from sureframe.ipc.messages import SelfTestRequest
+from sureframe.options.groups import WorkerGroup
+from sureframe.options.keywords import DecoderOptions, ProbeOptions
+from sureframe.options.settings import make_settings
+from sureframe.reading import engine
+from sureframe.routing.shared import Runtime
+from sureframe.runtime.scheduler import Scheduler
+from sureframe.runtime.workers import Worker
+from sureframe.worker.protocol.messages import SelfTestRequest
 
 import numbered
 from servers import Server

@@ -49,5 +49,5 @@ def test_it_runs_the_main_job_when_installed_without_dali(tmp_path, monkeypatch,
     }
     sureframe("report", "q", "--html", "report.html")
     assert (tmp_path / "report.html").read_text().count("data:image/jpeg") == 5
-    assert (site / "sureframe" / "gpu" / "libforwarder.so").exists() == (compiler == "cc")
+    assert (site / "sureframe" / "backends" / "cuda" / "libforwarder.so").exists() == (compiler == "cc")
     assert ("no C compiler" in sureframe("doctor", "--backends", "nvdec").stdout) == (compiler != "cc")

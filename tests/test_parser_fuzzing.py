@@ -17,12 +17,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sureframe import VideoError
-from sureframe.audio.options import Audio
-from sureframe.audio.reading import read_audio
-from sureframe.bitstream import header_parser_for, references_for
-from sureframe.bitstream.base import IndexUnreliable
-from sureframe.bitstream.zero_runs import zero_check_for
-from sureframe.container import (
+from sureframe.media.audio.options import Audio
+from sureframe.media.audio.reading import read_audio
+from sureframe.media.bitstream import header_parser_for, references_for
+from sureframe.media.bitstream.base import IndexUnreliable
+from sureframe.media.bitstream.zero_runs import zero_check_for
+from sureframe.media.container import sample_table, sniff
+from sureframe.media.container.demuxer import Demuxer, StreamLimits
+from sureframe.media.container.formats import (
     asf,
     chunks,
     matroska,
@@ -32,12 +34,9 @@ from sureframe.container import (
     program_stream,
     programs,
     realmedia,
-    sample_table,
-    sniff,
     transport,
 )
-from sureframe.container.demuxer import Demuxer, StreamLimits
-from sureframe.decode.video import Video
+from sureframe.media.decode.video import Video
 from sureframe.storage.block_cache import BlockCache
 
 import numbered

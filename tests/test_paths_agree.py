@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import sureframe
 from sureframe.api.decoder import reader_of
-from sureframe.engine.runtime import Runtime
+from sureframe.routing.shared import Runtime
 
 from sounds import with_sound
 from truth import GOOD, numbers, write

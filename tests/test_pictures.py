@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 import sureframe
-from sureframe.picture import colour, swscale, tensors
-from sureframe.picture.geometry import Placement
+from sureframe.media.picture import colour, swscale, tensors
+from sureframe.media.picture.geometry import Placement
 
 import numbered
 from truth import GOOD, difference, needs_dali, numbers, rgb, sequential

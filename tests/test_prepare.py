@@ -8,8 +8,9 @@ import pyarrow.parquet
 import pytest
 
 import sureframe
-from sureframe.jobs import converting, soundtrack
-from sureframe.reports.findings import Findings
+from sureframe.audit.prepare import convert_file
+from sureframe.audit.prepare import soundtrack
+from sureframe.audit.report.findings import Findings
 
 import kinds
 import numbered
@@ -143,9 +144,9 @@ def test_it_resumes_and_redoes_only_what_changed(tmp_path):
 
 
 def test_an_output_that_fails_its_check_is_not_put_in_place(tmp_path, monkeypatch):
-    encode = converting.encode
+    encode = convert_file.encode
     monkeypatch.setattr(
-        converting, "encode", lambda encoding, frames, *rest: encode(encoding, frames[:-1], *rest)
+        convert_file, "encode", lambda encoding, frames, *rest: encode(encoding, frames[:-1], *rest)
     )
     result = sureframe.prepare(GOOD / "h264.mp4", tmp_path / "out", isolate=False, quarantine=tmp_path / "q")
     assert result.reasons == {"decode_failed": 1}

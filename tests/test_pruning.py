@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import sureframe
-from sureframe.bitstream import references_for
-from sureframe.container import sample_table
-from sureframe.decode import pruning
+from sureframe.media.bitstream import references_for
+from sureframe.media.container import sample_table
+from sureframe.media.decode import pruning
 
 import numbered
 from truth import numbers, rgb, sequential

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import sureframe
-from sureframe.reports.findings import Findings
+from sureframe.audit.report.findings import Findings
 
 import numbered
 from truth import REPO, class_folders, on_loopback, run, write

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import sureframe
-from sureframe.container import sniff
-from sureframe.reports.sheets import encode_image
+from sureframe.audit.report.sheets import encode_image
+from sureframe.media.container import sniff
 
 import kinds
 import numbered

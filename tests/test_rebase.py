@@ -16,12 +16,12 @@ import pytest
 from commands import command
 
 import sureframe
-from sureframe.jobs import examining
-from sureframe.jobs.rebasing import rebase
-from sureframe.jobs.relocation import Relocation
-from sureframe.quarantine import content_hash
-from sureframe.quarantine.journal import Journal
-from sureframe.reports.findings import Findings
+from sureframe.audit.rebase.job import rebase
+from sureframe.audit.rebase.relocation import Relocation
+from sureframe.audit.report.findings import Findings
+from sureframe.audit.scan import examine_file
+from sureframe.ledger import content_hash
+from sureframe.ledger.journal import Journal
 from sureframe.storage.sources import key_of
 
 import numbered
@@ -121,7 +121,7 @@ def test_a_file_that_differs_in_one_byte_is_examined_afresh(tmp_path, data, monk
     folder = tmp_path / "q"
     if evidence == "original":
         monkeypatch.setattr(content_hash, "_LOCAL", (1000, 2))
-        monkeypatch.setattr(examining, "_is_cheap_to_hash_file", lambda *_: False)
+        monkeypatch.setattr(examine_file, "_is_cheap_to_hash_file", lambda *_: False)
     scan(data, folder)
     new = Path(shutil.copytree(data, tmp_path / "b"))
     change_one_byte(new / "cat" / name, PADDED // 2)

@@ -9,7 +9,8 @@ import fsspec
 import pytest
 
 import sureframe
-from sureframe.storage import replies, retry
+from sureframe.storage import retry
+from sureframe.storage.network import replies
 
 import numbered
 from servers import S3Server, Server

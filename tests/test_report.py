@@ -10,9 +10,9 @@ import pytest
 from commands import command
 
 import sureframe
-from sureframe.reports.advice import command_for
-from sureframe.reports.clean_manifest import write_clean_manifest
-from sureframe.reports.findings import Findings
+from sureframe.audit.report.advice import command_for
+from sureframe.audit.report.clean_manifest import write_clean_manifest
+from sureframe.audit.report.findings import Findings
 
 from truth import DEGRADED, GOOD, class_folders, run, write
 

@@ -6,9 +6,9 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import sureframe
-from sureframe.jobs.scan_rows import scan_journal
-from sureframe.reports.findings import Findings
-from sureframe.reports.page import write_page
+from sureframe.audit.report.findings import Findings
+from sureframe.audit.report.page import write_page
+from sureframe.audit.scan.row_store import scan_journal
 
 import numbered
 from truth import DEGRADED, GOOD, class_folders, write

@@ -8,7 +8,7 @@ import pytest
 from processes import workers
 
 import sureframe
-from sureframe.engine import window_buffer
+from sureframe.reading import window_buffer
 
 import kinds
 import numbered

@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sureframe.engine.costs import CostModel, Workload
-from sureframe.engine.routing import CLEARLY_SOONER, Candidate, Load, route
+from sureframe.routing.choice import CLEARLY_SOONER, Candidate, route
+from sureframe.routing.costs import CostModel, Workload
+from sureframe.runtime.load import Load
 
 seconds = st.floats(0.001, 10)
 

@@ -14,10 +14,10 @@ import pytest
 import torch
 
 import sureframe
+from sureframe.audit.report.clean_manifest import write_clean_manifest
+from sureframe.audit.report.findings import Findings
 from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import ManifestOptions
-from sureframe.reports.clean_manifest import write_clean_manifest
-from sureframe.reports.findings import Findings
 
 import numbered
 from servers import Server

@@ -9,8 +9,8 @@ from contextlib import closing
 import pytest
 
 import sureframe
-from sureframe.jobs.scan_row import ScanRow
-from sureframe.reports.findings import Findings
+from sureframe.audit.report.findings import Findings
+from sureframe.audit.scan.row import ScanRow
 
 import kinds
 import numbered

@@ -9,7 +9,7 @@ from processes import descendants
 import sureframe
 from sureframe.api.decoder import reader_of
 from sureframe.backends import user
-from sureframe.engine import scheduler
+from sureframe.runtime import scheduler
 
 import numbered
 from gated import Gated

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from listing import dataset_of, served, tar_bytes, with_size
 
 import sureframe
-from sureframe.storage import compressed, tar
+from sureframe.storage.members import compressed, tar
 from sureframe.storage.sources import key_of
 
 import numbered

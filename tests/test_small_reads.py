@@ -9,13 +9,13 @@ import pytest
 from processes import workers
 
 import sureframe
-from sureframe.container.demuxer import Demuxer
-from sureframe.engine.pool import Claim, Resource, WorkerPool
-from sureframe.engine.process import WorkerLost
-from sureframe.engine.workers import Worker
-from sureframe.ipc.messages import ReadRequest
+from sureframe.media.container.demuxer import Demuxer
+from sureframe.runtime.pool import Claim, Resource, WorkerPool
+from sureframe.runtime.process import WorkerLost
+from sureframe.runtime.workers import Worker
 from sureframe.storage.heartbeat import Stage
 from sureframe.worker import open_videos
+from sureframe.worker.protocol.messages import ReadRequest
 
 import numbered
 from truth import GOOD, eventually, numbers, rgb, sequential, shown, with_empty_sample, write, write_tar

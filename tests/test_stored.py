@@ -11,7 +11,7 @@ import av
 import pytest
 
 import sureframe
-from sureframe.frame_cache import entries
+from sureframe.worker.frame_cache import entries
 
 from stored_data import INDEXED, LARGE_LEDGER_LINES, URLS, write_dataset, write_url_list
 from truth import GOOD, cli, numbers, write

@@ -12,7 +12,7 @@ import pytest
 from processes import descendants, is_gone, workers
 
 import sureframe
-from sureframe.engine import connection
+from sureframe.runtime import connection
 
 from faults import Faulty
 from truth import GOOD, eventually, numbers, write

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import sureframe
-from sureframe.decode import plan
-from sureframe.decode.packet_decoder import PacketDecoder
-from sureframe.engine import workers
+from sureframe.media.decode import plan
+from sureframe.media.decode.packet_decoder import PacketDecoder
+from sureframe.runtime import workers
 from sureframe.worker.process_state import ProcessState
 
 import kinds
@@ -17,7 +17,7 @@ from truth import GOOD, numbers, rgb, sequential
 @pytest.fixture
 def threaded(monkeypatch):
     """A decoder that uses threads even on tiny clips. ``thread_counts`` lists how many each run had."""
-    monkeypatch.setattr("sureframe.engine.cpus.fair_share", lambda: 8)
+    monkeypatch.setattr("sureframe.runtime.cpus.fair_share", lambda: 8)
     monkeypatch.setattr(workers, "_state", ProcessState(is_subprocess=True))
     monkeypatch.setattr(plan, "_LEAST_THREADED_PIXELS", 0)
     monkeypatch.setattr(plan, "_PACKETS_PER_THREAD", 1)
@@ -86,14 +86,14 @@ def test_the_callers_own_process_gets_no_threads_of_ffmpegs(monkeypatch):
         "close",
         lambda self: counts.append(self.demuxer.decoder.thread_count) or close(self),
     )
-    monkeypatch.setattr("sureframe.engine.cpus.fair_share", lambda: 4)
+    monkeypatch.setattr("sureframe.runtime.cpus.fair_share", lambda: 4)
     video = numbered.encode(frames=45, gop=45, size=(360, 640), bframes=3)
     assert numbers(sureframe.sample(video, [44], isolate=False, backends="pyav").frames) == [44]
     assert set(counts) == {1}
 
 
 def test_windows_are_the_same_with_threads(monkeypatch):
-    monkeypatch.setattr("sureframe.engine.cpus.fair_share", lambda: 4)
+    monkeypatch.setattr("sureframe.runtime.cpus.fair_share", lambda: 4)
     video = numbered.encode(frames=90, gop=45, size=(360, 640), bframes=3)
     with sureframe.Decoder(layout="THWC", backends="pyav") as decoder:
         for clip, frame in zip(decoder.windows(video, 1), sequential(video), strict=True):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import sureframe
-from sureframe.decode.packet_decoder import _END_OF_SEQUENCE, PacketDecoder
+from sureframe.media.decode.packet_decoder import _END_OF_SEQUENCE, PacketDecoder
 
 import kinds
 import numbered

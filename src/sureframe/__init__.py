@@ -15,7 +15,6 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from sureframe.audio.options import Audio
 from sureframe.errors import (
     BackendError,
     FailureBudgetExceeded,
@@ -24,10 +23,10 @@ from sureframe.errors import (
     SureframeError,
     VideoError,
 )
-from sureframe.frame_cache.options import FrameCache
 from sureframe.info import VideoInfo
-from sureframe.picture.budget import PixelBudget
-from sureframe.picture.random_crops import RandomCrop, RandomResizedCrop
+from sureframe.media.audio.options import Audio
+from sureframe.media.picture.budget import PixelBudget
+from sureframe.media.picture.random_crops import RandomCrop, RandomResizedCrop
 from sureframe.sampling.at_fps import AtFps
 from sureframe.sampling.listed import Fractions, Timestamps
 from sureframe.sampling.uniform import Uniform
@@ -35,18 +34,19 @@ from sureframe.sampling.views import Views
 from sureframe.sampling.window import Window
 from sureframe.storage.named import Named
 from sureframe.version import __version__
+from sureframe.worker.frame_cache.options import FrameCache
 
 if TYPE_CHECKING:
     from sureframe.api.decoder import Decoder
     from sureframe.api.results import Batch, Clip
     from sureframe.api.shortcuts import probe, sample
+    from sureframe.audit.frame_sampler import FrameSampler
+    from sureframe.audit.prepare.job import prepare
+    from sureframe.audit.scan.job import scan
     from sureframe.backends.protocol import Backend
     from sureframe.datasets.dataset import VideoDataset
     from sureframe.datasets.loader import VideoLoader
-    from sureframe.jobs.frame_sampler import FrameSampler
-    from sureframe.jobs.preparing import prepare
-    from sureframe.jobs.scanning import scan
-    from sureframe.quarantine.ledger import Quarantine
+    from sureframe.ledger.ledger import Quarantine
 
 # These names are loaded on first use, so that importing sureframe loads neither torch nor FFmpeg.
 _MODULES = {

@@ -6,7 +6,7 @@ import pytest
 
 import sureframe
 from sureframe.backends import dali
-from sureframe.engine import workers
+from sureframe.runtime import workers
 from sureframe.worker.process_state import ProcessState
 
 import standin

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 import sureframe
-from sureframe.gpu import decode_errors
+from sureframe.backends.cuda import decode_errors
 
 import damaging
 import numbered

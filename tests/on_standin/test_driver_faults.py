@@ -8,7 +8,7 @@ import types
 import pytest
 
 import sureframe
-from sureframe.engine import breaker
+from sureframe.routing import breaker
 
 import numbered
 import standin

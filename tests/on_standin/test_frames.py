@@ -11,8 +11,8 @@ from av.bitstream import BitStreamFilterContext
 
 import sureframe
 from sureframe.backends import testclip
-from sureframe.bitstream import h264, header_parser_for
-from sureframe.bitstream.nal import unescaped
+from sureframe.media.bitstream import h264, header_parser_for
+from sureframe.media.bitstream.nal import unescaped
 
 import kinds
 import numbered

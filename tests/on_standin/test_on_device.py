@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import sureframe
-from sureframe.gpu import torch_cuda
-from sureframe.gpu.context import Gpu
-from sureframe.gpu.result_buffer import ResultBuffer
+from sureframe.backends.cuda import torch_cuda
+from sureframe.backends.cuda.context import Gpu
+from sureframe.backends.cuda.result_buffer import ResultBuffer
 
 import numbered
 import standin

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import sureframe
-from sureframe.engine import window_buffer
-from sureframe.gpu.context import Gpu
+from sureframe.backends.cuda.context import Gpu
+from sureframe.reading import window_buffer
 
 import damaging
 import numbered

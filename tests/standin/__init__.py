@@ -57,7 +57,7 @@ class State(ctypes.Structure):
 
 def build(folder):
     """Compile the driver into a new folder, and return the environment in which programs use it."""
-    from sureframe.gpu import forwarder_build
+    from sureframe.backends.cuda import forwarder_build
 
     assert forwarder_build.build() is None, "a checkout's forwarder may be older than its source"
     (folder / "pictures").mkdir(parents=True)
@@ -111,8 +111,8 @@ class Driver:
     def learn(self, source):
         """Store the pictures of a video, and of the self-test clips that go with it. Returns the source."""
         from sureframe.backends import damage_test, testclip
-        from sureframe.engine.engine import Engine
-        from sureframe.engine.settings import make_settings
+        from sureframe.options.settings import make_settings
+        from sureframe.reading.engine import Engine
 
         engine = Engine(make_settings(isolate=False, index_cache=False))
         index = engine.run(engine.index(source))

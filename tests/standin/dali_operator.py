@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from av.codec.hwaccel import HWAccel
 
-from sureframe.gpu import driver
+from sureframe.backends.cuda import driver
 
 HAS_TIMESTAMP = 2
 BT601 = np.array([[1, 0, 1.402], [1, -0.344136, -0.714136], [1, 1.772, 0]], np.float32)

@@ -10,14 +10,14 @@ import numpy as np
 import torch
 
 from sureframe.api.results import Batch, RowInfos
-from sureframe.engine.option_groups import LimitGroup
-from sureframe.engine.sample import Sample
 from sureframe.errors import SureframeError
-from sureframe.ipc.batch_memory import BatchMemory, Block
-from sureframe.ipc.frame_buffer import FrameBuffer, NewArray, SharedPlace
-from sureframe.picture.convert import Pixels
-from sureframe.picture.output import ArraySpec, OutputSpec
+from sureframe.media.picture.convert import Pixels
+from sureframe.media.picture.output import ArraySpec, OutputSpec
+from sureframe.options.groups import LimitGroup
+from sureframe.reading.sample import Sample
 from sureframe.sampling.timeline import Ints
+from sureframe.worker.protocol.batch_memory import BatchMemory, Block
+from sureframe.worker.protocol.frame_buffer import FrameBuffer, NewArray, SharedPlace
 
 Shape = tuple[int, ...]
 Outcome = Sample | SureframeError | None

@@ -14,14 +14,14 @@ from sureframe.api.reader import Reader
 from sureframe.api.results import Batch, Clip
 from sureframe.api.tensor_converter import ALL_GROUPS, TensorConverter, TensorGroup
 from sureframe.api.window_slicer import Block, WindowSlicer
-from sureframe.engine.engine import Engine, Read
-from sureframe.engine.grouping import in_row_order
-from sureframe.engine.options import DecoderOptions, takes
-from sureframe.engine.settings import Settings, settings_of
-from sureframe.engine.stats import Stats
-from sureframe.engine.windows import window_blocks
 from sureframe.info import VideoInfo
-from sureframe.quarantine.ledger import Quarantine
+from sureframe.ledger.ledger import Quarantine
+from sureframe.options.keywords import DecoderOptions, takes
+from sureframe.options.settings import Settings, settings_of
+from sureframe.reading.engine import Engine, Read
+from sureframe.reading.stats import Stats
+from sureframe.reading.windows import window_blocks
+from sureframe.routing.grouping import in_row_order
 from sureframe.sampling.request import Request, SampleRequest, checked, per_source, shape_of
 from sureframe.storage.sources import SourceLike, drained, is_bytes_or_path, is_in_memory
 

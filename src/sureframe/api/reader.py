@@ -11,11 +11,11 @@ import torch
 from sureframe.api.batch_buffer import BatchBuffer, Outcome, Shape, indices_of
 from sureframe.api.target import OnGpu, Target
 from sureframe.api.tensor_converter import TensorConverter
-from sureframe.engine.context import CallOptions
-from sureframe.engine.engine import Engine
-from sureframe.engine.sample import Sample
-from sureframe.engine.settings import Settings
-from sureframe.gpu import process
+from sureframe.backends.cuda import process
+from sureframe.options.settings import Settings
+from sureframe.reading.context import CallOptions
+from sureframe.reading.engine import Engine
+from sureframe.reading.sample import Sample
 
 
 @dataclass(frozen=True)

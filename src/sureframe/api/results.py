@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from sureframe.engine.breaker import Attempt
 from sureframe.errors import SureframeError
 from sureframe.info import VideoInfo
-from sureframe.picture.random_crops import Box
+from sureframe.media.picture.random_crops import Box
+from sureframe.routing.breaker import Attempt
 
 _TENSOR_FIELDS = (
     "indices",

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Unpack
 
-from sureframe.engine.engine import Engine
-from sureframe.engine.options import DecoderOptions, ProbeOptions, takes
-from sureframe.engine.settings import make_settings
 from sureframe.info import VideoInfo
+from sureframe.options.keywords import DecoderOptions, ProbeOptions, takes
+from sureframe.options.settings import make_settings
+from sureframe.reading.engine import Engine
 from sureframe.sampling.request import Request
 from sureframe.storage.sources import SourceLike
 

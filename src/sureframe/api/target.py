@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from sureframe.gpu import torch_cuda
-from sureframe.gpu.memory import DeviceArray
-from sureframe.gpu.result_buffer import Reservation
-from sureframe.picture.convert import Pixels
-from sureframe.picture.output import ArraySpec
+from sureframe.backends.cuda import torch_cuda
+from sureframe.backends.cuda.memory import DeviceArray
+from sureframe.backends.cuda.result_buffer import Reservation
+from sureframe.media.picture.convert import Pixels
+from sureframe.media.picture.output import ArraySpec
 
 OnGpu = Mapping[int | None, Reservation]
 """The rows of an array that are on the GPU already. The key None stands for the whole array."""

@@ -19,17 +19,17 @@ from sureframe.api import audio
 from sureframe.api.batch_buffer import Outcome
 from sureframe.api.results import Batch, Clip
 from sureframe.api.target import OnGpu, Target, full_scale
-from sureframe.audio.options import Audio
-from sureframe.engine.option_groups import ENGINE_GROUPS, OptionGroup, choice, option
-from sureframe.engine.options import Channels
-from sureframe.engine.sample import Sample
+from sureframe.backends.cuda import process, torch_cuda
 from sureframe.errors import BackendError, Reason
 from sureframe.events import emit
 from sureframe.faults import FAULTS
-from sureframe.gpu import process, torch_cuda
-from sureframe.picture.convert import Pixels
-from sureframe.picture.normalisation import Normalisation
-from sureframe.picture.output import Layout, axes
+from sureframe.media.audio.options import Audio
+from sureframe.media.picture.convert import Pixels
+from sureframe.media.picture.normalisation import Normalisation
+from sureframe.media.picture.output import Layout, axes
+from sureframe.options.groups import ENGINE_GROUPS, OptionGroup, choice, option
+from sureframe.options.keywords import Channels
+from sureframe.reading.sample import Sample
 from sureframe.sampling.timeline import Ints
 
 _INTEGERS = (torch.uint8, torch.uint16)

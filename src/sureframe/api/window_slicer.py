@@ -10,9 +10,9 @@ import torch
 
 from sureframe.api import audio
 from sureframe.api.results import Batch, Clip, RowInfos
-from sureframe.engine.engine import Engine
-from sureframe.engine.sample import Sample
 from sureframe.errors import SureframeError
+from sureframe.reading.engine import Engine
+from sureframe.reading.sample import Sample
 
 
 class Block(NamedTuple):

@@ -18,19 +18,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from sureframe.backends import dali_colours, limits, testclip
+from sureframe.backends.cuda import process
+from sureframe.backends.cuda.context import Gpu
+from sureframe.backends.cuda.dali_memory import DaliMemory
 from sureframe.backends.headers import FILTERS, HeaderRewriter
 from sureframe.backends.pictures import Pictures
 from sureframe.backends.remux import Remuxed, remux
 from sureframe.backends.spec import BackendSpec, Device
-from sureframe.bitstream.base import HIDDEN
-from sureframe.decode.plan import Run, plan
-from sureframe.decode.video import Video
 from sureframe.errors import BackendError, DeviceError, Reason
 from sureframe.forks import Locked
-from sureframe.gpu import process
-from sureframe.gpu.context import Gpu
-from sureframe.gpu.dali_memory import DaliMemory
-from sureframe.index.frame_index import FrameIndex
+from sureframe.media.bitstream.base import HIDDEN
+from sureframe.media.decode.plan import Run, plan
+from sureframe.media.decode.video import Video
+from sureframe.media.index.frame_index import FrameIndex
 
 if TYPE_CHECKING:
     import torch
@@ -149,7 +149,7 @@ class DaliDevice(Locked, Device):
             self._memory = DaliMemory(gpu.decoders, gpu.shares.decoders, most_of_a_kind)
 
     def decode(self, video: Video, runs: Sequence[Run], threads: int = 1) -> Pictures:
-        from sureframe.picture.tensors import TensorPicture
+        from sureframe.media.picture.tensors import TensorPicture
 
         index = video.index
         full_range = dali_colours.is_marked_full_range(index.info)

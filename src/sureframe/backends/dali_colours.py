@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from sureframe.backends import limits
 from sureframe.errors import DeviceError, Reason
 from sureframe.info import VideoInfo
-from sureframe.picture.colour import Bt601Conversion, Colours, affine
+from sureframe.media.picture.colour import Bt601Conversion, Colours, affine
 
 if TYPE_CHECKING:
     import torch

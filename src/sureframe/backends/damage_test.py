@@ -15,11 +15,11 @@ import av
 import numpy as np
 
 from sureframe.backends import testclip, verify
+from sureframe.backends.cuda import errors
 from sureframe.backends.spec import Device
-from sureframe.decode.plan import plan
-from sureframe.decode.video import Video
 from sureframe.errors import BackendError, Reason
-from sureframe.gpu import errors
+from sureframe.media.decode.plan import plan
+from sureframe.media.decode.video import Video
 from sureframe.storage.heartbeat import Heartbeat
 
 CODECS = ("h264", "hevc")

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 import av
 import av.logging
 
+from sureframe.backends.cuda import errors
 from sureframe.errors import DeviceError
-from sureframe.gpu import errors
 
 _ABOUT_DEVICE = re.compile(r"CUDA_ERROR_|nvcuvid|Failed setup for format cuda|No decoder surfaces")
 

@@ -9,15 +9,15 @@ from __future__ import annotations
 import av
 from av.bitstream import BitStreamFilterContext
 
-from sureframe.bitstream import header_parser_for
-from sureframe.bitstream.base import RANDOM_ACCESS, IndexUnreliable
-from sureframe.bitstream.h264 import H264
-from sureframe.bitstream.nal import NalParser
-from sureframe.container.demuxer import repacked
-from sureframe.container.packets import Packet
-from sureframe.decode.packet_decoder import PacketDecoder
 from sureframe.errors import BackendError, Reason
-from sureframe.index.frame_index import FrameIndex
+from sureframe.media.bitstream import header_parser_for
+from sureframe.media.bitstream.base import RANDOM_ACCESS, IndexUnreliable
+from sureframe.media.bitstream.h264 import H264
+from sureframe.media.bitstream.nal import NalParser
+from sureframe.media.container.demuxer import repacked
+from sureframe.media.container.packets import Packet
+from sureframe.media.decode.packet_decoder import PacketDecoder
+from sureframe.media.index.frame_index import FrameIndex
 
 _START_CODE = b"\0\0\0\1"
 _NEUTRAL = (

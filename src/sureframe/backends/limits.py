@@ -8,9 +8,9 @@ from collections.abc import Collection
 import av
 
 from sureframe.errors import BackendError, Reason
-from sureframe.index.frame_index import FrameIndex
 from sureframe.info import VideoInfo
-from sureframe.picture.colour import WEIGHTS
+from sureframe.media.index.frame_index import FrameIndex
+from sureframe.media.picture.colour import WEIGHTS
 
 EIGHT_BIT = frozenset({"yuv420p", "yuvj420p"})
 DEEP = frozenset({"yuv420p10le", "yuv420p12le"})

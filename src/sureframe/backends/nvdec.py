@@ -12,22 +12,22 @@ import av
 from av.codec.hwaccel import HWAccel
 
 from sureframe.backends import limits
+from sureframe.backends.cuda import process
+from sureframe.backends.cuda.context import Gpu
+from sureframe.backends.cuda.decoder_pool import Entry
+from sureframe.backends.cuda.memory import DeviceArray
 from sureframe.backends.ffmpeg_log import device_errors
 from sureframe.backends.headers import HeaderRewriter
 from sureframe.backends.pictures import Pictures
 from sureframe.backends.spec import BackendSpec, Device
-from sureframe.bitstream.nal import NalParser
-from sureframe.container.demuxer import repacked
-from sureframe.container.packets import Packet
-from sureframe.decode.plan import Run
-from sureframe.decode.video import Video
 from sureframe.errors import BackendError, Reason
-from sureframe.gpu import process
-from sureframe.gpu.context import Gpu
-from sureframe.gpu.decoder_pool import Entry
-from sureframe.gpu.memory import DeviceArray
-from sureframe.index.frame_index import FrameIndex
-from sureframe.picture.colour import Colours
+from sureframe.media.bitstream.nal import NalParser
+from sureframe.media.container.demuxer import repacked
+from sureframe.media.container.packets import Packet
+from sureframe.media.decode.plan import Run
+from sureframe.media.decode.video import Video
+from sureframe.media.index.frame_index import FrameIndex
+from sureframe.media.picture.colour import Colours
 
 if TYPE_CHECKING:
     import torch
@@ -75,7 +75,7 @@ class NvdecDevice(Device):
         self.gpu = gpu
 
     def decode(self, video: Video, runs: Sequence[Run], threads: int = 1) -> Pictures:
-        from sureframe.picture.tensors import TensorPicture
+        from sureframe.media.picture.tensors import TensorPicture
 
         index = video.index
         info = video.index.info

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, TypeAlias
 import av
 
 from sureframe.errors import BackendError, Reason
-from sureframe.picture import convert as frames
-from sureframe.picture.convert import Pixels
-from sureframe.picture.geometry import Placement, Size
+from sureframe.media.picture import convert as frames
+from sureframe.media.picture.convert import Pixels
+from sureframe.media.picture.geometry import Placement, Size
 
 if TYPE_CHECKING:
-    from sureframe.picture.tensors import TensorPicture
+    from sureframe.media.picture.tensors import TensorPicture
 
 Picture: TypeAlias = "av.VideoFrame | TensorPicture"
 Pictures: TypeAlias = "Generator[tuple[int, Picture], None, None]"
@@ -28,7 +28,7 @@ def to_rgb(picture: Picture, placement: Placement, antialias: bool, out: Pixels)
         raise BackendError(
             Reason.UNSUPPORTED_COLOR, "only PyAV frames can be tone-mapped or keep more than 8 bits"
         )
-    from sureframe.picture import tensors
+    from sureframe.media.picture import tensors
 
     if placement.padded:
         out[:] = 0

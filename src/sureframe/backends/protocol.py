@@ -9,9 +9,9 @@ if TYPE_CHECKING:
     import av
     import torch
 
-    from sureframe.decode.plan import Run
-    from sureframe.decode.video import Video
-    from sureframe.index.frame_index import FrameIndex
+    from sureframe.media.decode.plan import Run
+    from sureframe.media.decode.video import Video
+    from sureframe.media.index.frame_index import FrameIndex
 
 Picture: TypeAlias = "av.VideoFrame | torch.Tensor"
 """A PyAV frame, or an H x W x 3 uint8 RGB tensor on any device. Either is as stored: not turned or scaled."""

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from sureframe.backends.cuda.context import Gpu
 from sureframe.backends.pictures import Pictures
 from sureframe.backends.protocol import Picture
 from sureframe.backends.spec import BackendSpec, Device
-from sureframe.decode.plan import Run
-from sureframe.decode.video import Video
-from sureframe.gpu.context import Gpu
-from sureframe.index.frame_index import FrameIndex
+from sureframe.media.decode.plan import Run
+from sureframe.media.decode.video import Video
+from sureframe.media.index.frame_index import FrameIndex
 
 
 @dataclass(frozen=True)

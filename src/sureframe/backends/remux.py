@@ -12,13 +12,13 @@ import av
 import numpy as np
 
 from sureframe.backends.headers import HeaderRewriter
-from sureframe.bitstream.base import CLOSED_GOP, HIDDEN, NON_REFERENCE, RANDOM_ACCESS
-from sureframe.container.packets import DEEPEST_REORDER
-from sureframe.decode.packet_decoder import PacketDecoder
-from sureframe.decode.plan import Run
 from sureframe.errors import DeviceError, Reason
-from sureframe.index.frame_index import FrameIndex
-from sureframe.picture.colour import FULL_RANGE, LIMITED_RANGE
+from sureframe.media.bitstream.base import CLOSED_GOP, HIDDEN, NON_REFERENCE, RANDOM_ACCESS
+from sureframe.media.container.packets import DEEPEST_REORDER
+from sureframe.media.decode.packet_decoder import PacketDecoder
+from sureframe.media.decode.plan import Run
+from sureframe.media.index.frame_index import FrameIndex
+from sureframe.media.picture.colour import FULL_RANGE, LIMITED_RANGE
 
 _TIME_BASE = Fraction(1, 1000)
 """Matroska's own, so that DALI sees the very timestamps that are written."""

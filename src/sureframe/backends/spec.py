@@ -8,11 +8,11 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, ClassVar
 
 if TYPE_CHECKING:
+    from sureframe.backends.cuda.context import Gpu
     from sureframe.backends.pictures import Pictures
-    from sureframe.decode.plan import Run
-    from sureframe.decode.video import Video
-    from sureframe.gpu.context import Gpu
-    from sureframe.index.frame_index import FrameIndex
+    from sureframe.media.decode.plan import Run
+    from sureframe.media.decode.video import Video
+    from sureframe.media.index.frame_index import FrameIndex
 
 
 class Device(ABC):

@@ -15,11 +15,11 @@ import numpy as np
 from av.bitstream import BitStreamFilterContext
 
 from sureframe.backends.limits import bit_depth
-from sureframe.container.demuxer import StreamLimits
-from sureframe.decode.video import Video
 from sureframe.forks import Locked
-from sureframe.index.frame_index import FrameIndex
-from sureframe.picture.colour import FULL_RANGE
+from sureframe.media.container.demuxer import StreamLimits
+from sureframe.media.decode.video import Video
+from sureframe.media.index.frame_index import FrameIndex
+from sureframe.media.picture.colour import FULL_RANGE
 from sureframe.storage.block_cache import BlockCache
 from sureframe.storage.heartbeat import Heartbeat
 from sureframe.threads import in_thread

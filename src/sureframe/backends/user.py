@@ -10,14 +10,14 @@ from dataclasses import dataclass
 
 import av
 
+from sureframe.backends.cuda.context import Gpu
 from sureframe.backends.pictures import Pictures
 from sureframe.backends.protocol import Backend
 from sureframe.backends.spec import BackendSpec, Device
-from sureframe.decode.plan import Run, plan
-from sureframe.decode.video import Video
 from sureframe.errors import BackendError, Reason
-from sureframe.gpu.context import Gpu
-from sureframe.index.frame_index import FrameIndex
+from sureframe.media.decode.plan import Run, plan
+from sureframe.media.decode.video import Video
+from sureframe.media.index.frame_index import FrameIndex
 
 
 def import_path() -> tuple[str, ...]:
@@ -81,6 +81,6 @@ class _UserDevice(Device):
             if isinstance(picture, av.VideoFrame):
                 yield number, picture
             else:
-                from sureframe.picture.tensors import TensorPicture
+                from sureframe.media.picture.tensors import TensorPicture
 
                 yield number, TensorPicture((picture,))

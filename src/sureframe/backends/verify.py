@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from sureframe.backends import testclip
 from sureframe.backends.pictures import Picture, stored_size, to_rgb
 from sureframe.backends.spec import Device
-from sureframe.bitstream.base import IndexUnreliable
-from sureframe.decode.plan import plan
-from sureframe.decode.video import Video
 from sureframe.errors import BackendError, DeviceError, Reason
 from sureframe.info import VideoInfo
-from sureframe.picture.geometry import ResizeSpec, place
+from sureframe.media.bitstream.base import IndexUnreliable
+from sureframe.media.decode.plan import plan
+from sureframe.media.decode.video import Video
+from sureframe.media.picture.geometry import ResizeSpec, place
 from sureframe.storage.heartbeat import Heartbeat
 
 _SIDE = 128

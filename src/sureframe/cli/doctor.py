@@ -16,21 +16,21 @@ from typing import Annotated
 import av
 from typer import Argument, Option
 
+from sureframe.audit.store import Record
 from sureframe.backends import damage_test, registry, testclip
+from sureframe.backends.cuda import decode_errors, driver
+from sureframe.backends.cuda.process import current_gpu
 from sureframe.cli import options as shared
 from sureframe.cli import terminal
-from sureframe.engine import cpus
-from sureframe.engine.context import CallOptions
-from sureframe.engine.engine import Engine, Read
-from sureframe.engine.router import format_of
-from sureframe.engine.sample import Sample
-from sureframe.engine.scheduler import Stages
-from sureframe.engine.settings import make_settings
 from sureframe.errors import Reason, SureframeError
 from sureframe.faults import FAULTS
-from sureframe.gpu import decode_errors, driver
-from sureframe.gpu.process import current_gpu
-from sureframe.jobs.store import Record
+from sureframe.options.settings import make_settings
+from sureframe.reading.context import CallOptions
+from sureframe.reading.engine import Engine, Read
+from sureframe.reading.sample import Sample
+from sureframe.routing.router import format_of
+from sureframe.runtime import cpus
+from sureframe.runtime.scheduler import Stages
 from sureframe.sampling.listed import Indices
 from sureframe.sampling.request import SampleRequest
 from sureframe.sampling.uniform import Uniform

@@ -11,15 +11,16 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Context, Option
 
+from sureframe.audit.outcomes import JobResult
+from sureframe.audit.prepare import job as prepare_job
+from sureframe.audit.report.findings import Findings
+from sureframe.audit.report.overview import row_totals
+from sureframe.audit.scan import job as scan_job
 from sureframe.cli import options as shared
 from sureframe.cli import terminal
 from sureframe.cli.report import EndColumn, Split, StartColumn, show_findings
-from sureframe.container.demuxer import StreamLimits
-from sureframe.jobs import preparing, scanning
-from sureframe.jobs.outcomes import JobResult
 from sureframe.manifests.folders import PREPARED_MANIFEST
-from sureframe.reports.findings import Findings
-from sureframe.reports.overview import row_totals
+from sureframe.media.container.demuxer import StreamLimits
 from sureframe.storage.retry import RetryPolicy
 
 Input = Annotated[str, Argument(metavar="INPUT", help="A folder, a manifest or one video.")]
@@ -56,7 +57,7 @@ def scan(
     """Find a dataset's broken, repeated and blank clips before training does. Run it again to resume."""
     terminal.route_events(verbose=verbose)
     with contextlib.redirect_stdout(sys.stderr), terminal.progress("Scanning") as progress:
-        result = scanning.scan(source, quarantine, depth=depth, progress=progress, **_common(context.params))
+        result = scan_job.scan(source, quarantine, depth=depth, progress=progress, **_common(context.params))
     _show(result, json=json)
     if not json:
         if shared.parse_shard(shard)[1] == 1:  # A shard knows only a part of each finding.
@@ -126,7 +127,7 @@ def prepare(
         "quarantine": quarantine,
     }
     with contextlib.redirect_stdout(sys.stderr), terminal.progress("Preparing") as progress:
-        result = preparing.prepare(source, out, progress=progress, **encoding, **_common(context.params))
+        result = prepare_job.prepare(source, out, progress=progress, **encoding, **_common(context.params))
     _show(result, json=json)
     if not json:
         terminal.say(f"The new manifest is {os.path.join(out, PREPARED_MANIFEST)}")

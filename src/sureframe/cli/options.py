@@ -11,7 +11,7 @@ from typer import BadParameter, Option
 from sureframe.manifests import files, splits
 from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import ManifestOptions
-from sureframe.picture.geometry import Size
+from sureframe.media.picture.geometry import Size
 from sureframe.storage.named import Cell
 from sureframe.storage.retry import RetryPolicy
 from sureframe.storage.sources import SourceLike

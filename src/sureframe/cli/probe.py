@@ -8,16 +8,16 @@ from typing import Annotated
 
 from typer import Argument, Context, Exit, Option
 
+from sureframe.audit.outcomes import OutcomeCounts, failure, success
+from sureframe.audit.store import Record
 from sureframe.cli import options as shared
 from sureframe.cli import terminal
-from sureframe.container.demuxer import StreamLimits
-from sureframe.engine.context import CallOptions
-from sureframe.engine.engine import Engine
-from sureframe.engine.scheduler import Stages
-from sureframe.engine.settings import make_settings
 from sureframe.errors import SureframeError
-from sureframe.jobs.outcomes import OutcomeCounts, failure, success
-from sureframe.jobs.store import Record
+from sureframe.media.container.demuxer import StreamLimits
+from sureframe.options.settings import make_settings
+from sureframe.reading.context import CallOptions
+from sureframe.reading.engine import Engine
+from sureframe.runtime.scheduler import Stages
 from sureframe.storage.retry import RetryPolicy
 from sureframe.storage.sources import key_of
 

@@ -12,21 +12,21 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Context, Exit, Option, Typer
 
+from sureframe.audit.outcomes import OutcomeCounts, failure, success
+from sureframe.audit.rebase import job as rebase_job
+from sureframe.audit.rebase.same_file import Match
+from sureframe.audit.runner import require_writable
+from sureframe.audit.store import Record
 from sureframe.cli import options as shared
 from sureframe.cli import terminal
-from sureframe.container.demuxer import StreamLimits
-from sureframe.engine.context import CallOptions
-from sureframe.engine.engine import Engine, Read
-from sureframe.engine.sample import Sample
-from sureframe.engine.scheduler import Stages
-from sureframe.engine.settings import make_settings
-from sureframe.jobs import rebasing
-from sureframe.jobs.outcomes import OutcomeCounts, failure, success
-from sureframe.jobs.recognising import Match
-from sureframe.jobs.running import require_writable
-from sureframe.jobs.store import Record
-from sureframe.quarantine.entry import Entry
-from sureframe.quarantine.ledger import Quarantine
+from sureframe.ledger.entry import Entry
+from sureframe.ledger.ledger import Quarantine
+from sureframe.media.container.demuxer import StreamLimits
+from sureframe.options.settings import make_settings
+from sureframe.reading.context import CallOptions
+from sureframe.reading.engine import Engine, Read
+from sureframe.reading.sample import Sample
+from sureframe.runtime.scheduler import Stages
 from sureframe.sampling.request import SampleRequest
 from sureframe.sampling.uniform import Uniform
 from sureframe.storage.retry import RetryPolicy
@@ -171,7 +171,7 @@ def rebase(
     """Carry verdicts and scan results over to a dataset that has moved or been copied."""
     _open(folder)
     with terminal.progress("Comparing") as progress:
-        result = rebasing.rebase(
+        result = rebase_job.rebase(
             folder,
             old,
             new,

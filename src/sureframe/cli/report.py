@@ -9,20 +9,20 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Exit, Option
 
+from sureframe.audit.report import exports
+from sureframe.audit.report.advice import FINDINGS
+from sureframe.audit.report.clean_manifest import write_clean_manifest
+from sureframe.audit.report.findings import Findings
+from sureframe.audit.report.overview import finding_lines, notes, row_totals
+from sureframe.audit.report.page import write_page
+from sureframe.audit.report.row_filter import Unchecked
+from sureframe.audit.scan.inputs import EVERY_SPLIT, scanned_inputs
 from sureframe.cli import options as shared
 from sureframe.cli import terminal
-from sureframe.jobs.scan_inputs import EVERY_SPLIT, scanned_inputs
 from sureframe.manifests.files import absolute
 from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import ManifestOptions
-from sureframe.reports import exports
-from sureframe.reports.advice import FINDINGS
-from sureframe.reports.clean_manifest import write_clean_manifest
-from sureframe.reports.findings import Findings
-from sureframe.reports.overview import finding_lines, notes, row_totals
-from sureframe.reports.page import write_page
-from sureframe.reports.row_filter import Unchecked
-from sureframe.storage.redaction import redact
+from sureframe.storage.keys.redaction import redact
 
 StartColumn = Annotated[
     str | None, Option(help="The column of each span's start.", rich_help_panel="Manifest")

@@ -15,28 +15,28 @@ from typing import Annotated, Any, Literal, cast
 import numpy as np
 from typer import Argument, Context, Exit, Option
 
-from sureframe.audio.options import Audio
+from sureframe.audit.outcomes import OutcomeCounts, failure, success
+from sureframe.audit.report.sheets import contact_sheet, encode_image
+from sureframe.audit.runner import require_writable
+from sureframe.audit.store import Record
 from sureframe.backends import registry
+from sureframe.backends.cuda.process import current_gpu
 from sureframe.cli import options as shared
 from sureframe.cli import terminal
-from sureframe.container.demuxer import StreamLimits
-from sureframe.engine.context import CallOptions
-from sureframe.engine.engine import Engine, Read
-from sureframe.engine.sample import Sample
-from sureframe.engine.scheduler import Stages
-from sureframe.engine.settings import make_settings
-from sureframe.gpu.process import current_gpu
-from sureframe.jobs.outcomes import OutcomeCounts, failure, success
-from sureframe.jobs.running import require_writable
-from sureframe.jobs.store import Record
-from sureframe.picture.budget import PixelBudget
-from sureframe.quarantine.journal import Journal
-from sureframe.reports.sheets import contact_sheet, encode_image
+from sureframe.ledger.journal import Journal
+from sureframe.media.audio.options import Audio
+from sureframe.media.container.demuxer import StreamLimits
+from sureframe.media.picture.budget import PixelBudget
+from sureframe.options.settings import make_settings
+from sureframe.reading.context import CallOptions
+from sureframe.reading.engine import Engine, Read
+from sureframe.reading.sample import Sample
+from sureframe.runtime.scheduler import Stages
 from sureframe.sampling.at_fps import AtFps
 from sureframe.sampling.request import SampleRequest
 from sureframe.sampling.uniform import Uniform
 from sureframe.storage.atomic import atomic_path
-from sureframe.storage.members import MEMBER_URL
+from sureframe.storage.members.listed import MEMBER_URL
 from sureframe.storage.retry import RetryPolicy
 from sureframe.storage.sources import key_of
 

@@ -17,10 +17,10 @@ from rich.table import Table
 from rich.text import Text
 from structlog.typing import EventDict
 
+from sureframe.audit.outcomes import Progress
+from sureframe.audit.report.text import printable
 from sureframe.backends import registry
-from sureframe.gpu import process
-from sureframe.jobs.outcomes import Progress
-from sureframe.reports.text import printable
+from sureframe.backends.cuda import process
 
 _LOG_EVERY = 10.0
 _IN_RESULTS = frozenset({"quarantined", "degraded", "unreachable", "sample_failed", "worker_lost"})

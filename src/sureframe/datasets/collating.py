@@ -19,10 +19,10 @@ from sureframe.datasets.members import Members
 from sureframe.datasets.order import PADDING
 from sureframe.datasets.transform_workers import TransformWorkers
 from sureframe.datasets.transforming import blank_like, transformed
-from sureframe.engine.sample import Sample
 from sureframe.errors import SureframeError
-from sureframe.picture.convert import Pixels
-from sureframe.picture.normalisation import Normalisation
+from sureframe.media.picture.convert import Pixels
+from sureframe.media.picture.normalisation import Normalisation
+from sureframe.reading.sample import Sample
 from sureframe.sampling.request import shape_of
 from sureframe.sampling.timeline import Ints
 

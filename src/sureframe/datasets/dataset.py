@@ -25,19 +25,19 @@ from sureframe.datasets.item_audio import ItemAudio
 from sureframe.datasets.packed_rows import PackedRows
 from sureframe.datasets.shared_memory import SharedInteger
 from sureframe.datasets.transforming import blank_like, transformed
-from sureframe.engine.engine import Read
-from sureframe.engine.options import DecoderOptions, takes
-from sureframe.engine.sample import Sample
-from sureframe.engine.settings import Settings
-from sureframe.engine.user_functions import functions_of
 from sureframe.errors import StorageError, SureframeError
 from sureframe.manifests.labels import Classes
 from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import ListFormat, ManifestOptions, Wanted
-from sureframe.picture.geometry import Size
+from sureframe.media.picture.geometry import Size
+from sureframe.options.keywords import DecoderOptions, takes
+from sureframe.options.settings import Settings
+from sureframe.reading.engine import Read
+from sureframe.reading.sample import Sample
+from sureframe.reading.user_functions import functions_of
 from sureframe.sampling.global_generators import fresh_seed
 from sureframe.sampling.request import Request, SampleRequest, checked, shape_of
-from sureframe.storage.redaction import redact
+from sureframe.storage.keys.redaction import redact
 
 OnError: TypeAlias = Literal["mask", "raise", "replace"]
 Item: TypeAlias = dict[str, Any]

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from sureframe.api.audio import padded
-from sureframe.audio.options import Audio
+from sureframe.media.audio.options import Audio
 
 
 class ItemAudio(torch.Tensor):

@@ -25,10 +25,10 @@ from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import FailedRow, Row, find_column, locate
 from sureframe.sampling.request import Segment
 from sureframe.storage.base import Source
-from sureframe.storage.members import ListedMember, Member
+from sureframe.storage.keys.redaction import redact
+from sureframe.storage.members.listed import ListedMember, Member
+from sureframe.storage.members.parquet import ListedVersion, ParquetCell
 from sureframe.storage.named import Cell, Named
-from sureframe.storage.parquet import ListedVersion, ParquetCell
-from sureframe.storage.redaction import redact
 from sureframe.storage.sources import SourceLike, resolve
 
 _MEMBER, _CELL, _FAILURE = range(3)

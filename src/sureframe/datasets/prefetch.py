@@ -16,14 +16,14 @@ from sureframe.datasets.epoch import Draw, Epoch
 from sureframe.datasets.order import PADDING
 from sureframe.datasets.replacing import Replacements
 from sureframe.datasets.turns import Turns
-from sureframe.engine.engine import Engine, Read
-from sureframe.engine.grouping import Group, in_row_order
-from sureframe.engine.sample import Sample
-from sureframe.engine.scheduler import Stages
-from sureframe.engine.task_group import TaskGroup
 from sureframe.errors import StorageError, SureframeError
-from sureframe.ipc.frame_buffer import FrameBuffer
+from sureframe.reading.engine import Engine, Read
+from sureframe.reading.sample import Sample
+from sureframe.routing.grouping import Group, in_row_order
+from sureframe.runtime.scheduler import Stages
+from sureframe.runtime.task_group import TaskGroup
 from sureframe.threads import raise_if_set
+from sureframe.worker.protocol.frame_buffer import FrameBuffer
 
 _Decoded = tuple[Callable[[], Batch], list[RowResult]]
 _Outcome = Sample | SureframeError

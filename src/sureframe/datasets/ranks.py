@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed
 
-from sureframe.engine import cpus
+from sureframe.runtime import cpus
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ import tempfile
 import weakref
 from typing import Any
 
-from sureframe.ipc import channel
+from sureframe.worker.protocol import channel
 
 _MIN_MAPPED_BYTES = 1 << 20
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sureframe.datasets.collating import RowResult
-from sureframe.engine.sample import Sample
 from sureframe.errors import Reason, StorageError, VideoError
+from sureframe.reading.sample import Sample
 
 
 @dataclass

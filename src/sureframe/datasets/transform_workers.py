@@ -24,7 +24,7 @@ import torch
 
 from sureframe.events import emit
 from sureframe.forks import Locked, no_fork
-from sureframe.ipc import channel
+from sureframe.worker.protocol import channel
 
 
 class TransformTraceback(Exception):

@@ -9,11 +9,11 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from sureframe.engine.pool import Claim
-from sureframe.engine.scheduler import Stages
-from sureframe.engine.task_group import TaskGroup
-from sureframe.engine.user_functions import USERS_TURN
-from sureframe.engine.workers import Worker
+from sureframe.reading.user_functions import USERS_TURN
+from sureframe.runtime.pool import Claim
+from sureframe.runtime.scheduler import Stages
+from sureframe.runtime.task_group import TaskGroup
+from sureframe.runtime.workers import Worker
 from sureframe.sampling.global_generators import lent
 
 T = TypeVar("T")

@@ -14,7 +14,7 @@ from sureframe.manifests import files
 from sureframe.manifests.columns import Columns, is_known_name, usual_columns
 from sureframe.manifests.records import Record, may_be_media, record_rows, video_column
 from sureframe.manifests.rows import BadLine, Listed, ManifestOptions, Wanted, find_column
-from sureframe.storage import parquet
+from sureframe.storage.members import parquet
 from sureframe.storage.named import Cell
 
 _BATCH_ROWS = 4096

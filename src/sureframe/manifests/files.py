@@ -9,7 +9,7 @@ import re
 from dataclasses import dataclass
 from urllib.parse import unquote
 
-from sureframe.storage.redaction import redact
+from sureframe.storage.keys.redaction import redact
 from sureframe.storage.sources import is_url
 
 MOST_FILES = 1_000_000

@@ -32,7 +32,7 @@ from sureframe.manifests.rows import (
     looks_like_video,
 )
 from sureframe.manifests.shards import shard_rows
-from sureframe.storage.redaction import redact, scrub
+from sureframe.storage.keys.redaction import redact, scrub
 from sureframe.storage.retry import RetryPolicy, storage_error
 from sureframe.storage.sources import SourceLike, is_url, resolve
 

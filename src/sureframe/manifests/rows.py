@@ -18,8 +18,8 @@ from typing import Any, Literal, NamedTuple
 from sureframe.errors import Reason, StorageError
 from sureframe.sampling.request import Segment
 from sureframe.storage.base import Source
+from sureframe.storage.keys.redaction import scrub
 from sureframe.storage.local_file import FileVersion
-from sureframe.storage.redaction import scrub
 from sureframe.storage.sources import is_url
 
 _EXTENSIONS = (

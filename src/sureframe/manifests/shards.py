@@ -28,10 +28,10 @@ from sureframe.manifests.rows import (
     looks_like_video,
 )
 from sureframe.storage.base import Source
-from sureframe.storage.members import ListedMember
+from sureframe.storage.members.listed import ListedMember
 
 if TYPE_CHECKING:
-    from sureframe.storage.tar import TarEntry, TarListing
+    from sureframe.storage.members.tar import TarEntry, TarListing
 
 LARGEST_SIDECAR = 16 << 20
 """In bytes, of a text or JSON file that is read while listing."""
@@ -60,7 +60,7 @@ class _Sample:
 
 def shard_rows(url: str, archive: Source, options: ManifestOptions, wanted: Wanted) -> Iterator[Listed]:
     """A text or JSON sidecar is read now. Any other stays in the shard, and its column holds its ListedMember."""
-    from sureframe.storage.archives import list_tar
+    from sureframe.storage.members.archives import list_tar
 
     named = [*wanted.names, *filter(None, (options.label, options.start, options.end))]
     keys = [column_key(name) for name in named]

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from sureframe.storage.atomic import atomic_path, atomic_text
-from sureframe.storage.members import ListedMember
+from sureframe.storage.keys.redaction import redact
+from sureframe.storage.members.listed import ListedMember
 from sureframe.storage.named import Cell, Named
-from sureframe.storage.redaction import redact
 
 _LONE_SURROGATE = re.compile("[\ud800-\udc7f\udd00-\udfff]")
 """The others stand for the stray bytes of a file's name."""

@@ -9,8 +9,8 @@ from typing import Any
 
 from sureframe.errors import StorageError
 from sureframe.storage.base import Source
+from sureframe.storage.keys.redaction import redact, scrub
 from sureframe.storage.local_file import FileVersion
-from sureframe.storage.redaction import redact, scrub
 from sureframe.storage.retry import storage_error
 
 

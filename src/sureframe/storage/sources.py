@@ -14,14 +14,14 @@ from typing import IO, TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 from urllib.parse import unquote_to_bytes
 
 from sureframe.errors import Reason, StorageError
-from sureframe.storage import parquet
 from sureframe.storage.base import Source
 from sureframe.storage.block_cache import fingerprint
-from sureframe.storage.former_keys import former_keys
+from sureframe.storage.keys.former_keys import former_keys
+from sureframe.storage.keys.redaction import HIDDEN, LONGEST_URL, redact, scrub
 from sureframe.storage.local_file import FileIdentity, FileRange, FileVersion, OpenFile
-from sureframe.storage.members import MEMBER_URL, ListedMember, Member
+from sureframe.storage.members import parquet
+from sureframe.storage.members.listed import MEMBER_URL, ListedMember, Member
 from sureframe.storage.named import Cell, Loaded, Named
-from sureframe.storage.redaction import HIDDEN, LONGEST_URL, redact, scrub
 from sureframe.storage.retry import RetryPolicy, storage_error, transient
 from sureframe.storage.stalls import StallTimer
 
@@ -185,7 +185,8 @@ def _named(
     cell = parquet.CELL_URL.fullmatch(text)
     if cell:
         return Loaded(text, lambda: parquet.read_cell(cell[1], int(cell[2]), cell[3]))
-    from sureframe.storage import archives, urls
+    from sureframe.storage.members import archives
+    from sureframe.storage.network import urls
 
     member = MEMBER_URL.fullmatch(text)
     is_plain = member and (is_url(member[3]) or "::" not in member[3]) and not set(options) & _ARCHIVE_OPTIONS

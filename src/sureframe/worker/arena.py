@@ -10,11 +10,11 @@ import mmap
 import os
 
 from sureframe.errors import MachineError, Reason
-from sureframe.ipc import channel, ring
-from sureframe.ipc.frame_buffer import SharedPlace
-from sureframe.ipc.messages import Place
-from sureframe.picture.convert import Pixels
-from sureframe.picture.output import ArraySpec
+from sureframe.media.picture.convert import Pixels
+from sureframe.media.picture.output import ArraySpec
+from sureframe.worker.protocol import channel, ring
+from sureframe.worker.protocol.frame_buffer import SharedPlace
+from sureframe.worker.protocol.messages import Place
 
 _ALIGNMENT = 64
 

@@ -8,14 +8,14 @@ from dataclasses import fields
 from typing import TypeVar
 
 from sureframe.errors import StorageError
-from sureframe.frame_cache import entries
-from sureframe.frame_cache.folder import BoundedFolder
 from sureframe.info import VideoInfo
-from sureframe.ipc.messages import Plan, ReadRequest
 from sureframe.storage.build import BUILD
 from sureframe.storage.heartbeat import Heartbeat, Wait
 from sureframe.storage.stalls import StallTimer
+from sureframe.worker.frame_cache import entries
+from sureframe.worker.frame_cache.folder import BoundedFolder
 from sureframe.worker.open_videos import OpenVideo
+from sureframe.worker.protocol.messages import Plan, ReadRequest
 
 T = TypeVar("T")
 

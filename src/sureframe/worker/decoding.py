@@ -16,16 +16,16 @@ from sureframe.backends import verify
 from sureframe.backends.pictures import Pictures
 from sureframe.backends.spec import BackendSpec, Device
 from sureframe.backends.testclip import Traits
-from sureframe.decode import plan as planning
-from sureframe.decode.plan import Run
-from sureframe.decode.video import Video
-from sureframe.index.frame_index import LOST
-from sureframe.ipc.messages import Plan, ReadRequest, WindowBlock
-from sureframe.picture.convert import Pixels
+from sureframe.media.decode import plan as planning
+from sureframe.media.decode.plan import Run
+from sureframe.media.decode.video import Video
+from sureframe.media.index.frame_index import LOST
+from sureframe.media.picture.convert import Pixels
 from sureframe.storage.heartbeat import Heartbeat
 from sureframe.worker.frame_writer import FrameWriter
 from sureframe.worker.open_videos import OpenVideo
 from sureframe.worker.pictures import pictures_for
+from sureframe.worker.protocol.messages import Plan, ReadRequest, WindowBlock
 
 _FRAMES_AHEAD = 8
 

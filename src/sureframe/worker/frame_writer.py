@@ -9,8 +9,8 @@ from typing import Any
 from sureframe.backends.pictures import Picture, stored_size, to_rgb
 from sureframe.errors import BackendError, Reason
 from sureframe.info import VideoInfo
-from sureframe.picture.convert import Pixels
-from sureframe.picture.geometry import Placement, ResizeSpec, Size, place
+from sureframe.media.picture.convert import Pixels
+from sureframe.media.picture.geometry import Placement, ResizeSpec, Size, place
 from sureframe.sampling.timeline import Ints
 from sureframe.storage.heartbeat import Heartbeat
 

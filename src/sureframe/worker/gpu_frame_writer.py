@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
+from sureframe.backends.cuda.context import Gpu
+from sureframe.backends.cuda.memory import DeviceArray
 from sureframe.backends.pictures import Picture
-from sureframe.gpu.context import Gpu
-from sureframe.gpu.memory import DeviceArray
 from sureframe.info import VideoInfo
-from sureframe.picture import tensors
-from sureframe.picture.convert import Pixels
-from sureframe.picture.geometry import Placement, ResizeSpec
+from sureframe.media.picture import tensors
+from sureframe.media.picture.convert import Pixels
+from sureframe.media.picture.geometry import Placement, ResizeSpec
 from sureframe.sampling.timeline import Ints
 from sureframe.storage.heartbeat import Heartbeat
 from sureframe.worker.frame_writer import FrameWriter

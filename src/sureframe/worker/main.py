@@ -12,11 +12,11 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from sureframe.errors import SureframeError
-from sureframe.ipc import channel
-from sureframe.ipc.messages import CloseFile, Done, Envelope, Failed, ReadRanges
 from sureframe.storage.heartbeat import Heartbeat
 from sureframe.worker.arena import Arena, Delivery
 from sureframe.worker.process_state import ProcessState
+from sureframe.worker.protocol import channel
+from sureframe.worker.protocol.messages import CloseFile, Done, Envelope, Failed, ReadRanges
 from sureframe.worker.session import Session
 
 _LONGEST_LOG = 1 << 20

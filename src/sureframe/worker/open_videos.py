@@ -7,20 +7,20 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import closing
 
-from sureframe.decode.plan import Run
-from sureframe.decode.reused_video import ReusedVideo
-from sureframe.decode.video import Video
 from sureframe.errors import VideoError
-from sureframe.index.audio_entry import AudioEntry
-from sureframe.index.cache import Stamp, key_for, stamp_reader
-from sureframe.index.frame_index import FrameIndex
-from sureframe.index.summary import IndexSummary
-from sureframe.ipc.messages import ReadRequest, Step
+from sureframe.media.decode.plan import Run
+from sureframe.media.decode.reused_video import ReusedVideo
+from sureframe.media.decode.video import Video
+from sureframe.media.index.audio_entry import AudioEntry
+from sureframe.media.index.cache import Stamp, key_for, stamp_reader
+from sureframe.media.index.frame_index import FrameIndex
+from sureframe.media.index.summary import IndexSummary
 from sureframe.storage.block_cache import BlockCache, FetchAll
 from sureframe.storage.heartbeat import Heartbeat, Wait
 from sureframe.storage.local_file import FileIdentity, FileRange, FileVersion, OpenFile
 from sureframe.storage.retry import changed
 from sureframe.worker.process_state import ProcessState
+from sureframe.worker.protocol.messages import ReadRequest, Step
 
 _MOST_VIDEOS = 64
 _MOST_BYTES = 128 << 20

@@ -9,12 +9,12 @@ import av
 
 from sureframe.backends.pictures import Pictures
 from sureframe.backends.spec import Device
-from sureframe.decode.deinterlace import NEVER_INTERLACED, Frames, deinterlaced
-from sureframe.decode.plan import Run, plan
-from sureframe.decode.video import Video
 from sureframe.errors import BackendError, Reason
-from sureframe.picture.cropping import cropped
-from sureframe.picture.geometry import ResizeSpec
+from sureframe.media.decode.deinterlace import NEVER_INTERLACED, Frames, deinterlaced
+from sureframe.media.decode.plan import Run, plan
+from sureframe.media.decode.video import Video
+from sureframe.media.picture.cropping import cropped
+from sureframe.media.picture.geometry import ResizeSpec
 
 
 def pictures_for(

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
+from sureframe.backends.cuda.context import Gpu, GpuChoice
 from sureframe.backends.spec import BackendSpec, Device
 from sureframe.forks import Locked
-from sureframe.frame_cache.folder import BoundedFolder
-from sureframe.frame_cache.options import FrameCache
-from sureframe.gpu.context import Gpu, GpuChoice
-from sureframe.index.cache import IndexCache
+from sureframe.media.index.cache import IndexCache
+from sureframe.worker.frame_cache.folder import BoundedFolder
+from sureframe.worker.frame_cache.options import FrameCache
 
 T = TypeVar("T")
 

@@ -5,17 +5,17 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from sureframe.audio.span import samples_for
-from sureframe.decode.plan import replace_lost, snap_to_cheapest
 from sureframe.errors import Reason, UnsatisfiableRequest
-from sureframe.index.frame_index import FrameIndex
 from sureframe.info import VideoInfo
-from sureframe.ipc.messages import NeedsChoice, Plan, ResultOptions, Selection
-from sureframe.picture.output import OutputSpec
+from sureframe.media.audio.span import samples_for
+from sureframe.media.decode.plan import replace_lost, snap_to_cheapest
+from sureframe.media.index.frame_index import FrameIndex
+from sureframe.media.picture.output import OutputSpec
 from sureframe.sampling.request import choose, narrowed
 from sureframe.sampling.slots import SamplingContext, Span
 from sureframe.sampling.timeline import Ints
 from sureframe.sampling.views import Views
+from sureframe.worker.protocol.messages import NeedsChoice, Plan, ResultOptions, Selection
 
 
 def select(options: ResultOptions, index: FrameIndex, selection: Selection) -> Plan | NeedsChoice:

@@ -16,16 +16,12 @@ import av
 import numpy as np
 
 from sureframe import memory
-from sureframe.audio.options import Sound
-from sureframe.audio.reading import read_audio
-from sureframe.audio.span import no_samples
 from sureframe.backends import damage_test, verify
+from sureframe.backends.cuda import errors
+from sureframe.backends.cuda.context import GpuChoice
 from sureframe.backends.pyav import PyAVSpec
 from sureframe.backends.spec import BackendSpec, Device
 from sureframe.backends.testclip import Traits
-from sureframe.bitstream.base import IndexUnreliable
-from sureframe.container.demuxer import NoSuchStream
-from sureframe.decode import plan as planning
 from sureframe.errors import (
     BackendError,
     MachineError,
@@ -35,10 +31,24 @@ from sureframe.errors import (
     UnforeseenError,
     VideoError,
 )
-from sureframe.frame_cache.entries import Entry
-from sureframe.gpu import errors
-from sureframe.gpu.context import GpuChoice
-from sureframe.ipc.messages import (
+from sureframe.media.audio.options import Sound
+from sureframe.media.audio.reading import read_audio
+from sureframe.media.audio.span import no_samples
+from sureframe.media.bitstream.base import IndexUnreliable
+from sureframe.media.container.demuxer import NoSuchStream
+from sureframe.media.decode import plan as planning
+from sureframe.media.picture.convert import Pixels
+from sureframe.media.picture.output import ArraySpec
+from sureframe.storage.block_cache import FetchAll
+from sureframe.storage.heartbeat import Heartbeat, Stage, Wait
+from sureframe.storage.local_file import FileRange
+from sureframe.threads import Cancelled
+from sureframe.worker.cached_frames import CachedFrames
+from sureframe.worker.decoding import Decoded, Job, PlanDecoder
+from sureframe.worker.frame_cache.entries import Entry
+from sureframe.worker.open_videos import OpenVideo, OpenVideos
+from sureframe.worker.process_state import ProcessState
+from sureframe.worker.protocol.messages import (
     Answer,
     Apply,
     Finished,
@@ -56,16 +66,6 @@ from sureframe.ipc.messages import (
     SelfTestRequest,
     Step,
 )
-from sureframe.picture.convert import Pixels
-from sureframe.picture.output import ArraySpec
-from sureframe.storage.block_cache import FetchAll
-from sureframe.storage.heartbeat import Heartbeat, Stage, Wait
-from sureframe.storage.local_file import FileRange
-from sureframe.threads import Cancelled
-from sureframe.worker.cached_frames import CachedFrames
-from sureframe.worker.decoding import Decoded, Job, PlanDecoder
-from sureframe.worker.open_videos import OpenVideo, OpenVideos
-from sureframe.worker.process_state import ProcessState
 from sureframe.worker.selection import geometry, select
 
 R = TypeVar("R")

@@ -26,9 +26,9 @@ from typing import NoReturn
 
 import av
 
-from sureframe.ipc import channel
 from sureframe.version import __version__
 from sureframe.worker.main import serve
+from sureframe.worker.protocol import channel
 
 VERSIONS = f"sureframe {__version__} and PyAV {av.__version__}"
 NUMBER = struct.Struct("i")

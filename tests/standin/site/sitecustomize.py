@@ -1,4 +1,4 @@
-"""Python loads this in every process on the stand-in. It replaces sureframe.gpu.torch_cuda with the CPU.
+"""Python loads this in every process on the stand-in. It replaces sureframe.backends.cuda.torch_cuda with the CPU.
 
 Device memory is host memory there, and every copy ends at once.
 """
@@ -43,4 +43,4 @@ def event(device):
     return types.SimpleNamespace(query=lambda: True, synchronize=lambda: None)
 
 
-sys.modules["sureframe.gpu.torch_cuda"] = sys.modules[__name__]
+sys.modules["sureframe.backends.cuda.torch_cuda"] = sys.modules[__name__]

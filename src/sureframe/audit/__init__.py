@@ -1,0 +1,1 @@
+"""``scan``, ``prepare``, ``rebase`` and ``report``, and the runner that they share."""

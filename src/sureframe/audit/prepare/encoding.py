@@ -1,0 +1,162 @@
+"""Re-encodes one open video as upright, constant-rate, short-GOP H.264. It runs in a worker."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Literal, NamedTuple
+
+import av
+import numpy as np
+
+from sureframe.audit.prepare.output_pictures import OutputPictures
+from sureframe.audit.prepare.soundtrack import Soundtrack
+from sureframe.backends.pyav import PyAVSpec
+from sureframe.errors import Reason, UnsatisfiableRequest
+from sureframe.info import VideoInfo
+from sureframe.media.audio.options import Audio
+from sureframe.media.bitstream.base import IndexUnreliable
+from sureframe.media.container.packets import Packet
+from sureframe.media.decode.plan import nearest, plan
+from sureframe.media.decode.video import Video
+from sureframe.media.index.frame_index import SOUND, FrameIndex
+from sureframe.media.picture.geometry import ResizeSpec, Size
+from sureframe.sampling.timeline import Ints
+from sureframe.storage.heartbeat import Heartbeat, Wait
+from sureframe.worker.pictures import pictures_for
+
+# BT.601 is the one matrix that both GPU backends convert correctly.
+_BT601 = 6
+_LIMITED = 1
+# Without cpu-independent, x264's AVX-512 code gives different bytes for the same input from run to run.
+_X264_PARAMETERS = "scenecut=0:bframes=3:b-pyramid=none:cpu-independent=1"
+
+
+@dataclass(frozen=True)
+class EncodeOptions:
+    resize: ResizeSpec
+    fps: Fraction | None
+    gop: int
+    crf: int
+    audio: Audio | Literal[True] | None = None
+    """True keeps the audio at its own rate and channels."""
+
+    def rate(self, info: VideoInfo) -> Fraction:
+        if self.fps:
+            return self.fps
+        own = Fraction(min(info.fps, 1000)).limit_denominator(1001)
+        return max(Fraction(1, 1001), own)
+
+    def frames(self, index: FrameIndex, most: int) -> Ints:
+        """The source frame for each output frame. The output has no mask, so a damaged frame is never used."""
+        rate = self.rate(index.info)
+        intact = np.flatnonzero(index.state == SOUND)
+        count = index.timeline.grid_length(rate)
+        if count > most:
+            raise UnsatisfiableRequest(
+                Reason.TOO_LARGE, f"at {float(rate):g} fps it would have more than max_frames={most}"
+            )
+        if not len(intact):
+            raise UnsatisfiableRequest(Reason.DAMAGED, "every frame is damaged")
+        return nearest(intact, index.timeline.on_grid(range(count), rate))
+
+
+class Written(NamedTuple):
+    size: Size
+    sound_warning: str
+
+
+class _MetInterlacedFrame(Exception):
+    """An encoder must know from its start that it will be given fields."""
+
+
+def encode(encoding: EncodeOptions, frames: Ints, target: str, video: Video) -> Written | OSError | None:
+    """None if the source proved damaged, and the error if the target can't be written."""
+    resize = encoding.resize
+    try:
+        try:
+            pictures = OutputPictures(resize, video.index, interlaced=False)
+            return _encode(encoding, frames, pictures, target, video)
+        except _MetInterlacedFrame:
+            pictures = OutputPictures(resize, video.index, interlaced=True)
+            return _encode(encoding, frames, pictures, target, video)
+    except IndexUnreliable:
+        return None
+    except OSError as error:
+        return OSError(error.errno, error.strerror, target)
+
+
+class _Output:
+    """An MP4 file. A wait for its storage is never taken for a hang in the source's decoder."""
+
+    def __init__(self, path: str, heartbeat: Heartbeat) -> None:
+        self._writing = functools.partial(heartbeat.waiting_for, Wait.OUTPUT)
+        with self._writing():
+            self.container = av.open(f"file:{path}", "w", format="mp4", options={"movflags": "+faststart"})
+
+    def mux(self, packets: Sequence[Packet]) -> None:
+        with self._writing():
+            self.container.mux(packets)
+
+    def close(self) -> None:
+        with self._writing():
+            self.container.close()
+
+
+def _encode(
+    encoding: EncodeOptions, frames: Ints, pictures: OutputPictures, target: str, video: Video
+) -> Written:
+    repeats = Counter(frames.tolist())
+    rate = encoding.rate(video.index.info)
+    runs = plan(video.index, repeats)
+    decoded = pictures_for(PyAVSpec().open(0, None), video, runs, 1, encoding.resize)
+    with closing(_Output(target, video.content.heartbeat)) as output, closing(decoded):
+        stream = _add_video_stream(output, encoding, rate, pictures)
+        soundtrack = None
+        if encoding.audio and video.index.info.has_audio:
+            soundtrack = Soundtrack(output.container, encoding.audio, video)
+        written = 0
+        for number, frame in decoded:
+            assert isinstance(frame, av.VideoFrame)
+            if frame.interlaced_frame and not pictures.interlaced:
+                raise _MetInterlacedFrame
+            if not written:
+                encoder = stream.codec_context
+                encoder.color_primaries, encoder.color_trc = pictures.primaries_and_transfer(frame)
+            converted = pictures.convert(frame)
+            converted.time_base = 1 / rate
+            for _ in range(repeats[number]):
+                converted.pts = written
+                written += 1
+                output.mux(stream.encode(converted))
+                if soundtrack is not None:
+                    output.mux(list(soundtrack.packets_until(written / rate)))
+        output.mux(stream.encode(None))
+        if soundtrack is not None:
+            output.mux(soundtrack.last_packets())
+    if soundtrack is None:
+        return Written(pictures.size, "")
+    return Written(pictures.size, soundtrack.warning)
+
+
+def _add_video_stream(
+    output: _Output, encoding: EncodeOptions, rate: Fraction, pictures: OutputPictures
+) -> av.VideoStream:
+    options = {"crf": str(encoding.crf), "preset": "fast", "x264-params": _X264_PARAMETERS}
+    if pictures.interlaced:
+        options["flags"] = "+ildct+ilme"
+    stream = output.container.add_stream("libx264", rate, options)
+    assert isinstance(stream, av.VideoStream)
+    encoder = stream.codec_context
+    encoder.height, encoder.width = pictures.size
+    encoder.sample_aspect_ratio = pictures.pixel_aspect
+    encoder.pix_fmt = "yuv420p"
+    encoder.colorspace = _BT601
+    encoder.color_range = _LIMITED
+    encoder.gop_size = encoding.gop
+    encoder.thread_count = 1
+    return stream

@@ -1,0 +1,111 @@
+"""Gives each source of ``prepare`` an output path of its own, which keeps the folder layout."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+from collections.abc import Iterator
+from contextlib import closing
+
+from sureframe.audit.prepare.prepared_manifest import MANIFEST_NAMES
+from sureframe.audit.store import Files, Store
+from sureframe.manifests.folders import PREPARED_RECORDS
+from sureframe.manifests.manifest import Manifest
+from sureframe.manifests.rows import looks_like_video
+from sureframe.storage.sources import is_url
+
+_LONGEST_NAME = 255
+"""In bytes, on the usual file systems."""
+_DIGEST_LENGTH = 12
+_MEMBER = re.compile(r"(?:tar|zip|parquet)://(.+?)::(.+)")
+_HIDDEN_PART = re.compile(r"\*{3}(?:[0-9a-f]{16}@)?")
+"""What stands for a user or a secret in a key. A star in a name would trip a glob."""
+
+
+def output_names(manifest: Manifest, files: Files, out: str) -> Store[str]:
+    """The output path for each key. Raises ValueError if writing in ``out`` could touch a source."""
+    if os.path.isdir(manifest.path) and _within(out, os.path.realpath(manifest.path)):
+        raise ValueError(f"the output folder {out} is inside the input: choose another")
+    outputs = Store[str]()
+    with closing(Store[None]()) as taken, closing(Store[None]()) as originals:
+        base = None
+        for key in files.each_key():
+            if not os.path.isabs(key):
+                continue
+            base = os.path.commonpath([base or key, os.path.dirname(key)])
+            real = os.path.realpath(key)
+            originals.add(real, None)
+            if _within(real, out):
+                raise ValueError(f"the source {key} is inside the output folder: choose another")
+        if base is None or _within(base, manifest.root):
+            base = manifest.root
+
+        # Folders come first, so that k.mkv doesn't become k.mp4 beside a folder of that name.
+        for key in files.each_key():
+            folder = os.path.dirname(_relative(key, base))
+            while folder and taken.add(folder.casefold(), None):
+                folder = os.path.dirname(folder)
+
+        # Files that are already called .mp4 choose next, so they keep their names.
+        for is_mp4 in (True, False):
+            for key in files.each_key():
+                if key.endswith(".mp4") != is_mp4:
+                    continue
+                output = next(name for name in _candidates(key, base) if taken.add(name.casefold(), None))
+                if os.path.realpath(os.path.join(out, output)) in originals:
+                    raise ValueError(
+                        f"{output} in the output folder leads to a source: choose another folder"
+                    )
+                outputs.add(key, output)
+    return outputs
+
+
+def _within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def _relative(key: str, base: str) -> str:
+    """The source's place in the layout, with folders that can be made. The last part may still be too long."""
+    member = _MEMBER.fullmatch(key)
+    if member:  # Each archive gets a folder.
+        archive = os.path.basename(member[2].partition("?")[0])
+        within = f"{os.path.splitext(archive)[0]}/{member[1]}"
+    elif base and _within(key, base):
+        within = key.removeprefix(base)
+    else:
+        within = key.partition("://")[2] or key
+    if is_url(key):
+        within = _HIDDEN_PART.sub("", within.partition("?")[0])
+    parts = [part for part in within.replace("\0", "_").split("/") if part not in ("", ".", "..")]
+    *folders, name = parts or ["video"]
+    if folders and folders[0].casefold() in (PREPARED_RECORDS, *MANIFEST_NAMES):
+        folders[0] += "_"
+    return "/".join([*(_fitted(folder, "") for folder in folders), name])
+
+
+def _candidates(key: str, base: str) -> Iterator[str]:
+    """The names that a source may have, best first. They never run out."""
+    folder, name = os.path.split(_relative(key, base))
+    stem = name
+    if looks_like_video(name):
+        stem = os.path.splitext(name)[0]
+    yield os.path.join(folder, _fitted(stem, ".mp4"))
+    yield os.path.join(folder, _fitted(name, ".mp4"))
+    digest = key
+    while True:
+        digest = _digest(digest)
+        yield os.path.join(folder, _fitted(f"{stem}-{digest}", ".mp4"))
+
+
+def _fitted(stem: str, suffix: str) -> str:
+    """A name that is too long loses its end, and a hash of the whole tells it from the others that start alike."""
+    if len(os.fsencode(stem + suffix)) <= _LONGEST_NAME:
+        return stem + suffix
+    ending = f"-{_digest(stem)}{suffix}"
+    start = os.fsencode(stem)[: _LONGEST_NAME - len(ending)]
+    return start.decode(errors="ignore") + ending
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:_DIGEST_LENGTH]

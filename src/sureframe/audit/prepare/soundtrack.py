@@ -1,0 +1,90 @@
+"""Encodes a video's sound as AAC beside its new frames, on the video's clock. It runs in a worker."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Any, Literal
+
+import av
+import numpy as np
+from av.container import OutputContainer
+
+from sureframe.media.audio.options import Audio
+from sureframe.media.audio.reading import read_audio
+from sureframe.media.audio.track import choose_track
+from sureframe.media.container.demuxer import open_for_audio
+from sureframe.media.decode.video import Video
+
+AAC_RATES = (7350, 8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000, 64000, 88200, 96000)
+# FFmpeg's usual layout for each count of channels, as AAC has it.
+_LAYOUTS = {1: "mono", 2: "stereo", 3: "3.0", 4: "4.0", 5: "5.0", 6: "5.1", 7: "6.1", 8: "7.1"}
+_BITS_PER_CHANNEL = 80_000
+_SAMPLES_AT_ONCE = 1 << 24
+_PACKET_SAMPLES = 1024
+
+
+def own_format(video: Video) -> Audio:
+    """The track's rate and channels, or the nearest that AAC has."""
+    rate = 0
+    channels = 0
+    with open_for_audio(video.content) as container:
+        stream: Any = choose_track(container)
+        if stream and stream.codec_context:
+            rate = stream.codec_context.sample_rate
+            channels = stream.codec_context.layout.nb_channels
+    nearest = next((one for one in AAC_RATES if one >= (rate or 48000)), 48000)
+    if channels not in _LAYOUTS:
+        channels = 2
+    return Audio(nearest, channels)
+
+
+class Soundtrack:
+    """Add it before anything is muxed. Audio is read a few minutes at a time, so a long video needs little memory."""
+
+    def __init__(self, container: OutputContainer, wanted: Audio | Literal[True], video: Video) -> None:
+        if wanted is True:
+            wanted = own_format(video)
+        self._video = video
+        self._audio = wanted
+        self._layout = _LAYOUTS[self._audio.channels]
+        self._stream = container.add_stream(
+            "aac", self._audio.rate, {"aac_coder": "fast"}, layout=self._layout
+        )
+        self._stream.bit_rate = self._audio.channels * min(_BITS_PER_CHANNEL, 3 * self._audio.rate)
+        self._samples = np.zeros((self._audio.channels, 0), np.float32)
+        """What has been read and not yet encoded."""
+        self._written = 0
+        self.warning = ""
+
+    def packets_until(self, time: Fraction) -> Iterator[Any]:
+        """Encode the sound up to that time. Where the source has none, it is silent."""
+        end = round(time * self._audio.rate)
+        while self._written < end:
+            if not self._samples.shape[1]:
+                self._read()
+            count = min(end - self._written, self._samples.shape[1], 64 * _PACKET_SAMPLES)
+            piece = self._samples[:, :count]
+            self._samples = self._samples[:, count:]
+            frame = av.AudioFrame.from_ndarray(np.clip(piece, -1, 1, order="C"), "fltp", self._layout)
+            frame.sample_rate = self._audio.rate
+            frame.time_base = Fraction(1, self._audio.rate)
+            frame.pts = self._written
+            self._written += count
+            self._video.content.heartbeat.beat()
+            yield from self._stream.encode(frame)
+
+    def last_packets(self) -> list[Any]:
+        return list(self._stream.encode(None))
+
+    def _read(self) -> None:
+        audio = self._audio
+        end = round(self._video.index.timeline.duration * audio.rate)
+        if self._written >= end:  # The last new frame may outlast the source.
+            self._samples = np.zeros((audio.channels, audio.rate), np.float32)
+            return
+        stop = min(end, self._written + _SAMPLES_AT_ONCE // audio.channels)
+        decoded = read_audio(audio, range(self._written, stop), self._video)
+        self._samples = decoded.samples
+        if not self.warning:
+            self.warning = decoded.warning

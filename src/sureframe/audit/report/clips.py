@@ -1,0 +1,86 @@
+"""What is found about a dataset's rows: which repeat each other, and which ask for a span that isn't there."""
+
+from __future__ import annotations
+
+import itertools
+import marshal
+import math
+import sqlite3
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from sureframe.audit.scan.row import ScanRow, VideoFacts
+
+_ROUNDING = 0.05
+"""Seconds by which a span may end after its video, and not be counted as too long."""
+
+
+class Clip(NamedTuple):
+    """One row of a manifest."""
+
+    source: str
+    label: str | None
+    start: float
+    end: float | None
+
+
+def clips_of(file: ScanRow) -> list[Clip]:
+    """The rows that list a scanned file."""
+    return [Clip(file.source, *row) for row in file.listed]
+
+
+def is_out_of_range(clip: Clip, file: ScanRow) -> bool:
+    """Whether the span starts after the video has ended, so that sampling the row would fail."""
+    return clip.start > 0 and clip.start >= _latest_start(file)
+
+
+def is_cut_short(clip: Clip, video: VideoFacts) -> bool:
+    """Whether the span ends after the video has. Sampling takes the part that exists."""
+    return clip.end is not None and clip.end > video.duration + max(_ROUNDING, 1 / video.fps)
+
+
+def identity(clip: Clip, file: ScanRow) -> str:
+    """Text that two rows share only if they show the same frames."""
+    stream = file.stream_digest or clip.source
+    end = clip.end
+    if end is not None and end >= _latest_start(file):
+        end = None
+    if file.video is None or (not clip.start and end is None):
+        return stream
+    # A stream may have been given another frame rate, and a span then holds other frames.
+    return f"{stream} {clip.start} {end} {file.video.fps:.2g}"
+
+
+def _latest_start(file: ScanRow) -> float:
+    if file.video is None:
+        return math.inf
+    return file.latest_start or file.video.duration
+
+
+class Grouper:
+    """Groups clips by sorting their identities on disk, so no pairs are compared and little memory is needed."""
+
+    def __init__(self) -> None:
+        self._db = sqlite3.connect("")
+        self._db.execute("create table clips (identity blob, clip blob)")
+
+    def add(self, identity: str, clip: Clip) -> None:
+        row = identity.encode(errors="surrogatepass"), marshal.dumps(tuple(clip))
+        self._db.execute("insert into clips values (?, ?)", row)
+
+    def groups(self) -> Iterator[tuple[str, list[Clip]]]:
+        """Each identity that several clips have, with those clips."""
+        repeated = self._db.execute(
+            "select identity, clip from clips where identity in "
+            "(select identity from clips group by identity having count(*) > 1) order by identity, rowid"
+        )
+        for key, rows in itertools.groupby(repeated, lambda row: row[0]):
+            yield key.decode(errors="surrogatepass"), [Clip(*marshal.loads(clip)) for _, clip in rows]
+
+    def close(self) -> None:
+        self._db.close()
+
+
+def labels_disagree(group: list[Clip]) -> bool:
+    """A row without a label disagrees with none."""
+    return len({clip.label for clip in group} - {None}) > 1

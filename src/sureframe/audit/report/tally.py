@@ -1,0 +1,180 @@
+"""Adds up a dataset's files in one pass: their verdicts, and the findings about those that are usable."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from contextlib import closing
+from typing import Any
+
+from sureframe.audit.outcomes import STATUSES
+from sureframe.audit.report.advice import FINDINGS, advice_for
+from sureframe.audit.report.clips import (
+    Clip,
+    Grouper,
+    clips_of,
+    identity,
+    is_cut_short,
+    is_out_of_range,
+    labels_disagree,
+)
+from sureframe.audit.scan.duplicate_candidates import Heads
+from sureframe.audit.scan.row import ScanRow
+from sureframe.audit.store import Record
+
+USABLE = ("ok", "degraded")
+LOST = ("quarantined", "unreachable")
+LAPSED = "lapsed"
+"""The status of a file whose verdict no longer holds, so that nothing is known of it."""
+FILE_FLAGS = ("black", "frozen", "hdr", "interlaced")
+
+
+class Tally:
+    """``knows_spans`` says that each row's spans are from a manifest, and not from what a scan stored."""
+
+    def __init__(self, rows: Iterable[ScanRow], *, knows_spans: bool) -> None:
+        self.blanks: dict[str, list[str]] = {"black": [], "frozen": []}
+        self.out_of_range: list[tuple[Clip, float]] = []
+        """Each such row, with its video's duration."""
+        self.cut_short = 0
+        self._knows_spans = knows_spans
+        self._verdicts: Counter[tuple[str, str | None]] = Counter()
+        self._classes: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._rows = dict.fromkeys((*STATUSES, LAPSED), 0)
+        self._nvdec: Counter[str] = Counter()
+        self._depths: Counter[str] = Counter()
+        self._flagged: Counter[str] = Counter()
+        self._unchecked: Counter[str] = Counter()
+        self._heads = Heads()
+        with closing(Grouper()) as grouper:
+            for row in rows:
+                self._add_verdict(row)
+                if row.status in USABLE:
+                    self._add_findings(row, grouper)
+            self.groups = dict(grouper.groups())
+            """The rows that repeat each other, by their identity."""
+        self._unhashed = self._heads.suspects()
+        self._unchecked["duplicates"] += len(self._unhashed)
+
+    def is_unchecked(self, row: ScanRow, finding: str) -> bool:
+        """Whether a usable file needs a new scan before that finding is known of it."""
+        return self._lacks(row, finding) or (finding == "duplicates" and row.source in self._unhashed)
+
+    def _lacks(self, row: ScanRow, finding: str) -> bool:
+        if finding == "duplicates":
+            return row.head_digest is None
+        if finding == "out_of_range":
+            # A scan that stored no ``latest_start`` stored no spans either.
+            return row.video is None or (row.latest_start is None and not self._knows_spans)
+        flag = getattr(row, finding)
+        if flag and finding in self.blanks:
+            return row.is_unconfirmed
+        return flag is None
+
+    def _add_verdict(self, row: ScanRow) -> None:
+        self._verdicts[row.status, row.reason] += 1
+        self._rows[row.status] += len(row.listed) + row.listed_elsewhere
+        if row.depth is not None:
+            self._depths[row.depth] += 1
+        if row.label is not None:
+            self._classes[row.label][row.status] += 1
+        if row.nvdec is not None:
+            self._nvdec[row.nvdec_reason or "accepted"] += 1
+
+    def _add_findings(self, row: ScanRow, grouper: Grouper) -> None:
+        for name in FINDINGS:
+            if self._lacks(row, name):
+                self._unchecked[name] += 1
+        for name in FILE_FLAGS:
+            if getattr(row, name):
+                self._flagged[name] += 1
+                if name in self.blanks:
+                    self.blanks[name].append(row.source)
+        self._heads.add(row)
+        self._heads.compare(row)
+        if row.video is None or self._lacks(row, "out_of_range"):
+            return
+        for clip in clips_of(row):
+            if is_out_of_range(clip, row):
+                self.out_of_range.append((clip, row.video.duration))
+                continue
+            if is_cut_short(clip, row.video):
+                self.cut_short += 1
+            if row.stream_digest is not None or len(row.listed) > 1:
+                grouper.add(identity(clip, row), clip)
+
+    def summary(self, *, is_scanned: bool) -> dict[str, Any]:
+        counts = dict.fromkeys(STATUSES, 0)
+        reasons: Counter[str] = Counter()
+        for (status, reason), count in self._verdicts.items():
+            counts[status] = counts.get(status, 0) + count
+            if reason:
+                reasons[reason] += count
+        lapsed = counts.pop(LAPSED, 0)
+        losses = [
+            {
+                "label": label,
+                "files": found.total(),
+                "lost": sum(found[s] for s in LOST),
+                "degraded": found["degraded"],
+            }
+            for label, found in sorted(self._classes.items())
+        ]
+        has_usable = any(counts[status] for status in USABLE)
+        return {
+            "files": self._verdicts.total(),
+            "counts": counts,
+            "lapsed": lapsed,
+            "rows": self._rows,
+            "reasons": dict(reasons.most_common()),
+            "problems": [
+                {
+                    "status": status,
+                    "reason": why or "",
+                    "files": count,
+                    "advice": advice_for(status, why or ""),
+                }
+                for (status, why), count in self._verdicts.most_common()
+                if status not in ("ok", LAPSED)
+            ],
+            "classes": sorted(losses, key=_share_lost, reverse=True),
+            "depths": dict(self._depths),
+            "nvdec": dict(self._nvdec.most_common()),
+            **self._findings(lapsed, is_blind=not is_scanned or bool(lapsed and not has_usable)),
+        }
+
+    def _findings(self, lapsed: int, *, is_blind: bool) -> dict[str, Any]:
+        """Where nothing was found but not every file was checked, the count is None, since zero would mislead."""
+        groups = list(self.groups.values())
+        found = {**self._flagged, "out_of_range": len(self.out_of_range), "duplicates": len(groups)}
+        counts: dict[str, int | None] = {}
+        for name in FINDINGS:
+            counts[name] = found.get(name, 0)
+            if not counts[name] and (is_blind or self._unchecked[name]):
+                counts[name] = None
+        duplicates = None
+        conflicts = None
+        if counts.pop("duplicates") is not None:
+            duplicates = [[clip.source for clip in group] for group in groups]
+            conflicts = [
+                {"sources": [clip.source for clip in group], "labels": [clip.label for clip in group]}
+                for group in filter(labels_disagree, groups)
+            ]
+        return {
+            "duplicates": duplicates,
+            "label_conflicts": conflicts,
+            "flags": counts,
+            "flagged": {
+                **self.blanks,
+                "out_of_range": [clip._asdict() | {"duration": end} for clip, end in self.out_of_range],
+            },
+            "rows_cut_short": self.cut_short,
+            "needs_scan": {
+                name: self._unchecked[name] + lapsed for name in FINDINGS if self._unchecked[name] + lapsed
+            },
+            "advice": {name: advice for name, advice in FINDINGS.items() if found.get(name)},
+        }
+
+
+def _share_lost(found: Record) -> tuple[float, float]:
+    return found["lost"] / found["files"], found["degraded"] / found["files"]

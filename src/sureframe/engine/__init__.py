@@ -1,1 +1,0 @@
-"""The caller's side, without torch: the scheduler, its workers, routing and the backends' health."""

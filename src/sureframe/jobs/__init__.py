@@ -1,1 +1,0 @@
-"""Jobs over a whole dataset: ``scan`` and ``prepare``. Neither loads torch."""

@@ -1,0 +1,1 @@
+"""Follows each container's own structure, where FFmpeg says too little."""

@@ -1,0 +1,257 @@
+"""One decoder working forward through runs of packets, checking every frame that comes out."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import av
+
+from sureframe.media.bitstream import header_parser_for, references_for
+from sureframe.media.bitstream.base import (
+    EDIT_LIST_DISCARD,
+    HIDDEN,
+    RANDOM_ACCESS,
+    HeaderParser,
+    IndexUnreliable,
+)
+from sureframe.media.bitstream.zero_runs import zero_check_for
+from sureframe.media.container.demuxer import Demuxer, repacked, tag_of
+from sureframe.media.container.packet_reader import PacketReader
+from sureframe.media.container.packets import DEEPEST_REORDER, Packet
+from sureframe.media.container.sample_table import agrees
+from sureframe.media.decode.frame_order import FrameOrderChecker
+from sureframe.media.decode.plan import Run
+from sureframe.media.decode.pruning import Pruner
+from sureframe.media.index.frame_index import CONCEALED, FrameIndex
+from sureframe.media.picture.convert import checksum
+from sureframe.media.picture.tags import with_tags
+
+Frames = Iterator[tuple[int, av.VideoFrame]]
+
+_LOOK_AHEAD = 2
+_LONGEST_HEAD = 64
+_PACKED_DELAY = 4
+# These decoders learn from the stream's first packet which encoder's bugs to work around.
+_NEEDS_FIRST_PACKET = frozenset({"h264", "mpeg4"})
+# H.264's end-of-sequence NAL unit, after a start code or a four-byte length. It makes FFmpeg output a frame
+# that is waiting in the DPB. Unlike draining, it keeps the reference pictures.
+_END_OF_SEQUENCE = b"\0\0\0\1\x0a"
+
+
+class PacketDecoder:
+    """Decodes runs, which must come in stream order.
+
+    A decoder that has seen later parameter sets can't be trusted with earlier packets. Methods raise
+    IndexUnreliable when anything differs from what the index says.
+    """
+
+    def __init__(self, demuxer: Demuxer, reader: PacketReader, reorder_depth: int, threads: int = 1) -> None:
+        self.demuxer = demuxer
+        self.reader = reader
+        self._decoder: Any = demuxer.decoder
+        self._reorder_depth = reorder_depth
+        self._find_zeros = zero_check_for(demuxer.codec, demuxer.extradata)
+        self._threads = max(1, min(threads, DEEPEST_REORDER - reorder_depth))
+        if self._threads > 1:
+            demuxer.decoder.thread_type = "FRAME"
+            demuxer.decoder.thread_count = self._threads
+            # The H.264 decoder loses a frame's corrupt flag if it outputs the frame while a thread is still
+            # decoding it. Holding back one more frame for each thread rules that out.
+            self._reorder_depth += self._threads
+            self._set_reorder_depth()
+        # The packets that ``first_frame`` decoded, and the frames that the last of them gave.
+        self._head: list[Packet] = []
+        self._head_frames: list[av.VideoFrame] = []
+        self._has_started = False
+
+    def use(self, decoder: object) -> None:
+        """Decode with another object that acts as a PyAV codec context, such as a hardware decoder."""
+        self._decoder = decoder
+        self._head = []
+        self._head_frames = []
+        self._has_started = False
+
+    def first_frame(self, packets: int) -> av.VideoFrame:
+        """Decode the first picture of a stream of that many packets. A run from packet 0 resumes from here."""
+        self._reset()
+        self._has_started = True
+        for packet in self.reader.read(0, min(packets, _LONGEST_HEAD) - 1):
+            self.check_for_zeros(packet)
+            self._head.append(packet)
+            self._head_frames = self._decode(packet)
+            if not self._head_frames and len(self._head) == 1 and self.demuxer.codec == "h264":
+                self._head_frames = self._decode(repacked(_END_OF_SEQUENCE, packet), may_fail=True)
+            if self._head_frames:
+                return self._head_frames[0]
+        self._head = []
+        for frame in self._decode(None):
+            return frame
+        raise IndexUnreliable("the first packets give no picture")
+
+    def check_for_zeros(self, packet: Packet) -> None:
+        """Call this for each packet that is decoded."""
+        if self._find_zeros is not None and self._find_zeros(packet):
+            raise IndexUnreliable("a picture holds a run of zeros")
+
+    def packets(self, index: FrameIndex, run: Run, skip: int = 0) -> Iterator[tuple[int, Packet, int]]:
+        """The run's (ordinal, packet, flags). If the index came from a sample table, headers are checked here."""
+        first = run.first + skip
+        if index.info.numbering == "table":
+            return self._checked_packets(index, first, run)
+        flags = index.packets.flags[first : run.last + 1].tolist()
+        return zip(range(first, run.last + 1), self.reader.read(first, run.last), flags, strict=True)
+
+    def _checked_packets(self, index: FrameIndex, first: int, run: Run) -> Iterator[tuple[int, Packet, int]]:
+        flags = index.packets.flags
+        parser = header_parser_for(self.demuxer.codec, self.demuxer.extradata) or HeaderParser(b"")
+        # B-frames that follow the run would show that its last picture is not where the table says.
+        last = min(run.last + _LOOK_AHEAD, len(flags) - 1)
+        orders = []
+        for ordinal, packet in enumerate(self.reader.read(first, last), first):
+            found, order = parser.read(bytes(packet))
+            orders.append(order)
+            if found & HIDDEN or (ordinal == run.first and not found & RANDOM_ACCESS):
+                raise IndexUnreliable("the sample table disagrees with the headers")
+            if (
+                parser.parameter_sets_changed
+                or len(parser.sizes) > 1
+                or parser.inherits_tags
+                or parser.needs_counting
+            ):
+                raise IndexUnreliable("the stream's set-up changes midway")
+            recent = orders[-_LOOK_AHEAD - 1 :]
+            pts = index.packets.pts[ordinal + 1 - len(recent) : ordinal + 1].tolist()
+            if any(
+                (pts[-1] > other_pts) != (order > other_order)
+                for other_pts, other_order in zip(pts, recent[:-1], strict=False)
+            ):
+                raise IndexUnreliable("timestamps are not in display order")
+            if ordinal <= run.last:
+                yield ordinal, packet, found | int(flags[ordinal]) & EDIT_LIST_DISCARD
+        if not agrees(index.packets.pts[first : last + 1], orders):
+            raise IndexUnreliable("timestamps are not in display order")
+
+    def decode(self, index: FrameIndex, run: Run) -> Frames:
+        """The run's frames in order. Packets that none of them depends on are skipped."""
+        wanted = dict(zip(index.packet_of[list(run.frames)].tolist(), run.frames, strict=True))
+        if run.first == 0:
+            head = self._head
+            replay = self._head_frames
+        else:
+            head = []
+            replay = []
+        self._head = []
+        self._head_frames = []
+        if not head:
+            self._start(run.first)
+        order_checker = FrameOrderChecker(index, run.first, max(run.last + 1, len(head)), wanted)
+        for ordinal in range(len(head)):
+            if not index.packets.flags[ordinal] & HIDDEN:
+                order_checker.expect(ordinal)
+        yield from order_checker.accept(replay)
+        may_leave_out = run.last + 1 - run.first > len(wanted)
+        references = None
+        if may_leave_out:
+            references = references_for(self.demuxer.codec, self.demuxer.extradata)
+        packets = self.packets(index, run, min(len(head), run.last + 1))
+        for batch in Pruner(wanted, references, head).batches(packets):
+            for ordinal, packet, shows in batch:
+                self.check_for_zeros(packet)
+                is_leading = shows and not order_checker.expect(ordinal)
+                frames = self._decode(packet, may_fail=is_leading)
+                if frames:
+                    yield from order_checker.accept(frames)
+        if self._threads > 1 and self.demuxer.codec == "h264":
+            # Draining outputs every frame at once, so first make each thread finish its frame, by sending
+            # packets that the decoder skips.
+            with self._headers_only():
+                idle = [frame for _ in range(self._threads) for frame in self._decode(packet)]
+            yield from order_checker.accept(idle)
+        yield from order_checker.accept(self._decode(None))
+        order_checker.finish()
+
+    def decode_by_checksum(self, index: FrameIndex, frames: deque[int], first: int, last: int) -> Frames:
+        """Decode packets of a counted video, and yield and pop each of ``frames`` whose checksum matches."""
+        from_start = first == 0 and not self._has_started
+        if not from_start:
+            self._start(first)
+        self._has_started = True
+        wanted: dict[int, list[int]] = {}
+        for number in frames:
+            wanted.setdefault(int(index.packet_of[number]), []).append(number)
+        found: dict[int, av.VideoFrame] = {}
+
+        def accept(decoded: list[av.VideoFrame], ordinal: int) -> Frames:
+            for frame in decoded:
+                numbers = wanted.get(tag_of(frame, ordinal), [])
+                value = None
+                if numbers:
+                    value = checksum(frame)
+                for number in numbers:
+                    # Error concealment may use uninitialised memory, so a concealed frame's checksum can
+                    # vary.
+                    tags, expected = divmod(index.checksums.item(number), 1 << 32)
+                    is_it = value == expected or (from_start and index.state[number] == CONCEALED)
+                    if not is_it:
+                        continue
+                    exact: av.VideoFrame | None = frame
+                    if not from_start:
+                        exact = with_tags(frame, tags)
+                    if exact is not None:
+                        numbers.remove(number)
+                        found[number] = exact
+                        break
+            while frames and frames[0] in found:
+                yield frames[0], found.pop(frames.popleft())
+
+        ordinal = first
+        # Decode a little past the last wanted packet, so that delayed frames (such as packed B-frames) come
+        # out as they did in the sequential decode.
+        last = min(last + _PACKED_DELAY, len(index.packets) - 1)
+        for ordinal, packet in enumerate(self.reader.read(first, last), first):
+            if not packet.has_sidedata("encryption_info"):
+                yield from accept(self._decode(packet, may_fail=True), ordinal)
+            if not frames or len(found) > _LONGEST_HEAD:
+                return
+        yield from accept(self._decode(None, may_fail=True), ordinal)
+
+    def close(self) -> None:
+        self.reader.close()
+
+    def _start(self, first: int) -> None:
+        if first and not self._has_started and self.demuxer.codec in _NEEDS_FIRST_PACKET:
+            with self._headers_only():
+                for packet in self.reader.read(0, 0):
+                    self._decode(packet, may_fail=True)
+        self._has_started = True
+        self._reset()
+
+    @contextmanager
+    def _headers_only(self) -> Iterator[None]:
+        """Within this block, the decoder reads packets' headers but decodes no picture."""
+        self._decoder.skip_frame = "ALL"
+        yield
+        self._decoder.skip_frame = "DEFAULT"
+
+    def _reset(self) -> None:
+        self._decoder.flush_buffers()
+        self._set_reorder_depth()
+
+    def _set_reorder_depth(self) -> None:
+        decoder = self._decoder
+        # If the H.264 decoder has to guess the depth, it drops the frame that proves its guess too low.
+        if self.demuxer.codec == "h264" and decoder.reorder_depth < self._reorder_depth:
+            decoder.reorder_depth = self._reorder_depth
+
+    def _decode(self, packet: Packet | None, *, may_fail: bool = False) -> list[av.VideoFrame]:
+        self.demuxer.content.heartbeat.beat()
+        try:
+            frames: list[av.VideoFrame] = self._decoder.decode(packet)
+        except av.FFmpegError as error:
+            if may_fail and self._threads == 1:  # With threads, the error may be an earlier packet's.
+                return []
+            raise IndexUnreliable(f"a packet won't decode ({error.strerror})") from error
+        return frames

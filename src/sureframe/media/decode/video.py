@@ -1,0 +1,201 @@
+"""An open video: its index, built by the cheapest method that the evidence allows, and its frames."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
+
+import av
+import numpy as np
+
+from sureframe import memory
+from sureframe.media.bitstream.base import IndexUnreliable
+from sureframe.media.container import sample_table, sniff
+from sureframe.media.container.demuxer import Demuxer, StreamLimits
+from sureframe.media.container.packet_reader import PacketReader
+from sureframe.media.container.packets import Packet
+from sureframe.media.decode import byte_spans
+from sureframe.media.decode.direct_reader import quickest_reader
+from sureframe.media.decode.packet_decoder import Frames, PacketDecoder
+from sureframe.media.decode.plan import Run, plan
+from sureframe.media.index import counting, packet_scan
+from sureframe.media.index.audio_entry import AudioEntry
+from sureframe.media.index.frame_index import FrameIndex
+from sureframe.storage.block_cache import BlockCache
+
+
+class Video:
+    """Indexes the content, unless given its ``index``. Threads may decode different runs at once."""
+
+    def __init__(self, content: BlockCache, limits: StreamLimits, index: FrameIndex | None = None) -> None:
+        self.content = content
+        self._limits = limits
+        self.audio_entry: AudioEntry | None = None
+        """Where the audio's index is cached, if anywhere."""
+        # The decoder, packets and frames left from indexing, so that the first decode repeats no work.
+        self._ready: list[PacketDecoder] = []
+        self._thread = threading.get_ident()
+        self._packets: list[Packet] | None = None
+        self._frames: list[av.VideoFrame] = []
+        self._has_header = False
+        self._extradata: bytes | None = None
+        if index is None:
+            self._fetch_header(is_indexed=False)
+            sniff.refuse_text(content)
+            index = self._build(may_use_table=True)
+        limits.allow_size(index.coded_size[1], index.coded_size[0])
+        limits.allow_frames(index.info.num_frames)
+        self.index = index
+
+    def expect(self, runs: Sequence[Run]) -> None:
+        """Say that these runs will be decoded next, so that a remote file's bytes for them are fetched together."""
+        if self.content.plans_reads and not (self._frames or self._packets):
+            self._fetch_header(is_indexed=True)
+            self.content.expect(byte_spans.of_runs(self.index, runs))
+
+    def frames(self, runs: Sequence[Run]) -> Frames:
+        """Each wanted frame with its number, in order. On IndexUnreliable, call ``reindex`` and plan again."""
+        if self._frames:
+            yield from ((number, self._frames[number]) for run in runs for number in run.frames)
+        elif self.index.counted:
+            yield from self._frames_by_checksum(runs)
+        elif runs:
+            with self.packet_decoder(reads_directly=True) as packet_decoder:
+                for run in runs:
+                    yield from packet_decoder.decode(self.index, run)
+
+    def frames_by_threads(self, runs: Sequence[Run], threads: int) -> Frames:
+        """Like ``frames``, with FFmpeg's frame threads. The video must not be counted.
+
+        On an error, decode the rest again on one thread, since threads make errors depend on timing.
+        """
+        last_yielded = -1
+        with suppress(IndexUnreliable), self.packet_decoder(threads=threads) as packet_decoder:
+            for run in runs:
+                for last_yielded, frame in packet_decoder.decode(self.index, run):
+                    yield last_yielded, frame
+        asked = itertools.chain.from_iterable(run.frames for run in runs)
+        yield from self.frames(plan(self.index, (number for number in asked if number > last_yielded)))
+
+    @contextmanager
+    def packet_decoder(self, threads: int = 1, *, reads_directly: bool = False) -> Iterator[PacketDecoder]:
+        """With ``reads_directly``, packets may have nothing but their bytes and ordinals."""
+        if self._ready and threads == 1 and threading.get_ident() == self._thread:
+            packet_decoder = self._ready.pop()
+        else:
+            index = self.index
+            limits = replace(self._limits, stream=index.info.stream)
+
+            def reopen() -> Demuxer:
+                return Demuxer(self.content, limits, quick=not index.counted)
+
+            demuxer = reopen()
+            if not index.counted:
+                demuxer.enable_strict_mode()
+            # Under a sample table, demuxing is what checks the timestamps.
+            if reads_directly and index.info.numbering == "scan" and not self._packets:
+                reader = quickest_reader(demuxer, index, reopen)
+            else:
+                reader = PacketReader(demuxer, index.packets, reopen, self._packets, fresh=True)
+            packet_decoder = PacketDecoder(demuxer, reader, index.reorder_depth, threads)
+        with closing(packet_decoder):
+            yield packet_decoder
+
+    def left_from_indexing(self) -> tuple[bytes | None, list[Packet] | None]:
+        """The stream's extradata and all its packets, each if it is still in memory."""
+        return self._extradata, self._packets
+
+    def reindex(self, error: IndexUnreliable) -> None:
+        """Number the frames by the next surer method, after decoding contradicted the index."""
+        memory.require(self.index.coded_size[0] * self.index.coded_size[1])
+        self.close()
+        if self.index.info.numbering == "table":
+            self.index = self._build(may_use_table=False)
+        else:
+            self.index = self._count(str(error))
+
+    def audit(self) -> None:
+        """Decode every frame, so that all damage that can be noticed is known."""
+        if self.index.audited:
+            return
+        self.close()
+        counted = self._count("a full decode disagrees with the headers")
+        if counted.damage or not np.array_equal(counted.packet_of, self.index.packet_of):
+            self.index = counted
+        else:
+            self.index = replace(self.index, audited=True)
+            self._frames = []
+
+    def close(self) -> None:
+        while self._ready:
+            self._ready.pop().close()
+        self._packets = None
+        self._frames = []
+
+    def _fetch_header(self, *, is_indexed: bool) -> None:
+        if self.content.plans_reads and not self._has_header:
+            self._has_header = True
+            byte_spans.fetch_header(self.content, is_indexed=is_indexed)
+
+    def _open(self, *, quick: bool = True) -> Demuxer:
+        return Demuxer(self.content, self._limits, quick=quick)
+
+    def _build(self, *, may_use_table: bool) -> FrameIndex:
+        demuxer = self._open()
+        try:
+            if counting.is_truncated(demuxer):
+                raise IndexUnreliable("the file is cut off")
+            scan = None
+            if may_use_table and sample_table.is_worthwhile(demuxer):
+                if self.content.plans_reads:
+                    self.content.expect(byte_spans.of_first_packets(demuxer))
+                try:
+                    scan = packet_scan.by_table(demuxer)
+                except IndexUnreliable:
+                    demuxer.close()
+                    demuxer = self._open()
+            if scan is None:
+                self.content.expect([(0, self.content.size)])
+                scan = packet_scan.by_scan(demuxer)
+            demuxer.enable_strict_mode()
+            packet_decoder = PacketDecoder(
+                demuxer,
+                PacketReader(demuxer, scan.packets, self._open, scan.kept, fresh=False),
+                scan.reorder_depth,
+            )
+            index = packet_scan.to_index(demuxer, scan, packet_decoder.first_frame(len(scan.packets)))
+        except IndexUnreliable as error:
+            demuxer.close()
+            return self._count(str(error))
+        except BaseException:
+            demuxer.close()
+            raise
+        self._ready = [packet_decoder]
+        self._packets = scan.kept
+        self._extradata = demuxer.extradata
+        return index
+
+    def _count(self, reason: str) -> FrameIndex:
+        with closing(self._open(quick=False)) as demuxer:
+            self.content.expect([(0, self.content.size)])
+            index, self._frames = counting.count(demuxer, lambda: self._open(quick=False), reason)
+        return index
+
+    def _frames_by_checksum(self, runs: Sequence[Run]) -> Frames:
+        """Decode a counted video by seeking to each run. After a checksum mismatch, decode from the start."""
+        missed: deque[int] = deque()
+        with self.packet_decoder() as packet_decoder:
+            for run in runs:
+                searching = not missed
+                missed.extend(run.frames)
+                if searching:
+                    yield from packet_decoder.decode_by_checksum(self.index, missed, run.first, run.last)
+        if missed:
+            with self.packet_decoder() as packet_decoder:
+                yield from packet_decoder.decode_by_checksum(self.index, missed, 0, len(self.index.packets))
+        if missed:
+            raise IndexUnreliable("two sequential decodes differ")

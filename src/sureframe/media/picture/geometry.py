@@ -1,0 +1,168 @@
+"""Where a frame's pixels land in the output. Sizes are (height, width), and rounding is torchvision's."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from sureframe.info import VideoInfo
+from sureframe.media.picture.random_crops import Box
+
+Size = tuple[int, int]
+Fit = Literal["crop", "pad", "stretch"]
+Interpolation = Literal["bilinear", "bicubic"]
+Hdr = Literal["keep", "tonemap"]
+
+
+@dataclass(frozen=True)
+class ResizeSpec:
+    """The picture that the caller wants."""
+
+    size: int | Size | None = None
+    crop: Size | None = None
+    fit: Fit = "crop"
+    antialias: bool = True
+    region: Box | None = None
+    """The part of the displayed frame to scale to ``size``, which is then exact."""
+    flipped: bool = False
+    bicubic: bool = False
+    tonemap: bool = False
+    deinterlace: bool = False
+    square_pixels: bool = True
+
+    @property
+    def fixed_size(self) -> Size | None:
+        """The output size, if it is the same for every video."""
+        if self.crop:
+            return self.crop
+        if isinstance(self.size, tuple):
+            return self.size
+        return None
+
+    def box(self, info: VideoInfo) -> Size:
+        """The size before the centre crop."""
+        if self.size is None:
+            return info.height, info.width
+        if isinstance(self.size, tuple):
+            return self.size
+        short = min(info.height, info.width)
+        return self.size * info.height // short, self.size * info.width // short
+
+    def output(self, info: VideoInfo) -> Size:
+        return self.crop or self.box(info)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Scale the stored picture, rotate it, mirror it, then copy ``source`` to ``target`` in the output."""
+
+    scaled: Size
+    turns: int
+    """Quarter turns counter-clockwise."""
+    mirrored: bool
+    source: tuple[slice, slice]
+    target: tuple[slice, slice]
+    padded: bool
+    region: tuple[slice, slice] | None = None
+    """The part of the stored picture to scale, if not all of it."""
+    squared: Size | None = None
+    """If pixels aren't square, the picture is first scaled to this size, in which ``region`` lies."""
+    bicubic: bool = False
+    tonemap: bool = False
+    may_pad_rgb: bool = False
+
+
+def _may_pad_rgb(info: VideoInfo) -> bool:
+    """Whether the fourth byte of 32-bit RGB may be padding, though FFmpeg calls it alpha."""
+    return info.container == "avi"
+
+
+def displayed(stored: Size, pixel_aspect: float, rotation: int) -> Size:
+    height = stored[0]
+    width = max(1, round(stored[1] * pixel_aspect))
+    if rotation % 180:
+        return width, height
+    return height, width
+
+
+def place(stored: Size, info: VideoInfo, resize: ResizeSpec) -> Placement:
+    """Place a frame in the output. If its shape isn't the first frame's, ``resize.fit`` fits it to that box."""
+    if resize.region is not None:
+        return _place_region(stored, info, resize, resize.region)
+    height, width = displayed(stored, info.pixel_aspect, info.rotation)
+    scaled = box = resize.box(info)
+    is_own_shape = not isinstance(resize.size, tuple) and height * info.width == width * info.height
+    if resize.fit != "stretch" and not is_own_shape:
+        if (box[0] * width >= box[1] * height) == (resize.fit == "crop"):
+            scaled = box[0], max(1, box[0] * width // height)
+        else:
+            scaled = max(1, box[1] * height // width), box[1]
+    output = resize.output(info)
+    (rows, to_rows), (columns, to_columns) = (
+        _span(*sides) for sides in zip(scaled, box, output, strict=True)
+    )
+    if info.rotation % 180:
+        scaled = scaled[1], scaled[0]
+    return Placement(
+        scaled=scaled,
+        turns=info.rotation // 90,
+        mirrored=info.mirrored,
+        source=(rows, columns),
+        target=(to_rows, to_columns),
+        padded=(rows.stop - rows.start, columns.stop - columns.start) != output,
+        bicubic=resize.bicubic,
+        tonemap=resize.tonemap,
+        may_pad_rgb=_may_pad_rgb(info),
+    )
+
+
+def _place_region(stored: Size, info: VideoInfo, resize: ResizeSpec, box: Box) -> Placement:
+    """The region is carried back through the mirror and the rotation, as shares of the frame's sides."""
+    rows = box.top / info.height, (box.top + box.height) / info.height
+    columns = box.left / info.width, (box.left + box.width) / info.width
+    if info.mirrored:
+        columns = 1 - columns[1], 1 - columns[0]
+    for _ in range(info.rotation // 90):
+        turned_columns = (1 - rows[1], 1 - rows[0])
+        rows = columns
+        columns = turned_columns
+
+    def pixels(shares: tuple[float, float], length: int) -> slice:
+        start = min(length - 1, round(shares[0] * length))
+        return slice(start, max(start + 1, round(shares[1] * length)))
+
+    squared = displayed(stored, info.pixel_aspect, 0)
+    height, width = resize.output(info)
+    whole = slice(0, height), slice(0, width)
+    scaled = height, width
+    if info.rotation % 180:
+        scaled = width, height
+    squared_if_different = None if squared == stored else squared
+    return Placement(
+        scaled=scaled,
+        turns=info.rotation // 90,
+        mirrored=info.mirrored != resize.flipped,
+        source=whole,
+        target=whole,
+        padded=False,
+        region=(pixels(rows, squared[0]), pixels(columns, squared[1])),
+        squared=squared_if_different,
+        bicubic=resize.bicubic,
+        tonemap=resize.tonemap,
+        may_pad_rgb=_may_pad_rgb(info),
+    )
+
+
+def _span(scaled: int, box: int, output: int) -> tuple[slice, slice]:
+    """Along one axis: centre the box on the picture, and the output on the box."""
+    box_at = _centred(scaled, box)
+    output_at = box_at + _centred(box, output)
+    start = max(0, box_at, output_at)
+    stop = max(start, min(scaled, box_at + box, output_at + output))
+    return slice(start, stop), slice(start - output_at, stop - output_at)
+
+
+def _centred(outer: int, inner: int) -> int:
+    if outer >= inner:
+        return round((outer - inner) / 2)
+    return -((inner - outer) // 2)

@@ -1,0 +1,1 @@
+"""Chooses a backend and a worker for each read, from what has been learned of them."""

@@ -1,0 +1,1 @@
+"""The scheduler, its pools, and the worker processes."""

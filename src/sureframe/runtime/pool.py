@@ -1,0 +1,154 @@
+"""The workers of one resource, and the queue for them. The scheduler's lock guards a pool."""
+
+from __future__ import annotations
+
+import heapq
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+from sureframe.runtime.load import Load
+from sureframe.runtime.workers import Worker
+
+T = TypeVar("T")
+
+_LOOK_AHEAD = 32
+
+
+class Resource(NamedTuple):
+    """The CPU, or one GPU. All accelerated backends share a GPU's sessions."""
+
+    isolate: bool
+    backend: str | None = None
+    gpu: int = 0
+
+
+class Claim(NamedTuple):
+    """What a stage asks the scheduler for: one worker of a resource."""
+
+    resource: Resource
+    capacity: int
+    """The claim waits while this many workers are in use."""
+    seconds: float | None = None
+    """How long the worker is expected to be needed, if that is known."""
+    worker: Worker | None = None
+    """The claim waits for this very worker."""
+    prefers: Worker | None = None
+    """A worker that has the claim's files open. The claim takes another rather than leave that one idle."""
+    backend: str | None = None
+    """The accelerated backend that will use the worker."""
+
+
+@dataclass(eq=False)
+class Lease(Generic[T]):
+    """A claim that has been granted."""
+
+    pool: WorkerPool[T]
+    task: T
+    claim: Claim
+    worker: Worker
+    started: float
+    is_taken: bool = False
+    """A thread has taken on the running of the task."""
+
+
+class WorkerPool(Generic[T]):
+    """Serves the oldest task first, so a sample that falls back doesn't queue behind newer ones."""
+
+    def __init__(self, new_worker: Callable[[], Worker]) -> None:
+        self._new_worker = new_worker
+        self.workers: list[Worker] = []
+        self._in_use: set[Worker] = set()
+        self.running: set[Lease[T]] = set()
+        self._waiting: list[tuple[int, T, Claim]] = []
+        self.is_closed = False
+
+    @property
+    def busy(self) -> int:
+        return len(self.running)
+
+    def first_workers(self, count: int) -> list[Worker]:
+        """The workers that claims of that capacity are given. Making one starts no process."""
+        self.workers += [self._new_worker() for _ in range(count - len(self.workers))]
+        return self.workers[:count]
+
+    def enqueue(self, age: int, task: T, claim: Claim) -> None:
+        heapq.heappush(self._waiting, (age, task, claim))
+
+    def grant(self) -> list[Lease[T]]:
+        """Give workers to the tasks at the head of the queue, as far as capacity allows."""
+        granted = []
+        while self._waiting and not self.is_closed:
+            age, task, claim = self._waiting[0]
+            if self.busy >= claim.capacity or claim.worker in self._in_use:
+                break
+            suited = None
+            if claim.prefers in self._in_use:
+                suited = self._next_for_idle_worker(age)
+            if suited is not None:
+                self._waiting.remove(suited)
+                heapq.heapify(self._waiting)
+                _, task, claim = suited
+            else:
+                heapq.heappop(self._waiting)
+            worker = claim.prefers if self._is_idle(claim.prefers) else claim.worker
+            granted.append(Lease(self, task, claim, self.take(worker), time.perf_counter()))
+            self.running.add(granted[-1])
+        return granted
+
+    def _is_idle(self, worker: Worker | None) -> bool:
+        return worker is not None and worker not in self._in_use and worker in self.workers
+
+    def _next_for_idle_worker(self, oldest: int) -> tuple[int, T, Claim] | None:
+        """A claim whose preferred worker is idle. It is little younger than the oldest, which so can't starve."""
+        near = (entry for entry in self._waiting if entry[0] <= oldest + _LOOK_AHEAD)
+        suited = (
+            entry for entry in near if self._is_idle(entry[2].prefers) and self.busy < entry[2].capacity
+        )
+        return min(suited, default=None)
+
+    def take(self, worker: Worker | None = None) -> Worker:
+        """Mark a worker as in use: by default the first idle one, which is the likeliest to be warm."""
+        if worker is None:
+            worker = next(one for one in self.first_workers(len(self._in_use) + 1) if one not in self._in_use)
+        self._in_use.add(worker)
+        return worker
+
+    def put_back(self, worker: Worker) -> None:
+        self._in_use.discard(worker)
+
+    def release(self, lease: Lease[T]) -> None:
+        if lease in self.running:
+            self.running.remove(lease)
+            self.put_back(lease.worker)
+
+    def drop_waiting(self, is_dropped: Callable[[T], bool]) -> list[T]:
+        dropped = [task for _, task, _ in self._waiting if is_dropped(task)]
+        if dropped:
+            gone = set(dropped)
+            self._waiting = sorted(entry for entry in self._waiting if entry[1] not in gone)
+        return dropped
+
+    def drop_surplus(self, capacity: int) -> list[Worker]:
+        """Remove the idle workers beyond that capacity, and return them to be closed."""
+        surplus = [worker for worker in self.workers if worker not in self._in_use][capacity:]
+        self.workers = [worker for worker in self.workers if worker not in surplus]
+        return surplus
+
+    def load(self, capacity: int, default_seconds: float, leave_out: Lease[T] | None) -> Load:
+        def expected(claim: Claim) -> float:
+            return default_seconds if claim.seconds is None else claim.seconds
+
+        now = time.perf_counter()
+        # A sample that is overdue is taken to need as long again as it is late, so a hang repels work.
+        running = tuple(
+            abs(expected(lease.claim) - (now - lease.started))
+            for lease in self.running
+            if lease is not leave_out
+        )
+        first_waiting = [claim for _, _, claim in self._waiting[:_LOOK_AHEAD]]
+        seconds_each = sum(map(expected, first_waiting)) / max(1, len(first_waiting))
+        claims = [*first_waiting, *(lease.claim for lease in self.running if lease is not leave_out)]
+        backends = frozenset(claim.backend for claim in claims if claim.backend)
+        return Load(capacity, running, len(self._waiting), seconds_each, backends)

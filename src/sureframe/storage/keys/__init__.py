@@ -1,0 +1,1 @@
+"""Keys and names of sources, without their secrets."""

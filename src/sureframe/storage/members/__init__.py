@@ -1,0 +1,1 @@
+"""Sources inside other files: members of archives, and Parquet cells."""

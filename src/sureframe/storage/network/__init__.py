@@ -1,0 +1,1 @@
+"""Sources that are read by request: HTTP, S3 and other file systems."""
