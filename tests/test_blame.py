@@ -1,4 +1,4 @@
-"""Whatever goes wrong around a sound file, neither the ledger nor the index cache holds it against the file."""
+"""Whatever goes wrong around an intact file, neither the ledger nor the index cache holds it against the file."""
 
 import json
 import os

@@ -209,7 +209,7 @@ def test_samples_that_fail_together_pause_a_backend_only_once(monkeypatch):
     monkeypatch.setattr(breaker, "time", clock)
     circuit, backend = breaker.CircuitBreaker(), UserBackend(Bt601Only(), None)
     for sample in range(28):
-        circuit.failed_on_sound_file(
+        circuit.failed_on_intact_file(
             breaker.Attempt("device", Reason.DECODE_FAILED, ""), "h264", str(sample), 0
         )
     assert circuit.why_off(backend, "h264").reason == "circuit_open"

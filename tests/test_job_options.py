@@ -241,10 +241,8 @@ FLAG_VALUES = {"shard": "1/2", "engine": "ray", "depth": "full", "on_damage": "r
 FLAG_VALUES |= {"fit": "pad", "hdr": "keep", "index_cache": "off"}
 
 
-@pytest.mark.parametrize(
-    ("name", "module", "needed"), [("scan", "scanning", "quarantine"), ("prepare", "preparing", "out")]
-)
-def test_each_flag_of_a_command_reaches_its_job(monkeypatch, tmp_path, name, module, needed):
+@pytest.mark.parametrize(("name", "needed"), [("scan", "quarantine"), ("prepare", "out")])
+def test_each_flag_of_a_command_reaches_its_job(monkeypatch, tmp_path, name, needed):
     class Called(Exception):
         pass
 
@@ -256,7 +254,7 @@ def test_each_flag_of_a_command_reaches_its_job(monkeypatch, tmp_path, name, mod
             command(name, "in.csv", f"--{needed}", tmp_path, *flags)
         return called.value.args[0]
 
-    monkeypatch.setattr(f"sureframe.audit.{module}.{name}", job)
+    monkeypatch.setattr(f"sureframe.audit.{name}.job.{name}", job)
     usual = passed()
     # These four concern only what the command prints, and its exit status.
     own = ("source", needed, "json", "verbose", "strict")

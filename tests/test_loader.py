@@ -12,7 +12,7 @@ from torch.utils.data import Subset
 
 import sureframe
 from sureframe import VideoDataset, VideoLoader
-from sureframe.datasets.budget import Budget, Tally
+from sureframe.datasets.budget import Budget, FailureCount
 
 from truth import class_folders, eventually, shown
 
@@ -205,7 +205,7 @@ def test_a_dataset_with_nothing_good_stops_however_small():
 def test_the_budget_is_not_tripped_by_chance(share, stops):
     for seed in range(30):
         budget = Budget(0.1, 2000, shuffled=True)
-        tally = Tally()
+        tally = FailureCount()
         verdicts = []
         for batch in np.random.default_rng(seed).permutation(np.arange(2000) < 2000 * share).reshape(-1, 8):
             tally.add(8, +Counter(damaged=int(batch.sum())))
@@ -214,7 +214,7 @@ def test_the_budget_is_not_tripped_by_chance(share, stops):
 
 
 def test_a_mount_that_dies_late_in_an_epoch_stops_it():
-    tally = Tally()
+    tally = FailureCount()
     tally.add(500_000, {})
     tally.add(64, {"unreachable": 50}, excused=14)
     assert Budget(0.1, 10**6, shuffled=True).is_exceeded(tally)

@@ -8,8 +8,7 @@ import pyarrow.parquet
 import pytest
 
 import sureframe
-from sureframe.audit.prepare import convert_file
-from sureframe.audit.prepare import soundtrack
+from sureframe.audit.prepare import convert_file, soundtrack
 from sureframe.audit.report.findings import Findings
 
 import kinds

@@ -15,9 +15,9 @@ import numbered
 from gated import Gated
 from truth import eventually, numbers, python, run, shown
 
-SOUND, OTHER, BAD = 10, 11, 12
+INTACT, OTHER, BAD = 10, 11, 12
 VIDEOS = {
-    frames: numbered.encode(frames=frames, clip=frames, size=(72, 128)) for frames in (SOUND, OTHER, BAD)
+    frames: numbered.encode(frames=frames, clip=frames, size=(72, 128)) for frames in (INTACT, OTHER, BAD)
 }
 both_ways = pytest.mark.parametrize("isolate", [True, False])
 
@@ -54,7 +54,7 @@ def test_samples_that_wait_for_a_device_hold_no_cpu_worker(tmp_path, background,
     device = Gated(tmp_path, refuses=[OTHER])
     device.close_gate()
     with sureframe.Decoder(backends=[device, "pyav"], workers=1, gpu_sessions=1, isolate=isolate) as decoder:
-        batch = background(batch_of, decoder, [SOUND] * 20 + [OTHER] * 3)
+        batch = background(batch_of, decoder, [INTACT] * 20 + [OTHER] * 3)
         eventually(lambda: decoder.stats.samples["pyav"] == 3)
         device.open_gate()
         assert batch.result() == ["device"] * 20 + ["pyav"] * 3
@@ -72,7 +72,7 @@ def test_a_device_decodes_as_many_samples_at_once_as_it_has_sessions(
     device.close_gate()
     options = {"workers": 1, "isolate": isolate, **chosen}
     with sureframe.Decoder(backends=[device, "pyav"], **options) as decoder:
-        batch = background(batch_of, decoder, [SOUND] * 9 + [OTHER])
+        batch = background(batch_of, decoder, [INTACT] * 9 + [OTHER])
         # Once the CPU has done the last sample, all the others have been queued for the device.
         eventually(lambda: decoder.stats.samples["pyav"] and len(device.arrivals()) >= at_once)
         processes, objects, _ = zip(*device.arrivals(), strict=True)
@@ -89,9 +89,9 @@ def test_a_device_gets_two_sessions_for_each_engine(tmp_path, background, monkey
     with sureframe.Decoder(
         backends=[device, "pyav"], schedule="ordered", workers=1, isolate=False
     ) as decoder:
-        batch_of(decoder, [SOUND])
+        batch_of(decoder, [INTACT])
         device.close_gate()
-        batch = background(batch_of, decoder, [SOUND] * 9 + [OTHER])
+        batch = background(batch_of, decoder, [INTACT] * 9 + [OTHER])
         eventually(lambda: decoder.stats.samples["pyav"] and len(device.arrivals()) >= 1 + 6)
         at_once = len(device.arrivals()) - 1
         device.open_gate()
@@ -106,13 +106,13 @@ def test_the_cpu_serves_while_a_device_starts_up(tmp_path, isolate):
     with sureframe.Decoder(
         backends=[device, "pyav"], schedule="fastest", workers=1, isolate=isolate
     ) as decoder:
-        clip = decoder.sample(VIDEOS[SOUND], [3])
+        clip = decoder.sample(VIDEOS[INTACT], [3])
         assert [(attempt.backend, attempt.reason) for attempt in clip.attempts] == [("device", "busy")]
         eventually(lambda: len(device.arrivals("self-test")) == 4)
-        assert batch_of(decoder, [SOUND] * 8) == ["pyav"] * 8
+        assert batch_of(decoder, [INTACT] * 8) == ["pyav"] * 8
         assert decoder.stats.fallbacks["device"] == {"busy": 9}
         device.open_gate("self-test")
-        eventually(lambda: "device" in batch_of(decoder, [SOUND] * 8))
+        eventually(lambda: "device" in batch_of(decoder, [INTACT] * 8))
         assert decoder.quarantine.entries(None) == []
 
 
@@ -121,10 +121,10 @@ def test_the_cpu_takes_the_samples_that_a_stuck_device_has_no_room_for(tmp_path,
     device = Gated(tmp_path)
     options = {"schedule": "fastest", "workers": 1, "gpu_sessions": 2, "isolate": isolate}
     with sureframe.Decoder(backends=[device, "pyav"], **options) as decoder:
-        eventually(lambda: "device" in batch_of(decoder, [SOUND] * 8))
+        eventually(lambda: "device" in batch_of(decoder, [INTACT] * 8))
         before = decoder.stats.samples["pyav"]
         device.close_gate()
-        batch = background(batch_of, decoder, [SOUND] * 60)
+        batch = background(batch_of, decoder, [INTACT] * 60)
         eventually(lambda: decoder.stats.samples["pyav"] >= before + 40)
         device.open_gate()
         batch.result()
@@ -132,13 +132,13 @@ def test_the_cpu_takes_the_samples_that_a_stuck_device_has_no_room_for(tmp_path,
 
 def test_a_lone_device_is_waited_for_under_either_schedule(tmp_path):
     with sureframe.Decoder(backends=[Gated(tmp_path)], schedule="fastest", isolate=False) as decoder:
-        assert batch_of(decoder, [SOUND] * 6) == ["device"] * 6
+        assert batch_of(decoder, [INTACT] * 6) == ["device"] * 6
 
 
 def test_a_sample_goes_back_to_a_busy_device_if_the_cpu_backend_fails(tmp_path):
-    backends = [Gated(tmp_path), Gated(tmp_path, "cpu", accelerated=False, faults={SOUND: "error"})]
+    backends = [Gated(tmp_path), Gated(tmp_path, "cpu", accelerated=False, faults={INTACT: "error"})]
     with sureframe.Decoder(backends=backends, schedule="fastest", isolate=False) as decoder:
-        clip = decoder.sample(VIDEOS[SOUND], [3])
+        clip = decoder.sample(VIDEOS[INTACT], [3])
     assert clip.backend == "device"
     assert [(attempt.backend, attempt.reason) for attempt in clip.attempts] == [("cpu", "decode_failed")]
 
@@ -150,7 +150,7 @@ def test_a_sample_that_takes_the_devices_worker_down_gets_no_neighbour_blamed(
     device = Gated(tmp_path, faults={BAD: fault})
     device.close_gate()
     with sureframe.Decoder(backends=[device, "pyav"], timeout=2, gpu_sessions=4) as decoder:
-        batch = background(batch_of, decoder, [SOUND, OTHER, BAD, SOUND])
+        batch = background(batch_of, decoder, [INTACT, OTHER, BAD, INTACT])
         eventually(lambda: len(device.arrivals()) >= 4)
         device.open_gate()
         assert batch.result() == ["device", "device", "pyav", "device"]
@@ -165,7 +165,7 @@ def test_a_file_is_noted_only_if_it_fails_again_after_the_device_has_decoded_oth
     with sureframe.Decoder(backends=[device, "pyav"]) as decoder:
         assert batch_of(decoder, [BAD]) + batch_of(decoder, [BAD]) == ["pyav"] * 2
         assert decoder.quarantine.entries(None) == []
-        assert batch_of(decoder, [SOUND]) + batch_of(decoder, [BAD]) == ["device", "pyav"]
+        assert batch_of(decoder, [INTACT]) + batch_of(decoder, [BAD]) == ["device", "pyav"]
         (entry,) = decoder.quarantine.entries(None)
     assert entry.status == "ok"
     assert entry.size == len(VIDEOS[BAD])
@@ -175,11 +175,11 @@ def test_a_file_is_noted_only_if_it_fails_again_after_the_device_has_decoded_oth
 def test_samples_do_not_wait_for_a_lost_device_when_the_cpu_can_serve(tmp_path, background):
     device = Gated(tmp_path)
     with sureframe.Decoder(backends=[device, "pyav"], schedule="fastest", workers=1) as decoder:
-        eventually(lambda: "device" in batch_of(decoder, [SOUND] * 8))
+        eventually(lambda: "device" in batch_of(decoder, [INTACT] * 8))
         device.close_gate(), device.close_gate("self-test")
         before = len(device.arrivals())
         batch = background(
-            lambda: eventually(lambda: batch_of(decoder, [SOUND] * 30) and device.arrivals()[before:])
+            lambda: eventually(lambda: batch_of(decoder, [INTACT] * 30) and device.arrivals()[before:])
         )
         psutil.Process(eventually(lambda: device.arrivals()[before:])[0][0]).kill()
         batch.result()
@@ -191,7 +191,7 @@ def test_a_neighbours_progress_does_not_extend_a_samples_deadline(tmp_path, back
     device = Gated(tmp_path, faults={BAD: "hang"})
     device.close_gate()
     with sureframe.Decoder(backends=[device, "pyav"], timeout=1, gpu_sessions=2) as decoder:
-        batch = background(batch_of, decoder, [SOUND, BAD])
+        batch = background(batch_of, decoder, [INTACT, BAD])
         eventually(lambda: any(event["reason"] == "timeout" for event in events("worker_lost")))
         device.open_gate()
         assert batch.result() == ["device", "pyav"]
@@ -201,7 +201,7 @@ def test_time_in_a_devices_queue_does_not_count_against_a_deadline(tmp_path, bac
     device, clock = Gated(tmp_path), Gated(tmp_path, "clock", accelerated=False, faults={BAD: "hang"})
     device.close_gate()
     with sureframe.Decoder(backends=[device, "pyav"], timeout=0.5, gpu_sessions=1) as decoder:
-        batch = background(batch_of, decoder, [SOUND, OTHER])
+        batch = background(batch_of, decoder, [INTACT, OTHER])
         eventually(device.arrivals)
         with pytest.raises(sureframe.VideoError, match="timeout"):  # Two whole deadlines pass.
             sureframe.Decoder(backends=[clock], timeout=0.5).sample(VIDEOS[BAD], 1)
@@ -215,10 +215,10 @@ def test_time_in_a_devices_queue_does_not_count_against_a_deadline(tmp_path, bac
 def test_a_failed_self_test_turns_the_codec_off_and_marks_no_file(tmp_path, events, schedule, fault, reason):
     device = Gated(tmp_path, faults={"self-test": fault})
     with sureframe.Decoder(backends=[device, "pyav"], schedule=schedule, gpu_sessions=2) as decoder:
-        assert batch_of(decoder, [SOUND, OTHER]) == ["pyav"] * 2
+        assert batch_of(decoder, [INTACT, OTHER]) == ["pyav"] * 2
         (warning,) = eventually(lambda: events("backend_off"))
         assert (warning["codec"], warning["reason"]) == ("h264", reason)
-        assert decoder.sample(VIDEOS[SOUND], 1).attempts[0].reason == reason
+        assert decoder.sample(VIDEOS[INTACT], 1).attempts[0].reason == reason
         assert decoder.quarantine.entries(None) == []
 
 
@@ -226,7 +226,7 @@ def test_closing_ends_samples_that_run_on_a_device_or_wait_for_it(tmp_path, back
     device, before = Gated(tmp_path), descendants()
     device.close_gate()
     decoder = sureframe.Decoder(backends=[device, "pyav"], gpu_sessions=1)
-    calls = [background(batch_of, decoder, [SOUND] * 3), background(decoder.sample, VIDEOS[SOUND], 1)]
+    calls = [background(batch_of, decoder, [INTACT] * 3), background(decoder.sample, VIDEOS[INTACT], 1)]
     pools = reader_of(decoder).engine.runtime.scheduler._pools
     eventually(lambda: device.arrivals() and sum(len(pool._waiting) for pool in pools.values()) == 3)
     decoder.close()
@@ -236,14 +236,14 @@ def test_closing_ends_samples_that_run_on_a_device_or_wait_for_it(tmp_path, back
     assert descendants() <= before
     device.open_gate()
     with decoder:
-        assert batch_of(decoder, [SOUND]) == ["device"]
+        assert batch_of(decoder, [INTACT]) == ["device"]
 
 
 def test_a_sample_that_is_closed_before_it_is_routed_starts_no_device(tmp_path):
     before = descendants()
     decoder = sureframe.Decoder(backends=[Gated(tmp_path), "pyav"], schedule="fastest")
     with pytest.raises(sureframe.SureframeError, match="closed"):
-        decoder.sample(VIDEOS[SOUND], lambda info: decoder.close() or 1)
+        decoder.sample(VIDEOS[INTACT], lambda info: decoder.close() or 1)
     assert not reader_of(decoder).engine.runtime.scheduler._pools
     assert descendants() <= before
 
@@ -259,8 +259,8 @@ def test_ctrl_c_while_a_task_is_being_started_costs_no_worker(monkeypatch, after
     with sureframe.Decoder(workers=1, isolate=False) as decoder:
         monkeypatch.setattr(scheduler.TaskThread, "start", interrupted)
         with pytest.raises(KeyboardInterrupt):
-            batch_of(decoder, [SOUND] * 2)
-        assert batch_of(decoder, [SOUND] * 2) == ["pyav"] * 2
+            batch_of(decoder, [INTACT] * 2)
+        assert batch_of(decoder, [INTACT] * 2) == ["pyav"] * 2
 
 
 @both_ways
@@ -268,17 +268,17 @@ def test_a_sampler_function_may_use_the_decoder(isolate):
     with sureframe.Decoder(workers=1, isolate=isolate) as decoder:
 
         def last_of_other(info):
-            return decoder.sample_batch([VIDEOS[SOUND]] * 2, [-1]).indices[0].tolist()
+            return decoder.sample_batch([VIDEOS[INTACT]] * 2, [-1]).indices[0].tolist()
 
-        assert numbers(decoder.sample(VIDEOS[BAD], last_of_other).frames) == [SOUND - 1]
-        assert decoder.sample_batch([VIDEOS[BAD]] * 3, last_of_other).indices.tolist() == [[SOUND - 1]] * 3
+        assert numbers(decoder.sample(VIDEOS[BAD], last_of_other).frames) == [INTACT - 1]
+        assert decoder.sample_batch([VIDEOS[BAD]] * 3, last_of_other).indices.tolist() == [[INTACT - 1]] * 3
 
 
 def test_a_loader_keeps_every_session_of_a_device_fed(tmp_path, background):
     device = Gated(tmp_path)
     device.close_gate()
     options = {"backends": [device, "pyav"], "workers": 1, "gpu_sessions": 8, "isolate": False, "crop": 64}
-    loader = sureframe.VideoLoader(sureframe.VideoDataset([VIDEOS[SOUND]] * 20, 2, **options))
+    loader = sureframe.VideoLoader(sureframe.VideoDataset([VIDEOS[INTACT]] * 20, 2, **options))
     batches = background(list, loader)
     eventually(lambda: len(device.arrivals()) == 8)
     device.open_gate()

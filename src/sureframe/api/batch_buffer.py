@@ -16,7 +16,7 @@ from sureframe.media.picture.output import ArraySpec, OutputSpec
 from sureframe.options.groups import LimitGroup
 from sureframe.reading.sample import Sample
 from sureframe.sampling.timeline import Ints
-from sureframe.worker.protocol.batch_memory import BatchMemory, Block
+from sureframe.worker.protocol.batch_memory import BatchBlock, BatchMemory
 from sureframe.worker.protocol.frame_buffer import FrameBuffer, NewArray, SharedPlace
 
 Shape = tuple[int, ...]
@@ -59,7 +59,7 @@ class BatchBuffer:
         self._lock = threading.Lock()
         self._pixels: Pixels | None = None
         self._row: ArraySpec | None = None
-        self._block: Block | None = None
+        self._block: BatchBlock | None = None
         guess = self._guess()
         if guess is not None:
             self._take_shared(guess)

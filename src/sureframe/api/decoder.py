@@ -10,7 +10,7 @@ from typing import Self, Unpack, overload
 
 from sureframe import arguments
 from sureframe.api.batch_buffer import different_lengths, to_batch
-from sureframe.api.reader import Reader
+from sureframe.api.reader import TensorReader
 from sureframe.api.results import Batch, Clip
 from sureframe.api.tensor_converter import ALL_GROUPS, TensorConverter, TensorGroup
 from sureframe.api.window_slicer import Block, WindowSlicer
@@ -57,7 +57,7 @@ class Decoder:
         settings = settings_of(options)
         tensors = TensorGroup.pick(options)
         converter = TensorConverter(settings.output.memory, settings.layout, tensors)
-        self._reader = Reader(Engine(replace(settings, item_size=tensors.dtype.itemsize)), converter)
+        self._reader = TensorReader(Engine(replace(settings, item_size=tensors.dtype.itemsize)), converter)
 
     def __enter__(self) -> Self:
         return self
@@ -233,7 +233,7 @@ def _require_streamable(settings: Settings) -> None:
         raise ValueError("frame_cache is not allowed with windows(), whose frames are never kept")
 
 
-def reader_of(decoder: Decoder) -> Reader:
+def reader_of(decoder: Decoder) -> TensorReader:
     """The engine and converter behind a decoder, for the datasets."""
     return decoder._reader
 

@@ -19,7 +19,7 @@ from sureframe.reading.sample import Sample
 
 
 @dataclass(frozen=True)
-class Reader:
+class TensorReader:
     engine: Engine
     converter: TensorConverter
 
@@ -59,5 +59,5 @@ class Reader:
         return _restore, (self.engine.settings, self.converter)
 
 
-def _restore(settings: Settings, converter: TensorConverter) -> Reader:
-    return Reader(Engine(settings), converter)
+def _restore(settings: Settings, converter: TensorConverter) -> TensorReader:
+    return TensorReader(Engine(settings), converter)

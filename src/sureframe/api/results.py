@@ -10,7 +10,7 @@ import torch
 
 from sureframe.errors import SureframeError
 from sureframe.info import VideoInfo
-from sureframe.media.picture.random_crops import Box
+from sureframe.media.picture.random_crops import CropBox
 from sureframe.routing.breaker import Attempt
 
 _TENSOR_FIELDS = (
@@ -57,7 +57,7 @@ class Clip:
     backend: str
     attempts: tuple[Attempt, ...]
     warnings: tuple[str, ...]
-    box: Box | None = None
+    box: CropBox | None = None
     flipped: bool = False
     audio: torch.Tensor | None = None
 

@@ -14,7 +14,7 @@ from av.codec.hwaccel import HWAccel
 from sureframe.backends import limits
 from sureframe.backends.cuda import process
 from sureframe.backends.cuda.context import Gpu
-from sureframe.backends.cuda.decoder_pool import Entry
+from sureframe.backends.cuda.decoder_pool import PooledDecoder
 from sureframe.backends.cuda.memory import DeviceArray
 from sureframe.backends.ffmpeg_log import device_errors
 from sureframe.backends.headers import HeaderRewriter
@@ -93,7 +93,7 @@ class NvdecDevice(Device):
                         for number, frame in packet_decoder.decode(index, run):
                             yield number, TensorPicture(self._planes(frame, headers, depth), colours)
 
-    def _lease(self, video: Video, headers: HeaderRewriter) -> AbstractContextManager[Entry]:
+    def _lease(self, video: Video, headers: HeaderRewriter) -> AbstractContextManager[PooledDecoder]:
         info = video.index.info
         depth = limits.bit_depth(info)
         reorder = max(_USUAL_REORDER, video.index.reorder_depth)

@@ -18,7 +18,7 @@ _EVIDENCE = math.log(1e6)
 
 
 @dataclass
-class Tally:
+class FailureCount:
     """One epoch's samples and failures so far, over all ranks."""
 
     seen: int = 0
@@ -45,7 +45,7 @@ class Budget:
     samples: int
     shuffled: bool
 
-    def is_exceeded(self, tally: Tally) -> bool:
+    def is_exceeded(self, tally: FailureCount) -> bool:
         failed = tally.failures.total()
         seen = tally.seen
         share = self.share
@@ -72,7 +72,7 @@ class Budget:
         divergence += (1 - rate) * math.log(max(1 - rate, 1e-300) / (1 - share))
         return seen * divergence > _EVIDENCE
 
-    def error(self, tally: Tally, example: object) -> FailureBudgetExceeded:
+    def error(self, tally: FailureCount, example: object) -> FailureBudgetExceeded:
         failed = tally.failures.total()
         if tally.excused and tally.excused + failed == self.samples:
             message = f"none of the epoch's {self.samples} samples was usable. For example: {example}"

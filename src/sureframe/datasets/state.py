@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from sureframe.datasets.budget import Tally
+from sureframe.datasets.budget import FailureCount
 from sureframe.datasets.order import Order, steps_for
 
 _VERSION = 3
@@ -39,7 +39,7 @@ class Place:
     step: int = 0
     is_over: bool = False
     """The loop has asked for a batch after the last."""
-    tally: Tally = field(default_factory=Tally)
+    tally: FailureCount = field(default_factory=FailureCount)
     steps: int | None = None
     seed: int | None = None
     sampled_order: Order | None = None
@@ -104,7 +104,7 @@ class State:
             epoch=state["epoch"],
             step=state["step"],
             is_over=state["over"],
-            tally=Tally(state["seen"], Counter(state["failures"]), state["excused"]),
+            tally=FailureCount(state["seen"], Counter(state["failures"]), state["excused"]),
             steps=state["steps"],
             seed=state["seed"],
             sampled_order=order,

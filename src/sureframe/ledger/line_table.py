@@ -25,7 +25,7 @@ set time = excluded.time, file = excluded.file, offset = excluded.offset where e
 _ROWS_AT_ONCE = 10_000
 
 
-class Place(NamedTuple):
+class LinePlace(NamedTuple):
     file: int
     """The number of one writer's file."""
     offset: int
@@ -47,22 +47,22 @@ class LineTable:
     def __del__(self) -> None:
         self._db.close()
 
-    def add(self, lines: Sequence[tuple[str, float, Place]]) -> None:
+    def add(self, lines: Sequence[tuple[str, float, LinePlace]]) -> None:
         """Take in sources, times and places. Of a source's lines the latest holds, and of equals the last."""
         rows = [(_hash(source), float(time), *place) for source, time, place in lines]
         with no_fork(), self._db:
             self._db.executemany(_ADD, rows)
 
-    def find(self, source: str) -> Place | None:
+    def find(self, source: str) -> LinePlace | None:
         with no_fork():
             found = self._db.execute(
                 "select file, offset from lines where hash = ?", (_hash(source),)
             ).fetchall()
         if not found:
             return None
-        return Place(*found[0])
+        return LinePlace(*found[0])
 
-    def places(self) -> Iterator[Place]:
+    def places(self) -> Iterator[LinePlace]:
         """Each line's place, in order."""
         with no_fork():
             cursor = self._db.execute("select file, offset from lines order by file, offset")
@@ -71,7 +71,7 @@ class LineTable:
                 rows = cursor.fetchmany(_ROWS_AT_ONCE)
             if not rows:
                 return
-            yield from map(Place._make, rows)
+            yield from map(LinePlace._make, rows)
 
     def state(self) -> str:
         """The text that was saved with the table."""

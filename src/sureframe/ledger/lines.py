@@ -18,7 +18,7 @@ import cachetools
 
 from sureframe.ledger.entry import Status
 from sureframe.ledger.journal import Journal
-from sureframe.ledger.line_table import LineTable, Place
+from sureframe.ledger.line_table import LinePlace, LineTable
 from sureframe.ledger.snapshots import FileState, Snapshot
 
 Record = dict[str, Any]
@@ -46,7 +46,7 @@ class LatestLines:
             self._table = LineTable()
         self.files = snapshot.files if snapshot else {}
         self._names = list(self.files)
-        self._remembered = cachetools.LRUCache[Place, bytes](_MOST_REMEMBERED)
+        self._remembered = cachetools.LRUCache[LinePlace, bytes](_MOST_REMEMBERED)
         self._unsaved_lines = 0
         self._unsaved_bytes = 0
         self._checked_bytes = 0
@@ -106,10 +106,10 @@ class LatestLines:
         offset = state.read
         crc = state.crc
         line = None
-        found: list[tuple[str, float, Place]] = []
+        found: list[tuple[str, float, LinePlace]] = []
         for record, line in self._journal.lines_in(file):
             if record is not None and _is_entry(record):
-                found.append((record["source"], record["time"], Place(state.number, offset)))
+                found.append((record["source"], record["time"], LinePlace(state.number, offset)))
             if len(found) == _LINES_AT_ONCE:
                 self._table.add(found)
                 found = []
@@ -142,7 +142,7 @@ class LatestLines:
         if left or crc != expected:
             raise Rewritten
 
-    def _record_at(self, place: Place, source: str) -> Record | None:
+    def _record_at(self, place: LinePlace, source: str) -> Record | None:
         line = self._remembered.get(place)
         if line is None:
             with self._opened(self._names[place.file]) as file, contextlib.suppress(OSError):

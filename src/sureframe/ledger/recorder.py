@@ -77,7 +77,7 @@ class LedgerRecorder:
     def usable(
         self, index: IndexSummary, opened: FileIdentity | None, refused_by: tuple[str, ...], *, decoded: bool
     ) -> None:
-        """Record a file that opened. A sound one gets no entry, unless that corrects an earlier one."""
+        """Record a file that opened. An intact one gets no entry, unless that corrects an earlier one."""
         current, reason = self._current, index.info.damage
         if current is not None and current.status == "quarantined":
             # The quarantine stays if it still holds for runs with other options, or was not put to the test.

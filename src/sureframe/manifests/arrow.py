@@ -191,7 +191,7 @@ def _class_label(schema: Any, options: ManifestOptions) -> tuple[str, list[str]]
 
 
 def _parquet_records(
-    table: parquet.Table, plan: _Plan, partitions: dict[str, str | None]
+    table: parquet.ParquetTable, plan: _Plan, partitions: dict[str, str | None]
 ) -> Iterator[Record]:
     import pyarrow
 

@@ -25,8 +25,8 @@ from sureframe.manifests.rows import (
     ListFormat,
     ManifestOptions,
     Row,
+    RowCounts,
     Skipped,
-    Tally,
     Wanted,
     locate,
     looks_like_video,
@@ -79,7 +79,7 @@ class Manifest:
         """The manifests, shards or metadata files."""
         self.root = options.root or ""
         """What paths are relative to. If empty, the working folder."""
-        self.tally = Tally()
+        self.tally = RowCounts()
         """Of the last whole iteration."""
         self.wanted = wanted
         self._storage_options = storage_options or {}
@@ -104,7 +104,7 @@ class Manifest:
         self._split_files()
 
     def __iter__(self) -> Iterator[Row]:
-        tally = Tally()
+        tally = RowCounts()
         first_failed: Row | None = None
         for row in self._in_split(self._listed()):
             if isinstance(row, Skipped):

@@ -88,7 +88,7 @@ Listed = Row | Skipped
 
 
 @dataclass
-class Tally:
+class RowCounts:
     """What one pass over a manifest found."""
 
     rows: int = 0

@@ -23,7 +23,7 @@ from sureframe.errors import (
 from sureframe.events import emit
 from sureframe.faults import backend_fault
 from sureframe.ledger.recorder import LedgerRecorder
-from sureframe.media.audio.options import Sound
+from sureframe.media.audio.options import AudioSpan
 from sureframe.media.index.frame_index import FrameIndex
 from sureframe.media.index.summary import IndexSummary
 from sureframe.media.picture.output import OutputSpec
@@ -89,7 +89,7 @@ class VideoRead:
     _selection: Selection | None = None
     _plan: Plan | None = None
     _apply: Apply | None = None
-    _audio: Sound | None = None
+    _audio: AudioSpan | None = None
     _audio_fault = ""
     _is_routed = False
     """The worker is not to decode until the router has chosen a backend."""
@@ -175,7 +175,7 @@ class VideoRead:
         """Call this once the read has ended well. Returns the backends that the file should skip from now on."""
         if self._fallback is None or self.backend is None or self.index is None or self.index.counted:
             return ()
-        return self._fallback.report_sound_file(self.index)
+        return self._fallback.report_intact_file(self.index)
 
     # The next step.
 

@@ -155,10 +155,10 @@ class CircuitBreaker(Locked):
                 self._pause(attempt, None, fault.pause)
             elif in_self_test and error.reason is Reason.UNSUPPORTED_CODEC:
                 self._turn_off(attempt, codec, math.inf)
-            elif in_self_test:  # The test clip is sound, so no file of its codec would fare better.
+            elif in_self_test:  # The test clip is intact, so no file of its codec would fare better.
                 self._pause(attempt, codec, FAULTS[Reason.CIRCUIT_OPEN].pause)
 
-    def failed_on_sound_file(self, attempt: Attempt, codec: str, file: str | None, started: float) -> bool:
+    def failed_on_intact_file(self, attempt: Attempt, codec: str, file: str | None, started: float) -> bool:
         """Count the failure of a sample that began at ``started``, and say whether the file is its cause.
 
         An error, a crash or a hang may come from the device or from another sample. It is the file's only if it
@@ -175,7 +175,7 @@ class CircuitBreaker(Locked):
                 self._last_loss = time.perf_counter()
             if self._failures[name, codec] >= _FAILURES_TO_OPEN:
                 message = (
-                    f"it failed on {_FAILURES_TO_OPEN} sound files in a row, last with: {attempt.message}"
+                    f"it failed on {_FAILURES_TO_OPEN} intact files in a row, last with: {attempt.message}"
                 )
                 self._pause(
                     Attempt(name, Reason.CIRCUIT_OPEN, message), codec, FAULTS[Reason.CIRCUIT_OPEN].pause

@@ -91,8 +91,8 @@ class Fallback:
         error = no_backend([*listed, *ruled_out.values()])
         return MachineError(last.reason, error.message) if isinstance(last, MachineError) else error
 
-    def report_sound_file(self, index: FrameIndex) -> tuple[str, ...]:
-        """Tell the breaker which devices failed on this sound file. Returns those that the ledger should note."""
+    def report_intact_file(self, index: FrameIndex) -> tuple[str, ...]:
+        """Tell the breaker which devices failed on this intact file. Returns those that the ledger should note."""
         noted = []
         for name in (backend.name for backend in self._backends if backend.accelerated):
             attempt = self._failures.get(name)
@@ -100,7 +100,7 @@ class Fallback:
             is_devices = isinstance(error, DeviceError)
             if attempt is None or (is_devices and attempt.reason is not Reason.DECODE_FAILED):
                 continue  # A known limit of the device is no failure of it.
-            if self._breaker.failed_on_sound_file(
+            if self._breaker.failed_on_intact_file(
                 attempt,
                 format_of(index),
                 None if is_devices or isinstance(error, WorkerInterrupted) else self._key,

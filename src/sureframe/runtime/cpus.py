@@ -29,7 +29,7 @@ _WORKER_BYTES = 256 << 20
 """About what a worker takes for 1080p video. Workers get half of a memory limit, and the trainer the rest."""
 
 
-class Place(NamedTuple):
+class LocalRank(NamedTuple):
     """Where a rank runs."""
 
     host: str
@@ -52,11 +52,11 @@ def fair_share() -> int:
     return max(1, int(share + 1e-6) // (1 if loader is None else int(loader.num_workers)))
 
 
-def own_place() -> Place:
-    return Place(socket.gethostname(), frozenset(_allowed()))
+def own_place() -> LocalRank:
+    return LocalRank(socket.gethostname(), frozenset(_allowed()))
 
 
-def share_among(places: Sequence[Place]) -> None:
+def share_among(places: Sequence[LocalRank]) -> None:
     """Take every rank's place. Each CPU is divided among the ranks that may run on it."""
     global _agreed
     own = own_place()

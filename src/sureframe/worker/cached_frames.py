@@ -37,12 +37,12 @@ class CachedFrames:
         key = ascii((_BUILD, source, request.options, chosen))
         self._name = hashlib.sha256(key.encode()).hexdigest()[:40]
 
-    def get(self) -> entries.Entry | None:
+    def get(self) -> entries.CachedResult | None:
         with self._heartbeat.waiting_for(Wait.MOVING_FRAMES):
             data = self._guarded(lambda: self._folder.get(self._name))
             return None if data is None else entries.parse(self._name, data)
 
-    def put(self, entry: entries.Entry) -> None:
+    def put(self, entry: entries.CachedResult) -> None:
         if self.fault is not None:
             return
         with self._heartbeat.waiting_for(Wait.MOVING_FRAMES):

@@ -31,7 +31,7 @@ from sureframe.errors import (
     UnforeseenError,
     VideoError,
 )
-from sureframe.media.audio.options import Sound
+from sureframe.media.audio.options import AudioSpan
 from sureframe.media.audio.reading import read_audio
 from sureframe.media.audio.span import no_samples
 from sureframe.media.bitstream.base import IndexUnreliable
@@ -45,7 +45,7 @@ from sureframe.storage.local_file import FileRange
 from sureframe.threads import Cancelled
 from sureframe.worker.cached_frames import CachedFrames
 from sureframe.worker.decoding import Decoded, Job, PlanDecoder
-from sureframe.worker.frame_cache.entries import Entry
+from sureframe.worker.frame_cache.entries import CachedResult
 from sureframe.worker.open_videos import OpenVideo, OpenVideos
 from sureframe.worker.process_state import ProcessState
 from sureframe.worker.protocol.messages import (
@@ -208,7 +208,7 @@ class Session:
             entry = cache.get()
             answer.cache_fault = cache.fault
             if entry is not None:
-                audio = None if entry.audio is None else Sound(entry.audio)
+                audio = None if entry.audio is None else AudioSpan(entry.audio)
                 with self._heartbeat.waiting_for(Wait.MOVING_FRAMES):
                     frames = _deliver(request, number, opened, plan, entry.pixels, audio, outlet)
                 frames.cached_backend = entry.backend
@@ -252,7 +252,9 @@ class Session:
         if cache is not None and not has_warning:
             info = opened.summary.info
             samples = audio and audio.samples
-            cache.put(Entry(pixels, samples, plan.indices, frames.timestamps, plan.mask, info, backend.name))
+            cache.put(
+                CachedResult(pixels, samples, plan.indices, frames.timestamps, plan.mask, info, backend.name)
+            )
             answer.cache_fault = cache.fault
         return frames
 
@@ -267,13 +269,15 @@ class Session:
             self._state.frame_folder(request.frame_cache), request, opened, plan, self._heartbeat
         )
 
-    def _read_audio(self, request: ReadRequest, step: Step, opened: OpenVideo, plan: Plan) -> Sound | None:
+    def _read_audio(
+        self, request: ReadRequest, step: Step, opened: OpenVideo, plan: Plan
+    ) -> AudioSpan | None:
         """Nothing that is wrong with the audio costs the frames."""
         wanted = request.options.audio
         if wanted is None:
             return None
         if not plan.audio_samples:
-            return Sound(no_samples(wanted, plan.audio_samples))
+            return AudioSpan(no_samples(wanted, plan.audio_samples))
         fault = step.audio_fault
         if not fault:
             self._heartbeat.enter(Stage.AUDIO)
@@ -284,7 +288,7 @@ class Session:
                 fault = error.message
             finally:
                 self._heartbeat.enter(Stage.INDEX)
-        return Sound(no_samples(wanted, plan.audio_samples), f"the sound can't be decoded: {fault}")
+        return AudioSpan(no_samples(wanted, plan.audio_samples), f"the sound can't be decoded: {fault}")
 
     def _reindex(self, opened: OpenVideo, error: IndexUnreliable) -> Reindexed:
         self._decoder.end_stream()
@@ -345,7 +349,7 @@ def _deliver(
     opened: OpenVideo,
     plan: Plan,
     pixels: Pixels,
-    audio: Sound | None,
+    audio: AudioSpan | None,
     outlet: Outlet,
     decoded: Decoded | None = None,
 ) -> Frames:

@@ -23,7 +23,7 @@ from sureframe.media.bitstream.base import IndexUnreliable
 from sureframe.media.container.packets import Packet
 from sureframe.media.decode.plan import nearest, plan
 from sureframe.media.decode.video import Video
-from sureframe.media.index.frame_index import SOUND, FrameIndex
+from sureframe.media.index.frame_index import INTACT, FrameIndex
 from sureframe.media.picture.geometry import ResizeSpec, Size
 from sureframe.sampling.timeline import Ints
 from sureframe.storage.heartbeat import Heartbeat, Wait
@@ -54,7 +54,7 @@ class EncodeOptions:
     def frames(self, index: FrameIndex, most: int) -> Ints:
         """The source frame for each output frame. The output has no mask, so a damaged frame is never used."""
         rate = self.rate(index.info)
-        intact = np.flatnonzero(index.state == SOUND)
+        intact = np.flatnonzero(index.state == INTACT)
         count = index.timeline.grid_length(rate)
         if count > most:
             raise UnsatisfiableRequest(

@@ -18,7 +18,7 @@ from sureframe.info import VideoInfo
 from sureframe.media.bitstream.base import RANDOM_ACCESS, IndexUnreliable
 from sureframe.media.decode.plan import plan
 from sureframe.media.decode.video import Video
-from sureframe.media.index.frame_index import SOUND, FrameIndex
+from sureframe.media.index.frame_index import INTACT, FrameIndex
 from sureframe.media.picture.convert import Pixels
 from sureframe.media.picture.geometry import ResizeSpec, place
 from sureframe.worker.pictures import pictures_for
@@ -68,7 +68,7 @@ def fine_view(info: VideoInfo) -> ResizeSpec:
 def confirm(blank: Blank, resize: ResizeSpec, video: Video) -> bool:
     """Whether every undamaged frame is that blank. It runs in a worker, and stops at the first that is not."""
     index = video.index
-    runs = plan(index, np.flatnonzero(index.state == SOUND).tolist())
+    runs = plan(index, np.flatnonzero(index.state == INTACT).tolist())
     # Red, green, blue and luma.
     levels = np.empty((4, *resize.output(index.info)), np.uint8)
     brightest = np.zeros_like(levels)

@@ -15,7 +15,7 @@ WAIT_TICK = 0.1
 
 
 @dataclass(eq=False)
-class Entry:
+class PooledDecoder:
     kind: Hashable
     """Streams of one kind can use the same decoder."""
     nbytes: int
@@ -29,16 +29,16 @@ class DecoderPool:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._busy_bytes = 0
-        self._idle: list[Entry] = []
+        self._idle: list[PooledDecoder] = []
         """The least recently used comes first."""
         self._changed = threading.Condition()
 
     @contextmanager
-    def lease(self, kind: Hashable, nbytes: int, on_wait: Callable[[], None]) -> Iterator[Entry]:
+    def lease(self, kind: Hashable, nbytes: int, on_wait: Callable[[], None]) -> Iterator[PooledDecoder]:
         """An idle decoder of that kind, or room for a new one. Waits while busy decoders hold the memory."""
         with self._changed:
             self._wait_for_room(nbytes, on_wait)
-            entry = self._take_idle(kind, nbytes) or Entry(kind, nbytes)
+            entry = self._take_idle(kind, nbytes) or PooledDecoder(kind, nbytes)
             self._busy_bytes += nbytes
             self._drop_excess()
         try:
@@ -73,7 +73,7 @@ class DecoderPool:
             self._changed.wait(WAIT_TICK)
             on_wait()
 
-    def _take_idle(self, kind: Hashable, nbytes: int) -> Entry | None:
+    def _take_idle(self, kind: Hashable, nbytes: int) -> PooledDecoder | None:
         for entry in reversed(self._idle):
             if (entry.kind, entry.nbytes) == (kind, nbytes):
                 self._idle.remove(entry)

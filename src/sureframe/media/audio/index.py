@@ -13,7 +13,7 @@ import numpy as np
 
 from sureframe.errors import VideoError
 from sureframe.media.audio.packets import AudioPackets, joined, list_packets
-from sureframe.media.audio.placement import Run, place
+from sureframe.media.audio.placement import Stretch, place
 from sureframe.media.audio.track import Track
 from sureframe.media.container.demuxer import open_for_audio, ratio
 from sureframe.media.container.formats import programs
@@ -35,7 +35,7 @@ class AudioIndex:
     parts: list[Part]
     part_starts: list[int]
     """The first packet of each part."""
-    runs: list[Run]
+    runs: list[Stretch]
     is_counted: bool
     """Every packet was decoded, so no length is taken on trust."""
     video_time_base: Fraction
@@ -134,7 +134,7 @@ def _load(video: Video) -> AudioIndex | None:
         AudioPackets(*np.cumsum(steps, axis=1)),
         [Part(start, end, tuple(ids)) for start, end, ids in header["parts"]],
         header["part_starts"],
-        [Run(*run) for run in header["runs"]],
+        [Stretch(*run) for run in header["runs"]],
         header["is_counted"],
         Fraction(header["video_time_base"]),
     )

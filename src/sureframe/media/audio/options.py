@@ -40,7 +40,7 @@ class Audio:
         arguments.number("audio channels", arguments.integer("audio channels", self.channels, 1), most=8)
 
 
-class Sound(NamedTuple):
+class AudioSpan(NamedTuple):
     samples: NDArray[np.float32]
     """Channels by samples."""
     warning: str = ""

@@ -40,7 +40,7 @@ _WRAP = 2**33 / 90_000
 """A broadcast stream's clock starts again after this many seconds."""
 
 
-class Run(NamedTuple):
+class Stretch(NamedTuple):
     """Packets of one rate whose audio is unbroken."""
 
     first: int
@@ -64,7 +64,9 @@ class Recording(NamedTuple):
     end_byte: int
 
 
-def place(packets: AudioPackets, part_starts: list[int], index: FrameIndex, time_base: Fraction) -> list[Run]:
+def place(
+    packets: AudioPackets, part_starts: list[int], index: FrameIndex, time_base: Fraction
+) -> list[Stretch]:
     """``part_starts`` has the first packet of each part of the file. ``time_base`` is the video stream's."""
     with_samples = np.flatnonzero(packets.samples)
     if not len(with_samples):
@@ -95,7 +97,7 @@ def place(packets: AudioPackets, part_starts: list[int], index: FrameIndex, time
             for begins, ends in itertools.pairwise([first, *changes.tolist(), stop]):
                 start = float(counted[begins] + shift)
                 packet_range = int(with_samples[begins]), int(with_samples[ends - 1]) + 1
-                runs.append(Run(*packet_range, start, recording.start, recording.end))
+                runs.append(Stretch(*packet_range, start, recording.start, recording.end))
     return runs
 
 

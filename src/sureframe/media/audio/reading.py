@@ -17,9 +17,9 @@ from sureframe.errors import Reason, VideoError
 from sureframe.media.audio import decoding
 from sureframe.media.audio.index import AudioIndex, build, index_of
 from sureframe.media.audio.mixing import Mixer, Resampler, Samples
-from sureframe.media.audio.options import Audio, Sound
+from sureframe.media.audio.options import Audio, AudioSpan
 from sureframe.media.audio.packets import SUSPECT
-from sureframe.media.audio.placement import Run
+from sureframe.media.audio.placement import Stretch
 from sureframe.media.audio.span import no_samples
 from sureframe.media.bitstream.base import IndexUnreliable
 from sureframe.media.decode.video import Video
@@ -54,7 +54,7 @@ def read_audio(wanted: Audio, samples: range, video: Video) -> Sound:
 class _Piece(NamedTuple):
     """What is wanted of a run."""
 
-    run: Run
+    run: Stretch
     packets: range
     samples: range
     """Those of the result that it fills, numbered as the result's are."""
@@ -75,7 +75,9 @@ class _Reading:
 
     def read(self, *, may_seek: bool) -> Sound:
         if not self._index.runs:
-            return Sound(self._out, "the sound can't be decoded: this FFmpeg build gets no samples from it")
+            return AudioSpan(
+                self._out, "the sound can't be decoded: this FFmpeg build gets no samples from it"
+            )
         pieces = [piece for piece in map(self._piece_of, self._index.runs) if piece is not None]
         for group in self._groups(pieces):
             packets = range(group[0].packets.start, group[-1].packets.stop)
@@ -90,7 +92,7 @@ class _Reading:
             self._out[~is_finite] = 0
         return self._result()
 
-    def _piece_of(self, run: Run) -> _Piece | None:
+    def _piece_of(self, run: Stretch) -> _Piece | None:
         new_rate = self._wanted.rate
         before = self._index.samples_before
         rate = self._index.packets.rate.item(run.first)
@@ -211,8 +213,8 @@ class _Reading:
                 f"the track has no sound from {gaps[0][0]:.2f} s to {gaps[0][1]:.2f} s{others}, so that is silence"
             )
         if not warnings:
-            return Sound(self._out)
-        return Sound(self._out, "; ".join(warnings.values()), next(iter(warnings)))
+            return AudioSpan(self._out)
+        return AudioSpan(self._out, "; ".join(warnings.values()), next(iter(warnings)))
 
     def _gaps(self) -> Iterator[tuple[float, float]]:
         """The seconds between which nothing was written."""

@@ -1,6 +1,6 @@
 """Finds where a container lost frames. FFmpeg's demuxers skip damaged data without reporting an error.
 
-A wrong header, a gap in the timestamps or a sector of zeros is only a reason to look, since sound files have all three.
+A wrong header, a gap in the timestamps or a sector of zeros is only a reason to look, since intact files have all three.
 A loss is found where the container's own structure is broken.
 """
 
@@ -155,7 +155,7 @@ def _broken_chains(demuxer: Demuxer, packets: Packets, is_suspect: bool) -> set[
     if demuxer.format == "avi":  # Its timestamps only count the packets, so they show no gap.
         if count >= max(1, len(stream.index_entries)) and 0 < stream.frames <= count:
             return set()
-        # The headers of many sound files claim one frame too many.
+        # The headers of many intact files claim one frame too many.
         is_suspect |= len(stream.index_entries) > count or stream.frames > count + 1
         near_gaps = np.zeros(count + 1, bool)
     else:

@@ -13,7 +13,7 @@ from contextlib import closing
 import av
 import av.filter
 
-from sureframe.media.index.frame_index import SOUND, FrameIndex
+from sureframe.media.index.frame_index import INTACT, FrameIndex
 
 Frames = Generator[tuple[int, av.VideoFrame], None, None]
 
@@ -35,7 +35,7 @@ def deinterlaced(decode: Callable[[list[int]], Frames], index: FrameIndex, numbe
         return
     near = {number + step for number in wanted for step in (-1, 1)} - {-1, len(index.state)}
     # A damaged neighbour would spoil an intact frame.
-    needed = sorted(wanted | {number for number in near if index.state[number] == SOUND})
+    needed = sorted(wanted | {number for number in near if index.state[number] == INTACT})
     with closing(decode(needed)) as frames:
         yield from (found for found in _filtered(frames, index) if found[0] in wanted)
 

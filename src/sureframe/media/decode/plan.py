@@ -9,7 +9,7 @@ import numpy as np
 
 from sureframe import arguments
 from sureframe.media.bitstream.base import NON_REFERENCE
-from sureframe.media.index.frame_index import LOST, SOUND, FrameIndex
+from sureframe.media.index.frame_index import INTACT, LOST, FrameIndex
 from sureframe.sampling.slots import Slots
 from sureframe.sampling.timeline import Ints
 
@@ -110,7 +110,7 @@ def snap_to_cheapest(index: FrameIndex, slots: Slots, tolerance: float) -> Slots
     for slot, frame in enumerate(asked.tolist()):
         options = np.arange(max(lows[slot], previous + 1), highs[slot] + 1)
         if index.info.damaged_frames:
-            options = options[(index.state[options] == SOUND) | (options == frame)]
+            options = options[(index.state[options] == INTACT) | (options == frame)]
         extra = np.maximum(0, index.packet_of[options] - np.maximum(index.entry_of[options] - 1, decoded))
         chosen[slot] = previous = int(options[np.lexsort((np.abs(options - frame), extra))[0]])
         decoded = max(decoded, int(index.packet_of[previous]))
@@ -122,12 +122,12 @@ def replace_lost(index: FrameIndex, slots: Slots) -> Slots:
     """Mask damaged frames, and put the nearest good frame in the place of one that gives no picture."""
     if not index.info.damaged_frames:
         return slots
-    state = np.where(slots.indices < 0, SOUND, index.state[slots.indices])
-    usable = np.flatnonzero(index.state == SOUND)
+    state = np.where(slots.indices < 0, INTACT, index.state[slots.indices])
+    usable = np.flatnonzero(index.state == INTACT)
     if not len(usable):
         usable = np.flatnonzero(index.state != LOST)
     indices = np.where(state == LOST, nearest(usable, slots.indices), slots.indices)
-    return replace(slots, indices=indices, mask=slots.mask & (state == SOUND))
+    return replace(slots, indices=indices, mask=slots.mask & (state == INTACT))
 
 
 def nearest(usable: Ints, frames: Ints) -> Ints:

@@ -16,7 +16,7 @@ from sureframe.media.picture.geometry import displayed
 from sureframe.sampling.timeline import Ints, Timeline
 
 # The state of a frame, as far as decoding has revealed it.
-SOUND: Final = 0
+INTACT: Final = 0
 CONCEALED: Final = 1
 """The frame decodes, but it or a frame that it may depend on is damaged."""
 LOST: Final = 2
@@ -40,7 +40,7 @@ class FrameIndex:
     entry_of: Ints
     """For each frame, the ordinal of the random access point at which to start decoding."""
     state: Ints
-    """For each frame: SOUND, CONCEALED or LOST."""
+    """For each frame: INTACT, CONCEALED or LOST."""
     checksums: Ints
     """For each frame of a counted video, its packed tags above a 32-bit hash of its pixels. Otherwise empty."""
     reorder_depth: int = 0

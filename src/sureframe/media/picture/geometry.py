@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from sureframe.info import VideoInfo
-from sureframe.media.picture.random_crops import Box
+from sureframe.media.picture.random_crops import CropBox
 
 Size = tuple[int, int]
 Fit = Literal["crop", "pad", "stretch"]
@@ -22,7 +22,7 @@ class ResizeSpec:
     crop: Size | None = None
     fit: Fit = "crop"
     antialias: bool = True
-    region: Box | None = None
+    region: CropBox | None = None
     """The part of the displayed frame to scale to ``size``, which is then exact."""
     flipped: bool = False
     bicubic: bool = False
@@ -116,7 +116,7 @@ def place(stored: Size, info: VideoInfo, resize: ResizeSpec) -> Placement:
     )
 
 
-def _place_region(stored: Size, info: VideoInfo, resize: ResizeSpec, box: Box) -> Placement:
+def _place_region(stored: Size, info: VideoInfo, resize: ResizeSpec, box: CropBox) -> Placement:
     """The region is carried back through the mirror and the rotation, as shares of the frame's sides."""
     rows = box.top / info.height, (box.top + box.height) / info.height
     columns = box.left / info.width, (box.left + box.width) / info.width

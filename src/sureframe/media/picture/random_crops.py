@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _TRIES = 10
 
 
-class Box(NamedTuple):
+class CropBox(NamedTuple):
     """A region of the frame as it is displayed, in pixels."""
 
     top: int
@@ -57,7 +57,7 @@ class RandomCrop:
                     f"short_side={self.short_side!r} is not allowed: give the least length first"
                 )
 
-    def draw(self, height: int, width: int, short_side: int | None, random: np.random.Generator) -> Box:
+    def draw(self, height: int, width: int, short_side: int | None, random: np.random.Generator) -> CropBox:
         if self.short_side is not None:
             short_side = int(random.integers(*arguments.sides("short_side", self.short_side), endpoint=True))
         rows, columns = arguments.sides("size", self.size)
@@ -98,7 +98,7 @@ class RandomResizedCrop:
         _require_range("scale", self.scale, 1)
         _require_range("ratio", self.ratio, math.inf)
 
-    def draw(self, height: int, width: int, short_side: int | None, random: np.random.Generator) -> Box:
+    def draw(self, height: int, width: int, short_side: int | None, random: np.random.Generator) -> CropBox:
         least, most = self.ratio
         for _ in range(_TRIES):
             area = height * width * random.uniform(self.scale[0], self.scale[1])
@@ -109,12 +109,12 @@ class RandomResizedCrop:
                 return _placed(height, width, rows, columns, random)
         rows = max(1, min(height, round(width / least)))
         columns = max(1, min(width, round(height * most)))
-        return Box((height - rows) // 2, (width - columns) // 2, rows, columns)
+        return CropBox((height - rows) // 2, (width - columns) // 2, rows, columns)
 
 
-def _placed(height: int, width: int, rows: int, columns: int, random: np.random.Generator) -> Box:
+def _placed(height: int, width: int, rows: int, columns: int, random: np.random.Generator) -> CropBox:
     top, left = random.integers((height - rows + 1, width - columns + 1)).tolist()
-    return Box(top, left, rows, columns)
+    return CropBox(top, left, rows, columns)
 
 
 def _require_range(name: str, value: Any, most: float) -> None:

@@ -59,7 +59,7 @@ class _Footer:
     digests: dict[tuple[str, ...], str] = field(default_factory=dict)
 
 
-class Table:
+class ParquetTable:
     """One version of a Parquet file, open for reading."""
 
     def __init__(self, path: str, handle: Any) -> None:
@@ -156,15 +156,15 @@ def open_parquet(path: str) -> Any:
 
 
 @contextlib.contextmanager
-def opened(path: str) -> Iterator[Table]:
+def opened(path: str) -> Iterator[ParquetTable]:
     with _pyarrow().OSFile(os.fsencode(path)) as handle:
-        yield Table(path, handle)
+        yield ParquetTable(path, handle)
 
 
 def read_cell(column: str, row: int, path: str, listed: ListedVersion | None = None) -> bytes:
-    table: Table | None = _idle_tables.take(path)  # A reader serves one thread at a time.
+    table: ParquetTable | None = _idle_tables.take(path)  # A reader serves one thread at a time.
     if table is None or table.stamp != _stamp(os.stat(path)):
-        table = Table(path, _pyarrow().OSFile(os.fsencode(path)))
+        table = ParquetTable(path, _pyarrow().OSFile(os.fsencode(path)))
     try:
         is_touched = listed is not None and listed.stamp != table.stamp
         if listed and is_touched and listed.digest != table.listing_version(listed.unread).digest:

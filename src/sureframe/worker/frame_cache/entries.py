@@ -17,7 +17,7 @@ _MAGIC = b"sureframe frames %d\n" % FORMAT_VERSION
 _BODY = len(_MAGIC) + 4
 
 
-class Entry(NamedTuple):
+class CachedResult(NamedTuple):
     pixels: NDArray[np.uint8]
     audio: NDArray[np.float32] | None
     indices: Ints
@@ -27,7 +27,7 @@ class Entry(NamedTuple):
     backend: str
 
 
-def serialise(name: str, entry: Entry) -> bytes:
+def serialise(name: str, entry: CachedResult) -> bytes:
     arrays = [np.ascontiguousarray(array) for array in (entry.pixels, entry.audio) if array is not None]
     header = {
         "name": name,
@@ -48,7 +48,7 @@ def serialise(name: str, entry: Entry) -> bytes:
     return b"".join([_MAGIC, crc.to_bytes(4), *parts])
 
 
-def parse(name: str, data: bytes) -> Entry | None:
+def parse(name: str, data: bytes) -> CachedResult | None:
     """None for an entry that is torn, damaged, of another version or under the wrong name. Pixels are read-only."""
     if data[:_BODY] != _MAGIC + zlib.crc32(memoryview(data)[_BODY:]).to_bytes(4) or len(data) == _BODY:
         return None
@@ -60,7 +60,7 @@ def parse(name: str, data: bytes) -> Entry | None:
     for dtype, shape in header["arrays"]:
         arrays.append(np.ndarray(shape, dtype, data, at))
         at += arrays[-1].nbytes
-    return Entry(
+    return CachedResult(
         arrays[0],
         arrays[1].copy() if len(arrays) > 1 else None,
         np.array(header["indices"], np.int64),

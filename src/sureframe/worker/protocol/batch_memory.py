@@ -25,11 +25,11 @@ _MOST_HELD = 16
 _MOST_SPARE = 8
 _LARGEST_REUSED = 1 << 30
 
-_blocks: weakref.WeakSet[Block] = weakref.WeakSet()
+_blocks: weakref.WeakSet[BatchBlock] = weakref.WeakSet()
 _mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
-class Block:
+class BatchBlock:
     """The memory of one batch at a time."""
 
     def __init__(self, size: int) -> None:
@@ -63,12 +63,12 @@ class BatchMemory(Locked):
 
     def __init__(self) -> None:
         super().__init__()
-        self._blocks: list[Block] = []
+        self._blocks: list[BatchBlock] = []
         """Those whose batches are finished, the oldest first."""
         self.latest: tuple[object, ArraySpec] | None = None
         """What the latest batch was asked for, and the array that each of its rows had."""
 
-    def take(self, spec: ArraySpec) -> tuple[Block, Pixels] | None:
+    def take(self, spec: ArraySpec) -> tuple[BatchBlock, Pixels] | None:
         """None if no shared memory can be had. The batch's rows are then copied."""
         with no_fork():
             spare = self._tidy(spec.nbytes)
@@ -79,13 +79,13 @@ class BatchMemory(Locked):
                 return None
             else:
                 try:
-                    block = Block(spec.nbytes)
+                    block = BatchBlock(spec.nbytes)
                 except (OSError, OverflowError):
                     return None
             array = block.start_batch(spec)
             return block, array
 
-    def finish(self, block: Block) -> None:
+    def finish(self, block: BatchBlock) -> None:
         """Call this once every read of the batch has ended. The memory of a batch that is given up is never reused."""
         with no_fork():
             block.is_finished = True
@@ -99,7 +99,7 @@ class BatchMemory(Locked):
             while self._blocks:
                 self._blocks.pop().make_private()
 
-    def _tidy(self, size: int) -> list[Block]:
+    def _tidy(self, size: int) -> list[BatchBlock]:
         """Let go of the blocks that are kept or not needed. Returns the spare ones of that size."""
         shared = [block for block in self._blocks if block.make_private.alive]
         held = [block for block in shared if block.is_held]

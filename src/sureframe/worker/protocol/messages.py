@@ -18,7 +18,7 @@ from sureframe.backends.cuda.result_buffer import DeviceAddress, Reservation
 from sureframe.backends.spec import BackendSpec
 from sureframe.backends.testclip import SelfTest
 from sureframe.info import VideoInfo
-from sureframe.media.audio.options import Audio, Sound
+from sureframe.media.audio.options import Audio, AudioSpan
 from sureframe.media.container.demuxer import StreamLimits
 from sureframe.media.decode.video import Video
 from sureframe.media.index.frame_index import FrameIndex
@@ -141,7 +141,7 @@ class Step(NamedTuple):
     frame_index: FrameIndex | None
     """The caller's index, if it has one that the worker hasn't."""
     wants_index: bool
-    audio: Sound | None
+    audio: AudioSpan | None
     """The audio, if an earlier step has read it."""
     audio_fault: str
     """Why the audio is not to be read again, if it has cost a worker."""
@@ -185,7 +185,7 @@ class Frames:
     timestamps: NDArray[np.float64]
     mask: Bools
     resize: ResizeSpec
-    audio: Sound | None
+    audio: AudioSpan | None
     array: ArraySpec
     place: Place
     """Where the pixels are: in the caller's own memory, in its GPU buffer, or where it must copy them from."""
@@ -211,7 +211,7 @@ class NeedsBackend(NamedTuple):
     """All that is left is to decode."""
 
     plan: Plan
-    audio: Sound | None
+    audio: AudioSpan | None
 
 
 class Reindexed(NamedTuple):
