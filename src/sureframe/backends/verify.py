@@ -58,10 +58,15 @@ def self_test(device: Device, traits: testclip.Traits, heartbeat: Heartbeat) -> 
 
 def time_one_frame(device: Device, traits: testclip.Traits, heartbeat: Heartbeat) -> float:
     """Seconds for the first frame of the test clip, which is about the least that any sample will cost."""
+    # One timing that the machine disturbed would keep small reads from a GPU for good.
+    tries = 1 if device.gpu is None else 3
+    timings = []
     with closing(testclip.open_clip(traits, heartbeat)) as video:
-        started = time.perf_counter()
-        list(device.decode(video, plan(video.index, [0])))
-        return time.perf_counter() - started
+        for _ in range(tries):
+            started = time.perf_counter()
+            list(device.decode(video, plan(video.index, [0])))
+            timings.append(time.perf_counter() - started)
+    return min(timings)
 
 
 def spot_check(device: Device, traits: testclip.Traits, video: Video, number: int, picture: Picture) -> None:

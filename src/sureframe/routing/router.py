@@ -32,7 +32,7 @@ from sureframe.worker.protocol.messages import SelfTestRequest
 
 _SESSIONS_PER_ENGINE = 2
 _SESSIONS_IF_UNKNOWN = 4
-_PIXELS_IN_QUARTER_SECOND = 250_000_000
+_PIXELS_IN_TENTH_OF_SECOND = 100_000_000
 """Roughly, for one CPU core."""
 
 
@@ -88,7 +88,7 @@ class Router:
                 why = "pyav would finish so small a read sooner"
                 passed_over[backend.name] = Attempt(backend.name, Reason.BUSY, why)
                 # Only a read that is far quicker than any on the device is kept from it.
-                pixels = int(_PIXELS_IN_QUARTER_SECOND * self._runtime.costs.least_overhead(backend.name))
+                pixels = int(_PIXELS_IN_TENTH_OF_SECOND * self._runtime.costs.least_overhead(backend.name))
                 most_pixels = pixels if most_pixels is None else min(most_pixels, pixels)
             else:
                 return None
