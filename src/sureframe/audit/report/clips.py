@@ -15,7 +15,7 @@ _ROUNDING = 0.05
 """Seconds by which a span may end after its video, and not be counted as too long."""
 
 
-class ShownFrames(NamedTuple):
+class ListedRow(NamedTuple):
     """One row of a manifest."""
 
     source: str
@@ -24,22 +24,22 @@ class ShownFrames(NamedTuple):
     end: float | None
 
 
-def clips_of(file: ScanRow) -> list[ShownFrames]:
+def clips_of(file: ScanRow) -> list[ListedRow]:
     """The rows that list a scanned file."""
-    return [ShownFrames(file.source, *row) for row in file.listed]
+    return [ListedRow(file.source, *row) for row in file.listed]
 
 
-def is_out_of_range(clip: ShownFrames, file: ScanRow) -> bool:
+def is_out_of_range(clip: ListedRow, file: ScanRow) -> bool:
     """Whether the span starts after the video has ended, so that sampling the row would fail."""
     return clip.start > 0 and clip.start >= _latest_start(file)
 
 
-def is_cut_short(clip: ShownFrames, video: VideoFacts) -> bool:
+def is_cut_short(clip: ListedRow, video: VideoFacts) -> bool:
     """Whether the span ends after the video has. Sampling takes the part that exists."""
     return clip.end is not None and clip.end > video.duration + max(_ROUNDING, 1 / video.fps)
 
 
-def identity(clip: ShownFrames, file: ScanRow) -> str:
+def identity(clip: ListedRow, file: ScanRow) -> str:
     """Text that two rows share only if they show the same frames."""
     stream = file.stream_digest or clip.source
     end = clip.end
@@ -64,23 +64,23 @@ class Grouper:
         self._db = sqlite3.connect("")
         self._db.execute("create table clips (identity blob, clip blob)")
 
-    def add(self, identity: str, clip: ShownFrames) -> None:
+    def add(self, identity: str, clip: ListedRow) -> None:
         row = identity.encode(errors="surrogatepass"), marshal.dumps(tuple(clip))
         self._db.execute("insert into clips values (?, ?)", row)
 
-    def groups(self) -> Iterator[tuple[str, list[ShownFrames]]]:
+    def groups(self) -> Iterator[tuple[str, list[ListedRow]]]:
         """Each identity that several clips have, with those clips."""
         repeated = self._db.execute(
             "select identity, clip from clips where identity in "
             "(select identity from clips group by identity having count(*) > 1) order by identity, rowid"
         )
         for key, rows in itertools.groupby(repeated, lambda row: row[0]):
-            yield key.decode(errors="surrogatepass"), [ShownFrames(*marshal.loads(clip)) for _, clip in rows]
+            yield key.decode(errors="surrogatepass"), [ListedRow(*marshal.loads(clip)) for _, clip in rows]
 
     def close(self) -> None:
         self._db.close()
 
 
-def labels_disagree(group: list[ShownFrames]) -> bool:
+def labels_disagree(group: list[ListedRow]) -> bool:
     """A row without a label disagrees with none."""
     return len({clip.label for clip in group} - {None}) > 1

@@ -35,7 +35,7 @@ _MOST_JOINED = 256
 _RATES = range(1000, 768_001)
 
 
-def read_audio(wanted: Audio, samples: range, video: Video) -> Sound:
+def read_audio(wanted: Audio, samples: range, video: Video) -> AudioSpan:
     """``samples`` are numbered from the video's first frame. Where the track has none, there is silence and a warning.
 
     Raises VideoError if the audio can't be read at all.
@@ -73,7 +73,7 @@ class _Reading:
         self._is_filled = np.zeros(len(samples), bool)
         self._damaged_from = math.inf
 
-    def read(self, *, may_seek: bool) -> Sound:
+    def read(self, *, may_seek: bool) -> AudioSpan:
         if not self._index.runs:
             return AudioSpan(
                 self._out, "the sound can't be decoded: this FFmpeg build gets no samples from it"
@@ -187,7 +187,7 @@ class _Reading:
     def _note_damage(self, sample: int) -> None:
         self._damaged_from = min(self._damaged_from, sample / self._wanted.rate)
 
-    def _result(self) -> Sound:
+    def _result(self) -> AudioSpan:
         """The result, with a warning for any silence in it that is not the track's own."""
         gaps = []
         for start, end in self._gaps():

@@ -1,6 +1,6 @@
 """Finds where a container lost frames. FFmpeg's demuxers skip damaged data without reporting an error.
 
-A wrong header, a gap in the timestamps or a sector of zeros is only a reason to look, since intact files have all three.
+A wrong header, a gap in the timestamps or a sector of zeros is only a reason to look: intact files have all three.
 A loss is found where the container's own structure is broken.
 """
 
