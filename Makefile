@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # PyAV 19 needs Python 3.12 or later.
 PYTHON_FOR_AV19 ?= python3.12
 
-.PHONY: demo test test-slow test-av19 lint bench figures gpu-pack gpu-check
+.PHONY: demo test test-fast test-slow test-av19 lint bench figures gpu-pack gpu-check
 
 demo: $(VENV)/.base
 	$(BIN)/sureframe sample fixtures/videos -n 8 --size 256 --crop 224 --out out/frames --quarantine out/quarantine
@@ -12,6 +12,14 @@ demo: $(VENV)/.base
 test: $(VENV)/.dev
 	tests/standin/install
 	env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder -m 'not slow'
+
+# The quickest tests of most packages, in about a minute.
+FAST := tests/api/test_decoder_state.py tests/api/test_windows.py tests/datasets/test_loader.py tests/ledger \
+	tests/audit/test_prepare.py tests/audit/test_report.py tests/audit/test_scan.py tests/manifests \
+	tests/media/test_pictures.py tests/media/test_pruning.py tests/reading/test_paths_agree.py tests/routing \
+	tests/sampling tests/storage/test_keys.py tests/worker
+test-fast: $(VENV)/.dev
+	env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile -m 'not slow' $(FAST)
 
 # The real trainers on two ranks, which take too long for CI.
 test-slow: $(VENV)/.dev

@@ -13,7 +13,7 @@ import zipfile
 from pathlib import Path
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
+sys.path.append(str(Path(__file__).parent.parent / "tests" / "support"))
 
 import fsspec
 

@@ -13,7 +13,7 @@ import sureframe
 from measure import FIXTURES, in_child, show
 from peers import PEERS, spread
 
-sys.path[:0] = [str(FIXTURES), str(FIXTURES.parent / "tests")]
+sys.path[:0] = [str(FIXTURES), str(FIXTURES.parent / "tests" / "support")]
 import kinds
 import numbered
 from truth import sequential

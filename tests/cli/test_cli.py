@@ -105,7 +105,7 @@ def test_a_machine_with_no_gpu_is_told_so_once_and_only_if_one_was_asked_for(cli
 
 def test_listed_backends_are_waited_for_unless_the_schedule_is_fastest(cli, tmp_path):
     backends = ["--backends", "own_backends:AcceleratedCounting,pyav", "--gpu-sessions", 1]
-    waited = truth.cli("sample", H264, "--out", tmp_path, "--json", *backends, cwd=REPO / "tests")
+    waited = truth.cli("sample", H264, "--out", tmp_path, "--json", *backends, cwd=REPO / "tests" / "support")
     assert json.loads(waited.stdout)["backends"] == {"counting": 1}
     backends[1] = "test_options:Device,pyav"
     fastest = cli("sample", H264, "--out", tmp_path, "--json", *backends, "--schedule", "fastest")

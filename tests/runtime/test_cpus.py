@@ -19,7 +19,10 @@ def machine(monkeypatch):
 
     def set_up(environment, allowed=128, launcher=128, limits=(), gpus=0):
         monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(launcher if pid else allowed))
-        monkeypatch.setattr(os, "environ", environment)
+        for name in list(os.environ):
+            monkeypatch.delenv(name)
+        for name, value in environment.items():
+            monkeypatch.setenv(name, value)
         monkeypatch.setattr(cpus, "_machine", lambda: 128)
         monkeypatch.setattr(cpus, "_agreed", None)
         monkeypatch.setattr(cpus, "visible_gpus", lambda: gpus)

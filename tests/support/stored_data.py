@@ -2,7 +2,7 @@
 
 To add a release, run this file on that release's code:
 
-    python tests/stored_data.py tests/stored/VERSION
+    python tests/support/stored_data.py tests/stored/VERSION
 """
 
 import io
@@ -15,7 +15,7 @@ from pathlib import Path
 
 import fsspec
 
-sys.path.append(str(Path(__file__).parent.parent / "fixtures"))
+sys.path.append(str(Path(__file__).parents[2] / "fixtures"))
 
 import sureframe
 

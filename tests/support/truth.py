@@ -20,7 +20,7 @@ import pytest
 
 import numbered
 
-REPO = Path(__file__).parent.parent
+REPO = Path(__file__).parents[2]
 VIDEOS = REPO / "fixtures" / "videos"
 GOOD, DEGRADED, BROKEN = (VIDEOS / group for group in ("good", "degraded", "broken"))
 REAL = REPO.parent / "shared" / "videos"
@@ -80,7 +80,7 @@ def write_tar(path, members):
 
 def python(code, *args):
     """A command that runs the code with the test helpers importable."""
-    paths = [str(REPO / "tests"), str(REPO / "fixtures")]
+    paths = [str(REPO / "tests" / "support"), str(REPO / "fixtures")]
     return [
         sys.executable,
         "-c",

@@ -83,7 +83,9 @@ def test_captioned_clips_come_from_shards_without_the_short_ones(tmp_path, capsy
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "ignored"), [("train_lightning.py", 0), ("train_hugging_face.py", 8)])
 def test_a_trainer_on_two_ranks_has_fresh_draws_no_leak_and_no_zeros(splits, tmp_path, name, ignored):
-    output = torchrun(REPO / "tests" / "watched_example.py", EXAMPLES / name, splits, tmp_path).stdout
+    output = torchrun(
+        REPO / "tests" / "support" / "watched_example.py", EXAMPLES / name, splits, tmp_path
+    ).stdout
     clips = [clip for rank in range(2) for clip in json.loads((tmp_path / f"{rank}.json").read_text())]
     assert len(check_training(clips, epochs=4)) == len(clips) - ignored
     assert "accuracy 1.00 on 7 videos" in output
@@ -93,7 +95,7 @@ def test_a_trainer_on_two_ranks_has_fresh_draws_no_leak_and_no_zeros(splits, tmp
 @pytest.mark.parametrize("trainer", ["lightning", "accelerate", "hugging_face"])
 def test_a_trainer_gets_each_row_once_with_fresh_draws_every_epoch(tmp_path, trainer):
     class_folders(tmp_path / "data", 8)
-    torchrun(REPO / "tests" / "trainer_job.py", trainer, tmp_path)
+    torchrun(REPO / "tests" / "support" / "trainer_job.py", trainer, tmp_path)
     seen = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
     epochs = [sorted(draw for rank in seen for draw in rank[4 * epoch : 4 * epoch + 4]) for epoch in range(2)]
     assert [[row for row, _ in epoch] for epoch in epochs] == [list(range(8))] * 2

@@ -19,7 +19,7 @@ from sureframe.reading.video_read import VideoRead
 
 from truth import BROKEN, GOOD, cli, python, write
 
-STORED = Path(__file__).with_name("stored")
+STORED = Path(__file__).parents[1] / "stored"
 OTHER_AV = entry_module.DECODER.replace(f"av {av.__version__}", "av 1.0")
 SECOND_RELEASE = f"sureframe 0.1.0, av {av.__version__}, ffmpeg {av.ffmpeg_version_info}, rules 2"
 

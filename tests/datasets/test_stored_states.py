@@ -8,7 +8,7 @@ from stored_states.write import LOADERS, dataset, described
 
 import sureframe
 
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 STORED = json.loads((TESTS / "stored_states" / "0.2.0.json").read_text())
 
 

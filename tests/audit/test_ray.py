@@ -25,7 +25,7 @@ def job(tmp_path_factory):
     )
     write(folder / "data" / "dog" / "long.mp4", long)
     write(folder / "data" / "dog" / "long.mkv", numbered.remux(long, "matroska"))
-    command = on_loopback([sys.executable, Path(__file__).with_name("ray_job.py"), folder])
+    command = on_loopback([sys.executable, Path(__file__).parents[1] / "support" / "ray_job.py", folder])
     run(command, env={**os.environ, "PYTHONPATH": f"{REPO}/src:{REPO}/fixtures"})
     return folder, json.loads((folder / "results.json").read_text())
 

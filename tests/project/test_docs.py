@@ -59,7 +59,7 @@ def anchors(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_cited_tests_exist(page):
-    tests = "".join(path.read_text() for path in (REPO / "tests").glob("test_*.py"))
+    tests = "".join(path.read_text() for path in (REPO / "tests").rglob("test_*.py"))
     assert [
         name for name in re.findall(r"`(test_\w+)`", page.read_text()) if f"def {name}(" not in tests
     ] == []

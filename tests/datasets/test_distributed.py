@@ -11,7 +11,9 @@ from truth import GOOD, class_folders, torchrun
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     folder = class_folders(tmp_path_factory.mktemp("data"), 7)
-    torchrun(Path(__file__).with_name("distributed_job.py"), folder, GOOD / "vp9_two_frames.webm")
+    torchrun(
+        Path(__file__).parents[1] / "support" / "distributed_job.py", folder, GOOD / "vp9_two_frames.webm"
+    )
     found = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
     return {name: [rank[name] for rank in found] for name in found[0]}
 

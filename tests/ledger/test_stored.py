@@ -16,7 +16,7 @@ from sureframe.worker.frame_cache import entries
 from stored_data import INDEXED, LARGE_LEDGER_LINES, URLS, write_dataset, write_url_list
 from truth import GOOD, cli, numbers, write
 
-STORED = Path(__file__).with_name("stored")
+STORED = Path(__file__).parents[1] / "stored"
 SECOND = STORED / "0.2.0"
 
 
