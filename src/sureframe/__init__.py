@@ -54,14 +54,14 @@ _MODULES = {
     "Batch": "api.results",
     "Clip": "api.results",
     "Decoder": "api.decoder",
-    "FrameSampler": "jobs.frame_sampler",
-    "Quarantine": "quarantine.ledger",
+    "FrameSampler": "audit.frame_sampler",
+    "Quarantine": "ledger.ledger",
     "VideoDataset": "datasets.dataset",
     "VideoLoader": "datasets.loader",
-    "prepare": "jobs.preparing",
+    "prepare": "audit.prepare.job",
     "probe": "api.shortcuts",
     "sample": "api.shortcuts",
-    "scan": "jobs.scanning",
+    "scan": "audit.scan.job",
 }
 
 __all__ = [

@@ -188,9 +188,9 @@ def test_a_long_index_survives_the_cache_and_a_pickle(tmp_path, index):
 def test_an_index_built_in_small_pieces_is_the_same(monkeypatch, name):
     expected = sureframe.sample(GOOD / name, 13, index_cache=False, isolate=False, backends="pyav")
     for limit in (
-        "container.column._MOST_LISTED",
-        "container.packets._MOST_CELLS",
-        "index.frame_index.CHUNK",
+        "media.container.column._MOST_LISTED",
+        "media.container.packets._MOST_CELLS",
+        "media.index.frame_index.CHUNK",
     ):
         monkeypatch.setattr(f"sureframe.{limit}", 3)
     monkeypatch.setattr("sureframe.media.index.packet_scan._KEPT_PACKETS", 3)
