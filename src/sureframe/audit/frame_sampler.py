@@ -58,7 +58,9 @@ class FrameSampler:
     ) -> None:
         self._sampler = checked(sampler)
         self._column = column
-        self._seed = None if seed is None else arguments.integer("seed", seed, 0)
+        self._seed = None
+        if seed is not None:
+            self._seed = arguments.integer("seed", seed, 0)
         options.setdefault("workers", _WORKERS)
         self._settings = make_settings(**options)
         slots = shape_of(self._sampler)
@@ -95,9 +97,11 @@ class FrameSampler:
                 reasons[row] = str(outcome.reason)
                 if wanted_audio is not None:
                     audio[row] = np.zeros((wanted_audio.channels, 0), np.float32)
+        columns = dict(batch)
+        if wanted_audio is not None:
+            columns["audio"] = audio
         return {
-            **batch,
-            **({"audio": audio} if wanted_audio else {}),
+            **columns,
             "frames": np.ascontiguousarray(output.view(frames, self._settings.layout)),
             "indices": indices,
             "timestamps": timestamps,

@@ -175,7 +175,7 @@ def _entry_for(location: SourceLike, key: str, engine: Engine) -> Entry | None:
 def _one_file(
     work: Work[R], settings: Settings, runtime: Runtime, job: _Job[R], options: CallOptions
 ) -> Stages[_Done[R]]:
-    """Do the work with a ledger in memory."""
+    """Do the work with a ledger in memory, so that each of its reads sees what the earlier ones found."""
     item, earlier = job
     ledger = Quarantine(None)
     if earlier is not None:
@@ -184,7 +184,9 @@ def _one_file(
     engine = Engine(settings, runtime, ledger)
     output = yield from work(engine, item, replace(options, may_use_idle_cpus=False))
     after = ledger.latest(item.key)
-    return output, None if after == before else after
+    if after == before:
+        return output, None
+    return output, after
 
 
 def _run_on_node(work: Work[R], settings: Settings, job: _Job[R]) -> _Done[R]:

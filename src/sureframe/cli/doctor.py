@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import os
 import platform
 import sys
@@ -69,19 +70,18 @@ def doctor(
     frames = frames or 8
     size = 256 if size is None else size
     terminal.route_events(quiet=True)
-    os.environ.setdefault(
-        "SVT_LOG", "0"
-    )  # The AV1 encoder, which makes a test clip, would print its settings.
+    # The AV1 encoder, which makes a test clip, would print its settings.
+    os.environ.setdefault("SVT_LOG", "0")
     sources = shared.expand(inputs or [])
-    sources = sources[:: -(-len(sources) // _MOST_TIMED) or 1]
+    stride = max(1, math.ceil(len(sources) / _MOST_TIMED))
+    sources = sources[::stride]
     states: dict[str, dict[str, Record]] = {}
     timings: dict[shared.Input, dict[str, float | str]] = {source: {} for source in sources}
     misses: dict[str, dict[str, str | None]] = {}
     gpu: Record | None = None
     for name in (name.strip() for name in backends.split(",")):
-        with contextlib.closing(
-            Engine(make_settings(size=size, backends=(name,), trust_gpu=True, index_cache=False))
-        ) as engine:
+        settings = make_settings(size=size, backends=(name,), trust_gpu=True, index_cache=False)
+        with contextlib.closing(Engine(settings)) as engine:
             states[name] = {codec: _state(engine, codec) for codec in _FORMATS}
             if gpu is None and name in registry.ON_GPU and states[name]["h264"]["ok"]:
                 gpu = _gpu(engine)
@@ -91,7 +91,8 @@ def doctor(
             if any(state["ok"] for state in states[name].values()):
                 for source in sources:
                     timings[source][name] = _milliseconds(engine, source, frames)
-    versions, rates = dict(_versions()), {}
+    versions = dict(_versions())
+    rates = {}
     if gpu is not None and sources:
         working = [name for name in registry.ON_GPU if states.get(name, {}).get("h264", {}).get("ok")]
         rates = {
@@ -117,7 +118,9 @@ def doctor(
         ", ".join(f"{name} {version}" for name, version in versions.items()) + f"; {cpus.fair_share()} CPUs"
     )
     if gpu is not None:
-        route = "stay on it" if gpu["cuda_ipc"] else "pass through the host, since CUDA IPC is not allowed"
+        route = "stay on it"
+        if not gpu["cuda_ipc"]:
+            route = "pass through the host, since CUDA IPC is not allowed"
         terminal.say(
             f"{gpu['name']}: {gpu['engines'] or 'unknown'} NVDEC engines. With device='cuda', frames {route}."
         )
@@ -159,24 +162,25 @@ def _versions() -> Iterator[tuple[str, str]]:
 
 
 def _sample_test_clip(engine: Engine, traits: testclip.Traits, *, on_gpu: bool = False) -> Sample:
-    request, options = (
-        SampleRequest(Indices(testclip.WANTED)),
-        CallOptions(current_gpu(), frames_on_gpu=on_gpu),
-    )
+    request = SampleRequest(Indices(testclip.WANTED))
+    options = CallOptions(current_gpu(), frames_on_gpu=on_gpu)
     return engine.run(engine.sample(testclip.encoded(traits), request, options))
 
 
 def _state(engine: Engine, codec: str) -> Record:
     """Whether the backend decodes the codec, found by sampling test clips in the usual way."""
-    backend, breaker = engine.settings.backends[0], engine.runtime.breaker(current_gpu())
+    backend = engine.settings.backends[0]
+    breaker = engine.runtime.breaker(current_gpu())
     for is_hardest, traits in enumerate(_FORMATS[codec]):
         fault = None
         try:
             if breaker.why_off(backend) is None:
                 _sample_test_clip(engine, traits)
         except SureframeError as error:
-            fault = None if is_hardest and error.reason in _LIMITS else error
-        if found := breaker.why_off(backend, codec) or fault:
+            if not (is_hardest and error.reason in _LIMITS):
+                fault = error
+        found = breaker.why_off(backend, codec) or fault
+        if found:
             fix = None if found.reason in _LIMITS else FAULTS[found.reason].fix
             return {"ok": False, "reason": found.reason, "message": found.message, "fix": fix}
     return {"ok": True}
@@ -210,7 +214,8 @@ def _show_trust(misses: dict[str, dict[str, str | None]]) -> None:
 
 
 def _gpu(engine: Engine) -> Record:
-    found = driver.properties(number := current_gpu())
+    number = current_gpu()
+    found = driver.properties(number)
     try:
         has_ipc = _sample_test_clip(engine, testclip.Traits("h264"), on_gpu=True).on_gpu is not None
     except SureframeError:
@@ -235,18 +240,25 @@ def _rate(backends: list[str], sources: list[shared.Input], frames: int, size: i
                 if is_warm or time.monotonic() > deadline:
                     break
             for _ in range(2):  # The first round warms the decoders.
-                started, count = time.monotonic(), 0
+                started = time.monotonic()
+                count = 0
                 while time.monotonic() < started + _RATE_SECONDS:
-                    count += isinstance(next(outcomes), Sample)
+                    if isinstance(next(outcomes), Sample):
+                        count += 1
             return round(count / (time.monotonic() - started), 1)
 
 
 def _word(state: Record) -> str:
-    return "ok" if state["ok"] else "-" if state["fix"] is None else str(state["reason"])
+    if state["ok"]:
+        return "ok"
+    if state["fix"] is None:
+        return "-"
+    return str(state["reason"])
 
 
 def _milliseconds(engine: Engine, source: shared.Input, frames: int) -> float | str:
-    backend, options = engine.settings.backends[0], CallOptions(current_gpu())
+    backend = engine.settings.backends[0]
+    options = CallOptions(current_gpu())
     times: list[float] = []
     # The first samples are compared with the CPU's, which would count against a GPU.
     while len(times) < _TIMED_ROUNDS:
@@ -254,10 +266,8 @@ def _milliseconds(engine: Engine, source: shared.Input, frames: int) -> float | 
             codec = format_of(engine.run(engine.index(source)))
             is_checked = engine.runtime.breaker(options.gpu).is_check_due(backend, codec)
             started = time.perf_counter()
-            if (
-                engine.run(engine.sample(source, SampleRequest(Uniform(frames)), options)).backend
-                != backend.name
-            ):
+            sample = engine.run(engine.sample(source, SampleRequest(Uniform(frames)), options))
+            if sample.backend != backend.name:
                 return Reason.MISMATCH
         except SureframeError as error:
             return error.reason

@@ -52,12 +52,15 @@ def probe(
 
     with closing(engine):
         found = dict(engine.map(one, sources))
-    results, counts = [{"source": key_of(source), **found[source]} for source in sources], OutcomeCounts()
+    results = [{"source": key_of(source), **found[source]} for source in sources]
+    counts = OutcomeCounts()
     for result in results:
         counts.add(result)
-    if json:
-        # One file gives an object; a folder or several inputs, a list.
-        terminal.show_json(results[0] if sources == inputs[:1] and len(inputs) == 1 else results)
+    is_one_file = len(inputs) == 1 and sources == inputs[:1]
+    if json and is_one_file:
+        terminal.show_json(results[0])
+    elif json:
+        terminal.show_json(results)
     else:
         for result in results:
             _describe(result)
@@ -67,7 +70,8 @@ def probe(
 def _describe(found: Record) -> None:
     terminal.say(found["source"])
     if "codec" in found:
-        claimed, frames = found["header_num_frames"], found["num_frames"]
+        claimed = found["header_num_frames"]
+        frames = found["num_frames"]
         traits = {
             f"{frames} frames": True,
             f"header says {claimed}": claimed not in (None, frames),

@@ -62,7 +62,10 @@ def list_entries(
 ) -> None:
     """Show each file's verdict. Those that have lapsed are left out."""
     ledger = _open(folder)
-    stored = ledger.entries(("quarantined", "degraded", "unreachable") if status == "all" else status)
+    if status == "all":
+        stored = ledger.entries(("quarantined", "degraded", "unreachable"))
+    else:
+        stored = ledger.entries(status)
     stored = _chosen(stored, None, reason)
     entries = _holding(ledger, stored)
     if json:
@@ -109,10 +112,9 @@ def retry(
     def one(source: str, call: CallOptions) -> Stages[Record]:
         call = replace(call, audit=True, ignore_quarantine=True)
         (found,) = yield from engine.read([Read(source, SampleRequest(Uniform(8)))], call)
-        verdict = (
-            success(found.info, "; ".join(found.warnings)) if isinstance(found, Sample) else failure(found)
-        )
-        return {"source": source, **verdict}
+        if not isinstance(found, Sample):
+            return {"source": source, **failure(found)}
+        return {"source": source, **success(found.info, "; ".join(found.warnings))}
 
     results = []
     with closing(engine), terminal.progress("Retrying") as progress:
@@ -143,10 +145,13 @@ def release(
     if not (sources or reason or everything):
         raise BadParameter("name the sources, or give --reason or --all")
     ledger = _open(folder)
-    entries = ledger.entries(("quarantined", "degraded", "unreachable", "ok") if sources else "quarantined")
-    chosen = _chosen(entries, sources, reason)
-    # A lapsed verdict is cancelled too, since it may hold for another machine's decoder, but it kept no file out.
-    counted = {entry.source for entry in (chosen if sources else _holding(ledger, chosen))}
+    if sources:
+        chosen = _chosen(ledger.entries(("quarantined", "degraded", "unreachable", "ok")), sources, reason)
+        counted = {entry.source for entry in chosen}
+    else:
+        chosen = _chosen(ledger.entries("quarantined"), None, reason)
+        # A lapsed verdict is cancelled too, since it may hold for another machine's decoder, but it kept no file out.
+        counted = {entry.source for entry in _holding(ledger, chosen)}
     released = [entry.source for entry in chosen if ledger.release(entry.source) and entry.source in counted]
     if json:
         terminal.show_json({"released": released})
@@ -232,7 +237,8 @@ def _chosen(entries: list[Entry], sources: list[str] | None, reason: str | None)
     if sources:
         known = {entry.source: entry for entry in entries}
         names = [_name_among(known, source) for source in sources]
-        if unknown := [name for name in names if name not in known]:
-            raise ValueError(f"the ledger has no verdict on {unknown[0]}")
+        for name in names:
+            if name not in known:
+                raise ValueError(f"the ledger has no verdict on {name}")
         entries = [known[name] for name in dict.fromkeys(names)]
     return [entry for entry in entries if reason in (None, entry.reason)]

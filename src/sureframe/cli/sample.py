@@ -27,6 +27,7 @@ from sureframe.ledger.journal import Journal
 from sureframe.media.audio.options import Audio
 from sureframe.media.container.demuxer import StreamLimits
 from sureframe.media.picture.budget import PixelBudget
+from sureframe.media.picture.framing import SizeOption
 from sureframe.options.settings import make_settings
 from sureframe.reading.context import CallOptions
 from sureframe.reading.engine import Engine, Read
@@ -118,8 +119,14 @@ def sample(
         raise ValueError("--audio-channels is not allowed without --audio")
     if audio_channels is None:
         audio_channels = 1
+    scale: SizeOption = shared.parse_size("--size", size)
+    if pixel_budget is not None:
+        scale = PixelBudget(pixel_budget)
+    names = None
+    if backends is not None:
+        names = [name.strip() for name in backends.split(",")]
     chosen = make_settings(
-        size=shared.parse_size("--size", size) if pixel_budget is None else PixelBudget(pixel_budget),
+        size=scale,
         interpolation=interpolation,
         square_pixels=square_pixels,
         deinterlace=deinterlace,
@@ -129,7 +136,7 @@ def sample(
         fit=fit,
         layout=layout or "TCHW",
         tolerance=tolerance,
-        backends=None if backends is None else [name.strip() for name in backends.split(",")],
+        backends=names,
         schedule=schedule,
         gpu_sessions=gpu_sessions,
         gpu_memory=gpu_memory,
@@ -147,18 +154,22 @@ def sample(
         with suppress(OSError):  # The ledger gives its own warning, if it is needed.
             os.makedirs(chosen.ledger_folder, exist_ok=True)
     owners = Journal(os.path.join(out, ".sureframe"), "outputs", FORMAT_VERSION)
-    outputs = _output_names(list(sources), "npz" if format == "npz" else "png", owners)
+    suffix = "npz" if format == "npz" else "png"
+    encode = _npz if format == "npz" else _sheet
+    outputs = _output_names(list(sources), suffix, owners)
     engine = Engine(replace(chosen, item_size=np.dtype(dtype).itemsize))
-    request = SampleRequest(
-        Uniform(frames) if fps is None else AtFps(fps, frames, pad=False, overflow="spread")
-    )
+    if fps is None:
+        request = SampleRequest(Uniform(frames))
+    else:
+        request = SampleRequest(AtFps(fps, frames, pad=False, overflow="spread"))
 
     def one(name: str, options: CallOptions) -> Stages[Record]:
         (found,) = yield from engine.read([Read(sources[name], request)], options)
         if not isinstance(found, Sample):
             return {"source": name, **failure(found)}
-        with atomic_path(path := Path(out, outputs[name]), sole_writer=True) as temporary:
-            Path(temporary).write_bytes(_npz(found, engine) if format == "npz" else _sheet(found, engine))
+        path = Path(out, outputs[name])
+        with atomic_path(path, sole_writer=True) as temporary:
+            Path(temporary).write_bytes(encode(found, engine))
         return {
             "source": name,
             **success(found.info, "; ".join(found.warnings)),
@@ -198,16 +209,20 @@ def _output_names(names: list[str], suffix: str, owners: Journal) -> dict[str, s
 
 
 def _member_or_whole(name: str) -> str:
-    return found[2] if (found := MEMBER_URL.fullmatch(name)) else name
+    found = MEMBER_URL.fullmatch(name)
+    return found[2] if found else name
 
 
 def _npz(found: Sample, engine: Engine) -> bytes:
     frames = np.ascontiguousarray(engine.settings.output.view(found.pixels, engine.settings.layout))
     if frames.itemsize < engine.settings.item_size:
         frames = cast(Any, frames.astype(np.uint16) * 257)
-    buffer, sound = io.BytesIO(), dict[str, Any]() if found.audio is None else {"audio": found.audio}
+    audio: dict[str, Any] = {}
+    if found.audio is not None:
+        audio["audio"] = found.audio
+    buffer = io.BytesIO()
     np.savez(
-        buffer, frames=frames, indices=found.indices, timestamps=found.timestamps, mask=found.mask, **sound
+        buffer, frames=frames, indices=found.indices, timestamps=found.timestamps, mask=found.mask, **audio
     )
     return buffer.getvalue()
 
@@ -228,17 +243,17 @@ def _report(results: list[Record], counts: OutcomeCounts, out: str, *, json: boo
     # Each file is in one row, so the rows add up to the total.
     groups: dict[tuple[str, str], list[str]] = {}
     for result in results:
-        row = (
-            ("decoded", result["backend"])
-            if result["status"] == "ok"
-            else (result["status"], result["reason"])
-        )
+        if result["status"] == "ok":
+            row = ("decoded", result["backend"])
+        else:
+            row = (result["status"], result["reason"])
         groups.setdefault(row, []).append(os.path.basename(result["source"]))
     rows = [(*row, len(names), names[0]) for row, names in sorted(groups.items())]
     terminal.show_table(
         ("result", "backend or reason", "files", "for example"), [*rows, ("total", "", len(results), "")]
     )
-    whole, degraded = counts.statuses["ok"], counts.statuses["degraded"]
+    whole = counts.statuses["ok"]
+    degraded = counts.statuses["degraded"]
     terminal.say(
         f"Wrote {written.total()} of {len(results)} to {out}: {whole} whole and {degraded} degraded. "
         f"{len(results) - written.total()} gave no frames."

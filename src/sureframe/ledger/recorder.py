@@ -17,8 +17,11 @@ from sureframe.storage.local_file import FileIdentity
 
 class LedgerRecorder:
     def __init__(self, ledger: Quarantine, source: Source, terms: VerdictOptions) -> None:
-        self._ledger, self._source, self._terms = ledger, source, terms
-        self._key, self._name = source.key, source.display_name
+        self._ledger = ledger
+        self._source = source
+        self._terms = terms
+        self._key = source.key
+        self._name = source.display_name
         self._earlier = ledger.latest_for(source)
         self._current: Entry | None = None
         """The earlier entry, unless it has lapsed."""
@@ -36,9 +39,10 @@ class LedgerRecorder:
         self._current = entry
         if entry.applies_to(self._terms) and not ignore_quarantine:
             emit("debug", "skipped", source=self._name, reason=str(entry.reason))
-            error = VideoError(
-                entry.reason if isinstance(entry.reason, Reason) else Reason.DAMAGED, entry.message
-            )
+            reason = Reason.DAMAGED  # A later release may have stored a reason that this one lacks.
+            if isinstance(entry.reason, Reason):
+                reason = entry.reason
+            error = VideoError(reason, entry.message)
             error.quarantined_at = entry.time
             raise error
 
@@ -51,8 +55,9 @@ class LedgerRecorder:
     def refused_by(self) -> tuple[str, ...]:
         entry = self._current
         # Any change of rules may concern a backend, and trying one again costs little.
-        is_ours = entry is not None and rules.judge_in(str(entry.decoder)) == rules.judge_in(DECODER)
-        return entry.refused_by if entry is not None and is_ours else ()
+        if entry is None or rules.judge_in(str(entry.decoder)) != rules.judge_in(DECODER):
+            return ()
+        return entry.refused_by
 
     def quarantine(self, error: SureframeError, opened: FileIdentity | None, *, salvageable: bool) -> None:
         emit("warning", "quarantined", source=self._name, reason=str(error.reason), message=error.message)
@@ -60,16 +65,15 @@ class LedgerRecorder:
         self._record(replace(entry, salvageable=salvageable), opened)
 
     def unreachable(self, error: SureframeError) -> None:
-        earlier, reason, message = self._earlier, error.reason, error.message
+        earlier = self._earlier
+        reason = error.reason
+        message = error.message
         known = earlier and (earlier.source, earlier.status, earlier.reason)
         is_new = known != (self._key, "unreachable", reason)
-        emit(
-            "warning" if is_new and not self._source.is_reported else "info",
-            "unreachable",
-            source=self._name,
-            reason=str(reason),
-            message=message,
-        )
+        if is_new and not self._source.is_reported:
+            emit("warning", "unreachable", source=self._name, reason=str(reason), message=message)
+        else:
+            emit("info", "unreachable", source=self._name, reason=str(reason), message=message)
         # A storage fault says nothing about the content, so it never replaces a quarantine.
         if is_new and (earlier is None or earlier.status != "quarantined"):
             self._ledger.record(Entry(source=self._key, status="unreachable", reason=reason, message=message))
@@ -78,7 +82,8 @@ class LedgerRecorder:
         self, index: IndexSummary, opened: FileIdentity | None, refused_by: tuple[str, ...], *, decoded: bool
     ) -> None:
         """Record a file that opened. An intact one gets no entry, unless that corrects an earlier one."""
-        current, reason = self._current, index.info.damage
+        current = self._current
+        reason = index.info.damage
         if current is not None and current.status == "quarantined":
             # The quarantine stays if it still holds for runs with other options, or was not put to the test.
             holds_under_reject = current.salvageable and bool(reason or not index.audited)
@@ -100,8 +105,10 @@ class LedgerRecorder:
 
     def _record(self, entry: Entry, opened: FileIdentity | None) -> None:
         """Store the verdict, unless the source has changed since it was opened, as a download in progress does."""
+        hashed = None
         try:
-            hashed = content_hash(self._source, opened.version.size) if opened else None
+            if opened:
+                hashed = content_hash(self._source, opened.version.size)
             confirmed = self._source.confirm(opened)
         except StorageError:
             return

@@ -23,7 +23,8 @@ from sureframe.sampling.request import SampleRequest, Segment
 from sureframe.sampling.uniform import Uniform
 from sureframe.storage.sources import is_reopenable
 
-_SLOTS, _SLOTS_OF_A_CLIP = 8, 4
+_SLOTS = 8
+_SLOTS_OF_A_CLIP = 4
 _MARKS = 200
 
 Strip = Record

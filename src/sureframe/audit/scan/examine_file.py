@@ -200,8 +200,10 @@ def _still_holds(previous: ScanRow, now: ScanRow, entry: Entry | None) -> bool:
     if previous.status == "quarantined":
         return entry is not None and entry.status == "quarantined" and entry.has_same_rules()
     # The ledger may say otherwise by now, as when training met damage or a storage fault, or a verdict was released.
-    if entry is not None and previous.status != ("ok" if entry.status == "released" else entry.status):
-        return False
+    if entry is not None:
+        recorded = "ok" if entry.status == "released" else entry.status
+        if previous.status != recorded:
+            return False
     return depth_of(previous) >= depth_of(now)
 
 

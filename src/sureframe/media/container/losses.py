@@ -88,19 +88,21 @@ def _broken_spans(demuxer: Demuxer, packets: Packets, is_suspect: bool) -> Itera
     content = demuxer.content
     stream = demuxer.stream
     if demuxer.format == "mxf":  # Its timestamps only count the packets, so they show no gap.
-        return () if stream.duration == len(packets) and not is_suspect else mxf.breaks(content)
+        if stream.duration == len(packets) and not is_suspect:
+            return ()
+        return mxf.breaks(content)
     if demuxer.format == "asf":
         return asf.breaks(content, stream.id)
     if demuxer.format == "rm":
         return realmedia.breaks(content)
     is_suspect |= bool(_near_gaps(packets).any())
+    follows_all = is_suspect or bool(content.zero_spans)
     if demuxer.format == "nut":
-        return nut.breaks(content) if is_suspect or content.zero_spans else ()
+        return nut.breaks(content) if follows_all else ()
     # A loss before the first keyframe leaves no gap and no error, so that much is always followed.
     first_keyframe = int(packets.position[: 1 + np.argmax(packets.flags & RANDOM_ACCESS)].max())
-    found = program_stream.breaks(
-        content, content.size if is_suspect or content.zero_spans else first_keyframe
-    )
+    end = content.size if follows_all else first_keyframe
+    found = program_stream.breaks(content, end)
     return ((one.start, one.end) for one in found if is_suspect or one.is_plain or one.start < first_keyframe)
 
 
@@ -114,7 +116,9 @@ def _losses_in(packets: Packets, spans: Iterable[tuple[int, int]]) -> Losses:
             is_touched[max(places) :] = True
             break
         under_way = int(positions.searchsorted(start)) - 1
-        first = int(positions.searchsorted(positions[under_way])) if under_way >= 0 else 0
+        first = 0
+        if under_way >= 0:
+            first = int(positions.searchsorted(positions[under_way]))
         after = int(positions.searchsorted(end))
         is_touched[first:after] = True
         places.add(after)
@@ -130,9 +134,8 @@ def _lost_y4m_frames(content: BlockCache, packets: Packets) -> Losses:
         rest = content.read(end, size)
         if not rest.strip(_Y4M_PADDING):
             return Losses()
-        if _Y4M_FRAME.startswith(
-            rest[: len(_Y4M_FRAME)]
-        ):  # The next frame was cut off, and this one is whole.
+        # The next frame was cut off, and this one is whole.
+        if _Y4M_FRAME.startswith(rest[: len(_Y4M_FRAME)]):
             return Losses(at_end=True)
     return _losses_in(packets, [(end, content.size)])
 
@@ -151,7 +154,9 @@ def _lost_ivf_frames(demuxer: Demuxer, packets: Packets) -> Losses:
 
 
 def _broken_chains(demuxer: Demuxer, packets: Packets, is_suspect: bool) -> set[int]:
-    content, stream, count = demuxer.content, demuxer.stream, len(packets)
+    content = demuxer.content
+    stream = demuxer.stream
+    count = len(packets)
     if demuxer.format == "avi":  # Its timestamps only count the packets, so they show no gap.
         if count >= max(1, len(stream.index_entries)) and 0 < stream.frames <= count:
             return set()
@@ -167,10 +172,12 @@ def _broken_chains(demuxer: Demuxer, packets: Packets, is_suspect: bool) -> set[
         suspects[count] = True
     elif not is_suspect and not _may_end_in_zeros(content, packets):
         suspects[count] = False
-    chains, position = _CHAINS[demuxer.format], packets.position.item
+    chains = _CHAINS[demuxer.format]
+    position = packets.position.item
 
     def is_broken(place: int) -> bool:
-        start, end = position(place - 1) if place else None, position(place) if place < count else None
+        start = position(place - 1) if place else None
+        end = position(place) if place < count else None
         is_placed = -1 not in (start, end) and (start is None or end is None or start < end)
         return is_placed and not chains(content, start, end)
 
@@ -179,7 +186,9 @@ def _broken_chains(demuxer: Demuxer, packets: Packets, is_suspect: bool) -> set[
 
 def _lasts_as_stated(demuxer: Demuxer, packets: Packets) -> bool:
     """Whether the last frame ends when the header says that the file does."""
-    stated, rate, content = demuxer.container.duration, ratio(demuxer.stream.average_rate), demuxer.content
+    stated = demuxer.container.duration
+    rate = ratio(demuxer.stream.average_rate)
+    content = demuxer.content
     # If the header has no duration, FFmpeg takes it from the last packet. In an FLV file that ends in zeros, it can't.
     is_from_header = demuxer.format == "matroska" or (
         demuxer.format == "flv" and not any(content.read(content.size - 4, 4))
@@ -191,7 +200,8 @@ def _lasts_as_stated(demuxer: Demuxer, packets: Packets) -> bool:
 
 def _near_gaps(packets: Packets) -> Bools:
     """Whether each packet is at or near a gap in the timestamps. One more value stands for the end."""
-    near, by_time = np.zeros(len(packets) + 1, bool), np.flatnonzero(packets.pts != UNSET)
+    near = np.zeros(len(packets) + 1, bool)
+    by_time = np.flatnonzero(packets.pts != UNSET)
     by_time = by_time[np.argsort(packets.pts[by_time])]
     gaps = np.diff(packets.pts[by_time])
     if len(gaps) < 2 or gaps.max() <= 1.5 * gaps.min():
@@ -206,7 +216,8 @@ def _near_gaps(packets: Packets) -> Bools:
 
 def _near_zeros(content: BlockCache, packets: Packets) -> Bools:
     near = np.zeros(len(packets) + 1, bool)
-    if spans := list(content.zero_spans):
+    spans = list(content.zero_spans)
+    if spans:
         for first, last in _places(packets, spans):
             near[first : last + 1] = True
     return near
@@ -224,9 +235,14 @@ def _places(packets: Packets, offsets: list[int] | list[tuple[int, int]]) -> Int
 
 
 def _lost_samples(demuxer: Demuxer, packets: Packets) -> set[int]:
-    content, stream, places = demuxer.content, demuxer.stream, set()
-    if len(entries := stream.index_entries) > len(packets):
-        read, place, empty = set(packets.position.tolist()), 0, 0
+    content = demuxer.content
+    stream = demuxer.stream
+    places = set()
+    entries = stream.index_entries
+    if len(entries) > len(packets):
+        read = set(packets.position.tolist())
+        place = 0
+        empty = 0
         for entry in entries:
             empty = 0 if entry.size else empty + 1
             if entry.size and entry.pos in read:
@@ -254,7 +270,8 @@ def _missing_fragments(content: BlockCache, packets: Packets) -> set[int]:
 def _lost_transport_packets(demuxer: Demuxer, packets: Packets, is_suspect: bool) -> set[int]:
     if not (is_suspect or demuxer.content.zero_spans or _near_gaps(packets).any()):
         return set()
-    breaks, steps = transport.breaks(demuxer.content, demuxer.stream.id), np.diff(packets.dts)
+    breaks = transport.breaks(demuxer.content, demuxer.stream.id)
+    steps = np.diff(packets.dts)
     usual = np.median(steps) if len(steps) else 0
 
     def is_splice(place: int, found: transport.Break) -> bool:

@@ -238,6 +238,9 @@ def _parse(data: bytes, version: str) -> FrameIndex:
     *columns, ticks, packet_of, entry_of, state, checksums = np.split(
         values, np.cumsum(header["lengths"])[:-1]
     )
+    cropping = header["cropping"]
+    if cropping:
+        cropping = Cropping(tuple(cropping[0]), *cropping[1:])
     return FrameIndex(
         info=VideoInfo(**header["info"]),
         timeline=Timeline(ticks, Fraction(header["time_base"]), Fraction(header["duration"])),
@@ -250,6 +253,6 @@ def _parse(data: bytes, version: str) -> FrameIndex:
         reorder_depth=header["reorder_depth"],
         audited=header["audited"],
         count_reason=header["doubt"],
-        cropping=(cropping := header["cropping"]) and Cropping(tuple(cropping[0]), *cropping[1:]),
+        cropping=cropping,
         damage_cause=header["cause"],
     )

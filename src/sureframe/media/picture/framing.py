@@ -63,9 +63,11 @@ def split_options(size: SizeOption, crop: CropOption) -> tuple[int | Size | None
         varying = size
     elif callable(size):
         varying = UserFunction(size)
-    scale = plain_size("size", None if varying else size)
+    scale = None if varying else plain_size("size", size)
+    if crop is None:
+        return scale, None, Framing(varying)
     if not isinstance(crop, RandomCrop | RandomResizedCrop):
-        return scale, None if crop is None else arguments.sides("crop", crop), Framing(varying)
+        return scale, arguments.sides("crop", crop), Framing(varying)
     if varying or isinstance(scale, tuple) or (scale and isinstance(crop, RandomCrop) and crop.short_side):
         raise ValueError(
             f"size={size!r} is not allowed with crop={crop!r}, which settles the scale: leave size out"

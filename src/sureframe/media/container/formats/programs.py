@@ -93,7 +93,8 @@ def _program_maps(content: BlockCache) -> Iterator[tuple[int, list[Listed]]]:
             row = int(starts[place])
             if is_association[place]:
                 # Blu-ray's packets have a time code before the sync byte.
-                association = max(0, at + stride * row - (4 if stride == 192 else 0))
+                time_code = 4 if stride == 192 else 0
+                association = max(0, at + stride * row - time_code)
                 continue
             section = packets[row, payloads[place] + 1 :].tobytes()
             if section not in known:

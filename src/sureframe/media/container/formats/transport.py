@@ -10,7 +10,9 @@ import numpy as np
 
 from sureframe.storage.block_cache import BlockCache
 
-_SYNC, _PACKET, _STRIDES = 0x47, 188, (188, 192, 204)
+_SYNC = 0x47
+_PACKET = 188
+_STRIDES = (188, 192, 204)
 _FIRST_CHUNK = 4096
 _CHUNK = 1 << 20
 _IN_STEP = re.compile(b"|".join(b"G(?=(.{%d})G.{%d}G)" % (n - 1, n - 1) for n in _STRIDES), re.DOTALL)
@@ -27,30 +29,30 @@ class Break(NamedTuple):
 
 def breaks(content: BlockCache, pid: int) -> list[Break]:
     found: list[Break] = []
-    expected, previous = 0, np.zeros((0, 6), np.uint8)
+    expected = 0
+    previous = np.zeros((0, 6), np.uint8)
     for at, stride, packets in runs(content, 0):
         headers = packets[:, :6]
         # A recording may start inside a packet.
-        if at - expected > (0 if expected else 2 * _PACKET):
+        slack = 0 if expected else 2 * _PACKET
+        if at - expected > slack:
             found.append(Break(max(0, expected - 1)))
         expected = at + stride * len(headers)
         ours = np.flatnonzero(_carries(headers, pid))
         rows = np.concatenate((previous, headers[ours]))
         steps = (rows[1:, 3] - rows[:-1, 3]) & 15
         for row in np.flatnonzero(steps > 1).tolist():  # A packet may be sent twice.
-            before, after = rows[row], rows[row + 1]
+            before = rows[row]
+            after = rows[row + 1]
             is_announced = after[3] & 32 and after[4] and after[5] & 128  # discontinuity_indicator
             is_between = after[1] & 64 and (_is_stuffed(before) or not after[3] & 14)
             if not is_announced:
-                found.append(
-                    Break(
-                        at + stride * int(ours[row + 1 - len(previous)]) - 1,
-                        bool(is_between),
-                        not after[3] & 15,
-                    )
-                )
+                offset = at + stride * int(ours[row + 1 - len(previous)]) - 1
+                found.append(Break(offset, may_be_splice=bool(is_between), restarts=not after[3] & 15))
         previous = rows[-1:]
-    return [*found, Break(expected - 1)] if content.size - expected >= _PACKET else found
+    if content.size - expected >= _PACKET:
+        found.append(Break(expected - 1))
+    return found
 
 
 def ends_whole(content: BlockCache, pid: int) -> bool:
@@ -89,15 +91,22 @@ def runs(content: BlockCache, at: int) -> Iterator[tuple[int, int, np.ndarray]]:
     """Runs of packets that follow one another: the offset, the stride, and a row for each packet."""
     stride = 0
     chunk = _FIRST_CHUNK
-    while len(data := content.read(at, chunk)) >= _PACKET:
+    while True:
+        data = content.read(at, chunk)
+        if len(data) < _PACKET:
+            return
         is_last = len(data) < chunk
         chunk = min(_CHUNK, 2 * chunk)
         if not stride or data[0] != _SYNC:
-            if match := _IN_STEP.search(data):
-                at, stride = at + match.start(), _STRIDES[(match.lastindex or 1) - 1]
+            match = _IN_STEP.search(data)
+            if match:
+                at = at + match.start()
+                stride = _STRIDES[(match.lastindex or 1) - 1]
                 chunk = _FIRST_CHUNK
+            elif is_last:
+                at += len(data)
             else:
-                at += len(data) if is_last else len(data) - 2 * max(_STRIDES)
+                at += len(data) - 2 * max(_STRIDES)  # The pattern may span two chunks.
             continue
         count = (len(data) - _PACKET) // stride + 1
         packets = np.ndarray((count, _PACKET), np.uint8, data, 0, (stride, 1))
