@@ -95,7 +95,8 @@ class Journal:
         with open(path, "rb") as file:
             file.seek(done)
             for record, line in self.lines_in(file):
-                self._read[name] = done = done + len(line)
+                done += len(line)
+                self._read[name] = done
                 if record is not None:
                     yield record, line
 

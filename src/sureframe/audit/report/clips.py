@@ -10,9 +10,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from sureframe.audit.scan.row import ScanRow, VideoFacts
+from sureframe.audit.store import as_blob, as_text
 
 _ROUNDING = 0.05
 """Seconds by which a span may end after its video, and not be counted as too long."""
+_INSERTED_AT_ONCE = 1000
 
 
 class ListedRow(NamedTuple):
@@ -63,22 +65,29 @@ class Grouper:
     def __init__(self) -> None:
         self._db = sqlite3.connect("")
         self._db.execute("create table clips (identity blob, clip blob)")
+        self._waiting: list[tuple[bytes, bytes]] = []
 
     def add(self, identity: str, clip: ListedRow) -> None:
-        row = identity.encode(errors="surrogatepass"), marshal.dumps(tuple(clip))
-        self._db.execute("insert into clips values (?, ?)", row)
+        self._waiting.append((as_blob(identity), marshal.dumps(tuple(clip))))
+        if len(self._waiting) == _INSERTED_AT_ONCE:
+            self._insert_waiting()
 
     def groups(self) -> Iterator[tuple[str, list[ListedRow]]]:
         """Each identity that several clips have, with those clips."""
+        self._insert_waiting()
         repeated = self._db.execute(
             "select identity, clip from clips where identity in "
             "(select identity from clips group by identity having count(*) > 1) order by identity, rowid"
         )
         for key, rows in itertools.groupby(repeated, lambda row: row[0]):
-            yield key.decode(errors="surrogatepass"), [ListedRow(*marshal.loads(clip)) for _, clip in rows]
+            yield as_text(key), [ListedRow(*marshal.loads(clip)) for _, clip in rows]
 
     def close(self) -> None:
         self._db.close()
+
+    def _insert_waiting(self) -> None:
+        self._db.executemany("insert into clips values (?, ?)", self._waiting)
+        self._waiting.clear()
 
 
 def labels_disagree(group: list[ListedRow]) -> bool:

@@ -138,14 +138,13 @@ class Findings:
         remote_problems: set[str] = set()
 
         def checked(row: ScanRow) -> ScanRow:
-            self._has_urls |= is_url(row.source)
+            is_remote = is_url(row.source)
+            self._has_urls |= is_remote
             if row.decoder is None or row.source in holding:  # With no decoder, no file was looked at.
                 return row
             if lapses.has_lapsed(self._ledger, row):
                 self._lapsed.add(row.source)
-            elif is_url(row.source) and (
-                row.status != "ok" or any(getattr(row, name) for name in FILE_FLAGS)
-            ):
+            elif is_remote and (row.status != "ok" or any(getattr(row, name) for name in FILE_FLAGS)):
                 remote_problems.add(row.source)
             return self._unless_lapsed(row)
 

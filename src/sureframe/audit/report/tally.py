@@ -58,18 +58,19 @@ class Tally:
 
     def is_unchecked(self, row: ScanRow, finding: str) -> bool:
         """Whether a usable file needs a new scan before that finding is known of it."""
-        return self._lacks(row, finding) or (finding == "duplicates" and row.source in self._unhashed)
+        return finding in self._unknown(row) or (finding == "duplicates" and row.source in self._unhashed)
 
-    def _lacks(self, row: ScanRow, finding: str) -> bool:
-        if finding == "duplicates":
-            return row.head_digest is None
-        if finding == "out_of_range":
-            # A scan that stored no ``latest_start`` stored no spans either.
-            return row.video is None or (row.latest_start is None and not self._knows_spans)
-        flag = getattr(row, finding)
-        if flag and finding in self.blanks:
-            return row.is_unconfirmed
-        return flag is None
+    def _unknown(self, row: ScanRow) -> list[str]:
+        """The findings that the row says nothing of."""
+        unknown = [name for name in FILE_FLAGS if getattr(row, name) is None]
+        if row.is_unconfirmed:
+            unknown += [name for name in self.blanks if getattr(row, name)]
+        if row.head_digest is None:
+            unknown.append("duplicates")
+        # A scan that stored no ``latest_start`` stored no spans either.
+        if row.video is None or (row.latest_start is None and not self._knows_spans):
+            unknown.append("out_of_range")
+        return unknown
 
     def _add_verdict(self, row: ScanRow) -> None:
         self._verdicts[row.status, row.reason] += 1
@@ -82,9 +83,9 @@ class Tally:
             self._nvdec[row.nvdec_reason or "accepted"] += 1
 
     def _add_findings(self, row: ScanRow, grouper: Grouper) -> None:
-        for name in FINDINGS:
-            if self._lacks(row, name):
-                self._unchecked[name] += 1
+        unknown = self._unknown(row)
+        for name in unknown:
+            self._unchecked[name] += 1
         for name in FILE_FLAGS:
             if getattr(row, name):
                 self._flagged[name] += 1
@@ -92,7 +93,7 @@ class Tally:
                     self.blanks[name].append(row.source)
         self._heads.add(row)
         self._heads.compare(row)
-        if row.video is None or self._lacks(row, "out_of_range"):
+        if row.video is None or "out_of_range" in unknown:
             return
         for clip in clips_of(row):
             if is_out_of_range(clip, row):

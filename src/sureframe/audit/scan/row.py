@@ -86,23 +86,19 @@ class ScanRow:
 
     @classmethod
     def from_record(cls, record: Record) -> ScanRow:
-        listed = record.get("rows") or [[record.get("label")]]
-        optional: Record = {name: record.get(name) for name in _OPTIONAL}
-        video = None
+        # A report calls this for each of a million rows, so a field that has its default costs nothing here.
+        fields = {name: record[name] for name in _AS_STORED if name in record}
+        fields.setdefault("status", GONE)
+        fields["version"] = version_in(record)
+        if record.get("rows"):
+            fields["listed"] = tuple(ListedRow(*row) for row in record["rows"])
+        elif record.get("label") is not None:
+            fields["listed"] = (ListedRow(record["label"]),)
         if "codec" in record:
-            video = VideoFacts._make(map(record.get, VideoFacts._fields))
-        return cls(
-            source=record["source"],
-            status=record.get("status", GONE),
-            reason=record.get("reason"),
-            message=record.get("message", ""),
-            time=record["time"],
-            listed=tuple(ListedRow(*row) for row in listed),
-            version=version_in(record),
-            video=video,
-            others={name: record[name] for name in record.keys() - _STORED},
-            **optional,
-        )
+            fields["video"] = VideoFacts._make(map(record.get, VideoFacts._fields))
+        if not _STORED.issuperset(record):
+            fields["others"] = {name: record[name] for name in record.keys() - _STORED}
+        return cls(**fields)
 
     def to_record(self) -> Record:
         record: Record = {"source": self.source, "status": self.status, "time": self.time}
@@ -179,6 +175,5 @@ _OPTIONAL = (
     "confirmed",
 )
 """Each is stored under its own name, unless it is None."""
-_STORED = frozenset(
-    {"version", "source", "status", "reason", "message", "time", "label", "rows", "size", "mtime", "ctime"}
-).union(_OPTIONAL, VideoFacts._fields)
+_AS_STORED = ("source", "status", "reason", "message", "time", *_OPTIONAL)
+_STORED = frozenset(("version", "label", "rows", "size", "mtime", "ctime", *_AS_STORED, *VideoFacts._fields))
