@@ -175,7 +175,7 @@ def audit(folder):
 
 def million(folder):
     """One real row is copied with other names and digests. Every tenth result repeats the one before."""
-    from sureframe.audit.report.clips import Grouper, ListedRow
+    from sureframe.audit.report.clips import Grouper, ListedClip
 
     (folder / "a.mp4").write_bytes(clip(0))
     sureframe_command("scan", folder / "a.mp4", "--quarantine", folder, "--json")
@@ -189,7 +189,7 @@ def million(folder):
             file.write(json.dumps(row | own) + "\n")
     started, grouper = time.process_time(), Grouper()
     for number, digest in enumerate(digests):
-        grouper.add(digest, ListedRow(f"/elsewhere/{number}.mp4", None, 0.0, None))
+        grouper.add(digest, ListedClip(f"/elsewhere/{number}.mp4", None, 0.0, None))
     assert len(list(grouper.groups())) == 100_000
     grouping, before = time.process_time() - started, sum(os.times()[2:4])
     assert len(sureframe_command("report", folder, "--json")["duplicates"]) == 100_000

@@ -17,8 +17,8 @@ _ROUNDING = 0.05
 _INSERTED_AT_ONCE = 1000
 
 
-class ListedRow(NamedTuple):
-    """One row of a manifest."""
+class ListedClip(NamedTuple):
+    """One row of a manifest, with the key of its file."""
 
     source: str
     label: str | None
@@ -26,22 +26,22 @@ class ListedRow(NamedTuple):
     end: float | None
 
 
-def clips_of(file: ScanRow) -> list[ListedRow]:
+def clips_of(file: ScanRow) -> list[ListedClip]:
     """The rows that list a scanned file."""
-    return [ListedRow(file.source, *row) for row in file.listed]
+    return [ListedClip(file.source, *row) for row in file.listed]
 
 
-def is_out_of_range(clip: ListedRow, file: ScanRow) -> bool:
+def is_out_of_range(clip: ListedClip, file: ScanRow) -> bool:
     """Whether the span starts after the video has ended, so that sampling the row would fail."""
     return clip.start > 0 and clip.start >= _latest_start(file)
 
 
-def is_cut_short(clip: ListedRow, video: VideoFacts) -> bool:
+def is_cut_short(clip: ListedClip, video: VideoFacts) -> bool:
     """Whether the span ends after the video has. Sampling takes the part that exists."""
     return clip.end is not None and clip.end > video.duration + max(_ROUNDING, 1 / video.fps)
 
 
-def identity(clip: ListedRow, file: ScanRow) -> str:
+def identity(clip: ListedClip, file: ScanRow) -> str:
     """Text that two rows share only if they show the same frames."""
     stream = file.stream_digest or clip.source
     end = clip.end
@@ -67,12 +67,12 @@ class Grouper:
         self._db.execute("create table clips (identity blob, clip blob)")
         self._waiting: list[tuple[bytes, bytes]] = []
 
-    def add(self, identity: str, clip: ListedRow) -> None:
+    def add(self, identity: str, clip: ListedClip) -> None:
         self._waiting.append((as_blob(identity), marshal.dumps(tuple(clip))))
         if len(self._waiting) == _INSERTED_AT_ONCE:
             self._insert_waiting()
 
-    def groups(self) -> Iterator[tuple[str, list[ListedRow]]]:
+    def groups(self) -> Iterator[tuple[str, list[ListedClip]]]:
         """Each identity that several clips have, with those clips."""
         self._insert_waiting()
         repeated = self._db.execute(
@@ -80,7 +80,7 @@ class Grouper:
             "(select identity from clips group by identity having count(*) > 1) order by identity, rowid"
         )
         for key, rows in itertools.groupby(repeated, lambda row: row[0]):
-            yield as_text(key), [ListedRow(*marshal.loads(clip)) for _, clip in rows]
+            yield as_text(key), [ListedClip(*marshal.loads(clip)) for _, clip in rows]
 
     def close(self) -> None:
         self._db.close()
@@ -90,6 +90,6 @@ class Grouper:
         self._waiting.clear()
 
 
-def labels_disagree(group: list[ListedRow]) -> bool:
+def labels_disagree(group: list[ListedClip]) -> bool:
     """A row without a label disagrees with none."""
     return len({clip.label for clip in group} - {None}) > 1

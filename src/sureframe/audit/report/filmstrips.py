@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from sureframe.audit.report.clips import ListedRow
+from sureframe.audit.report.clips import ListedClip
 from sureframe.audit.report.sheets import contact_sheet, encode_image
 from sureframe.audit.store import Record
 from sureframe.errors import SureframeError
@@ -31,11 +31,11 @@ Strip = Record
 """An ``image`` URL with ``marks`` in percent of the video's length, or else an ``error``."""
 
 
-def filmstrips(degraded: Sequence[str], clips: Sequence[ListedRow]) -> dict[str | ListedRow, Strip]:
+def filmstrips(degraded: Sequence[str], clips: Sequence[ListedClip]) -> dict[str | ListedClip, Strip]:
     """A degraded file is decoded in full, to find its damage. A clip gets a shorter strip, from its own span."""
     engine = Engine(make_settings(size=(72, 112), fit="pad", layout="THWC", backends=("pyav",), retries=0))
 
-    def one(item: str | ListedRow, options: CallOptions) -> Stages[tuple[str | ListedRow, Strip]]:
+    def one(item: str | ListedClip, options: CallOptions) -> Stages[tuple[str | ListedClip, Strip]]:
         source = item if isinstance(item, str) else item.source
         if not is_reopenable(source):
             return item, {"error": "it was given as bytes, a file object or a signed URL"}
@@ -53,12 +53,12 @@ def filmstrips(degraded: Sequence[str], clips: Sequence[ListedRow]) -> dict[str 
             "marks": _marks(video.index),
         }
 
-    items: list[str | ListedRow] = [*degraded, *dict.fromkeys(clips)]
+    items: list[str | ListedClip] = [*degraded, *dict.fromkeys(clips)]
     with closing(engine):
         return dict(engine.map(one, items))
 
 
-def _request(item: str | ListedRow, index: FrameIndex) -> SampleRequest:
+def _request(item: str | ListedClip, index: FrameIndex) -> SampleRequest:
     if isinstance(item, str):
         return SampleRequest(Indices(_frames_to_show(index)))
     return SampleRequest(Uniform(_SLOTS_OF_A_CLIP), segment=Segment(item.start, item.end))

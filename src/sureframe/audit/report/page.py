@@ -9,7 +9,7 @@ import jinja2
 
 from sureframe.audit.report.advice import command_for
 from sureframe.audit.report.charts import charts
-from sureframe.audit.report.clips import ListedRow, labels_disagree
+from sureframe.audit.report.clips import ListedClip, labels_disagree
 from sureframe.audit.report.filmstrips import filmstrips
 from sureframe.audit.report.findings import Findings
 from sureframe.audit.report.overview import finding_lines, notes, row_totals
@@ -35,7 +35,7 @@ def write_page(findings: Findings, path: str, most_strips: int) -> None:
     groups = sorted(tally.groups.values(), key=labels_disagree, reverse=True)[:_MAX_LISTED]
     groups = list(map(_each_label_first, groups))
     blanks = {
-        name: [ListedRow(source, findings.label_of(source), 0.0, None) for source in sources[:_MAX_LISTED]]
+        name: [ListedClip(source, findings.label_of(source), 0.0, None) for source in sources[:_MAX_LISTED]]
         for name, sources in tally.blanks.items()
     }
     pictured = [clip for clips in blanks.values() for clip in clips[:most_strips]]
@@ -84,8 +84,8 @@ def write_page(findings: Findings, path: str, most_strips: int) -> None:
         file.writelines(page)
 
 
-def _each_label_first(group: list[ListedRow]) -> list[ListedRow]:
-    firsts: dict[str | None, ListedRow] = {}
+def _each_label_first(group: list[ListedClip]) -> list[ListedClip]:
+    firsts: dict[str | None, ListedClip] = {}
     others = []
     for clip in group:
         if clip.label in firsts:
@@ -95,9 +95,9 @@ def _each_label_first(group: list[ListedRow]) -> list[ListedRow]:
     return [*firsts.values(), *others]
 
 
-def _within(most: int, groups: list[list[ListedRow]]) -> list[ListedRow]:
+def _within(most: int, groups: list[list[ListedClip]]) -> list[ListedClip]:
     """The clips of the first groups, without splitting a group."""
-    found: list[ListedRow] = []
+    found: list[ListedClip] = []
     for group in groups:
         if len(found) >= most:
             break

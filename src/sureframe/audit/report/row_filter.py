@@ -8,7 +8,7 @@ from typing import Literal
 
 from sureframe.audit.listing import listed
 from sureframe.audit.outcomes import FAILED
-from sureframe.audit.report.clips import ListedRow, identity, is_out_of_range
+from sureframe.audit.report.clips import ListedClip, identity, is_out_of_range
 from sureframe.audit.report.findings import Findings
 from sureframe.audit.report.tally import FILE_FLAGS, LOST, USABLE
 from sureframe.audit.scan.row import ScanRow
@@ -36,7 +36,7 @@ class RowFilter:
         source = manifest.source(row)
         file = self._findings.row_for(source)
         doubt = self._doubt_about(file)
-        cause = self._cause(file, ListedRow(file.source, *listed(row)), row)
+        cause = self._cause(file, ListedClip(file.source, *listed(row)), row)
         if cause is not None:
             if not self._findings.has_changed(source, file):
                 return cause
@@ -64,7 +64,7 @@ class RowFilter:
                 return f"has not been checked for {name}"
         return None
 
-    def _cause(self, file: ScanRow, clip: ListedRow, row: Row) -> str | None:
+    def _cause(self, file: ScanRow, clip: ListedClip, row: Row) -> str | None:
         status = file.status
         if status in LOST:
             return status
@@ -80,7 +80,7 @@ class RowFilter:
             return "duplicates"
         return None
 
-    def _is_repeat(self, key: str, clip: ListedRow, row: Row) -> bool:
+    def _is_repeat(self, key: str, clip: ListedClip, row: Row) -> bool:
         group = self._findings.tally.groups.get(key)
         if group is None:
             return False
@@ -96,5 +96,5 @@ class RowFilter:
         return False
 
 
-def _is_gone(clip: ListedRow) -> bool:
+def _is_gone(clip: ListedClip) -> bool:
     return os.path.isabs(clip.source) and not os.path.exists(clip.source)

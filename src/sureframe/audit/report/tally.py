@@ -11,7 +11,7 @@ from sureframe.audit.outcomes import STATUSES
 from sureframe.audit.report.advice import FINDINGS, advice_for
 from sureframe.audit.report.clips import (
     Grouper,
-    ListedRow,
+    ListedClip,
     clips_of,
     identity,
     is_cut_short,
@@ -34,7 +34,7 @@ class Tally:
 
     def __init__(self, rows: Iterable[ScanRow], *, knows_spans: bool) -> None:
         self.blanks: dict[str, list[str]] = {"black": [], "frozen": []}
-        self.out_of_range: list[tuple[ListedRow, float]] = []
+        self.out_of_range: list[tuple[ListedClip, float]] = []
         """Each such row, with its video's duration."""
         self.cut_short = 0
         self._knows_spans = knows_spans
