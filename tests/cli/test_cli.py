@@ -12,6 +12,7 @@ import pytest
 import structlog
 
 import sureframe
+from sureframe.backends import PyAV
 from sureframe.cli.app import main
 from sureframe.options.groups import WorkerGroup
 
@@ -103,11 +104,18 @@ def test_a_machine_with_no_gpu_is_told_so_once_and_only_if_one_was_asked_for(cli
     ]
 
 
+class Unstarted(PyAV):
+    """No other test uses it, so it has passed no self-test."""
+
+    name = "unstarted"
+    accelerated = True
+
+
 def test_listed_backends_are_waited_for_unless_the_schedule_is_fastest(cli, tmp_path):
     backends = ["--backends", "own_backends:AcceleratedCounting,pyav", "--gpu-sessions", 1]
     waited = truth.cli("sample", H264, "--out", tmp_path, "--json", *backends, cwd=REPO / "tests" / "support")
     assert json.loads(waited.stdout)["backends"] == {"counting": 1}
-    backends[1] = "test_options:Device,pyav"
+    backends[1] = f"{__name__}:Unstarted,pyav"
     fastest = cli("sample", H264, "--out", tmp_path, "--json", *backends, "--schedule", "fastest")
     assert json.loads(fastest.stdout)["backends"] == {"pyav": 1}
 
