@@ -80,9 +80,7 @@ def with_torchcodec(paths):
 
     def read(path):
         decoder = VideoDecoder(path, num_ffmpeg_threads=1)
-        return decoder.get_frames_at(
-            np.linspace(0, len(decoder) - 1, FRAMES).round().astype(int).tolist()
-        ).data
+        return decoder.get_frames_at(np.linspace(0, len(decoder) - 1, FRAMES, dtype=int).tolist()).data
 
     return torch.stack([read(path) for path in paths])
 
@@ -96,6 +94,10 @@ def beside_a_step():
             loaders["DataLoader with torchcodec"] = DataLoader(
                 paths, BATCH, collate_fn=with_torchcodec, num_workers=len(CPUS), persistent_workers=True
             )
+            # Other frames would be other work: a keyframe takes one packet, and the frame before it a whole GOP.
+            ours = dataset.decoder.sample(paths[0], FRAMES).frames
+            differences = (ours.float() - with_torchcodec(paths[:1])[0]).abs()
+            assert differences.mean(dim=(1, 2, 3)).max() < 1.5
         rates = {name: [] for name in loaders}
         for _ in range(ROUNDS + 1):
             for name, loader in loaders.items():
