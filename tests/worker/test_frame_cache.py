@@ -17,9 +17,10 @@ from sureframe.worker import cached_frames
 from sureframe.worker.frame_cache.folder import BoundedFolder
 
 import numbered
+from faults import Faulty
 from servers import Server
 from sounds import with_sound
-from truth import DEGRADED, GOOD, python, run, shown, with_empty_sample, write, write_tar
+from truth import DEGRADED, GOOD, numbers, python, run, shown, with_empty_sample, write, write_tar
 
 VIDEO = GOOD / "h264.mp4"
 
@@ -231,3 +232,13 @@ def test_members_of_archives_and_urls_are_kept(tmp_path):
             server.add("a.mp4", VIDEO.read_bytes()),
         ):
             assert [read(tmp_path, source, size=16)[1] for _ in range(2)] == [False, True]
+
+
+def test_a_devices_wrong_frames_are_never_stored(tmp_path):
+    # After its first few samples, a device is only checked now and then.
+    gpu = Faulty(tmp_path, *["fine"] * 10, "next_frame", name="gpu", accelerated=True)
+    options = {"backends": (gpu, "pyav"), "frame_cache": tmp_path / "frames", "isolate": False}
+    with sureframe.Decoder(**options) as decoder:
+        for frame in [*range(12), *range(12)]:
+            assert numbers(decoder.sample(VIDEO, [frame]).frames) == [frame]
+        assert decoder.stats.samples == {"gpu": 10, "pyav": 2, "frame_cache": 12}

@@ -229,6 +229,9 @@ class Session:
         uses_kept_decoder = answer.is_small and step.is_repeat and isinstance(backend, PyAVSpec)
         if uses_kept_decoder and request.threads > 1:
             uses_kept_decoder = opened.is_small(runs, slots, _SMALL_READ_BESIDE_IDLE_CPUS)
+        if cache is not None and backend.accelerated:
+            # The caller may yet find that the device gives wrong frames, and an entry would outlast that.
+            request = replace(request, spot_check=True)
         self._heartbeat.enter(Stage.FRAMES)
         started = time.perf_counter()
         job = Job(request, backend, self._device(backend, request.gpu), opened, plan, runs, uses_kept_decoder)
