@@ -30,9 +30,8 @@ _Outcome = Sample | SureframeError
 
 _SECONDS_IN_REQUEST = 0.25
 """Between requests, a worker waits for a thread that needs the GIL. So a loader's requests are long."""
-_ENOUGH_READS = 4
-_ENOUGH_SECONDS = 0.06
-"""More batches are decoded ahead until each request has either. That costs memory, so it goes no further."""
+_ENOUGH_READS = 8
+"""More batches are decoded ahead until each request is that long or has this many reads. More would cost memory."""
 _OUTAGE = 64
 """After this many storage faults in a row, trying replacements would only delay the failure budget's error."""
 
@@ -62,15 +61,17 @@ class Prefetcher:
                 frames_on_gpu=self._collator.decode_target.gpu is not None,
                 normalisation=self._collator.normalisation,
             )
-            waiting = self._epoch.batches(first)
+            waiting = enumerate(self._epoch.batches(first), first)
             ahead: deque[Future[_Decoded]] = deque()
             largest = int(self._epoch.sizes.max(initial=1))
 
             def top_up() -> None:
                 wanted = depth or self._usual_depth(largest)
-                # Half of the rows ahead are to fill the workers, and the other half to wait for them.
-                at_once = max(1, wanted * largest // 2)
-                for draws in itertools.islice(waiting, max(0, wanted - len(ahead))):
+                for step, draws in itertools.islice(waiting, max(0, wanted - len(ahead))):
+                    # Half of the rows ahead are to fill the workers, and the other half to wait for them.
+                    # So requests shrink as the epoch ends, and the workers finish together.
+                    steps_left = self._epoch.order.steps - step
+                    at_once = min(wanted, steps_left) * largest // 2
                     ahead.append(self._start(group, turns, draws, at_once))
 
             top_up()
@@ -82,7 +83,7 @@ class Prefetcher:
     def _usual_depth(self, batch_size: int) -> int:
         """It changes as devices start up or are turned off."""
         engine = self._engines[0]
-        in_request = min(batch_size, _ENOUGH_READS, engine.reads_in(_ENOUGH_SECONDS, self._options))
+        in_request = min(batch_size, _ENOUGH_READS, engine.reads_in(_SECONDS_IN_REQUEST, self._options))
         depth = max(2, -(-2 * engine.capacity(self._options) * in_request // batch_size))
         depth += -(-self._collator.workers // batch_size)
         if any(dataset._functions for dataset in self._members.datasets):

@@ -41,9 +41,10 @@ class Ranks:
         return cls()
 
     def total(self, counts: Mapping[str, int], names: list[str]) -> Counter[str]:
+        if self.count == 1:
+            return +Counter(counts)
         values = torch.tensor([counts.get(name, 0) for name in names])
-        if self.count > 1:
-            distributed.all_reduce(values, group=_cpu_group(self.group))
+        distributed.all_reduce(values, group=_cpu_group(self.group))
         return +Counter(dict(zip(names, values.tolist(), strict=True)))
 
     def gather(self, value: T) -> list[T]:
