@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from pathlib import PurePath
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from sureframe.backends.cuda.process import current_gpu
 from sureframe.errors import Reason, SureframeError, VideoError
 from sureframe.faults import fails_one_sample
@@ -225,7 +227,7 @@ class Engine:
     def row_error(self, found: Sample, mask: Bools, audio_bytes: int, batch_rows: int) -> VideoError | None:
         """Why those slots of a sample can't be a row of a batch, if they can't. The file is not blamed for it."""
         most = self.settings.max_output_bytes
-        if mask.size and not mask.any():
+        if mask.size and not np.count_nonzero(mask):
             reason = found.info.damage or Reason.OUT_OF_RANGE
             cause = "; ".join(found.warnings) or f"the video ends at {found.info.duration:g} s"
             message = f"none of the frames asked for is usable: {cause}"

@@ -127,7 +127,7 @@ def _exchange(
     if decoding:
         context.stats.spent(choice.backend.name, decoding)
     if results:
-        context.runtime.recent_reads.note_time(sum(answer.cpu_seconds for answer in answers) / len(answers))
+        context.runtime.recent_reads.note_time(answers[0].cpu_seconds)
     return answers
 
 

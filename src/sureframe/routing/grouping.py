@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import math
 import weakref
+from collections import OrderedDict
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
-
-from cachetools import LRUCache
 
 from sureframe.forks import Locked
 from sureframe.runtime.workers import Worker
@@ -28,20 +27,22 @@ class RecentReads(Locked):
         super().__init__()
         self._seconds = 0.0
         """About how much CPU time a worker has lately taken for a read."""
-        self._homes: LRUCache[str, weakref.ref[Worker]] = LRUCache(_MOST_FILES)
+        self._homes: OrderedDict[str, weakref.ref[Worker]] = OrderedDict()
 
     def home_of(self, key: str) -> Worker | None:
         """The worker that served the source's latest read, if that was a small one."""
-        with self._lock:
-            home = self._homes.get(key)
+        home = self._homes.get(key)
         return None if home is None else home()
 
     def note_home(self, key: str, worker: Worker | None) -> None:
         with self._lock:
             if worker is None:
                 self._homes.pop(key, None)
-            else:
-                self._homes[key] = weakref.ref(worker)
+                return
+            self._homes[key] = weakref.ref(worker)
+            self._homes.move_to_end(key)
+            if len(self._homes) > _MOST_FILES:
+                self._homes.popitem(last=False)
 
     def note_time(self, seconds: float) -> None:
         earlier = self._seconds or seconds

@@ -229,9 +229,9 @@ class Connection(Locked):
         def check() -> None:
             nonlocal last_beats, quiet, checked, halfway
             raise_if_set(deadlines.cancelled)
-            if not self.process.alive:
-                raise EOFError
             beats, waiting, starting, own_file, _ = self._heartbeat()
+            if beats == last_beats and not self.process.alive:
+                raise EOFError
             now = time.monotonic()
             limit = max(deadlines.timeout, _LONGEST_START if starting else 0)
             # Time in which this process was itself suspended, or reading for the worker, doesn't count.

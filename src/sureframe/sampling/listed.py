@@ -21,6 +21,8 @@ _MOST_LISTED = 5_000_000
 
 
 def _listed(name: str, values: Any) -> tuple[Any, ...]:
+    if type(values) is list and 0 < len(values) <= _MOST_LISTED:
+        return tuple(values)
     too_many = ValueError(f"{name} is not allowed: a sampler lists at most {_MOST_LISTED:,} frames")
     if arguments.stated_length(values) > _MOST_LISTED:
         raise too_many
@@ -47,7 +49,7 @@ class Indices(Sampler):
     def __post_init__(self) -> None:
         object.__setattr__(self, "indices", _listed("indices", self.indices))
         for index in self.indices:
-            if not arguments.is_integer(index):
+            if type(index) is not int and not arguments.is_integer(index):
                 raise ValueError(
                     f"frame index {index!r} is not allowed: give integers, or use Timestamps or Fractions"
                 )
@@ -61,8 +63,9 @@ class Indices(Sampler):
         for index in self.indices:
             if index < -count or (index >= count and not context.cut_off):
                 raise IndexError(f"frame index {index} is out of range: the video has {count} frames")
-        indices = np.array([min(index, count) for index in self.indices], np.int64)
-        return context.fill(indices % count, indices < count, count - 1)
+        indices = np.array([min(index, count) % count for index in self.indices], np.int64)
+        present = np.array([index < count for index in self.indices], np.bool_)
+        return context.fill(indices, present, count - 1)
 
 
 @dataclass(frozen=True)

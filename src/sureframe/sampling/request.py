@@ -54,6 +54,8 @@ class SampleRequest:
 def as_sampler(choice: Any) -> Sampler:
     if isinstance(choice, Sampler):
         return choice
+    if isinstance(choice, list):
+        return Indices(choice)
     plain = choice.tolist() if getattr(choice, "ndim", None) == 0 else choice
     if arguments.is_integer(plain):
         return Uniform(plain)
@@ -106,13 +108,14 @@ def choose(sampler: Sampler, segment: Segment | None, info: VideoInfo, context: 
     whole = context.timeline
     frames, timeline, _ = narrowed(segment, info, whole)
     context.allow(math.prod(sampler.shape or ()))
-    if segment is not None:
-        context = replace(context, timeline=timeline)
-    slots = sampler.pick(context)
+    if segment is None:
+        slots = sampler.pick(context)
+        return Slots(slots.indices, slots.mask, sampler.span(whole))
+    slots = sampler.pick(replace(context, timeline=timeline))
     indices = np.where(slots.indices < 0, -1, slots.indices + frames.start)
     span = sampler.span(timeline)
     # A window may lie anywhere in its segment, so the whole segment's sound would be out of step with its frames.
-    if segment is not None and not _is_window(sampler):
+    if not _is_window(sampler):
         span = _within(segment, span, whole, frames)
     return Slots(indices, slots.mask, span)
 

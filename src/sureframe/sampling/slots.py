@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Literal
@@ -85,8 +85,10 @@ class SamplingContext:
         return self.fill(np.resize(indices, count), np.arange(count) < len(indices), int(indices[-1]))
 
 
-class Sampler(ABC):
+class Sampler:
     """Chooses frames from a video's timeline."""
+
+    # It is no ABC, since that makes isinstance slow, and each read asks several times.
 
     @property
     @abstractmethod

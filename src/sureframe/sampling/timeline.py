@@ -15,6 +15,8 @@ Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
 
 _FLOAT_ERROR = Fraction(1, 10**6)
+_FEW_FRAMES = 32
+"""For so few, a loop is quicker than NumPy."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +52,13 @@ class Timeline:
 
     def seconds(self, frames: Ints) -> NDArray[np.float64]:
         """Each frame's timestamp in seconds, or -1 for a frame number of -1."""
-        times = self.ticks[frames].astype(np.float64) * self.time_base.numerator / self.time_base.denominator
+        numerator = float(self.time_base.numerator)
+        denominator = float(self.time_base.denominator)
+        if frames.ndim == 1 and len(frames) <= _FEW_FRAMES:
+            numbers = frames.tolist()
+            if min(numbers, default=-1) >= 0:
+                return np.array([self.ticks.item(frame) * numerator / denominator for frame in numbers])
+        times = self.ticks[frames] * numerator / denominator
         return np.where(frames < 0, -1.0, times)
 
     def on_screen(self, times: Iterable[Fraction]) -> Ints:

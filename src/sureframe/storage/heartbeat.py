@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from enum import IntEnum
 
 
@@ -48,30 +47,31 @@ class Heartbeat:
     def set_waiting(self, on_storage: bool) -> None:
         self._cells[1] = on_storage
 
-    @contextmanager
-    def reading_source(self) -> Iterator[None]:
-        self._cells[1] = True
-        try:
-            yield
-        finally:
-            self._cells[1] = False
+    def reading_source(self) -> AbstractContextManager[None]:
+        return _Flag(self._cells, 1, True, is_progress=False)
 
-    @contextmanager
-    def waiting_for(self, what: Wait) -> Iterator[None]:
+    def waiting_for(self, what: Wait) -> AbstractContextManager[None]:
         """A hang in the block is not the video's fault."""
-        self._cells[3] = what
-        try:
-            yield
-        finally:
-            self.beat()
-            self._cells[3] = Wait.NONE
+        return _Flag(self._cells, 3, what, is_progress=True)
 
-    @contextmanager
-    def starting(self) -> Iterator[None]:
+    def starting(self) -> AbstractContextManager[None]:
         """Allow a longer deadline in the block, since importing torch or starting CUDA is slow."""
-        self._cells[2] = True
-        try:
-            yield
-        finally:
-            self.beat()
-            self._cells[2] = False
+        return _Flag(self._cells, 2, True, is_progress=True)
+
+
+class _Flag:
+    """Sets a cell for the length of a block. With ``is_progress``, the end of the block is a beat."""
+
+    def __init__(self, cells: memoryview, cell: int, value: int, *, is_progress: bool) -> None:
+        self._cells = cells
+        self._cell = cell
+        self._value = value
+        self._is_progress = is_progress
+
+    def __enter__(self) -> None:
+        self._cells[self._cell] = self._value
+
+    def __exit__(self, *_: object) -> None:
+        if self._is_progress:
+            self._cells[0] += 1
+        self._cells[self._cell] = 0

@@ -92,11 +92,13 @@ class Delivery:
         return self._descriptors[position]
 
     def _write(self, position: int, offset: int, pixels: Pixels) -> None:
-        data = pixels.reshape(-1).view("uint8")
+        if not pixels.size:
+            return
+        data = pixels.data.cast("B")
         done = 0
         try:
             while done < len(data):
-                done += os.pwrite(self._descriptor(position), data[done:].data, offset + done)
+                done += os.pwrite(self._descriptor(position), data[done:], offset + done)
         except OSError as error:
             raise _no_memory(error) from error
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -13,6 +14,9 @@ from sureframe.media.picture.convert import Pixels
 from sureframe.media.picture.geometry import Placement, ResizeSpec, Size, place
 from sureframe.sampling.timeline import Ints
 from sureframe.storage.heartbeat import Heartbeat
+
+_place = functools.lru_cache(maxsize=64)(place)
+"""Small reads of a kept file ask for the same placement again and again."""
 
 
 class FrameWriter:
@@ -59,5 +63,5 @@ class FrameWriter:
     def _placement(self, picture: Picture) -> Placement:
         size = stored_size(picture)
         if size not in self._placements:
-            self._placements[size] = place(size, self._info, self._resize)
+            self._placements[size] = _place(size, self._info, self._resize)
         return self._placements[size]

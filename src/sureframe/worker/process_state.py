@@ -35,11 +35,14 @@ class ProcessState(Locked):
         return self._frame_folders[cache]
 
     def device(self, backend: BackendSpec, choice: GpuChoice) -> Device:
-        if (backend, choice) not in self._devices:
-            with self._lock:
-                if (backend, choice) not in self._devices:
-                    self._devices[backend, choice] = self.open(backend, choice)
-        return self._devices[backend, choice]
+        key = backend, choice
+        device = self._devices.get(key)
+        if device is not None:
+            return device
+        with self._lock:
+            if key not in self._devices:
+                self._devices[key] = self.open(backend, choice)
+            return self._devices[key]
 
     def open(self, backend: BackendSpec, choice: GpuChoice) -> Device:
         """One session at a time opens a backend, since threads that import torch together can break it."""

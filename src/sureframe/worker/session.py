@@ -119,18 +119,21 @@ class Session:
 
     def _answers(self, request: ReadRequest, fetch_all: FetchForStep, outlet: Outlet) -> list[Answer]:
         answers = []
+        started = time.thread_time()
         for number in range(len(request.steps)):
             answer = self._answer(request, number, functools.partial(fetch_all, number), outlet)
             answers.append(answer)
             if isinstance(answer.cache_fault, StorageError):
                 request = replace(request, frame_cache=None)  # Each of the other steps would wait as long.
+        cpu_seconds = (time.thread_time() - started) / len(answers)
+        for answer in answers:
+            answer.cpu_seconds = cpu_seconds
         return answers
 
     def _answer(self, request: ReadRequest, number: int, fetch_all: FetchAll, outlet: Outlet) -> Answer:
         """An error is one step's answer, and the others go on."""
         step = request.steps[number]
         answer = Answer()
-        started = time.thread_time()
         try:
             with _classified(accelerated=request.backend is not None and request.backend.accelerated):
                 opened = self._open(request, step, fetch_all)
@@ -159,7 +162,6 @@ class Session:
             self._videos.hand_on(following[0])
         elif not answer.is_open:
             self.close()
-        answer.cpu_seconds = time.thread_time() - started
         return answer
 
     def _open(self, request: ReadRequest, step: Step, fetch_all: FetchAll) -> OpenVideo:

@@ -136,7 +136,7 @@ class PacketDecoder:
 
     def decode(self, index: FrameIndex, run: Run) -> Frames:
         """The run's frames in order. Packets that none of them depends on are skipped."""
-        wanted = dict(zip(index.packet_of[list(run.frames)].tolist(), run.frames, strict=True))
+        wanted = {index.packet_of.item(frame): frame for frame in run.frames}
         if run.first == 0:
             head = self._head
             replay = self._head_frames

@@ -30,12 +30,12 @@ class Run:
 
 def plan(index: FrameIndex, frames: Iterable[int]) -> tuple[Run, ...]:
     """The fewest packets that give these frames, as runs in stream order that don't overlap."""
-    wanted = np.array(sorted(set(frames) - {-1}), np.int64)
-    ends = np.where(index.packet_of[wanted] < 0, len(index.packets) - 1, index.packet_of[wanted])
     spans: list[tuple[int, int, list[int]]] = []
-    for first, last, frame in zip(
-        index.entry_of[wanted].tolist(), ends.tolist(), wanted.tolist(), strict=True
-    ):
+    for frame in sorted(set(map(int, frames)) - {-1}):
+        first = index.entry_of.item(frame)
+        last = index.packet_of.item(frame)
+        if last < 0:
+            last = len(index.packets) - 1
         members = [frame]
         while spans and first <= spans[-1][1]:
             before = spans.pop()

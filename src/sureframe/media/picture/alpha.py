@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import av
@@ -17,13 +18,19 @@ Opacity = NDArray[np.float32]
 _RGB = 0
 
 
+@functools.cache
+def _has_alpha(pixel_format: str) -> bool:
+    layout = av.VideoFormat(pixel_format)
+    return layout.has_palette or any(part.is_alpha for part in layout.components)
+
+
 def opacity_of(frame: av.VideoFrame, *, may_be_padding: bool) -> Opacity | None:
     """None if every pixel is opaque.
 
     With ``may_be_padding``, 32-bit RGB whose fourth bytes are all zero is opaque. That is how AVI stores plain RGB.
     """
     layout = frame.format
-    if not layout.has_palette and not any(part.is_alpha for part in layout.components):
+    if not _has_alpha(layout.name):
         return None
     alpha, depth = _alpha_plane(frame)
     opaque = 2**depth - 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import mmap
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from sureframe.media.picture.geometry import ResizeSpec, Size
 Layout = Literal["TCHW", "CTHW", "THWC"]
 
 
+@functools.cache
 def axes(source: Layout, target: Layout, dimensions: int) -> tuple[int, ...]:
     """The permutation from one layout to another. Leading axes (batch, view) stay."""
     lead = dimensions - 4
@@ -46,11 +48,17 @@ class OutputSpec:
 
     def array(self, slots: tuple[int, ...], size: Size) -> ArraySpec:
         """The array for frames of that size in those slots. Leading axes of ``slots`` stay in front."""
-        lengths = {"T": slots[-1], "C": 3, "H": size[0], "W": size[1]}
-        return ArraySpec((*slots[:-1], *(lengths[axis] for axis in self.memory)), self.dtype)
+        return _array(self.memory, self.dtype, slots, size)
 
     def zeros(self, slots: tuple[int, ...], size: Size) -> Pixels:
         return np.zeros(self.array(slots, size).shape, self.dtype)
 
     def view(self, pixels: Pixels, layout: Layout = "TCHW") -> Pixels:
         return pixels.transpose(axes(self.memory, layout, pixels.ndim))
+
+
+@functools.lru_cache(maxsize=64)
+def _array(memory: Layout, dtype: str, slots: tuple[int, ...], size: Size) -> ArraySpec:
+    """Reads that are alike share one spec, so a message holds it once."""
+    lengths = {"T": slots[-1], "C": 3, "H": size[0], "W": size[1]}
+    return ArraySpec((*slots[:-1], *(lengths[axis] for axis in memory)), dtype)

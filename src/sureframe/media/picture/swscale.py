@@ -80,11 +80,12 @@ def _write(
 ) -> Pixels:
     _, height, width = out.shape
     channel, row, pixel = out.strides
-    planes = frame.planes
+    luma, blue_chroma, red_chroma = frame.planes
     start = out.__array_interface__["data"][0]
-    line_sizes = _Strides(*(plane.line_size for plane in planes))
-    y = planes[0].buffer_ptr + top * line_sizes[0] + left
-    u, v = (planes[n].buffer_ptr + top // 2 * line_sizes[n] + left // 2 for n in (1, 2))
+    line_sizes = _Strides(luma.line_size, blue_chroma.line_size, red_chroma.line_size)
+    y = luma.buffer_ptr + top * luma.line_size + left
+    u = blue_chroma.buffer_ptr + top // 2 * blue_chroma.line_size + left // 2
+    v = red_chroma.buffer_ptr + top // 2 * red_chroma.line_size + left // 2
     spans = [(0, width - width % _STEP)]
     if width % _STEP:
         # The columns left over are converted as one whole step, which overlaps the first span.

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import array
+import copyreg
+import io
 import mmap
 import os
 import pickle
 import socket
 import tempfile
 from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 HEARTBEAT_BYTES = mmap.ALLOCATIONGRANULARITY
 """A session's shared memory starts with its heartbeat. Frames follow."""
@@ -23,6 +29,7 @@ EXIT_WITHOUT_MEMORY = 71
 
 _HEADER = 8
 _USUAL_MESSAGE = 64 << 10
+_SMALL_ARRAY = 4096
 _MOST_DESCRIPTORS = 2
 """The outbox, and one batch or ring."""
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
@@ -39,7 +46,7 @@ def send(
     channel: socket.socket, message: object, on_timeout: OnTimeout = bool, descriptors: Sequence[int] = ()
 ) -> None:
     """The descriptors go with the first bytes, and the other end takes them with ``receive_request``."""
-    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    body = _encoded(message)
     rest = memoryview(len(body).to_bytes(_HEADER) + body)
     rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))] if descriptors else []
     while rest:
@@ -79,6 +86,21 @@ def receive_request(channel: socket.socket) -> tuple[object, list[int]]:
     start, descriptors, _, _ = socket.recv_fds(channel, _HEADER, _MOST_DESCRIPTORS)
     length = int.from_bytes(_receive_rest(channel, start, _HEADER, bool))
     return _decoded(_receive_rest(channel, b"", length, bool)), descriptors
+
+
+def _encoded(message: object) -> bytes:
+    body = io.BytesIO()
+    pickler = pickle.Pickler(body, pickle.HIGHEST_PROTOCOL)
+    pickler.dispatch_table = {**copyreg.dispatch_table, np.ndarray: _reduce_array}
+    pickler.dump(message)
+    return body.getvalue()
+
+
+def _reduce_array(values: NDArray[Any]) -> Any:
+    """Each answer has three small arrays, for which NumPy's own form takes several times as long."""
+    if values.dtype.kind in "bif" and 0 < values.nbytes <= _SMALL_ARRAY:
+        return np.ndarray, (values.shape, values.dtype.str, bytearray(values.tobytes()))
+    return values.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
 
 
 def _decoded(body: bytearray) -> object:

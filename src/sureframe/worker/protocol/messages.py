@@ -242,7 +242,7 @@ class Answer:
     is_small: bool = False
     """Opening the file is a large part of such a read."""
     cpu_seconds: float = 0.0
-    """Unlike the time that passed, this is the same on a busy machine."""
+    """The mean for the request's steps. Unlike the time that passed, it is the same on a busy machine."""
     cache_fault: Exception | None = None
     """What went wrong with the frame cache."""
 
