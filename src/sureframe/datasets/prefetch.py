@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
@@ -30,8 +31,12 @@ _Outcome = Sample | SureframeError
 
 _SECONDS_IN_REQUEST = 0.25
 """Between requests, a worker waits for a thread that needs the GIL. So a loader's requests are long."""
-_ENOUGH_READS = 8
-"""More batches are decoded ahead until each request is that long or has this many reads. More would cost memory."""
+_ENOUGH_READS = 4
+_ENOUGH_SECONDS = 0.06
+"""More batches are decoded ahead until each request has either."""
+_PLENTY_OF_READS = 8
+_FEW_BATCHES = 12
+"""Requests grow further while so few batches are ahead. Many more, and their memory would not be used again."""
 _OUTAGE = 64
 """After this many storage faults in a row, trying replacements would only delay the failure budget's error."""
 
@@ -83,9 +88,17 @@ class Prefetcher:
     def _usual_depth(self, batch_size: int) -> int:
         """It changes as devices start up or are turned off."""
         engine = self._engines[0]
-        in_request = min(batch_size, _ENOUGH_READS, engine.reads_in(_SECONDS_IN_REQUEST, self._options))
-        depth = max(2, -(-2 * engine.capacity(self._options) * in_request // batch_size))
-        depth += -(-self._collator.workers // batch_size)
+        capacity = engine.capacity(self._options)
+
+        def batches_for(reads: int, seconds: float) -> int:
+            """Enough to give each worker two such requests."""
+            in_request = min(batch_size, reads, engine.reads_in(seconds, self._options))
+            return math.ceil(2 * capacity * in_request / batch_size)
+
+        enough = batches_for(_ENOUGH_READS, _ENOUGH_SECONDS)
+        plenty = batches_for(_PLENTY_OF_READS, _SECONDS_IN_REQUEST)
+        depth = max(2, enough, min(plenty, _FEW_BATCHES))
+        depth += math.ceil(self._collator.workers / batch_size)
         if any(dataset._functions for dataset in self._members.datasets):
             depth += 1  # A batch waits one step for its turn in the user's thread.
         return depth
