@@ -10,6 +10,7 @@ from processes import workers
 
 import sureframe
 from sureframe.media.container.demuxer import Demuxer
+from sureframe.routing.grouping import divide
 from sureframe.runtime.pool import Claim, Resource, WorkerPool
 from sureframe.runtime.process import WorkerLost
 from sureframe.runtime.workers import Worker
@@ -269,3 +270,13 @@ def test_a_subclass_that_cant_reach_a_worker_is_refused_by_name(tmp_path):
             sureframe.Decoder(isolate=False).sample_batch(paths, sampler)
     with pytest.raises(ValueError, match="MyCrop is not allowed"):
         sureframe.sample(paths[0], 2, crop=MyCrop(32), isolate=False)
+
+
+def test_a_batch_takes_no_more_requests_than_workers_however_its_files_are_spread():
+    first = [("a", row) for row in range(10)] + [("b", row) for row in range(10, 19)]
+    second = [("c", row) for row in range(19, 32)]
+    groups = divide({"first": first, "second": second}, 16)
+    assert [(group.worker, sorted(group.rows)) for group in groups] == [
+        ("first", list(range(16))),
+        ("second", list(range(16, 32))),
+    ]

@@ -55,14 +55,27 @@ class RecentReads(Locked):
 
 def divide(by_home: dict[Worker | None, list[tuple[str, int]]], longest: int) -> list[Group]:
     """Each worker's rows, in groups of about equal length and of at most ``longest``. A row comes with its key."""
-    groups = []
+    rows_of: dict[Worker | None, list[int]] = {}
     for worker, keyed in by_home.items():
         if worker is not None:
             keyed.sort()  # The rows of a kept file stay together, so that few workers need it open.
-        rows = [row for _, row in keyed]
+        rows_of[worker] = [row for _, row in keyed]
+    _even_out(list(rows_of.values()), longest)
+    groups = []
+    for worker, rows in rows_of.items():
         size = math.ceil(len(rows) / math.ceil(len(rows) / longest))
         groups += [Group(rows[at : at + size], worker) for at in range(0, len(rows), size)]
     return groups
+
+
+def _even_out(shares: list[list[int]], longest: int) -> None:
+    """Rows beyond one request's worth would go to an idle worker anyway. So they join a request that has room."""
+    too_long = [rows for rows in shares if len(rows) > longest]
+    for rows in shares:
+        while too_long and len(rows) < longest:
+            rows.append(too_long[-1].pop())
+            if len(too_long[-1]) == longest:
+                too_long.pop()
 
 
 def in_row_order(groups: Sequence[Group], results: Sequence[Sequence[T]]) -> list[T]:
