@@ -4,8 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
 
-mkdir -p out/figures out/release
-git archive 1e95387 src | tar -xC out/release
+mkdir -p out/figures
 
 run() {
     local name=$1
@@ -14,10 +13,9 @@ run() {
     "$python" "$@" | tee "out/figures/$name.md"
 }
 
-for name in small_reads caller warm_epochs epoch training remote sampling chart right_frames models audio tone_mapping starting scaling scanning; do
+for name in small_reads caller warm_epochs epoch training remote sampling chart right_frames models audio tone_mapping wide_inputs starting scaling scanning; do
     run "$name" "benchmarks/$name.py"
 done
-run findings benchmarks/scanning.py --against out/release/src
 run auditing benchmarks/auditing.py
 run grouping benchmarks/auditing.py --million
 for name in ledger endurance scheduling dali_colours; do
@@ -25,4 +23,3 @@ for name in ledger endurance scheduling dali_colours; do
 done
 tests/standin/install
 run gpu_simulated tests/standin "$python" benchmarks/gpu_simulated.py
-run paired benchmarks/paired.py out/release/src
