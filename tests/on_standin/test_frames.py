@@ -1,6 +1,7 @@
 """The real nvdec backend gives the right frames, and reuses its decoders without mixing files up."""
 
 import io
+import weakref
 from unittest import mock
 
 import av
@@ -10,7 +11,7 @@ import torch
 from av.bitstream import BitStreamFilterContext
 
 import sureframe
-from sureframe.backends import testclip
+from sureframe.backends import nvdec, testclip
 from sureframe.media.bitstream import h264, header_parser_for
 from sureframe.media.bitstream.nal import unescaped
 
@@ -223,3 +224,16 @@ def test_a_long_sample_is_converted_in_parts(driver, on_nvdec):
     assert clip.backend == "nvdec"
     assert numbers(clip.frames) == list(range(99, -1, -1))
     assert clip.frames.dtype == torch.uint8
+
+
+def test_no_frame_of_ffmpegs_is_held_once_its_decoder_may_go_to_another_session(
+    driver, on_nvdec, monkeypatch
+):
+    arrays = weakref.WeakSet()
+    held = []
+    make, close = nvdec.DeviceArray, nvdec._FileDecoder.close
+    monkeypatch.setattr(nvdec, "DeviceArray", lambda *given: arrays.add(array := make(*given)) or array)
+    monkeypatch.setattr(nvdec._FileDecoder, "close", lambda self: held.append(len(arrays)) or close(self))
+    clip = on_nvdec().sample(driver.learn(GOOD / "h264.mp4"), 8)
+    assert (clip.backend, numbers(clip.frames)) == ("nvdec", clip.indices.tolist())
+    assert set(held) == {0}

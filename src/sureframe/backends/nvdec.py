@@ -91,7 +91,9 @@ class NvdecDevice(Device):
                     packet_decoder.use(decoder)
                     for run in runs:
                         for number, frame in packet_decoder.decode(index, run):
-                            yield number, TensorPicture(self._planes(frame, headers, depth), colours)
+                            planes = self._planes(frame, headers, depth)
+                            del frame
+                            yield number, TensorPicture(planes, colours)
 
     def _lease(self, video: Video, headers: HeaderRewriter) -> AbstractContextManager[PooledDecoder]:
         info = video.index.info
@@ -121,7 +123,11 @@ class NvdecDevice(Device):
         return context
 
     def _planes(self, frame: av.VideoFrame, headers: HeaderRewriter, depth: int) -> tuple[torch.Tensor, ...]:
-        """The NV12 or P010 planes, cropped, with no copy."""
+        """The NV12 or P010 planes, cropped.
+
+        They are copies, so that no frame of FFmpeg's outlives the lease on its decoder. Freeing one holds the GIL
+        and waits for the decoder's lock, while the next session may hold that lock and wait for the GIL to log.
+        """
         if frame.format.name != "cuda" or (frame.height, frame.width) != headers.size:
             message = f"FFmpeg gave {frame.width}x{frame.height} in {frame.format.name}, against the headers"
             raise BackendError(Reason.DECODE_FAILED, message)
@@ -140,7 +146,8 @@ class NvdecDevice(Device):
             pointer = plane.buffer_ptr + rows.start // step * plane.line_size + columns.start * item
             shape = (height // step, width // step, step)
             strides = (plane.line_size, step * item, item)
-            planes.append(self.gpu.tensor(DeviceArray(pointer, shape, strides, typestr, frame)))
+            view = self.gpu.tensor(DeviceArray(pointer, shape, strides, typestr, frame))
+            planes.append(view.clone())
         return tuple(planes)
 
 

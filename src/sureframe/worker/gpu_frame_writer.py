@@ -55,7 +55,7 @@ class GpuFrameWriter(FrameWriter):
                 converted.append(tensors.to_rgb(batch, placement, self._resize.antialias))
             last = batch.pop()
             count = sum(map(len, converted))
-            batch.clear()  # FFmpeg may now reuse these surfaces.
+            batch.clear()  # The next batch may now reuse their memory.
             is_full = sum(part.nbytes for part in converted) > shares.pending_results
             if self._is_on_gpu or is_full or done + count == len(numbers):
                 self._deliver(converted, numbers[done : done + count], placement)
