@@ -216,7 +216,7 @@ class Engine:
                 ):  # Any other source has a state of its own, and serves one read.
                     known[source] = resolved, home
             reads[row] = Read(resolved, request, buffer)
-            if resolved.has_latency or (home is None and straight.most_pixels is not None):
+            if resolved.has_latency or (home is None and not straight.takes_unknown_files):
                 groups.append(Group([row], home))
             else:
                 by_home.setdefault(home, []).append((resolved.key, row))

@@ -194,7 +194,7 @@ class VideoRead:
         straight = self._context.router.straight_to_cpu
         if straight is None:
             return False
-        return straight.most_pixels is None or (self.home is not None and self._is_local)
+        return straight.takes_unknown_files or (self.home is not None and self._is_local)
 
     def choose_backend(self) -> Choice | None:
         """None if the next step is not to decode. Raises if no backend is left."""

@@ -34,6 +34,8 @@ _SESSIONS_PER_ENGINE = 2
 _SESSIONS_IF_UNKNOWN = 4
 _PIXELS_IN_TENTH_OF_SECOND = 100_000_000
 """Roughly, for one CPU core."""
+_BOUND_BESIDE_SLOW_DEVICE = 5_000_000
+"""A device whose least time is 50 ms sets this bound on small reads."""
 
 
 class BackendOff(BackendError):
@@ -52,6 +54,11 @@ class Choice:
     """The sample would take another backend rather than wait for this one to start."""
     most_pixels: int | None = None
     """The choice holds only for a small read, of at most so many pixels."""
+
+    @property
+    def takes_unknown_files(self) -> bool:
+        """Whether a read goes straight to the CPU before its file is known to have small reads."""
+        return self.most_pixels is None or self.most_pixels >= _BOUND_BESIDE_SLOW_DEVICE
 
 
 class Router:
