@@ -61,7 +61,7 @@ def cases():
         def call():
             options = {"size": 256, "crop": 224, "index_cache": SCRATCH.name}
             dataset = sureframe.VideoDataset(list(map(unseen, paths * (60 // len(paths)))), 8, **options)
-            with sureframe.VideoLoader(dataset, 8, True, max_failures=1) as loader:
+            with sureframe.VideoLoader(dataset, 8, on_error="replace", max_failures=1) as loader:
                 return [found.frames.numpy()[..., ::8, ::8].copy() for found in loader]
 
         return call
