@@ -69,8 +69,8 @@ def intact_clip(codec: str) -> bytes:
     with av.open(buffer, "w", format="mp4") as output:
         stream = output.add_stream(encoder, 25, options)
         assert isinstance(stream, av.VideoStream)
-        stream.height = height
-        stream.width = width
+        stream.codec_context.height = height
+        stream.codec_context.width = width
         stream.codec_context.thread_count = 1
         for number in range(_FRAMES):
             picture = testclip.draw(number, height, width)
