@@ -13,7 +13,7 @@ run() {
     "$python" "$@" | tee "out/figures/$name.md"
 }
 
-for name in small_reads caller warm_epochs epoch training remote sampling chart right_frames models audio tone_mapping wide_inputs starting scaling scanning; do
+for name in small_reads caller epochs training remote sampling right_frames models audio tone_mapping wide_inputs starting scaling scanning; do
     run "$name" "benchmarks/$name.py"
 done
 run auditing benchmarks/auditing.py

@@ -22,6 +22,33 @@ CLIPS = {
     "av1_360p.mp4": ("bigbuckbunny", "libsvtav1", 360, 300, None),
     "mpeg4_240p.avi": ("bigbuckbunny", "mpeg4", 240, 180, None),
 }
+REAL = Path(os.environ.get("SUREFRAME_REAL_CLIPS", Path(__file__).parents[2] / "shared" / "videos"))
+"""Clips from the test assets of torchvision and mmaction2, which this project can't distribute."""
+# For each dataset: its real clips, and the encoder, size, frames and keyframe interval of a likeness.
+DATASETS = {
+    "Kinetics": (
+        ("tv_R6llTwEh07w.mp4", "tv_SOX5yA1l24A.mp4", "mma_test.mp4"),
+        ("libx264", (256, 340), 300, None),
+    ),
+    "UCF101": (("tv_v_SoccerJuggling_g23_c01.avi",), ("mpeg4", (240, 320), 180, 12)),
+    "HMDB51": (
+        (
+            "tv_RATRACE_wave_f_nm_np1_fr_goo_37.avi",
+            "tv_hmdb51_Turnk_r_Pippi_Michel_cartwheel_f_cm_np2_le_med_6.avi",
+        ),
+        ("mpeg4", (240, 320), 80, 250),
+    ),
+}
+
+
+def dataset(name):
+    """The dataset's real clips if they are present, and otherwise clips like them."""
+    names, likeness = DATASETS[name]
+    real = [REAL / one for one in names]
+    if all(path.exists() for path in real):
+        return real
+    suffix = real[0].suffix
+    return [clip(f"like_{name}_{one}{suffix}", (one, *likeness)) for one in ("bikes", "bigbuckbunny")]
 
 
 def source(name):

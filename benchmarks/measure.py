@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import os
 import platform
 import re
@@ -20,6 +21,10 @@ FIXTURES = Path(__file__).parent.parent / "fixtures"
 SCRATCH = tempfile.TemporaryDirectory()
 """Holds the index cache, and the names that ``unseen`` makes."""
 _names = itertools.count()
+
+
+def quiet():
+    logging.getLogger("sureframe").setLevel(logging.ERROR)
 
 
 def unseen(path):
@@ -68,6 +73,14 @@ def ratio(times, others):
     return np.median(np.divide(times, others))
 
 
+def lead(value):
+    """A ratio against a peer. It is bold where the peer wins."""
+    text = f"{value:.2f}x"
+    if round(value, 2) < 1:
+        return f"**{text}**"
+    return text
+
+
 def in_child(test, seconds):
     """The test's truth, or None if it raises, crashes or hangs, as a peer may."""
     reading, writing = os.pipe()
@@ -103,7 +116,7 @@ def show(header, rows):
 def hardware():
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     installed = {one.name: one.version for one in metadata.distributions()}
-    packages = ("av", "torch", "torchcodec", "decord", "opencv-python-headless")
+    packages = ("av", "torch", "torchcodec", "video_reader-rs", "decord", "opencv-python-headless")
     versions = ", ".join(f"{name} {installed[name]}" for name in packages if name in installed)
     cpu = model[1] if model else platform.machine()
     return f"{cpu}, {len(CPUS)} cores; Python {platform.python_version()}, {versions}"
