@@ -172,6 +172,7 @@ def to_batch(frames: Any, outcomes: Sequence[Outcome], slots: Shape | None, sour
         rows = (getattr(one, name) if isinstance(one, Sample) else np.full(0, blank) for one in outcomes)
         return list(map(torch.from_numpy, rows))
 
+    boxes, flipped = crops_of(outcomes)
     return Batch(
         frames=frames,
         indices=per_slot("indices", np.int64(-1)),
@@ -185,7 +186,20 @@ def to_batch(frames: Any, outcomes: Sequence[Outcome], slots: Shape | None, sour
         errors=[outcome if isinstance(outcome, SureframeError) else None for outcome in outcomes],
         replaced=torch.from_numpy(np.full(len(outcomes), -1)),
         infos=RowInfos(outcome.info if isinstance(outcome, Sample) else None for outcome in outcomes),
+        boxes=boxes,
+        flipped=flipped,
     )
+
+
+def crops_of(outcomes: Sequence[Outcome]) -> tuple[torch.Tensor, torch.Tensor]:
+    """A batch's ``boxes`` and ``flipped``."""
+    boxes = np.full((len(outcomes), 4), -1, np.int64)
+    flipped = np.zeros(len(outcomes), np.bool_)
+    for row, outcome in enumerate(outcomes):
+        if isinstance(outcome, Sample) and outcome.resize.region is not None:
+            boxes[row] = outcome.resize.region
+            flipped[row] = outcome.resize.flipped
+    return torch.from_numpy(boxes), torch.from_numpy(flipped)
 
 
 def _column(outcomes: Sequence[Outcome], slots: Shape, name: str, blank: np.generic) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,12 +13,12 @@ from sureframe import arguments
 from sureframe.api.batch_buffer import different_lengths, to_batch
 from sureframe.api.reader import TensorReader
 from sureframe.api.results import Batch, Clip
-from sureframe.api.tensor_converter import ALL_GROUPS, TensorConverter, TensorGroup
+from sureframe.api.tensor_converter import ALL_GROUPS
 from sureframe.api.window_slicer import Block, WindowSlicer
 from sureframe.info import VideoInfo
 from sureframe.ledger.ledger import Quarantine
-from sureframe.options.keywords import DecoderOptions, takes
-from sureframe.options.settings import Settings, settings_of
+from sureframe.options.keywords import DecoderOptions, ResultKeywords, takes
+from sureframe.options.settings import Settings
 from sureframe.reading.engine import Engine, Read
 from sureframe.reading.stats import Stats
 from sureframe.reading.windows import window_blocks
@@ -54,10 +55,31 @@ class Decoder:
 
     @takes(DecoderOptions, ALL_GROUPS)
     def __init__(self, **options: Unpack[DecoderOptions]) -> None:
-        settings = settings_of(options)
-        tensors = TensorGroup.pick(options)
-        converter = TensorConverter(settings.output.memory, settings.layout, tensors)
-        self._reader = TensorReader(Engine(replace(settings, item_size=tensors.dtype.itemsize)), converter)
+        self._reader = TensorReader.from_options(options)
+
+    @takes(ResultKeywords, ALL_GROUPS)
+    def with_options(self, **options: Unpack[ResultKeywords]) -> Self:
+        """Return a decoder with other options for its results, on the same workers, ledger and statistics.
+
+        It starts nothing, so a server can make one for each request. The workers still belong to the original:
+        closing that ends them, and closing this one does nothing. A pickled copy has workers of its own.
+
+        Args:
+            **options: Any of ``Decoder``'s options for pictures, tensors, limits and what a sample holds, and
+                ``frame_cache``. Those that are left out keep this decoder's values.
+
+        Raises:
+            TypeError: An option concerns workers, backends or storage, which are shared.
+            ValueError: An option is not allowed, by itself or with one that is kept.
+
+        Example:
+            >>> decoder = sureframe.Decoder(size=128, crop=112)
+            >>> decoder.with_options(crop=64).sample("video.mp4", 8).frames.shape
+            torch.Size([8, 3, 64, 64])
+        """
+        other = copy.copy(self)
+        other._reader = self._reader.with_options(options)
+        return other
 
     def __enter__(self) -> Self:
         return self
@@ -69,7 +91,7 @@ class Decoder:
         """End the workers. Using the decoder again starts new ones.
 
         With ``isolate=True``, a call that is under way in another thread raises ``SureframeError``, with
-        reason ``cancelled``.
+        reason ``cancelled``. On a decoder from ``with_options``, this does nothing.
         """
         self._reader.engine.close()
 

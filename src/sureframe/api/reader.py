@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from sureframe.api.batch_buffer import BatchBuffer, Outcome, Shape, indices_of
 from sureframe.api.target import OnGpu, Target
-from sureframe.api.tensor_converter import TensorConverter
+from sureframe.api.tensor_converter import TensorConverter, TensorGroup
 from sureframe.backends.cuda import process
-from sureframe.options.settings import Settings
+from sureframe.options.settings import Settings, settings_of
 from sureframe.reading.context import CallOptions
 from sureframe.reading.engine import Engine
 from sureframe.reading.sample import Sample
@@ -22,6 +22,18 @@ from sureframe.reading.sample import Sample
 class TensorReader:
     engine: Engine
     converter: TensorConverter
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, Any]) -> TensorReader:
+        settings, converter = _with_tensors(settings_of(options), TensorGroup.pick(options))
+        return cls(Engine(settings), converter)
+
+    def with_options(self, options: Mapping[str, Any]) -> TensorReader:
+        """A reader on the same workers, ledger and statistics. The options are among ``ResultKeywords``."""
+        settings, converter = _with_tensors(
+            self.engine.settings.with_options(options), self.converter.tensors.updated(options)
+        )
+        return TensorReader(self.engine.with_settings(settings), converter)
 
     def target_and_options(self) -> tuple[Target, CallOptions]:
         """Where frames land, and which GPU decodes. Call it in the user's thread, whose current GPU counts."""
@@ -57,6 +69,11 @@ class TensorReader:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has the same options, and workers of its own."""
         return _restore, (self.engine.settings, self.converter)
+
+
+def _with_tensors(settings: Settings, tensors: TensorGroup) -> tuple[Settings, TensorConverter]:
+    converter = TensorConverter(settings.output.memory, settings.layout, tensors)
+    return replace(settings, item_size=tensors.dtype.itemsize), converter
 
 
 def _restore(settings: Settings, converter: TensorConverter) -> TensorReader:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import torch
@@ -23,6 +23,8 @@ _TENSOR_FIELDS = (
     "replaced",
     "audio",
     "audio_lengths",
+    "boxes",
+    "flipped",
 )
 
 
@@ -95,6 +97,8 @@ class RowInfos:
 class Batch:
     """Clips stacked along a first axis. A failed row has ``ok=False``, zero frames, and indices of -1.
 
+    ``batch["frames"]`` is ``batch.frames``, and so for each attribute and each of the dataset's ``columns``.
+
     Attributes:
         frames, indices, timestamps, mask: As in ``Clip``, with a first axis for the row. Under
             ``collate="list"`` each is a list.
@@ -109,6 +113,8 @@ class Batch:
         columns: For each of the dataset's ``columns``, a list of the rows' values.
         infos: Each row's ``VideoInfo``, or None.
         audio, audio_lengths: With the ``audio`` option, each row's sound padded with silence, and its own length.
+        boxes: Each row's ``Clip.box``, as rows by top, left, height and width. They are -1 for a row that has none.
+        flipped: Whether a random crop mirrored each row.
 
     Example:
         >>> batch = sureframe.Decoder(crop=96).sample_batch(["video.mp4", "broken.mp4"], 8)
@@ -131,9 +137,29 @@ class Batch:
     infos: RowInfos = field(default_factory=lambda: RowInfos(()))
     audio: torch.Tensor | None = None
     audio_lengths: torch.Tensor | None = None
+    boxes: torch.Tensor | None = None
+    flipped: torch.Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.ok)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names()
+
+    def __getitem__(self, name: str) -> Any:
+        if not isinstance(name, str):
+            raise TypeError(
+                f"a Batch is indexed by name, and can't be unpacked or indexed by {name!r}: "
+                "take batch.frames and batch.labels"
+            )
+        if name in self.__dataclass_fields__:
+            return getattr(self, name)
+        if name in self.columns:
+            return self.columns[name]
+        raise KeyError(f"a Batch has no {name!r}: it has {', '.join(self._names())}")
+
+    def _names(self) -> list[str]:
+        return [*(one.name for one in fields(self)), *self.columns]
 
     def __repr__(self) -> str:
         return f"Batch(frames={_brief(self.frames)}, ok={int(self.ok.sum())}/{len(self)})"

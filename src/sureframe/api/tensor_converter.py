@@ -68,6 +68,7 @@ class TensorConverter:
         self._std = _channels("std", tensors.std, 1.0)
         if min(self._std) <= 0:
             raise ValueError(f"std={tensors.std!r} is not allowed: give numbers above 0")
+        self.tensors = tensors
         self._memory = memory
         self._layout = layout
         self._dtype = tensors.dtype

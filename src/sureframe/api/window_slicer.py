@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from sureframe.api import audio
+from sureframe.api.batch_buffer import crops_of
 from sureframe.api.results import Batch, Clip, RowInfos
 from sureframe.errors import SureframeError
 from sureframe.reading.engine import Engine
@@ -86,6 +87,7 @@ class WindowSlicer:
         if failed:
             windows = _blanked(windows, failed)
             sounds = [sound[:, :0] if row in failed else sound for row, sound in enumerate(sounds)]
+        boxes, flipped = crops_of([error or sample for error in errors])
         return Batch(
             frames=windows.frames,
             indices=windows.indices,
@@ -101,6 +103,8 @@ class WindowSlicer:
             infos=RowInfos(None if error else sample.info for error in errors),
             audio=audio.padded(sounds) if sounds else None,
             audio_lengths=audio.lengths(sounds) if sounds else None,
+            boxes=boxes,
+            flipped=flipped,
         )
 
     def _cut(self, block: Clip) -> _Windows:

@@ -1,6 +1,6 @@
 """Each option's default, check and description. The options that need torch are in api/tensor_converter.py.
 
-A field's type is that of the checked value. options.py has the types that a caller may give.
+A field's type is that of the checked value. keywords.py has the types that a caller may give.
 """
 
 # ruff: noqa: RUF009 (``option`` returns a dataclass field, and not a default that is shared.)
@@ -8,7 +8,7 @@ A field's type is that of the checked value. options.py has the types that a cal
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any, Literal, Self, TypeAlias, get_args
 
@@ -46,7 +46,16 @@ class OptionGroup:
     @classmethod
     def pick(cls, keywords: Mapping[str, Any]) -> Self:
         """This group's options, out of flat keywords."""
-        return cls(**{name: value for name, value in keywords.items() if name in cls.__dataclass_fields__})
+        return cls(**cls._own(keywords))
+
+    def updated(self, keywords: Mapping[str, Any]) -> Self:
+        """This group, with its options among those keywords in place of the ones that it has."""
+        own = self._own(keywords)
+        return replace(self, **own) if own else self
+
+    @classmethod
+    def _own(cls, keywords: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in keywords.items() if name in cls.__dataclass_fields__}
 
 
 def choice(*allowed: object) -> Check:

@@ -1,4 +1,4 @@
-"""The flat keywords that entry points take. option_groups.py has each one's default, check and description.
+"""The flat keywords that entry points take. groups.py has each one's default, check and description.
 
 Static checkers can't read keywords out of the groups, so the TypedDicts here name each option once more.
 """
@@ -31,18 +31,23 @@ Channels: TypeAlias = float | Sequence[float] | None
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-class ReadingOptions(TypedDict, total=False):
+class FileOptions(TypedDict, total=False):
+    """Which stream is read, and which files are refused."""
+
+    on_damage: OnDamage
+    stream: int | None
+    max_pixels: int
+    max_frames: int
+
+
+class ReadingOptions(FileOptions, total=False):
     """Limits, workers and storage: what it takes to open and index a file."""
 
     isolate: bool
     workers: int | None
     timeout: float
     retries: int
-    on_damage: OnDamage
     index_cache: bool | Folder | None
-    stream: int | None
-    max_pixels: int
-    max_frames: int
     storage_options: Mapping[str, Any] | None
 
 
@@ -57,19 +62,20 @@ class GpuOptions(TypedDict, total=False):
     trust_gpu: bool
 
 
-class ConversionOptions(TypedDict, total=False):
+class PixelOptions(TypedDict, total=False):
     fit: Fit
     antialias: bool
     interpolation: Interpolation
     square_pixels: bool
     deinterlace: bool
     hdr: Hdr
+
+
+class ConversionOptions(PixelOptions, total=False):
     backends: Sequence[str | Backend] | None
 
 
-class EngineOptions(ProbeOptions, GpuOptions, ConversionOptions, total=False):
-    """Every option that needs no torch."""
-
+class SampleOptions(TypedDict, total=False):
     size: SizeOption
     crop: CropOption
     audio: int | Audio | None
@@ -78,6 +84,10 @@ class EngineOptions(ProbeOptions, GpuOptions, ConversionOptions, total=False):
     tolerance: float
     max_output_bytes: int
     frame_cache: Folder | FrameCache | None
+
+
+class EngineOptions(ProbeOptions, GpuOptions, ConversionOptions, SampleOptions, total=False):
+    """Every option that needs no torch."""
 
 
 class TensorOptions(TypedDict, total=False):
@@ -89,6 +99,10 @@ class TensorOptions(TypedDict, total=False):
 
 class DecoderOptions(EngineOptions, TensorOptions, total=False):
     """Every option."""
+
+
+class ResultKeywords(FileOptions, PixelOptions, SampleOptions, TensorOptions, total=False):
+    """The options that may differ between decoders on the same workers: what a result holds, and its limits."""
 
 
 def takes(
@@ -134,6 +148,11 @@ def takes(
 def _refusal(function: str, name: str, keywords: type) -> TypeError:
     if keywords is DecoderOptions:
         return TypeError(f"{function}() got an unexpected keyword argument {name!r}")
+    if keywords is ResultKeywords and name in DecoderOptions.__annotations__:
+        return TypeError(
+            f"{function}() can't change {name}=, since the workers, backends and storage are shared: "
+            "give it when you make the original"
+        )
     allowed = ", ".join(sorted(keywords.__annotations__))
     function = function.removesuffix(".__init__")
     return TypeError(f"{function}() doesn't take {name}=: its options of Decoder are {allowed}")

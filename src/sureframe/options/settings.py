@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Unpack
 
 from sureframe.backends import registry
@@ -62,6 +62,8 @@ class Settings:
     limits: StreamLimits
     max_output_bytes: int
     storage_options: Mapping[str, Any] = field(repr=False)
+    result_groups: tuple[PictureGroup, SampleGroup, LimitGroup] = field(repr=False, compare=False)
+    """The options that ``with_options`` starts from."""
     item_size: int = 1
     """Bytes that the caller will spend on each value. With more than one, a deep source keeps its bits."""
 
@@ -77,6 +79,17 @@ class Settings:
         if isinstance(self.quarantine, Quarantine):
             return self.quarantine.folder
         return self.quarantine
+
+    def with_options(self, options: Mapping[str, Any]) -> Settings:
+        """These settings, with those ``ResultKeywords`` in place of their own."""
+        picture, sample, limits = self.result_groups
+        frame_cache = self.frame_cache
+        if "frame_cache" in options:
+            frame_cache = StorageGroup.pick({**options, "index_cache": None}).frame_cache
+        result = _result_settings(
+            picture.updated(options), sample.updated(options), limits.updated(options), frame_cache
+        )
+        return replace(self, **result)
 
     def result_options(self, *, audit: bool) -> ResultOptions:
         has_size_function = isinstance(self.framing.size, UserFunction)
@@ -108,15 +121,38 @@ def make_settings(**options: Unpack[EngineOptions]) -> Settings:
 
 
 def settings_of(options: Mapping[str, Any]) -> Settings:
-    picture = PictureGroup.pick(options)
-    sample = SampleGroup.pick(options)
     backend = BackendGroup.pick(options)
     worker = WorkerGroup.pick(options)
     storage = StorageGroup.pick(options)
-    limits = LimitGroup.pick(options)
+    result = _result_settings(
+        PictureGroup.pick(options), SampleGroup.pick(options), LimitGroup.pick(options), storage.frame_cache
+    )
+    asks_for_gpu = backend.trust_gpu or backend.gpu_sessions is not None or backend.gpu_memory is not None
+    usual_schedule: Schedule = "fastest" if backend.backends is None else "ordered"
+    return Settings(
+        **result,
+        backends=registry.resolve_backends(
+            backend.backends, isolate=worker.isolate, asks_for_gpu=asks_for_gpu
+        ),
+        schedule=backend.schedule or usual_schedule,
+        gpu_sessions=backend.gpu_sessions,
+        gpu_memory=backend.gpu_memory,
+        trust_gpu=backend.trust_gpu,
+        isolate=worker.isolate,
+        workers=worker.workers,
+        retry_policy=RetryPolicy(storage.retries, worker.timeout),
+        quarantine=storage.quarantine,
+        index_cache=storage.index_cache,
+        storage_options=storage.storage_options,
+    )
 
+
+def _result_settings(
+    picture: PictureGroup, sample: SampleGroup, limits: LimitGroup, frame_cache: FrameCache | None
+) -> dict[str, Any]:
+    """The fields of ``Settings`` that may differ between decoders on the same workers."""
     scale, window, framing = split_options(picture.size, picture.crop)
-    _refuse_idle_options(picture, storage)
+    _refuse_idle_options(picture, frame_cache)
     resize = ResizeSpec(
         scale,
         window,
@@ -128,37 +164,23 @@ def settings_of(options: Mapping[str, Any]) -> Settings:
     )
     # Splitting a full-size frame into planes would cost more than converting it.
     is_full_size = picture.size is None and picture.crop is None
-    asks_for_gpu = backend.trust_gpu or backend.gpu_sessions is not None or backend.gpu_memory is not None
-    usual_schedule: Schedule = "fastest" if backend.backends is None else "ordered"
-    return Settings(
-        output=OutputSpec(resize, "THWC" if is_full_size else picture.layout),
-        framing=framing,
-        tonemaps=picture.hdr == "tonemap",
-        audio=sample.audio,
-        layout=picture.layout,
-        short=sample.short,
-        backends=registry.resolve_backends(
-            backend.backends, isolate=worker.isolate, asks_for_gpu=asks_for_gpu
-        ),
-        schedule=backend.schedule or usual_schedule,
-        gpu_sessions=backend.gpu_sessions,
-        gpu_memory=backend.gpu_memory,
-        trust_gpu=backend.trust_gpu,
-        isolate=worker.isolate,
-        workers=worker.workers,
-        retry_policy=RetryPolicy(storage.retries, worker.timeout),
-        on_damage=sample.on_damage,
-        tolerance=sample.tolerance,
-        quarantine=storage.quarantine,
-        index_cache=storage.index_cache,
-        frame_cache=storage.frame_cache,
-        limits=StreamLimits(sample.stream, limits.max_pixels, limits.max_frames),
-        max_output_bytes=limits.max_output_bytes,
-        storage_options=storage.storage_options,
-    )
+    return {
+        "result_groups": (picture, sample, limits),
+        "output": OutputSpec(resize, "THWC" if is_full_size else picture.layout),
+        "framing": framing,
+        "tonemaps": picture.hdr == "tonemap",
+        "audio": sample.audio,
+        "layout": picture.layout,
+        "short": sample.short,
+        "on_damage": sample.on_damage,
+        "tolerance": sample.tolerance,
+        "frame_cache": frame_cache,
+        "limits": StreamLimits(sample.stream, limits.max_pixels, limits.max_frames),
+        "max_output_bytes": limits.max_output_bytes,
+    }
 
 
-def _refuse_idle_options(picture: PictureGroup, storage: StorageGroup) -> None:
+def _refuse_idle_options(picture: PictureGroup, frame_cache: FrameCache | None) -> None:
     """Raise ValueError for an option that another leaves with nothing to do."""
     size = picture.size
     crop = picture.crop
@@ -169,5 +191,5 @@ def _refuse_idle_options(picture: PictureGroup, storage: StorageGroup) -> None:
         )
     if picture.fit == "pad" and (is_random or isinstance(size, PixelBudget)):
         raise ValueError("fit='pad' is not allowed with a PixelBudget or a random crop, which fill the frame")
-    if storage.frame_cache is not None and is_random:
+    if frame_cache is not None and is_random:
         raise ValueError("frame_cache is not allowed with a random crop, whose results are never kept")

@@ -67,6 +67,7 @@ class Engine:
     ) -> None:
         self.settings = settings
         self.runtime = runtime or Runtime()
+        self._owns_runtime = True
         self.stats = StatsRecorder()
         given = ledger or settings.quarantine
         self.ledger = given if isinstance(given, Quarantine) else Quarantine(given)
@@ -82,6 +83,13 @@ class Engine:
         """The same settings, ledger and statistics, on other workers."""
         other = copy.copy(self)
         other.runtime = runtime
+        return other
+
+    def with_settings(self, settings: Settings) -> Engine:
+        """Other settings on the same workers, ledger and statistics. Closing that engine does nothing."""
+        other = copy.copy(self)
+        other.settings = settings
+        other._owns_runtime = False
         return other
 
     def run(self, stages: Stages[T]) -> T:
@@ -108,7 +116,8 @@ class Engine:
         return router.cpu.capacity
 
     def close(self) -> None:
-        self.runtime.close()
+        if self._owns_runtime:
+            self.runtime.close()
 
     def require_backend(self, gpu: int) -> None:
         attempts = [self.runtime.breaker(gpu).why_off(backend) for backend in self.settings.backends]
