@@ -17,7 +17,7 @@ from sureframe.sampling.listed import Indices
 from sureframe.sampling.slots import Sampler, SamplingContext, Slots, Span
 from sureframe.sampling.timeline import Timeline
 from sureframe.sampling.uniform import Uniform
-from sureframe.sampling.views import Views
+from sureframe.sampling.views import Draws, Views, stacked, view_seeds
 from sureframe.sampling.window import Window
 
 Choice: TypeAlias = int | Sequence[int] | Sampler
@@ -72,6 +72,25 @@ def checked(request: Request) -> Sampler | UserFunction:
     return UserFunction(request) if callable(request) else as_sampler(request)
 
 
+def independent_views(request: Sampler | UserFunction, count: int) -> Sampler | UserFunction:
+    """A request for that many independent draws of this one, from one decode."""
+    if isinstance(request, Sampler):
+        return Views(request, count, independent=True)
+    return _FunctionViews(request, count)
+
+
+class _FunctionViews(UserFunction):
+    """Calls a sampler function once for each view."""
+
+    def __init__(self, function: UserFunction, count: int) -> None:
+        vars(self).update(vars(function))
+        self._count = count
+
+    def __call__(self, info: VideoInfo, row: Mapping[str, Any] | None, seeds: Sequence[int]) -> Draws:
+        call = super().__call__
+        return Draws(tuple(as_sampler(call(info, row, view_seeds(seeds, n))) for n in range(self._count)))
+
+
 def shape_of(request: Sampler | UserFunction) -> tuple[int, ...] | None:
     return request.shape if isinstance(request, Sampler) else None
 
@@ -105,9 +124,11 @@ def call_sampler(
 
 def choose(sampler: Sampler, segment: Segment | None, info: VideoInfo, context: SamplingContext) -> Slots:
     """Run the sampler, with the seeds in ``context``. Indices are those of the whole video, even for a segment."""
+    context.allow(math.prod(sampler.shape or ()))
+    if sampler.draws:
+        return stacked(choose_each(sampler, segment, info, context))
     whole = context.timeline
     frames, timeline, _ = narrowed(segment, info, whole)
-    context.allow(math.prod(sampler.shape or ()))
     if segment is None:
         slots = sampler.pick(context)
         return Slots(slots.indices, slots.mask, sampler.span(whole))
@@ -118,6 +139,19 @@ def choose(sampler: Sampler, segment: Segment | None, info: VideoInfo, context: 
     if not _is_window(sampler):
         span = _within(segment, span, whole, frames)
     return Slots(indices, slots.mask, span)
+
+
+def choose_each(
+    sampler: Sampler, segment: Segment | None, info: VideoInfo, context: SamplingContext
+) -> list[Slots]:
+    """The slots of each independent view."""
+    context.allow(math.prod(sampler.shape or ()))
+    draws = sampler.draws
+    share = context.most_slots // len(draws)
+    return [
+        choose(draw, segment, info, replace(context, salt=view_seeds(context.salt, view), most_slots=share))
+        for view, draw in enumerate(draws)
+    ]
 
 
 def _is_window(sampler: Sampler) -> bool:

@@ -102,3 +102,8 @@ class Sampler:
     def span(self, timeline: Timeline) -> Span | None:
         """The part of the video that the sampler's ``start`` and ``end`` name, if it has either."""
         return None
+
+    @property
+    def draws(self) -> tuple[Sampler, ...]:
+        """For independent views, the sampler of each. It is then those that pick."""
+        return ()

@@ -32,23 +32,27 @@ class FrameWriter:
         self._resize = resize
         self._info = info
         self._heartbeat = heartbeat
-        self._placements: dict[Size, Placement] = {}
-        self._slots: dict[int, list[tuple[int, ...]]] = {}
+        self._placements: dict[tuple[Size, int], Placement] = {}
+        self._slots: dict[int, dict[int, list[tuple[int, ...]]]] = {}
+        """For each frame, the slots of each view that has a crop of its own. Any other view counts as the first."""
+        has_own_crops = bool(resize.views) and resize.region is not None
         for slot, frame in zip(
             itertools.product(*map(range, indices.shape)), indices.ravel().tolist(), strict=True
         ):
-            self._slots.setdefault(frame, []).append(slot)
-        for slot in self._slots.pop(-1, []):
-            self._out[slot] = 0
+            if frame < 0:
+                self._out[slot] = 0
+            else:
+                view = slot[0] if has_own_crops else 0
+                self._slots.setdefault(frame, {}).setdefault(view, []).append(slot)
 
     def write(self, pictures: Iterable[tuple[int, Picture]], numbers: Sequence[int]) -> Picture | None:
         """Write a backend's pictures, which must be just those of ``numbers``. Returns the last one."""
         picture = None
         for number, picture in self._checked(pictures, numbers):
-            first, *repeats = self._slots[number]
-            to_rgb(picture, self._placement(picture), self._resize.antialias, self._out[first])
-            for slot in repeats:
-                self._out[slot] = self._out[first]
+            for view, (first, *repeats) in self._slots[number].items():
+                to_rgb(picture, self._placement(picture, view), self._resize.antialias, self._out[first])
+                for slot in repeats:
+                    self._out[slot] = self._out[first]
         return picture
 
     def _checked(
@@ -60,8 +64,9 @@ class FrameWriter:
             yield found
             self._heartbeat.beat()
 
-    def _placement(self, picture: Picture) -> Placement:
+    def _placement(self, picture: Picture, view: int) -> Placement:
         size = stored_size(picture)
-        if size not in self._placements:
-            self._placements[size] = _place(size, self._info, self._resize)
-        return self._placements[size]
+        if (size, view) not in self._placements:
+            resize = self._resize.views[view] if view else self._resize
+            self._placements[size, view] = _place(size, self._info, resize)
+        return self._placements[size, view]

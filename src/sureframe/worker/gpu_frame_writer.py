@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,6 +19,13 @@ from sureframe.media.picture.geometry import Placement, ResizeSpec
 from sureframe.sampling.timeline import Ints
 from sureframe.storage.heartbeat import Heartbeat
 from sureframe.worker.frame_writer import FrameWriter
+
+
+class _Converted(NamedTuple):
+    frames: torch.Tensor
+    slots: list[list[tuple[int, ...]]]
+    """Where each frame goes."""
+    placement: Placement
 
 
 class GpuFrameWriter(FrameWriter):
@@ -44,31 +51,38 @@ class GpuFrameWriter(FrameWriter):
     def write(self, pictures: Iterable[tuple[int, Picture]], numbers: Sequence[int]) -> Picture | None:
         found = self._checked(pictures, numbers)
         shares = self._gpu.shares
-        converted: list[torch.Tensor] = []
+        pending: list[_Converted] = []
         last = None
         done = 0
-        for _, last in found:
-            placement = self._placement(last)
-            length = shares.batch_length(math.prod(last.size), math.prod(placement.scaled))
-            batch = [last, *(picture for _, picture in itertools.islice(found, length - 1))]
-            with self._gpu.converting:
-                converted.append(tensors.to_rgb(batch, placement, self._resize.antialias))
-            last = batch.pop()
-            count = sum(map(len, converted))
+        for number, last in found:
+            length = shares.batch_length(math.prod(last.size), math.prod(self._placement(last, 0).scaled))
+            batch = {number: last} | dict(itertools.islice(found, length - 1))
+            pending += self._convert(batch)
+            done += len(batch)
+            _, last = batch.popitem()
             batch.clear()  # The next batch may now reuse their memory.
-            is_full = sum(part.nbytes for part in converted) > shares.pending_results
-            if self._is_on_gpu or is_full or done + count == len(numbers):
-                self._deliver(converted, numbers[done : done + count], placement)
-                converted = []
-                done = done + count
+            is_full = sum(part.frames.nbytes for part in pending) > shares.pending_results
+            if self._is_on_gpu or is_full or done == len(numbers):
+                self._deliver(pending)
+                pending = []
         return last
 
-    def _deliver(self, converted: list[torch.Tensor], numbers: Sequence[int], placement: Placement) -> None:
-        joined = converted[0] if len(converted) == 1 else torch.cat(converted)
-        for number, frame in zip(
-            numbers, joined if self._is_on_gpu else self._gpu.download(joined), strict=True
-        ):
-            for slot in self._slots[number]:
-                if placement.padded:
-                    self._out[slot] = 0
-                self._out[slot][:, *placement.target] = frame
+    def _convert(self, batch: dict[int, Any]) -> list[_Converted]:
+        converted = []
+        for view in sorted({view for number in batch for view in self._slots[number]}):
+            numbers = [number for number in batch if view in self._slots[number]]
+            placement = self._placement(batch[numbers[0]], view)
+            with self._gpu.converting:
+                frames = tensors.to_rgb([batch[one] for one in numbers], placement, self._resize.antialias)
+            converted.append(_Converted(frames, [self._slots[one][view] for one in numbers], placement))
+        return converted
+
+    def _deliver(self, pending: list[_Converted]) -> None:
+        joined = pending[0].frames if len(pending) == 1 else torch.cat([part.frames for part in pending])
+        frames = iter(joined if self._is_on_gpu else self._gpu.download(joined))
+        for part in pending:
+            for slots, frame in zip(part.slots, frames, strict=False):
+                for slot in slots:
+                    if part.placement.padded:
+                        self._out[slot] = 0
+                    self._out[slot][:, *part.placement.target] = frame

@@ -29,6 +29,8 @@ class ResizeSpec:
     tonemap: bool = False
     deinterlace: bool = False
     square_pixels: bool = True
+    views: tuple[ResizeSpec, ...] = ()
+    """For independent views, the picture of each. They differ from this one only in their region and flip."""
 
     @property
     def fixed_size(self) -> Size | None:
