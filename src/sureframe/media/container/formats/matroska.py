@@ -23,6 +23,10 @@ _CROP_BOTTOM = 0x54AA
 _CROP_TOP = 0x54BB
 _CROP_LEFT = 0x54CC
 _CROP_RIGHT = 0x54DD
+_COLOUR = 0x55B0
+_SITING_ACROSS = 0x55B7
+_SITING_DOWN = 0x55B8
+_SITINGS = {(1, 1): "topleft", (1, 2): "left", (2, 1): "top", (2, 2): "center"}
 _ADDITION_MAPPING = 0x41E4
 _ADDITION_TYPE = 0x41E7
 _ADDITION_DATA = 0x41ED
@@ -52,6 +56,16 @@ def pixel_crop(content: BlockCache, video_track: int) -> Cropping | None:
         values.get(kind, 0) for kind in (_HEIGHT, _WIDTH, _CROP_TOP, _CROP_BOTTOM, _CROP_LEFT, _CROP_RIGHT)
     )
     return Cropping((height, width), top, left, height - top - bottom, width - left - right)
+
+
+def chroma_location(content: BlockCache, video_track: int) -> str:
+    """Where the nth video track says that its chroma samples lie, by FFmpeg's name for that."""
+    values = {
+        child.kind: int.from_bytes(_body(content, child))
+        for colour in _descendants(content, _video_track(content, video_track), _VIDEO, _COLOUR)
+        for child in _children(content, colour)
+    }
+    return _SITINGS.get((values.get(_SITING_ACROSS, 0), values.get(_SITING_DOWN, 0)), "unspecified")
 
 
 def block_addition_setup(content: BlockCache, video_track: int, kinds: tuple[bytes, ...]) -> bytes:
