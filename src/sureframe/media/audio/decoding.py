@@ -42,12 +42,12 @@ def decode(
     flags = index.packets.flags
     found = None
     if may_seek and first - first_of_part > _LEAD_PACKETS and not (flags[:first] & NEW_SETUP).any():
-        with closing(Track(video, index.parts[part])) as track:
+        with closing(Track(video, index.parts[part], index.track)) as track:
             found = _seek(track, video, index, first_of_part, first)
             if found is not None:
                 yield from _decode_from(track, index, *found, first, wanted)
     if found is None:
-        with closing(Track(video, index.parts[part])) as track:
+        with closing(Track(video, index.parts[part], index.track)) as track:
             yield from _decode_from(track, index, first_of_part, track.packets(), first, wanted)
 
 

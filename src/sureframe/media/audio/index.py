@@ -14,7 +14,7 @@ import numpy as np
 from sureframe.errors import VideoError
 from sureframe.media.audio.packets import AudioPackets, joined, list_packets
 from sureframe.media.audio.placement import Stretch, place
-from sureframe.media.audio.track import Track
+from sureframe.media.audio.track import Track, tracks_in
 from sureframe.media.container.demuxer import open_for_audio, ratio
 from sureframe.media.container.formats import programs
 from sureframe.media.container.formats.programs import Part
@@ -23,7 +23,7 @@ from sureframe.media.index.describe import SPLICED
 from sureframe.media.index.frame_index import FrameIndex
 from sureframe.sampling.timeline import Ints
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 """Raise it when the stored form or the rules of placement change: other entries are then rebuilt."""
 _FEWEST_CACHED = 1000
 """Fewer packets are listed again in about the time that it takes to load them."""
@@ -39,6 +39,12 @@ class AudioIndex:
     is_counted: bool
     """Every packet was decoded, so no length is taken on trust."""
     video_time_base: Fraction
+    track: int | None
+    """The number that it was asked for by."""
+    track_count: int
+    """How many audio tracks there are to choose from."""
+    channels: int
+    """Those of its first sound, or 0 if nothing decodes."""
 
     @cached_property
     def samples_before(self) -> Ints:
@@ -49,22 +55,24 @@ class AudioIndex:
 _of_open_videos: weakref.WeakKeyDictionary[Video, tuple[FrameIndex, AudioIndex]] = weakref.WeakKeyDictionary()
 
 
-def index_of(video: Video) -> AudioIndex:
+def index_of(video: Video, number: int | None) -> AudioIndex:
     frame_index, index = _of_open_videos.get(video, (None, None))
-    if index is None or frame_index is not video.index:
-        index = _load(video) or build(video, decodes_all=False)
+    if index is None or frame_index is not video.index or index.track != number:
+        index = _load(video, number) or build(video, number, decodes_all=False)
         _of_open_videos[video] = video.index, index
     return index
 
 
-def build(video: Video, *, decodes_all: bool) -> AudioIndex:
+def build(video: Video, number: int | None, *, decodes_all: bool) -> AudioIndex:
     """Index the audio afresh, and remember the result."""
     parts = _parts(video)
     tables = []
     video_time_base = Fraction(1, 90_000)
+    track_count = 0
+    channels = 0
     for part in parts:
         try:
-            track = Track(video, part)
+            track = Track(video, part, number)
         except VideoError:
             if len(parts) == 1:
                 raise
@@ -78,13 +86,17 @@ def build(video: Video, *, decodes_all: bool) -> AudioIndex:
                 tables.append(joined([]))
             else:
                 tables.append(list_packets(track, video.content, decodes_all=decodes_all))
+            track_count = max(track_count, len(tracks_in(track.container, part.ids)))
+            channels = channels or track.channels
     packets = joined(tables)
     part_starts = np.cumsum([0, *map(len, tables[:-1])]).tolist()
     runs = place(packets, part_starts, video.index, video_time_base)
-    index = AudioIndex(packets, parts, part_starts, runs, decodes_all, video_time_base)
+    index = AudioIndex(
+        packets, parts, part_starts, runs, decodes_all, video_time_base, number, track_count, channels
+    )
     _of_open_videos[video] = video.index, index
     if video.audio_entry is not None and (decodes_all or len(packets) > _FEWEST_CACHED):
-        video.audio_entry.store(_serialise(index, video.index))
+        video.audio_entry.store(number, _serialise(index, video.index))
     return index
 
 
@@ -113,16 +125,18 @@ def _serialise(index: AudioIndex, frame_index: FrameIndex) -> bytes:
         "runs": index.runs,
         "is_counted": index.is_counted,
         "video_time_base": str(index.video_time_base),
+        "track_count": index.track_count,
+        "channels": index.channels,
     }
     # Differences are small and repeat, so they compress well. They wrap, and so does the sum that undoes them.
     steps = np.diff(np.stack(index.packets.columns), prepend=0)
     return json.dumps(header).encode() + b"\n" + steps.astype("<i8").tobytes()
 
 
-def _load(video: Video) -> AudioIndex | None:
+def _load(video: Video, number: int | None) -> AudioIndex | None:
     data = None
     if video.audio_entry is not None:
-        data = video.audio_entry.load()
+        data = video.audio_entry.load(number)
     if data is None:
         return None
     body = data.index(b"\n") + 1
@@ -137,4 +151,7 @@ def _load(video: Video) -> AudioIndex | None:
         [Stretch(*run) for run in header["runs"]],
         header["is_counted"],
         Fraction(header["video_time_base"]),
+        number,
+        header["track_count"],
+        header["channels"],
     )

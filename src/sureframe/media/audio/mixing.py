@@ -21,6 +21,11 @@ _INAUDIBLE = 1e-8
 _BLOCK = 1 << 15
 
 
+def _layout_of(channels: int) -> str:
+    """More channels than any usual layout has, as ambisonics has them, are given no places."""
+    return LAYOUTS.get(channels, f"{channels} channels")
+
+
 class Mixer:
     """Gives frames as floats in the wanted channels. Each sample depends on no other."""
 
@@ -55,7 +60,7 @@ class Mixer:
             if keeps_layout:
                 layout = frame.layout
             else:
-                layout = LAYOUTS[self._channels]
+                layout = _layout_of(self._channels)
             self._converter = av.AudioResampler("fltp", layout, frame.sample_rate, options=_NO_CLIPPING)
             self._kind = kind
         frame.pts = None
@@ -84,7 +89,7 @@ class Resampler:
 
     def __init__(self, rate: int, new_rate: int, channels: int, first: int) -> None:
         self._rate = rate
-        self._layout = LAYOUTS[channels]
+        self._layout = _layout_of(channels)
         self._resampler = av.AudioResampler("fltp", self._layout, new_rate)
         # The filter's phase repeats each time the two rates' samples coincide, so silence leads in from such a place.
         lead = first % (rate // math.gcd(rate, new_rate))

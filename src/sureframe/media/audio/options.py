@@ -19,8 +19,11 @@ class Audio:
     """As ``audio=``, asks for the audio under the frames, or from a sampler's or row's ``start`` to its ``end``.
 
     Args:
-        rate: Samples a second, from 1,000 to 384,000.
+        rate: Samples a second, from 1,000 to 384,000. None keeps the track's own, which ``clip.audio_rate`` gives.
         channels: 1 gives the mean of the track's channels, and 2 gives stereo. Up to 8 give FFmpeg's usual layout.
+            None keeps the track's own.
+        track: Which of the file's audio tracks to read, counting from 0. None takes the one flagged as default. A
+            file that has too few gives sound of length 0, and a warning.
 
     Raises:
         ValueError: An argument is not allowed.
@@ -30,14 +33,25 @@ class Audio:
         torch.Size([2, 0])
     """
 
-    rate: int
-    channels: int = 1
+    rate: int | None = None
+    channels: int | None = 1
+    track: int | None = None
 
     def __post_init__(self) -> None:
-        arguments.number(
-            "audio rate", arguments.integer("audio rate", self.rate, _LEAST_RATE), most=_MOST_RATE
-        )
-        arguments.number("audio channels", arguments.integer("audio channels", self.channels, 1), most=8)
+        if self.rate is not None:
+            rate = arguments.integer("audio rate", self.rate, _LEAST_RATE)
+            arguments.number("audio rate", rate, most=_MOST_RATE)
+            object.__setattr__(self, "rate", rate)
+        if self.channels is not None:
+            channels = arguments.integer("audio channels", self.channels, 1)
+            arguments.number("audio channels", channels, most=8)
+            object.__setattr__(self, "channels", channels)
+        if self.track is not None:
+            object.__setattr__(self, "track", arguments.integer("audio track", self.track, 0))
+
+    def no_sound(self) -> NDArray[np.float32]:
+        """The samples that a video without sound gives: an array of length 0."""
+        return np.zeros((self.channels or 1, 0), np.float32)
 
 
 class AudioSpan(NamedTuple):
@@ -46,3 +60,7 @@ class AudioSpan(NamedTuple):
     warning: str = ""
     event: str = "audio_damaged"
     """The warning's name in the log."""
+    lengths: tuple[int, ...] = ()
+    """For independent views, each one's length. ``samples`` then has a first axis for the view."""
+    rate: int | None = None
+    """None if it was to be the track's own, and no track was read."""

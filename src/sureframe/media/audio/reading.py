@@ -20,7 +20,7 @@ from sureframe.media.audio.mixing import Mixer, Resampler, Samples
 from sureframe.media.audio.options import Audio, AudioSpan
 from sureframe.media.audio.packets import SUSPECT
 from sureframe.media.audio.placement import Stretch
-from sureframe.media.audio.span import no_samples
+from sureframe.media.audio.span import WantedSamples, as_wanted, require_room, silence
 from sureframe.media.bitstream.base import IndexUnreliable
 from sureframe.media.decode.video import Video
 
@@ -34,17 +34,59 @@ _MOST_JOINED = 256
 """Decoding this many unwanted packets costs less than opening the file again."""
 _RATES = range(1000, 768_001)
 
+_UNDECODABLE = "the sound can't be decoded: this FFmpeg build gets no samples from it"
+
+
+def read_span(wanted: Audio, samples: WantedSamples, video: Video, most_bytes: int) -> AudioSpan:
+    """A clip's audio. Raises VideoError if the audio can't be read at all."""
+    index = index_of(video, wanted.track)
+    missing = _why_missing(index)
+    if missing:
+        return AudioSpan(wanted.no_sound(), missing, "audio_missing", rate=wanted.rate)
+    form = format_for(wanted, index)
+    if form is None:
+        return silence(wanted, samples, most_bytes, _UNDECODABLE)
+    numbers = as_wanted(samples, wanted).at(form.rate)
+    require_room(numbers, form.rate, form.channels, most_bytes)
+    return _read(form, numbers, video, index)
+
 
 def read_audio(wanted: Audio, samples: range, video: Video) -> AudioSpan:
-    """``samples`` are numbered from the video's first frame. Where the track has none, there is silence and a warning.
+    """``samples`` are numbered from the video's first frame. Raises VideoError if the audio can't be read at all."""
+    index = index_of(video, wanted.track)
+    form = format_for(wanted, index)
+    if form is None:
+        zeros = np.zeros((wanted.channels or 1, len(samples)), np.float32)
+        return AudioSpan(zeros, _why_missing(index) or _UNDECODABLE)
+    return _read(form, samples, video, index)
 
-    Raises VideoError if the audio can't be read at all.
-    """
-    index = index_of(video)
+
+def _why_missing(index: AudioIndex) -> str:
+    if index.track is None or index.track < index.track_count:
+        return ""
+    return f"there is no audio track {index.track}: the file has {index.track_count}, counted from 0"
+
+
+class AudioFormat(NamedTuple):
+    rate: int
+    channels: int
+
+
+def format_for(wanted: Audio, index: AudioIndex) -> AudioFormat | None:
+    """What is left open is as the track's first sound has it, so that all its clips are alike. None if it has none."""
+    rates = (index.packets.rate.item(run.first) for run in index.runs)
+    own_rate = next((rate for rate in rates if rate in _RATES), None)
+    if own_rate is None:
+        return None
+    return AudioFormat(wanted.rate or own_rate, wanted.channels or index.channels)
+
+
+def _read(wanted: AudioFormat, samples: range, video: Video, index: AudioIndex) -> AudioSpan:
+    """Where the track has no samples, there is silence and a warning."""
     with suppress(IndexUnreliable):
         return _Reading(wanted, samples, video, index).read(may_seek=True)
     if not index.is_counted:
-        index = build(video, decodes_all=True)
+        index = build(video, index.track, decodes_all=True)
     try:
         return _Reading(wanted, samples, video, index).read(may_seek=False)
     except IndexUnreliable as error:
@@ -63,21 +105,17 @@ class _Piece(NamedTuple):
 
 
 class _Reading:
-    def __init__(self, wanted: Audio, samples: range, video: Video, index: AudioIndex) -> None:
+    def __init__(self, wanted: AudioFormat, samples: range, video: Video, index: AudioIndex) -> None:
         self._wanted = wanted
         self._samples = samples
         self._video = video
         self._index = index
         self._mixer = Mixer(wanted.channels)
-        self._out = no_samples(wanted, samples)
+        self._out = np.zeros((wanted.channels, len(samples)), np.float32)
         self._is_filled = np.zeros(len(samples), bool)
         self._damaged_from = math.inf
 
     def read(self, *, may_seek: bool) -> AudioSpan:
-        if not self._index.runs:
-            return AudioSpan(
-                self._out, "the sound can't be decoded: this FFmpeg build gets no samples from it"
-            )
         pieces = [piece for piece in map(self._piece_of, self._index.runs) if piece is not None]
         for group in self._groups(pieces):
             packets = range(group[0].packets.start, group[-1].packets.stop)
@@ -213,8 +251,10 @@ class _Reading:
                 f"the track has no sound from {gaps[0][0]:.2f} s to {gaps[0][1]:.2f} s{others}, so that is silence"
             )
         if not warnings:
-            return AudioSpan(self._out)
-        return AudioSpan(self._out, "; ".join(warnings.values()), next(iter(warnings)))
+            return AudioSpan(self._out, rate=self._wanted.rate)
+        return AudioSpan(
+            self._out, "; ".join(warnings.values()), next(iter(warnings)), rate=self._wanted.rate
+        )
 
     def _gaps(self) -> Iterator[tuple[float, float]]:
         """The seconds between which nothing was written."""

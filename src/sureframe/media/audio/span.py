@@ -1,34 +1,80 @@
-"""Which audio samples go with a clip. They are numbered from the video's first frame, at the rate that is wanted."""
+"""Which audio samples go with a clip. They are numbered from the video's first frame, at the rate that is given."""
 
 from __future__ import annotations
 
 from fractions import Fraction
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from sureframe.media.audio.options import Audio
+from sureframe.errors import Reason, UnsatisfiableRequest
+from sureframe.media.audio.options import Audio, AudioSpan
 from sureframe.media.index.frame_index import FrameIndex
 from sureframe.sampling.timeline import Ints
+
+
+class WantedSamples(NamedTuple):
+    """They are named by their times, since the rate may be the track's own, which only reading it shows."""
+
+    start: Fraction
+    end: Fraction
+    rounds_length: bool
+    """Equal windows then have equally many samples. Otherwise spans that meet have samples that meet."""
+
+    def at(self, rate: int) -> range:
+        first = round(self.start * rate)
+        if self.rounds_length:
+            return range(first, first + round((self.end - self.start) * rate))
+        return range(first, round(self.end * rate))
+
+
+def wanted_samples(
+    index: FrameIndex, frames: Ints, span: tuple[Fraction, Fraction] | None
+) -> WantedSamples | None:
+    """The samples of ``span``, which is in seconds, or else those from the earliest frame to the end of the latest."""
+    if not index.info.has_audio:
+        return None
+    shown = frames[frames >= 0]
+    if not len(shown):
+        return WantedSamples(Fraction(0), Fraction(0), rounds_length=False)
+    if span is not None:
+        return WantedSamples(*span, rounds_length=False)
+    start = index.timeline.time_of(int(shown.min()))
+    end = index.timeline.end_of(int(shown.max()))
+    return WantedSamples(start, end, rounds_length=True)
 
 
 def samples_for(
     wanted: Audio, index: FrameIndex, frames: Ints, span: tuple[Fraction, Fraction] | None = None
 ) -> range:
-    """The samples of ``span``, which is in seconds, or else those from the earliest frame to the end of the latest."""
-    shown = frames[frames >= 0]
-    if not len(shown) or not index.info.has_audio:
+    samples = wanted_samples(index, frames, span)
+    if samples is None:
         return range(0)
-    if span is not None:
-        # Each end is rounded by itself, so spans that meet have samples that meet.
-        return range(round(span[0] * wanted.rate), round(span[1] * wanted.rate))
-    start = index.timeline.time_of(int(shown.min()))
-    end = index.timeline.end_of(int(shown.max()))
-    # The length is rounded by itself, so equal windows have equally many samples, wherever they lie.
-    first = round(start * wanted.rate)
-    return range(first, first + round((end - start) * wanted.rate))
+    return samples.at(wanted.rate or 0)
 
 
-def no_samples(wanted: Audio, samples: range) -> NDArray[np.float32]:
-    """Silence in their place."""
-    return np.zeros((wanted.channels, len(samples)), np.float32)
+def as_wanted(samples: Any, wanted: Audio) -> Any:
+    if not isinstance(samples, range):
+        return samples
+    return WantedSamples(Fraction(samples.start, wanted.rate), Fraction(samples.stop, wanted.rate), False)
+
+
+def no_samples(wanted: Audio, samples: range) -> np.ndarray[tuple[int, int], np.dtype[np.float32]]:
+    return np.zeros((wanted.channels or 1, len(samples)), np.float32)
+
+
+def require_room(samples: range, rate: int, channels: int, most_bytes: int) -> None:
+    if 4 * len(samples) * channels > most_bytes:
+        message = f"{len(samples) / rate:.0f} s of sound are over max_output_bytes"
+        raise UnsatisfiableRequest(Reason.TOO_LARGE, message)
+
+
+def silence(wanted: Audio, samples: WantedSamples | None, most_bytes: int, warning: str = "") -> AudioSpan:
+    """What stands in for audio that is not read. It has no length if its rate was to be the track's."""
+    samples = as_wanted(samples, wanted)
+    if samples is None or wanted.rate is None:
+        return AudioSpan(wanted.no_sound(), warning, rate=wanted.rate)
+    numbers = samples.at(wanted.rate)
+    channels = wanted.channels or 1
+    require_room(numbers, wanted.rate, channels, most_bytes)
+    return AudioSpan(np.zeros((channels, len(numbers)), np.float32), warning, rate=wanted.rate)

@@ -16,14 +16,17 @@ from sureframe.media.index.describe import SPLICED
 _MOST_ERRORS_IN_A_ROW = 64
 
 
-def choose_track(container: Any, ids: tuple[int, ...] = ()) -> Any:
-    """The track that is flagged as default, or else the first that can be decoded; or None.
+def tracks_in(container: Any, ids: tuple[int, ...] = ()) -> list[Any]:
+    """``ids`` are the streams of the video's own program, if the file may hold others."""
+    return [track for track in container.streams.audio if not ids or track.id in ids]
 
-    ``ids`` are the streams of the video's own program, if the file may hold others.
-    """
-    decodable = [track for track in container.streams.audio if track.codec_context is not None]
-    if ids:
-        decodable = [track for track in decodable if track.id in ids]
+
+def choose_track(container: Any, ids: tuple[int, ...] = (), number: int | None = None) -> Any:
+    """The track with that number, or else the default one, or else the first. None unless it can be decoded."""
+    tracks = tracks_in(container, ids)
+    if number is not None:
+        tracks = tracks[number : number + 1]
+    decodable = [track for track in tracks if track.codec_context is not None]
     flagged = [track for track in decodable if track.disposition & Disposition.default]
     return next(iter(flagged or decodable), None)
 
@@ -31,13 +34,15 @@ def choose_track(container: Any, ids: tuple[int, ...] = ()) -> Any:
 class Track:
     """The audio of one part of a file. ``stream`` is None if there is none to decode. The caller must close it."""
 
-    def __init__(self, video: Video, part: programs.Part) -> None:
+    def __init__(self, video: Video, part: programs.Part, number: int | None) -> None:
         self.format = video.index.info.container
         self.part = part
         self._content = video.content
         known_format = self.format if self.format in SPLICED else None
         self.container: Any = open_for_audio(programs.content_of(video.content, part), known_format)
-        self.stream = choose_track(self.container, part.ids)
+        self.stream = choose_track(self.container, part.ids, number)
+        self.channels = 0
+        """How many the first decoded frame had. Headers may be wrong, as for HE-AAC."""
         self.demux_errors = 0
         if self.stream is not None:
             self.stream.codec_context.thread_count = 1
@@ -81,6 +86,8 @@ class Track:
             return None
         if not all(frame.sample_rate > 0 for frame in frames):
             return None
+        if frames and not self.channels:
+            self.channels = frames[0].layout.nb_channels
         return frames
 
     def seek(self, timestamp: int, stream: Any) -> bool:

@@ -23,8 +23,8 @@ class AudioEntry:
     key: str
     version: str
 
-    def load(self) -> bytes | None:
-        return self.cache.get_bytes(self.folder, f"audio:{self.key}", self.version)
+    def load(self, track: int | None) -> bytes | None:
+        return self.cache.get_bytes(self.folder, f"audio:{track}:{self.key}", self.version)
 
-    def store(self, data: bytes) -> None:
-        self.cache.put_bytes(self.folder, f"audio:{self.key}", self.version, data)
+    def store(self, track: int | None, data: bytes) -> None:
+        self.cache.put_bytes(self.folder, f"audio:{track}:{self.key}", self.version, data)
