@@ -57,6 +57,7 @@ class Reason(StrEnum):
     TOO_SHORT = "too_short"
     OUT_OF_RANGE = "out_of_range"
     CANCELLED = "cancelled"
+    DEADLINE = "deadline"
     FAILURE_BUDGET = "failure_budget"
 
 

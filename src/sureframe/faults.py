@@ -83,6 +83,7 @@ FAULTS: dict[Reason, Fault] = {
     Reason.TOO_SHORT: _BAD_REQUEST,
     Reason.OUT_OF_RANGE: _BAD_REQUEST,
     Reason.CANCELLED: _BAD_REQUEST,
+    Reason.DEADLINE: _BAD_REQUEST,
     Reason.FAILURE_BUDGET: _BAD_REQUEST,
     Reason.MISSING: _BAD_STORAGE,
     Reason.UNREACHABLE: _BAD_STORAGE,

@@ -22,13 +22,17 @@ class Cancelled(RuntimeError):
         super().__init__(message)
 
 
-def raise_if_set(cancelled: threading.Event | None) -> None:
-    """Raise Cancelled if the event is set, or if the future of this thread's task has been cancelled."""
+def is_given_up(cancelled: threading.Event | None) -> bool:
+    """Whether the event is set, or the future of this thread's task has been cancelled."""
     if cancelled is not None and cancelled.is_set():
-        raise Cancelled("the batch was given up")
+        return True
     thread = threading.current_thread()
-    if isinstance(thread, TaskThread) and thread.future is not None and thread.future.cancelled():
-        raise Cancelled("the task was cancelled")
+    return isinstance(thread, TaskThread) and thread.future is not None and thread.future.cancelled()
+
+
+def raise_if_set(cancelled: threading.Event | None) -> None:
+    if is_given_up(cancelled):
+        raise Cancelled("the call was given up")
 
 
 class TaskThread(threading.Thread):

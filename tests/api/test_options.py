@@ -1,5 +1,6 @@
 """An option is honoured or refused, and never ignored. A new option fails these tests until it has a case."""
 
+import asyncio
 import contextlib
 import functools
 import inspect
@@ -25,7 +26,7 @@ from sureframe.backends.nvdec import Nvdec
 from sureframe.cli import doctor
 from sureframe.cli.app import app
 from sureframe.options.groups import WorkerGroup
-from sureframe.options.keywords import DecoderOptions, ProbeOptions
+from sureframe.options.keywords import DecoderOptions, ProbeOptions, ResultKeywords
 from sureframe.options.settings import make_settings
 from sureframe.reading import engine
 from sureframe.routing.shared import Runtime
@@ -133,10 +134,19 @@ def on_decoder(method):
     return call
 
 
+def with_options(source, **options):
+    """It is given each option that it can change."""
+    changed = {name: options.pop(name) for name in list(options) if name in ResultKeywords.__annotations__}
+    with sureframe.Decoder(**options) as decoder:
+        return decoder.with_options(**changed).sample(source, 4)
+
+
 ENTRY_POINTS = {
     "sample": lambda source, **options: sureframe.sample(source, 4, **options),
     "probe": sureframe.probe,
     "Decoder.sample": on_decoder(lambda decoder, source: decoder.sample(source, 4)),
+    "Decoder.asample": on_decoder(lambda decoder, source: asyncio.run(decoder.asample(source, 4))),
+    "Decoder.with_options": with_options,
     "Decoder.sample_batch": on_decoder(lambda decoder, source: decoder.sample_batch([source], 4)),
     "Decoder.windows": on_decoder(lambda decoder, source: next(decoder.windows(source, 4, 99))),
     "Decoder.probe": on_decoder(lambda decoder, source: decoder.probe(source)),

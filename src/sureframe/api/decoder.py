@@ -15,6 +15,7 @@ from sureframe.api.reader import TensorReader
 from sureframe.api.results import Batch, Clip
 from sureframe.api.tensor_converter import ALL_GROUPS
 from sureframe.api.window_slicer import Block, WindowSlicer
+from sureframe.errors import Reason, SureframeError
 from sureframe.info import VideoInfo
 from sureframe.ledger.ledger import Quarantine
 from sureframe.options.keywords import DecoderOptions, ResultKeywords, takes
@@ -124,15 +125,18 @@ class Decoder:
         engine = self._reader.engine
         return engine.run(engine.index(source)).info
 
-    def sample(self, source: SourceLike, sampler: Request) -> Clip:
+    def sample(self, source: SourceLike, sampler: Request, *, deadline: float | None = None) -> Clip:
         """Sample frames from one video, as a ``Clip``.
 
         Args:
             source: A path, bytes, a binary file object or an fsspec URL.
             sampler: A count, a list of frame numbers, a sampler, or a function that returns one of those. It takes
                 ``(info)``, ``(info, row)`` or ``(info, row, rng)``. Here ``row`` is empty, and ``rng`` is fresh.
+            deadline: The most seconds in all, whether they go on waiting for a worker, on storage, on decoding or on
+                your functions, which then run in another thread.
 
         Raises:
+            SureframeError: The deadline has passed. The reason is ``deadline``, and no file is blamed.
             VideoError: The file is bad.
             StorageError: The source is missing or can't be read.
             BackendError: No listed backend can decode it here.
@@ -143,11 +147,44 @@ class Decoder:
             >>> sureframe.Decoder().sample("video.mp4", [0, 20, -1]).indices.tolist()
             [0, 20, 39]
         """
-        request, engine = SampleRequest(checked(sampler)), self._reader.engine
-        target, options = self._reader.target_and_options()
-        return self._reader.converter.clip(
-            engine.run(engine.sample(source, request, options, target)), target
-        )
+        request = SampleRequest(checked(sampler))
+        engine = self._reader.engine
+        if deadline is None:
+            target, options = self._reader.target_and_options()
+            sample = engine.run(engine.sample(source, request, options, target))
+            return self._reader.converter.clip(sample, target)
+        seconds = arguments.number("deadline", deadline)
+        task = self._reader.submit(source, request)
+        if not task.wait(seconds):
+            raise self._overdue(seconds)
+        return task.result()
+
+    async def asample(self, source: SourceLike, sampler: Request, *, deadline: float | None = None) -> Clip:
+        """``sample`` for asyncio. Cancelling the await stops the work, frees its worker and blames no file.
+
+        All of the work is done off the event loop, so your sampler and size functions run in another thread.
+
+        Args:
+            source, sampler, deadline: As for ``sample``.
+
+        Raises:
+            SureframeError, ValueError, IndexError: As for ``sample``.
+
+        Example:
+            >>> import asyncio
+            >>> asyncio.run(sureframe.Decoder().asample("video.mp4", [0, -1], deadline=30)).indices.tolist()
+            [0, 39]
+        """
+        request = SampleRequest(checked(sampler))
+        seconds = None if deadline is None else arguments.number("deadline", deadline)
+        task = self._reader.submit(source, request)
+        if not await task.await_end(seconds):
+            raise self._overdue(seconds)
+        return task.result()
+
+    def _overdue(self, seconds: float | None) -> SureframeError:
+        self._reader.engine.stats.failed(Reason.DEADLINE)
+        return SureframeError(Reason.DEADLINE, f"the sample was not ready within deadline={seconds:g} s")
 
     def sample_batch(self, sources: Iterable[SourceLike], sampler: Request | Sequence[Request]) -> Batch:
         """Sample several videos in parallel, as a ``Batch``. A bad or unreadable file gives a row with ``ok=False``.

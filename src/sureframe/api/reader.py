@@ -3,19 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from sureframe.api.batch_buffer import BatchBuffer, Outcome, Shape, indices_of
+from sureframe.api.results import Clip
 from sureframe.api.target import OnGpu, Target
 from sureframe.api.tensor_converter import TensorConverter, TensorGroup
-from sureframe.backends.cuda import process
+from sureframe.backends.cuda import process, torch_cuda
 from sureframe.options.settings import Settings, settings_of
 from sureframe.reading.context import CallOptions
 from sureframe.reading.engine import Engine
 from sureframe.reading.sample import Sample
+from sureframe.runtime.background import BackgroundTask
+from sureframe.runtime.scheduler import Stages
+from sureframe.sampling.request import SampleRequest
+from sureframe.storage.sources import SourceLike
+
+
+class _Landing(NamedTuple):
+    """Where the thread that asked for a clip wants it."""
+
+    target: Target
+    options: CallOptions
+    stream: AbstractContextManager[Any]
 
 
 @dataclass(frozen=True)
@@ -42,6 +56,24 @@ class TensorReader:
             return target, CallOptions(target.gpu, frames_on_gpu=True)
         has_device = any(backend.accelerated for backend in self.engine.settings.backends)
         return target, CallOptions(process.current_gpu() if has_device else 0)
+
+    def submit(self, source: SourceLike, request: SampleRequest) -> BackgroundTask[Clip]:
+        """Read a clip on other threads, for this thread's current GPU and stream. Nothing slow is done here."""
+        # Starting CUDA is slow. Until it has started, all threads have the same GPU and stream.
+        landing = self._landing() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
+        return self.engine.submit(self._clip(source, request, landing))
+
+    def _landing(self) -> _Landing:
+        target, options = self.target_and_options()
+        if target.gpu is None:
+            return _Landing(target, options, nullcontext())
+        return _Landing(target, options, torch_cuda.current_stream(target.device))
+
+    def _clip(self, source: SourceLike, request: SampleRequest, landing: _Landing | None) -> Stages[Clip]:
+        target, options, stream = landing or self._landing()
+        sample = yield from self.engine.sample(source, request, options, target)
+        with stream:
+            return self.converter.clip(sample, target)
 
     def batch_buffer(self, rows: int, slots: Shape | None, target: Target) -> BatchBuffer:
         """Its rows must be read with the converter's ``normalisation`` for that target."""

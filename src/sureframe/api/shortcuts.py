@@ -16,15 +16,19 @@ if TYPE_CHECKING:
 
 
 @takes(DecoderOptions)
-def sample(source: SourceLike, sampler: Request, **options: Unpack[DecoderOptions]) -> Clip:
+def sample(
+    source: SourceLike, sampler: Request, *, deadline: float | None = None, **options: Unpack[DecoderOptions]
+) -> Clip:
     """Sample frames from one video, as ``Decoder(**options).sample`` does, but on shared workers.
 
     Args:
         source: A path, bytes, a binary file object or an fsspec URL.
         sampler: A count, a list of frame numbers, a sampler, or a function from ``VideoInfo`` to one of those.
+        deadline: The most seconds in all, as for ``Decoder.sample``.
         **options: Any option of ``Decoder``.
 
     Raises:
+        SureframeError: The deadline has passed.
         VideoError: The file is bad.
         StorageError: The source is missing or can't be read.
         BackendError: No listed backend can decode it here.
@@ -38,7 +42,7 @@ def sample(source: SourceLike, sampler: Request, **options: Unpack[DecoderOption
     """
     from sureframe.api.decoder import on_shared_workers
 
-    return on_shared_workers(**options).sample(source, sampler)
+    return on_shared_workers(**options).sample(source, sampler, deadline=deadline)
 
 
 @takes(ProbeOptions)

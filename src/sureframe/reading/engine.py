@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import PurePath
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -30,6 +30,7 @@ from sureframe.routing.fallback import no_backend
 from sureframe.routing.grouping import Group, divide
 from sureframe.routing.router import Router
 from sureframe.routing.shared import SHARED, Runtime
+from sureframe.runtime.background import BackgroundTask
 from sureframe.runtime.scheduler import Stages
 from sureframe.runtime.task_group import TaskGroup
 from sureframe.runtime.workers import Worker
@@ -38,6 +39,7 @@ from sureframe.sampling.timeline import Bools
 from sureframe.storage.base import Source
 from sureframe.storage.members.listed import ListedMember
 from sureframe.storage.sources import LocalFile, SourceLike, resolve
+from sureframe.threads import raise_if_set
 from sureframe.worker.protocol.frame_buffer import FrameBuffer, NewArray
 from sureframe.worker.protocol.messages import Apply, Plan, WindowBlock
 
@@ -59,7 +61,7 @@ class Read(NamedTuple):
 class Engine:
     """Safe across threads and forks.
 
-    A method that returns ``Stages`` only describes work. Pass the result to ``run``, or to a group's ``submit``.
+    A method that returns ``Stages`` only describes work. Pass the result to ``run``, or to a ``submit``.
     """
 
     def __init__(
@@ -94,6 +96,9 @@ class Engine:
 
     def run(self, stages: Stages[T]) -> T:
         return self.runtime.scheduler.run(stages)
+
+    def submit(self, stages: Stages[T]) -> BackgroundTask[T]:
+        return BackgroundTask(self.runtime.scheduler, self.settings.cpu_claim(), stages)
 
     def group(self) -> TaskGroup:
         return TaskGroup(self.runtime.scheduler, self.settings.cpu_claim())
@@ -136,10 +141,11 @@ class Engine:
         buffer: FrameBuffer = _NEW_ARRAY,
     ) -> Stages[Sample]:
         """One read, whose error is raised."""
-        (result,) = yield from self._results([Read(source, request, buffer)], options)
-        if isinstance(result, Exception):
-            raise result
-        return result
+        results = yield from self._results([Read(source, request, buffer)], options)
+        if isinstance(results[0], Sample):
+            return results[0]
+        # A variable that held the error would form a cycle with its traceback, and keep the source's bytes.
+        raise cast(Exception, results.pop())
 
     def read(
         self, reads: Sequence[Read], options: CallOptions, *, batch_rows: int | None = None
@@ -180,6 +186,8 @@ class Engine:
             except SureframeError as error:
                 video.fail(error.with_traceback(None))
         yield from complete(context, videos)
+        # Whoever gave the reads up may since have closed or deleted their files, which is no fault of those.
+        raise_if_set(options.cancelled)
         results = []
         for video in videos:
             result = video.take_result()

@@ -80,6 +80,8 @@ def _take_step(context: ReadContext, reads: list[VideoRead], cpu: Claim) -> Stag
         except Cancelled:
             raise
         except Exception as error:
+            if isinstance(error, SureframeError) or error is answer.outcome:
+                error.__traceback__ = None  # It would form a cycle that keeps the source's bytes.
             read.fail(error)
         if answer.is_open:
             worker.has_open(read.step())
@@ -160,7 +162,7 @@ def _decode_as_routed(
                 raise answer.outcome
         except BackendError as error:
             costs.record_outcome(backend.name, codec, succeeded=False)
-            router.report_failure(worker, backend, codec, error, read.source.key)
+            router.report_failure(worker, backend, test.traits, error, read.source.key)
             raise
         finally:
             seconds = time.perf_counter() - started

@@ -12,7 +12,7 @@ from sureframe.sampling.views import Views
 from sureframe.worker.protocol.messages import FunctionChoice, NeedsChoice, Selection
 from sureframe.worker.selection import framing_seeds
 
-USERS_TURN = Claim(Resource(isolate=False, backend="the user's thread"), capacity=1)
+USERS_TURN = Claim(Resource(isolate=False, pool="the user's thread"), capacity=1)
 """A loader's task yields this to go on in the user's thread, up to its next claim.
 
 A function may draw from the global generators, which all threads share. Only in the user's own thread can they be

@@ -24,7 +24,7 @@ from sureframe.routing.costs import Workload
 from sureframe.routing.shared import Runtime
 from sureframe.routing.trust import must_notice_damage
 from sureframe.runtime.connection import Deadlines
-from sureframe.runtime.pool import Claim, Resource
+from sureframe.runtime.pool import DEVICE_POOL, Claim, Resource
 from sureframe.runtime.process import WorkerLost
 from sureframe.runtime.scheduler import Stages
 from sureframe.runtime.workers import Worker
@@ -75,7 +75,7 @@ class Router:
             return self.cpu
         engines = self._runtime.engines.get(self._gpu)
         default = _SESSIONS_PER_ENGINE * engines if engines else _SESSIONS_IF_UNKNOWN
-        resource = Resource(self._settings.isolate, "device", self._gpu)
+        resource = Resource(self._settings.isolate, DEVICE_POOL, self._gpu)
         return Claim(resource, self._settings.gpu_sessions or default, seconds, backend=backend.name)
 
     @functools.cached_property
@@ -156,15 +156,15 @@ class Router:
             raise BackendOff(Reason.MAY_MISS_DAMAGE, passed.missed_damage)
 
     def report_failure(
-        self, worker: Worker, backend: BackendSpec, codec: str, error: SureframeError, file: str
+        self, worker: Worker, backend: BackendSpec, traits: Traits, error: SureframeError, file: str
     ) -> None:
         if isinstance(error, LoneMismatch):
-            self.breaker.mismatched(backend, codec, error, file)
+            self.breaker.mismatched(backend, traits.format, error, file)
         elif isinstance(error, MissedDamage) and backend.uses_cuda and not self._settings.trust_gpu:
             # That outweighs the damage test. The test is by codec, whatever the bit depth.
-            self.breaker.missed_damage(backend, codec.split()[0], error.message)
+            self.breaker.missed_damage(backend, traits.codec, error.message)
         else:
-            self._report(worker, backend, codec, error, in_self_test=False)
+            self._report(worker, backend, traits.format, error, in_self_test=False)
 
     def free_memory_after(
         self, worker: Worker, error: SureframeError, cancelled: threading.Event | None

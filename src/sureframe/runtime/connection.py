@@ -22,7 +22,7 @@ from sureframe.runtime.process import WorkerInterrupted, WorkerLost, WorkerProce
 from sureframe.storage.block_cache import FetchAll
 from sureframe.storage.heartbeat import Heartbeat, Stage, Wait
 from sureframe.storage.retry import transient
-from sureframe.threads import Cancelled, raise_if_set
+from sureframe.threads import Cancelled, is_given_up, raise_if_set
 from sureframe.worker.protocol import channel
 from sureframe.worker.protocol.frame_buffer import FrameBuffer, SharedPlace
 from sureframe.worker.protocol.messages import (
@@ -107,6 +107,8 @@ class Connection(Locked):
         self.process = process
         self.stage_of_failure = Stage.INDEX
         self._needs_closing = False
+        self._is_stopping = False
+        """The session has been told to stop its request."""
         channel.fill_standard_descriptors()
         with no_fork(), contextlib.ExitStack() as ours:
             self._socket, theirs = socket.socketpair()
@@ -133,16 +135,20 @@ class Connection(Locked):
     def call(self, request: Request[R], endpoints: Sequence[Endpoint], deadlines: Deadlines) -> R:
         """Send a request, and serve the worker's reads until it answers."""
         with self._exchange():
-            watchdog = self._watchdog(deadlines)
+            # A self-test serves the other samples too, so it is left to finish.
+            watchdog = self._watchdog(deadlines, may_stop=isinstance(request, ReadRequest))
             places, descriptors = self._places_for(endpoints)
             channel.send(self._socket, Envelope(request, places), watchdog, descriptors)
             reply = channel.receive_reply(self._socket, watchdog)
             while isinstance(reply, ReadRanges):
-                channel.send(self._socket, _read(endpoints[reply.step].fetch_all, reply), watchdog)
+                channel.send(self._socket, self._read(endpoints[reply.step].fetch_all, reply), watchdog)
                 watchdog()
                 reply = channel.receive_reply(self._socket, watchdog)
             if isinstance(request, ReadRequest) and isinstance(reply, Done):
                 self._collect(reply.value, endpoints)
+        if self._is_stopping:
+            self._set_stopping(False)
+            raise Cancelled("the call was given up")  # Whatever the answer is, it is no evidence.
         answer: R = _value_of(reply)
         return answer
 
@@ -159,6 +165,24 @@ class Connection(Locked):
         if self._lock.acquire(timeout=1):
             self._close()
             self._lock.release()
+
+    def _read(self, fetch_all: FetchAll, wanted: ReadRanges) -> Done[list[bytes]] | Failed:
+        try:
+            return Done(fetch_all(wanted.ranges))
+        except StorageError as error:
+            return Failed(error)
+        except Cancelled as error:
+            if not self.process.is_shared:
+                raise
+            self._set_stopping(True)
+            return Failed(StorageError(Reason.UNREACHABLE, str(error)))
+
+    def _set_stopping(self, is_stopping: bool) -> None:
+        """Killing a shared process would cost its other samples, so its session is told to stop at the next beat."""
+        with self._lock:
+            self._is_stopping = is_stopping
+            if self._close.alive:
+                os.pwrite(self._memory, struct.pack("q", is_stopping), Heartbeat.STOP_OFFSET)
 
     def _places_for(self, endpoints: Sequence[Endpoint]) -> tuple[list[SharedPlace | None], list[int]]:
         """Each step's place as an Envelope has it, and the descriptors that go with them."""
@@ -217,9 +241,9 @@ class Connection(Locked):
                 raise
 
     def _heartbeat(self) -> tuple[int, ...]:
-        return struct.unpack("5q", os.pread(self._memory, Heartbeat.BYTES, 0))
+        return struct.unpack("5q", os.pread(self._memory, Heartbeat.STOP_OFFSET, 0))
 
-    def _watchdog(self, deadlines: Deadlines) -> Callable[[], None]:
+    def _watchdog(self, deadlines: Deadlines, *, may_stop: bool = False) -> Callable[[], None]:
         """A function that reads this session's heartbeat, and raises once a deadline has passed."""
         last_beats = None
         quiet = 0.0
@@ -228,7 +252,10 @@ class Connection(Locked):
 
         def check() -> None:
             nonlocal last_beats, quiet, checked, halfway
-            raise_if_set(deadlines.cancelled)
+            if not self.process.is_shared:
+                raise_if_set(deadlines.cancelled)
+            elif may_stop and is_given_up(deadlines.cancelled):
+                self._set_stopping(True)
             beats, waiting, starting, own_file, _ = self._heartbeat()
             if beats == last_beats and not self.process.alive:
                 raise EOFError
@@ -281,10 +308,3 @@ def _value_of(reply: object) -> Any:
         raise reply.error
     assert isinstance(reply, Done)
     return reply.value
-
-
-def _read(fetch_all: FetchAll, wanted: ReadRanges) -> Done[list[bytes]] | Failed:
-    try:
-        return Done(fetch_all(wanted.ranges))
-    except StorageError as error:
-        return Failed(error)

@@ -13,6 +13,9 @@ from sureframe.runtime.workers import Worker
 
 T = TypeVar("T")
 
+CPU_POOL = "cpu"
+DEVICE_POOL = "device"
+
 _LOOK_AHEAD = 32
 
 
@@ -20,7 +23,7 @@ class Resource(NamedTuple):
     """The CPU, or one GPU. All accelerated backends share a GPU's sessions."""
 
     isolate: bool
-    backend: str | None = None
+    pool: str = CPU_POOL
     gpu: int = 0
 
 
@@ -60,6 +63,8 @@ class WorkerPool(Generic[T]):
         self._new_worker = new_worker
         self.workers: list[Worker] = []
         self._in_use: set[Worker] = set()
+        self.revoked: set[Worker] = set()
+        """Workers that have been replaced, and are yet to be closed."""
         self.running: set[Lease[T]] = set()
         self._waiting: list[tuple[int, T, Claim]] = []
         self.is_closed = False
@@ -122,6 +127,14 @@ class WorkerPool(Generic[T]):
         if lease in self.running:
             self.running.remove(lease)
             self.put_back(lease.worker)
+
+    def revoke(self, lease: Lease[T]) -> Worker:
+        """End the lease although its task still has the worker. Returns the new worker that takes that one's place."""
+        self.release(lease)
+        self.revoked.add(lease.worker)
+        successor = self._new_worker()
+        self.workers[self.workers.index(lease.worker)] = successor
+        return successor
 
     def drop_waiting(self, is_dropped: Callable[[T], bool]) -> list[T]:
         dropped = [task for _, task, _ in self._waiting if is_dropped(task)]

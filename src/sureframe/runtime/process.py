@@ -34,6 +34,7 @@ class WorkerProcess(Locked):
     """A fork of a template. A shared process serves each of its sessions on a thread. Any other serves one."""
 
     def __init__(self, template: Template, *, shared: bool) -> None:
+        self.is_shared = shared
         self.has_served = False
         """A session has started in this process, so the process itself is able to start."""
         self._loss: tuple[type[SureframeError], Reason, str] = (

@@ -7,6 +7,8 @@ neither a worker nor a thread.
 
 from __future__ import annotations
 
+import contextvars
+import functools
 import itertools
 import queue
 import threading
@@ -19,10 +21,10 @@ from typing import Any, TypeAlias, TypeVar
 from sureframe.errors import Reason, SureframeError
 from sureframe.forks import Locked
 from sureframe.runtime.load import Load
-from sureframe.runtime.pool import Claim, Lease, Resource, WorkerPool
+from sureframe.runtime.pool import CPU_POOL, Claim, Lease, Resource, WorkerPool
 from sureframe.runtime.supervisor import Supervisor
 from sureframe.runtime.workers import InProcessWorker, SubprocessWorker, Worker
-from sureframe.threads import Cancelled, TaskThread, raise_if_set
+from sureframe.threads import Cancelled, TaskThread, in_thread, raise_if_set
 
 T = TypeVar("T")
 Stages: TypeAlias = Generator[Claim, Worker, T]
@@ -39,6 +41,8 @@ class _Task:
     cancelled: threading.Event | None = None
     daemon: bool = True
     future: Future[Any] = field(default_factory=Future)
+    context: contextvars.Context = field(default_factory=contextvars.copy_context)
+    """The caller's, so that what it has bound for its logs holds on the scheduler's threads too."""
     wake: queue.SimpleQueue[None] | None = None
     """Set if the caller's own thread runs the task. It is signalled on a grant or a cancellation."""
     pool: WorkerPool[_Task] | None = None
@@ -59,10 +63,14 @@ class Scheduler(Locked):
     ) -> Future[T]:
         """Queue a task. Its code before the first claim runs now, and the rest on the scheduler's threads.
 
-        Cancelling the future ends the task, whether it is waiting or running.
+        Cancelling the future ends the task, whether it is waiting or running, and never blocks.
         """
+        own_event = None
+        if cancelled is None:
+            own_event = threading.Event()
+            cancelled = own_event
         task = _Task(stages, next(self._ages), self._next_depth(), cancelled, daemon)
-        task.future.add_done_callback(self._drop_if_cancelled)
+        task.future.add_done_callback(functools.partial(self._drop_if_cancelled, own_event))
         try:
             self._start(self._move(task, next(stages)))
         except BaseException as error:
@@ -145,16 +153,44 @@ class Scheduler(Locked):
                 pool.is_closed = True
         self._drop_waiting(closing, lambda task: True)
         for pool in closing:
-            for worker in pool.workers:
+            for worker in (*pool.workers, *pool.revoked):
                 worker.close()
 
-    def _drop_if_cancelled(self, future: Future[Any]) -> None:
-        """A task that is running notices by itself."""
+    def _drop_if_cancelled(self, own_event: threading.Event | None, future: Future[Any]) -> None:
         if not future.cancelled():
             return
+        if own_event is not None:
+            own_event.set()  # That ends a wait between tries.
         with self._lock:
             pools = list(self._pools.values())
         self._drop_waiting(pools, lambda task: task.future is future)
+        self._revoke(future)
+
+    def _revoke(self, future: Future[Any]) -> None:
+        """Give a cancelled task's place on the CPU to the next, with a new worker.
+
+        The task may not notice for long, if it is in the user's function or file object. On a device it keeps its
+        session until it does, since a session can't end without its process.
+        """
+        with self._lock:
+            leases = (lease for pool in self._pools.values() for lease in pool.running)
+            lease = next((one for one in leases if one.task.future is future), None)
+            if lease is None or not lease.is_taken or lease.claim.resource.pool != CPU_POOL:
+                return
+            successor = lease.pool.revoke(lease)
+            ready = lease.pool.grant()
+        self._start(ready)
+        hand_over = functools.partial(self._hand_over, lease, successor)
+        try:
+            in_thread(hand_over)
+        except RuntimeError:  # The machine has no thread to spare, or Python is exiting.
+            hand_over()
+
+    def _hand_over(self, lease: Lease[_Task], successor: Worker) -> None:
+        successor.start()  # It comes first, since the template ends with its last worker.
+        lease.worker.close()
+        with self._lock:
+            lease.pool.revoked.discard(lease.worker)
 
     def _recover(self, ended: _Task | None = None) -> None:
         """Finish whatever an exception, such as Ctrl-C, cut short in the caller's thread."""
@@ -186,7 +222,7 @@ class Scheduler(Locked):
             thread.cancelled = task.cancelled
             thread.future = task.future
             try:
-                ready = self._move(task, self._advance(task))
+                ready = self._move(task, task.context.run(self._advance, task))
                 thread.future = None
             except BaseException as ending:
                 thread.future = None
@@ -280,7 +316,7 @@ class Scheduler(Locked):
         task = self._current_task()
         if task is not None and task.pool is not None and task.pool.is_closed:
             raise Cancelled  # A task that ``close`` has ended must not start new workers.
-        key = resource, depth if resource.backend is None else 0
+        key = resource, depth if resource.pool == CPU_POOL else 0
         if key not in self._pools:
             self._pools[key] = WorkerPool(self._worker_maker(resource))
         return self._pools[key]
@@ -288,7 +324,7 @@ class Scheduler(Locked):
     def _worker_maker(self, resource: Resource) -> Callable[[], Worker]:
         if not resource.isolate:
             return InProcessWorker
-        if resource.backend is None:
+        if resource.pool == CPU_POOL:
             return lambda: SubprocessWorker(Supervisor(shared=False))
         supervisor = self._supervisors.setdefault(resource.gpu, Supervisor(shared=True))
         return lambda: SubprocessWorker(supervisor)
@@ -308,6 +344,12 @@ class Scheduler(Locked):
     def _after_fork(self) -> None:
         super()._after_fork()
         self._reset()
+
+
+def after_claim(claim: Claim, stages: Stages[T]) -> Stages[T]:
+    """None of the stages' code runs until the claim is granted, so they may start with slow work."""
+    yield claim
+    return (yield from stages)
 
 
 def _public(error: Cancelled) -> SureframeError:

@@ -6,7 +6,7 @@ import errno
 import itertools
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from sureframe.errors import BackendError, MachineError, Reason
 from sureframe.runtime.connection import TICK, Connection, Deadlines
@@ -61,6 +61,11 @@ class Supervisor:
                 self._changed.wait_for(lambda: self._is_closed, pause)
             raise_if_set(cancelled)
         raise BackendError(Reason.WORKER_FAILED, f"a worker process can't start: {cause}")
+
+    def start(self) -> None:
+        """Start the process, without waiting for it. If that fails, ``connect`` tries again and says why."""
+        with suppress(OSError, Cancelled):
+            self._running_process()
 
     @contextmanager
     def admit(self, deadlines: Deadlines) -> Iterator[None]:

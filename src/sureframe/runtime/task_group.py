@@ -13,7 +13,7 @@ from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
 from sureframe.runtime.pool import Claim
-from sureframe.runtime.scheduler import Scheduler, Stages
+from sureframe.runtime.scheduler import Scheduler, Stages, after_claim
 from sureframe.runtime.workers import Worker
 from sureframe.threads import TaskThread, settle
 
@@ -31,9 +31,7 @@ class TaskGroup:
 
     def submit(self, stages: Stages[T], prefers: Worker | None = None) -> Future[T]:
         """None of the task's code runs until it has a CPU worker, so it may start with slow work."""
-        return self._scheduler.submit(
-            _after_claim(self.cpu._replace(prefers=prefers), stages), self.cancelled
-        )
+        return self._scheduler.submit(after_claim(self.cpu._replace(prefers=prefers), stages), self.cancelled)
 
     def unordered(self, tasks: Iterable[Stages[T]], most_pending: int) -> Iterator[T]:
         """Results as they finish. Tasks are taken only as needed, and a slow one holds up no other."""
@@ -94,8 +92,3 @@ class TaskGroup:
     def _is_ours(self, thread: threading.Thread) -> bool:
         is_other = thread is not threading.current_thread() and thread.is_alive()
         return is_other and isinstance(thread, TaskThread) and thread.cancelled is self.cancelled
-
-
-def _after_claim(claim: Claim, stages: Stages[T]) -> Stages[T]:
-    yield claim
-    return (yield from stages)

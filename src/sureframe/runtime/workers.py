@@ -18,7 +18,8 @@ from sureframe.media.picture.output import ArraySpec
 from sureframe.runtime.connection import Connection, Deadlines, Endpoint
 from sureframe.runtime.process import WorkerLost
 from sureframe.runtime.supervisor import Supervisor
-from sureframe.storage.heartbeat import Heartbeat, Stage
+from sureframe.storage.heartbeat import Heartbeat, Stage, Stopped
+from sureframe.threads import Cancelled
 from sureframe.worker.process_state import ProcessState
 from sureframe.worker.protocol.messages import (
     Frames,
@@ -108,10 +109,14 @@ class Worker(ABC):
         """If the latest request lost its process, a function that says whether that has been reaped."""
         return None
 
-    def close(self) -> None:  # noqa: B027 (a session in the caller's process has nothing to end)
-        """End the worker for good. Any thread may call this."""
+    @abstractmethod
+    def close(self) -> None:
+        """End the worker for good. Any thread may call this. A request that is under way raises Cancelled."""
 
-    def _connect(self, deadlines: Deadlines) -> None:  # noqa: B027 (nor anything to start)
+    def start(self) -> None:  # noqa: B027 (a session in the caller's process has nothing to start)
+        """Begin to start the worker ahead of its first request. Any thread may call this."""
+
+    def _connect(self, deadlines: Deadlines) -> None:  # noqa: B027 (nor anything to connect to)
         """Start the session if it isn't running."""
 
     @abstractmethod
@@ -138,7 +143,11 @@ class InProcessWorker(Worker):
 
     def __init__(self) -> None:
         super().__init__()
-        self._session = Session(_state, Heartbeat())
+        self._heartbeat = Heartbeat()
+        self._session = Session(_state, self._heartbeat)
+
+    def close(self) -> None:
+        self._heartbeat.stop()
 
     def close_file(self) -> None:
         self._open = None
@@ -150,9 +159,12 @@ class InProcessWorker(Worker):
 
     def _send(self, request: Request[R], endpoints: Sequence[Endpoint], deadlines: Deadlines) -> R:
         outlet = _DirectOutlet(endpoints)
-        answers: Any = self._session.handle(
-            request, lambda step, ranges: endpoints[step].fetch_all(ranges), outlet
-        )
+        try:
+            answers: Any = self._session.handle(
+                request, lambda step, ranges: endpoints[step].fetch_all(ranges), outlet
+            )
+        except Stopped:
+            raise Cancelled("the call was given up") from None
         for step, pixels in outlet.arrays.items():
             if isinstance(answers[step].outcome, Frames):
                 answers[step].outcome.pixels = pixels
@@ -198,6 +210,9 @@ class SubprocessWorker(Worker):
     def close(self) -> None:
         self._supervisor.close()
         self.restart()
+
+    def start(self) -> None:
+        self._supervisor.start()
 
     def _connect(self, deadlines: Deadlines) -> None:
         if self._connection is None or not self._connection.process.alive:

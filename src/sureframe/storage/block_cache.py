@@ -173,7 +173,7 @@ class BlockCache:
             # A demuxer that reads the same bytes for ever is not making progress.
             self._fetched += sum(map(len, spans)) * BLOCK
             if self._fetched <= 16 * self.size:
-                self.heartbeat.beat()
+                self.heartbeat.beat_without_stopping()
             self.heartbeat.set_waiting(False)
         for blocks, data in zip(spans, parts, strict=True):
             self._next = blocks.stop

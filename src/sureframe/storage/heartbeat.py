@@ -24,17 +24,33 @@ class Stage(IntEnum):
     FRAMES = 2
 
 
+class Stopped(BaseException):
+    """The caller has given the request up. It is no Exception, so that nothing takes it for a fault of the file."""
+
+
 class Heartbeat:
     """Each session has its own, in memory that the caller can read."""
 
-    BYTES = 40
-    """64-bit cells: a count of beats, whether the source is awaited or a library is starting, a Wait and a Stage."""
+    BYTES = 48
+    """64-bit cells: a count of beats, whether the source is awaited or a library is starting, a Wait, a Stage, and
+    the caller's flag that stops the request."""
+    STOP_OFFSET = 40
 
     def __init__(self, cells: memoryview | None = None) -> None:
         self._cells = memoryview(bytearray(Heartbeat.BYTES)).cast("q") if cells is None else cells
 
     def beat(self) -> None:
+        """Raises Stopped if the caller has set its flag."""
         self._cells[0] += 1
+        if self._cells[5]:
+            raise Stopped
+
+    def beat_without_stopping(self) -> None:
+        """For code that FFmpeg calls, which would take an exception for the end of the file."""
+        self._cells[0] += 1
+
+    def stop(self) -> None:
+        self._cells[5] = True
 
     @property
     def stage(self) -> Stage:
@@ -42,7 +58,7 @@ class Heartbeat:
 
     def enter(self, stage: Stage) -> None:
         self._cells[4] = stage
-        self.beat()
+        self.beat_without_stopping()
 
     def set_waiting(self, on_storage: bool) -> None:
         self._cells[1] = on_storage

@@ -25,6 +25,9 @@ def default_stream(device):
     return contextlib.nullcontext()
 
 
+current_stream = default_stream
+
+
 def as_tensor(memory, device):
     import numpy as np
     import torch
