@@ -8,10 +8,11 @@ import torch
 
 
 def padded(sounds: Sequence[torch.Tensor]) -> torch.Tensor:
-    """Rows by channels by samples, with silence after the shorter ones."""
-    batch = sounds[0].new_zeros(len(sounds), len(sounds[0]), max(sound.shape[1] for sound in sounds))
+    """Rows by any views by channels by samples, with silence after the shorter ones."""
+    axes = max((sound.shape[:-1] for sound in sounds), key=len)  # A failed row has no axis for the view.
+    batch = sounds[0].new_zeros(len(sounds), *axes, max(sound.shape[-1] for sound in sounds))
     for row, sound in zip(batch, sounds, strict=True):
-        row[:, : sound.shape[1]] = sound
+        row[..., : sound.shape[-1]] = sound
     return batch
 
 

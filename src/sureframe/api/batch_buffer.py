@@ -172,7 +172,7 @@ def to_batch(frames: Any, outcomes: Sequence[Outcome], slots: Shape | None, sour
         rows = (getattr(one, name) if isinstance(one, Sample) else np.full(0, blank) for one in outcomes)
         return list(map(torch.from_numpy, rows))
 
-    boxes, flipped = crops_of(outcomes)
+    boxes, flipped = crops_of(outcomes, slots)
     return Batch(
         frames=frames,
         indices=per_slot("indices", np.int64(-1)),
@@ -191,14 +191,21 @@ def to_batch(frames: Any, outcomes: Sequence[Outcome], slots: Shape | None, sour
     )
 
 
-def crops_of(outcomes: Sequence[Outcome]) -> tuple[torch.Tensor, torch.Tensor]:
-    """A batch's ``boxes`` and ``flipped``."""
-    boxes = np.full((len(outcomes), 4), -1, np.int64)
-    flipped = np.zeros(len(outcomes), np.bool_)
+def crops_of(outcomes: Sequence[Outcome], slots: Shape | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+    """A batch's ``boxes`` and ``flipped``. If the rows all have the same views, there is an axis for those."""
+    shapes = {outcome.indices.shape[:-1] for outcome in outcomes if isinstance(outcome, Sample)}
+    if slots is not None:
+        shapes = {slots[:-1]}
+    views = shapes.pop() if len(shapes) == 1 else ()
+    boxes = np.full((len(outcomes), *views, 4), -1, np.int64)
+    flipped = np.zeros((len(outcomes), *views), np.bool_)
     for row, outcome in enumerate(outcomes):
         if isinstance(outcome, Sample) and outcome.resize.region is not None:
             boxes[row] = outcome.resize.region
             flipped[row] = outcome.resize.flipped
+            for number, view in enumerate(outcome.views if views else ()):
+                boxes[row, number] = view.region
+                flipped[row, number] = view.flipped
     return torch.from_numpy(boxes), torch.from_numpy(flipped)
 
 

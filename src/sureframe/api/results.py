@@ -42,6 +42,7 @@ class Clip:
         attempts: Each backend that failed or was passed over, with its ``backend``, ``reason`` and ``message``.
         warnings: What is wrong with the file.
         box: With a random crop, the ``top``, ``left``, ``height`` and ``width`` of its region in the displayed frame.
+            Independent ``Views`` have a tuple of them, and of ``flipped``, and ``audio`` has an axis for the view.
         flipped: Whether a random crop mirrored the frames.
         audio: With the ``audio`` option, float32 channels by samples. It has length 0 if the video has no sound.
 
@@ -59,8 +60,8 @@ class Clip:
     backend: str
     attempts: tuple[Attempt, ...]
     warnings: tuple[str, ...]
-    box: CropBox | None = None
-    flipped: bool = False
+    box: CropBox | tuple[CropBox, ...] | None = None
+    flipped: bool | tuple[bool, ...] = False
     audio: torch.Tensor | None = None
 
     def __repr__(self) -> str:
@@ -114,7 +115,7 @@ class Batch:
         infos: Each row's ``VideoInfo``, or None.
         audio, audio_lengths: With the ``audio`` option, each row's sound padded with silence, and its own length.
         boxes: Each row's ``Clip.box``, as rows by top, left, height and width. They are -1 for a row that has none.
-        flipped: Whether a random crop mirrored each row.
+        flipped: Whether a random crop mirrored each row. With ``Views``, both have a second axis for the view.
 
     Example:
         >>> batch = sureframe.Decoder(crop=96).sample_batch(["video.mp4", "broken.mp4"], 8)

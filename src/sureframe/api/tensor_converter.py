@@ -127,8 +127,8 @@ class TensorConverter:
             backend=sample.backend,
             attempts=sample.attempts,
             warnings=sample.warnings,
-            box=sample.resize.region,
-            flipped=sample.resize.flipped,
+            box=sample.box,
+            flipped=sample.flipped,
             audio=None if sample.audio is None else torch.from_numpy(sample.audio).to(target.device),
         )
 
@@ -149,7 +149,8 @@ class TensorConverter:
         joined: Any = (
             audio.padded(sounds).to(target.device) if stacks else [one.to(target.device) for one in sounds]
         )
-        return replace(batch, audio=joined, audio_lengths=audio.lengths(sounds))
+        lengths = np.broadcast_arrays(*(getattr(outcome, "audio_length", 0) for outcome in outcomes))
+        return replace(batch, audio=joined, audio_lengths=torch.from_numpy(np.array(lengths, np.int64)))
 
 
 @functools.lru_cache(maxsize=16)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,7 @@ from sureframe.backends.cuda.result_buffer import Reservation
 from sureframe.info import VideoInfo
 from sureframe.media.picture.convert import Pixels
 from sureframe.media.picture.geometry import ResizeSpec
+from sureframe.media.picture.random_crops import CropBox
 from sureframe.routing.breaker import Attempt
 from sureframe.sampling.timeline import Bools, Ints
 
@@ -33,3 +34,41 @@ class Sample:
     audio: NDArray[np.float32] | None = None
     ends: NDArray[np.float64] | None = None
     """In a block of windows with sound, the time at which each slot's frame ends."""
+    view_audio_lengths: tuple[int, ...] = ()
+
+    @property
+    def views(self) -> tuple[ResizeSpec, ...]:
+        """The picture of each independent view. It is empty for any other read."""
+        return self.resize.views
+
+    @property
+    def box(self) -> CropBox | tuple[CropBox, ...] | None:
+        regions = tuple(view.region for view in self.views if view.region is not None)
+        return regions or self.resize.region
+
+    @property
+    def flipped(self) -> bool | tuple[bool, ...]:
+        return tuple(view.flipped for view in self.views) or self.resize.flipped
+
+    @property
+    def audio_length(self) -> int | tuple[int, ...]:
+        if self.audio is None:
+            return 0
+        return self.view_audio_lengths or self.audio.shape[-1]
+
+    def view(self, number: int) -> Sample:
+        """One independent view, as a sample by itself. It shares this one's memory."""
+        assert self.on_gpu is None
+        audio = None
+        if self.audio is not None:
+            audio = self.audio[number, :, : self.view_audio_lengths[number]]
+        return replace(
+            self,
+            pixels=self.pixels[number],
+            indices=self.indices[number],
+            timestamps=self.timestamps[number],
+            mask=self.mask[number],
+            resize=self.views[number],
+            audio=audio,
+            view_audio_lengths=(),
+        )

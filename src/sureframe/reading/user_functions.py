@@ -8,7 +8,7 @@ from sureframe.options.settings import Settings
 from sureframe.runtime.pool import Claim, Resource
 from sureframe.sampling.functions import UserFunction
 from sureframe.sampling.request import SampleRequest, call_sampler
-from sureframe.sampling.views import Views
+from sureframe.sampling.views import Draws, Views
 from sureframe.worker.protocol.messages import FunctionChoice, NeedsChoice, Selection
 from sureframe.worker.selection import framing_seeds
 
@@ -35,6 +35,9 @@ def require_built_in(value: object) -> None:
         )
     if isinstance(value, Views):
         require_built_in(value.sampler)
+    elif isinstance(value, Draws):
+        for sampler in value.samplers:
+            require_built_in(sampler)
 
 
 def with_choice(

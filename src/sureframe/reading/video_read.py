@@ -457,6 +457,7 @@ class VideoRead:
             self.name,
             frames.resize,
             audio,
+            view_audio_lengths=() if frames.audio is None else frames.audio.lengths,
         )
 
     # Helpers.
