@@ -37,12 +37,16 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports --no-cache
 
 # make bench CLIPS=folder times your own videos.
-bench: $(VENV)/.bench
+bench: $(VENV)/.bench .venv-ffmpeg
 	$(BIN)/python benchmarks/sampling.py $(CLIPS)
 
-# Every figure in docs/performance.md. It takes a few hours.
-figures: $(VENV)/.bench
-	PYTHON=$(BIN)/python benchmarks/all.sh
+# Every figure in docs/performance.md. It takes about half an hour, and wants a quiet machine.
+figures: $(VENV)/.bench .venv-ffmpeg
+	$(BIN)/python benchmarks/figures.py
+
+# torchcodec is fastest on a current FFmpeg.
+.venv-ffmpeg:
+	micromamba create -y -q -p $(CURDIR)/$@ -c conda-forge ffmpeg
 
 gpu-pack: $(VENV)/.bench
 	$(BIN)/python benchmarks/gpu_pack.py

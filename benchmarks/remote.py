@@ -3,13 +3,11 @@
 python benchmarks/remote.py
 """
 
-import io
 import logging
 import os
 import sys
 import tempfile
 import time
-import zipfile
 from pathlib import Path
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
@@ -20,7 +18,7 @@ import fsspec
 import sureframe
 
 import footage
-from measure import hardware, show
+from measure import show
 from servers import S3Server, Server
 
 LATENCY = 0.03
@@ -41,11 +39,9 @@ def measured(server, url, expected, **options):
 
 def main():
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    data = (path := footage.looped(150, 1080)).read_bytes()
+    path = footage.looped(150, 1080)
+    data = path.read_bytes()
     expected = sureframe.sample(path, 8, backends=["pyav"], index_cache=False).frames
-    with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
-        archive.writestr("a.mp4", data)
-    print(f"{hardware()}\nA file of {len(data) / 1e6:.0f} MB.\n")
     with Server() as http, S3Server() as s3:
         http.latency = s3.latency = LATENCY
         bucket = fsspec.filesystem("s3", **s3.access)
@@ -53,14 +49,11 @@ def main():
         bucket.pipe("videos/a.mp4", data)
         cases = {
             "HTTP": measured(http, http.add("a.mp4", data), expected),
-            "HTTP, stored in a zip": measured(
-                http, f"zip://a.mp4::{http.add('a.zip', packed.getvalue())}", expected
-            ),
             "S3": measured(s3, "s3://videos/a.mp4", expected, storage_options=s3.access),
         }
         http.tag = len  # A checksum of the whole file for each request would be most of the time.
         show(
-            ["Source", "Index", "Requests", "MB", "ms"],
+            [f"8 frames of {len(data) / 1e6:.0f} MB at 1080p", "Index", "Requests", "MB", "ms"],
             [(name, *row) for name in cases for row in cases[name]],
         )
 

@@ -1,6 +1,6 @@
-"""Files a second at each depth beside ffprobe and ffmpeg, and how a scan grows with the number of files.
+"""Files a second at each depth beside ffprobe and ffmpeg, or with --many how a scan grows with the number of files.
 
-python benchmarks/scanning.py
+python benchmarks/scanning.py [--many]
 """
 
 import os
@@ -13,10 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import footage
-from measure import CPUS, FIXTURES, hardware, race, show
+from measure import CPUS, FIXTURES, race, show
 
+FILES = 100
 LOOPS = {
-    "`ffprobe`, headers only": "ffprobe -v error -show_streams {}",
     "`ffprobe -count_packets`": "ffprobe -v error -count_packets -show_streams {}",
     "`ffmpeg -f null`": "ffmpeg -nostdin -v error -threads 1 -i {} -f null -",
 }
@@ -62,18 +62,24 @@ def loop(paths, template):
         return race({0: lambda: list(pool.map(one, paths))}, 1)[0] / 1000
 
 
+def depths(folder):
+    files = links(folder, footage.clip("h264_256p.mp4"), FILES)
+    for depth in ("index", "sample", "full"):
+        yield f"`scan --depth {depth}`", FILES / scan(files, depth)[0]
+    paths = list(files.rglob("*.mp4"))
+    for name, template in LOOPS.items():
+        yield name, len(paths) / loop(paths, template)
+
+
+def growth(folder):
+    tiny = FIXTURES / "videos" / "good" / "vp9_two_frames.webm"
+    for count in (10_000, 100_000):
+        yield f"{count:,}", *scan(links(folder / str(count), tiny, count), "index")
+
+
 if __name__ == "__main__":
-    print(f"{hardware()}\n")
     with tempfile.TemporaryDirectory() as temporary:
-        real = links(Path(temporary, "real"), footage.clip("h264_256p.mp4"), 200)
-        rows = [
-            (f"`scan --depth {depth}`", 200 / scan(real, depth)[0]) for depth in ("index", "sample", "full")
-        ]
-        paths = list(real.rglob("*.mp4"))[:60]
-        rows += [(name, len(paths) / loop(paths, template)) for name, template in LOOPS.items()]
-        show(["200 files of 10 s, 256p H.264, on all cores", "Files/s"], rows)
-        tiny = FIXTURES / "videos" / "good" / "vp9_two_frames.webm"
-        rows = [
-            (f"{n:,}", *scan(links(Path(temporary, str(n)), tiny, n), "index")) for n in (10_000, 100_000)
-        ]
-        show(["Tiny files, `--depth index`", "Seconds", "Peak MB"], rows)
+        if "--many" in sys.argv:
+            show(["Tiny files, `--depth index`", "Seconds", "Peak MB"], growth(Path(temporary)))
+        else:
+            show([f"{FILES} files of 10 s, 256p H.264", "Files a second"], depths(Path(temporary)))
