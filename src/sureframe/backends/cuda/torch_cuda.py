@@ -21,6 +21,11 @@ def default_stream(device: torch.device) -> AbstractContextManager[Any]:
     return torch.cuda.stream(torch.cuda.default_stream(device))
 
 
+def current_stream(device: torch.device) -> AbstractContextManager[Any]:
+    """A block in which another thread queues its work where this one now would."""
+    return torch.cuda.stream(torch.cuda.current_stream(device))
+
+
 def as_tensor(memory: object, device: torch.device) -> torch.Tensor:
     """A tensor over an object's ``__cuda_array_interface__``, which keeps the object alive."""
     return torch.as_tensor(memory, device=device)
