@@ -9,7 +9,7 @@ import pytest
 from processes import workers
 
 import sureframe
-from sureframe.media.container.demuxer import Demuxer
+from sureframe.media.decode.video import Video
 from sureframe.routing.grouping import divide
 from sureframe.runtime.pool import Claim, Resource, WorkerPool
 from sureframe.runtime.process import WorkerLost
@@ -24,11 +24,9 @@ from truth import GOOD, eventually, numbers, rgb, sequential, shown, with_empty_
 
 @pytest.fixture
 def opens(monkeypatch):
-    """Grows whenever this process opens a container."""
-    found, opening = [], Demuxer.__init__
-    monkeypatch.setattr(
-        Demuxer, "__init__", lambda *args, **options: (found.append(1), opening(*args, **options))[1]
-    )
+    """Grows whenever this process makes a decoder for an indexed video."""
+    found, making = [], Video.new_decoder
+    monkeypatch.setattr(Video, "new_decoder", lambda *args: (found.append(1), making(*args))[1])
     return found
 
 
@@ -65,6 +63,16 @@ def test_a_long_file_is_opened_once_and_stays_exact(tmp_path, opens, codec):
             pairs = np.stack([row, row + 1], 1)
             assert (decoder.sample_batch([path] * len(row), pairs).frames.numpy() == truth[pairs]).all()
     assert len(opens) == 1
+
+
+def test_files_are_kept_without_an_index_cache(tmp_path, opens):
+    (path,) = clips(tmp_path, 1)
+    with sureframe.Decoder(layout="THWC", backends=["pyav"], isolate=False, index_cache=False) as decoder:
+        for frame in (9, 30, 4, 17, 22):
+            assert shown(decoder.sample(path, [frame]).frames) == [(frame, 0)]
+        assert len(opens) == 1
+        write(path, numbered.encode(clip=5, frames=50))
+        assert shown(decoder.sample(path, [45]).frames) == [(45, 5)]
 
 
 def test_a_batch_mixes_known_new_and_bad_files(tmp_path):

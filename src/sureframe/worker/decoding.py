@@ -86,7 +86,7 @@ class PlanDecoder:
         if job.uses_kept_decoder:
             try:
                 video.expect(runs)
-                return _write_runs(job, job.opened.kept_decoder(), runs, 1, writer)
+                return _write_runs(job._replace(device=job.opened.kept_decoder()), video, runs, 1, writer)
             except threads.Cancelled:
                 raise
             except Exception:

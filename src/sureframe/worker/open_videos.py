@@ -9,7 +9,6 @@ from contextlib import closing
 
 from sureframe.errors import VideoError
 from sureframe.media.decode.plan import Run
-from sureframe.media.decode.reused_video import ReusedVideo
 from sureframe.media.decode.video import Video
 from sureframe.media.index.audio_entry import AudioEntry
 from sureframe.media.index.cache import Stamp, key_for, stamp_reader
@@ -19,6 +18,7 @@ from sureframe.storage.block_cache import BlockCache, FetchAll
 from sureframe.storage.heartbeat import Heartbeat, Wait
 from sureframe.storage.local_file import FileIdentity, FileRange, FileVersion, OpenFile
 from sureframe.storage.retry import changed
+from sureframe.worker.kept_decoder import KeptDecoder
 from sureframe.worker.process_state import ProcessState
 from sureframe.worker.protocol.messages import ReadRequest, Step
 
@@ -80,7 +80,7 @@ class OpenVideo:
         self.identity = identity
         self.version = identity.version if isinstance(identity, FileIdentity) else identity
         self.shows_changes = self.version.mtime is not None or self.version.ctime is not None
-        self.reused: ReusedVideo | None = None
+        self.kept: KeptDecoder | None = None
         """The decoder that is kept for small reads, once there has been one."""
         self._state = state
         self._limits = request.options.limits
@@ -134,7 +134,8 @@ class OpenVideo:
 
     def is_index_current(self) -> bool:
         """False once any process has stored another index of the video, which it does on disproving this one."""
-        assert self._read_stamp is not None
+        if self._read_stamp is None:
+            return True
         with self.video.content.heartbeat.waiting_for(Wait.INDEX_CACHE):
             return self._read_stamp() in (None, self._stamp)
 
@@ -155,7 +156,7 @@ class OpenVideo:
         """Whether a kept decoder can serve that read, and it is no more work than so many pixels."""
         index = self.video.index
         summary = self.summary
-        if self._entry is None or not self._may_store_damage:
+        if not (self.shows_changes and self._may_store_damage):
             return False
         if index.counted or index.info.variable_size or summary.damage:
             return False
@@ -165,16 +166,16 @@ class OpenVideo:
         pixels = (packets + 2 * slots) * math.prod(index.coded_size)
         return most_pixels > 0 and pixels <= most_pixels + _PIXELS_PER_INDEX_ROW * len(index.packets)
 
-    def kept_decoder(self) -> ReusedVideo:
-        if self.reused is None:
-            self.reused = ReusedVideo(self.video.content, self._limits, self.video.index)
-        return self.reused
+    def kept_decoder(self) -> KeptDecoder:
+        if self.kept is None:
+            self.kept = KeptDecoder()
+        return self.kept
 
     def drop_decoder(self) -> None:
-        reused = self.reused
-        self.reused = None
-        if reused is not None:
-            reused.close()
+        kept = self.kept
+        self.kept = None
+        if kept is not None:
+            kept.close()
 
 
 class OpenVideos:
@@ -235,7 +236,7 @@ class OpenVideos:
             return
         video.video.close()
         video.source.close()
-        if video.reused is None:
+        if video.kept is None:
             return
         video.video.content.clear()
         self._kept[self._key] = video

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
 
@@ -16,8 +16,10 @@ from sureframe import memory
 from sureframe.errors import Reason, UnsatisfiableRequest, VideoError
 from sureframe.media.bitstream import av1
 from sureframe.media.container import sniff
+from sureframe.media.container.decoder_setup import DecoderSetup
 from sureframe.media.container.formats import matroska, mp4, transport
 from sureframe.media.container.packets import Packet
+from sureframe.media.container.places import PlaceCheck
 from sureframe.media.picture.cropping import Cropping
 from sureframe.storage.block_cache import BLOCK, BlockCache, BlockCacheFile
 
@@ -87,13 +89,18 @@ def ratio(value: Any) -> Fraction | None:
 class Demuxer:
     """Opens a container and chooses its video stream. The caller must close it.
 
-    With ``quick``, MP4 and Matroska files are opened without decoding a picture.
+    With ``quick``, MP4 and Matroska files are opened without decoding a picture. With ``is_indexing``, it finds out
+    whether later reads can do without it.
     """
 
-    def __init__(self, content: BlockCache, limits: StreamLimits, *, quick: bool) -> None:
+    def __init__(
+        self, content: BlockCache, limits: StreamLimits, *, quick: bool, is_indexing: bool = False
+    ) -> None:
         self.content = content
         self.limits = limits
         self.demux_errors = 0
+        self.places = PlaceCheck(content)
+        self._setup: DecoderSetup | None = None
         self.quick = quick and sniff.lists_its_streams(content)
         options = _WITHOUT_DECODERS if self.quick else limits.decoder_options
         self.container = _open(content, options)
@@ -106,7 +113,7 @@ class Demuxer:
             self.stream = self._choose_stream()
             if self.stream.codec_context is None:
                 self._reopen_under_usual_entry(options)
-            self._configure_decoder()
+            self._configure_decoder(is_indexing=is_indexing)
         except BaseException:
             self.container.close()
             raise
@@ -192,7 +199,7 @@ class Demuxer:
         found = " and ".join(sorted(kinds))
         return VideoError(Reason.NO_VIDEO_STREAM, f"the file has no video stream, only {found}")
 
-    def _configure_decoder(self) -> None:
+    def _configure_decoder(self, *, is_indexing: bool) -> None:
         decoder = self.stream.codec_context
         if decoder is None:
             if sniff.lacks_index(self.content):
@@ -210,19 +217,23 @@ class Demuxer:
         self.extradata = decoder.extradata or b""
         if self.codec != "av1":
             self.limits.allow_size(decoder.width, decoder.height)
-        elif av1.most_pixels(self.extradata) > self.limits.max_pixels:
-            # That size is only a bound, yet FFmpeg would refuse it. Keyframes repeat the sequence header, and dav1d
-            # holds each frame to the limit.
-            decoder.extradata = None
+        if is_indexing:
+            self._setup = DecoderSetup.of(decoder)
+        configure(decoder, self.limits)
         self.time_base = ratio(self.stream.time_base) or Fraction(1, 90000)
-        # Threads make concealment, and which packet an error belongs to, depend on timing.
-        # So the default is one thread, and only a PacketDecoder raises it.
-        decoder.thread_count = 1
-        decoder.options = self.limits.decoder_options
         if self.format in ("mov", "matroska"):
             for other in self.container.streams:
                 if other is not self.stream:
                     other.discard = Discard.all
+
+    def setup(self) -> DecoderSetup | None:
+        """How to decode without the container. None unless all the packets so far have been plain byte ranges."""
+        if self._setup is None or self.places.offset is None:
+            return None
+        setup = replace(self._setup, offset=self.places.offset)
+        if self.format == "matroska":
+            return replace(setup, chroma_location=matroska.chroma_location(self.content, self.video_track))
+        return setup
 
     def _has_separate_alpha(self, decoder: av.VideoCodecContext) -> bool:
         """WebM keeps the alpha of VP8 and VP9 beside each packet, where FFmpeg's own decoders don't look."""
@@ -235,12 +246,7 @@ class Demuxer:
         return self.codec == "av1"
 
     def enable_strict_mode(self) -> None:
-        """Make the decoder strict, which also rejects some harmless streams. Call this before decoding.
-
-        Without strict mode, dav1d reports damage only at a later frame.
-        """
-        if self.has_strict_mode:
-            self.decoder.options = {**self.decoder.options, "strict": "strict"}
+        make_strict(self.decoder)
 
     def read(self) -> Iterator[Packet]:
         """The stream's packets from the current position on, skipping data that the demuxer rejects."""
@@ -254,6 +260,8 @@ class Demuxer:
                     if packet.size:
                         failures = 0
                         beat()
+                        if self._setup is not None:
+                            self.places.compare(packet)
                         yield packet
                 break
             except IndexError:  # PyAV can't flush a stream that appeared after the file was opened.
@@ -290,6 +298,28 @@ class Demuxer:
 
     def close(self) -> None:
         self.container.close()
+
+
+def configure(decoder: av.VideoCodecContext, limits: StreamLimits) -> None:
+    """Give a new decoder the settings that every one of ours has."""
+    is_av1 = decoder.codec.canonical_name == "av1"
+    if is_av1 and av1.most_pixels(decoder.extradata or b"") > limits.max_pixels:
+        # That size is only a bound, yet FFmpeg would refuse it. Keyframes repeat the sequence header, and dav1d
+        # holds each frame to the limit.
+        decoder.extradata = None
+    # Threads make concealment, and which packet an error belongs to, depend on timing.
+    # So the default is one thread, and only a PacketDecoder raises it.
+    decoder.thread_count = 1
+    decoder.options = {**decoder.options, **limits.decoder_options}
+
+
+def make_strict(decoder: av.VideoCodecContext) -> None:
+    """Make a new AV1 decoder strict, which also rejects some harmless streams.
+
+    Without strict mode, dav1d reports damage only at a later frame.
+    """
+    if decoder.codec.canonical_name == "av1":
+        decoder.options = {**decoder.options, "strict": "strict"}
 
 
 def open_for_audio(content: BlockCache, known_format: str | None = None) -> InputContainer:

@@ -1,23 +1,80 @@
-"""Delivers a stream's packets by ordinal. A seek is only a hint: each packet is checked against the index."""
+"""Delivers a stream's packets by ordinal: from their places if they are plain byte ranges, or else by demuxing."""
 
 from __future__ import annotations
 
 import itertools
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
+import av
 import numpy as np
 
 from sureframe.media.bitstream.base import RANDOM_ACCESS, IndexUnreliable
 from sureframe.media.container.demuxer import Demuxer, tagged
 from sureframe.media.container.packets import UNSET, Packet, Packets
+from sureframe.storage.block_cache import BlockCache
 
 _NEAR_PACKETS = 8
 _SEARCHED_PACKETS = 64
+_LONGEST_READ = 256 << 10
+"""A longer read would push the decoder's pictures out of the CPU's caches."""
+_PACKETS_AT_ONCE = 256
 
 
-class PacketReader:
-    """Reads packets from ``demuxer``, and closes it.
+class PacketReader(ABC):
+    """Each packet has its ordinal as its pts."""
+
+    @abstractmethod
+    def pick(self, ordinals: Sequence[int]) -> Iterator[Packet]:
+        """The packets with those ordinals, which rise."""
+
+    def read(self, first: int, last: int) -> Iterator[Packet]:
+        return self.pick(range(first, last + 1))
+
+    def close(self) -> None:  # noqa: B027 (it may hold nothing open)
+        """Close any container that it has open."""
+
+
+class ThinReader(PacketReader):
+    """Reads packets from their places, many with one read. Indexing has proved that those are the demuxer's bytes."""
+
+    def __init__(self, content: BlockCache, packets: Packets, offset: int) -> None:
+        self._packets = packets
+        self._offset = offset
+        self._size = content.size
+        # Slow storage is told beforehand what will be read, and its blocks have those bytes.
+        self._read = content.read if content.plans_reads else content.read_once
+
+    def pick(self, ordinals: Sequence[int]) -> Iterator[Packet]:
+        for batch_start in range(0, len(ordinals), _PACKETS_AT_ONCE):
+            batch = ordinals[batch_start : batch_start + _PACKETS_AT_ONCE]
+            first = batch[0]
+            positions = self._packets.position[first : batch[-1] + 1].tolist()
+            sizes = self._packets.size[first : batch[-1] + 1].tolist()
+            batch_end = positions[-1] + sizes[-1]
+            data = memoryview(b"")
+            start = 0
+            end = 0
+            for ordinal in batch:
+                at = positions[ordinal - first]
+                size = sizes[ordinal - first]
+                if at < start or at + size > end:
+                    start = at
+                    end = max(at + size, min(at + _LONGEST_READ, batch_end))
+                    if start < 0 or end + self._offset > self._size:
+                        raise IndexUnreliable("the file's packets differ from its index")
+                    data = memoryview(self._read(start + self._offset, end - start))
+                # FFmpeg allocates the packet, since decoders read into its padding.
+                packet: Any = av.Packet(size)
+                packet.update(data[at - start : at - start + size])
+                packet.pts = ordinal
+                yield packet
+
+
+class DemuxingReader(PacketReader):
+    """Reads packets from ``demuxer``, and closes it. A seek is only a hint: each packet is checked against the index.
 
     ``reopen`` gives a new demuxer, to read from the start when a seek fails. ``kept`` is all the packets, if
     they are in memory already. ``fresh`` says that ``demuxer`` has read nothing yet.
@@ -42,12 +99,12 @@ class PacketReader:
         self._has_seeked = False
         self._has_exact_timestamps = demuxer.format in ("mov", "matroska")
 
-    def read(self, first: int, last: int) -> Iterator[Packet]:
-        """The packets, with ordinals as pts. Only the first may cause a seek, which flushes the decoder."""
-        ordinals = range(first, last + 1)
-        if self._kept:
-            return map(tagged, self._kept[first : last + 1], ordinals)
-        return (self._packet(ordinal, may_seek=ordinal == first) for ordinal in ordinals)
+    def pick(self, ordinals: Sequence[int]) -> Iterator[Packet]:
+        """Only the first may cause a seek, which flushes the decoder."""
+        kept = self._kept
+        if kept:
+            return (tagged(kept[ordinal], ordinal) for ordinal in ordinals)
+        return (self._packet(ordinal, may_seek=ordinal == ordinals[0]) for ordinal in ordinals)
 
     def close(self) -> None:
         for demuxer in self._demuxers:

@@ -21,8 +21,8 @@ _LONGEST_HEAD = 512 << 10
 _LONGEST_TAIL = 16 << 20
 _FIRST_PACKETS = 26
 """A sample table is checked against about this many."""
-_PACKETS_AFTER = 2
-"""Under a sample table, the headers of this many packets after a run are checked too."""
+_PACKETS_AFTER = {"table": 2, "count": 4}
+"""So many packets after a run are read too: to check their headers, or to bring out delayed frames."""
 
 
 def fetch_header(content: BlockCache, *, is_indexed: bool) -> None:
@@ -55,13 +55,17 @@ def of_first_packets(demuxer: Demuxer) -> list[Span]:
 
 def of_runs(index: FrameIndex, runs: Sequence[Run]) -> list[Span]:
     """The runs' bytes, and those of the stream's first packet, which a decoder is shown first."""
-    if index.info.container not in _SEEKING_BY_INDEX:
+    if index.setup is None and index.info.container not in _SEEKING_BY_INDEX:
         return []
     position = index.packets.position
     size = index.packets.size
-    after = _PACKETS_AFTER if index.info.numbering == "table" else 0
-    # Other containers put headers before and between a packet's bytes.
-    margin = 0 if index.info.container == "mov" else BLOCK
+    after = _PACKETS_AFTER.get(index.info.numbering, 0)
+    if index.setup is not None:
+        margin = index.setup.offset
+    elif index.info.container == "mov":
+        margin = 0
+    else:
+        margin = BLOCK  # The demuxer reads the headers before and between a packet's bytes.
     spans = []
     for first, last in [(0, 0), *((run.first, run.last + after) for run in runs)]:
         starts = position[first : last + 1]

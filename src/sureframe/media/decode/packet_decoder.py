@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import av
 
@@ -13,6 +13,7 @@ from sureframe.media.bitstream import header_parser_for, references_for
 from sureframe.media.bitstream.base import (
     EDIT_LIST_DISCARD,
     HIDDEN,
+    NON_REFERENCE,
     RANDOM_ACCESS,
     HeaderParser,
     IndexUnreliable,
@@ -28,6 +29,7 @@ from sureframe.media.decode.pruning import Pruner
 from sureframe.media.index.frame_index import CONCEALED, FrameIndex
 from sureframe.media.picture.convert import checksum
 from sureframe.media.picture.tags import with_tags
+from sureframe.storage.heartbeat import Heartbeat
 
 Frames = Iterator[tuple[int, av.VideoFrame]]
 
@@ -41,6 +43,16 @@ _NEEDS_FIRST_PACKET = frozenset({"h264", "mpeg4"})
 _END_OF_SEQUENCE = b"\0\0\0\1\x0a"
 
 
+class Stream(NamedTuple):
+    """What a PacketDecoder needs to know of the stream."""
+
+    codec: str
+    extradata: bytes
+    reorder_depth: int
+    heartbeat: Heartbeat
+    open_demuxer: Callable[[], Demuxer]
+
+
 class PacketDecoder:
     """Decodes runs, which must come in stream order.
 
@@ -48,16 +60,22 @@ class PacketDecoder:
     IndexUnreliable when anything differs from what the index says.
     """
 
-    def __init__(self, demuxer: Demuxer, reader: PacketReader, reorder_depth: int, threads: int = 1) -> None:
-        self.demuxer = demuxer
+    def __init__(
+        self, stream: Stream, decoder: av.VideoCodecContext, reader: PacketReader, threads: int = 1
+    ) -> None:
+        self.codec = stream.codec
+        self.extradata = stream.extradata
         self.reader = reader
-        self._decoder: Any = demuxer.decoder
-        self._reorder_depth = reorder_depth
-        self._find_zeros = zero_check_for(demuxer.codec, demuxer.extradata)
-        self._threads = max(1, min(threads, DEEPEST_REORDER - reorder_depth))
+        self._open_demuxer = stream.open_demuxer
+        self._demuxer: Demuxer | None = None
+        self._beat = stream.heartbeat.beat
+        self._decoder: Any = decoder
+        self._reorder_depth = stream.reorder_depth
+        self._find_zeros = zero_check_for(self.codec, self.extradata)
+        self._threads = max(1, min(threads, DEEPEST_REORDER - stream.reorder_depth))
         if self._threads > 1:
-            demuxer.decoder.thread_type = "FRAME"
-            demuxer.decoder.thread_count = self._threads
+            decoder.thread_type = "FRAME"
+            decoder.thread_count = self._threads
             # The H.264 decoder loses a frame's corrupt flag if it outputs the frame while a thread is still
             # decoding it. Holding back one more frame for each thread rules that out.
             self._reorder_depth += self._threads
@@ -66,6 +84,13 @@ class PacketDecoder:
         self._head: list[Packet] = []
         self._head_frames: list[av.VideoFrame] = []
         self._has_started = False
+
+    @property
+    def demuxer(self) -> Demuxer:
+        """The container, for a backend that copies its stream. It is opened when first asked for."""
+        if self._demuxer is None:
+            self._demuxer = self._open_demuxer()
+        return self._demuxer
 
     def use(self, decoder: object) -> None:
         """Decode with another object that acts as a PyAV codec context, such as a hardware decoder."""
@@ -82,7 +107,7 @@ class PacketDecoder:
             self.check_for_zeros(packet)
             self._head.append(packet)
             self._head_frames = self._decode(packet)
-            if not self._head_frames and len(self._head) == 1 and self.demuxer.codec == "h264":
+            if not self._head_frames and len(self._head) == 1 and self.codec == "h264":
                 self._head_frames = self._decode(repacked(_END_OF_SEQUENCE, packet), may_fail=True)
             if self._head_frames:
                 return self._head_frames[0]
@@ -104,9 +129,23 @@ class PacketDecoder:
         flags = index.packets.flags[first : run.last + 1].tolist()
         return zip(range(first, run.last + 1), self.reader.read(first, run.last), flags, strict=True)
 
+    def _needed_packets(
+        self, index: FrameIndex, run: Run, skip: int, wanted: Collection[int]
+    ) -> Iterator[tuple[int, Packet, int]]:
+        """Like ``packets``, less the pictures that nothing refers to, unless they are wanted."""
+        if index.info.numbering == "table":
+            checked = self.packets(index, run, skip)
+            return (step for step in checked if not step[2] & NON_REFERENCE or step[0] in wanted)
+        first = run.first + skip
+        flags = enumerate(index.packets.flags[first : run.last + 1].tolist(), first)
+        needed = {
+            ordinal: value for ordinal, value in flags if not value & NON_REFERENCE or ordinal in wanted
+        }
+        return zip(needed, self.reader.pick(list(needed)), needed.values(), strict=True)
+
     def _checked_packets(self, index: FrameIndex, first: int, run: Run) -> Iterator[tuple[int, Packet, int]]:
         flags = index.packets.flags
-        parser = header_parser_for(self.demuxer.codec, self.demuxer.extradata) or HeaderParser(b"")
+        parser = header_parser_for(self.codec, self.extradata) or HeaderParser(b"")
         # B-frames that follow the run would show that its last picture is not where the table says.
         last = min(run.last + _LOOK_AHEAD, len(flags) - 1)
         orders = []
@@ -155,8 +194,8 @@ class PacketDecoder:
         may_leave_out = run.last + 1 - run.first > len(wanted)
         references = None
         if may_leave_out:
-            references = references_for(self.demuxer.codec, self.demuxer.extradata)
-        packets = self.packets(index, run, min(len(head), run.last + 1))
+            references = references_for(self.codec, self.extradata)
+        packets = self._needed_packets(index, run, min(len(head), run.last + 1), wanted)
         for batch in Pruner(wanted, references, head).batches(packets):
             for ordinal, packet, shows in batch:
                 self.check_for_zeros(packet)
@@ -164,7 +203,7 @@ class PacketDecoder:
                 frames = self._decode(packet, may_fail=is_leading)
                 if frames:
                     yield from order_checker.accept(frames)
-        if self._threads > 1 and self.demuxer.codec == "h264":
+        if self._threads > 1 and self.codec == "h264":
             # Draining outputs every frame at once, so first make each thread finish its frame, by sending
             # packets that the decoder skips.
             with self._headers_only():
@@ -212,7 +251,7 @@ class PacketDecoder:
         # out as they did in the sequential decode.
         last = min(last + _PACKED_DELAY, len(index.packets) - 1)
         for ordinal, packet in enumerate(self.reader.read(first, last), first):
-            if not packet.has_sidedata("encryption_info"):
+            if index.setup is not None or not packet.has_sidedata("encryption_info"):
                 yield from accept(self._decode(packet, may_fail=True), ordinal)
             if not frames or len(found) > _LONGEST_HEAD:
                 return
@@ -220,9 +259,11 @@ class PacketDecoder:
 
     def close(self) -> None:
         self.reader.close()
+        if self._demuxer is not None:
+            self._demuxer.close()
 
     def _start(self, first: int) -> None:
-        if first and not self._has_started and self.demuxer.codec in _NEEDS_FIRST_PACKET:
+        if first and not self._has_started and self.codec in _NEEDS_FIRST_PACKET:
             with self._headers_only():
                 for packet in self.reader.read(0, 0):
                     self._decode(packet, may_fail=True)
@@ -243,11 +284,11 @@ class PacketDecoder:
     def _set_reorder_depth(self) -> None:
         decoder = self._decoder
         # If the H.264 decoder has to guess the depth, it drops the frame that proves its guess too low.
-        if self.demuxer.codec == "h264" and decoder.reorder_depth < self._reorder_depth:
+        if self.codec == "h264" and decoder.reorder_depth < self._reorder_depth:
             decoder.reorder_depth = self._reorder_depth
 
     def _decode(self, packet: Packet | None, *, may_fail: bool = False) -> list[av.VideoFrame]:
-        self.demuxer.content.heartbeat.beat()
+        self._beat()
         try:
             frames: list[av.VideoFrame] = self._decoder.decode(packet)
         except av.FFmpegError as error:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
 
-from sureframe.media.bitstream.base import HIDDEN, NON_REFERENCE, CodedFrame, IndexUnreliable, References
+from sureframe.media.bitstream.base import HIDDEN, CodedFrame, IndexUnreliable, References
 from sureframe.media.container.demuxer import repacked
 from sureframe.media.container.packets import Packet
 
@@ -33,10 +33,7 @@ class Pruner:
         """Turn the run's (ordinal, packet, flags) into batches of the packets that must be decoded."""
         batch: list[Step] = []
         size = 0
-        wanted = self._wanted
         for ordinal, packet, flags in packets:
-            if flags & NON_REFERENCE and ordinal not in wanted:
-                continue
             if size > _BATCH_BYTES or len(batch) == _BATCH_PACKETS:
                 yield self._pruned(batch, is_last=False)
                 batch = []

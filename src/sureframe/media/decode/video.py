@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
 
 import av
@@ -15,16 +15,17 @@ import numpy as np
 from sureframe import memory
 from sureframe.media.bitstream.base import IndexUnreliable
 from sureframe.media.container import sample_table, sniff
-from sureframe.media.container.demuxer import Demuxer, StreamLimits
-from sureframe.media.container.packet_reader import PacketReader
+from sureframe.media.container.decoder_setup import DecoderSetup
+from sureframe.media.container.demuxer import Demuxer, StreamLimits, configure, make_strict
+from sureframe.media.container.packet_reader import DemuxingReader, PacketReader, ThinReader
 from sureframe.media.container.packets import Packet
 from sureframe.media.decode import byte_spans
-from sureframe.media.decode.direct_reader import quickest_reader
-from sureframe.media.decode.packet_decoder import Frames, PacketDecoder
+from sureframe.media.decode.packet_decoder import Frames, PacketDecoder, Stream
 from sureframe.media.decode.plan import Run, plan
 from sureframe.media.index import counting, packet_scan
 from sureframe.media.index.audio_entry import AudioEntry
 from sureframe.media.index.frame_index import FrameIndex
+from sureframe.media.index.packet_scan import PacketScan
 from sureframe.storage.block_cache import BlockCache
 
 
@@ -54,17 +55,19 @@ class Video:
     def expect(self, runs: Sequence[Run]) -> None:
         """Say that these runs will be decoded next, so that a remote file's bytes for them are fetched together."""
         if self.content.plans_reads and not (self._frames or self._packets):
-            self._fetch_header(is_indexed=True)
+            if self.index.setup is None:
+                self._fetch_header(is_indexed=True)
             self.content.expect(byte_spans.of_runs(self.index, runs))
 
     def frames(self, runs: Sequence[Run]) -> Frames:
         """Each wanted frame with its number, in order. On IndexUnreliable, call ``reindex`` and plan again."""
-        if self._frames:
-            yield from ((number, self._frames[number]) for run in runs for number in run.frames)
+        counted_frames = self._frames
+        if counted_frames:
+            yield from ((number, counted_frames[number]) for run in runs for number in run.frames)
         elif self.index.counted:
             yield from self._frames_by_checksum(runs)
         elif runs:
-            with self.packet_decoder(reads_directly=True) as packet_decoder:
+            with self.packet_decoder() as packet_decoder:
                 for run in runs:
                     yield from packet_decoder.decode(self.index, run)
 
@@ -81,29 +84,38 @@ class Video:
         asked = itertools.chain.from_iterable(run.frames for run in runs)
         yield from self.frames(plan(self.index, (number for number in asked if number > last_yielded)))
 
-    @contextmanager
-    def packet_decoder(self, threads: int = 1, *, reads_directly: bool = False) -> Iterator[PacketDecoder]:
-        """With ``reads_directly``, packets may have nothing but their bytes and ordinals."""
+    def packet_decoder(self, threads: int = 1) -> closing[PacketDecoder]:
+        """A decoder for one block: the one that is left from indexing, or a new one."""
         if self._ready and threads == 1 and threading.get_ident() == self._thread:
-            packet_decoder = self._ready.pop()
+            return closing(self._ready.pop())
+        return closing(self.new_decoder(threads))
+
+    def new_decoder(self, threads: int = 1) -> PacketDecoder:
+        """The caller must close it. If the packets are plain byte ranges, the container is not opened."""
+        index = self.index
+        reader: PacketReader
+        if index.setup is None:
+            demuxer = self.open_demuxer()
+            decoder = demuxer.decoder
+            extradata = demuxer.extradata
+            reader = DemuxingReader(demuxer, index.packets, self.open_demuxer, self._packets, fresh=True)
         else:
-            index = self.index
-            limits = replace(self._limits, stream=index.info.stream)
+            decoder = index.setup.new_decoder()
+            configure(decoder, self._limits)
+            extradata = index.setup.extradata
+            reader = ThinReader(self.content, index.packets, index.setup.offset)
+        if not index.counted:
+            make_strict(decoder)
+        stream = Stream(
+            index.info.codec, extradata, index.reorder_depth, self.content.heartbeat, self.open_demuxer
+        )
+        return PacketDecoder(stream, decoder, reader, threads)
 
-            def reopen() -> Demuxer:
-                return Demuxer(self.content, limits, quick=not index.counted)
-
-            demuxer = reopen()
-            if not index.counted:
-                demuxer.enable_strict_mode()
-            # Under a sample table, demuxing is what checks the timestamps.
-            if reads_directly and index.info.numbering == "scan" and not self._packets:
-                reader = quickest_reader(demuxer, index, reopen)
-            else:
-                reader = PacketReader(demuxer, index.packets, reopen, self._packets, fresh=True)
-            packet_decoder = PacketDecoder(demuxer, reader, index.reorder_depth, threads)
-        with closing(packet_decoder):
-            yield packet_decoder
+    def open_demuxer(self) -> Demuxer:
+        """A new demuxer of the indexed stream. The caller must close it."""
+        self._fetch_header(is_indexed=True)
+        limits = replace(self._limits, stream=self.index.info.stream)
+        return Demuxer(self.content, limits, quick=not self.index.counted)
 
     def left_from_indexing(self) -> tuple[bytes | None, list[Packet] | None]:
         """The stream's extradata and all its packets, each if it is still in memory."""
@@ -142,7 +154,7 @@ class Video:
             byte_spans.fetch_header(self.content, is_indexed=is_indexed)
 
     def _open(self, *, quick: bool = True) -> Demuxer:
-        return Demuxer(self.content, self._limits, quick=quick)
+        return Demuxer(self.content, self._limits, quick=quick, is_indexing=True)
 
     def _build(self, *, may_use_table: bool) -> FrameIndex:
         demuxer = self._open()
@@ -155,18 +167,15 @@ class Video:
                     self.content.expect(byte_spans.of_first_packets(demuxer))
                 try:
                     scan = packet_scan.by_table(demuxer)
+                    demuxer.places.compare_table(demuxer.stream.index_entries, scan.packets)
                 except IndexUnreliable:
                     demuxer.close()
                     demuxer = self._open()
             if scan is None:
                 self.content.expect([(0, self.content.size)])
                 scan = packet_scan.by_scan(demuxer)
-            demuxer.enable_strict_mode()
-            packet_decoder = PacketDecoder(
-                demuxer,
-                PacketReader(demuxer, scan.packets, self._open, scan.kept, fresh=False),
-                scan.reorder_depth,
-            )
+            setup = demuxer.setup()
+            packet_decoder = self._first_decoder(demuxer, scan, setup)
             index = packet_scan.to_index(demuxer, scan, packet_decoder.first_frame(len(scan.packets)))
         except IndexUnreliable as error:
             demuxer.close()
@@ -174,16 +183,31 @@ class Video:
         except BaseException:
             demuxer.close()
             raise
+        if isinstance(packet_decoder.reader, ThinReader):
+            demuxer.close()
         self._ready = [packet_decoder]
         self._packets = scan.kept
         self._extradata = demuxer.extradata
-        return index
+        return replace(index, setup=setup)
+
+    def _first_decoder(self, demuxer: Demuxer, scan: PacketScan, setup: DecoderSetup | None) -> PacketDecoder:
+        """It has the container's own decoder, since only that one gives frames their rotation."""
+        reader: PacketReader
+        if setup is None or scan.kept:
+            reader = DemuxingReader(demuxer, scan.packets, self._open, scan.kept, fresh=False)
+        else:
+            reader = ThinReader(self.content, scan.packets, setup.offset)
+        make_strict(demuxer.decoder)
+        stream = Stream(
+            demuxer.codec, demuxer.extradata, scan.reorder_depth, self.content.heartbeat, self.open_demuxer
+        )
+        return PacketDecoder(stream, demuxer.decoder, reader)
 
     def _count(self, reason: str) -> FrameIndex:
         with closing(self._open(quick=False)) as demuxer:
             self.content.expect([(0, self.content.size)])
             index, self._frames = counting.count(demuxer, lambda: self._open(quick=False), reason)
-        return index
+            return replace(index, setup=demuxer.setup())
 
     def _frames_by_checksum(self, runs: Sequence[Run]) -> Frames:
         """Decode a counted video by seeking to each run. After a checksum mismatch, decode from the start."""

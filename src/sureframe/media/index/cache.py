@@ -21,6 +21,7 @@ import numpy as np
 
 from sureframe.forks import Locked
 from sureframe.info import VideoInfo
+from sureframe.media.container.decoder_setup import DecoderSetup
 from sureframe.media.container.packets import Packets
 from sureframe.media.index import eviction
 from sureframe.media.index.differences import CHUNK, differences
@@ -31,7 +32,7 @@ from sureframe.storage.atomic import atomic_path
 from sureframe.storage.build import BUILD
 
 FORMAT_VERSION = 1
-_RULES = 7
+_RULES = 8
 """The version of the indexing logic. Raise it when indexing detects more: other entries are then rebuilt."""
 _MAGIC = b"sureframe index\n"
 _MEMORY_ROWS = 400_000
@@ -192,6 +193,7 @@ def _serialise(index: FrameIndex, version: str) -> bytes:
         "doubt": index.count_reason,
         "cropping": index.cropping,
         "cause": index.damage_cause,
+        "setup": index.setup and vars(index.setup) | {"extradata": index.setup.extradata.hex()},
         "lengths": [len(array) for array in arrays],
     }
     packer = zlib.compressobj(1)
@@ -241,6 +243,9 @@ def _parse(data: bytes, version: str) -> FrameIndex:
     cropping = header["cropping"]
     if cropping:
         cropping = Cropping(tuple(cropping[0]), *cropping[1:])
+    setup = header["setup"]
+    if setup:
+        setup = DecoderSetup(**setup | {"extradata": bytes.fromhex(setup["extradata"])})
     return FrameIndex(
         info=VideoInfo(**header["info"]),
         timeline=Timeline(ticks, Fraction(header["time_base"]), Fraction(header["duration"])),
@@ -255,4 +260,5 @@ def _parse(data: bytes, version: str) -> FrameIndex:
         count_reason=header["doubt"],
         cropping=cropping,
         damage_cause=header["cause"],
+        setup=setup,
     )

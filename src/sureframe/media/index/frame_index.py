@@ -9,6 +9,7 @@ import numpy as np
 
 from sureframe.info import VideoInfo
 from sureframe.media.bitstream.base import RANDOM_ACCESS
+from sureframe.media.container.decoder_setup import DecoderSetup
 from sureframe.media.container.packets import Packets
 from sureframe.media.index.differences import CHUNK, Pickled
 from sureframe.media.picture.cropping import Cropping
@@ -53,6 +54,8 @@ class FrameIndex:
     """What the container crops from the decoded frames."""
     damage_cause: str = ""
     """What is known of the damage, besides the frames that it touches."""
+    setup: DecoderSetup | None = None
+    """How to decode without opening the container, if its packets are plain byte ranges."""
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
         """A long video's index is pickled in a small form, since sending it takes several copies of the pickle."""
