@@ -34,6 +34,7 @@ from sureframe.errors import (
 from sureframe.media.audio.options import AudioSpan
 from sureframe.media.audio.reading import read_audio
 from sureframe.media.audio.span import no_samples
+from sureframe.media.audio.views import stacked_audio
 from sureframe.media.bitstream.base import IndexUnreliable
 from sureframe.media.container.demuxer import NoSuchStream
 from sureframe.media.decode import plan as planning
@@ -281,6 +282,10 @@ class Session:
         wanted = request.options.audio
         if wanted is None:
             return None
+        if plan.view_audio:
+            plans = {one: plan._replace(audio_samples=one, view_audio=()) for one in plan.view_audio}
+            spans: Any = {one: self._read_audio(request, step, opened, view) for one, view in plans.items()}
+            return stacked_audio([spans[one] for one in plan.view_audio])
         if not plan.audio_samples:
             return AudioSpan(no_samples(wanted, plan.audio_samples))
         fault = step.audio_fault

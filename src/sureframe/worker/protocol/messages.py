@@ -109,6 +109,8 @@ class Plan(NamedTuple):
     audio_samples: range
     is_random: bool
     """Another seed would give other frames or another crop."""
+    view_audio: tuple[range, ...] = ()
+    """For independent views, the audio samples of each."""
 
 
 class Apply(NamedTuple):
