@@ -152,6 +152,8 @@ class Step(NamedTuple):
     """The file has had a small read lately, so its decoder is worth keeping."""
     closes: bool
     """No step follows one that gives frames."""
+    onward: int | None = None
+    """With a token, the decoder stays where this step ends, for the next step with that token."""
 
 
 @dataclass(frozen=True, eq=False)
