@@ -87,11 +87,11 @@ class PlanDecoder:
             try:
                 video.expect(runs)
                 return _write_runs(job._replace(device=job.opened.kept_decoder()), video, runs, 1, writer)
-            except threads.Cancelled:
-                raise
-            except Exception:
+            except BaseException as error:
                 # Only a new decoder's errors are evidence about the file.
                 job.opened.drop_decoder()
+                if isinstance(error, threads.Cancelled) or not isinstance(error, Exception):
+                    raise
 
         cpus = job.request.threads if job.backend.uses_threads else 1
         # FFmpeg's threads can outlive a call, and a forked child that frees their decoder waits for them for

@@ -12,7 +12,8 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from sureframe.errors import SureframeError
-from sureframe.storage.heartbeat import Heartbeat
+from sureframe.storage.heartbeat import Heartbeat, Stopped
+from sureframe.threads import Cancelled
 from sureframe.worker.arena import Arena, Delivery
 from sureframe.worker.process_state import ProcessState
 from sureframe.worker.protocol import channel
@@ -76,6 +77,9 @@ class _Server:
                 reply = Done(self._session.handle(message.request, self._fetch_all, delivery))
         except SureframeError as error:
             reply = Failed(error)
+        except Stopped:
+            self._session.close()
+            reply = Failed(Cancelled())
         channel.send(self._socket, reply)
 
     def _fetch_all(self, step: int, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
