@@ -11,10 +11,10 @@ from sureframe.media.audio.span import samples_for
 from sureframe.media.decode.plan import replace_lost, snap_to_cheapest
 from sureframe.media.index.frame_index import FrameIndex
 from sureframe.media.picture.output import OutputSpec
-from sureframe.sampling.request import choose, narrowed
-from sureframe.sampling.slots import SamplingContext, Span
+from sureframe.sampling.request import choose, choose_each, narrowed
+from sureframe.sampling.slots import SamplingContext, Slots, Span
 from sureframe.sampling.timeline import Ints
-from sureframe.sampling.views import Views
+from sureframe.sampling.views import Views, stacked, view_seeds
 from sureframe.worker.protocol.messages import NeedsChoice, Plan, ResultOptions, Selection
 
 
@@ -38,29 +38,40 @@ def select(options: ResultOptions, index: FrameIndex, selection: Selection) -> P
     context = SamplingContext(
         index.timeline, options.short, selection.salt, selection.entropy, info.truncated, most
     )
-    chosen = choose(sampler, selection.segment, index.info, context)
-    chosen = snap_to_cheapest(index, chosen, options.tolerance)
-    output = output_for(options, info, chosen.indices.shape[-1], selection)
+    view_audio: tuple[range, ...] = ()
+    if sampler.draws:
+        chosen = choose_each(sampler, selection.segment, index.info, context)
+        views, view_audio = zip(*(_settled(options, index, view) for view in chosen), strict=True)
+        slots = stacked(views)
+        audio = max(view_audio, key=len)
+        _allow_audio(options, len(audio) * len(views))
+    else:
+        slots, audio = _settled(options, index, choose(sampler, selection.segment, index.info, context))
+    output = output_for(options, info, slots.indices.shape[-1], selection, len(view_audio))
     if size_varies:
-        replace(context, most_slots=most_slots(options, info, output)).allow(chosen.indices.size)
+        replace(context, most_slots=most_slots(options, info, output)).allow(slots.indices.size)
 
+    # The frame cache doesn't store the lengths of views' audio.
+    is_random = bool(context.seeds_used or options.framing.crop or (view_audio and options.audio))
+    array = output.array(slots.indices.shape, output.resize.output(info))
+    return Plan(slots.indices, slots.mask, output, array, audio, is_random, view_audio)
+
+
+def _settled(options: ResultOptions, index: FrameIndex, chosen: Slots) -> tuple[Slots, range]:
+    """The frames that will be shown for those chosen, and the audio samples that go with them."""
+    chosen = snap_to_cheapest(index, chosen, options.tolerance)
     slots = replace_lost(index, chosen)
-    return Plan(
-        slots.indices,
-        slots.mask,
-        output,
-        output.array(slots.indices.shape, output.resize.output(info)),
-        audio_samples(options, index, slots.indices[chosen.mask], slots.span),
-        is_random=bool(context.seeds_used or options.framing.crop),
-    )
+    return slots, audio_samples(options, index, slots.indices[chosen.mask], slots.span)
 
 
 def geometry(options: ResultOptions, index: FrameIndex) -> VideoInfo:
     return index.geometry(square_pixels=options.output.resize.square_pixels)
 
 
-def output_for(options: ResultOptions, info: VideoInfo, frames: int, selection: Selection) -> OutputSpec:
-    """The output with this clip's depth, size and crop."""
+def output_for(
+    options: ResultOptions, info: VideoInfo, frames: int, selection: Selection, views: int = 0
+) -> OutputSpec:
+    """The output with this clip's depth, size and crop, and with those of so many independent views."""
     output = options.output
     if options.item_size > 1 and info.bit_depth > 8:
         output = replace(output, dtype="uint16")
@@ -68,17 +79,21 @@ def output_for(options: ResultOptions, info: VideoInfo, frames: int, selection: 
         output = replace(output, resize=replace(output.resize, tonemap=True))
     if options.has_size_function:
         assert selection.choice is not None
-        return replace(output, resize=replace(output.resize, size=selection.choice.size))
-    if options.framing.size is None and options.framing.crop is None:
+        output = replace(output, resize=replace(output.resize, size=selection.choice.size))
+    if options.framing.size is None and options.framing.crop is None and not views:
         return output
     seeds = framing_seeds(selection, info)
-    return replace(output, resize=options.framing.settle(output.resize, info, frames, seeds))
+    each = tuple(
+        options.framing.settle(output.resize, info, frames, view_seeds(seeds, view))
+        for view in range(max(1, views))
+    )
+    return replace(output, resize=replace(each[0], views=each[:views]))
 
 
 def framing_seeds(selection: Selection, info: VideoInfo) -> tuple[int, ...]:
     """A crop or a size is drawn from the same seed as the sampler's frames."""
     sampler = selection.sampler
-    if isinstance(sampler, Views):
+    while isinstance(sampler, Views):
         sampler = sampler.sampler
     seed = getattr(sampler, "seed", None)
     if seed is None:
@@ -91,7 +106,9 @@ def most_slots(options: ResultOptions, info: VideoInfo, output: OutputSpec) -> i
     # A very thin video becomes huge when its short side is scaled up, however small the crop.
     if math.prod(output.resize.box(info)) > max(options.limits.max_pixels, 1 << 26):
         return 0
-    return options.max_output_bytes // (3 * math.prod(output.resize.output(info)) * options.item_size)
+    return options.max_output_bytes // (
+        output.channels * math.prod(output.resize.output(info)) * options.item_size
+    )
 
 
 def audio_samples(options: ResultOptions, index: FrameIndex, frames: Ints, span: Span | None) -> range:
@@ -100,7 +117,12 @@ def audio_samples(options: ResultOptions, index: FrameIndex, frames: Ints, span:
     if wanted is None:
         return range(0)
     samples = samples_for(wanted, index, frames, span)
-    if 4 * len(samples) * wanted.channels > options.max_output_bytes:
-        message = f"{len(samples) / wanted.rate:.0f} s of sound are over max_output_bytes"
-        raise UnsatisfiableRequest(Reason.TOO_LARGE, message)
+    _allow_audio(options, len(samples))
     return samples
+
+
+def _allow_audio(options: ResultOptions, samples: int) -> None:
+    wanted = options.audio
+    if wanted is not None and 4 * samples * wanted.channels > options.max_output_bytes:
+        message = f"{samples / wanted.rate:.0f} s of sound are over max_output_bytes"
+        raise UnsatisfiableRequest(Reason.TOO_LARGE, message)

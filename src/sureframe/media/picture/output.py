@@ -45,10 +45,12 @@ class OutputSpec:
     resize: ResizeSpec
     memory: Layout
     dtype: str = "uint8"
+    channels: int = 3
+    """It is 1 for gray."""
 
     def array(self, slots: tuple[int, ...], size: Size) -> ArraySpec:
         """The array for frames of that size in those slots. Leading axes of ``slots`` stay in front."""
-        return _array(self.memory, self.dtype, slots, size)
+        return _array(self.memory, self.dtype, self.channels, slots, size)
 
     def zeros(self, slots: tuple[int, ...], size: Size) -> Pixels:
         return np.zeros(self.array(slots, size).shape, self.dtype)
@@ -58,7 +60,7 @@ class OutputSpec:
 
 
 @functools.lru_cache(maxsize=64)
-def _array(memory: Layout, dtype: str, slots: tuple[int, ...], size: Size) -> ArraySpec:
+def _array(memory: Layout, dtype: str, channels: int, slots: tuple[int, ...], size: Size) -> ArraySpec:
     """Reads that are alike share one spec, so a message holds it once."""
-    lengths = {"T": slots[-1], "C": 3, "H": size[0], "W": size[1]}
+    lengths = {"T": slots[-1], "C": channels, "H": size[0], "W": size[1]}
     return ArraySpec((*slots[:-1], *(lengths[axis] for axis in memory)), dtype)
