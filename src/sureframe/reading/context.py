@@ -15,6 +15,7 @@ from sureframe.events import emit
 from sureframe.ledger.ledger import Quarantine
 from sureframe.media.picture.normalisation import Normalisation
 from sureframe.options.settings import Settings
+from sureframe.reading.held import HeldVideo
 from sureframe.reading.stats import StatsRecorder
 from sureframe.reading.user_functions import require_built_in
 from sureframe.routing.router import Router
@@ -46,6 +47,8 @@ class CallOptions:
     """The settings' claim, where many tasks share a call, since it is slow to work out."""
     worker: Worker | None = None
     """A dedicated worker, which is used in place of the pool's CPU workers."""
+    held: HeldVideo | None = None
+    """The video that a reader has open."""
 
 
 class ReadContext:

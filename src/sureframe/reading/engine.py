@@ -37,6 +37,7 @@ from sureframe.runtime.workers import Worker
 from sureframe.sampling.request import SampleRequest
 from sureframe.sampling.timeline import Bools
 from sureframe.storage.base import Source
+from sureframe.storage.local_file import FileIdentity, FileVersion
 from sureframe.storage.members.listed import ListedMember
 from sureframe.storage.sources import LocalFile, SourceLike, resolve
 from sureframe.threads import raise_if_set
@@ -300,6 +301,10 @@ class VideoHandle:
         """Decoding may correct it."""
         assert self._video.index is not None
         return self._video.index
+
+    @property
+    def version(self) -> FileIdentity | FileVersion:
+        return self._video.version
 
     def build_index(self) -> Stages[FrameIndex]:
         if self._video.index is None:

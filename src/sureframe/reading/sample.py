@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from sureframe.backends.cuda.result_buffer import Reservation
 from sureframe.info import VideoInfo
+from sureframe.media.index.frame_index import FrameIndex
 from sureframe.media.picture.convert import Pixels
 from sureframe.media.picture.geometry import ResizeSpec
 from sureframe.media.picture.random_crops import CropBox
@@ -34,6 +35,8 @@ class Sample:
     audio: NDArray[np.float32] | None = None
     ends: NDArray[np.float64] | None = None
     """In a block of windows with sound, the time at which each slot's frame ends."""
+    index: FrameIndex | None = None
+    """For a reader, the index that numbered the frames, if the caller has it."""
     view_audio_lengths: tuple[int, ...] = ()
 
     @property

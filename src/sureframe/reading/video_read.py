@@ -40,7 +40,8 @@ from sureframe.sampling.request import SampleRequest
 from sureframe.sampling.slots import Sampler
 from sureframe.storage.base import Source
 from sureframe.storage.heartbeat import Stage
-from sureframe.storage.local_file import FileIdentity, FileRange
+from sureframe.storage.local_file import FileIdentity, FileRange, FileVersion
+from sureframe.storage.retry import changed
 from sureframe.worker.protocol.frame_buffer import FrameBuffer, NewArray
 from sureframe.worker.protocol.messages import (
     Answer,
@@ -119,6 +120,11 @@ class VideoRead:
         self._is_single = is_single
         self.home = context.runtime.recent_reads.home_of(source.key) if is_single else None
         """The worker that served the file's latest read, if that was a small one."""
+        self._held = context.call.held
+        self._onward = None
+        if self._held is not None:
+            self.index = self._held.index
+            self._onward = self._held.onward
 
     def open(self) -> None:
         """Raise VideoError if the source is quarantined, and otherwise find where its bytes are."""
@@ -164,6 +170,13 @@ class VideoRead:
         return self._opened
 
     @property
+    def version(self) -> FileIdentity | FileVersion:
+        """What was read, once a step has been answered."""
+        version = self._opened or self._opening.location
+        assert not isinstance(version, FileRange)
+        return version
+
+    @property
     def needs_users_turn(self) -> bool:
         return self._request is not None and self._request.is_prefetched
 
@@ -194,6 +207,8 @@ class VideoRead:
         straight = self._context.router.straight_to_cpu
         if straight is None:
             return False
+        if self._onward is not None:
+            return True
         return straight.takes_unknown_files or (self.home is not None and self._is_local)
 
     def choose_backend(self) -> Choice | None:
@@ -236,6 +251,7 @@ class VideoRead:
             self._context.settings.frame_cache is not None and self._may_use_frame_cache(),
             self.home is not None and not self.is_alone,
             self._is_single or is_on_device,
+            self._onward,
         )
 
     def deadlines(self, worker: Worker) -> Deadlines:
@@ -288,8 +304,8 @@ class VideoRead:
         if isinstance(error, CacheStalled):
             self._context.index_cache_stalled(error)
         elif isinstance(error, SourceChanged):
-            # A stream's windows so far, and what a job has made, came from the other version.
-            if self.window_block is not None or self._apply is not None:
+            # A stream's windows so far, a reader's frames, and what a job has made, came from the other version.
+            if self.window_block is not None or self._held is not None or self._apply is not None:
                 raise error
             self._start_again(error)
         elif isinstance(error, StorageError):
@@ -458,6 +474,7 @@ class VideoRead:
             frames.resize,
             audio,
             view_audio_lengths=() if frames.audio is None else frames.audio.lengths,
+            index=None if self._held is None else self.index,
         )
 
     # Helpers.
@@ -499,6 +516,12 @@ class VideoRead:
         may_store_damage = not (is_from_copy or source.may_be_cut)
         self._opening = OpenRequest(next(_tokens), source.key, location, source.has_latency, may_store_damage)
         self._opened = None
+        if self._held is None:
+            return
+        if isinstance(self._held.version, FileIdentity):
+            self._opened = self._held.version
+        elif location != self._held.version:
+            raise changed()
 
     def _pin(self, opened: FileIdentity | None) -> None:
         """Hold later steps to the file that was opened, whichever worker serves them."""
