@@ -10,12 +10,19 @@ from typing import Annotated
 import typer
 
 from sureframe.cli import doctor, jobs, probe, quarantine, report, sample, terminal
+from sureframe.cli.examples import example_of
 from sureframe.errors import SureframeError
 from sureframe.version import __version__
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog=example_of(""),
+)
 for command in (sample.sample, probe.probe, jobs.scan, report.report, jobs.prepare, doctor.doctor):
-    app.command()(command)
+    app.command(epilog=example_of(command.__name__))(command)
 app.add_typer(quarantine.app, name="quarantine")
 
 

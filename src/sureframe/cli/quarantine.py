@@ -30,11 +30,13 @@ from sureframe.runtime.scheduler import Stages
 from sureframe.sampling.request import SampleRequest
 from sureframe.sampling.uniform import Uniform
 from sureframe.storage.retry import RetryPolicy
+from sureframe.cli.examples import example_of
 from sureframe.storage.sources import is_reopenable, resolve
 
 app = Typer(
     help="List, retry, release and rebase the ledger's verdicts.",
     no_args_is_help=True,
+    epilog=example_of("quarantine"),
 )
 
 _REQUESTS_AT_ONCE = 16
@@ -51,7 +53,7 @@ Sources = Annotated[list[str] | None, Argument(metavar="[SOURCE]...", help="Path
 ReasonFilter = Annotated[str | None, Option(help="Only files with this reason.")]
 
 
-@app.command("list")
+@app.command("list", epilog=example_of("quarantine list"))
 def list_entries(
     folder: Folder,
     status: Annotated[
@@ -80,7 +82,7 @@ def list_entries(
         )
 
 
-@app.command()
+@app.command(epilog=example_of("quarantine retry"))
 def retry(
     context: Context,
     folder: Folder,
@@ -133,7 +135,7 @@ def retry(
         raise Exit(1)
 
 
-@app.command()
+@app.command(epilog=example_of("quarantine release"))
 def release(
     folder: Folder,
     sources: Sources = None,
@@ -159,7 +161,7 @@ def release(
         terminal.say(f"Released {len(released)} files")
 
 
-@app.command()
+@app.command(epilog=example_of("quarantine rebase"))
 def rebase(
     folder: Folder,
     old: Annotated[str, Argument(metavar="OLD", help="The folder, archive or URL where the dataset was.")],
