@@ -84,7 +84,7 @@ def test_the_callers_own_process_gets_no_threads_of_ffmpegs(monkeypatch):
     monkeypatch.setattr(
         PacketDecoder,
         "close",
-        lambda self: counts.append(self.demuxer.decoder.thread_count) or close(self),
+        lambda self: counts.append(self._decoder.thread_count) or close(self),
     )
     monkeypatch.setattr("sureframe.runtime.cpus.fair_share", lambda: 4)
     video = numbered.encode(frames=45, gop=45, size=(360, 640), bframes=3)
