@@ -98,7 +98,8 @@ class BlockCache:
             ]
 
     def prefetch(self, span: tuple[int, int]) -> None:
-        """Fetch those bytes now, as far as they fit the window."""
+        """Fetch those bytes now, as far as they fit the window. What was expected before still is."""
+        earlier = self._expected
         self.expect([span])
         with self._lock:
             self.check()
@@ -106,6 +107,7 @@ class BlockCache:
                 missing = self._take_expected(self._expected[0].start)
                 if missing:
                     self._load(missing)
+            self._expected += earlier
 
     def read_once(self, at: int, count: int) -> bytes:
         """Just those bytes, which must lie within the source, past the cache."""
