@@ -7,6 +7,7 @@ import itertools
 import time
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ from sureframe.media.index.frame_index import LOST
 from sureframe.media.picture.convert import Pixels
 from sureframe.storage.heartbeat import Heartbeat
 from sureframe.worker.frame_writer import FrameWriter
+from sureframe.worker.onward import OnwardDecoder
 from sureframe.worker.open_videos import OpenVideo
 from sureframe.worker.pictures import pictures_for
 from sureframe.worker.protocol.messages import Plan, ReadRequest, WindowBlock
@@ -44,6 +46,7 @@ class Job(NamedTuple):
     plan: Plan
     runs: tuple[Run, ...]
     uses_kept_decoder: bool
+    goes_onward: bool
 
 
 class PlanDecoder:
@@ -83,8 +86,15 @@ class PlanDecoder:
         """Returns the seconds that went on a spot check."""
         video = job.opened.video
         runs = job.runs
-        if job.uses_kept_decoder:
+        cpus = job.request.threads if job.backend.uses_threads else 1
+        # FFmpeg's threads can outlive a call, and a forked child that frees their decoder waits for them for
+        # ever. So they are never started in the caller's process.
+        ffmpeg_cpus = cpus if self._is_subprocess else 1
+        if job.goes_onward or job.uses_kept_decoder:
             try:
+                if job.goes_onward:
+                    _write_onward(job, ffmpeg_cpus, writer)
+                    return 0.0
                 video.expect(runs)
                 return _write_runs(job._replace(device=job.opened.kept_decoder()), video, runs, 1, writer)
             except BaseException as error:
@@ -93,10 +103,6 @@ class PlanDecoder:
                 if isinstance(error, threads.Cancelled) or not isinstance(error, Exception):
                     raise
 
-        cpus = job.request.threads if job.backend.uses_threads else 1
-        # FFmpeg's threads can outlive a call, and a forked child that frees their decoder waits for them for
-        # ever. So they are never started in the caller's process.
-        ffmpeg_cpus = cpus if self._is_subprocess else 1
         block = job.request.window_block
         if block is not None:
             streamed = self._write_from_stream(job, block, ffmpeg_cpus, writer)
@@ -150,6 +156,25 @@ def _write_runs(
     traits = Traits.of(video.index, may_hide_pictures=job.backend.takes_hidden_pictures)
     verify.spot_check(job.device, traits, video, numbers[-1], last)
     return time.perf_counter() - started
+
+
+def _write_onward(job: Job, ffmpeg_cpus: int, writer: FrameWriter) -> None:
+    opened = job.opened
+    index = opened.video.index
+    numbers = [frame for run in job.runs for frame in run.frames]
+    first_run = job.runs[0]
+    if opened.onward is not None and opened.onward.reaches(numbers[0]):
+        # The decoder has had the earlier packets of that run.
+        first_run = replace(first_run, first=max(first_run.first, index.packet_of.item(numbers[0])))
+    else:
+        opened.drop_decoder()
+        opened.onward = OnwardDecoder(
+            job.device, opened.video, numbers[0], ffmpeg_cpus, job.plan.output.resize
+        )
+    opened.video.expect([first_run, *job.runs[1:]])
+    writer.write(opened.onward.take(numbers), numbers)
+    if numbers[-1] == index.info.num_frames - 1:
+        opened.drop_decoder()
 
 
 def _window_frames(job: Job, block: WindowBlock, ffmpeg_cpus: int) -> Pictures:

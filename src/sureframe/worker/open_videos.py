@@ -19,11 +19,14 @@ from sureframe.storage.heartbeat import Heartbeat, Wait
 from sureframe.storage.local_file import FileIdentity, FileRange, FileVersion, OpenFile
 from sureframe.storage.retry import changed
 from sureframe.worker.kept_decoder import KeptDecoder
+from sureframe.worker.onward import OnwardDecoder
 from sureframe.worker.process_state import ProcessState
 from sureframe.worker.protocol.messages import ReadRequest, Step
 
 _MOST_VIDEOS = 64
 _MOST_BYTES = 128 << 20
+_MOST_BYTES_FOR_READERS = 512 << 20
+"""A reader that loses its decoder starts at a keyframe again, and several cameras are often read in step."""
 # Rough costs of a decoder with its pictures, and of our index with the demuxer's.
 _BYTES_PER_PIXEL = 16
 _BYTES_PER_PACKET = 128
@@ -82,6 +85,8 @@ class OpenVideo:
         self.shows_changes = self.version.mtime is not None or self.version.ctime is not None
         self.kept: KeptDecoder | None = None
         """The decoder that is kept for small reads, once there has been one."""
+        self.onward: OnwardDecoder | None = None
+        """The decoder that is kept for a reader that goes forward."""
         self._state = state
         self._limits = request.options.limits
         self._may_store_damage = opening.may_store_damage
@@ -176,6 +181,10 @@ class OpenVideo:
         self.kept = None
         if kept is not None:
             kept.close()
+        onward = self.onward
+        self.onward = None
+        if onward is not None:
+            onward.close()
 
 
 class OpenVideos:
@@ -207,10 +216,10 @@ class OpenVideos:
         try:
             identity = self._connect(source, step)
             source.from_caller = from_caller
-            self._key = step.video.source_key, request.options.limits, request.index_cache
-            video = self._take_kept(
-                identity, needs_audit=request.options.audit, has_index=step.frame_index is not None
-            )
+            self._key = step.video.source_key, request.options.limits, request.index_cache, step.onward
+            # A reader takes a new token whenever its index changes.
+            has_index = step.frame_index is not None and step.onward is None
+            video = self._take_kept(identity, needs_audit=request.options.audit, has_index=has_index)
             if video is None:
                 video = OpenVideo(self._state, self._heartbeat, request, step, source, identity)
             else:
@@ -228,7 +237,7 @@ class OpenVideos:
         return video
 
     def release(self) -> None:
-        """End the current read. Its video is kept if it has a decoder for small reads."""
+        """End the current read. Its video is kept if it has a decoder for later reads."""
         video = self.current
         self.current = None
         self.opened = None
@@ -236,12 +245,13 @@ class OpenVideos:
             return
         video.video.close()
         video.source.close()
-        if video.kept is None:
+        if video.kept is None and video.onward is None:
             return
         video.video.content.clear()
         self._kept[self._key] = video
         self._kept_bytes += video.size
-        while len(self._kept) > _MOST_VIDEOS or (self._kept_bytes > _MOST_BYTES and len(self._kept) > 1):
+        most_bytes = _MOST_BYTES if video.onward is None else _MOST_BYTES_FOR_READERS
+        while len(self._kept) > _MOST_VIDEOS or (self._kept_bytes > most_bytes and len(self._kept) > 1):
             self._drop_oldest()
 
     def _connect(self, source: _Bytes, step: Step) -> FileIdentity | FileVersion:

@@ -226,7 +226,11 @@ class Session:
         backend = request.backend
         if backend is None:
             return NeedsBackend(plan, audio)
-        if request.most_pixels is not None and not opened.is_small(runs, slots, request.most_pixels):
+        # A device would start at a keyframe for each of a reader's blocks.
+        goes_onward = step.onward is not None and isinstance(backend, PyAVSpec)
+        if goes_onward:
+            answer.is_small = True
+        elif request.most_pixels is not None and not opened.is_small(runs, slots, request.most_pixels):
             return NeedsBackend(plan, audio)
 
         uses_kept_decoder = answer.is_small and step.is_repeat and isinstance(backend, PyAVSpec)
@@ -237,7 +241,8 @@ class Session:
             request = replace(request, spot_check=True)
         self._heartbeat.enter(Stage.FRAMES)
         started = time.perf_counter()
-        job = Job(request, backend, self._device(backend, request.gpu), opened, plan, runs, uses_kept_decoder)
+        device = self._device(backend, request.gpu)
+        job = Job(request, backend, device, opened, plan, runs, uses_kept_decoder, goes_onward)
         if request.normalisation is None:
             pixels = outlet.array(number, plan.array)
         else:
