@@ -39,7 +39,8 @@ def test_a_plain_dataloader_collates_good_and_bad_rows(folder, context):
             )
         )
     joined = {key: torch.cat([batch[key] for batch in batches]) for key in batches[0] if key != "source"}
-    assert set(batches[0]) == {"frames", "label", "ok", "mask", "indices", "timestamps", "id", "source"}
+    of_clips = {"frames", "mask", "indices", "timestamps", "box", "flipped"}
+    assert set(batches[0]) == {*of_clips, "label", "ok", "id", "source"}
     assert (joined["label"].tolist(), joined["id"].tolist()) == ([0, 0, -100, 1, 1, 1], list(range(6)))
     assert [shown(frames) for frames in joined["frames"][joined["ok"]]] == [
         [(0, n), (19, n)] for n in (0, 1, 3, 4, 5)

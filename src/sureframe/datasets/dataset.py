@@ -6,50 +6,54 @@ import copy
 import operator
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self, TypeAlias, Unpack
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from sureframe import arguments
-from sureframe.api.batch_buffer import is_unaffordable
 from sureframe.api.decoder import Decoder, reader_of
 from sureframe.api.target import Target
 from sureframe.api.tensor_converter import ALL_GROUPS
-from sureframe.datasets.item_audio import ItemAudio
-from sureframe.datasets.packed_rows import PackedRows
+from sureframe.datasets import choosing
+from sureframe.datasets.dataset_rows import DatasetRows
+from sureframe.datasets.items import Item as Item
+from sureframe.datasets.items import Items
 from sureframe.datasets.shared_memory import SharedInteger
-from sureframe.datasets.transforming import blank_like, transformed
 from sureframe.errors import StorageError, SureframeError
 from sureframe.manifests.labels import Classes
 from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import ListFormat, ManifestOptions, Wanted
-from sureframe.media.picture.geometry import Size
-from sureframe.options.keywords import DecoderOptions, takes
+from sureframe.options.keywords import DecoderOptions, ResultKeywords, takes
 from sureframe.options.settings import Settings
 from sureframe.reading.engine import Read
 from sureframe.reading.sample import Sample
 from sureframe.reading.user_functions import functions_of
+from sureframe.sampling.functions import UserFunction
 from sureframe.sampling.global_generators import fresh_seed
-from sureframe.sampling.request import Request, SampleRequest, checked, shape_of
+from sureframe.sampling.request import Request, SampleRequest, checked
 from sureframe.storage.keys.redaction import redact
 
 OnError: TypeAlias = Literal["mask", "raise", "replace"]
-Item: TypeAlias = dict[str, Any]
 
 IGNORED_LABEL = -100
 """The label of a row that failed or is padding. torch's classification losses ignore it by default."""
-_ASSUMED_SIDE = 512
 _EXAMPLE_OFFSETS = (1, 2, 4, 8, 16, 32, 64, 128)
 """How far after a bad row to look for a good one's shape. Bad files come in runs."""
 
-_Example: TypeAlias = tuple[Any, tuple[int, ...]]
-"""The frames of a good item, and the shape of its slots."""
+
+class _Kept:
+    """The default of an argument that stays as it is. None would be a value."""
+
+    def __repr__(self) -> str:
+        return "..."
+
+
+_KEPT: Any = _Kept()
 
 
 @dataclass
@@ -62,7 +66,8 @@ class _Fetch:
     failed_rows: dict[int, tuple[SureframeError, dict[str, Any]]] = field(default_factory=dict)
     last_failed: int | None = None
     """The row of the latest item, if it failed."""
-    example: _Example | None = None
+    example: Item | None = None
+    """The clip of a good item."""
     filling: int | None = None
     """The failed row whose place the next item fills, without being counted as good."""
 
@@ -73,8 +78,8 @@ _current_fetch: ContextVar[_Fetch | None] = ContextVar("fetch", default=None)
 class VideoDataset(Dataset[Item]):
     """A map-style torch Dataset of clips, for ``VideoLoader`` or a plain DataLoader. Its ``decoder`` reads them.
 
-    An item is a dict of ``frames``, ``label``, ``ok``, ``mask``, ``indices``, ``timestamps``, ``id`` and
-    ``source``, and of the ``columns``, which default collation takes. The ``audio`` option adds ``audio``,
+    An item is a dict of ``frames``, ``label``, ``ok``, ``mask``, ``indices``, ``timestamps``, ``box``, ``flipped``,
+    ``id`` and ``source``, and of the ``columns``, which default collation takes. The ``audio`` option adds ``audio``,
     which collation pads, and ``audio_length``.
 
     Args:
@@ -132,10 +137,28 @@ class VideoDataset(Dataset[Item]):
         columns: Sequence[str] = (),
         **decoder_options: Unpack[DecoderOptions],
     ) -> None:
+        self.decoder = Decoder(**decoder_options)
+        wanted = self._take_options(sampler, transform, seed, on_error, columns)
+        folder = None if root is None else os.fsdecode(root)
+        options = ManifestOptions(folder, path, label, start, end, format, split)
+        settings = self._settings
+        manifest = Manifest(source, options, wanted, settings.storage_options, settings.retry_policy)
+        self._packed_rows = DatasetRows(manifest, classes)
+        self._epoch = SharedInteger()  # So that set_epoch reaches a DataLoader's persistent workers.
+        self._epochs_chosen = 0  # A loader watches this count.
+
+    def _take_options(
+        self,
+        sampler: Request,
+        transform: Callable[[torch.Tensor], Any] | None,
+        seed: int | None,
+        on_error: OnError | None,
+        columns: Sequence[str],
+    ) -> Wanted:
+        """Check and keep those options. Returns the columns that the rows must hold for them."""
         arguments.one_of("on_error", on_error, (None, "mask", "raise", "replace"))
         if transform is not None and not callable(transform):
             raise ValueError(f"transform={transform!r} is not allowed: give a function of the frames")
-        self.decoder = Decoder(**decoder_options)
         self.transform = transform
         self.seed = None if seed is None else arguments.integer("seed", seed, 0)
         self.columns = (columns,) if isinstance(columns, str) else tuple(columns or ())
@@ -144,19 +167,13 @@ class VideoDataset(Dataset[Item]):
         if not all(isinstance(name, str) and name not in taken for name in self.columns):
             raise ValueError(f"columns={columns!r} is not allowed: give names other than {taken}")
         self._on_error = on_error
-        self._sampler = checked(sampler)
+        self._sampler = sampler if isinstance(sampler, UserFunction) else checked(sampler)
         self._functions = functions_of(settings, self._sampler)
         self._takes_row = any(function.takes_row for function in self._functions)
-        folder = None if root is None else os.fsdecode(root)
-        options = ManifestOptions(folder, path, label, start, end, format, split)
-        wanted = Wanted(self.columns, self._takes_row)
-        manifest = Manifest(source, options, wanted, settings.storage_options, settings.retry_policy)
-        self._packed_rows = PackedRows(manifest, classes)
-        self._epoch = SharedInteger()  # So that set_epoch reaches a DataLoader's persistent workers.
-        self._epochs_chosen = 0  # A loader watches this count.
         # A size for each video asks for ragged batches.
         if on_error == "mask" and settings.framing.size is None:
             self._require_fixed_shape()
+        return Wanted(self.columns, self._takes_row)
 
     def __len__(self) -> int:
         return len(self._packed_rows)
@@ -183,8 +200,8 @@ class VideoDataset(Dataset[Item]):
 
         named = row
         if isinstance(outcome, Sample):
-            item = self._good_item(row, outcome, target, salt)
-            fetch.example = item["frames"], outcome.indices.shape
+            fetch.example = self._items.clip(outcome, target, salt)
+            item = fetch.example | {"label": self.labels[row].item(), "ok": True}
             if fetch.filling is not None:
                 named = fetch.filling
                 item["ok"] = False
@@ -193,13 +210,14 @@ class VideoDataset(Dataset[Item]):
         else:
             if fetch.example is None and not self._has_fixed_shape:
                 fetch.example = self._example_near(row, salt)
-            item = self._masked_item(target, fetch.example)
+            item = self._items.masked_clip(target, fetch.example)
+            item |= {"label": self.labels.dtype.type(IGNORED_LABEL).item(), "ok": False}
             fetch.failed_rows[row] = outcome, columns
             fetch.last_failed = row
         shown = self._packed_rows.shown_source(named)
         item["id"] = named
         item["source"] = redact(shown) if isinstance(shown, str) else f"<{type(shown).__name__}>"
-        item |= self._audio_of(outcome, target)
+        item |= self._items.audio(outcome, target)
         return item | self._item_columns(columns, has_clip=isinstance(outcome, Sample))
 
     def __getitems__(self, indices: Sequence[int]) -> list[Item]:
@@ -245,7 +263,10 @@ class VideoDataset(Dataset[Item]):
         self.close()
 
     def close(self) -> None:
-        """End the decoder's workers. Using the dataset again starts new ones."""
+        """End the decoder's workers. Using the dataset again starts new ones.
+
+        A dataset that was made from another shares that one's workers, and closing it does nothing.
+        """
         self.decoder.close()
 
     @property
@@ -278,6 +299,124 @@ class VideoDataset(Dataset[Item]):
         self._epoch.set(arguments.integer("epoch", epoch, 0))
         self._epochs_chosen += 1
 
+    def select(self, ids: Iterable[int] | slice) -> Self:
+        """Return a dataset of those rows, in that order and numbered from 0. It shares the rows and the workers.
+
+        Args:
+            ids: Row numbers, a slice, or a boolean for each row.
+
+        Raises:
+            ValueError: ``ids`` is none of those.
+            IndexError: There is no such row.
+
+        Example:
+            >>> dogs = sureframe.VideoDataset("train.csv", 8).select([2])
+            >>> dogs.labels.tolist(), dogs.classes
+            ([1], ['cat', 'dog'])
+        """
+        other = self.with_options()
+        other._packed_rows = self._packed_rows.subset(choosing.row_numbers(ids, len(self)))
+        return other
+
+    def filter(self, function: Callable[[Mapping[str, Any]], object]) -> Self:
+        """Return a dataset of the rows for which the function is true, as ``select`` does.
+
+        Args:
+            function: It takes a mapping of all of a row's columns. Rows that failed while they were listed have no
+                columns, and are left out.
+
+        Raises:
+            ValueError: The manifest has changed since the dataset was built.
+
+        Example:
+            >>> len(sureframe.VideoDataset("train.csv", 8).filter(lambda row: row["label"] == "dog"))
+            1
+        """
+        return self.select(choosing.matching(self._packed_rows, function))
+
+    def train_test_split(self, test_size: float, seed: int = 0) -> tuple[Self, Self]:
+        """Return a training set and a test set, as ``select`` does. All of the rows of one file go to one side.
+
+        Args:
+            test_size: The test set's share of the rows, or their count. It gets as near to that as whole files allow.
+            seed: Chooses the files.
+
+        Raises:
+            ValueError: An argument is not allowed, or the rows are all of one file.
+
+        Example:
+            >>> [len(part) for part in sureframe.VideoDataset("train.csv", 8).train_test_split(1)]
+            [2, 1]
+        """
+        train, test = choosing.split_by_file(self._packed_rows, test_size, seed)
+        return self.select(train), self.select(test)
+
+    @takes(ResultKeywords, ALL_GROUPS)
+    def with_options(
+        self,
+        sampler: Request = _KEPT,
+        *,
+        transform: Callable[[torch.Tensor], Any] | None = _KEPT,
+        seed: int | None = _KEPT,
+        on_error: OnError | None = _KEPT,
+        columns: Sequence[str] = _KEPT,
+        **decoder_options: Unpack[ResultKeywords],
+    ) -> Self:
+        """Return a dataset of the same rows, on the same workers. Options that are left out keep their values.
+
+        Args:
+            sampler, transform, seed, on_error, columns: As for a new dataset.
+            **decoder_options: Any option of ``Decoder.with_options``.
+
+        Raises:
+            TypeError: An option concerns the rows, the workers, the backends or storage, which are shared.
+            ValueError: An option is not allowed, by itself or with one that is kept.
+
+        Example:
+            >>> train = sureframe.VideoDataset("train.csv", sureframe.Window(8), crop=112)
+            >>> train.with_options(sampler=4, crop=96)[0]["frames"].shape
+            torch.Size([4, 3, 96, 96])
+        """
+        other = copy.copy(self)
+        other.decoder = self.decoder.with_options(**decoder_options)
+        wanted = other._take_options(
+            self._sampler if sampler is _KEPT else sampler,
+            self.transform if transform is _KEPT else transform,
+            self.seed if seed is _KEPT else seed,
+            self._on_error if on_error is _KEPT else on_error,
+            self.columns if columns is _KEPT else columns,
+        )
+        if wanted != Wanted(self.columns, self._takes_row):
+            try:
+                other._packed_rows = self._packed_rows.wanting(wanted)
+            except KeyError as error:
+                raise ValueError(f"columns={columns!r} is not allowed: {error.args[0]}") from None
+        other._epoch = SharedInteger(self._epoch.get())
+        return other
+
+    def column(self, name: str) -> list[Any]:
+        """Return each row's value in any of the manifest's columns, or None where it has none.
+
+        Args:
+            name: The column. If the manifest has no ``path`` or ``label``, those give each row's source and class.
+
+        Raises:
+            KeyError: There is no such column.
+            ValueError: The manifest has changed since the dataset was built.
+
+        Example:
+            >>> sureframe.VideoDataset("train.csv", 8).column("label")
+            ['cat', 'cat', 'dog']
+        """
+        return choosing.column(self._packed_rows, name)
+
+    def _column_names(self) -> list[str]:
+        return choosing.column_names(self._packed_rows)
+
+    @property
+    def _items(self) -> Items:
+        return Items(reader_of(self.decoder), self._sampler, self.transform)
+
     @property
     def _settings(self) -> Settings:
         return reader_of(self.decoder).engine.settings
@@ -299,18 +438,7 @@ class VideoDataset(Dataset[Item]):
         segment = self._packed_rows.segment(row)
         return SampleRequest(self._sampler, salt, 0, segment, values, is_prefetched)
 
-    def _good_item(self, row: int, sample: Sample, target: Target, salt: tuple[int, ...]) -> Item:
-        clip = reader_of(self.decoder).converter.clip(sample, target)
-        return {
-            "frames": transformed(self.transform, clip.frames, salt),
-            "label": self._packed_rows.labels[row].item(),
-            "ok": True,
-            "mask": clip.mask,
-            "indices": clip.indices,
-            "timestamps": clip.timestamps,
-        }
-
-    def _example_near(self, row: int, salt: tuple[int, ...]) -> _Example | None:
+    def _example_near(self, row: int, salt: tuple[int, ...]) -> Item | None:
         """For a bad row that is fetched alone. Its batch, or the model, may need the shape that the videos share."""
         reader = reader_of(self.decoder)
         target, options = reader.target_and_options()
@@ -320,19 +448,8 @@ class VideoDataset(Dataset[Item]):
             read = Read(self._packed_rows.source(other), self._request_for(other, salt), target)
             (outcome,) = reader.engine.run(reader.engine.read([read], options, batch_rows=1))
             if isinstance(outcome, Sample):
-                return self._good_item(other, outcome, target, salt)["frames"], outcome.indices.shape
+                return self._items.clip(outcome, target, salt)
         return None
-
-    def _masked_item(self, target: Target, example: _Example | None) -> Item:
-        frames, slots = example or (self._blank(target), self._blank_slots)
-        return {
-            "frames": blank_like(frames),
-            "label": self.labels.dtype.type(IGNORED_LABEL).item(),
-            "ok": False,
-            "mask": torch.zeros(slots, dtype=torch.bool),
-            "indices": torch.full(slots, -1),
-            "timestamps": torch.full(slots, -1, dtype=torch.float64),
-        }
 
     def _item_columns(self, columns: dict[str, Any], *, has_clip: bool) -> dict[str, Any]:
         """The values in a form that default collation takes."""
@@ -346,16 +463,6 @@ class VideoDataset(Dataset[Item]):
                 value = float(IGNORED_LABEL) if isinstance(value, float) else IGNORED_LABEL
             found[name] = value
         return found
-
-    def _audio_of(self, outcome: object, target: Target) -> dict[str, Any]:
-        wanted = self._settings.audio
-        if wanted is None:
-            return {}
-        samples = outcome.audio if isinstance(outcome, Sample) else np.zeros((wanted.channels, 0), np.float32)
-        audio = torch.from_numpy(samples).to(target.device).as_subclass(ItemAudio)
-        audio.options = wanted
-        audio.max_output_bytes = self._settings.max_output_bytes
-        return {"audio": audio, "audio_length": audio.shape[1]}
 
     def _values(self, row: int) -> Any:
         return self._packed_rows.values(row, self._settings.storage_options)
@@ -375,49 +482,14 @@ class VideoDataset(Dataset[Item]):
 
     @property
     def _has_fixed_shape(self) -> bool:
-        """Whether every clip has one shape, whatever the transform does."""
-        return shape_of(self._sampler) is not None and self._settings.output.resize.fixed_size is not None
+        return self._items.has_fixed_shape
 
     @property
     def _blank_slots(self) -> tuple[int, ...]:
-        slots = shape_of(self._sampler) or (1,)
-        return (0,) if is_unaffordable(self._settings.output, slots) else slots
+        return self._items.blank_slots
 
-    def _blank(self, target: Target, aspect: Size = (1, 1)) -> Any:
-        """Zeros in the shape of a good item, for when there is none to copy. ``aspect`` is assumed of the video."""
-        output = self._settings.output
-        size = output.resize.fixed_size
-        if size is None:
-            side = output.resize.size if isinstance(output.resize.size, int) else _ASSUMED_SIDE
-            size = (side * aspect[0], side * aspect[1])
-        pixels = output.zeros(self._blank_slots, size)
-        frames = reader_of(self.decoder).converter.frames(pixels, np.full(self._blank_slots, -1), target, {})
-        if self.transform is None:
-            return frames
-        return blank_like(transformed(self.transform, frames, (0,)))
+    def _blank(self, target: Target) -> Any:
+        return self._items.blank(target)
 
     def _require_fixed_shape(self) -> None:
-        fix = self._fix_for_shape()
-        if fix is not None:
-            raise ValueError(
-                f"masking a failed row needs a fixed output shape, and there is none: {fix}. "
-                "To do without masking, set on_error='replace' or 'raise', or give a loader collate='list'"
-            )
-
-    def _fix_for_shape(self) -> str | None:
-        slots = shape_of(self._sampler)
-        if slots is None:
-            return "use a sampler of fixed length, such as AtFps with max_frames="
-        if is_unaffordable(self._settings.output, slots):
-            return "ask for fewer frames, since that many would not fit in memory"
-        if self._has_fixed_shape:
-            return None
-        cpu = Target(torch.device("cpu"))
-        wide, tall = (blank_like(self._blank(cpu, aspect), _shape) for aspect in ((1, 2), (2, 1)))
-        if repr(wide) == repr(tall):
-            return None
-        return "set crop= or size=(height, width), or crop in the transform"
-
-
-def _shape(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.tensor(tensor.shape)
+        self._items.require_fixed_shape()

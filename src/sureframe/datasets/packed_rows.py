@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import array
 import contextlib
+import copy
 import functools
 import hashlib
+import json
 import math
+import os
 import pickle
 import re
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterator, Mapping
 from typing import Any, cast
 
 import numpy as np
@@ -18,20 +21,18 @@ from numpy.typing import NDArray
 from sureframe.datasets.shared_memory import SharedBytes
 from sureframe.errors import Reason, StorageError
 from sureframe.events import emit
-from sureframe.manifests import splits
+from sureframe.manifests import places, splits
 from sureframe.manifests.files import common_folder
 from sureframe.manifests.labels import UNLABELLED, Classes, number_labels, number_of
 from sureframe.manifests.manifest import Manifest
-from sureframe.manifests.rows import FailedRow, Row, find_column, locate
+from sureframe.manifests.rows import FailedRow, Row, find_column
 from sureframe.sampling.request import Segment
 from sureframe.storage.base import Source
 from sureframe.storage.keys.redaction import redact
-from sureframe.storage.members.listed import ListedMember, Member
-from sureframe.storage.members.parquet import ListedVersion, ParquetCell
+from sureframe.storage.members.listed import ListedMember
 from sureframe.storage.named import Cell, Named
-from sureframe.storage.sources import SourceLike, resolve
+from sureframe.storage.sources import SourceLike, is_url, key_of, resolve
 
-_MEMBER, _CELL, _FAILURE = range(3)
 _BLANKS = {str: "", int: -1, float: math.nan, bool: False, bytes: b"", ListedMember: b"", Cell: b""}
 
 
@@ -50,6 +51,12 @@ class _Blobs:
         ends += len(data).to_bytes(8) * (row + 1 - len(ends) // 8)
         data += blob
         ends += len(data).to_bytes(8)
+
+    def text(self, row: int) -> str:
+        return self[row].decode(errors="surrogatepass")
+
+    def has_same(self, other: _Blobs) -> bool:
+        return (self._ends.data[:], self._data.data[:]) == (other._ends.data[:], other._data.data[:])
 
     def __getitem__(self, row: int) -> bytes:
         bounds = self._ends.data[8 * row : 8 * row + 16]
@@ -153,15 +160,16 @@ class PackedRows:
         self._root = manifest.root
         self._retries = manifest.retry_policy
         self._wanted = dict.fromkeys(manifest.wanted.names, 0)
+        self._digest: str | None = None
         self._paths = _Blobs()
         self._places = _Blobs()
-        """For a row that is more than a path, a pickle of its place in a shard or a table, or of why it failed."""
+        """For a row that is more than a path, its place in a shard or a table, or why it failed."""
         self._objects: dict[int, SourceLike] = {}
         self._values = _Blobs()
         """A pickle of the number of the row's shape, and its values."""
         self._shapes: list[dict[str, int]] = []
         """For each tuple of column names that a row has, the place of each name."""
-        self._all_names: set[str] = set()
+        self.column_names: dict[str, None] = {}
         self.blanks: dict[str, Any] = {}
         """For each column, what stands for a null where default collation needs a value."""
         labels = _Labels(manifest)
@@ -208,27 +216,15 @@ class PackedRows:
         return np.frombuffer(self._failed.data, np.int64)
 
     def failure(self, row: int) -> FailedRow | None:
-        kind, *place = self._place(row)
-        if kind != _FAILURE:
+        if not places.is_failure(self._places.text(row)):
             return None
-        return _failure(*place)
+        return cast(FailedRow, self.source(row))
 
     def source(self, row: int) -> SourceLike:
         if row in self._objects:
             return self._objects[row]
-        path = self._path(row)
-        kind, *place = self._place(row)
-        if kind == _MEMBER:
-            return ListedMember(path, Member(*place))
-        if kind == _CELL:
-            column, number, listed = place
-            cell = ParquetCell(column, number, path, ListedVersion(*listed))
-            return Cell(cell.url, cell)
-        if kind == _FAILURE:
-            return cast(SourceLike, _failure(*place))
-        if self._root:
-            return locate(self._root, path)
-        return path
+        found: SourceLike = places.source_of(self._root, self._paths.text(row), self._places.text(row))
+        return found
 
     def shown_source(self, row: int) -> Any:
         """The source as its user knows it: what was given, or the name of a member, a cell or a failed row."""
@@ -246,9 +242,43 @@ class PackedRows:
         open_source = functools.partial(resolve, retry_policy=self._retries, storage_options=storage_options)
         blob = self._values[row]
         if not blob:
-            return RowValues(self._wanted, (None,), self._all_names, open_source)
+            return RowValues(self._wanted, (None,), self.column_names, open_source)
         shape, values = pickle.loads(blob)
-        return RowValues(self._shapes[shape], values, self._all_names, open_source)
+        # The last value stands for a column that was asked for later, and that this row lacks.
+        return RowValues(self._shapes[shape], (*values, None), self.column_names, open_source)
+
+    def with_names(self, names: Collection[str]) -> PackedRows:
+        """The same rows, each of which has those columns. A name may be another spelling of a column's."""
+        other = copy.copy(self)
+        other._wanted = dict.fromkeys(names, 0)
+        other._shapes = [shape | _places_of(names, shape) for shape in self._shapes]
+        other.blanks = dict(self.blanks)
+        for name in names:
+            column = find_column(name, self.column_names)
+            if column in self.blanks:
+                other.blanks[name] = self.blanks[column]
+        return other
+
+    def has_rows_of(self, other: PackedRows) -> bool:
+        """Whether both have the same videos, labels and spans, in the same order."""
+        return (
+            self._paths.has_same(other._paths)
+            and np.array_equal(self.labels, other.labels)
+            and self._segments.data[:] == other._segments.data[:]
+        )
+
+    def file_key(self, row: int) -> object:
+        """Equal for the rows of one file, however they spell its path. A member of a shard is a file of its own."""
+        source = self.source(row)
+        if isinstance(source, FailedRow):
+            return id(self), row
+        if isinstance(source, ListedMember):
+            return redact(source.url)
+        if isinstance(source, str) and not is_url(source):
+            return os.path.abspath(source)
+        if hasattr(source, "read"):
+            return id(source)
+        return key_of(source)
 
     def segment(self, row: int) -> Segment | None:
         if len(self._segments.data) <= 24 * row:
@@ -262,6 +292,8 @@ class PackedRows:
 
     def digest(self) -> str:
         """A hash of the rows in their order. It leaves out what may differ by machine: the root, and signatures."""
+        if self._digest is not None:
+            return self._digest
         names = [self._comparable_name(row) for row in range(self._count)]
         root = common_folder([file for file, _ in names if file])
         digest = hashlib.sha256(self._labels.data)
@@ -270,7 +302,8 @@ class PackedRows:
             digest.update(f"{file.removeprefix(root)}\0{name}\0".encode(errors="surrogatepass"))
         for row in range(self._count):
             digest.update(ascii(self._comparable_values(row)).encode())
-        return digest.hexdigest()
+        self._digest = digest.hexdigest()
+        return self._digest
 
     def _comparable_values(self, row: int) -> list[float | str]:
         """Rows of one video may differ only in a column. Text with a slash may be a path, which varies by machine."""
@@ -289,55 +322,40 @@ class PackedRows:
             return "", source.name
         if isinstance(source, bytes):
             return "", f"{len(source)} {hashlib.sha256(source[-4096:]).hexdigest()}"
-        path = self._path(row)
-        kind, *place = self._place(row)
-        if kind == _FAILURE:
+        path = self._paths.text(row)
+        place = self._places.text(row)
+        part = ""
+        if places.is_failure(place):
             return "", ""
-        if kind == _MEMBER:
-            member, _, path = path.partition("::")
-            place = [member]
+        if places.is_member(place):
+            part, path = places.split_member(path)
+        elif place:
+            part = str(json.loads(place)[:3])
         if re.search("[?@]", path):
             path = redact(path)
-        return path, str(place[:2])
-
-    def _path(self, row: int) -> str:
-        return self._paths[row].decode(errors="surrogatepass")
-
-    def _place(self, row: int) -> tuple[Any, ...]:
-        blob = self._places[row]
-        if not blob:
-            return (None,)
-        found: tuple[Any, ...] = pickle.loads(blob)
-        return found
+        return path, part
 
     def _put_source(self, number: int, row: Row) -> None:
-        source = row.source
         path = row.path
-        place: tuple[Any, ...] = ()
-        if source is None:
-            pass
-        elif isinstance(source, ListedMember):
-            place = (_MEMBER, *source.member)
-        elif isinstance(source, Cell) and isinstance(source.load, ParquetCell) and source.load.listed:
-            path = source.load.path
-            place = (_CELL, source.load.column, source.load.row, tuple(source.load.listed))
-        elif isinstance(source, FailedRow):
-            place = (_FAILURE, source.key, str(source.reason), source.message)
-        else:
-            self._objects[number] = source
+        if row.source is not None:
+            texts = places.texts_of(row.source)
+            if texts is None:
+                self._objects[number] = row.source
+            else:
+                path = texts[0]
+                self._places.put(number, texts[1].encode())
         self._paths.put(number, path.encode(errors="surrogatepass"))
-        if place:
-            self._places.put(number, pickle.dumps(place, 3))
 
     def _put_values(self, number: int, values: Mapping[str, Any], shapes: dict[tuple[str, ...], int]) -> None:
         shape = shapes.setdefault(tuple(values), len(shapes))
         if shape == len(self._shapes):
             self._shapes.append({name: place for place, name in enumerate(values)})
-            self._all_names.update(values)
+            self.column_names |= dict.fromkeys(values)
         self._values.put(number, pickle.dumps((shape, tuple(values.values())), 3))
-        for name in self._wanted:
-            if name not in self.blanks and values.get(name) is not None:
-                self.blanks[name] = _BLANKS.get(type(values[name]))
+        if len(self.blanks) < len(self.column_names):
+            for name, value in values.items():
+                if value is not None:
+                    self.blanks.setdefault(name, _BLANKS.get(type(value)))
 
     def _warn_of_missing_labels(self, manifest: Manifest) -> None:
         is_missing = self.labels == UNLABELLED
@@ -355,5 +373,6 @@ def _require_one_split(manifest: Manifest, names: set[str | None]) -> None:
         splits.require_choice(redact(manifest.path), known)
 
 
-def _failure(name: str, reason: str, message: str) -> FailedRow:
-    return FailedRow(name, Reason(reason), message)
+def _places_of(names: Collection[str], shape: Mapping[str, int]) -> dict[str, int]:
+    """Where each of the names is among a row's values, or -1."""
+    return {name: shape.get(find_column(name, shape) or name, -1) for name in names}

@@ -82,7 +82,7 @@ class Manifest:
         self.tally = RowCounts()
         """Of the last whole iteration."""
         self.wanted = wanted
-        self._storage_options = storage_options or {}
+        self.storage_options = storage_options or {}
         self.retry_policy = retry_policy
         self._folder: Folder | None = None
         self._objects: dict[str | None, Any] = {}
@@ -262,9 +262,7 @@ class Manifest:
             if self.options.split is None and len(source) > 1:
                 raise splits.choice_needed(self.path, map(str, source))
         elif isinstance(source, Iterable) and not isinstance(source, bytes | Mapping):
-            if not isinstance(source, list | tuple):
-                source = list(source)
-            self._take_list(source)
+            self._take_list(list(source))  # A copy, since its owner may shuffle it before the next pass.
         else:
             raise ValueError(
                 f"a {type(source).__name__} is not a dataset: give a folder, a manifest, tar shards, a table, "
@@ -418,7 +416,7 @@ class Manifest:
         if files.is_container(file):
             self.options.refuse("shards or Parquet files", "format")
         if files.is_shard(file):
-            archive = resolve(file, self.retry_policy, self._storage_options)
+            archive = resolve(file, self.retry_policy, self.storage_options)
             return shard_rows(file, archive, self.options, wanted)
         if files.is_parquet(file):
             return arrow.parquet_rows(file, self._base, self.options, root, wanted, self.class_names())

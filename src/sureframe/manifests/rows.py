@@ -139,7 +139,7 @@ class Wanted:
             if column is None:
                 raise BadLine(line, f"columns= asks for {name!r}, but the row has only {listing(record)}")
             named[name] = record[column]
-        if self.is_copy:
+        if self.is_copy and not named:
             return record
         if self.others:
             return {**record, **named}
