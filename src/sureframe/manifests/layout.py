@@ -19,9 +19,10 @@ class Layout:
     is kept as ``original_`` and its name.
     """
 
-    def __init__(self, manifest: Manifest) -> None:
-        """The manifest must want every column."""
+    def __init__(self, manifest: Manifest, *, keeps_spans: bool = True) -> None:
+        """The manifest must want every column. Without ``keeps_spans``, each new file is just its row's span."""
         options = manifest.options
+        self._keeps_spans = keeps_spans
         self.is_all_text = True
         """Whether a CSV file holds every value as it is."""
         self.paths: set[str] = set()
@@ -53,9 +54,13 @@ class Layout:
         self._class_ids = _ids_of_numbered_folders(manifest, labels)
         is_own = {"path": "path" in self.paths, "label": not has_other_label}
         if has_spans:
-            is_own["start"] = options.start in (None, "start")
-            is_own["end"] = options.end in (None, "end")
+            # They stay, though blank, where spans are cut. No other column is then taken for a span.
+            is_own["start"] = keeps_spans and options.start in (None, "start")
+            is_own["end"] = keeps_spans and options.end in (None, "end")
         self.roles = list(is_own)
+        if not keeps_spans:
+            # Read with the same start= and end=, the new manifest must not cut its files a second time.
+            is_own |= dict.fromkeys(filter(None, (options.start, options.end)), False)
         self.renamed: dict[str, str] = {}
         """The new name of each of the input's other columns."""
         for name in names:
@@ -78,7 +83,7 @@ class Layout:
         if "start" in self.roles:
             record["start"] = None
             record["end"] = None
-            if row.segment:
+            if row.segment and self._keeps_spans:
                 record["start"] = row.segment.start
                 record["end"] = row.segment.end
         for name, new in self.renamed.items():
