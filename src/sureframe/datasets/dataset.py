@@ -140,8 +140,8 @@ class VideoDataset(Dataset[Item]):
         self.decoder = Decoder(**decoder_options)
         wanted = self._take_options(sampler, transform, seed, on_error, columns)
         folder = None if root is None else os.fsdecode(root)
-        options = ManifestOptions(folder, path, label, start, end, format, split)
         settings = self._settings
+        options = ManifestOptions(folder, path, label, start, end, format, split)
         manifest = Manifest(source, options, wanted, settings.storage_options, settings.retry_policy)
         self._packed_rows = DatasetRows(manifest, classes)
         self._epoch = SharedInteger()  # So that set_epoch reaches a DataLoader's persistent workers.
@@ -173,7 +173,7 @@ class VideoDataset(Dataset[Item]):
         # A size for each video asks for ragged batches.
         if on_error == "mask" and settings.framing.size is None:
             self._require_fixed_shape()
-        return Wanted(self.columns, self._takes_row)
+        return Wanted(self.columns, self._takes_row, needs_spans=True)
 
     def __len__(self) -> int:
         return len(self._packed_rows)
@@ -386,7 +386,7 @@ class VideoDataset(Dataset[Item]):
             self._on_error if on_error is _KEPT else on_error,
             self.columns if columns is _KEPT else columns,
         )
-        if wanted != Wanted(self.columns, self._takes_row):
+        if (other.columns, other._takes_row) != (self.columns, self._takes_row):
             try:
                 other._packed_rows = self._packed_rows.wanting(wanted)
             except KeyError as error:

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sureframe.manifests import files
-from sureframe.manifests.columns import Columns, is_known_name, usual_columns
+from sureframe.manifests import files, spans
+from sureframe.manifests.columns import Columns, is_known_name, picture_columns, usual_columns
 from sureframe.manifests.records import Record, may_be_media, record_rows, video_column
 from sureframe.manifests.rows import BadLine, Listed, ManifestOptions, Wanted, find_column
 from sureframe.storage.members import parquet
@@ -147,7 +147,8 @@ def _plan(
     binary = [
         field.name for field in schema if _holds_bytes(field.type) and may_be_media(field.name, options)
     ]
-    options = replace(options, path=video_column(names, binary, options, 0) or options.path)
+    if not picture_columns(names, options):  # Otherwise each row has its video or its picture.
+        options = replace(options, path=video_column(names, binary, options, 0) or options.path)
     for field in schema:
         if _is_list_of_bytes(field.type) and not _has_other_path(names, field.name, options):
             raise BadLine(
@@ -156,11 +157,12 @@ def _plan(
     if not any(is_known_name(name, options, "path") for name in names):
         Columns(names, [], options, "", 0)  # This raises with every name, before any column is read.
 
+    stored_videos = [name for name in binary if options.path is None and picture_columns(names, options)]
     asked = {find_column(name, names) for name in wanted.names}
     columns = [
         name
         for name in schema.names
-        if wanted.others or name in asked or is_known_name(name, options) or name.casefold() == "split"
+        if wanted.others or name in asked or name in stored_videos or _has_role(name, options)
     ]
     unread = tuple(name for name in binary if name not in asked)
     media = [name for name in unread if name in columns]
@@ -169,6 +171,14 @@ def _plan(
     if not set(own_names) <= set(ids):
         raise BadLine(0, "its classes changed while it was being listed")
     return _Plan(options, columns, media, unread, label, [ids[name] for name in own_names])
+
+
+def _has_role(name: str, options: ManifestOptions) -> bool:
+    return (
+        is_known_name(name, options)
+        or name.casefold() == "split"
+        or spans.side_in_other_unit(name) is not None
+    )
 
 
 def _has_other_path(names: list[str], name: str, options: ManifestOptions) -> bool:

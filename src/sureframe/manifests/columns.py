@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import functools
-import math
 import os
 import re
 import string
-import unicodedata
 from collections.abc import Callable, Sequence
 
 from sureframe.errors import Reason
-from sureframe.manifests import known_datasets
+from sureframe.manifests import known_datasets, spans
 from sureframe.manifests.rows import (
     BadLine,
     Listed,
     ManifestOptions,
     Row,
     Skipped,
+    Wanted,
     brief,
     column_key,
+    find_column,
     listing,
-    looks_like_video,
     require_path,
 )
 from sureframe.sampling.request import Segment
@@ -53,7 +52,21 @@ _NAMES = {
     ),
 }
 _ROLES = tuple(_NAMES)
-BLANKS = frozenset({"", "nan", "NaN", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None"})
+_PICTURE_NAMES = [
+    "image",
+    "img",
+    "picture",
+    "photo",
+    "imagepath",
+    "imgpath",
+    "imagefile",
+    "imagename",
+    "imageurl",
+    "jpg",
+    "jpeg",
+    "png",
+    "webp",
+]
 TOTALS = Skipped("lines of totals")
 COMMENTED_OUT = Skipped("rows that are commented out")
 _TOTALS = re.compile(
@@ -61,10 +74,6 @@ _TOTALS = re.compile(
     r"(?:[:\s]*(?:\(.*)?|[:\s]+\d.*)",
     re.IGNORECASE,
 )
-_TIME = re.compile(r"(?:(?:(\d+):)?(\d+):)?\+?((?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][+-]?\d+)?)")
-_THOUSANDS = re.compile(r"\d{1,3}([,. '])\d{3}(?:\1\d{3})*(?!\1)[.,]\d+|\d{1,3}( )\d{3}")
-"""Only where the mark can't be a decimal one: 1,200.5 and 1 200, but not 1,200."""
-_TO_THE_END = re.compile(r"-1(?:[.,]0*)?")
 
 
 def is_totals_word(text: str) -> bool:
@@ -90,6 +99,8 @@ def _known_keys(options: ManifestOptions, role: str | None) -> frozenset[str]:
     else:
         roles = list(_NAMES)
         known = set(known_datasets.KINETICS_COLUMNS)
+    if options.images and "path" in roles:
+        known.update(_PICTURE_NAMES)
     for one in roles:
         known.update(*map(str.split, _NAMES[one]))
         template = getattr(options, one)
@@ -113,6 +124,13 @@ def usual_columns(header: Cells, role: str) -> list[int]:
     return []
 
 
+def picture_columns(header: Cells, options: ManifestOptions) -> list[int]:
+    """The columns in which a row with no video may name a still picture."""
+    if not options.images or options.path:
+        return []
+    return [column for column, name in enumerate(header) if column_key(name) in _PICTURE_NAMES]
+
+
 class Columns:
     """Turns a table's records into rows. It raises BadLine if the header leaves a role in doubt.
 
@@ -125,7 +143,7 @@ class Columns:
         self._line = line
         self._sample = sample
         self._options = options
-        self._names_videos = any(looks_like_video(cell.strip()) for cell in sample)
+        self._names_videos = any(options.may_be_row(cell.strip()) for cell in sample)
         # Our own manifests start with these columns, and may carry others that could be taken for them.
         self._leading = next(
             (roles for roles in (_ROLES, _ROLES[:2]) if tuple(header[: len(roles)]) == roles), ()
@@ -140,6 +158,7 @@ class Columns:
         path = self._find("path")
         if path is None and is_kinetics:
             path = self._kinetics_path(root)
+        path = self._or_picture(path)
         if path is None:
             raise BadLine(
                 line,
@@ -154,6 +173,19 @@ class Columns:
             self._start = self._find("start")
         if options.end or not is_kinetics:
             self._end = self._find("end")
+        self._units = spans.units_of(options.start, options.end, line)
+        self._is_kinetics = is_kinetics
+
+    def require_spans_used(self, wanted: Wanted) -> None:
+        """Raise BadLine if a start or an end is only in a column of another unit, which nothing reads."""
+        if not wanted.needs_spans or wanted.others or self._is_kinetics:
+            return
+        in_other_units = {name: spans.side_in_other_unit(name) for name in self._header}
+        if any(in_other_units.get(find_column(name, self._header) or "") for name in wanted.names):
+            return
+        for name, side in in_other_units.items():
+            if side is not None and not {"start": self._start, "end": self._end}[side]:
+                raise spans.not_used(side, name, self._line)
 
     def row(self, cells: Cells, lines: tuple[int, int]) -> Listed:
         """A row that can't be used is returned as a failed one."""
@@ -183,7 +215,7 @@ class Columns:
 
     def _is_totals(self, cells: Cells, row: Row) -> bool:
         word = next(filter(None, map(str.strip, cells)), "")
-        if not is_totals_word(word) or any(looks_like_video(cell.strip()) for cell in cells):
+        if not is_totals_word(word) or any(self._options.may_be_row(cell.strip()) for cell in cells):
             return False
         if row.source is not None or word in row.path:
             return True
@@ -201,7 +233,7 @@ class Columns:
         if not self._start and not self._end:
             return None
         cells = self._padded(cells)
-        return to_segment(_cell(self._start, cells), _cell(self._end, cells))
+        return spans.to_segment(_cell(self._start, cells), _cell(self._end, cells), per_second=self._units)
 
     def _find(self, role: str) -> Getter | None:
         template = getattr(self._options, role)
@@ -212,7 +244,7 @@ class Columns:
         found = usual_columns(self._header, role)
         if role == "path" and len(found) > 1:
             sample = self._padded(self._sample)
-            with_videos = [column for column in found if looks_like_video(sample[column].strip())]
+            with_videos = [column for column in found if self._options.may_be_row(sample[column].strip())]
             found = with_videos or found
         if len(found) > 1:
             names = " and ".join(repr(self._header[column]) for column in found[:10])
@@ -220,6 +252,19 @@ class Columns:
         if not found:
             return None
         return self._column(found[0])
+
+    def _or_picture(self, path: Getter | None) -> Getter | None:
+        """A picture beside a video is its thumbnail, so it counts only in a row that has no video."""
+        pictures = [self._column(column) for column in picture_columns(self._header, self._options)]
+        if not pictures:
+            return path
+        getters = [get for get in (path, *pictures) if get is not None]
+
+        def first_given(cells: Cells) -> str:
+            cells = self._padded(cells)
+            return next((get(cells) for get in getters if get(cells)), "")
+
+        return first_given
 
     @staticmethod
     def _column(column: int) -> Getter:
@@ -293,36 +338,3 @@ def _parse_template(template: str) -> list[tuple[str, str, str]]:
     if "{" not in template:
         return [("", template, "")]
     return [(text, field or "", spec or "") for text, field, spec, _ in string.Formatter().parse(template)]
-
-
-def to_segment(start: str, end: str, *, includes_end: bool = False) -> Segment | None:
-    """A blank, or an end of -1, leaves that side open."""
-    first = _parse_seconds(start)
-    last = None
-    if not _TO_THE_END.fullmatch(end):
-        last = _parse_seconds(end)
-    if last is not None and last <= (first or 0):
-        raise ValueError(f"the end ({end}) is not after the start ({start or 0})")
-    if not first and last is None:
-        return None
-    return Segment(first or 0.0, last, includes_end)
-
-
-def _parse_seconds(text: str) -> float | None:
-    """Parse seconds, with a decimal point or comma, or [H:]M:S. A blank gives None."""
-    if text in BLANKS:
-        return None
-    # Nearly every time is plain digits, and this is quick.
-    if len(text) < 20 and text.replace(".", "", 1).isdecimal():
-        return float(text)
-    plain = unicodedata.normalize("NFKC", text).removeprefix("0 days ")  # As pandas writes a duration.
-    grouped = _THOUSANDS.fullmatch(plain)
-    if grouped:
-        plain = plain.replace(grouped[1] or grouped[2], "")
-    found = _TIME.fullmatch(plain)
-    if found:
-        hours, minutes, seconds = (float(part.replace(",", ".")) for part in found.groups("0"))
-        value = seconds + 60 * minutes + 3600 * hours
-        if value < math.inf:
-            return value
-    raise ValueError(f"{brief(text)!r} is not a time: give seconds from 0, or H:M:S")

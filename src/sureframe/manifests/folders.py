@@ -19,6 +19,7 @@ from sureframe.manifests.rows import (
     Skipped,
     Wanted,
     locate,
+    looks_like_picture,
     looks_like_video,
 )
 
@@ -56,7 +57,7 @@ class Folder:
             self._own_metadata = PREPARED_MANIFEST
         self.containers: list[str] = []
         """Its tar shards or Parquet files, if it has those in place of videos."""
-        if not self._has_videos(""):
+        if not any(looks_like_video(file.path) for file in self._walk("")):
             self.containers = self._find_containers()
         self.has_split_folders = not self.containers and self._are_subfolders_splits()
         self.has_class_folders = False
@@ -92,6 +93,7 @@ class Folder:
         """In name order, less the splits that weren't asked for. ``read`` reads a metadata file."""
         self.has_class_folders = False
         walked = False
+        video_stems = self._video_stems()
         for file in self._chosen_files():
             if file.fault:
                 failure = FailedRow(
@@ -100,7 +102,9 @@ class Folder:
                 yield Row("", source=failure, split=self._split_of(file.path + os.sep))
             elif file.path == self._own_metadata or os.path.basename(file.path).lower() in _METADATA:
                 yield from self._metadata_rows(file.path, read)
-            elif looks_like_video(file.path):
+            elif video_stems and _is_thumbnail(file.path, video_stems):
+                yield Skipped("pictures that are named after a video beside them")
+            elif self._options.may_be_row(file.path):
                 if not walked:
                     self._refuse_column_options()
                     walked = True
@@ -134,6 +138,9 @@ class Folder:
         if not found and not self.metadata_files():
             # Spark and Delta Lake keep files of their own under names such as _temporary.
             found = [path for path in paths if files.is_parquet(path) and f"{os.sep}_" not in os.sep + path]
+            # Among pictures, a Parquet file or two is a table about them.
+            if sum(map(self._options.may_be_row, paths)) > len(found):
+                return []
         return [os.path.join(self.path, path) for path in found]
 
     def _are_subfolders_splits(self) -> bool:
@@ -156,7 +163,14 @@ class Folder:
         return any(os.sep in os.path.relpath(file.path, within) for file in self._walk(within))
 
     def _has_videos(self, within: str) -> bool:
-        return any(looks_like_video(file.path) for file in self._walk(within))
+        return any(self._options.may_be_row(file.path) for file in self._walk(within))
+
+    def _video_stems(self) -> set[str]:
+        """Where pictures are rows, the paths of the videos, with and without their extensions."""
+        if not self._options.images:
+            return set()
+        videos = [file.path for file in self._chosen_files() if looks_like_video(file.path)]
+        return {*videos, *(os.path.splitext(path)[0] for path in videos)}
 
     def _has_rows(self, within: str) -> bool:
         return self._metadata_in(within) is not None or self._has_videos(within)
@@ -219,7 +233,7 @@ class Folder:
         for other in self._walk(os.path.dirname(metadata)):
             if other.path in named or not self._is_chosen(self._split_of(other.path)):
                 continue
-            if looks_like_video(other.path):
+            if self._options.may_be_row(other.path):
                 yield Skipped("videos that no row of the metadata names")
 
     def _lies_in_its_class(self, row: Listed) -> bool:
@@ -283,6 +297,10 @@ class Folder:
                 yield from self._walk(os.path.join(within, name), stops_at_metadata, ancestors | {real})
             else:
                 yield _File(os.path.join(within, name))
+
+
+def _is_thumbnail(path: str, video_stems: set[str]) -> bool:
+    return looks_like_picture(path) and os.path.splitext(path)[0] in video_stems
 
 
 def _is_prepared(folder: str) -> bool:

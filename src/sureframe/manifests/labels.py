@@ -8,8 +8,7 @@ import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 
 from sureframe import arguments
-from sureframe.manifests.columns import BLANKS
-from sureframe.manifests.rows import brief
+from sureframe.manifests.rows import BLANKS, brief
 
 Classes = Sequence[str] | Mapping[str, int]
 UNLABELLED = -1

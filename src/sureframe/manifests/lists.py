@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from sureframe.manifests import known_datasets
-from sureframe.manifests.columns import COMMENTED_OUT, TOTALS, is_totals_word, parent_folder, to_segment
+from sureframe.manifests.columns import COMMENTED_OUT, TOTALS, is_totals_word, parent_folder
 from sureframe.manifests.rows import (
     LONGEST_PATH,
+    PICTURE_SUFFIX,
     VIDEO_SUFFIX,
     BadLine,
     Listed,
@@ -19,9 +20,11 @@ from sureframe.manifests.rows import (
     Wanted,
     require_path,
 )
+from sureframe.manifests.spans import to_segment
 
 # A path may hold spaces, so it ends at its last video extension or, failing that, before a last integer.
 _BY_SUFFIX = re.compile(rf"""(["']?)(.*{VIDEO_SUFFIX})\1(?:\s+(.*))?""")
+_BY_ANY_SUFFIX = re.compile(rf"""(["']?)(.*(?:{VIDEO_SUFFIX}|{PICTURE_SUFFIX}))\1(?:\s+(.*))?""")
 _BY_NUMBER = re.compile(r"""(["']?)(.*\S)\1\s+(-?\d+)""")
 _NUMBER = re.compile(r"-?\d+(\.\d*)?")
 _ABOVE_FIRST_VIDEO = Skipped("lines above the first video that may be titles")
@@ -40,7 +43,7 @@ def list_rows(
 ) -> Iterator[Listed]:
     if options.path or options.start or options.end or options.label not in (None, "{folder}"):
         raise BadLine(1, "no header names the columns that were asked for")
-    first_lines = [_split(line.strip()) for line in head]
+    first_lines = [_split(line.strip(), options) for line in head]
     style = options.format
     if style is None and any(len(line.fields) == 3 for line in first_lines):
         style = "dali"
@@ -51,7 +54,7 @@ def list_rows(
         text = raw.strip().lstrip("\ufeff")
         if not text:
             continue
-        line = _split(text)
+        line = _split(text, options)
         is_other_text = has_suffixes and not line.is_video and "/" not in text
         is_comment = text.startswith("# ") or (text.startswith("#") and not line.is_video)
         if is_comment:
@@ -83,10 +86,11 @@ def list_rows(
         yield row
 
 
-def _split(text: str) -> _Line:
+def _split(text: str, options: ManifestOptions) -> _Line:
     if len(text) > LONGEST_PATH:
         return _Line(text, [], False)
-    found = _BY_SUFFIX.fullmatch(text)
+    by_suffix = _BY_ANY_SUFFIX if options.images else _BY_SUFFIX
+    found = by_suffix.fullmatch(text)
     if found:
         rest = found[3] or ""
         if "\t" in rest:

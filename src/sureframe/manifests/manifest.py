@@ -14,11 +14,11 @@ from sureframe import arguments
 from sureframe.errors import Reason, StorageError
 from sureframe.events import emit
 from sureframe.manifests import arrow, files, splits, text
-from sureframe.manifests.columns import BLANKS
 from sureframe.manifests.folders import Folder
 from sureframe.manifests.labels import is_number
 from sureframe.manifests.records import item_rows, record_rows
 from sureframe.manifests.rows import (
+    BLANKS,
     BadLine,
     FailedRow,
     Listed,
@@ -29,7 +29,6 @@ from sureframe.manifests.rows import (
     Skipped,
     Wanted,
     locate,
-    looks_like_video,
 )
 from sureframe.manifests.shards import shard_rows
 from sureframe.storage.keys.redaction import redact, scrub
@@ -231,7 +230,7 @@ class Manifest:
             self.form = Form.FILES if self._folder.containers else Form.FOLDER
             self.files = self._folder.containers or self._folder.metadata_files()
             self.root = self.path
-        elif looks_like_video(name) or files.is_part(name):
+        elif self.options.may_be_row(name) or files.is_part(name):
             self.form = Form.VIDEO
             self.options.refuse("one video", "path", "label", "start", "end", "format")
             if not is_url(self.path) and not os.path.exists(self.path):

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from sureframe.errors import Reason
-from sureframe.manifests.columns import Columns, is_known_name, parent_folder
+from sureframe.manifests.columns import Columns, is_known_name, parent_folder, picture_columns
 from sureframe.manifests.labels import label_text
 from sureframe.manifests.rows import (
     BadLine,
@@ -115,6 +115,8 @@ def video_column(
         is_known_name(name, options, "path") or looks_like_video(f".{name}") for name in others
     ):
         return None
+    if not usual and picture_columns(names, options):
+        return None  # The columns' names decide.
     by_name = [name for name in possible if column_key(name) == "video"]
     by_part = [name for name in possible if "video" in name.casefold()]
     found = by_name or usual or by_part or possible
@@ -155,7 +157,9 @@ class _Readers:
             attempt = (shape, names_video)
             if attempt not in self._errors:
                 try:
-                    self._readers[shape] = _Reader(record, media, self._options, self._root, number)
+                    self._readers[shape] = _Reader(
+                        record, media, self._options, self._root, self._wanted, number
+                    )
                 except BadLine as error:
                     self._errors[attempt] = error
             if attempt in self._errors:
@@ -167,7 +171,13 @@ class _Reader:
     """For records with the same column names, and bytes in the same columns."""
 
     def __init__(
-        self, first: Mapping[str, Any], media: Sequence[str], options: ManifestOptions, root: str, number: int
+        self,
+        first: Mapping[str, Any],
+        media: Sequence[str],
+        options: ManifestOptions,
+        root: str,
+        wanted: Wanted,
+        number: int,
     ) -> None:
         names = list(map(str, first))
         options = replace(options, path=video_column(names, media, options, number) or options.path)
@@ -179,6 +189,7 @@ class _Reader:
         """The place and name of each column that a role may take, and whether that role may be the path."""
         self._width = len(names)
         self._columns = Columns(names, self._cells(first)[0], options, root, number)
+        self._columns.require_spans_used(wanted)
 
     def row(self, record: Mapping[str, Any], number: int, wanted: Wanted) -> Listed:
         cells, stand_ins = self._cells(record)

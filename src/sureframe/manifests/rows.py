@@ -27,11 +27,16 @@ _EXTENSIONS = (
     "mov|mp4|mpeg|mpg|mts|mxf|nut|obu|ogg|ogv|ps|qt|rm|rmvb|ts|vob|webm|wmv|y4m"
 )
 VIDEO_SUFFIX = rf"\.(?i:{_EXTENSIONS})(?:\?\S*)?"
+_PICTURES = "bmp|jpeg|jpg|png|tif|tiff|webp"
+PICTURE_SUFFIX = rf"\.(?i:{_PICTURES})(?:\?\S*)?"
+_PICTURE_NAME = re.compile(rf"{PICTURE_SUFFIX}$")
 _VIDEO_NAME = re.compile(rf"{VIDEO_SUFFIX}$")
-_WITH_QUERY = re.compile(rf"(.*?\.(?i:{_EXTENSIONS})(?=\?)|[^?]*(?=\?[\w.-]+=))\?(\S*)")
+_WITH_QUERY = re.compile(rf"(.*?\.(?i:{_EXTENSIONS}|{_PICTURES})(?=\?)|[^?]*(?=\?[\w.-]+=))\?(\S*)")
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")
 LONGEST_PATH = 16 << 10
 """In characters. A signed URL has about two thousand."""
+
+BLANKS = frozenset({"", "nan", "NaN", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None"})
 
 ListFormat = Literal["dali", "slowfast"]
 
@@ -110,6 +115,12 @@ class ManifestOptions:
     end: str | None = None
     format: ListFormat | None = None
     split: str | None = None
+    images: bool = False
+    """Whether a still picture may be a row."""
+
+    def may_be_row(self, name: str) -> bool:
+        """Whether a file of that name is of a kind that makes a row."""
+        return looks_like_video(name) or (self.images and looks_like_picture(name))
 
     def refuse(self, what: str, *names: str) -> None:
         """Raise if one of those options is set, since it would have no effect on ``what``."""
@@ -128,6 +139,8 @@ class Wanted:
     others: bool = False
     is_copy: bool = False
     """The other columns are only copied, so a broken one is kept as it is and fails no row."""
+    needs_spans: bool = False
+    """The rows will be sampled, so a column of starts or ends that nothing uses is an error."""
 
     def __bool__(self) -> bool:
         return bool(self.names) or self.others
@@ -213,6 +226,10 @@ def has_stray_bytes(text: str) -> bool:
 
 def looks_like_video(name: str) -> bool:
     return len(name) <= LONGEST_PATH and _VIDEO_NAME.search(name) is not None
+
+
+def looks_like_picture(name: str) -> bool:
+    return len(name) <= LONGEST_PATH and _PICTURE_NAME.search(name) is not None
 
 
 def locate(root: str, path: str) -> str:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from sureframe.errors import Reason
 from sureframe.events import emit
-from sureframe.manifests.columns import to_segment
+from sureframe.manifests import spans
 from sureframe.manifests.decoding import codec_of, parse_json
 from sureframe.manifests.labels import is_number, label_text
 from sureframe.manifests.rows import (
@@ -25,6 +25,7 @@ from sureframe.manifests.rows import (
     find_column,
     has_stray_bytes,
     listing,
+    looks_like_picture,
     looks_like_video,
 )
 from sureframe.storage.base import Source
@@ -104,7 +105,9 @@ class _Shard:
         self._options = options
         self._wanted = wanted
         self._named = named
+        self._units = spans.units_of(options.start, options.end, 0)
         self._samples = _samples(found.entries)
+        self._has_thumbnails = options.images and _has_thumbnails(self._samples)
         with_videos = [sample for sample in self._samples if self._videos(sample)]
         self._video_count = len(with_videos)
         self._extensions = Counter(extension for sample in with_videos for extension in sample.entries)
@@ -146,11 +149,13 @@ class _Shard:
                 return []
             return [chosen]
         videos = [extension for extension in sample.entries if looks_like_video(f".{extension}")]
+        if not videos and self._options.images and not self._has_thumbnails:
+            videos = [extension for extension in sample.entries if looks_like_picture(f".{extension}")]
         return [extension for extension in videos if "." not in extension] or videos
 
     def _is_note(self, sample: _Sample) -> bool:
         """Whether it is a file about the shard, such as a README, and not what is left of a failed download."""
-        if any(looks_like_video(f".{extension}") for extension in sample.entries):
+        if any(self._options.may_be_row(f".{extension}") for extension in sample.entries):
             return False
         if sample.key.rpartition("/")[2].lower() in _NOTES:
             return True
@@ -179,7 +184,7 @@ class _Shard:
             self._require_columns(sample, record, label)
             start = label_text(self._column(record, self._options.start)) or ""
             end = label_text(self._column(record, self._options.end)) or ""
-            segment = to_segment(start, end)
+            segment = spans.to_segment(start, end, per_second=self._units)
             values = self._wanted.among(record, number)
         except ValueError as error:
             cause = str(error)
@@ -309,6 +314,14 @@ def _samples(entries: list[TarEntry]) -> list[_Sample]:
             by_key[run.key] = run
             samples.append(run)
     return samples
+
+
+def _has_thumbnails(samples: list[_Sample]) -> bool:
+    """Whether every video has a picture beside it. A picture by itself is then what a failed download left."""
+    names = [[f".{extension}" for extension in sample.entries] for sample in samples]
+    with_videos = [one for one in names if any(map(looks_like_video, one))]
+    are_most = 2 * len(with_videos) > len(samples)
+    return are_most and all(any(map(looks_like_picture, one)) for one in with_videos)
 
 
 def _split(name: str) -> tuple[str, str]:

@@ -6,7 +6,7 @@ import csv
 import itertools
 import re
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from sureframe.manifests.columns import COMMENTED_OUT, Columns, count_known_names
@@ -36,7 +36,7 @@ def find_table(head: Sequence[str], options: ManifestOptions) -> Table | None:
     numbered = [(number, line) for number, line in enumerate(head, 1) if line.strip(_DELIMITERS + " \r\n")]
     for number, line in numbered[:_MAX_TITLE_LINES]:
         splits = {delimiter: _split(line, delimiter) for delimiter in (*_DELIMITERS, _NO_DELIMITER)}
-        if any(map(looks_like_video, itertools.chain(line.split(), *splits.values()))):
+        if any(map(options.may_be_row, itertools.chain(line.split(), *splits.values()))):
             break
         for delimiter, cells in splits.items():
             found = 2 * count_known_names(cells, options)
@@ -46,24 +46,26 @@ def find_table(head: Sequence[str], options: ManifestOptions) -> Table | None:
             if found >= max(2, score) and (len(cells) > 1 or (delimiter == _NO_DELIMITER and cells[0] != "")):
                 best = Table(delimiter, cells, number)
                 score = found
-    return best or _table_from_records(numbered) or _table_from_shape(numbered)
+    return (
+        best
+        or _table_from_records(numbered, options.may_be_row)
+        or _table_from_shape(numbered, options.may_be_row)
+    )
 
 
-def _table_from_records(numbered: list[tuple[int, str]]) -> Table | None:
+def _table_from_records(numbered: list[tuple[int, str]], is_source: Callable[[str], bool]) -> Table | None:
     for delimiter in _DELIMITERS:
         records = [(number, _split(line, delimiter)) for number, line in numbered]
         videos = [
-            (number, cells)
-            for number, cells in records
-            if len(cells) > 1 and any(map(looks_like_video, cells))
+            (number, cells) for number, cells in records if len(cells) > 1 and any(map(is_source, cells))
         ]
         if not videos or 2 * len(videos) < len(records):
             continue
         number, cells = videos[0]
-        if delimiter == "\t" and looks_like_video(cells[0]) and number == records[0][0]:
+        if delimiter == "\t" and is_source(cells[0]) and number == records[0][0]:
             return None  # The list reader handles tabs as well as spaces.
-        column = [looks_like_video(cell) for cell in cells].index(True)
-        if column and any(len(other) == 1 and looks_like_video(other[0]) for _, other in records):
+        column = [is_source(cell) for cell in cells].index(True)
+        if column and any(len(other) == 1 and is_source(other[0]) for _, other in records):
             continue  # The delimiter is part of the paths.
         above = next((other for line, other in reversed(records) if line < number), [])
         if len([cell for cell in above if cell]) > 1:
@@ -82,9 +84,9 @@ def _table_from_records(numbered: list[tuple[int, str]]) -> Table | None:
     return None
 
 
-def _table_from_shape(numbered: list[tuple[int, str]]) -> Table | None:
+def _table_from_shape(numbered: list[tuple[int, str]], is_source: Callable[[str], bool]) -> Table | None:
     """Lines that name no video, but have one number of fields, are a table whose names we don't know."""
-    if any(looks_like_video(word) for _, line in numbered for word in line.split()[:1]):
+    if any(is_source(word) for _, line in numbered for word in line.split()[:1]):
         return None
     for delimiter in _DELIMITERS:
         records = [(number, _split(line, delimiter)) for number, line in numbered]
@@ -92,7 +94,7 @@ def _table_from_shape(numbered: list[tuple[int, str]]) -> Table | None:
         for width, count in widths.most_common(1):
             number, header = next(record for record in records if len(record[1]) == width)
             is_list = delimiter == "\t" and width == 2 and header[1].lstrip("-").isdecimal()
-            is_one_path = any(map(looks_like_video, " ".join(header).split()))
+            is_one_path = any(map(is_source, " ".join(header).split()))
             if 2 * count > len(records) and not is_list and not is_one_path:
                 return Table(delimiter, header, number)
     return None
@@ -169,8 +171,9 @@ def delimited_rows(
     wanted: Wanted,
 ) -> Iterator[Listed]:
     first_records = (_split(line, table.delimiter) for line in head[table.skip :])
-    sample = next((cells for cells in first_records if any(map(looks_like_video, cells))), [])
+    sample = next((cells for cells in first_records if any(map(options.may_be_row, cells))), [])
     columns = Columns(table.header, sample, options, root, max(1, table.skip))
+    columns.require_spans_used(wanted)
     width = len(table.header)
     names = _distinct(table.header)
     for span, cells in _records(lines, table):
@@ -180,7 +183,7 @@ def delimited_rows(
         if _is_no_record(cells, table):
             continue
         if _is_comment(cells, table):
-            if any(looks_like_video(cell.strip()) for cell in cells):
+            if any(options.may_be_row(cell.strip()) for cell in cells):
                 yield COMMENTED_OUT
             continue
         if len(cells) > width and "".join(cells[width:]).strip():
