@@ -103,6 +103,8 @@ OF_RUNNING = {
 }
 OF_RAY = {"engine", "address"}
 OF_GPUS = {"schedule", "gpu_sessions", "gpu_memory", "trust_gpu"}
+OF_OUTPUTS = {"quarantine", "cut_spans", "fast_read"}
+"""The last two are in test_prepare_spans.py."""
 
 
 def accepted(job, options):
@@ -113,7 +115,7 @@ def accepted(job, options):
 def test_every_option_that_is_accepted_has_a_case():
     rest = OF_RUNNING | OF_RAY | {"backends"}
     assert accepted(sureframe.scan, ScanOptions) == set(OF_SCAN) | rest | OF_GPUS
-    assert accepted(sureframe.prepare, PrepareOptions) == set(OF_PREPARE) | rest | {"quarantine"}
+    assert accepted(sureframe.prepare, PrepareOptions) == set(OF_PREPARE) | rest | OF_OUTPUTS
 
 
 def outcome(job, source, folder, options):

@@ -21,9 +21,9 @@ NewPath = Callable[[Row], str | None]
 class NewManifest:
     """Without ``keeps_secrets``, each URL in a column loses its credentials."""
 
-    def __init__(self, manifest: Manifest, *, keeps_secrets: bool) -> None:
+    def __init__(self, manifest: Manifest, *, keeps_secrets: bool, keeps_spans: bool = True) -> None:
         self._manifest = manifest.wanting(EVERY_COLUMN)
-        self._layout = Layout(self._manifest)
+        self._layout = Layout(self._manifest, keeps_spans=keeps_spans)
         self._keeps_secrets = keeps_secrets
         self.is_all_text = self._layout.is_all_text
 

@@ -16,6 +16,7 @@ from sureframe import arguments
 from sureframe.audit.on_ray import connected, on_ray
 from sureframe.audit.outcomes import FAILED, Verdict, failure
 from sureframe.audit.prepare.output_record import OutputRecord
+from sureframe.audit.prepare.parts import Part
 from sureframe.audit.scan.row import ScanRow
 from sureframe.backends.cuda.process import current_gpu
 from sureframe.errors import StorageError, SureframeError
@@ -26,6 +27,7 @@ from sureframe.reading.context import CallOptions
 from sureframe.reading.engine import Engine
 from sureframe.routing.shared import SHARED, Runtime
 from sureframe.runtime.scheduler import Stages
+from sureframe.sampling.request import Segment
 from sureframe.storage.base import Source
 from sureframe.storage.local_file import FileVersion
 from sureframe.storage.sources import SourceLike, is_url, resolve
@@ -45,6 +47,8 @@ class JobItem(Generic[R]):
     """The record that an earlier run made of this file."""
     output: str = ""
     """For ``prepare``, the path within the output folder."""
+    span: Segment | None = None
+    """For ``prepare``, the only span that is wanted."""
 
 
 @dataclass(frozen=True)
@@ -131,7 +135,7 @@ def workers(settings: Settings, placement: JobPlacement, kind: type[R]) -> Itera
 
     def lost(job: _Job[R], error: SureframeError) -> _Done[R]:
         item, _ = job
-        return JobOutput(kind(source=item.key, **failure(error))), None
+        return JobOutput(kind(source=Part(item.key, item.span).name, **failure(error))), None
 
     with ExitStack() as stack:
         engine = stack.enter_context(closing(Engine(settings)))
@@ -146,7 +150,8 @@ def workers(settings: Settings, placement: JobPlacement, kind: type[R]) -> Itera
             else:
                 results = engine.map(functools.partial(_one_file, work, settings, engine.runtime), jobs)
             for output, entry in stack.enter_context(closing(results)):
-                if entry is not None and settings.quarantine is not None:
+                # Even with no folder, a bad file's other spans need not be tried.
+                if entry is not None and (settings.quarantine is not None or entry.status == "quarantined"):
                     engine.ledger.record(entry)
                 yield output
 

@@ -56,12 +56,14 @@ class Store(Generic[T]):
         store.update(journal)
         return store
 
-    def update(self: Store[Record], journal: Journal) -> None:
-        self._db.executemany(
+    def update(self: Store[Record], journal: Journal) -> bool:
+        """Returns whether the journal had anything new."""
+        done = self._db.executemany(
             "insert into items values (?, ?, ?) on conflict (name) do update "
             "set time = excluded.time, body = excluded.body where excluded.time >= time",
             ((as_blob(one["source"]), one["time"], pickle.dumps(one)) for one in dated_records(journal)),
         )
+        return done.rowcount > 0
 
     def __len__(self) -> int:
         return int(self._db.execute("select count(*) from items").fetchone()[0])

@@ -84,6 +84,12 @@ def prepare(
     gop: Annotated[int, Option(help="Frames from one keyframe to the next.")] = 12,
     crf: Annotated[int, Option(help="x264's quality: lower is better and larger.")] = 20,
     audio: Annotated[bool, Option("--audio", help="Keep the sound, as AAC.")] = False,
+    cut_spans: Annotated[
+        bool, Option("--cut-spans", help="Write each row's span as a file of its own.")
+    ] = False,
+    fast_read: Annotated[
+        bool, Option("--fast-read", help="Write larger copies that are quicker to sample.")
+    ] = False,
     quarantine: shared.QuarantineFolder = None,
     strict: shared.Strict = False,
     json: shared.Json = False,
@@ -124,6 +130,8 @@ def prepare(
         "gop": gop,
         "crf": crf,
         "audio": audio,
+        "cut_spans": cut_spans,
+        "fast_read": fast_read,
         "quarantine": quarantine,
     }
     with contextlib.redirect_stdout(sys.stderr), terminal.progress("Preparing") as progress:

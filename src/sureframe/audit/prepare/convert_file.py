@@ -1,4 +1,4 @@
-"""Converts one file for ``prepare``: encodes it under a hidden name, checks it, and renames it into place."""
+"""Makes one output of ``prepare``: encodes it under a hidden name, checks it, and renames it into place."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from sureframe.audit.outcomes import FAILED, success
 from sureframe.audit.prepare.encoding import EncodeOptions, Written, encode
 from sureframe.audit.prepare.output_record import OutputRecord
+from sureframe.audit.prepare.parts import Part
 from sureframe.audit.prepare.recipes import Recipe
 from sureframe.audit.runner import JobItem, JobOutput, verdict_on, version_of
 from sureframe.errors import (
@@ -54,8 +55,9 @@ def convert(
 ) -> Stages[JobOutput[OutputRecord]]:
     target = os.path.join(out, item.output)
     limits = engine.settings.limits
+    encoding = replace(recipe.encoding, span=item.span)
     record = OutputRecord(
-        source=item.key,
+        source=Part(item.key, item.span).name,
         status=FAILED,
         version=version_of(item.source, engine.settings),
         output=item.output,
@@ -72,12 +74,12 @@ def convert(
             if is_same or recipe.may_equal_earlier_release(previous):
                 # The source's index shows whether it is within these limits, and would give the same output.
                 index = yield from engine.index(item.source, options)
-                recipe.encoding.frames(index, limits.max_frames)
+                encoding.frames(index, limits.max_frames)
                 if is_same or recipe.equals_earlier_release(index.info):
                     current = replace(previous, picture=record.picture, limits=record.limits)
                     return JobOutput(current, unchanged=True)
         with atomic_path(target, sole_writer=True) as temporary:
-            encoded = yield from _encode(recipe.encoding, engine, item.source, temporary, options)
+            encoded = yield from _encode(encoding, engine, item.source, temporary, options)
             yield from _check(engine, temporary, encoded, options)
             with open(temporary, "rb") as file:
                 os.fsync(file.fileno())

@@ -25,6 +25,7 @@ from sureframe.media.decode.plan import nearest, plan
 from sureframe.media.decode.video import Video
 from sureframe.media.index.frame_index import INTACT, FrameIndex
 from sureframe.media.picture.geometry import ResizeSpec, Size
+from sureframe.sampling.request import Segment, narrowed
 from sureframe.sampling.timeline import Ints
 from sureframe.storage.heartbeat import Heartbeat, Wait
 from sureframe.worker.pictures import pictures_for
@@ -34,6 +35,11 @@ _BT601 = 6
 _LIMITED = 1
 # Without cpu-independent, x264's AVX-512 code gives different bytes for the same input from run to run.
 _X264_PARAMETERS = "scenecut=0:bframes=3:b-pyramid=none:cpu-independent=1"
+# Three frames in four are B-frames, which a sample skips unless it wants them. The tools that are dearest to decode
+# are off: CABAC, the loop filter, weighted prediction and small partitions. So are those that trade error for looks.
+_FAST_READ_PARAMETERS = (
+    "b-adapt=0:cabac=0:no-deblock=1:weightb=0:weightp=0:partitions=none:8x8dct=0:aq-mode=0:psy=0:pbratio=1.05"
+)
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,8 @@ class EncodeOptions:
     crf: int
     audio: Audio | Literal[True] | None = None
     """True keeps the audio at its own rate and channels."""
+    fast_read: bool = False
+    span: Segment | None = None
 
     def rate(self, info: VideoInfo) -> Fraction:
         if self.fps:
@@ -54,15 +62,21 @@ class EncodeOptions:
     def frames(self, index: FrameIndex, most: int) -> Ints:
         """The source frame for each output frame. The output has no mask, so a damaged frame is never used."""
         rate = self.rate(index.info)
-        intact = np.flatnonzero(index.state == INTACT)
-        count = index.timeline.grid_length(rate)
+        shown, timeline, _ = narrowed(self.span, index.info, index.timeline)
+        intact = np.flatnonzero(index.state[shown.start : shown.stop] == INTACT)
+        count = timeline.grid_length(rate)
         if count > most:
             raise UnsatisfiableRequest(
                 Reason.TOO_LARGE, f"at {float(rate):g} fps it would have more than max_frames={most}"
             )
         if not len(intact):
             raise UnsatisfiableRequest(Reason.DAMAGED, "every frame is damaged")
-        return nearest(intact, index.timeline.on_grid(range(count), rate))
+        return shown.start + nearest(intact, timeline.on_grid(range(count), rate))
+
+    def seconds(self, index: FrameIndex) -> tuple[Fraction, Fraction]:
+        """When the output's first frame appears in the source, and when its last one goes."""
+        shown, _, _ = narrowed(self.span, index.info, index.timeline)
+        return index.timeline.time_of(shown[0]), index.timeline.end_of(shown[-1])
 
 
 class Written(NamedTuple):
@@ -118,7 +132,7 @@ def _encode(
         stream = _add_video_stream(output, encoding, rate, pictures)
         soundtrack = None
         if encoding.audio and video.index.info.has_audio:
-            soundtrack = Soundtrack(output.container, encoding.audio, video)
+            soundtrack = Soundtrack(output.container, encoding.audio, video, encoding.seconds(video.index))
         written = 0
         for number, frame in decoded:
             assert isinstance(frame, av.VideoFrame)
@@ -147,6 +161,9 @@ def _add_video_stream(
     output: _Output, encoding: EncodeOptions, rate: Fraction, pictures: OutputPictures
 ) -> av.VideoStream:
     options = {"crf": str(encoding.crf), "preset": "fast", "x264-params": _X264_PARAMETERS}
+    if encoding.fast_read:
+        options["preset"] = "superfast"
+        options["x264-params"] += f":{_FAST_READ_PARAMETERS}"
     if pictures.interlaced:
         options["flags"] = "+ildct+ilme"
     stream = output.container.add_stream("libx264", rate, options)

@@ -12,7 +12,7 @@ from fractions import Fraction
 from typing import Any, Literal, Unpack
 
 from sureframe import arguments
-from sureframe.audit.listing import files_of, job_manifest
+from sureframe.audit.listing import job_manifest
 from sureframe.audit.options import PrepareOptions
 from sureframe.audit.outcomes import JobResult, OutcomeCounts, Progress
 from sureframe.audit.prepare.convert_file import convert
@@ -20,16 +20,15 @@ from sureframe.audit.prepare.encoding import EncodeOptions
 from sureframe.audit.prepare.output_names import output_names
 from sureframe.audit.prepare.output_pictures import LONGEST_SIDE
 from sureframe.audit.prepare.output_record import OutputRecord
+from sureframe.audit.prepare.output_records import OutputRecords
+from sureframe.audit.prepare.parts import Part, Parts, key_in
 from sureframe.audit.prepare.prepared_manifest import PreparedManifest
 from sureframe.audit.prepare.recipes import Recipe
 from sureframe.audit.prepare.soundtrack import AAC_RATES
-from sureframe.audit.runner import EngineName, JobItem, JobPlacement, quick_source, require_writable, workers
-from sureframe.audit.scan.row_store import time_after
-from sureframe.audit.store import Files, Record, Store
+from sureframe.audit.runner import EngineName, JobItem, JobPlacement, quick_source, workers
+from sureframe.audit.store import Record
 from sureframe.events import emit
 from sureframe.ledger.former_records import former_record
-from sureframe.ledger.journal import Journal
-from sureframe.manifests.folders import PREPARED_RECORDS
 from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import ListFormat, ManifestOptions
 from sureframe.media.audio.options import Audio
@@ -39,9 +38,8 @@ from sureframe.options.settings import Settings, make_settings
 from sureframe.storage.retry import RetryPolicy
 from sureframe.storage.sources import is_url, resolve
 
-FORMAT_VERSION = 1
-
 _DEFAULTS: dict[str, Any] = {"backends": ("pyav",), "deinterlace": True}
+_INCOMPLETE = "the manifest lacks the outputs of other shards, and the last one to end completes it"
 
 
 @takes(PrepareOptions, **_DEFAULTS)
@@ -54,6 +52,8 @@ def prepare(
     gop: int = 12,
     crf: int = 20,
     audio: bool | int | Audio | None = False,
+    cut_spans: bool = False,
+    fast_read: bool = False,
     engine: EngineName = "local",
     address: str | None = None,
     shard: tuple[int, int] = (0, 1),
@@ -77,9 +77,11 @@ def prepare(
         gop: Frames from one keyframe to the next.
         crf: x264's quality, from 1 to 51. Lower is better and larger.
         audio: True keeps the sound as AAC, in step with the frames. A rate or an ``Audio`` also converts it.
+        cut_spans: Write each row's span as a file of its own, and decode only that. The counts are then of spans.
+        fast_read: Write copies that are quicker to sample, and to make. They are larger, and a little coarser.
         engine: ``"local"`` for this machine's workers, or ``"ray"``.
         address: A Ray cluster's address. None starts Ray here, unless it is running.
-        shard: ``(i, n)`` takes part i of n, counted from 0.
+        shard: ``(i, n)`` takes part i of n, counted from 0. The last part to end completes the manifest.
         progress: Is called with the files done and the files in all.
         root, path, label, start, end, format, split: How to read a manifest, as for ``VideoDataset``.
         **options: ``Decoder``'s options for pictures, such as ``crop`` and ``hdr``, and for limits, workers and
@@ -114,6 +116,7 @@ def prepare(
         gop=arguments.integer("gop", gop, 1),
         crf=int(arguments.number("crf", arguments.integer("crf", crf, 1), most=51)),
         audio=_audio(audio),
+        fast_read=bool(fast_read),
     )
     recipe = Recipe(encoding, settings.limits.stream, settings.on_damage)
     placement = JobPlacement(engine, address, shard)
@@ -121,83 +124,90 @@ def prepare(
         root = os.fsdecode(root)
     reading = ManifestOptions(root, path, label, start, end, format, split)
     manifest = job_manifest(source, reading, settings)
-    return _prepare(
-        manifest, os.path.realpath(os.path.expanduser(out)), recipe, settings, placement, progress
-    )
+    folder = os.path.realpath(os.path.expanduser(out))
+    with closing(Parts(manifest, cuts_spans=bool(cut_spans))) as parts:
+        return _prepare(manifest, parts, folder, recipe, settings, placement, progress)
 
 
 def _prepare(
     manifest: Manifest,
+    parts: Parts,
     out: str,
     recipe: Recipe,
     settings: Settings,
     placement: JobPlacement,
     progress: Progress | None,
 ) -> JobResult:
-    journal = Journal(os.path.join(out, PREPARED_RECORDS), "prepared", FORMAT_VERSION)
+    skipped = dict(manifest.tally.skipped)
     with ExitStack() as stack:
-        files = stack.enter_context(closing(files_of(manifest)))
-        skipped = dict(manifest.tally.skipped)
-        names = stack.enter_context(closing(output_names(manifest, files, out)))
-        new_manifest = PreparedManifest(manifest, out)
-        require_writable(journal.folder)
-        done = stack.enter_context(closing(Store.of(journal)))
-
-        shared_keys = _shared_former_keys(files)
-        total = sum(1 for key in files.each_key() if placement.takes(key))
-        counts = OutcomeCounts(total, progress)
-
-        def stored(key: str) -> OutputRecord | None:
-            record = done.get(key)
-            if record is None:
-                return None
-            return OutputRecord.from_record(record)
+        names = stack.enter_context(closing(output_names(manifest, parts, out)))
+        new_manifest = PreparedManifest(manifest, parts, out)
+        records = stack.enter_context(closing(OutputRecords(out)))
+        shared_keys = _shared_former_keys(parts)
+        counts = OutcomeCounts(sum(1 for part in parts if placement.takes(part.key)), progress)
 
         def own_record(former_key: str) -> Record | None:
             if former_key in shared_keys:
                 return None
-            return done.get(former_key)
+            return records.stored(former_key)
 
         def items() -> Iterator[JobItem[OutputRecord]]:
-            for key, video in files:
-                if not placement.takes(key):
+            for part, video in parts.with_sources():
+                if not placement.takes(part.key):
                     continue
-                record = done.get(key) or former_record(quick_source(video, settings), own_record)
+                record = records.stored(part.name)
+                if record is None and part.span is None:
+                    record = former_record(quick_source(video, settings), own_record)
                 previous = None
                 if record is not None:
                     previous = OutputRecord.from_record(record)
-                yield JobItem(video, key, previous, names.get(key) or "")
+                yield JobItem(video, part.key, previous, names.get(part.name) or "", part.span)
 
         with workers(settings, placement, OutputRecord) as run:
             for output in run(functools.partial(convert, recipe, out), items()):
                 record = output.record
-                previous = stored(record.source)
-                if record != previous:
-                    previous_time = 0 if previous is None else previous.time
-                    journal.append(replace(record, time=time_after(previous_time)).to_record())
+                records.add(record)
                 if record.sound_warning is not None:
-                    emit("warning", "audio_damaged", source=record.source, message=record.sound_warning)
-                counts.add(record.verdict, examined=not output.unchanged, rows=len(files.rows(record.source)))
+                    emit(
+                        "warning", "audio_damaged", source=key_in(record.source), message=record.sound_warning
+                    )
+                counts.add(
+                    record.verdict, examined=not output.unchanged, rows=parts.count_rows(record.source)
+                )
 
-        def output_of(key: str) -> str | None:
-            """Another shard's output counts only if it was made as this run would make it."""
-            record = stored(key)
-            if record is None or record.output_size is None or not recipe.made(record):
+        def current(part: Part) -> OutputRecord | None:
+            """Another shard's record counts only if it was made as this run would make it."""
+            record = records.get(part.name)
+            if record is None or record.recipe is None:
+                return (
+                    record  # With no recipe, its Ray worker was lost. It has no output, and none is coming.
+                )
+            if not recipe.made(record) or record.output != names.get(part.name):
                 return None
-            if record.output != names.get(key):
-                return None
-            return record.output
+            return record
 
-        done.update(journal)
-        new_manifest.write(output_of)
+        def count_waiting() -> int:
+            return sum(1 for part in parts if not placement.takes(part.key) and current(part) is None)
+
+        records.update()
+        while True:
+            new_manifest.write(current)
+            # A shard that ended meanwhile wrote a fuller manifest, which this one may just have replaced.
+            # One that is still running will write its own afterwards.
+            has_news = records.update()
+            waiting = count_waiting()
+            if waiting or not has_news:
+                break
+        if waiting:
+            emit("warning", "manifest_incomplete", folder=out, waiting=waiting, message=_INCOMPLETE)
     return counts.result(placement.share_of(skipped))
 
 
-def _shared_former_keys(files: Files) -> set[str]:
+def _shared_former_keys(parts: Parts) -> set[str]:
     """An earlier release made one output for all the URLs that had such a key, so it is none's own."""
     claims: Counter[str] = Counter()
-    for key, source in files:
-        if is_url(key):
+    for part, source in parts.with_sources():
+        if is_url(part.key):
             claims.update(set(resolve(source, RetryPolicy()).former_keys))
     return {key for key, count in claims.items() if count > 1}
 

@@ -1,4 +1,4 @@
-"""Gives each source of ``prepare`` an output path of its own, which keeps the folder layout."""
+"""Gives each part of ``prepare`` an output path of its own, which keeps the folder layout."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ import re
 from collections.abc import Iterator
 from contextlib import closing
 
+from sureframe.audit.prepare.parts import Part, Parts
 from sureframe.audit.prepare.prepared_manifest import MANIFEST_NAMES
-from sureframe.audit.store import Files, Store
+from sureframe.audit.store import Store
 from sureframe.manifests.folders import PREPARED_RECORDS
 from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import looks_like_video
@@ -23,14 +24,15 @@ _HIDDEN_PART = re.compile(r"\*{3}(?:[0-9a-f]{16}@)?")
 """What stands for a user or a secret in a key. A star in a name would trip a glob."""
 
 
-def output_names(manifest: Manifest, files: Files, out: str) -> Store[str]:
-    """The output path for each key. Raises ValueError if writing in ``out`` could touch a source."""
+def output_names(manifest: Manifest, parts: Parts, out: str) -> Store[str]:
+    """The output path for each part's name. Raises ValueError if writing in ``out`` could touch a source."""
     if os.path.isdir(manifest.path) and _within(out, os.path.realpath(manifest.path)):
         raise ValueError(f"the output folder {out} is inside the input: choose another")
     outputs = Store[str]()
     with closing(Store[None]()) as taken, closing(Store[None]()) as originals:
         base = None
-        for key in files.each_key():
+        for part in parts:
+            key = part.key
             if not os.path.isabs(key):
                 continue
             base = os.path.commonpath([base or key, os.path.dirname(key)])
@@ -42,22 +44,22 @@ def output_names(manifest: Manifest, files: Files, out: str) -> Store[str]:
             base = manifest.root
 
         # Folders come first, so that k.mkv doesn't become k.mp4 beside a folder of that name.
-        for key in files.each_key():
-            folder = os.path.dirname(_relative(key, base))
+        for part in parts:
+            folder = os.path.dirname(_relative(part.key, base))
             while folder and taken.add(folder.casefold(), None):
                 folder = os.path.dirname(folder)
 
         # Files that are already called .mp4 choose next, so they keep their names.
         for is_mp4 in (True, False):
-            for key in files.each_key():
-                if key.endswith(".mp4") != is_mp4:
+            for part in parts:
+                if part.key.endswith(".mp4") != is_mp4:
                     continue
-                output = next(name for name in _candidates(key, base) if taken.add(name.casefold(), None))
+                output = next(name for name in _candidates(part, base) if taken.add(name.casefold(), None))
                 if os.path.realpath(os.path.join(out, output)) in originals:
                     raise ValueError(
                         f"{output} in the output folder leads to a source: choose another folder"
                     )
-                outputs.add(key, output)
+                outputs.add(part.name, output)
     return outputs
 
 
@@ -84,18 +86,28 @@ def _relative(key: str, base: str) -> str:
     return "/".join([*(_fitted(folder, "") for folder in folders), name])
 
 
-def _candidates(key: str, base: str) -> Iterator[str]:
-    """The names that a source may have, best first. They never run out."""
-    folder, name = os.path.split(_relative(key, base))
+def _candidates(part: Part, base: str) -> Iterator[str]:
+    """The names that a part may have, best first. They never run out."""
+    folder, name = os.path.split(_relative(part.key, base))
     stem = name
     if looks_like_video(name):
         stem = os.path.splitext(name)[0]
-    yield os.path.join(folder, _fitted(stem, ".mp4"))
-    yield os.path.join(folder, _fitted(name, ".mp4"))
-    digest = key
+    suffix = f"{_times(part)}.mp4"
+    yield os.path.join(folder, _fitted(stem, suffix))
+    yield os.path.join(folder, _fitted(name, suffix))
+    digest = part.name
     while True:
         digest = _digest(digest)
-        yield os.path.join(folder, _fitted(f"{stem}-{digest}", ".mp4"))
+        yield os.path.join(folder, _fitted(f"{stem}-{digest}", suffix))
+
+
+def _times(part: Part) -> str:
+    """A span's seconds, as in ``_1.5-4``."""
+    if part.span is None:
+        return ""
+    if part.span.end is None:
+        return f"_{part.span.start:.9g}-end"
+    return f"_{part.span.start:.9g}-{part.span.end:.9g}"
 
 
 def _fitted(stem: str, suffix: str) -> str:

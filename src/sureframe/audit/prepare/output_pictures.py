@@ -10,11 +10,12 @@ import av
 import av.filter
 import numpy as np
 from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
+from numpy.typing import DTypeLike
 
 from sureframe.errors import Reason, UnsatisfiableRequest
 from sureframe.media.index.frame_index import FrameIndex
 from sureframe.media.picture import convert
-from sureframe.media.picture.colour import HLG, PQ
+from sureframe.media.picture.colour import FULL_RANGE, HLG, PQ
 from sureframe.media.picture.convert import Pixels
 from sureframe.media.picture.geometry import Placement, ResizeSpec, Size, place
 
@@ -24,6 +25,7 @@ LONGEST_SIDE = 4096
 _MOST_PIXELS_BEFORE_CROP = 1 << 26
 _BT709 = 1
 _UNSPECIFIED = 2
+_BT601_MATRICES = (_UNSPECIFIED, 5, 6)
 _ACCURATE_SCALING = Interpolation.BILINEAR | Interpolation.ACCURATE_RND
 
 
@@ -60,6 +62,13 @@ class OutputPictures:
         placement = self._place((frame.height, frame.width))
         if frame.interlaced_frame:
             rgb = self._field_by_field(frame, placement)
+        elif self._is_finished(frame, placement):
+            # A new frame has none of the source's picture type and side data, which the encoder would obey.
+            return av.VideoFrame.from_ndarray(frame.to_ndarray(), "yuv420p")
+        elif placement.scaled == (frame.height, frame.width) and frame.color_trc not in (PQ, HLG):
+            # The 8-bit converter for unscaled frames is a level too dark, and reading the output would add another.
+            deep = self._to_rgb(frame, placement, self.size, np.uint16).astype(np.uint32)
+            rgb = _as_frame(((deep + 128) // 257).astype(np.uint8))
         else:
             rgb = _as_frame(self._to_rgb(frame, placement, self.size))
         return self._to_yuv.reformat(
@@ -70,6 +79,15 @@ class OutputPictures:
             interpolation=_ACCURATE_SCALING,
             threads=1,
         )
+
+    def _is_finished(self, frame: av.VideoFrame, placement: Placement) -> bool:
+        """Whether the frame is already what the output wants, so that converting it could only lose."""
+        stored = (frame.height, frame.width)
+        if placement.scaled != stored or self.size != stored or placement.turns or placement.mirrored:
+            return False
+        if frame.color_range == FULL_RANGE or frame.color_trc in (PQ, HLG):
+            return False
+        return frame.format.name == "yuv420p" and frame.colorspace in _BT601_MATRICES
 
     def _output_size(self) -> Size:
         """In yuv420p a picture has even sides, and so has each field."""
@@ -99,8 +117,10 @@ class OutputPictures:
             resize = replace(resize, fit="stretch")
         return place(stored, self._info, resize)
 
-    def _to_rgb(self, frame: av.VideoFrame, placement: Placement, size: Size) -> Pixels:
-        planes = np.empty((3, *size), np.uint8)
+    def _to_rgb(
+        self, frame: av.VideoFrame, placement: Placement, size: Size, dtype: DTypeLike = np.uint8
+    ) -> Pixels:
+        planes = np.empty((3, *size), dtype)
         convert.to_rgb(frame, placement, self._resize.antialias, planes)
         return planes
 

@@ -13,6 +13,7 @@ from sureframe.storage.local_file import FileVersion
 @dataclass(frozen=True, kw_only=True)
 class OutputRecord:
     source: str
+    """The source's key, or the name of one of its spans."""
     status: str
     reason: str | None = None
     message: str = ""

@@ -7,25 +7,25 @@ import os
 from collections.abc import Callable
 
 from sureframe.audit.new_manifest import NewManifest
+from sureframe.audit.prepare.output_record import OutputRecord
+from sureframe.audit.prepare.parts import Part, Parts
 from sureframe.manifests.folders import PREPARED_MANIFEST
 from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import Row
-from sureframe.storage.sources import key_of
 
 _AS_JSON = "manifest.jsonl"
 _AS_PARQUET = "manifest.parquet"
 MANIFEST_NAMES = (PREPARED_MANIFEST, _AS_JSON, _AS_PARQUET)
 
-OutputOf = Callable[[str], str | None]
-"""Gives the path within the output folder for a source's key, or None if the source has no output."""
+RecordOf = Callable[[Part], OutputRecord | None]
 
 
 class PreparedManifest:
     """It reads the input's columns when it is made, so that a bad one stops the job before any work."""
 
-    def __init__(self, manifest: Manifest, folder: str) -> None:
-        self._manifest = manifest
-        self._new = NewManifest(manifest, keeps_secrets=False)
+    def __init__(self, manifest: Manifest, parts: Parts, folder: str) -> None:
+        self._parts = parts
+        self._new = NewManifest(manifest, keeps_secrets=False, keeps_spans=not parts.cuts_spans)
         names = [PREPARED_MANIFEST]
         # A CSV file holds only text, so columns of other types are also written in a format that keeps them.
         if manifest.is_parquet:
@@ -37,14 +37,18 @@ class PreparedManifest:
         for path in inputs.intersection(self._paths):
             raise ValueError(f"the new manifest would replace {path}: choose another output folder")
 
-    def write(self, output_of: OutputOf) -> None:
+    def write(self, record_of: RecordOf) -> None:
         for path in self._paths:
-            self._new.write(path, functools.partial(self._new_path, output_of))
+            self._new.write(path, functools.partial(self._new_path, record_of))
 
-    def _new_path(self, output_of: OutputOf, row: Row) -> str | None:
+    def _new_path(self, record_of: RecordOf, row: Row) -> str | None:
         if row.failure is not None:
             return None
-        output = output_of(key_of(self._manifest.source(row)))
-        if output is None or output[0].isalnum():
-            return output
-        return f"./{output}"  # This keeps a name from being read as a spreadsheet formula or a comment.
+        record = record_of(self._parts.of(row))
+        if record is None or record.output is None or record.output_size is None:
+            return None
+        if record.output[0].isalnum():
+            return record.output
+        return (
+            f"./{record.output}"  # This keeps a name from being read as a spreadsheet formula or a comment.
+        )

@@ -26,6 +26,8 @@ class Recipe:
             values.append(f"audio {encoding.audio.rate}x{encoding.audio.channels}")
         elif encoding.audio:
             values.append("audio own")
+        if encoding.fast_read:
+            values.append("fast read")
         values += [self.stream, self.on_damage]
         return [str(value) for value in values]
 

@@ -42,7 +42,13 @@ def own_format(video: Video) -> Audio:
 class Soundtrack:
     """Add it before anything is muxed. Audio is read a few minutes at a time, so a long video needs little memory."""
 
-    def __init__(self, container: OutputContainer, wanted: Audio | Literal[True], video: Video) -> None:
+    def __init__(
+        self,
+        container: OutputContainer,
+        wanted: Audio | Literal[True],
+        video: Video,
+        seconds: tuple[Fraction, Fraction],
+    ) -> None:
         if wanted is True:
             wanted = own_format(video)
         self._video = video
@@ -55,6 +61,9 @@ class Soundtrack:
         self._samples = np.zeros((self._audio.channels, 0), np.float32)
         """What has been read and not yet encoded."""
         self._written = 0
+        self._first = round(seconds[0] * self._audio.rate)
+        """The source's sample that is the output's first."""
+        self._end = round(seconds[1] * self._audio.rate)
         self.warning = ""
 
     def packets_until(self, time: Fraction) -> Iterator[Any]:
@@ -79,12 +88,12 @@ class Soundtrack:
 
     def _read(self) -> None:
         audio = self._audio
-        end = round(self._video.index.timeline.duration * audio.rate)
-        if self._written >= end:  # The last new frame may outlast the source.
+        start = self._first + self._written
+        if start >= self._end:  # The last new frame may outlast the source.
             self._samples = np.zeros((audio.channels, audio.rate), np.float32)
             return
-        stop = min(end, self._written + _SAMPLES_AT_ONCE // audio.channels)
-        decoded = read_audio(audio, range(self._written, stop), self._video)
+        stop = min(self._end, start + _SAMPLES_AT_ONCE // audio.channels)
+        decoded = read_audio(audio, range(start, stop), self._video)
         self._samples = decoded.samples
         if not self.warning:
             self.warning = decoded.warning
