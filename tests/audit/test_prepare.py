@@ -235,6 +235,7 @@ def beeps(path):
         (("mp4", "aac"), {}, {"audio": True}, (48000, 2)),
         (("matroska", "libopus"), {"late": 0.3, "gap": (1, 2)}, {"audio": 16000, "fps": 7}, (16000, 1)),
         (("mpegts", "mp2"), {"offset": 100}, {"audio": sureframe.Audio(44100, 2), "fps": 30}, (44100, 2)),
+        (("mp4", "aac"), {}, {"audio": sureframe.Audio(rate=None, track=0)}, (48000, 1)),
     ],
 )
 def test_the_sound_stays_in_step(tmp_path, monkeypatch, kind, timing, options, form):
@@ -261,7 +262,9 @@ def test_sound_is_off_by_default_and_its_faults_cost_no_frames(tmp_path, monkeyp
         (1, 1, True),
         (1, 0, True),
     ]
+    assert prepared(audio=sureframe.Audio(track=1)) == (1, 1, True)
+    assert "no audio track 1" in events("audio_damaged")[0]["message"]
     monkeypatch.setattr(soundtrack.Soundtrack, "packets_until", lambda *_: 1 / 0)
-    assert (prepared(audio=8000), len(events("audio_damaged"))) == ((1, 1, False), 1)
+    assert (prepared(audio=8000), len(events("audio_damaged"))) == ((1, 1, False), 2)
     with pytest.raises(ValueError, match="audio rate"):
         prepared(audio=12345)

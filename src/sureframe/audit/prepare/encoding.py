@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import av
 import numpy as np
@@ -48,8 +48,7 @@ class EncodeOptions:
     fps: Fraction | None
     gop: int
     crf: int
-    audio: Audio | Literal[True] | None = None
-    """True keeps the audio at its own rate and channels."""
+    audio: Audio | None = None
     fast_read: bool = False
     span: Segment | None = None
 

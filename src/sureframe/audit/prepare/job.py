@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from fractions import Fraction
-from typing import Any, Literal, Unpack
+from typing import Any, Unpack
 
 from sureframe import arguments
 from sureframe.audit.listing import job_manifest
@@ -225,12 +225,13 @@ def _resize(settings: Settings) -> ResizeSpec:
     return resize
 
 
-def _audio(audio: bool | int | Audio | None) -> Audio | Literal[True] | None:
+def _audio(audio: bool | int | Audio | None) -> Audio | None:
     if audio is None or audio is False:
         return None
     if audio is True:
-        return True
+        return Audio(rate=None, channels=None)
     if not isinstance(audio, Audio):
         audio = Audio(audio)
-    arguments.one_of("audio rate", audio.rate, AAC_RATES)
+    if audio.rate is not None:
+        arguments.one_of("audio rate", audio.rate, AAC_RATES)
     return audio

@@ -22,10 +22,8 @@ class Recipe:
         """A record's ``recipe``."""
         encoding = self.encoding
         values: list[object] = [encoding.resize.size, encoding.fps, encoding.gop, encoding.crf]
-        if isinstance(encoding.audio, Audio):
-            values.append(f"audio {encoding.audio.rate}x{encoding.audio.channels}")
-        elif encoding.audio:
-            values.append("audio own")
+        if encoding.audio is not None:
+            values.append(_audio_words(encoding.audio))
         if encoding.fast_read:
             values.append("fast read")
         values += [self.stream, self.on_damage]
@@ -64,3 +62,12 @@ class Recipe:
         if source.hdr and self.encoding.resize.tonemap:
             return False
         return not source.interlaced and not source.variable_size
+
+
+def _audio_words(audio: Audio) -> str:
+    words = f"audio {audio.rate}x{audio.channels}"
+    if audio.rate is None and audio.channels is None:
+        words = "audio own"
+    if audio.track is not None:
+        words += f" track {audio.track}"
+    return words

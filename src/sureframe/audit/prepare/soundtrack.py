@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from fractions import Fraction
-from typing import Any, Literal
+from typing import Any
 
 import av
 import numpy as np
 from av.container import OutputContainer
 
+from sureframe.media.audio.index import index_of
 from sureframe.media.audio.options import Audio
-from sureframe.media.audio.reading import read_audio
-from sureframe.media.audio.track import choose_track
-from sureframe.media.container.demuxer import open_for_audio
+from sureframe.media.audio.reading import AudioFormat, format_for, read_audio
 from sureframe.media.decode.video import Video
 
 AAC_RATES = (7350, 8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000, 64000, 88200, 96000)
@@ -24,19 +23,15 @@ _SAMPLES_AT_ONCE = 1 << 24
 _PACKET_SAMPLES = 1024
 
 
-def own_format(video: Video) -> Audio:
-    """The track's rate and channels, or the nearest that AAC has."""
-    rate = 0
-    channels = 0
-    with open_for_audio(video.content) as container:
-        stream: Any = choose_track(container)
-        if stream and stream.codec_context:
-            rate = stream.codec_context.sample_rate
-            channels = stream.codec_context.layout.nb_channels
-    nearest = next((one for one in AAC_RATES if one >= (rate or 48000)), 48000)
-    if channels not in _LAYOUTS:
-        channels = 2
-    return Audio(nearest, channels)
+def _aac_format(wanted: Audio, video: Video) -> AudioFormat:
+    """What was left open is the track's own, or the nearest that AAC has."""
+    form = format_for(wanted, index_of(video, wanted.track))
+    if form is None:
+        form = AudioFormat(wanted.rate or 48000, wanted.channels or 2)
+    rate = next((one for one in AAC_RATES if one >= form.rate), 48000)
+    if form.channels not in _LAYOUTS:
+        return AudioFormat(rate, 2)
+    return AudioFormat(rate, form.channels)
 
 
 class Soundtrack:
@@ -45,14 +40,13 @@ class Soundtrack:
     def __init__(
         self,
         container: OutputContainer,
-        wanted: Audio | Literal[True],
+        wanted: Audio,
         video: Video,
         seconds: tuple[Fraction, Fraction],
     ) -> None:
-        if wanted is True:
-            wanted = own_format(video)
         self._video = video
-        self._audio = wanted
+        self._track = wanted.track
+        self._audio = _aac_format(wanted, video)
         self._layout = _LAYOUTS[self._audio.channels]
         self._stream = container.add_stream(
             "aac", self._audio.rate, {"aac_coder": "fast"}, layout=self._layout
@@ -93,7 +87,7 @@ class Soundtrack:
             self._samples = np.zeros((audio.channels, audio.rate), np.float32)
             return
         stop = min(self._end, start + _SAMPLES_AT_ONCE // audio.channels)
-        decoded = read_audio(audio, range(start, stop), self._video)
+        decoded = read_audio(Audio(audio.rate, audio.channels, self._track), range(start, stop), self._video)
         self._samples = decoded.samples
         if not self.warning:
             self.warning = decoded.warning
