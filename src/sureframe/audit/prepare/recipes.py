@@ -35,13 +35,12 @@ class Recipe:
         crop = None
         if resize.crop is not None:
             crop = list(resize.crop)
-        interpolation = "bicubic" if resize.bicubic else "bilinear"
         hdr = "tonemap" if resize.tonemap else "keep"
         return {
             "crop": crop,
             "fit": resize.fit,
             "antialias": resize.antialias,
-            "interpolation": interpolation,
+            "interpolation": resize.interpolation,
             "square_pixels": resize.square_pixels,
             "deinterlace": resize.deinterlace,
             "hdr": hdr,
@@ -55,7 +54,12 @@ class Recipe:
         if record.picture is not None or record.recipe != self.words:
             return False
         resize = self.encoding.resize
-        return resize.crop is None and resize.antialias and not resize.bicubic and resize.square_pixels
+        return (
+            resize.crop is None
+            and resize.antialias
+            and resize.interpolation == "bilinear"
+            and resize.square_pixels
+        )
 
     def equals_earlier_release(self, source: VideoInfo) -> bool:
         """Those releases kept HDR, blended fields, and stretched frames of another shape."""
