@@ -51,6 +51,8 @@ class StreamLimits:
     stream: int | None = None
     max_pixels: int = 8192 * 8192
     max_frames: int = 5_000_000
+    images: bool = False
+    """Whether a still picture counts as a video."""
 
     def allow_size(self, width: int, height: int) -> None:
         if width * height <= self.max_pixels:
