@@ -1,5 +1,6 @@
 """A random crop equals torchvision's crop and resize of the whole frame."""
 
+import numpy as np
 import pytest
 import torch
 import torchvision.transforms.v2.functional as vision
@@ -8,6 +9,7 @@ import sureframe
 from sureframe import RandomCrop, RandomResizedCrop, Window
 
 import kinds
+import numbered
 from truth import GOOD, difference, needs_dali
 
 TURNED = [
@@ -34,6 +36,33 @@ def check(path, crop, seed, **options):
 def test_the_crop_is_the_box_of_the_displayed_frame(name):
     for seed, crop in enumerate(CROPS * 2):
         check(GOOD / name, crop, seed, isolate=False, antialias=seed < 5)
+
+
+@pytest.mark.parametrize("name", ["h264.mp4", "h264_444.mp4", "hevc_hdr.mp4", "mjpeg.avi", *TURNED])
+@pytest.mark.parametrize("antialias", [True, False])
+def test_a_random_crop_is_as_bright_as_a_centre_crop(name, antialias):
+    info = sureframe.probe(GOOD / name, isolate=False)
+    shape = info.width / info.height
+    whole = RandomResizedCrop(96, scale=(1, 1), ratio=(shape, shape))
+    found, expected = (
+        sureframe.sample(GOOD / name, 2, isolate=False, antialias=antialias, **options).frames.float()
+        for options in ({"crop": whole}, {"size": (96, 96), "fit": "stretch"})
+    )
+    assert (found - expected).mean((0, 2, 3)).abs().max() < 0.35
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_box_is_where_the_pixels_came_from(seed):
+    """Red counts the columns and blue the rows, so a box that is one pixel off shows as three levels."""
+    rows, columns = np.mgrid[:64, :64]
+    ramps = np.stack([32 + 3 * columns, 128 + 0 * rows, 32 + 3 * rows], -1).astype(np.uint8)
+    video = numbered.encode(frames=1, size=(64, 64), picture=lambda _: ramps)
+    scaled = sureframe.sample(video, 1, size=128, isolate=False).frames.float()
+    clip = sureframe.sample(video, Window(1, seed=seed), crop=RandomResizedCrop(96), isolate=False)
+    top, left, height, width = (2 * side for side in clip.box)
+    expected = scaled[..., top : top + height, left : left + width]
+    assert not any(side % 2 for side in clip.box)
+    assert (clip.frames.float().mean((0, 2, 3)) - expected.mean((0, 2, 3))).abs().max() < 1
 
 
 @needs_dali

@@ -24,9 +24,10 @@ def to_rgb(picture: Picture, placement: Placement, antialias: bool, out: Pixels)
     if isinstance(picture, av.VideoFrame):
         frames.to_rgb(picture, placement, antialias, out)
         return
-    if placement.tonemap or out.itemsize > 1:
+    if placement.tonemap or out.itemsize > 1 or len(out) == 1:
         raise BackendError(
-            Reason.UNSUPPORTED_COLOR, "only PyAV frames can be tone-mapped or keep more than 8 bits"
+            Reason.UNSUPPORTED_COLOR,
+            "only PyAV frames can be tone-mapped, keep more than 8 bits or give gray",
         )
     from sureframe.media.picture import tensors
 

@@ -45,7 +45,7 @@ def opacity_of(frame: av.VideoFrame, *, may_be_padding: bool) -> Opacity | None:
 def over_black(frame: av.VideoFrame, opacity: Opacity) -> av.VideoFrame:
     """A new frame of RGB. It has 16 bits if this one has more than 8."""
     if frame.format.components[0].bits > 8:
-        signal = deep.signal_of(frame, (frame.height, frame.width), bicubic=False) * opacity
+        signal = deep.signal_of(frame, (frame.height, frame.width), interpolation="bilinear") * opacity
         samples = deep.rounded(signal, np.dtype(np.uint16)).transpose(1, 2, 0)
         layout = "rgb48le"
     else:

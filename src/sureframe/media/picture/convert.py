@@ -1,8 +1,9 @@
-"""Converts a decoded frame to RGB as a player shows it, at the size that the caller wants."""
+"""Converts a decoded frame to RGB or gray as a player shows it, at the size that the caller wants."""
 
 from __future__ import annotations
 
 import zlib
+from dataclasses import replace
 from typing import Any
 
 import av
@@ -11,9 +12,10 @@ from numpy.typing import NDArray
 
 from sureframe import memory
 from sureframe.errors import Reason, VideoError
-from sureframe.media.picture import alpha, deep, swscale, tonemap
+from sureframe.media.picture import alpha, deep, gray, swscale, tonemap
 from sureframe.media.picture.colour import FULL_RANGE
-from sureframe.media.picture.geometry import Placement, Size
+from sureframe.media.picture.cropping import Cropping, cropped
+from sureframe.media.picture.geometry import Interpolation, Placement, Size
 from sureframe.media.picture.scaling import (
     packed_rgb,
     padded_planes,
@@ -36,9 +38,9 @@ _MATRIX_SUBSTITUTES = {10: 9, 13: 9, 14: 9}
 
 
 def to_rgb(frame: av.VideoFrame, placement: Placement, antialias: bool, out: Pixels) -> None:
-    """Write the frame to ``out``, which is 3 x H x W with any strides, in uint8 or uint16."""
+    """Write the frame to ``out``, which is 3 x H x W, or 1 x H x W for gray, with any strides, in uint8 or uint16."""
     try:
-        _write_rgb(frame, placement, antialias, out)
+        _write(frame, placement, antialias, out)
     except av.FFmpegError as error:
         memory.require(frame.width * frame.height)
         message = f"frames in {frame.format.name} can't be converted to RGB ({error.strerror})"
@@ -56,43 +58,85 @@ def _as_shown(frame: av.VideoFrame, placement: Placement, antialias: bool, is_de
         size = None
         if opacity is None:  # Scaling first would mix hidden colours into their neighbours.
             size = _size_to_map(frame, placement, antialias, is_deep)
-        frame = tonemap.to_sdr(frame, size, bicubic=placement.bicubic, deep=is_deep)
+        frame = tonemap.to_sdr(frame, size, interpolation=placement.interpolation, deep=is_deep)
     if opacity is not None:
         frame = alpha.over_black(frame, opacity)
     return frame
 
 
-def _write_rgb(frame: av.VideoFrame, placement: Placement, antialias: bool, out: Pixels) -> None:
+def _write(frame: av.VideoFrame, placement: Placement, antialias: bool, out: Pixels) -> None:
     is_deep = out.dtype != np.uint8
+    is_gray = len(out) == 1
+    if placement.interpolation == "nearest":
+        antialias = False
+    if is_gray and gray.is_gray(frame):
+        placement = replace(placement, tonemap=False)  # Its values may be distances, whatever its tags say.
+    if placement.region is not None and antialias:
+        frame, placement = _region_as_frame(frame, placement, *placement.region)
     frame = _as_shown(frame, placement, antialias, is_deep)
     if placement.padded:
         out[:] = 0
         out = out[:, placement.target[0], placement.target[1]]
-    is_as_stored = placement.scaled == (frame.height, frame.width) and not (
-        placement.turns or placement.mirrored
-    )
-    if (
-        is_as_stored
-        and not is_deep
-        and placement.region is None
-        and swscale.convert(frame, *placement.source, out)
-    ):
+    if not is_deep and not is_gray and _converts_in_place(frame, placement, out):
         return
     planes: Any
-    if _is_finished(frame, placement, is_deep):
+    if is_gray:
+        planes = gray.to_gray(frame, placement, antialias, out.dtype)
+    elif _is_finished(frame, placement, is_deep):
         green, blue, red = (samples_of(plane, 8 * out.itemsize) for plane in frame.planes)
         planes = [red, green, blue]
     elif is_deep:
         planes = deep.to_rgb(frame, placement, antialias, out.dtype)
     elif placement.region is None:
-        planes = _scaled(frame, placement.scaled, antialias, placement.bicubic)
+        planes = _scaled(frame, placement.scaled, antialias, placement.interpolation)
     else:
         planes = _scaled_region(frame, *placement.region, placement, antialias)
     if isinstance(planes, np.ndarray):
-        out[:] = _orient_and_crop(planes, placement)
+        _copy(_orient_and_crop(planes, placement), out)
     else:
         for channel, plane in enumerate(planes):
-            out[channel] = _orient_and_crop(plane, placement)
+            _copy(_orient_and_crop(plane, placement), out[channel])
+
+
+def _region_as_frame(
+    frame: av.VideoFrame, placement: Placement, rows: slice, columns: slice
+) -> tuple[av.VideoFrame, Placement]:
+    """Where it can, make a frame of the region. That is then scaled as any frame is: in one step, and as bright."""
+    layout = frame.format
+    size = _size_of(rows, columns)
+    is_plain = layout.name.startswith("yuv") and not frame.interlaced_frame and not placement.squared
+    if not is_plain or size == placement.scaled:
+        return frame, placement
+    stored = frame.height, frame.width
+    if rows.start % (4 // layout.chroma_height(4)) or columns.start % (4 // layout.chroma_width(4)):
+        # The region starts inside a chroma sample, as it may in a turned frame of odd size.
+        if layout.name not in _ONE_STEP:
+            return frame, placement
+        frame = reformat("full chroma", frame, layout.name[:-4] + "444p", stored)
+    return cropped(frame, Cropping(stored, rows.start, columns.start, *size)), replace(placement, region=None)
+
+
+def _converts_in_place(frame: av.VideoFrame, placement: Placement, out: Pixels) -> bool:
+    """Convert just the wanted part straight to ``out``, if it needs no scaling and no turning."""
+    if placement.turns or placement.mirrored or placement.squared:
+        return False
+    if placement.region is None:
+        is_as_stored = placement.scaled == (frame.height, frame.width)
+        return is_as_stored and swscale.convert(frame, *placement.source, out)
+    return placement.scaled == _size_of(*placement.region) and swscale.convert(frame, *placement.region, out)
+
+
+def _copy(picture: Pixels, out: Pixels) -> None:
+    is_reversed = picture.strides[-1] == -1 and out.strides[-1] == 1
+    if is_reversed and out.shape[-1] % 8 == 0:
+        # Swapping the bytes of whole words is several times as quick as copying bytes backwards.
+        out.view("<u8")[:] = picture[..., ::-1].view(">u8")[..., ::-1]
+    else:
+        out[:] = picture
+
+
+def _size_of(rows: slice, columns: slice) -> Size:
+    return rows.stop - rows.start, columns.stop - columns.start
 
 
 def checksum(frame: av.VideoFrame) -> int:
@@ -166,25 +210,31 @@ def _orient_and_crop(picture: Pixels, placement: Placement) -> Pixels:
     return picture[..., placement.source[0], placement.source[1]]
 
 
-def _scaled(frame: av.VideoFrame, size: Size, antialias: bool, bicubic: bool) -> Pixels | list[Pixels]:
+def _scaled(
+    frame: av.VideoFrame, size: Size, antialias: bool, interpolation: Interpolation
+) -> Pixels | list[Pixels]:
     """The scaled red, green and blue planes, as one array or as one array each."""
     stored = frame.height, frame.width
     if size == stored or not antialias or frame.format.name not in _ONE_STEP or frame.interlaced_frame:
         packed = packed_rgb(frame)
         if size == stored or not antialias:
-            planes: Pixels = scaled_planes(packed.transpose(2, 0, 1), size, antialias=False, bicubic=bicubic)
+            planes: Pixels = scaled_planes(
+                packed.transpose(2, 0, 1), size, antialias=False, interpolation=interpolation
+            )
             return planes
         frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(packed), "rgb24")
-    green, blue, red = reformat("scaled", frame, "gbrp", size, bicubic=bicubic).planes
+    green, blue, red = reformat("scaled", frame, "gbrp", size, interpolation=interpolation).planes
     return [rows_of(plane, size[1]) for plane in (red, green, blue)]
 
 
 def _scaled_region(
     frame: av.VideoFrame, rows: slice, columns: slice, placement: Placement, antialias: bool
 ) -> Any:
-    """The region is converted before it is scaled, since it may start between two chroma samples."""
-    part = padded_planes(rows.stop - rows.start, columns.stop - columns.start, np.uint8)
+    """Convert the region, and then scale it."""
+    size = _size_of(rows, columns)
+    interpolation = placement.interpolation
+    part = padded_planes(3, *size, np.uint8)
     if placement.squared or not swscale.convert(frame, rows, columns, part):
-        whole = _scaled(frame, placement.squared or (frame.height, frame.width), antialias, placement.bicubic)
+        whole = _scaled(frame, placement.squared or (frame.height, frame.width), antialias, interpolation)
         part[:] = np.asarray(whole)[:, rows, columns]
-    return scaled_planes(part, placement.scaled, antialias=antialias, bicubic=placement.bicubic)
+    return scaled_planes(part, placement.scaled, antialias=antialias, interpolation=interpolation)

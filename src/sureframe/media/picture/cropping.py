@@ -1,4 +1,4 @@
-"""The cropping that a container states. A decoder applies only the codec's own."""
+"""Crops a frame without copying it: as a container states, which a decoder doesn't, or to a random crop's region."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from typing import NamedTuple
 import av
 import av.filter
 
+_MOST_GRAPHS = 32
+"""Views of one frame take turns, each with its own region."""
 _local = threading.local()
 
 
@@ -31,7 +33,7 @@ def cropped(frame: av.VideoFrame, cropping: Cropping | None) -> av.VideoFrame:
     if cropping is None or not cropping.applies_to(frame):
         return frame
     if not hasattr(_local, "graphs"):
-        _local.graphs = functools.lru_cache(4)(_graph)
+        _local.graphs = functools.lru_cache(_MOST_GRAPHS)(_graph)
     graph = _local.graphs(cropping, frame.format.name)
     graph.push(frame)
     part: av.VideoFrame = graph.pull()
@@ -43,6 +45,7 @@ def cropped(frame: av.VideoFrame, cropping: Cropping | None) -> av.VideoFrame:
 def _graph(cropping: Cropping, layout: str) -> av.filter.Graph:
     height, width = cropping.whole
     graph = av.filter.Graph()
+    graph.threads = 1
     source = graph.add("buffer", f"video_size={width}x{height}:pix_fmt={layout}:time_base=1/1000")
     crop = graph.add("crop", f"{cropping.width}:{cropping.height}:{cropping.left}:{cropping.top}:exact=1")
     graph.link_nodes(source, crop, graph.add("buffersink")).configure()

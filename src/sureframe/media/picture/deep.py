@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sureframe.media.picture.colour import FULL_RANGE, HLG, MATRICES, PQ, WEIGHTS, rgb_matrix
-from sureframe.media.picture.geometry import Placement, Size
+from sureframe.media.picture.geometry import Interpolation, Placement, Size
 from sureframe.media.picture.scaling import padded_planes, reformat, samples_of, scaled_planes
 
 _DEPTHS = (8, 9, 10, 12, 14, 16)
@@ -22,16 +22,17 @@ _TOP = 65535
 def to_rgb(frame: av.VideoFrame, placement: Placement, antialias: bool, dtype: np.dtype[Any]) -> NDArray[Any]:
     """The scaled red, green and blue planes, before they are turned and cropped."""
     stored = (frame.height, frame.width)
-    bicubic = placement.bicubic
+    interpolation = placement.interpolation
     # swscale scales an interlaced frame field by field, which the 8-bit path doesn't.
     if placement.region is None and antialias and not frame.interlaced_frame:
-        signal = signal_of(frame, placement.scaled, bicubic)
+        signal = signal_of(frame, placement.scaled, interpolation)
     else:
-        whole = signal_of(frame, placement.squared or stored, bicubic)[:, *(placement.region or ())]
-        part = padded_planes(*whole.shape[1:], np.uint16)  # type: ignore[call-arg]
+        whole = signal_of(frame, placement.squared or stored, interpolation)[:, *(placement.region or ())]
+        part = padded_planes(*whole.shape, np.uint16)  # type: ignore[call-arg]
         part[:] = rounded(whole, np.dtype(np.uint16))
         signal = np.asarray(
-            scaled_planes(part, placement.scaled, antialias=antialias, bicubic=bicubic), np.float32
+            scaled_planes(part, placement.scaled, antialias=antialias, interpolation=interpolation),
+            np.float32,
         )
         signal /= _TOP
     return rounded(signal, dtype)
@@ -43,7 +44,7 @@ def rounded(signal: NDArray[np.float32], dtype: np.dtype[Any]) -> NDArray[Any]:
     return values.astype(dtype)
 
 
-def signal_of(frame: av.VideoFrame, size: Size, bicubic: bool) -> NDArray[np.float32]:
+def signal_of(frame: av.VideoFrame, size: Size, interpolation: Interpolation) -> NDArray[np.float32]:
     """3 x H x W of nonlinear RGB, from 0 to 1."""
     layout = frame.format
     depth = next((one for one in _DEPTHS if one >= max(part.bits for part in layout.components)), 16)
@@ -70,7 +71,7 @@ def signal_of(frame: av.VideoFrame, size: Size, bicubic: bool) -> NDArray[np.flo
         matrix = rgb_matrix(tag, is_jpeg or frame.color_range == FULL_RANGE, depth)[:3] / 255
         if depth != 8:
             matrix[:, :3] *= 1 << 16 - depth
-    planes = reformat("deep", frame, name, size, bicubic=bicubic).planes
+    planes = reformat("deep", frame, name, size, interpolation=interpolation).planes
     samples = np.array([samples_of(plane, depth) for plane in planes], np.float32).reshape(len(planes), -1)
     signal: NDArray[np.float32] = matrix[:, :-1].astype(np.float32) @ samples
     signal += matrix[:, -1:].astype(np.float32)

@@ -10,7 +10,8 @@ from sureframe.media.picture.random_crops import CropBox
 
 Size = tuple[int, int]
 Fit = Literal["crop", "pad", "stretch"]
-Interpolation = Literal["bilinear", "bicubic"]
+Interpolation = Literal["bilinear", "bicubic", "nearest"]
+ChannelSet = Literal["rgb", "gray"]
 Hdr = Literal["keep", "tonemap"]
 
 
@@ -25,10 +26,13 @@ class ResizeSpec:
     region: CropBox | None = None
     """The part of the displayed frame to scale to ``size``, which is then exact."""
     flipped: bool = False
+    interpolation: Interpolation = "bilinear"
     bicubic: bool = False
     tonemap: bool = False
     deinterlace: bool = False
     square_pixels: bool = True
+    keeps_values: bool = False
+    """A gray source's values go to 16-bit output as they are stored, and are not stretched to its range."""
     views: tuple[ResizeSpec, ...] = ()
     """For independent views, the picture of each. They differ from this one only in their region and flip."""
 
@@ -69,8 +73,9 @@ class Placement:
     """The part of the stored picture to scale, if not all of it."""
     squared: Size | None = None
     """If pixels aren't square, the picture is first scaled to this size, in which ``region`` lies."""
-    bicubic: bool = False
+    interpolation: Interpolation = "bilinear"
     tonemap: bool = False
+    keeps_values: bool = False
     may_pad_rgb: bool = False
 
 
@@ -112,8 +117,9 @@ def place(stored: Size, info: VideoInfo, resize: ResizeSpec) -> Placement:
         source=(rows, columns),
         target=(to_rows, to_columns),
         padded=(rows.stop - rows.start, columns.stop - columns.start) != output,
-        bicubic=resize.bicubic,
+        interpolation="bicubic" if resize.bicubic else resize.interpolation,
         tonemap=resize.tonemap,
+        keeps_values=resize.keeps_values,
         may_pad_rgb=_may_pad_rgb(info),
     )
 
@@ -149,8 +155,9 @@ def _place_region(stored: Size, info: VideoInfo, resize: ResizeSpec, box: CropBo
         padded=False,
         region=(pixels(rows, squared[0]), pixels(columns, squared[1])),
         squared=squared_if_different,
-        bicubic=resize.bicubic,
+        interpolation="bicubic" if resize.bicubic else resize.interpolation,
         tonemap=resize.tonemap,
+        keeps_values=resize.keeps_values,
         may_pad_rgb=_may_pad_rgb(info),
     )
 

@@ -26,7 +26,7 @@ class CropBox(NamedTuple):
 
 @dataclass(frozen=True)
 class RandomCrop:
-    """A crop at a random place, as ``crop=``. It equals scaling the frame and then cropping it.
+    """A crop at a random place, as ``crop=``. It equals scaling the frame and then cropping it, to a pixel.
 
     Args:
         size: The output's side, or ``(height, width)``. A frame that is smaller is scaled up until it fits.
@@ -65,12 +65,14 @@ class RandomCrop:
         if short_side:
             scale = min(height, width) / short_side
         scale = min(scale, height / rows, width / columns)
-        return _placed(height, width, max(1, round(rows * scale)), max(1, round(columns * scale)), random)
+        if scale == 1:
+            return _placed(height, width, rows, columns, 1, random)
+        return _placed(height, width, _even(rows * scale, height), _even(columns * scale, width), 2, random)
 
 
 @dataclass(frozen=True)
 class RandomResizedCrop:
-    """A region of random area and shape, scaled to one size, as ``crop=``. It draws as torchvision's does.
+    """A region of random area and shape, scaled to one size, as ``crop=``. It is torchvision's, on even pixels.
 
     Args:
         size: The output's side, or ``(height, width)``.
@@ -103,18 +105,27 @@ class RandomResizedCrop:
         for _ in range(_TRIES):
             area = height * width * random.uniform(self.scale[0], self.scale[1])
             ratio = math.exp(random.uniform(math.log(least), math.log(most)))
-            rows = round(math.sqrt(area / ratio))
-            columns = round(math.sqrt(area * ratio))
-            if 0 < rows <= height and 0 < columns <= width:
-                return _placed(height, width, rows, columns, random)
-        rows = max(1, min(height, round(width / least)))
-        columns = max(1, min(width, round(height * most)))
-        return CropBox((height - rows) // 2, (width - columns) // 2, rows, columns)
+            rows = math.sqrt(area / ratio)
+            columns = math.sqrt(area * ratio)
+            if 0 < round(rows) <= height and 0 < round(columns) <= width:
+                return _placed(height, width, _even(rows, height), _even(columns, width), 2, random)
+        rows = _even(width / least, height)
+        columns = _even(height * most, width)
+        return CropBox((height - rows) // 4 * 2, (width - columns) // 4 * 2, rows, columns)
 
 
-def _placed(height: int, width: int, rows: int, columns: int, random: np.random.Generator) -> CropBox:
-    top, left = random.integers((height - rows + 1, width - columns + 1)).tolist()
-    return CropBox(top, left, rows, columns)
+def _even(length: float, side: int) -> int:
+    """The nearest even length, or the whole side. A box on even pixels holds whole chroma samples."""
+    if round(length) >= side:
+        return side
+    return min(side, 2 * max(1, round(length / 2)))
+
+
+def _placed(
+    height: int, width: int, rows: int, columns: int, step: int, random: np.random.Generator
+) -> CropBox:
+    top, left = random.integers(((height - rows) // step + 1, (width - columns) // step + 1)).tolist()
+    return CropBox(step * top, step * left, rows, columns)
 
 
 def _require_range(name: str, value: Any, most: float) -> None:

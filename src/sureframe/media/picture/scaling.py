@@ -1,4 +1,4 @@
-"""Scales pictures: with antialiasing through swscale, and without it as torch does."""
+"""Scales pictures: with antialiasing through swscale, and without it or by the nearest pixel as torch does."""
 
 from __future__ import annotations
 
@@ -12,12 +12,14 @@ from av.video.plane import VideoPlane
 from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
-from sureframe.media.picture.geometry import Size
+from sureframe.media.picture.geometry import Interpolation, Size
 
 Pixels = NDArray[np.uint8]
 
 _CUBIC = -0.75
-_scalers = threading.local()
+_FILTERS = {"bilinear": "BILINEAR", "bicubic": "BICUBIC", "nearest": "POINT"}
+_MOST_SCALERS = 32
+_local = threading.local()
 
 
 def reformat(
@@ -26,23 +28,27 @@ def reformat(
     layout: str,
     size: Size,
     *,
-    bicubic: bool = False,
+    interpolation: Interpolation = "bilinear",
     matrix: int | None = None,
 ) -> av.VideoFrame:
-    """Each thread keeps a scaler for each use, since building its filters costs more than running them.
+    """Each thread keeps a scaler for each use and size, since building its filters costs more than running them.
 
     ``matrix`` is FFmpeg's number for the result's colour matrix, if that is not the frame's.
     """
-    scalers = vars(_scalers)
-    if use not in scalers:
-        scalers[use] = VideoReformatter()
-    scaler: VideoReformatter = scalers[use]
+    if not hasattr(_local, "scalers"):
+        _local.scalers = functools.lru_cache(_MOST_SCALERS)(lambda _: VideoReformatter())
+    scaler: VideoReformatter = _local.scalers((use, frame.height, frame.width))
     if frame.format.name == layout and frame.planes[0].line_size < 0:
         # A bottom-up picture that needs no conversion would come back as it is.
         frame = frame.reformat(format="bgra", threads=1)
-    interpolation = "BICUBIC" if bicubic else "BILINEAR"
     return scaler.reformat(
-        frame, size[1], size[0], layout, dst_colorspace=matrix, interpolation=interpolation, threads=1
+        frame,
+        size[1],
+        size[0],
+        layout,
+        dst_colorspace=matrix,
+        interpolation=_FILTERS[interpolation],
+        threads=1,
     )
 
 
@@ -63,12 +69,14 @@ def samples_of(plane: VideoPlane, depth: int) -> NDArray[Any]:
     return rows_of(plane, 2 * plane.width).view("<u2")
 
 
-def scaled_planes(planes: NDArray[Any], size: Size, *, antialias: bool, bicubic: bool) -> Any:
+def scaled_planes(planes: NDArray[Any], size: Size, *, antialias: bool, interpolation: Interpolation) -> Any:
     """Scale each plane of a uint8 or uint16 array. The result is an array, or a list of the planes."""
     if planes.shape[1:] == size:
         return planes
+    if interpolation == "nearest":
+        return planes.take(_nearest(planes.shape[1], size[0]), 1).take(_nearest(planes.shape[2], size[1]), 2)
     if not antialias:
-        resize = cubic if bicubic else bilinear
+        resize = cubic if interpolation == "bicubic" else bilinear
         return resize(planes.transpose(1, 2, 0), size).transpose(2, 0, 1)
     if planes.dtype == np.uint8:
         layout = "gray"
@@ -78,13 +86,19 @@ def scaled_planes(planes: NDArray[Any], size: Size, *, antialias: bool, bicubic:
         depth = 16
     frames = (av.VideoFrame.from_numpy_buffer(plane, layout) for plane in planes)
     return [
-        samples_of(reformat("plane", one, layout, size, bicubic=bicubic).planes[0], depth) for one in frames
+        samples_of(reformat("plane", one, layout, size, interpolation=interpolation).planes[0], depth)
+        for one in frames
     ]
 
 
-def padded_planes(height: int, width: int, dtype: type) -> NDArray[Any]:
-    """Three planes with room after each row, since swscale's vector code reads past a row's end."""
-    return np.empty((4, height, -(-width // 64) * 64), dtype)[:3, :, :width]
+def padded_planes(count: int, height: int, width: int, dtype: Any) -> NDArray[Any]:
+    """Planes with room after each row, since swscale's vector code reads past a row's end."""
+    return np.empty((count + 1, height, -(-width // 64) * 64), dtype)[:count, :, :width]
+
+
+def _nearest(before: int, after: int) -> NDArray[np.intp]:
+    """The pixel under each new pixel's centre, as in torch's ``"nearest-exact"``."""
+    return (2 * np.arange(after) + 1) * before // (2 * after)
 
 
 def cubic(picture: NDArray[Any], size: Size) -> NDArray[Any]:
@@ -105,8 +119,9 @@ def bilinear(picture: Pixels, size: Size) -> Pixels:
     """Equal to torch's ``interpolate(mode="bilinear")`` with no antialiasing, rounded to whole levels."""
     above, below, down = _taps(picture.shape[0], size[0])
     left, right, across = _taps(picture.shape[1], size[1])
-    across = np.repeat(across, 3)
-    left, right = ((3 * side[:, None] + np.arange(3)).ravel() for side in (left, right))
+    channels = picture.shape[2]
+    across = np.repeat(across, channels)
+    left, right = ((channels * side[:, None] + np.arange(channels)).ravel() for side in (left, right))
 
     def interpolate_rows(rows: NDArray[np.intp]) -> NDArray[np.float32]:
         part = picture[rows].reshape(size[0], -1)
@@ -116,7 +131,7 @@ def bilinear(picture: Pixels, size: Size) -> Pixels:
 
     result = interpolate_rows(above)
     result += (interpolate_rows(below) - result) * down[:, None] + np.float32(0.5)
-    return result.astype(picture.dtype).reshape(*size, 3)
+    return result.astype(picture.dtype).reshape(*size, channels)
 
 
 @functools.lru_cache(maxsize=16)

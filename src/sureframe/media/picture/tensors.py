@@ -35,7 +35,10 @@ def to_rgb(pictures: Sequence[TensorPicture], placement: Placement, antialias: b
         torch.stack(same).permute(0, 3, 1, 2) for same in zip(*(one.planes for one in pictures), strict=True)
     ]
     size = first.size
-    mode = "bicubic" if placement.bicubic else "bilinear"
+    mode: str = placement.interpolation
+    if mode == "nearest":
+        mode = "nearest-exact"
+        antialias = False
     if placement.squared is not None:
         planes = [_scaled(plane, size, placement.squared, antialias, mode) for plane in planes]
         size = placement.squared
@@ -50,9 +53,8 @@ def to_rgb(pictures: Sequence[TensorPicture], placement: Placement, antialias: b
     rgb = scaled[0]
     if first.colours is not None:
         # In these cases the CPU converts at the stored size, and scales afterwards.
-        like_unscaled = (
-            size == placement.scaled or bool(placement.region) or not antialias or first.colours.bit_depth > 8
-        )
+        is_unscaled = size == placement.scaled and not placement.squared
+        like_unscaled = is_unscaled or not antialias or first.colours.bit_depth > 8
         *factors, rgb = _columns(affine(first.colours, like_unscaled=like_unscaled), rgb.device)
         channels = (channel for plane in scaled for channel in plane.split(1, dim=1))  # type: ignore[no-untyped-call]
         for factor, channel in zip(factors, channels, strict=True):
@@ -61,9 +63,11 @@ def to_rgb(pictures: Sequence[TensorPicture], placement: Placement, antialias: b
 
 
 def _region(plane: torch.Tensor, stored: Size, rows: slice, columns: slice) -> torch.Tensor:
-    """That part of the picture, with chroma repeated to the size of luma."""
+    """That part of the picture. If it cuts through chroma samples, they are repeated to the size of luma."""
     if plane.shape[2:] == stored:
         return plane[:, :, rows, columns]
+    if not (rows.start | rows.stop | columns.start | columns.stop) & 1:
+        return plane[:, :, rows.start // 2 : rows.stop // 2, columns.start // 2 : columns.stop // 2]
     for axis, span in ((2, rows), (3, columns)):
         half = plane.narrow(axis, span.start // 2, (span.stop + 1) // 2 - span.start // 2)
         plane = half.repeat_interleave(2, axis).narrow(axis, span.start % 2, span.stop - span.start)

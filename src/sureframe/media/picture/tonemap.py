@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sureframe.media.picture.colour import FULL_RANGE, HLG, LIMITED_RANGE, MATRICES, PQ, WEIGHTS, rgb_matrix
-from sureframe.media.picture.geometry import Size
+from sureframe.media.picture.geometry import Interpolation, Size
 from sureframe.media.picture.scaling import reformat, samples_of
 from sureframe.media.picture.tones import Encoding, sdr_signal
 
@@ -32,19 +32,21 @@ def is_hdr(frame: av.VideoFrame) -> bool:
     return frame.color_trc in (PQ, HLG)
 
 
-def to_sdr(frame: av.VideoFrame, size: Size | None, *, bicubic: bool, deep: bool) -> av.VideoFrame:
+def to_sdr(
+    frame: av.VideoFrame, size: Size | None, *, interpolation: Interpolation, deep: bool
+) -> av.VideoFrame:
     """A new frame, of 8 bits or, if ``deep``, of 16. With ``size``, the frame is scaled first."""
     subsampled = _SUBSAMPLED.fullmatch(frame.format.name)
     if subsampled and size is None and not deep and frame.planes[0].line_size > 0:
         sdr = _by_chroma_sample(frame, subsampled[1])
     else:
-        sdr = _by_pixel(frame, size or (frame.height, frame.width), bicubic, deep)
+        sdr = _by_pixel(frame, size or (frame.height, frame.width), interpolation, deep)
     sdr.color_primaries = _BT709
     sdr.color_trc = _BT709
     return sdr
 
 
-def _by_pixel(frame: av.VideoFrame, size: Size, bicubic: bool, deep: bool) -> av.VideoFrame:
+def _by_pixel(frame: av.VideoFrame, size: Size, interpolation: Interpolation, deep: bool) -> av.VideoFrame:
     """The result is planar RGB."""
     matrix = None
     if frame.format.is_rgb or frame.format.has_palette:
@@ -52,7 +54,7 @@ def _by_pixel(frame: av.VideoFrame, size: Size, bicubic: bool, deep: bool) -> av
     layout = "yuv444p12le"
     if frame.format.components[0].bits <= 10:
         layout = "yuv444p10le"
-    source = reformat("hdr", frame, layout, size, bicubic=bicubic, matrix=matrix)
+    source = reformat("hdr", frame, layout, size, interpolation=interpolation, matrix=matrix)
     encoding = _encoding_of(source, frame)
     luma, blue, red = (samples_of(plane, encoding.depth) for plane in source.planes)
     if len(frame.format.components) < 3 and not frame.format.has_palette:
