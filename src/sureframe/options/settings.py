@@ -158,7 +158,7 @@ def _result_settings(
         window,
         picture.fit,
         picture.antialias,
-        bicubic=picture.interpolation == "bicubic",
+        interpolation=picture.interpolation,
         deinterlace=picture.deinterlace,
         square_pixels=picture.square_pixels,
     )

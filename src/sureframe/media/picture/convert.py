@@ -22,6 +22,7 @@ from sureframe.media.picture.scaling import (
     reformat,
     rows_of,
     samples_of,
+    scaled_as_decord,
     scaled_planes,
 )
 
@@ -87,6 +88,8 @@ def _write(frame: av.VideoFrame, placement: Placement, antialias: bool, out: Pix
         planes = [red, green, blue]
     elif is_deep:
         planes = deep.to_rgb(frame, placement, antialias, out.dtype)
+    elif placement.as_decord and frame.format.name in _ONE_STEP:
+        planes = scaled_as_decord(frame, placement.scaled)
     elif placement.region is None:
         planes = _scaled(frame, placement.scaled, antialias, placement.interpolation)
     else:

@@ -27,14 +27,19 @@ class ResizeSpec:
     """The part of the displayed frame to scale to ``size``, which is then exact."""
     flipped: bool = False
     interpolation: Interpolation = "bilinear"
-    bicubic: bool = False
     tonemap: bool = False
     deinterlace: bool = False
     square_pixels: bool = True
     keeps_values: bool = False
     """A gray source's values go to 16-bit output as they are stored, and are not stretched to its range."""
+    as_decord: bool = False
+    """Scale to the very pixels that decord gives."""
     views: tuple[ResizeSpec, ...] = ()
     """For independent views, the picture of each. They differ from this one only in their region and flip."""
+
+    @property
+    def bicubic(self) -> bool:
+        return self.interpolation == "bicubic"
 
     @property
     def fixed_size(self) -> Size | None:
@@ -77,6 +82,7 @@ class Placement:
     tonemap: bool = False
     keeps_values: bool = False
     may_pad_rgb: bool = False
+    as_decord: bool = False
 
 
 def _may_pad_rgb(info: VideoInfo) -> bool:
@@ -117,10 +123,11 @@ def place(stored: Size, info: VideoInfo, resize: ResizeSpec) -> Placement:
         source=(rows, columns),
         target=(to_rows, to_columns),
         padded=(rows.stop - rows.start, columns.stop - columns.start) != output,
-        interpolation="bicubic" if resize.bicubic else resize.interpolation,
+        interpolation=resize.interpolation,
         tonemap=resize.tonemap,
         keeps_values=resize.keeps_values,
         may_pad_rgb=_may_pad_rgb(info),
+        as_decord=resize.as_decord,
     )
 
 
@@ -155,7 +162,7 @@ def _place_region(stored: Size, info: VideoInfo, resize: ResizeSpec, box: CropBo
         padded=False,
         region=(pixels(rows, squared[0]), pixels(columns, squared[1])),
         squared=squared_if_different,
-        interpolation="bicubic" if resize.bicubic else resize.interpolation,
+        interpolation=resize.interpolation,
         tonemap=resize.tonemap,
         keeps_values=resize.keeps_values,
         may_pad_rgb=_may_pad_rgb(info),
