@@ -13,6 +13,7 @@ from sureframe.faults import FAULTS
 from sureframe.forks import Locked
 from sureframe.ledger import rules
 from sureframe.ledger.content_hash import covers_all, has_hash
+from sureframe.media.picture.stills import STILL_IMAGE
 from sureframe.storage.base import Source
 from sureframe.storage.block_cache import FINGERPRINTED_BYTES
 from sureframe.storage.local_file import FileVersion
@@ -45,6 +46,14 @@ class VerdictOptions:
     max_pixels: int
     max_frames: int
     on_damage: str
+    images: bool = False
+
+    def to_record(self) -> dict[str, Any]:
+        """``images`` is stored only if it is on, so that what earlier releases stored still compares equal."""
+        record = dict(vars(self))
+        if not self.images:
+            del record["images"]
+        return record
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,6 +120,8 @@ class Entry:
         """Whether a run with these options would quarantine the file again."""
         then = self.terms
         if self.status != "quarantined" or not self.has_same_rules() or then.get("stream") != terms.stream:
+            return False
+        if terms.images and self.message.startswith(STILL_IMAGE):
             return False
         if isinstance(self.reason, Reason):
             limits = FAULTS[self.reason].limits

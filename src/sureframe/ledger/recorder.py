@@ -120,6 +120,6 @@ class LedgerRecorder:
                     **vars(version),
                     fingerprint=fingerprint,
                     content_hash=hashed,
-                    terms=vars(self._terms),
+                    terms=self._terms.to_record(),
                 )
             )
