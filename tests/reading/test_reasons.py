@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import sureframe
-from sureframe.audit.report.sheets import encode_image
 from sureframe.media.container import sniff
+from sureframe.media.picture.encoding import encode_image
 
 import kinds
 import numbered
