@@ -101,8 +101,8 @@ def test_resuming_mid_epoch_gives_the_rest(dataset):
     assert done + digest(resumed) == whole
     resumed.set_epoch(3)
     assert len(list(resumed)) == 5
-    with pytest.raises(ValueError, match="batch_size=4, and this loader 3"):
-        VideoLoader(dataset, 3, shuffle=True).load_state_dict(state)
+    with pytest.raises(ValueError, match="shuffle=True, and this loader False"):
+        VideoLoader(dataset, 4).load_state_dict(state)
 
 
 def test_prefetching_runs_ahead_by_a_bounded_amount(folder):

@@ -38,18 +38,27 @@ class FailureCount:
         else:
             self.outage = 0
 
+    def add_counts(self, counts: Mapping[str, int]) -> None:
+        """``counts`` has ``seen``, ``excused``, and the failures by reason."""
+        failures = dict(counts)
+        seen = failures.pop("seen", 0)
+        excused = failures.pop("excused", 0)
+        if seen:
+            self.add(seen, failures, excused)
+
 
 @dataclass(frozen=True)
 class Budget:
     share: float
-    samples: int
+    samples: float
+    """Infinite for a stream that hasn't ended."""
     shuffled: bool
 
     def is_exceeded(self, tally: FailureCount) -> bool:
         failed = tally.failures.total()
         seen = tally.seen
         share = self.share
-        if share < 1 and failed + tally.excused == self.samples:
+        if share < 1 and seen and failed + tally.excused == self.samples:
             return True
         if share >= 1 or not failed:
             return False

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import default_collate
 
 from sureframe.api.batch_buffer import BatchBuffer, Outcome, different_lengths, to_batch
-from sureframe.api.decoder import reader_of
 from sureframe.api.results import Batch, each_tensor
 from sureframe.api.target import Target
 from sureframe.datasets.dataset import IGNORED_LABEL
-from sureframe.datasets.members import Members
-from sureframe.datasets.order import PADDING
+from sureframe.datasets.items import Items
 from sureframe.datasets.transform_workers import TransformWorkers
 from sureframe.datasets.transforming import blank_like, transformed
 from sureframe.errors import SureframeError
@@ -29,61 +27,81 @@ from sureframe.sampling.timeline import Ints
 _CPU = Target(torch.device("cpu"))
 
 
-@dataclass(frozen=True)
-class RowResult:
+class RowResult(NamedTuple):
     """What became of one place in a batch. Rows are given by id."""
 
     asked: int
     row: int
+    kind: int
+    """The place of the row's options in the collator's ``kinds``."""
+    source: Any = None
+    label: Any = None
     outcome: Outcome = None
     error: SureframeError | None = None
     """Why the row that was asked for failed."""
     salt: tuple[int, ...] = ()
-    columns: Mapping[str, Any] = field(default_factory=dict)
+    columns: Mapping[str, Any] = {}
     is_repeat: bool = False
-    """The epoch draws the row that was asked for more than once, and this is not the first time."""
+    """The epoch decodes the row that was asked for more than once, and this is not the first time."""
+    is_known_bad: bool = False
+    """The manifest showed the row that was asked for to be bad."""
+    is_counted: bool = True
+    """False for padding, and for all but one of the draws from one decode."""
 
 
 class Collator:
-    """Serves one epoch, and must be closed. Make it in the training thread, whose current GPU counts."""
+    """Serves one pass, and must be closed. Make it in the training thread, whose current GPU counts.
 
-    def __init__(self, members: Members, *, stacks: bool, workers: int) -> None:
-        self._members = members
+    Args:
+        kinds: The options of each dataset, in each bucket.
+        in_place: Each batch has one kind of row, and each row's place is known before it is decoded.
+    """
+
+    def __init__(
+        self,
+        kinds: Sequence[Items],
+        columns: Iterable[str],
+        *,
+        has_float_labels: bool,
+        stacks: bool,
+        workers: int,
+        in_place: bool,
+    ) -> None:
+        self.kinds = kinds
         self.stacks = stacks
-        self._first = members.datasets[0]
-        self._readers = [reader_of(dataset.decoder) for dataset in members.datasets]
-        self._target = self._readers[0].target_and_options()[0]
-        self._has_transform = any(dataset.transform is not None for dataset in members.datasets)
+        self._columns = list(dict.fromkeys(columns))
+        self._has_float_labels = has_float_labels
+        self._first = kinds[0].reader
+        self._target = self._first.target_and_options()[0]
+        self._has_transform = any(kind.transform is not None for kind in kinds)
+        self._fills_buffer = in_place and stacks and not self._has_transform
         self.workers = workers if self._has_transform else 0
         self.decode_target = _CPU if self.workers else self._target
         self._processes = None
         if self.workers:
-            patience = self._readers[0].engine.settings.retry_policy.timeout
+            patience = self._first.engine.settings.retry_policy.timeout
             self._processes = TransformWorkers(self._in_worker, workers, patience)
 
     def close(self) -> None:
         if self._processes is not None:
             self._processes.close()
 
-    def buffer(self, rows: int) -> BatchBuffer | None:
+    def buffer(self, rows: int, kind: int) -> BatchBuffer | None:
         """Memory that a whole batch is decoded into, if its frames need nothing more than stacking."""
         if not self._fills_buffer:
             return None
-        return self._readers[0].batch_buffer(rows, shape_of(self._first._sampler), self._target)
+        items = self.kinds[kind]
+        return items.reader.batch_buffer(rows, shape_of(items.sampler), self._target)
 
     @property
     def normalisation(self) -> Normalisation | None:
-        return self._readers[0].converter.normalisation(self._target) if self._fills_buffer else None
+        return self._first.converter.normalisation(self._target) if self._fills_buffer else None
 
     @property
     def is_quick(self) -> bool:
         """Whether ``collate`` leaves the pixels as the workers wrote them."""
-        is_as_written = self.normalisation is not None or self._readers[0].engine.settings.item_size == 1
+        is_as_written = self.normalisation is not None or self._first.engine.settings.item_size == 1
         return self._fills_buffer and is_as_written
-
-    @property
-    def _fills_buffer(self) -> bool:
-        return self.stacks and not self._has_transform and len(self._readers) == 1
 
     def collate(self, buffer: BatchBuffer | None, results: list[RowResult]) -> Callable[[], Batch]:
         """Does what it can in this thread, and returns the rest for the training thread.
@@ -100,7 +118,8 @@ class Collator:
             if buffer is None or not good:
                 return self._from_clips({place: self._clip(one) for place, one in good.items()}, results)
             outcomes = [result.outcome for result in results]
-            return self._batch(*self._readers[0].batch_frames(buffer, outcomes, self._target), results)
+            reader = self.kinds[results[0].kind].reader
+            return self._batch(*reader.batch_frames(buffer, outcomes, self._target), results)
 
         if self._has_transform or self._target.gpu is not None:
             return whole
@@ -116,23 +135,24 @@ class Collator:
 
     def _call_for(self, result: RowResult) -> tuple[Any, ...]:
         assert isinstance(result.outcome, Sample)
-        return self._members.locate(result.row)[0], result.outcome.pixels, result.outcome.indices, result.salt
+        return result.kind, result.outcome.pixels, result.outcome.indices, result.salt
 
-    def _in_worker(self, member: int, pixels: Pixels, indices: Ints, salt: tuple[int, ...]) -> Any:
-        frames = self._readers[member].converter.frames(pixels, indices, _CPU, {})
-        return transformed(self._members.datasets[member].transform, frames, salt)
+    def _in_worker(self, kind: int, pixels: Pixels, indices: Ints, salt: tuple[int, ...]) -> Any:
+        items = self.kinds[kind]
+        return transformed(items.transform, items.reader.converter.frames(pixels, indices, _CPU, {}), salt)
 
     def _clip(self, result: RowResult) -> Any:
         assert isinstance(result.outcome, Sample)
-        member = self._members.locate(result.row)[0]
-        frames = self._readers[member].converter.clip(result.outcome, self._target).frames
-        return transformed(self._members.datasets[member].transform, frames, result.salt)
+        items = self.kinds[result.kind]
+        frames = items.reader.converter.clip(result.outcome, self._target).frames
+        return transformed(items.transform, frames, result.salt)
 
     def _from_clips(self, clips: dict[int, Any], results: list[RowResult]) -> Batch:
         """``clips`` has the transformed frames of the good places. The others get zeros of the same shape."""
+        items = self.kinds[results[0].kind]
         blank = None
         if len(clips) < len(results):
-            example = clips[min(clips)] if clips else self._first._blank(self._target)
+            example = clips[min(clips)] if clips else items.blank(self._target)
             blank = blank_like(example, torch.zeros_like if self.stacks else self._without_frames)
         frames = [clips.get(place, blank) for place in range(len(results))]
         if not self.stacks:
@@ -141,44 +161,33 @@ class Collator:
         shapes = list(dict.fromkeys(sample.indices.shape for sample in samples))
         if len(shapes) > 1:
             raise different_lengths(*shapes[:2])
-        return self._batch(
-            default_collate(frames), shapes[0] if shapes else self._first._blank_slots, results
-        )
+        return self._batch(default_collate(frames), shapes[0] if shapes else items.blank_slots, results)
 
     def _without_frames(self, like: torch.Tensor) -> torch.Tensor:
-        axis = (
-            max(0, like.ndim - 4 + self._readers[0].engine.settings.layout.index("T"))
-            if like.ndim >= 4
-            else 0
-        )
+        axis = 0
+        if like.ndim >= 4:
+            axis = like.ndim - 4 + self._first.engine.settings.layout.index("T")
         return like.new_zeros([0 if number == axis else side for number, side in enumerate(like.shape)])
 
     def _batch(self, frames: Any, slots: tuple[int, ...] | None, results: list[RowResult]) -> Batch:
-        datasets = self._members.datasets
-        sources: list[Any] = []
-        labels = []
-        for result in results:
-            member, row = self._members.locate(max(0, result.row))
-            rows = datasets[member]._packed_rows
-            sources.append(None if result.row == PADDING else rows.shown_source(row))
-            labels.append(rows.labels[row] if isinstance(result.outcome, Sample) else IGNORED_LABEL)
-        kind = np.float32 if any(dataset.labels.dtype == np.float32 for dataset in datasets) else np.int64
-        names = dict.fromkeys(name for dataset in datasets for name in dataset.columns)
+        labels = [one.label if isinstance(one.outcome, Sample) else IGNORED_LABEL for one in results]
+        # Nothing says beforehand whether a stream's labels are floats.
+        self._has_float_labels |= any(isinstance(label, float) for label in labels)
+        label_type = np.float32 if self._has_float_labels else np.int64
         replaced = [-1 if result.row == result.asked else result.asked for result in results]
         outcomes = [result.outcome for result in results]
-        reader = self._readers[0]
-        batch = reader.converter.with_audio(
-            to_batch(frames, outcomes, slots, sources),
+        batch = self._first.converter.with_audio(
+            to_batch(frames, outcomes, slots, [result.source for result in results]),
             outcomes,
-            reader.engine.settings.audio,
+            self._first.engine.settings.audio,
             self.decode_target,
             stacks=self.stacks,
         )
         return replace(
             batch,
-            labels=torch.from_numpy(np.array(labels, kind)),
+            labels=torch.from_numpy(np.array(labels, label_type)),
             ids=torch.from_numpy(np.array([result.row for result in results], np.int64)),
             errors=[result.error for result in results],
             replaced=torch.from_numpy(np.array(replaced, np.int64)),
-            columns={name: [result.columns.get(name) for result in results] for name in names},
+            columns={name: [result.columns.get(name) for result in results] for name in self._columns},
         )

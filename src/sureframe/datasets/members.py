@@ -66,6 +66,14 @@ class Members:
         digest.update(self.ids(np.arange(self.rows)).tobytes())
         return digest.hexdigest()[:8]
 
+    @cached_property
+    def subsets(self) -> str:
+        """It differs if other rows of the same datasets are chosen. Unlike ``digest``, it takes no time."""
+        digest = hashlib.sha256(b"" if self._ids is None else self._ids.tobytes())
+        for dataset in self.datasets:
+            digest.update(dataset._packed_rows.subset_digest.encode())
+        return digest.hexdigest()[:8]
+
     def chosen(self, name: str, values: Iterable[T | None]) -> T | None:
         """The one value that the datasets give an option which the loader needs for all of them."""
         found = list(dict.fromkeys(value for value in values if value is not None))

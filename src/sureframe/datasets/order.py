@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -16,11 +16,14 @@ PADDING = -1
 class Order:
     """For each rank: the positions of its rows in the dataset, and the sizes of its batches.
 
-    Every rank has the same number of batches. A rank that is short of rows has PADDING.
+    Every rank has the same number of batches. A rank that is short of rows has PADDING. An epoch's plan also orders
+    its draws in this way, with their numbers for positions.
     """
 
     positions: list[Ints]
     sizes: list[Ints]
+    dropped: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
+    """What ``drop_last`` left out. With other batches, there may be room for it."""
 
     @classmethod
     def of_rows(cls, positions: Ints, batch_size: int, ranks: int, *, drop_last: bool) -> Order:
@@ -28,25 +31,36 @@ class Order:
         share = share_of(len(positions), batch_size, ranks, drop_last=drop_last)
         padded = np.concatenate((positions, np.full(ranks, PADDING)))
         sizes = np.minimum(batch_size, np.arange(share, 0, -batch_size))
-        return cls([padded[rank::ranks][:share] for rank in range(ranks)], [sizes] * ranks)
+        shares = [padded[rank::ranks][:share] for rank in range(ranks)]
+        return cls(shares, [sizes] * ranks, positions[share * ranks :])
 
     @classmethod
     def of_batches(cls, positions: Ints, sizes: Ints, ranks: int) -> Order:
         """Deal whole batches to the ranks in turn."""
         rank_of_row = np.repeat(np.arange(len(sizes)) % ranks, sizes)
-        shares = [(positions[rank_of_row == rank], sizes[rank::ranks]) for rank in range(ranks)]
+        shares = [cls([positions[rank_of_row == rank]], [sizes[rank::ranks]]) for rank in range(ranks)]
         return cls.of_shares(shares)
 
     @classmethod
-    def of_shares(cls, shares: list[tuple[Ints, Ints]]) -> Order:
-        """From each rank's own positions and sizes. A step that a rank lacks is one row of padding."""
-        steps = max(len(sizes) for _, sizes in shares)
-        order = cls([], [])
-        for positions, sizes in shares:
-            lacking = steps - len(sizes)
-            order.positions.append(np.append(positions, np.full(lacking, PADDING)))
-            order.sizes.append(np.append(sizes, np.ones(lacking, np.int64)))
+    def of_shares(cls, shares: Sequence[Order]) -> Order:
+        """From each rank's own order. A step that a rank lacks is padding, as much as the longest share has there."""
+        longest = max((share.sizes[0] for share in shares), key=len)
+        order = cls([], [], np.concatenate([share.dropped for share in shares]))
+        for share in shares:
+            lacking = longest[share.steps :]
+            order.positions.append(np.append(share.positions[0], np.full(lacking.sum(), PADDING)))
+            order.sizes.append(np.append(share.sizes[0], lacking))
         return order
+
+    @classmethod
+    def joined(cls, parts: Sequence[Order]) -> Order:
+        """The steps of each part, one part after another."""
+        ranks = range(len(parts[0].sizes))
+        return cls(
+            [np.concatenate([part.positions[rank] for part in parts]) for rank in ranks],
+            [np.concatenate([part.sizes[rank] for part in parts]) for rank in ranks],
+            np.concatenate([part.dropped for part in parts]),
+        )
 
     @property
     def steps(self) -> int:
@@ -75,38 +89,31 @@ class Order:
         if is_repeat[:-1].any():
             return self
         table[is_repeat] = PADDING
-        return Order(list(table.T), self.sizes)
+        return Order(list(table.T), self.sizes, self.dropped)
 
-    def with_real_rows(self) -> Order:
-        """Fill the padding with the epoch's first rows, as DistributedSampler does."""
-        if not any((positions == PADDING).any() for positions in self.positions):
-            return self
-        in_turn = itertools.chain.from_iterable(itertools.zip_longest(*self.positions, fillvalue=PADDING))
-        first_rows = itertools.cycle(position for position in in_turn if position != PADDING)
-        filled = [positions.copy() for positions in self.positions]
-        for positions in filled:
-            for place in np.flatnonzero(positions == PADDING):
-                positions[place] = next(first_rows)
-        return Order(filled, self.sizes)
+    def mapped(self, change: Callable[[Ints], Ints]) -> Order:
+        return Order([change(positions) for positions in self.positions], self.sizes, change(self.dropped))
 
-    def with_real_batches(self) -> Order:
-        """Fill each step that a rank lacks with one of the epoch's first batches, whose rows fit together."""
-        if not any((positions == PADDING).any() for positions in self.positions):
-            return self
-        by_rank = [self.batches(rank) for rank in range(len(self.sizes))]
-        in_turn = itertools.chain.from_iterable(zip(*by_rank, strict=True))
-        first_batches = itertools.cycle(batch for batch in in_turn if batch[0] != PADDING)
-        order = Order([], [])
-        for batches in by_rank:
-            filled = []
-            for batch in batches:
-                if batch[0] == PADDING:
-                    filled.append(next(first_batches))
-                else:
-                    filled.append(batch)
-            order.positions.append(np.concatenate(filled))
-            order.sizes.append(np.array([len(batch) for batch in filled], np.int64))
+    def at(self, steps: Ints) -> Order:
+        """Those steps, in that order."""
+        order = Order([], [], self.dropped)
+        for positions, sizes in zip(self.positions, self.sizes, strict=True):
+            firsts = np.repeat(starts_of(sizes)[steps], sizes[steps])
+            order.positions.append(positions[firsts + places_in_batches(sizes[steps])])
+            order.sizes.append(sizes[steps])
         return order
+
+    def in_turn(self, first_step: int = 0) -> Ints:
+        """The positions from that step on, one from each rank in turn, without padding. It undoes ``of_rows``."""
+        shares = [
+            positions[sizes[:first_step].sum() :]
+            for positions, sizes in zip(self.positions, self.sizes, strict=True)
+        ]
+        table = np.full((max(map(len, shares)), len(shares)), PADDING)
+        for rank, share in enumerate(shares):
+            table[: len(share), rank] = share
+        found: Ints = table[table != PADDING]
+        return found
 
     def batches(self, rank: int) -> list[Ints]:
         return np.split(self.positions[rank], np.cumsum(self.sizes[rank]))[:-1]
@@ -121,6 +128,18 @@ def share_of(rows: int, batch_size: int, ranks: int, *, drop_last: bool) -> int:
 
 def steps_for(rows: int, batch_size: int, ranks: int, *, drop_last: bool) -> int:
     return -(-share_of(rows, batch_size, ranks, drop_last=drop_last) // batch_size)
+
+
+def starts_of(sizes: Ints) -> Ints:
+    """Where each batch starts."""
+    starts: Ints = np.cumsum(sizes) - sizes
+    return starts
+
+
+def places_in_batches(sizes: Ints) -> Ints:
+    """For each row, its place in its batch."""
+    places: Ints = np.arange(sizes.sum()) - np.repeat(starts_of(sizes), sizes)
+    return places
 
 
 def is_ascending(positions: Ints) -> bool:

@@ -1,34 +1,38 @@
-"""Decodes an epoch's batches ahead of the loop that uses them."""
+"""Decodes a pass's rows ahead of the loop that uses them."""
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
+from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
-from sureframe.api.decoder import reader_of
+import torch
+
+from sureframe.api.batch_buffer import BatchBuffer
 from sureframe.api.results import Batch
+from sureframe.api.target import Target
 from sureframe.datasets.collating import Collator, RowResult
-from sureframe.datasets.epoch import Draw, Epoch
-from sureframe.datasets.order import PADDING
-from sureframe.datasets.replacing import Replacements
 from sureframe.datasets.turns import Turns
 from sureframe.errors import StorageError, SureframeError
-from sureframe.reading.engine import Engine, Read
+from sureframe.reading.engine import Read
 from sureframe.reading.sample import Sample
-from sureframe.routing.grouping import Group, in_row_order
+from sureframe.reading.user_functions import functions_of
 from sureframe.runtime.scheduler import Stages
-from sureframe.runtime.task_group import TaskGroup
+from sureframe.sampling.request import SampleRequest, independent_views
+from sureframe.sampling.views import view_seeds
+from sureframe.storage.sources import SourceLike
 from sureframe.threads import raise_if_set
 from sureframe.worker.protocol.frame_buffer import FrameBuffer
 
-_Decoded = tuple[Callable[[], Batch], list[RowResult]]
-_Outcome = Sample | SureframeError
+T = TypeVar("T")
+Outcome: TypeAlias = Sample | SureframeError
+Collated: TypeAlias = tuple[Callable[[], Batch], list[RowResult]]
+"""What is left to do in the user's thread, and the batch's rows."""
 
+_HOST = Target(torch.device("cpu"))
 _SECONDS_IN_REQUEST = 0.25
 """Between requests, a worker waits for a thread that needs the GIL. So a loader's requests are long."""
 _ENOUGH_READS = 4
@@ -41,52 +45,77 @@ _OUTAGE = 64
 """After this many storage faults in a row, trying replacements would only delay the failure budget's error."""
 
 
+class RowToRead(NamedTuple):
+    id: int
+    kind: int
+    """The place of its options in the collator's ``kinds``."""
+    source: SourceLike
+    shown_source: Any
+    label: Any
+    request: SampleRequest
+    with_columns: Callable[[Outcome], tuple[Outcome, dict[str, Any]]]
+    failed_at_listing: bool
+
+
+class Decode(NamedTuple):
+    row: RowToRead
+    batch_size: int
+    buffer: FrameBuffer | None = None
+    """Its row of a batch, if it is decoded straight into one."""
+    replacements: Iterable[RowToRead] = ()
+    """Read only if the row fails."""
+    is_repeat: bool = False
+
+
+class Started(NamedTuple):
+    """A decode under way, which shares a task with others."""
+
+    task: Future[list[list[RowResult]]]
+    place: int
+
+    def views(self) -> list[RowResult]:
+        return self.task.result()[self.place]
+
+
 class Prefetcher:
-    """The datasets of a ConcatDataset all decode on the first one's workers."""
+    """Leaving the ``with`` block cancels what is under way. All kinds of row decode on the first one's workers."""
 
-    def __init__(self, epoch: Epoch, collator: Collator, replacements: Replacements | None) -> None:
-        self._epoch = epoch
-        self._members = epoch.members
+    def __init__(self, collator: Collator, repeats: int) -> None:
         self._collator = collator
-        self._replacements = replacements
-        readers = [reader_of(dataset.decoder) for dataset in epoch.members.datasets]
-        self._engines = [reader.engine.on(readers[0].engine.runtime) for reader in readers]
-        self._options = readers[0].target_and_options()[1]
+        self._repeats = repeats
+        first = collator.kinds[0].reader
+        self._engines = [kind.reader.engine.on(first.engine.runtime) for kind in collator.kinds]
+        self._samplers = [kind.sampler for kind in collator.kinds]
+        self._has_functions = any(
+            functions_of(kind.reader.engine.settings, kind.sampler) for kind in collator.kinds
+        )
+        self._target = collator.decode_target
+        if repeats > 1:
+            self._samplers = [independent_views(sampler, repeats) for sampler in self._samplers]
+            self._target = _HOST  # Draws may wait for many steps, and the GPU's memory is the model's.
+        self._group = self._engines[0].group()
+        self._turns = Turns(self._group)
+        self._options = replace(
+            first.target_and_options()[1],
+            cancelled=self._group.cancelled,
+            cpu=self._group.cpu,
+            may_use_idle_cpus=False,
+            frames_on_gpu=self._target.gpu is not None,
+            normalisation=collator.normalisation,
+        )
         self._storage_faults = 0
+        self._stack = ExitStack()
 
-    def batches(self, first: int, depth: int | None) -> Generator[tuple[Batch, list[RowResult]], None, None]:
-        """At most ``depth`` batches are under way or waiting, besides the one in use."""
-        group = self._engines[0].group()
-        with closing(Turns(group)) as turns, group:
-            self._options = replace(
-                self._options,
-                cancelled=group.cancelled,
-                cpu=group.cpu,
-                may_use_idle_cpus=False,
-                frames_on_gpu=self._collator.decode_target.gpu is not None,
-                normalisation=self._collator.normalisation,
-            )
-            waiting = enumerate(self._epoch.batches(first), first)
-            ahead: deque[Future[_Decoded]] = deque()
-            largest = int(self._epoch.sizes.max(initial=1))
+    def __enter__(self) -> Self:
+        self._stack.enter_context(closing(self._turns))
+        self._stack.enter_context(self._group)
+        return self
 
-            def top_up() -> None:
-                wanted = depth or self._usual_depth(largest)
-                for step, draws in itertools.islice(waiting, max(0, wanted - len(ahead))):
-                    # Half of the rows ahead are to fill the workers, and the other half to wait for them.
-                    # So requests shrink as the epoch ends, and the workers finish together.
-                    steps_left = self._epoch.order.steps - step
-                    at_once = min(wanted, steps_left) * largest // 2
-                    ahead.append(self._start(group, turns, draws, at_once))
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
 
-            top_up()
-            while ahead:
-                finish, results = turns.wait_for(ahead.popleft())
-                top_up()
-                yield finish(), results
-
-    def _usual_depth(self, batch_size: int) -> int:
-        """It changes as devices start up or are turned off."""
+    def usual_depth(self, batch_size: int) -> int:
+        """How many batches' worth of decodes to keep ahead. It changes as devices start up or are turned off."""
         engine = self._engines[0]
         capacity = engine.capacity(self._options)
 
@@ -99,90 +128,112 @@ class Prefetcher:
         plenty = batches_for(_PLENTY_OF_READS, _SECONDS_IN_REQUEST)
         depth = max(2, enough, min(plenty, _FEW_BATCHES))
         depth += math.ceil(self._collator.workers / batch_size)
-        if any(dataset._functions for dataset in self._members.datasets):
+        if self._has_functions:
             depth += 1  # A batch waits one step for its turn in the user's thread.
         return depth
 
-    def _start(self, group: TaskGroup, turns: Turns, draws: list[Draw], at_once: int) -> Future[_Decoded]:
-        buffer = self._collator.buffer(len(draws))
-        targets: list[FrameBuffer] = [self._collator.decode_target] * len(draws)
-        if buffer is not None:
-            targets = [buffer.row(place) for place in range(len(draws))]
-        groups = []
-        pending = []
-        for engine, places in self._places_by_engine(draws).items():
-            reads = [self._read(draws[place], targets[place], draws[place].row_id) for place in places]
-            for rows, worker in engine.groups(reads, self._options, _SECONDS_IN_REQUEST, at_once):
-                groups.append(Group([places[row] for row in rows]))
-                stages = self._fill(
-                    engine, [draws[places[row]] for row in rows], [reads[row] for row in rows]
-                )
-                pending.append(turns.submit(stages, worker))
-        padding = [place for place, draw in enumerate(draws) if draw.position == PADDING]
+    def start(self, decodes: Sequence[Decode], at_once: int) -> list[Started]:
+        """``at_once`` is how many decodes, with those of other calls, are to keep the workers busy."""
+        by_kind: dict[int, list[int]] = {}
+        for place, decode in enumerate(decodes):
+            by_kind.setdefault(decode.row.kind, []).append(place)
+        started: dict[int, Started] = {}
+        for kind, places in by_kind.items():  # A request holds rows of one kind.
+            reads = [self._read(decodes[place].row, decodes[place]) for place in places]
+            for rows, worker in self._engines[kind].groups(
+                reads, self._options, _SECONDS_IN_REQUEST, at_once
+            ):
+                stages = self._decoded([decodes[places[row]] for row in rows], [reads[row] for row in rows])
+                task = self._turns.submit(stages, worker)
+                for place, row in enumerate(rows):
+                    started[places[row]] = Started(task, place)
+        return [started[place] for place in range(len(decodes))]
 
-        def assemble() -> _Decoded:
-            found = [future.result() for future in pending]
-            found.append([RowResult(PADDING, PADDING)] * len(padding))
-            results = in_row_order([*groups, Group(padding)], found)
+    def collated(
+        self, needed: Iterable[Started], buffer: BatchBuffer | None, rows: Callable[[], list[RowResult]]
+    ) -> Future[Collated]:
+        """Make a batch of the rows, once the decodes that they need are done."""
+
+        def collate() -> Collated:
+            results = rows()
             return self._collator.collate(buffer, results), results
 
-        return group.when_done(pending, assemble, is_quick=self._collator.is_quick)
+        tasks = list(dict.fromkeys(one.task for one in needed))
+        return self._group.when_done(tasks, collate, is_quick=self._collator.is_quick)
 
-    def _places_by_engine(self, draws: list[Draw]) -> dict[Engine, list[int]]:
-        """A request holds rows of one dataset."""
-        places: dict[Engine, list[int]] = {}
-        for place, draw in enumerate(draws):
-            if draw.position != PADDING:
-                places.setdefault(self._engine_of(draw.row_id), []).append(place)
-        return places
+    def wait_for(self, future: Future[T]) -> T:
+        """Call this in the user's thread, which runs the user's functions meanwhile."""
+        return self._turns.wait_for(future)
 
-    def _fill(self, engine: Engine, draws: list[Draw], reads: list[Read]) -> Stages[list[RowResult]]:
-        """Decode the rows that were drawn, and replace those that fail."""
-        outcomes = yield from engine.read(reads, self._options, batch_rows=self._padded_with(draws[0]))
-        results = []
-        for draw, read, outcome in zip(draws, reads, outcomes, strict=True):
-            result = self._result(draw, draw.row_id, outcome)
-            if result.error is not None:
-                result = yield from self._replaced(draw, read.buffer, result)
-            results.append(result)
-        return results
+    def _read(self, row: RowToRead, decode: Decode) -> Read:
+        request = row.request
+        if request.sampler is not self._samplers[row.kind]:
+            request = replace(request, sampler=self._samplers[row.kind])
+        return Read(row.source, request, decode.buffer or self._target)
 
-    def _replaced(self, draw: Draw, buffer: FrameBuffer, failed: RowResult) -> Stages[RowResult]:
-        """The first replacement that works or, with none, the failed row."""
-        if self._replacements is None:
-            return failed
-        for row_id in self._replacements.candidates(draw):
+    def _decoded(self, decodes: list[Decode], reads: list[Read]) -> Stages[list[list[RowResult]]]:
+        """The views of each decode, with those that fail replaced."""
+        outcomes = yield from self._outcomes(decodes[0].row, decodes[0], reads)
+        found = []
+        for decode, outcome in zip(decodes, outcomes, strict=True):
+            views = self._views(decode.row, decode, outcome)
+            if any(view.error is not None for view in views):
+                yield from self._replace(decode, views)
+            found.append(views)
+        return found
+
+    def _replace(self, decode: Decode, views: list[RowResult]) -> Stages[None]:
+        """Put in the place of each failed view that of the first replacement in which it works."""
+        for row in decode.replacements:
             raise_if_set(self._options.cancelled)
-            (outcome,) = yield from self._engine_of(row_id).read(
-                [self._read(draw, buffer, row_id)], self._options, batch_rows=self._padded_with(draw)
-            )
-            result = self._result(draw, row_id, outcome)
-            if result.error is None:
-                return replace(result, error=failed.error)
-            if self._storage_faults >= _OUTAGE:
-                break
-        return failed
+            (outcome,) = yield from self._outcomes(row, decode, [self._read(row, decode)])
+            for number, other in enumerate(self._views(row, decode, outcome)):
+                failed = views[number]
+                if other.error is None and not isinstance(failed.outcome, Sample):
+                    views[number] = other._replace(error=failed.error, is_known_bad=failed.is_known_bad)
+            if all(isinstance(view.outcome, Sample) for view in views) or self._storage_faults >= _OUTAGE:
+                return
 
-    def _padded_with(self, draw: Draw) -> int:
+    def _outcomes(self, row: RowToRead, decode: Decode, reads: list[Read]) -> Stages[list[Outcome]]:
+        batch_rows = None  # Views are checked one by one.
+        if self._repeats == 1:
+            batch_rows = self._padded_with(decode)
+        return self._engines[row.kind].read(reads, self._options, batch_rows=batch_rows)
+
+    def _padded_with(self, decode: Decode) -> int:
         """How many rows' audio may be padded to the length of this one's."""
-        return int(self._epoch.sizes[draw.step]) if self._collator.stacks else 1
+        return decode.batch_size if self._collator.stacks else 1
 
-    def _engine_of(self, row_id: int) -> Engine:
-        return self._engines[self._members.locate(row_id)[0]]
-
-    def _read(self, draw: Draw, buffer: FrameBuffer, row_id: int) -> Read:
-        member, row = self._members.locate(row_id)
-        dataset = self._members.datasets[member]
-        request = dataset._request_for(row, self._epoch.salt(row_id, draw), is_prefetched=True)
-        return Read(dataset._packed_rows.source(row), request, buffer)
-
-    def _result(self, draw: Draw, row_id: int, outcome: _Outcome) -> RowResult:
-        member, row = self._members.locate(row_id)
-        outcome, columns = self._members.datasets[member]._with_columns(row, outcome)
+    def _views(self, row: RowToRead, decode: Decode, outcome: Outcome) -> list[RowResult]:
+        outcome, columns = row.with_columns(outcome)
         if not isinstance(outcome, StorageError):
             self._storage_faults = 0
-        elif not self._members.failed_at_listing(row_id):
+        elif not row.failed_at_listing:
             self._storage_faults += 1
-        error = None if isinstance(outcome, Sample) else outcome
-        salt = self._epoch.salt(row_id, draw)
-        return RowResult(draw.row_id, row_id, outcome, error, salt, columns, is_repeat=draw.repeat > 0)
+        views = []
+        for number in range(self._repeats):
+            view = outcome
+            if self._repeats > 1 and isinstance(outcome, Sample):
+                view = self._view(row, decode, outcome.view(number))
+            result = RowResult(
+                asked=decode.row.id,
+                row=row.id,
+                kind=row.kind,
+                source=row.shown_source,
+                label=row.label,
+                outcome=view,
+                error=None if isinstance(view, Sample) else view,
+                salt=view_seeds(row.request.salt, number),
+                columns=columns,
+                is_repeat=decode.is_repeat,
+                is_known_bad=row.failed_at_listing,
+            )
+            views.append(result)
+        return views
+
+    def _view(self, row: RowToRead, decode: Decode, view: Sample) -> Outcome:
+        """One window may fall on damage that the others miss."""
+        audio_bytes = 0 if view.audio is None else view.audio.nbytes
+        return (
+            self._engines[row.kind].row_error(view, view.mask, audio_bytes, self._padded_with(decode)) or view
+        )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
 from functools import cached_property
 
@@ -77,7 +76,7 @@ class Replacements:
     def _batches(self) -> list[Ints]:
         """Of every rank."""
         order = self._epoch.order
-        return list(itertools.chain.from_iterable(map(order.batches, range(len(order.sizes)))))
+        return [batch for rank in range(len(order.sizes)) for batch in order.batches(rank)]
 
     @cached_property
     def _first_ids_and_sizes(self) -> tuple[Ints, Ints]:

@@ -26,6 +26,9 @@ class Summary:
         for result in results:
             if isinstance(result.outcome, Sample):
                 self.samples[result.outcome.backend] += 1
+            if not result.is_counted:
+                continue
+            if isinstance(result.outcome, Sample):
                 self.fallbacks.update(
                     f"{attempt.backend}:{attempt.reason}" for attempt in result.outcome.attempts
                 )

@@ -43,8 +43,11 @@ class UserSampler:
             )
         self._given: Any = given
         self.yields_batches = yields_batches
-        self._batch_size = batch_size
-        self._drop_last = drop_last
+        self.batch_size = batch_size
+        self.drop_last = drop_last
+        if yields_batches and not self.chooses_batches:
+            self.batch_size = given.batch_size
+            self.drop_last = given.drop_last
         self._known_epoch: int | None = 0
 
     @property
@@ -94,7 +97,7 @@ class UserSampler:
             ranks = 1
         if self.yields_batches:
             return -(-len(self._given) // ranks)
-        return steps_for(len(self._given), self._batch_size, ranks, drop_last=self._drop_last)
+        return steps_for(len(self._given), self.batch_size, ranks, drop_last=self.drop_last)
 
     def order(self, ranks: Ranks, rows: int, seed: int, epoch: int) -> tuple[Order, bool]:
         """The order, and whether it is sequential. Every rank gets the same answer, or raises the same error."""
@@ -102,8 +105,7 @@ class UserSampler:
         if not self.is_sharded:
             positions, sizes = drawn[0]
             return self._dealt(positions, sizes, ranks.count), is_ascending(positions)
-        alone = [self._dealt(positions, sizes, 1) for positions, sizes in drawn]
-        order = Order.of_shares([(one.positions[0], one.sizes[0]) for one in alone])
+        order = Order.of_shares([self._dealt(positions, sizes, 1) for positions, sizes in drawn])
         # Without the other ranks' shares, the row that evens out this one would look like a shuffle.
         is_unshuffled = type(self._layers[-1]) is DistributedSampler and not self.says_it_is_random
         is_sequential = is_unshuffled and not self.may_group_rows
@@ -125,7 +127,7 @@ class UserSampler:
     def _dealt(self, positions: Ints, sizes: Ints, ranks: int) -> Order:
         if self.yields_batches:
             return Order.of_batches(positions, sizes, ranks)
-        return Order.of_rows(positions, self._batch_size, ranks, drop_last=self._drop_last)
+        return Order.of_rows(positions, self.batch_size, ranks, drop_last=self.drop_last)
 
     def _drawn_by_all(self, ranks: Ranks, rows: int, seed: int, epoch: int) -> list[tuple[Ints, Ints]]:
         """Each rank's positions and batch sizes if the sampler shards, and otherwise the first rank's alone."""
