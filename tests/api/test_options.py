@@ -21,6 +21,7 @@ from typer.testing import CliRunner
 import sureframe
 from sureframe.api.decoder import reader_of
 from sureframe.api.tensor_converter import ALL_GROUPS
+from sureframe.audit.report.sheets import encode_image
 from sureframe.backends import PyAV
 from sureframe.backends.nvdec import Nvdec
 from sureframe.cli import doctor
@@ -54,6 +55,10 @@ def interlaced():
         return picture
 
     return numbered.encode("h264", frames=6, picture=combed, params="interlaced=1:tff=1")
+
+
+def still():
+    return encode_image(numbered.draw(0), "png")
 
 
 class Own(PyAV):
@@ -94,6 +99,8 @@ CASES = {
     "fit": Case("pad", others={"size": (50, 50)}),
     "antialias": Case(False, others=SCALED),
     "interpolation": Case("bicubic", others=SCALED),
+    "channels": Case("gray"),
+    "images": Case(True, still),
     "square_pixels": Case(False, GOOD / "h264_anamorphic.mp4"),
     "deinterlace": Case(True, interlaced),
     "hdr": Case("keep", GOOD / "hevc_hdr.mp4"),
@@ -323,6 +330,8 @@ FLAGS = {
     "--pixel-budget": Flag("10000"),
     "--fps": Flag("2"),
     "--interpolation": Flag("bicubic", others="--size 50"),
+    "--channels": Flag("gray"),
+    "--images": Flag(source=still),
     "--no-square-pixels": Flag(source=GOOD / "h264_anamorphic.mp4"),
     "--deinterlace": Flag(source=interlaced),
     "--hdr": Flag("keep", GOOD / "hevc_hdr.mp4"),

@@ -59,13 +59,13 @@ ALL_GROUPS = (*ENGINE_GROUPS, TensorGroup)
 
 
 class TensorConverter:
-    def __init__(self, memory: Layout, layout: Layout, tensors: TensorGroup) -> None:
+    def __init__(self, memory: Layout, layout: Layout, tensors: TensorGroup, channels: int = 3) -> None:
         if tensors.dtype in _INTEGERS and (tensors.mean is not None or tensors.std is not None):
             raise ValueError(
                 f"mean and std are not allowed with dtype={tensors.dtype}: set dtype=torch.float32"
             )
-        self._mean = _channels("mean", tensors.mean, 0.0)
-        self._std = _channels("std", tensors.std, 1.0)
+        self._mean = _channels("mean", tensors.mean, 0.0, channels)
+        self._std = _channels("std", tensors.std, 1.0, channels)
         if min(self._std) <= 0:
             raise ValueError(f"std={tensors.std!r} is not allowed: give numbers above 0")
         self.tensors = tensors
@@ -108,7 +108,7 @@ class TensorConverter:
             return full_scale(frames)
         working = torch.float64 if self._dtype == torch.float64 else torch.float32
         frames = frames.to(working, memory_format=torch.contiguous_format).div_(np.iinfo(pixels.dtype).max)
-        if (self._mean, self._std) != ((0, 0, 0), (1, 1, 1)):
+        if any(self._mean) or set(self._std) != {1}:
             by_slot = frames.permute(axes(self._layout, "TCHW", pixels.ndim))
             mean, std = _on_device((self._mean, self._std), frames.dtype, frames.device)
             by_slot.sub_(mean).div_(std)
@@ -166,11 +166,13 @@ def _device(value: object) -> torch.device:
     raise ValueError(f"device={value!r} is not allowed: give 'cpu', 'cuda' or 'cuda:N'")
 
 
-def _channels(name: str, value: Any, default: float) -> tuple[float, ...]:
+def _channels(name: str, value: Any, default: float, count: int) -> tuple[float, ...]:
     plain = value.tolist() if hasattr(value, "tolist") else default if value is None else value
     values = list(plain) if isinstance(plain, Sequence) else [plain]
+    if len(values) > 1 and count == 1:
+        raise ValueError(f"{name}={value!r} is not allowed with channels='gray': give one number")
     if len(values) not in (1, 3) or not all(isinstance(v, numbers.Real) and math.isfinite(v) for v in values):
         raise ValueError(
             f"{name}={value!r} is not allowed: give one number, or three for red, green and blue"
         )
-    return tuple(map(float, values * (3 // len(values))))
+    return tuple(map(float, values * (count // len(values))))

@@ -38,6 +38,9 @@ OnDamage = Annotated[
     Literal["salvage", "reject"], Option(help="What to do with a damaged file.", rich_help_panel=_DECODING)
 ]
 Stream = Annotated[int | None, Option(help="The stream's index in the file.", rich_help_panel=_DECODING)]
+Images = Annotated[
+    bool, Option("--images", help="Take still pictures, as videos of one frame.", rich_help_panel=_DECODING)
+]
 MaxPixels = Annotated[int, Option(help="Refuse frames larger than this.", rich_help_panel=_DECODING)]
 MaxFrames = Annotated[int, Option(help="Refuse videos longer than this.", rich_help_panel=_DECODING)]
 IndexCache = Annotated[
@@ -63,7 +66,7 @@ Shard = Annotated[
     str, Option(metavar="I/N", help="Take part I of N, counted from 0.", rich_help_panel=_SPREAD)
 ]
 
-_DECODER_OPTIONS = ("workers", "timeout", "on_damage", "stream", "max_pixels", "max_frames")
+_DECODER_OPTIONS = ("workers", "timeout", "on_damage", "stream", "images", "max_pixels", "max_frames")
 _MANIFEST_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl")
 _USUAL_RETRIES = RetryPolicy()
 

@@ -8,7 +8,6 @@ import math
 import os
 from collections import Counter
 from contextlib import closing, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, cast
 
@@ -59,8 +58,11 @@ def sample(
         float | None, Option(help="Frames a second, spread more thinly if that passes --frames.")
     ] = None,
     interpolation: Annotated[
-        Literal["bilinear", "bicubic"], Option(help="The filter for scaling.")
+        Literal["bilinear", "bicubic", "nearest"], Option(help="The filter for scaling.")
     ] = "bilinear",
+    channels: Annotated[
+        Literal["rgb", "gray"], Option(help="gray with --dtype uint16 keeps a depth video's values.")
+    ] = "rgb",
     square_pixels: Annotated[bool, Option(help="Stretch pixels that aren't square.")] = True,
     deinterlace: Annotated[
         bool, Option("--deinterlace", help="Deinterlace the frames that are flagged.")
@@ -102,6 +104,7 @@ def sample(
     timeout: shared.Timeout = RetryPolicy.timeout,
     on_damage: shared.OnDamage = "salvage",
     stream: shared.Stream = None,
+    images: shared.Images = False,
     max_pixels: shared.MaxPixels = StreamLimits.max_pixels,
     max_frames: shared.MaxFrames = StreamLimits.max_frames,
     index_cache: shared.IndexCache = None,
@@ -128,6 +131,7 @@ def sample(
     chosen = make_settings(
         size=scale,
         interpolation=interpolation,
+        channels=channels,
         square_pixels=square_pixels,
         deinterlace=deinterlace,
         hdr=hdr,
@@ -157,7 +161,7 @@ def sample(
     suffix = "npz" if format == "npz" else "png"
     encode = _npz if format == "npz" else _sheet
     outputs = _output_names(list(sources), suffix, owners)
-    engine = Engine(replace(chosen, item_size=np.dtype(dtype).itemsize))
+    engine = Engine(chosen.for_dtype(dtype, np.dtype(dtype).itemsize))
     if fps is None:
         request = SampleRequest(Uniform(frames))
     else:

@@ -19,7 +19,7 @@ from sureframe.media.audio.options import Audio
 from sureframe.media.container.demuxer import StreamLimits
 from sureframe.media.index import cache, eviction
 from sureframe.media.picture.framing import CropOption, SizeOption
-from sureframe.media.picture.geometry import Fit, Hdr, Interpolation
+from sureframe.media.picture.geometry import ChannelSet, Fit, Hdr, Interpolation
 from sureframe.media.picture.output import Layout
 from sureframe.sampling.slots import Short
 from sureframe.storage.retry import RetryPolicy
@@ -113,7 +113,9 @@ class PictureGroup(OptionGroup):
         fit: How an exact ``size`` is reached: ``"crop"``, ``"stretch"`` or ``"pad"``. The last is refused with a
             ``PixelBudget`` or a random crop.
         antialias: False gives the plain resize of SlowFast and pytorchvideo.
-        interpolation: ``"bilinear"`` or ``"bicubic"``.
+        interpolation: ``"bilinear"``, ``"bicubic"``, or ``"nearest"``, which invents no value and never antialiases.
+        channels: ``"rgb"``, or ``"gray"`` for one channel: a colour source's luma, or a gray one's own values. With
+            ``dtype=torch.uint16`` those are as stored, such as 0 to 4095 in a depth video of 12 bits.
         square_pixels: False keeps the stored width where pixels aren't square.
         deinterlace: True deinterlaces the frames that are flagged. Frame numbers stay as they are.
         hdr: ``"tonemap"`` gives BT.709 SDR from HLG and PQ. ``"keep"`` leaves their signal as it is.
@@ -126,6 +128,7 @@ class PictureGroup(OptionGroup):
     fit: Fit = option("crop", choice(*get_args(Fit)))
     antialias: bool = option(True, _FLAG)
     interpolation: Interpolation = option("bilinear", choice(*get_args(Interpolation)))
+    channels: ChannelSet = option("rgb", choice(*get_args(ChannelSet)))
     square_pixels: bool = option(True, _FLAG)
     deinterlace: bool = option(False, _FLAG)
     hdr: Hdr = option("tonemap", choice(*get_args(Hdr)))
@@ -138,6 +141,7 @@ class SampleGroup(OptionGroup):
 
     Options:
         stream: The stream's index in the file. None means the best video stream that isn't cover art.
+        images: True reads a still picture as a video of one frame, and lists pictures in folders and shards.
         audio: A sample rate, or an ``Audio``, adds the sound under the frames to each result.
         short: What fills slots when frames are too few: ``"repeat"``, ``"edge"``, ``"loop"``, ``"zeros"`` or
             ``"error"``. ``"skip"`` fails that sample alone, with reason ``too_short``.
@@ -146,6 +150,7 @@ class SampleGroup(OptionGroup):
     """
 
     stream: int | None = option(None, _optional(partial(arguments.integer, least=0)))
+    images: bool = option(False, _FLAG)
     audio: Audio | None = option(None, _optional(_audio))
     short: Short = option("repeat", choice(*get_args(Short)))
     tolerance: float = option(0.0, arguments.number)

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from sureframe.ledger.ledger import Quarantine
     from sureframe.media.audio.options import Audio
     from sureframe.media.picture.framing import CropOption, SizeOption
-    from sureframe.media.picture.geometry import Fit, Hdr, Interpolation
+    from sureframe.media.picture.geometry import ChannelSet, Fit, Hdr, Interpolation
     from sureframe.media.picture.output import Layout
     from sureframe.sampling.slots import Short
     from sureframe.worker.frame_cache.options import FrameCache
@@ -36,6 +36,7 @@ class FileOptions(TypedDict, total=False):
 
     on_damage: OnDamage
     stream: int | None
+    images: bool
     max_pixels: int
     max_frames: int
 
@@ -79,6 +80,7 @@ class SampleOptions(TypedDict, total=False):
     size: SizeOption
     crop: CropOption
     audio: int | Audio | None
+    channels: ChannelSet
     layout: Layout
     short: Short
     tolerance: float

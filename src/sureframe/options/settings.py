@@ -71,8 +71,26 @@ class Settings:
     def terms(self) -> VerdictOptions:
         limits = self.limits
         return VerdictOptions(
-            limits.stream, self.retry_policy.timeout, limits.max_pixels, limits.max_frames, self.on_damage
+            limits.stream,
+            self.retry_policy.timeout,
+            limits.max_pixels,
+            limits.max_frames,
+            self.on_damage,
+            limits.images,
         )
+
+    @property
+    def images(self) -> bool:
+        return self.limits.images
+
+    def for_dtype(self, name: str, item_size: int) -> Settings:
+        """These settings, for a caller who turns the frames into values of that type."""
+        output = self.output
+        if output.channels == 1:
+            keeps_values = name == "uint16"
+            resize = replace(output.resize, keeps_values=keeps_values)
+            output = replace(output, resize=resize, dtype="uint16" if keeps_values else "uint8")
+        return replace(self, output=output, item_size=item_size)
 
     @property
     def ledger_folder(self) -> str | None:
@@ -164,9 +182,10 @@ def _result_settings(
     )
     # Splitting a full-size frame into planes would cost more than converting it.
     is_full_size = picture.size is None and picture.crop is None
+    channels = 1 if picture.channels == "gray" else 3
     return {
         "result_groups": (picture, sample, limits),
-        "output": OutputSpec(resize, "THWC" if is_full_size else picture.layout),
+        "output": OutputSpec(resize, "THWC" if is_full_size else picture.layout, channels=channels),
         "framing": framing,
         "tonemaps": picture.hdr == "tonemap",
         "audio": sample.audio,
@@ -175,7 +194,7 @@ def _result_settings(
         "on_damage": sample.on_damage,
         "tolerance": sample.tolerance,
         "frame_cache": frame_cache,
-        "limits": StreamLimits(sample.stream, limits.max_pixels, limits.max_frames),
+        "limits": StreamLimits(sample.stream, limits.max_pixels, limits.max_frames, sample.images),
         "max_output_bytes": limits.max_output_bytes,
     }
 
