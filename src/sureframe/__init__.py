@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from sureframe.api.decoder import Decoder
     from sureframe.api.results import Batch, Clip
     from sureframe.api.shortcuts import probe, sample
+    from sureframe.api.video_reader import VideoReader
     from sureframe.audit.frame_sampler import FrameSampler
     from sureframe.audit.prepare.job import prepare
     from sureframe.audit.scan.job import scan
@@ -58,6 +59,7 @@ _MODULES = {
     "Quarantine": "ledger.ledger",
     "VideoDataset": "datasets.dataset",
     "VideoLoader": "datasets.loader",
+    "VideoReader": "api.video_reader",
     "prepare": "audit.prepare.job",
     "probe": "api.shortcuts",
     "sample": "api.shortcuts",
@@ -90,6 +92,7 @@ __all__ = [
     "VideoError",
     "VideoInfo",
     "VideoLoader",
+    "VideoReader",
     "Views",
     "Window",
     "__version__",
