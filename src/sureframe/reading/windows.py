@@ -18,6 +18,7 @@ from sureframe.reading.sample import Sample
 from sureframe.reading.user_functions import with_choice
 from sureframe.reading.window_buffer import WindowBuffer
 from sureframe.sampling.request import SampleRequest
+from sureframe.sampling.sliding import Sliding
 from sureframe.sampling.slots import Slots
 from sureframe.sampling.timeline import Ints
 from sureframe.sampling.window import Window
@@ -117,7 +118,7 @@ def _blocks(
             audio_samples(options, index, slots.indices, span),
             is_random=False,
         )
-        block = WindowBlock(new[index.state[new] != LOST], length, step, (total - 1) * step + length)
+        block = WindowBlock(new[index.state[new] != LOST], Sliding(length, step))
         sample = engine.run(video.decode(plan, buffer, block))
         if sample is None:
             given = slice(0, int(new[0]) if done else 0)

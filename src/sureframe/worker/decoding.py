@@ -5,16 +5,14 @@ from __future__ import annotations
 import functools
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
 from sureframe import threads
 from sureframe.backends import verify
-from sureframe.backends.pictures import Pictures
+from sureframe.backends.pictures import Picture, Pictures
 from sureframe.backends.spec import BackendSpec, Device
 from sureframe.backends.testclip import Traits
 from sureframe.media.decode import plan as planning
@@ -22,6 +20,7 @@ from sureframe.media.decode.plan import Run
 from sureframe.media.decode.video import Video
 from sureframe.media.index.frame_index import LOST
 from sureframe.media.picture.convert import Pixels
+from sureframe.sampling.sliding import Places
 from sureframe.storage.heartbeat import Heartbeat
 from sureframe.worker.frame_writer import FrameWriter
 from sureframe.worker.onward import OnwardDecoder
@@ -56,6 +55,8 @@ class PlanDecoder:
         self._heartbeat = heartbeat
         self._is_subprocess = is_subprocess
         self._stream: Pictures | None = None
+        self._latest: tuple[int, Picture] | None = None
+        """The stream's latest frame. Above the video's own rate, the next block may start with it."""
 
     def decode(self, job: Job, out: Pixels) -> Decoded:
         """Raises IndexUnreliable if decoding contradicts the index."""
@@ -79,6 +80,7 @@ class PlanDecoder:
     def end_stream(self) -> None:
         stream = self._stream
         self._stream = None
+        self._latest = None
         if stream is not None:
             stream.close()
 
@@ -135,11 +137,16 @@ class PlanDecoder:
             return numbers
         if self._stream is None:
             self._stream = _window_frames(job, block, ffmpeg_cpus)
+        pictures: Iterator[tuple[int, Picture]] = self._stream
+        if self._latest is not None and self._latest[0] == numbers[0]:
+            pictures = itertools.chain([self._latest], pictures)
         try:
-            writer.write(itertools.islice(self._stream, len(numbers)), numbers)
+            last = writer.write(itertools.islice(pictures, len(numbers)), numbers)
         except BaseException:
             self.end_stream()
             raise
+        assert last is not None
+        self._latest = numbers[-1], last
         return numbers
 
 
@@ -180,8 +187,8 @@ def _write_onward(job: Job, ffmpeg_cpus: int, writer: FrameWriter) -> None:
 def _window_frames(job: Job, block: WindowBlock, ffmpeg_cpus: int) -> Pictures:
     """Every frame that a window needs, from this block to the end of the stream."""
     video = job.opened.video
-    frames = np.arange(block.frames[0], block.end)
-    frames = frames[(frames % block.step < block.length) & (video.index.state[frames] != LOST)]
+    frames = Places(block.sliding, video.index.timeline).frames_shown()
+    frames = frames[(frames >= block.frames[0]) & (video.index.state[frames] != LOST)]
     runs = planning.plan(video.index, frames.tolist())
     (ffmpeg_threads,) = planning.threads_for(video.index, [runs], ffmpeg_cpus)
     found = pictures_for(job.device, video, runs, ffmpeg_threads, job.plan.output.resize)

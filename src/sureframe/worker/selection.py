@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from sureframe.errors import Reason, UnsatisfiableRequest
 from sureframe.info import VideoInfo
-from sureframe.media.audio.span import samples_for
+from sureframe.media.audio.span import WantedSamples, wanted_samples
 from sureframe.media.decode.plan import replace_lost, snap_to_cheapest
 from sureframe.media.index.frame_index import FrameIndex
 from sureframe.media.picture.output import OutputSpec
@@ -38,13 +37,12 @@ def select(options: ResultOptions, index: FrameIndex, selection: Selection) -> P
     context = SamplingContext(
         index.timeline, options.short, selection.salt, selection.entropy, info.truncated, most
     )
-    view_audio: tuple[range, ...] = ()
+    view_audio: tuple[WantedSamples | None, ...] = ()
     if sampler.draws:
         chosen = choose_each(sampler, selection.segment, index.info, context)
         views, view_audio = zip(*(_settled(options, index, view) for view in chosen), strict=True)
         slots = stacked(views)
-        audio = max(view_audio, key=len)
-        _allow_audio(options, len(audio) * len(views))
+        audio = None
     else:
         slots, audio = _settled(options, index, choose(sampler, selection.segment, index.info, context))
     output = output_for(options, info, slots.indices.shape[-1], selection, len(view_audio))
@@ -57,7 +55,7 @@ def select(options: ResultOptions, index: FrameIndex, selection: Selection) -> P
     return Plan(slots.indices, slots.mask, output, array, audio, is_random, view_audio)
 
 
-def _settled(options: ResultOptions, index: FrameIndex, chosen: Slots) -> tuple[Slots, range]:
+def _settled(options: ResultOptions, index: FrameIndex, chosen: Slots) -> tuple[Slots, WantedSamples | None]:
     """The frames that will be shown for those chosen, and the audio samples that go with them."""
     chosen = snap_to_cheapest(index, chosen, options.tolerance)
     slots = replace_lost(index, chosen)
@@ -111,18 +109,10 @@ def most_slots(options: ResultOptions, info: VideoInfo, output: OutputSpec) -> i
     )
 
 
-def audio_samples(options: ResultOptions, index: FrameIndex, frames: Ints, span: Span | None) -> range:
+def audio_samples(
+    options: ResultOptions, index: FrameIndex, frames: Ints, span: Span | None
+) -> WantedSamples | None:
     """The samples of the span, or else those under the frames."""
-    wanted = options.audio
-    if wanted is None:
-        return range(0)
-    samples = samples_for(wanted, index, frames, span)
-    _allow_audio(options, len(samples))
-    return samples
-
-
-def _allow_audio(options: ResultOptions, samples: int) -> None:
-    wanted = options.audio
-    if wanted is not None and 4 * samples * wanted.channels > options.max_output_bytes:
-        message = f"{samples / wanted.rate:.0f} s of sound are over max_output_bytes"
-        raise UnsatisfiableRequest(Reason.TOO_LARGE, message)
+    if options.audio is None:
+        return None
+    return wanted_samples(index, frames, span)

@@ -31,9 +31,9 @@ from sureframe.errors import (
     UnforeseenError,
     VideoError,
 )
-from sureframe.media.audio.options import AudioSpan
-from sureframe.media.audio.reading import read_audio
-from sureframe.media.audio.span import no_samples
+from sureframe.media.audio.options import Audio, AudioSpan
+from sureframe.media.audio.reading import read_span
+from sureframe.media.audio.span import WantedSamples, silence
 from sureframe.media.audio.views import stacked_audio
 from sureframe.media.bitstream.base import IndexUnreliable
 from sureframe.media.container.demuxer import NoSuchStream
@@ -211,7 +211,7 @@ class Session:
             entry = cache.get()
             answer.cache_fault = cache.fault
             if entry is not None:
-                audio = None if entry.audio is None else AudioSpan(entry.audio)
+                audio = None if entry.audio is None else AudioSpan(entry.audio, rate=entry.audio_rate)
                 with self._heartbeat.waiting_for(Wait.MOVING_FRAMES):
                     frames = _deliver(request, number, opened, plan, entry.pixels, audio, outlet)
                 frames.cached_backend = entry.backend
@@ -261,11 +261,17 @@ class Session:
         frames.seconds = seconds
         has_warning = opened.summary.damage or opened.summary.colour_warning or (audio and audio.warning)
         if cache is not None and not has_warning:
-            info = opened.summary.info
-            samples = audio and audio.samples
-            cache.put(
-                CachedResult(pixels, samples, plan.indices, frames.timestamps, plan.mask, info, backend.name)
+            result = CachedResult(
+                pixels,
+                audio and audio.samples,
+                plan.indices,
+                frames.timestamps,
+                plan.mask,
+                opened.summary.info,
+                backend.name,
+                audio and audio.rate,
             )
+            cache.put(result)
             answer.cache_fault = cache.fault
         return frames
 
@@ -283,27 +289,33 @@ class Session:
     def _read_audio(
         self, request: ReadRequest, step: Step, opened: OpenVideo, plan: Plan
     ) -> AudioSpan | None:
-        """Nothing that is wrong with the audio costs the frames."""
         wanted = request.options.audio
         if wanted is None:
             return None
-        if plan.view_audio:
-            plans = {one: plan._replace(audio_samples=one, view_audio=()) for one in plan.view_audio}
-            spans: Any = {one: self._read_audio(request, step, opened, view) for one, view in plans.items()}
-            return stacked_audio([spans[one] for one in plan.view_audio])
-        if not plan.audio_samples:
-            return AudioSpan(no_samples(wanted, plan.audio_samples))
+        most_bytes = request.options.max_output_bytes
+        if not plan.view_audio:
+            return self._read_span(wanted, plan.audio_samples, step, opened, most_bytes)
+        share = most_bytes // len(plan.view_audio)  # Each view is padded to the longest.
+        spans = {one: self._read_span(wanted, one, step, opened, share) for one in set(plan.view_audio)}
+        return stacked_audio([spans[one] for one in plan.view_audio])
+
+    def _read_span(
+        self, wanted: Audio, samples: WantedSamples | None, step: Step, opened: OpenVideo, most_bytes: int
+    ) -> AudioSpan:
+        """Nothing that is wrong with the audio costs the frames."""
+        if samples is None:
+            return silence(wanted, samples, most_bytes)
         fault = step.audio_fault
         if not fault:
             self._heartbeat.enter(Stage.AUDIO)
             try:
                 with _classified(accelerated=False):
-                    return read_audio(wanted, plan.audio_samples, opened.video)
+                    return read_span(wanted, samples, opened.video, most_bytes)
             except (BackendError, VideoError) as error:
                 fault = error.message
             finally:
                 self._heartbeat.enter(Stage.INDEX)
-        return AudioSpan(no_samples(wanted, plan.audio_samples), f"the sound can't be decoded: {fault}")
+        return silence(wanted, samples, most_bytes, f"the sound can't be decoded: {fault}")
 
     def _reindex(self, opened: OpenVideo, error: IndexUnreliable) -> Reindexed:
         self._decoder.end_stream()

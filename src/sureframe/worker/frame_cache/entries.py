@@ -25,6 +25,7 @@ class CachedResult(NamedTuple):
     mask: Bools
     info: VideoInfo
     backend: str
+    audio_rate: int | None = None
 
 
 def serialise(name: str, entry: CachedResult) -> bytes:
@@ -37,6 +38,7 @@ def serialise(name: str, entry: CachedResult) -> bytes:
         "mask": entry.mask.tolist(),
         "info": vars(entry.info),
         "backend": entry.backend,
+        "audio_rate": entry.audio_rate,
     }
     parts: list[Any] = [
         json.dumps(header).encode() + b"\n",
@@ -68,4 +70,5 @@ def parse(name: str, data: bytes) -> CachedResult | None:
         np.array(header["mask"], np.bool_),
         VideoInfo(**header["info"]),
         header["backend"],
+        header.get("audio_rate"),
     )

@@ -19,6 +19,7 @@ from sureframe.backends.spec import BackendSpec
 from sureframe.backends.testclip import SelfTest
 from sureframe.info import VideoInfo
 from sureframe.media.audio.options import Audio, AudioSpan
+from sureframe.media.audio.span import WantedSamples
 from sureframe.media.container.demuxer import StreamLimits
 from sureframe.media.decode.video import Video
 from sureframe.media.index.frame_index import FrameIndex
@@ -29,6 +30,7 @@ from sureframe.media.picture.geometry import ResizeSpec, Size
 from sureframe.media.picture.normalisation import Normalisation
 from sureframe.media.picture.output import ArraySpec, OutputSpec
 from sureframe.sampling.request import Segment
+from sureframe.sampling.sliding import Sliding
 from sureframe.sampling.slots import Sampler, Short
 from sureframe.sampling.timeline import Bools, Ints
 from sureframe.storage.heartbeat import Stage
@@ -106,11 +108,12 @@ class Plan(NamedTuple):
     mask: Bools
     output: OutputSpec
     array: ArraySpec
-    audio_samples: range
+    audio_samples: WantedSamples | None
+    """None if there is no audio, or none is wanted."""
     is_random: bool
     """Another seed would give other frames or another crop."""
-    view_audio: tuple[range, ...] = ()
-    """For independent views, the audio samples of each."""
+    view_audio: tuple[WantedSamples | None, ...] = ()
+    """For independent views, or windows that lie far apart, the audio samples of each."""
 
 
 class Apply(NamedTuple):
@@ -123,11 +126,8 @@ class WindowBlock(NamedTuple):
     """Says that a plan is one block of a stream of sliding windows, so that a CPU backend can decode ahead."""
 
     frames: Ints
-    """The frames that this block takes from the stream."""
-    length: int
-    step: int
-    end: int
-    """The number of the frame after the stream's last."""
+    """The frames that this block takes from the stream. The first may be the one that the block before ended with."""
+    sliding: Sliding
     continues: bool = False
     """The same backend decoded the block before."""
 
