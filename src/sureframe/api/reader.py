@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -104,8 +104,9 @@ class TensorReader:
 
 
 def _with_tensors(settings: Settings, tensors: TensorGroup) -> tuple[Settings, TensorConverter]:
-    converter = TensorConverter(settings.output.memory, settings.layout, tensors)
-    return replace(settings, item_size=tensors.dtype.itemsize), converter
+    converter = TensorConverter(settings.output.memory, settings.layout, tensors, settings.output.channels)
+    dtype = tensors.dtype
+    return settings.for_dtype(str(dtype).removeprefix("torch."), dtype.itemsize), converter
 
 
 def _restore(settings: Settings, converter: TensorConverter) -> TensorReader:

@@ -47,7 +47,7 @@ class WindowBuffer:
         self._new_frames_only = new_frames_only
         pitch = min(step, length)
         overlap = length - pitch
-        frame_bytes = 3 * math.prod(self._size) * item_size
+        frame_bytes = output.channels * math.prod(self._size) * item_size
         most_groups = (most_frames - overlap) // (pitch * group)
         if most_groups < 1:
             raise UnsatisfiableRequest(

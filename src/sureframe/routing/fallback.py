@@ -132,6 +132,8 @@ class Fallback:
 def _require_plain_picture(index: FrameIndex, output: OutputSpec) -> None:
     if index.cropping is not None:
         raise BackendError(Reason.UNSUPPORTED_SIZE, "only the CPU applies a container's cropping")
+    if output.channels == 1:
+        raise BackendError(Reason.UNSUPPORTED_COLOR, "only the CPU gives gray frames")
     if output.dtype != "uint8":
         raise BackendError(Reason.UNSUPPORTED_COLOR, "only the CPU keeps more than 8 bits")
     if output.resize.tonemap:
