@@ -187,6 +187,7 @@ LOADER_CASES = {
     "transform_workers": 1,
     "collate": "list",
     "process_group": object(),
+    "repeats": 2,
 }
 
 
@@ -208,9 +209,9 @@ def test_each_option_of_a_loader_is_honoured(name, monkeypatch):
         return torch.tensor([os.getpid()])
 
     started = []
-    start = sureframe.datasets.prefetch.Prefetcher._start
+    start = sureframe.datasets.prefetch.Prefetcher.start
     monkeypatch.setattr(
-        "sureframe.datasets.prefetch.Prefetcher._start", lambda *a: started.append(1) or start(*a)
+        "sureframe.datasets.prefetch.Prefetcher.start", lambda *a: started.append(1) or start(*a)
     )
     if name == "distributed":
         for call, answer in (("is_initialized", True), ("get_rank", 0), ("get_world_size", 2)):
