@@ -28,6 +28,7 @@ from sureframe.errors import StorageError, SureframeError
 from sureframe.manifests.labels import Classes
 from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import ListFormat, ManifestOptions, Wanted
+from sureframe.manifests.shard_listings import ShardListings
 from sureframe.options.keywords import DecoderOptions, ResultKeywords, takes
 from sureframe.options.settings import Settings
 from sureframe.reading.engine import Read
@@ -73,6 +74,17 @@ class _Fetch:
 
 
 _current_fetch: ContextVar[_Fetch | None] = ContextVar("fetch", default=None)
+
+
+def _store_of_ranks() -> Any:
+    """The key-value store of a torch.distributed job that has several ranks. torch has no public way to it."""
+    distributed = torch.distributed
+    if not (distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1):
+        return None
+    # A forked child would share its parent's connection.
+    if torch.utils.data.get_worker_info() is not None:
+        return None
+    return distributed.distributed_c10d._get_default_store()
 
 
 class VideoDataset(Dataset[Item]):
@@ -142,7 +154,10 @@ class VideoDataset(Dataset[Item]):
         folder = None if root is None else os.fsdecode(root)
         settings = self._settings
         options = ManifestOptions(folder, path, label, start, end, format, split)
-        manifest = Manifest(source, options, wanted, settings.storage_options, settings.retry_policy)
+        listings = ShardListings(settings.index_cache, _store_of_ranks)
+        manifest = Manifest(
+            source, options, wanted, settings.storage_options, settings.retry_policy, listings
+        )
         self._packed_rows = DatasetRows(manifest, classes)
         self._epoch = SharedInteger()  # So that set_epoch reaches a DataLoader's persistent workers.
         self._epochs_chosen = 0  # A loader watches this count.

@@ -58,9 +58,15 @@ def table_records(table: Any) -> Iterator[Record]:
 
 
 def parquet_rows(
-    path: str, base: str, options: ManifestOptions, root: str, wanted: Wanted, class_names: Sequence[str]
+    file: str,
+    path: str,
+    base: str,
+    options: ManifestOptions,
+    root: str,
+    wanted: Wanted,
+    class_names: Sequence[str],
 ) -> Iterator[Listed]:
-    """``base`` is the folder that holds all of the dataset's files."""
+    """``path`` is the file or a local copy of it. ``base`` is the folder that holds all of the dataset's files."""
     with contextlib.ExitStack() as stack:
         try:
             table = stack.enter_context(parquet.opened(path))
@@ -69,10 +75,14 @@ def parquet_rows(
         schema = table.file.schema_arrow
         partitions = {
             name: value
-            for name, value in files.partitions(path, base).items()
+            for name, value in files.partitions(file, base).items()
             if not _is_rival(name, schema.names, options, wanted)
         }
         plan = _plan(schema, list(partitions), options, wanted, class_names)
+        if file != path and plan.options.path in plan.media:
+            raise BadLine(
+                0, "it holds the videos themselves, which are read only from a local file: download it"
+            )
         yield from record_rows(_parquet_records(table, plan, partitions), plan.options, root, wanted)
 
 

@@ -24,7 +24,7 @@ def is_shard(name: str) -> bool:
 
 
 def is_parquet(name: str) -> bool:
-    return name.lower().endswith(".parquet") and not is_part(name)
+    return without_query(name).lower().endswith(".parquet") and not is_part(name)
 
 
 def is_part(name: str) -> bool:
@@ -43,6 +43,17 @@ def absolute(name: str) -> str:
     return os.path.abspath(os.path.expanduser(name))
 
 
+def without_query(name: str) -> str:
+    """A URL's query, such as a signature, is no part of its file's name."""
+    if is_url(name):
+        return name.partition("?")[0]
+    return name
+
+
+def folder_of(name: str) -> str:
+    return os.path.dirname(without_query(name))
+
+
 def expand(patterns: list[str]) -> list[str]:
     """The files that the names stand for. Braces, as in ``s-{000..009}.tar``, and a local ``*`` stand for several.
 
@@ -51,10 +62,6 @@ def expand(patterns: list[str]) -> list[str]:
     files: list[str] = []
     for pattern in patterns:
         for name in _without_braces(pattern):
-            if is_url(name) and not is_shard(name):
-                raise ValueError(
-                    f"{redact(name)!r} is not local: download the manifest, and give the URL as root="
-                )
             files += _matches(name)
         if len(files) > MOST_FILES:
             raise _too_many(pattern)
@@ -74,7 +81,7 @@ def no_such_input(path: str) -> FileNotFoundError:
 
 def partitions(file: str, base: str) -> dict[str, str | None]:
     """The columns that Hive's ``key=value`` folders give a Parquet file: any inside ``base``, and those next to it."""
-    folder = os.path.dirname(file)
+    folder = folder_of(file)
     columns: dict[str, str | None] = {}
     while "=" in os.path.basename(folder) or len(folder) > max(len(base), 2):
         folder, name = os.path.split(folder)

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from dataclasses import replace
 from enum import Enum, auto
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 from sureframe import arguments
 from sureframe.errors import Reason, StorageError
 from sureframe.events import emit
 from sureframe.manifests import arrow, files, splits, text
+from sureframe.manifests.downloads import Downloads
 from sureframe.manifests.folders import Folder
 from sureframe.manifests.labels import is_number
 from sureframe.manifests.records import item_rows, record_rows
@@ -30,16 +33,23 @@ from sureframe.manifests.rows import (
     Wanted,
     locate,
 )
-from sureframe.manifests.shards import shard_rows
+from sureframe.manifests.shard_listings import ShardListings, side_by_side
+from sureframe.manifests.shards import list_shard, shard_rows
 from sureframe.storage.keys.redaction import redact, scrub
 from sureframe.storage.retry import RetryPolicy, storage_error
 from sureframe.storage.sources import SourceLike, is_url, resolve
+
+if TYPE_CHECKING:
+    from sureframe.storage.members.tar import TarListing
 
 MOST_UNREACHABLE_SHARDS = 20
 """If this many are unreachable before any row is found, the storage is down, and the rest aren't waited for."""
 
 _NO_COLUMNS = Wanted()
 _USUAL_RETRIES = RetryPolicy()
+_NOT_KEPT = ShardListings()
+_REMOTE_SHARDS_AT_ONCE = 32
+_LOCAL_SHARDS_AT_ONCE = 4
 
 
 class Form(Enum):
@@ -66,6 +76,7 @@ class Manifest:
         wanted: Wanted = _NO_COLUMNS,
         storage_options: Mapping[str, Any] | None = None,
         retry_policy: RetryPolicy = _USUAL_RETRIES,
+        listings: ShardListings = _NOT_KEPT,
     ) -> None:
         if options.format is not None:
             arguments.one_of("format", options.format, get_args(ListFormat))
@@ -83,6 +94,8 @@ class Manifest:
         self.wanted = wanted
         self.storage_options = storage_options or {}
         self.retry_policy = retry_policy
+        self._listings = listings
+        self._downloads = Downloads(retry_policy, self.storage_options)
         self._folder: Folder | None = None
         self._objects: dict[str | None, Any] = {}
         """The list or table of each split, or the only one under None."""
@@ -153,6 +166,10 @@ class Manifest:
         found: SourceLike = row.source
         return found
 
+    def local(self, file: str) -> str:
+        """The path of one of the ``files``, or of a copy if it is a URL. Raises StorageError."""
+        return self._downloads.local(file)
+
     def where(self, row: Row) -> str:
         """The row's place, for an error message."""
         if self.form in (Form.FOLDER, Form.VIDEO) and not row.file:
@@ -171,7 +188,7 @@ class Manifest:
         """The names that Hugging Face's datasets have for numeric labels, over all files and splits."""
         if self._class_names is None:
             tables = [
-                *filter(files.is_parquet, self.files),
+                *self._parquet_paths(),
                 *filter(arrow.is_hugging_face, self._objects.values()),
             ]
             self._class_names = arrow.class_names(tables, self.options)
@@ -191,6 +208,13 @@ class Manifest:
         if self._folder is not None:
             found |= dict.fromkeys(self._classes_of_splits(self._folder.sibling_splits()))
         return list(found)
+
+    def _parquet_paths(self) -> list[str]:
+        paths = []
+        for file in filter(files.is_parquet, self.files):
+            with contextlib.suppress(StorageError):  # Listing its rows will say why.
+                paths.append(self.local(file))
+        return paths
 
     def _classes_of_splits(self, folders: list[str]) -> list[str]:
         """Labels that are numbers are ids already, so such a split neither takes classes nor gives any."""
@@ -224,7 +248,7 @@ class Manifest:
     def _locate_files(self, name: str) -> None:
         self.path = files.absolute(name)
         self.form = Form.FILES
-        self.root = os.path.dirname(self.path)
+        self.root = files.folder_of(self.path)
         if os.path.isdir(self.path):
             self._folder = Folder(self.path, self.options)
             self.form = Form.FILES if self._folder.containers else Form.FOLDER
@@ -237,7 +261,7 @@ class Manifest:
                 raise files.no_such_input(self.path)
         else:
             self.files = files.expand([self.path])
-            self.root = os.path.dirname(self.files[0])
+            self.root = files.folder_of(self.files[0])
         if self.options.root is None:
             return
         root = files.absolute(self.options.root)
@@ -280,7 +304,7 @@ class Manifest:
             return
         self.form = Form.FILES
         self.files = files.expand([files.absolute(locate(self.root, os.fsdecode(item))) for item in items])
-        self.root = self.root or os.path.dirname(self.files[0])
+        self.root = self.root or files.folder_of(self.files[0])
 
     def _split_files(self) -> None:
         """Tell each file's split by its name. Files that the user named are taken together unless one is asked for."""
@@ -315,12 +339,26 @@ class Manifest:
                 if splits.is_chosen(split, self.options.split):
                     yield from _with_split(self._object_rows(table, split, wanted), split)
         else:
-            for file in self.files:
-                split = self._file_splits.get(file)
-                if splits.is_chosen(split, self.options.split):
-                    yield from _with_split(self._file_rows(file, wanted), split)
+            yield from self._rows_of_files(wanted)
             if self._folder is not None:
                 yield from self._folder.beside_containers()
+
+    def _rows_of_files(self, wanted: Wanted) -> Iterator[Listed]:
+        """Shards are listed ahead of their turn."""
+        chosen = [
+            file for file in self.files if splits.is_chosen(self._file_splits.get(file), self.options.split)
+        ]
+        shards = list(filter(files.is_shard, chosen))
+        at_once = _REMOTE_SHARDS_AT_ONCE if any(map(is_url, shards)) else _LOCAL_SHARDS_AT_ONCE
+        calls = (functools.partial(self._list_shard, shard, wanted) for shard in shards)
+        with contextlib.closing(side_by_side(calls, at_once)) as listings:
+            for file in chosen:
+                listing = next(listings) if files.is_shard(file) else None
+                yield from _with_split(self._file_rows(file, wanted, listing), self._file_splits.get(file))
+
+    def _list_shard(self, shard: str, wanted: Wanted) -> TarListing:
+        archive = resolve(shard, self.retry_policy, self.storage_options)
+        return list_shard(archive, self.options, wanted, self._listings)
 
     def _in_split(self, rows: Iterator[Listed]) -> Iterator[Listed]:
         chosen = self.options.split
@@ -367,13 +405,15 @@ class Manifest:
         except BadLine as error:
             raise ValueError(f"{self._place('', error.line)}: {scrub(error.cause)}") from None
 
-    def _file_rows(self, file: str, wanted: Wanted) -> Iterator[Listed]:
+    def _file_rows(
+        self, file: str, wanted: Wanted, listing: Future[TarListing] | None = None
+    ) -> Iterator[Listed]:
         """A file that can't be listed becomes one failed row, since nothing says how many it held."""
         is_whole_input = self.form is Form.FILES and len(self.files) == 1
         folder = self._own_folder(file)
         is_started = False
         try:
-            for row in self._named(file, self._read(file, folder or self.root, wanted)):
+            for row in self._named(file, self._read(file, folder or self.root, wanted, listing)):
                 is_started = True
                 if isinstance(row, Row) and (folder or not is_whole_input):
                     path = row.path
@@ -406,20 +446,22 @@ class Manifest:
     def _own_folder(self, file: str) -> str:
         """The folder that the file's paths are relative to, if that isn't the root."""
         has_root = self.options.root is not None and not (self._folder and self.root == self.path)
-        folder = os.path.dirname(file)
+        folder = files.folder_of(file)
         if has_root or files.is_shard(file) or folder == self.root:
             return ""
         return folder
 
-    def _read(self, file: str, root: str, wanted: Wanted) -> Iterator[Listed]:
+    def _read(
+        self, file: str, root: str, wanted: Wanted, listing: Future[TarListing] | None
+    ) -> Iterator[Listed]:
         if files.is_container(file):
             self.options.refuse("shards or Parquet files", "format")
-        if files.is_shard(file):
-            archive = resolve(file, self.retry_policy, self.storage_options)
-            return shard_rows(file, archive, self.options, wanted)
+        if listing is not None:
+            return shard_rows(file, listing.result(), self.options, wanted)
+        path = self.local(file)
         if files.is_parquet(file):
-            return arrow.parquet_rows(file, self._base, self.options, root, wanted, self.class_names())
-        return text.text_rows(file, self.options, root, wanted)
+            return arrow.parquet_rows(file, path, self._base, self.options, root, wanted, self.class_names())
+        return text.text_rows(path, self.options, root, wanted)
 
     def _named(self, file: str, rows: Iterator[Listed]) -> Iterator[Listed]:
         """Give each failed row a name that no other has, and a message that holds no secret."""
@@ -436,7 +478,7 @@ class Manifest:
             is_list = isinstance(self._objects.get(None), list | tuple)
             return "item" if is_list else "row"
         if file not in self._units:
-            has_rows = files.is_container(file) or text.is_json_array(file)
+            has_rows = files.is_container(file) or text.is_json_array(self.local(file))
             self._units[file] = "row" if has_rows else "line"
         return self._units[file]
 

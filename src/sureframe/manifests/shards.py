@@ -28,7 +28,9 @@ from sureframe.manifests.rows import (
     looks_like_picture,
     looks_like_video,
 )
+from sureframe.manifests.shard_listings import ShardListings
 from sureframe.storage.base import Source
+from sureframe.storage.keys.redaction import redact
 from sureframe.storage.members.listed import ListedMember
 
 if TYPE_CHECKING:
@@ -37,6 +39,8 @@ if TYPE_CHECKING:
 LARGEST_SIDECAR = 16 << 20
 """In bytes, of a text or JSON file that is read while listing."""
 
+_LARGEST_UNASKED = 8 << 10
+"""So small a sidecar comes with its header, and is kept with the listing even if no column needs it yet."""
 _TEXT = ("txt", "text", "caption", "cls", "json", "srt", "vtt", "csv")
 _WEBDATASET_METADATA = re.compile(r"__[^/]*__(?:$|/)")
 _NUMBER = re.compile(rb"\s*[+-]?\d+(?:\.\d*)?\s*")
@@ -59,12 +63,11 @@ class _Sample:
     """A name that comes twice in a row, so that nothing says which sidecar is whose."""
 
 
-def shard_rows(url: str, archive: Source, options: ManifestOptions, wanted: Wanted) -> Iterator[Listed]:
-    """A text or JSON sidecar is read now. Any other stays in the shard, and its column holds its ListedMember."""
-    from sureframe.storage.members.archives import list_tar
-
-    named = [*wanted.names, *filter(None, (options.label, options.start, options.end))]
-    keys = [column_key(name) for name in named]
+def list_shard(
+    archive: Source, options: ManifestOptions, wanted: Wanted, listings: ShardListings
+) -> TarListing:
+    """The text and JSON sidecars that the rows need are read now."""
+    keys = [column_key(name) for name in _named_columns(options, wanted)]
 
     def is_read(name: str, size: int) -> bool:
         extension = _split(name)[1]
@@ -74,12 +77,19 @@ def shard_rows(url: str, archive: Source, options: ManifestOptions, wanted: Want
             return True
         return any(key.startswith(column_key(extension)) for key in keys)
 
-    found = list_tar(archive, is_read)
+    def is_cheap(name: str, size: int) -> bool:
+        return size <= _LARGEST_UNASKED and _is_text(_split(name)[1])
+
+    return listings.get(archive, is_read, is_cheap)
+
+
+def shard_rows(url: str, found: TarListing, options: ManifestOptions, wanted: Wanted) -> Iterator[Listed]:
+    """A sidecar that wasn't read stays in the shard, and its column holds its ListedMember."""
     if not found.entries and (found.cut or found.gaps):
         raise BadLine(0, found.cut or found.gaps[0].cause, Reason.TRUNCATED)
     if not found.entries:
         yield Skipped("shards that have no members")
-    shard = _Shard(url, found, options, wanted, named)
+    shard = _Shard(url, found, options, wanted, _named_columns(options, wanted))
     is_cut_counted = False
     for row in shard.rows():
         if isinstance(row, Row) and row.failure is not None:
@@ -89,11 +99,15 @@ def shard_rows(url: str, archive: Source, options: ManifestOptions, wanted: Want
         yield _LOST_END
     if found.cut:
         message = f"{found.cut}, after {len(found.entries)} members, and any later ones are lost"
-        emit("warning", "shard_cut_off", source=archive.display_name, message=message)
+        emit("warning", "shard_cut_off", source=redact(url), message=message)
     if found.gaps:
         lost = sum(gap.size for gap in found.gaps)
         message = f"{found.gaps[0].cause}. In all, {lost:,} bytes hold no member that can be read"
-        emit("warning", "shard_damaged", source=archive.display_name, count=len(found.gaps), message=message)
+        emit("warning", "shard_damaged", source=redact(url), count=len(found.gaps), message=message)
+
+
+def _named_columns(options: ManifestOptions, wanted: Wanted) -> list[str]:
+    return [*wanted.names, *filter(None, (options.label, options.start, options.end))]
 
 
 class _Shard:

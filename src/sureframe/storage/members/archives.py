@@ -19,12 +19,13 @@ import cachetools
 from sureframe.errors import Reason, StorageError
 from sureframe.forks import Locked
 from sureframe.storage.base import Source
-from sureframe.storage.block_cache import BlockCache, BlockCacheFile
+from sureframe.storage.block_cache import BlockCache
 from sureframe.storage.heartbeat import Heartbeat
 from sureframe.storage.local_file import TAR_HEADER, FileIdentity, FileRange, FileVersion, require_header
 from sureframe.storage.members import tar
 from sureframe.storage.members.compressed import Content, content_of
 from sureframe.storage.members.listed import MEMBER_URL, Member
+from sureframe.storage.members.windows import Windows
 from sureframe.threads import Cancelled
 
 _KEPT_MEMBERS = 500_000
@@ -188,7 +189,7 @@ class ArchiveMember(Source):
 def list_tar(archive: Source, is_read: Callable[[str, int], bool]) -> tar.TarListing:
     """The archive's members, with the content of those that ``is_read`` picks by their names and sizes."""
     version = archive.version()
-    with _tar_content(archive) as content:
+    with _tar_content(archive, Windows(archive)) as content:
         return tar.list_members(content, version.size, is_read)._replace(version=_checksum(version))
 
 
@@ -220,18 +221,18 @@ def _checksum(version: FileVersion) -> int | None:
 
 
 @contextmanager
-def _tar_content(archive: Source) -> Iterator[Content]:
+def _tar_content(archive: Source, windows: Windows | None = None) -> Iterator[Content]:
     version = archive.version()
     key = None
     if version.mtime is not None and not archive.is_copy:
         key = (archive.key, version)
-    with _opened(archive) as file:
+    with _opened(archive, windows) as file:
         yield content_of(file, key)
 
 
 @contextmanager
-def _opened(archive: Source) -> Iterator[Any]:
-    content = BlockCache(archive.fetch, archive.version().size, Heartbeat(), remote=True)
+def _opened(archive: Source, windows: Windows | None = None) -> Iterator[Any]:
+    content = windows or BlockCache(archive.fetch, archive.version().size, Heartbeat(), remote=True)
     local = archive.local
     try:
         with _file_of(local, content) as file:
@@ -244,16 +245,16 @@ def _opened(archive: Source) -> Iterator[Any]:
         raise StorageError(Reason.UNREACHABLE, f"the archive can't be read: {cause}") from None
 
 
-def _file_of(local: FileRange | None, content: BlockCache) -> Any:
+def _file_of(local: FileRange | None, content: BlockCache | Windows) -> Any:
     if local and not local.offset:
         return open(local.path, "rb")
     return _File(content)
 
 
 class _File(io.RawIOBase):
-    def __init__(self, content: BlockCache) -> None:
+    def __init__(self, content: BlockCache | Windows) -> None:
         self._content = content
-        self._position = BlockCacheFile(content)
+        self._position = 0
 
     def read(self, count: int = -1) -> bytes:
         if count < 0:
@@ -263,9 +264,10 @@ class _File(io.RawIOBase):
         return data
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        at = self._position.seek(offset, whence)
+        at = offset + (0, self._position, self._content.size)[whence]
         if at < 0:
             raise OSError(errno.EINVAL, "the position is before the start")
+        self._position = at
         return at
 
     def seekable(self) -> bool:

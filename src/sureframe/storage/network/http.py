@@ -85,7 +85,7 @@ class HttpReader(RemoteReader):
         async with await self._request("GET") as reply:
             timer.reset()
             _require_whole(reply)
-            return await _whole_body(reply, _stated_length(reply), timer)
+            return await _whole_body(reply, _stated_length(reply), timer, self.expects_text)
 
     async def _read(self, start: int, end: int, size: int, timer: StallTimer) -> bytes | WholeObject:
         """A server may limit the size of a range, so the rest is asked for."""
@@ -127,10 +127,10 @@ class HttpReader(RemoteReader):
             _require_success(reply)
             sent = _content_range(reply)
             if reply.status == _OK and sent is None:
-                return await _whole_body(reply, size, timer)
+                return await _whole_body(reply, size, timer, self.expects_text)
             data = await collect(reply.content.iter_any(), end - start, timer)
         if start == 0:
-            _refuse_login_page(reply, data)
+            _refuse_login_page(reply, data, self.expects_text)
         if sent is not None:
             if sent.total not in (None, size):
                 raise wrong_length(size)
@@ -167,11 +167,11 @@ class HttpReader(RemoteReader):
         return yarl.URL(f"{url.scheme}://{url.raw_authority}{target}", encoded=True)
 
 
-async def _whole_body(reply: Any, size: int, timer: StallTimer) -> WholeObject:
+async def _whole_body(reply: Any, size: int, timer: StallTimer, expects_text: bool) -> WholeObject:
     """``size`` is the object's, or 0 if no reply has given it."""
     whole = WholeObject(size)
     await whole.fill(reply.content.iter_any(), timer)
-    _refuse_login_page(reply, whole.read(0, _SNIFFED_BYTES))
+    _refuse_login_page(reply, whole.read(0, _SNIFFED_BYTES), expects_text)
     # aiohttp raises an error if a reply ends before its stated length or its last chunk.
     is_chunked = "chunked" in reply.headers.get("Transfer-Encoding", "").lower()
     has_marked_end = is_chunked or "Content-Length" in reply.headers
@@ -199,7 +199,9 @@ def _require_whole(reply: Any) -> None:
         raise transient("the server answered HTTP 206, and sent only part of the file")
 
 
-def _refuse_login_page(reply: Any, head: bytes) -> None:
+def _refuse_login_page(reply: Any, head: bytes, expects_text: bool) -> None:
+    if expects_text and reply.content_type != "text/html":
+        return
     tag = reply.headers.get("ETag", "")
     # A stored file has a date or a strong ETag.
     is_stored = "Last-Modified" in reply.headers or (tag and not tag.startswith("W/"))

@@ -29,6 +29,9 @@ _READING_AHEAD = ("readahead", "bytes", "blockcache", "background")
 class RemoteReader:
     """For any file system. Its reads show no progress, so each counts as stalled unless it ends in time."""
 
+    expects_text = False
+    """Whether the object is a manifest. Otherwise text that comes after a redirect is taken for a login page."""
+
     def __init__(self, filesystem: Any, path: str) -> None:
         self._filesystem = filesystem
         self._path = path

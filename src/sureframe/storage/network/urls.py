@@ -33,6 +33,8 @@ def protocols(url: str) -> list[str]:
 
 class Url(Source):
     has_latency = True
+    expects_text = False
+    """Set it before the first read, if the object may be text."""
 
     def __init__(self, url: str, retry_policy: RetryPolicy, options: Mapping[str, Any]) -> None:
         self.key = self.display_name = redact(url)
@@ -154,7 +156,9 @@ class Url(Source):
                 filesystem, path = locate()
             else:
                 filesystem, path = timer.call(locate)
-            return _READERS.get(type(filesystem).__name__, RemoteReader)(filesystem, path)
+            reader = _READERS.get(type(filesystem).__name__, RemoteReader)(filesystem, path)
+            reader.expects_text = self.expects_text
+            return reader
         except ImportError as error:
             raise BackendError(
                 Reason.NOT_INSTALLED, scrub(str(error), self._url, self._options), self.display_name
