@@ -49,6 +49,11 @@ def test_reordered_pictures_do_not_move_the_sound_of_an_avi(container, video, co
     check(with_sound(container, codec, reordered=video), 5, 64)
 
 
+@pytest.mark.parametrize("video", ["mpeg4", "mpeg2video", "libx264"])
+def test_reordered_pictures_do_not_move_the_sound_of_an_asf(video):
+    check(with_sound("asf", "mp2", reordered=video), 5, 64)
+
+
 def test_a_program_stream_that_times_few_of_its_pictures_keeps_its_sound_in_step():
     check(with_sound("mpeg", "mp2", reordered="libx264"), 5, 64)
 

@@ -14,8 +14,8 @@ from sureframe.errors import VideoError
 from sureframe.info import Numbering, VideoInfo
 from sureframe.media.bitstream.base import EDIT_LIST_DISCARD
 from sureframe.media.container.demuxer import Demuxer, open_for_audio, ratio
-from sureframe.media.container.formats import dolby_vision, mp4, programs
-from sureframe.media.container.packets import DEEPEST_REORDER, UNSET, Packets
+from sureframe.media.container.formats import dolby_vision, joins, mp4, programs
+from sureframe.media.container.packets import DEEPEST_REORDER, UNSET, Packets, rises
 from sureframe.media.index import timestamps
 from sureframe.media.picture.colour import FULL_RANGE, HLG, MATRICES, PQ, TRANSFERS
 from sureframe.media.picture.cropping import Cropping
@@ -154,6 +154,9 @@ def _first_tick(demuxer: Demuxer, packets: Packets, pts: Ints) -> int:
     if demuxer.format == "avi":
         # An AVI stores no times. FFmpeg counts the packets, and adds a frame if the decoder may reorder them.
         return first - max(0, _earliest(packets.pts) - _earliest(packets.dts))
+    if demuxer.format == "asf" and rises(packets.dts[:DEEPEST_REORDER]) and packets.dts[0] != UNSET:
+        # An ASF stores decode times, and FFmpeg guesses the rest. A frame is shown when the decoder gives it out.
+        return int(packets.dts[min(demuxer.decoder.reorder_depth, len(packets) - 1)])
     return first
 
 
