@@ -27,6 +27,7 @@ from sureframe.media.container.demuxer import Demuxer, StreamLimits
 from sureframe.media.container.formats import (
     asf,
     chunks,
+    joins,
     matroska,
     mp4,
     mxf,
@@ -81,7 +82,9 @@ class Content(BlockCache):
     """Fails if it is read far more often, or more in all, than its size can explain."""
 
     def __init__(self, data):
-        heartbeat = SimpleNamespace(beat=lambda: None, set_waiting=lambda _: None)
+        heartbeat = SimpleNamespace(
+            beat=lambda: None, beat_without_stopping=lambda: None, set_waiting=lambda _: None
+        )
         super().__init__(lambda at, count: data[at : at + count], len(data), heartbeat, remote=False)
         self.reads = self.bytes_read = 0
 
@@ -132,13 +135,16 @@ def parse_matroska(content):
 def parse_transport_stream(content):
     for parse in (transport.breaks, transport.ends_whole, transport.is_scrambled):
         parse(content, 0x100)
-    programs.parts(content, "mpegts", 0x100)
+    programs.parts(content, "mpegts", [(0, 0x100)])
+    found = joins.find_joins(content, 0x100)
+    if found:
+        joins.with_one_pid(content, found).read(0, content.size)
     programs.descriptor(content, 0x100, 5)
 
 
 def parse_program_stream(content):
     list(program_stream.breaks(content, content.size))
-    programs.parts(content, "mpeg", 0)
+    programs.parts(content, "mpeg", [(0, 0)])
 
 
 CONTAINERS = {

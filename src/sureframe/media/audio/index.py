@@ -16,7 +16,7 @@ from sureframe.media.audio.packets import AudioPackets, joined, list_packets
 from sureframe.media.audio.placement import Stretch, place
 from sureframe.media.audio.track import Track, tracks_in
 from sureframe.media.container.demuxer import open_for_audio, ratio
-from sureframe.media.container.formats import programs
+from sureframe.media.container.formats import joins, programs
 from sureframe.media.container.formats.programs import Part
 from sureframe.media.decode.video import Video
 from sureframe.media.index.describe import SPLICED
@@ -108,7 +108,7 @@ def _parts(video: Video) -> list[Part]:
     if info.container == "mpegts":
         with open_for_audio(video.content, info.container) as container:
             video_id = next((one.id for one in container.streams if one.index == info.stream), 0)
-    return programs.parts(video.content, info.container, video_id)
+    return programs.parts(video.content, info.container, joins.video_ids(video.index.joins, video_id))
 
 
 def _validity(frame_index: FrameIndex) -> list[object]:

@@ -66,6 +66,8 @@ class HeaderParser:
         self._tags: dict[str, object] = {}
         self.count = -1
         """The ordinal of the latest packet."""
+        self.skips: list[int] | None = None
+        """Set it to a list, to get the packets before which the codec's own count of its pictures skips some."""
 
     def read(self, data: bytes) -> tuple[int, int]:
         """A packet's flags, and a number that sorts its picture into display order.

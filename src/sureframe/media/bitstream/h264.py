@@ -53,7 +53,9 @@ class _Vui(NamedTuple):
 
 
 class _Sps(NamedTuple):
-    bits_before_field_flag: int
+    plane_bits: int
+    frame_num_bits: int
+    allows_gaps: bool
     poc_type: int
     poc_bits: int
     frames_only: bool
@@ -119,7 +121,7 @@ def _parse_sps(payload: bytes) -> tuple[int, _Sps]:
         for _ in range(bits.read_ue()):  # num_ref_frames_in_pic_order_cnt_cycle
             bits.read_ue()  # offset_for_ref_frame
     references = bits.read_ue()  # max_num_ref_frames
-    bits.read(1)  # gaps_in_frame_num_value_allowed_flag
+    allows_gaps = bool(bits.read(1))  # gaps_in_frame_num_value_allowed_flag
     size = [bits.read_ue(), bits.read_ue()]  # pic_width_in_mbs_minus1, pic_height_in_map_units_minus1
     frames_only = bool(bits.read(1))  # frame_mbs_only_flag
     is_mbaff = False
@@ -131,7 +133,9 @@ def _parse_sps(payload: bytes) -> tuple[int, _Sps]:
     else:
         size += [0] * 4
     return sps_id, _Sps(
-        plane_bits + frame_num_bits,
+        plane_bits,
+        frame_num_bits,
+        allows_gaps,
         poc_type,
         poc_bits,
         frames_only,
@@ -206,6 +210,8 @@ class H264(NalParser):
         self._slice_cache: dict[int, _CachedSlice] = {}
         self._first_sps: _Sps | None = None
         self._latest_sps: _Sps | None = None
+        self._last_reference: tuple[int, int] | None = None
+        """Its ordinal and frame_num."""
         super().__init__(extradata)
 
     def coding(self) -> Coding:
@@ -310,6 +316,16 @@ class H264(NalParser):
             self.inherits_tags = True
         self._note_tags("picture structure", inherits)
 
+    def _note_frame_num(self, sps: _Sps, frame_num: int, *, is_reference: bool, is_idr: bool) -> None:
+        """frame_num counts the reference pictures since an IDR picture."""
+        assert self.skips is not None
+        if self._last_reference is not None and not is_idr and not sps.allows_gaps:
+            ordinal, earlier = self._last_reference
+            if (frame_num - earlier) % (1 << sps.frame_num_bits) > 1:
+                self.skips.append(ordinal + 1)
+        if is_reference:
+            self._last_reference = self.count, frame_num
+
     def _cached_slice(self, head: bytes) -> tuple[int, int] | None:
         """A fast ``_parse_slice`` for a slice with an earlier one's prefix. None for other NAL units."""
         value = int.from_bytes(head[:_HEAD_BYTES])
@@ -336,10 +352,14 @@ class H264(NalParser):
         self._first_sps = self._first_sps or sps
         self._latest_sps = sps
         self._note_tags("colour description", sps.vui.colours)
-        bits.read(sps.bits_before_field_flag)  # colour_plane_id if present, frame_num
+        bits.read(sps.plane_bits)  # colour_plane_id
+        frame_num = bits.read(sps.frame_num_bits)
         if not sps.frames_only and bits.read(1):  # field_pic_flag
             raise IndexUnreliable("pictures are coded as separate fields")
         is_reference = bool(header & 0x60)  # nal_ref_idc
+        if self.skips is not None:
+            fits_prefix = False  # A cached slice's frame_num is not read.
+            self._note_frame_num(sps, frame_num, is_reference=is_reference, is_idr=header & 31 == _IDR)
         if header & 31 == _IDR:
             bits.read_ue()  # idr_pic_id
             self._restart_poc()

@@ -12,12 +12,13 @@ from sureframe.media.bitstream.base import (
     IndexUnreliable,
 )
 
-# A start code and a VOP header with vop_coded = 0 (an N-VOP), with a little room.
 _ENCODER_NAME = re.compile(rb"\0\0\x01\xb2((?:Lavc|XviD|DivX|FFmpe|ffmpeg)[^\0]*)")
+# A start code and a VOP header with vop_coded = 0 (an N-VOP), with a little room.
 _LONGEST_PLACEHOLDER = 10
+_TEMPORAL_REFERENCES = 1024
 # picture_start_code and vop_start_code. A regex searches a whole packet faster than bytes.find does.
 _PICTURE = re.compile(b"\0\0\1\0")
-_VOP = re.compile(b"\0\0\1\xb6")
+VOP = re.compile(b"\0\0\1\xb6")
 
 
 class _MpegParser(HeaderParser):
@@ -47,6 +48,28 @@ class _MpegParser(HeaderParser):
 
 
 class Mpeg2(_MpegParser):
+    def __init__(self, extradata: bytes) -> None:
+        super().__init__(extradata)
+        self._anchor_at = 0
+        # The temporal_reference of the latest I- or P-frame, and that of the picture due to be shown next.
+        self._anchor_number = 0
+        self._due_number = 0
+
+    def _note_number(self, number: int, *, is_b: bool, starts_group: bool) -> None:
+        """The B-frames after an I- or P-frame have all the numbers between it and the one before."""
+        assert self.skips is not None
+        if is_b:
+            is_due = number == self._due_number
+            self._due_number = (number + 1) % _TEMPORAL_REFERENCES
+        else:
+            is_due = self._due_number == self._anchor_number
+            self._due_number = 0 if starts_group else (self._anchor_number + 1) % _TEMPORAL_REFERENCES
+        if not is_due and self._anchor_at:
+            self.skips.append(self._anchor_at)
+        if not is_b:
+            self._anchor_at = self.count
+            self._anchor_number = number
+
     def _read(self, data: bytes) -> tuple[int, int]:
         at = self._find_picture(_PICTURE, data)
         sequence = data.find(b"\0\0\1\xb3", 0, at)  # sequence_header_code
@@ -64,6 +87,11 @@ class Mpeg2(_MpegParser):
         kind = data[at + 5] >> 3 & 7  # picture_coding_type: I, P or B
         if kind not in (1, 2, 3):
             raise BitstreamError("a picture is of an unknown type")
+        if self.skips is not None:
+            starts_group = data.find(b"\0\0\1\xb8", 0, at) >= 0  # group_start_code
+            self._note_number(
+                int.from_bytes(data[at + 4 : at + 6]) >> 6, is_b=kind == 3, starts_group=starts_group
+            )
         # A quant_matrix_extension lasts until the next sequence header. So its picture can't be skipped, and
         # decoding can start only at a sequence header.
         has_matrices = any(body[0] >> 4 == 3 for body in extensions)

@@ -18,6 +18,7 @@ from sureframe.media.bitstream import av1
 from sureframe.media.container import sniff
 from sureframe.media.container.decoder_setup import DecoderSetup
 from sureframe.media.container.formats import matroska, mp4, transport
+from sureframe.media.container.formats.joins import Join, find_joins, with_one_pid
 from sureframe.media.container.packets import Packet
 from sureframe.media.container.places import PlaceCheck
 from sureframe.media.picture.cropping import Cropping
@@ -92,20 +93,29 @@ class Demuxer:
     """Opens a container and chooses its video stream. The caller must close it.
 
     With ``quick``, MP4 and Matroska files are opened without decoding a picture. With ``is_indexing``, it finds out
-    whether later reads can do without it.
+    whether later reads can do without it, and unless it is also quick, it finds the ``joins`` for itself.
     """
 
     def __init__(
-        self, content: BlockCache, limits: StreamLimits, *, quick: bool, is_indexing: bool = False
+        self,
+        content: BlockCache,
+        limits: StreamLimits,
+        *,
+        quick: bool,
+        is_indexing: bool = False,
+        joins: tuple[Join, ...] = (),
     ) -> None:
         self.content = content
+        self.joins = joins
+        self.demuxed_content = with_one_pid(content, joins)
+        """The bytes that FFmpeg is given. They differ from the file's only if there are joins."""
         self.limits = limits
         self.demux_errors = 0
         self.places = PlaceCheck(content)
         self._setup: DecoderSetup | None = None
         self.quick = quick and sniff.lists_its_streams(content)
         options = _WITHOUT_DECODERS if self.quick else limits.decoder_options
-        self.container = _open(content, options)
+        self.container = _open(self.demuxed_content, options)
         if self.quick and limits.stream is None and len(_video_streams(self.container)) != 1:
             # Which stream is best depends on what probing finds.
             self.container.close()
@@ -113,6 +123,8 @@ class Demuxer:
             self.quick = False
         try:
             self.stream = self._choose_stream()
+            if is_indexing and not quick and self.may_have_joins:
+                self._follow_joins(options)
             if self.stream.codec_context is None:
                 self._reopen_under_usual_entry(options)
             self._configure_decoder(is_indexing=is_indexing)
@@ -136,6 +148,22 @@ class Demuxer:
         raise NoSuchStream(
             f"stream={wanted} is not allowed: the video streams are {[s.index for s in streams]}"
         )
+
+    @property
+    def may_have_joins(self) -> bool:
+        """A caller who names a stream gets that PID alone."""
+        return self.container.format.name == "mpegts" and self.limits.stream is None
+
+    def _follow_joins(self, options: dict[str, str]) -> None:
+        """Read all of a transport stream's video as one stream, if its PID changes. Looking takes a pass over it."""
+        self.content.expect([(0, self.content.size)])
+        self.joins = find_joins(self.content, self.stream.id)
+        if self.joins:
+            self.container.close()
+            self.demuxed_content = with_one_pid(self.content, self.joins)
+            self.container = _open(self.demuxed_content, options)
+            first = (stream for stream in self.container.streams.video if stream.id == self.joins[0].pid)
+            self.stream = next(first, None) or self._choose_stream()
 
     def _reopen_under_usual_entry(self, options: dict[str, str]) -> None:
         """FFmpeg finds an MP4's codec by the type of its sample entry, and doesn't know every vendor's."""

@@ -6,8 +6,8 @@ A loss is found where the container's own structure is broken.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import av
 import numpy as np
@@ -58,11 +58,19 @@ class Losses:
         return bool(self.before) or self.at_end
 
 
-def find_losses(demuxer: Demuxer, packets: Packets, *, is_suspect: bool = False) -> Losses:
-    """``packets`` are all that the demuxer has delivered. With ``is_suspect``, no other reason to look is needed."""
+def find_losses(
+    demuxer: Demuxer, packets: Packets, *, is_suspect: bool = False, skips: Sequence[int] = ()
+) -> Losses:
+    """``packets`` are all that the demuxer has delivered. With ``is_suspect``, no other reason to look is needed.
+
+    ``skips`` are the packets before which the codec's own count of its pictures skips some.
+    """
     if not len(packets):
         return Losses()
-    if demuxer.format in ("asf", "mxf", "mpeg", "nut", "rm"):
+    if demuxer.format == "mpeg":
+        losses = _losses_in(packets, _broken_spans(demuxer, packets, is_suspect))
+        return replace(losses, before=tuple(sorted({*losses.before, *_cut_packs(packets, skips)})))
+    if demuxer.format in ("asf", "mxf", "nut", "rm"):
         return _losses_in(packets, _broken_spans(demuxer, packets, is_suspect))
     if demuxer.format in _CHAINS:
         places = _broken_chains(demuxer, packets, is_suspect)
@@ -81,6 +89,35 @@ def find_losses(demuxer: Demuxer, packets: Packets, *, is_suspect: bool = False)
     else:
         places = set()
     return Losses(tuple(sorted(places - {len(packets)})), len(packets) in places)
+
+
+def time_jumps(packets: Packets) -> Ints:
+    """The ordinals at which a program stream's decode times are a frame or more later than was due."""
+    timed = np.flatnonzero(packets.dts != UNSET)
+    if len(timed) < 3:
+        return timed[:0]
+    steps = np.diff(packets.dts[timed])
+    counts = np.diff(timed)
+    usual = np.median(steps / counts)
+    # Telecine moves a frame by half of that.
+    jumps: Ints = timed[1:][steps - usual * counts > 0.75 * usual]
+    return jumps
+
+
+def _cut_packs(packets: Packets, skips: Sequence[int]) -> list[int]:
+    """A program stream doesn't number its packs. So a loss of whole ones must show in two other ways at once.
+
+    The times alone also jump at a join or at a variable rate, and the count alone at an edit.
+    """
+    jumps = time_jumps(packets)
+    timed = np.append(np.flatnonzero(packets.position >= 0), len(packets))
+    found = []
+    for ordinal in skips:
+        # Only the first picture to start in a pack has a position, and a time that is not a guess.
+        shows_by = timed[min(len(timed) - 1, timed.searchsorted(ordinal + DEEPEST_REORDER))]
+        if jumps.searchsorted(ordinal - DEEPEST_REORDER) < jumps.searchsorted(shows_by, "right"):
+            found.append(ordinal)
+    return found
 
 
 def _broken_spans(demuxer: Demuxer, packets: Packets, is_suspect: bool) -> Iterable[tuple[int, int]]:
@@ -270,7 +307,7 @@ def _missing_fragments(content: BlockCache, packets: Packets) -> set[int]:
 def _lost_transport_packets(demuxer: Demuxer, packets: Packets, is_suspect: bool) -> set[int]:
     if not (is_suspect or demuxer.content.zero_spans or _near_gaps(packets).any()):
         return set()
-    breaks = transport.breaks(demuxer.content, demuxer.stream.id)
+    breaks = transport.breaks(demuxer.demuxed_content, demuxer.stream.id)
     steps = np.diff(packets.dts)
     usual = np.median(steps) if len(steps) else 0
 

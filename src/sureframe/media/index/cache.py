@@ -22,6 +22,7 @@ import numpy as np
 from sureframe.forks import Locked
 from sureframe.info import VideoInfo
 from sureframe.media.container.decoder_setup import DecoderSetup
+from sureframe.media.container.formats.joins import Join
 from sureframe.media.container.packets import Packets
 from sureframe.media.index import eviction
 from sureframe.media.index.differences import CHUNK, differences
@@ -32,7 +33,7 @@ from sureframe.storage.atomic import atomic_path
 from sureframe.storage.build import BUILD
 
 FORMAT_VERSION = 1
-_RULES = 8
+_RULES = 9
 """The version of the indexing logic. Raise it when indexing detects more: other entries are then rebuilt."""
 _MAGIC = b"sureframe index\n"
 _MEMORY_ROWS = 400_000
@@ -194,6 +195,7 @@ def _serialise(index: FrameIndex, version: str) -> bytes:
         "cropping": index.cropping,
         "cause": index.damage_cause,
         "setup": index.setup and vars(index.setup) | {"extradata": index.setup.extradata.hex()},
+        "joins": index.joins,
         "lengths": [len(array) for array in arrays],
     }
     packer = zlib.compressobj(1)
@@ -261,4 +263,5 @@ def _parse(data: bytes, version: str) -> FrameIndex:
         cropping=cropping,
         damage_cause=header["cause"],
         setup=setup,
+        joins=tuple(Join(*join) for join in header["joins"]),
     )

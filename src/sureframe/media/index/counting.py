@@ -67,9 +67,8 @@ def count(
     packets, durations = seen.log.packets()
     tags = seen.tags.values()
     last = len(packets) - 1
-    losses = find_losses(
-        demuxer, packets, is_suspect=bool(seen.failed or seen.flagged or demuxer.demux_errors)
-    )
+    is_suspect = bool(seen.failed or seen.flagged or demuxer.demux_errors)
+    losses = find_losses(demuxer, packets, is_suspect=is_suspect, skips=seen.skips)
     truncated = is_truncated(demuxer) or (last in seen.flagged and demuxer.format not in SPLICED)
     if losses.at_end or seen.is_last_cut:
         truncated = True
@@ -134,7 +133,7 @@ def count(
         info,
         hdr=any_is_hdr(checksums >> 32),  # A recording may turn to HDR midway.
         variable_size=len(seen.sizes) > 1,
-        truncated=truncated,
+        truncated=truncated or _leaves_out_recordings(demuxer),
         damaged_frames=int(np.count_nonzero(state)),
     )
     size = seen.first.height, seen.first.width
@@ -150,7 +149,8 @@ def count(
         audited=True,
         count_reason=reason,
         cropping=cropping,
-        damage_cause=_cause(seen, losses),
+        damage_cause=_cause(demuxer, seen, losses),
+        joins=demuxer.joins,
     )
     if bad.any():
         return index, []
@@ -177,7 +177,13 @@ def _mark_losses(bad: Bools, packets: Packets, losses: Losses, zero_ended: Ints,
         packets.flags[marked] &= ~NON_REFERENCE
 
 
-def _cause(seen: DecodeLog, losses: Losses) -> str:
+def _leaves_out_recordings(demuxer: Demuxer) -> bool:
+    return not all(join.is_readable for join in demuxer.joins)
+
+
+def _cause(demuxer: Demuxer, seen: DecodeLog, losses: Losses) -> str:
+    if _leaves_out_recordings(demuxer):
+        return f"it joins recordings in several codecs, and only those in {demuxer.codec} are read"
     if seen.encrypted:
         return "part of the video is encrypted"
     if losses.before:

@@ -51,6 +51,8 @@ class DecodeLog:
     encrypted: list[int] = field(default_factory=list)
     zero_ended: Column = field(default_factory=Column)
     """The packets that end in zeros. That is legal, but if damage follows, it began there."""
+    skips: list[int] = field(default_factory=list)
+    """In a program stream, the packets before which the codec's own count of its pictures skips some."""
     is_last_cut: bool = False
     tags: Column = field(default_factory=Column)
     """For each frame that came out, the ordinal of its packet, or -1."""
@@ -88,7 +90,7 @@ class _LastGop:
 def may_end_in_a_picture(demuxer: Demuxer) -> bool:
     """Whether an HEVC stream could be cut off inside its last picture, with no sign of that in the container."""
     if demuxer.codec == "hevc" and demuxer.format == "mpegts":
-        return not transport.ends_whole(demuxer.content, demuxer.stream.id)
+        return not transport.ends_whole(demuxer.demuxed_content, demuxer.stream.id)
     return demuxer.format == "hevc"
 
 
@@ -97,6 +99,8 @@ def decode_all(demuxer: Demuxer) -> DecodeLog:
     seen = DecodeLog()
     pixels = _KEPT_PIXELS if is_long else 0
     parser = header_parser_for(demuxer.codec, demuxer.extradata)
+    if parser is not None and demuxer.format == "mpeg":
+        parser.skips = seen.skips
     find_zeros = zero_check_for(demuxer.codec, demuxer.extradata)
 
     def decode(packet: Packet | None, ordinal: int) -> None:

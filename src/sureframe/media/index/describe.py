@@ -132,7 +132,8 @@ def _has_audio(demuxer: Demuxer, numbering: Numbering) -> bool:
     # Of joined recordings, which are always counted, FFmpeg has looked at only the first and the last.
     if demuxer.format not in SPLICED or numbering != "count":
         return False
-    for part in programs.parts(demuxer.content, demuxer.format, demuxer.stream.id)[1:]:
+    video_ids = joins.video_ids(demuxer.joins, demuxer.stream.id)
+    for part in programs.parts(demuxer.content, demuxer.format, video_ids)[1:]:
         content = programs.content_of(demuxer.content, part)
         with suppress(VideoError), open_for_audio(content, demuxer.format) as container:
             if container.streams.audio:

@@ -10,6 +10,7 @@ import numpy as np
 from sureframe.info import VideoInfo
 from sureframe.media.bitstream.base import RANDOM_ACCESS
 from sureframe.media.container.decoder_setup import DecoderSetup
+from sureframe.media.container.formats.joins import Join
 from sureframe.media.container.packets import Packets
 from sureframe.media.index.differences import CHUNK, Pickled
 from sureframe.media.picture.cropping import Cropping
@@ -56,6 +57,8 @@ class FrameIndex:
     """What is known of the damage, besides the frames that it touches."""
     setup: DecoderSetup | None = None
     """How to decode without opening the container, if its packets are plain byte ranges."""
+    joins: tuple[Join, ...] = ()
+    """Where a transport stream's video changes its PID or codec."""
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
         """A long video's index is pickled in a small form, since sending it takes several copies of the pickle."""

@@ -20,7 +20,8 @@ from sureframe.media.bitstream.base import (
 )
 from sureframe.media.container.column import Column
 from sureframe.media.container.demuxer import Demuxer
-from sureframe.media.container.losses import find_losses
+from sureframe.media.container.formats import joins
+from sureframe.media.container.losses import find_losses, time_jumps
 from sureframe.media.container.packets import (
     DEEPEST_REORDER,
     UNSET,
@@ -111,6 +112,10 @@ def by_scan(demuxer: Demuxer) -> PacketScan:
     del orders
     if demuxer.demux_errors or not len(packets) or find_losses(demuxer, packets):
         raise IndexUnreliable("the container can't be read through")
+    if _has_joins(demuxer, packets):
+        raise IndexUnreliable("the video's PID changes midway")
+    if demuxer.format == "mpeg" and len(time_jumps(packets)):
+        raise IndexUnreliable("timestamps jump, as they would if packs were lost")
     if parser.needs_counting:
         raise IndexUnreliable(parser.needs_counting)
     if may_end_in_a_picture(demuxer) and slice_ends.is_cut(demuxer, parser, bytes(last)):
@@ -118,6 +123,15 @@ def by_scan(demuxer: Demuxer) -> PacketScan:
     if not is_in_order:
         raise IndexUnreliable("timestamps are missing, repeated or not in display order")
     return _validated(demuxer, PacketScan(packets, durations, "scan", len(parser.sizes) > 1, kept))
+
+
+def _has_joins(demuxer: Demuxer, packets: Packets) -> bool:
+    content = demuxer.content
+    pid = demuxer.stream.id
+    if not (demuxer.may_have_joins and joins.may_be_joined(content, pid, packets)):
+        return False
+    content.expect([(0, content.size)])
+    return bool(joins.find_joins(content, pid))
 
 
 def _is_in_display_order(packets: Packets, orders: Ints) -> bool:

@@ -6,8 +6,10 @@ is opened as a file of its own. The tables are in H.222.0, 2.4.4 and 2.5.3.
 
 from __future__ import annotations
 
+import bisect
+import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -41,11 +43,26 @@ class Listed(NamedTuple):
     descriptors: bytes
 
 
-def parts(content: BlockCache, container: str, video_id: int) -> list[Part]:
-    """The file's parts, in order. A file of any other container is one part."""
+class ProgramMap(NamedTuple):
+    start: int
+    """The offset of its packet, or of the association table's if that comes right before."""
+    stride: int
+    part_start: int
+    """Where a file that began with the latest association table would start."""
+    number: int
+    streams: list[Listed]
+    programs: tuple[int, ...]
+    """The numbers of all the programs in the latest association table."""
+
+
+def parts(content: BlockCache, container: str, video_ids: Sequence[tuple[int, int]]) -> list[Part]:
+    """The file's parts, in order. A file of any other container is one part.
+
+    ``video_ids`` has each PID of the video, after the offset from which it holds. The first offset is 0.
+    """
     found = [Part(0, content.size)]
     previous = None
-    for at, ids, kinds in _stream_lists(content, container, video_id):
+    for at, ids, kinds in _stream_lists(content, container, video_ids):
         if previous is None:
             found = [Part(0, content.size, ids)]
         elif (ids, kinds) != previous and at > found[-1].start:
@@ -69,8 +86,8 @@ def content_of(content: BlockCache, part: Part) -> BlockCache:
 
 def descriptor(content: BlockCache, pid: int, tag: int) -> bytes:
     """The body of a stream's descriptor with that tag, if a program map near the start gives it one."""
-    maps = _program_maps(content_of(content, Part(0, min(content.size, _HEAD))))
-    descriptors = next((one.descriptors for _, streams in maps for one in streams if one.pid == pid), b"")
+    maps = program_maps(content_of(content, Part(0, min(content.size, _HEAD))))
+    descriptors = next((one.descriptors for table in maps for one in table.streams if one.pid == pid), b"")
     while len(descriptors) >= 2:
         end = 2 + descriptors[1]
         if descriptors[0] == tag:
@@ -79,10 +96,12 @@ def descriptor(content: BlockCache, pid: int, tag: int) -> bytes:
     return b""
 
 
-def _program_maps(content: BlockCache) -> Iterator[tuple[int, list[Listed]]]:
-    """Each program map, with the offset of the association table that leads to it."""
+def program_maps(content: BlockCache) -> Iterator[ProgramMap]:
     association = 0
-    known: dict[bytes, list[Listed]] = {}
+    part_start = 0
+    numbers: tuple[int, ...] = ()
+    parse_association = functools.lru_cache(maxsize=4)(_programs_in)
+    parse_map = functools.lru_cache(maxsize=64)(_listed_in)
     for at, stride, packets in transport.runs(content, 0):
         starts = np.flatnonzero(packets[:, 1] & 64)
         has_adaptation = packets[starts, 3] & 32 > 0
@@ -91,22 +110,38 @@ def _program_maps(content: BlockCache) -> Iterator[tuple[int, list[Listed]]]:
         is_map = (packets[starts, payloads] == 0) & (packets[starts, payloads + 1] == _PROGRAM_MAP)
         for place in np.flatnonzero(is_association | is_map).tolist():
             row = int(starts[place])
+            offset = at + stride * row
+            section = packets[row, payloads[place] + 1 :].tobytes()
             if is_association[place]:
+                association = offset
                 # Blu-ray's packets have a time code before the sync byte.
                 time_code = 4 if stride == 192 else 0
-                association = max(0, at + stride * row - time_code)
+                part_start = max(0, offset - time_code)
+                numbers = parse_association(section) or numbers
                 continue
-            section = packets[row, payloads[place] + 1 :].tobytes()
-            if section not in known:
-                known = {section: _listed_in(section)}
-            yield association, known[section]
+            if offset - association <= stride * len(numbers):
+                offset = association
+            number = int.from_bytes(section[3:5])
+            yield ProgramMap(offset, stride, part_start, number, parse_map(section), numbers)
+
+
+def _section_length(section: bytes) -> int:
+    """0 if the section is damaged. One that runs on into the next packet can't be checked."""
+    length = 3 + (int.from_bytes(section[1:3]) & 0xFFF)
+    if length <= len(section) and crc32_msb(section[:length], 0xFFFFFFFF):
+        return 0
+    return length
+
+
+def _programs_in(section: bytes) -> tuple[int, ...]:
+    """The numbers of the programs that an association table lists."""
+    end = min(len(section), _section_length(section) - 4)
+    return tuple(int.from_bytes(section[at : at + 2]) for at in range(8, end - 3, 4))
 
 
 def _listed_in(section: bytes) -> list[Listed]:
     """Nothing if the section is damaged. One that runs on into the next packet is read as far as this one goes."""
-    length = 3 + (int.from_bytes(section[1:3]) & 0xFFF)
-    if length <= len(section) and crc32_msb(section[:length], 0xFFFFFFFF):
-        return []
+    length = _section_length(section)
     streams = []
     at = 12 + (int.from_bytes(section[10:12]) & 0xFFF)
     while at + 5 <= min(len(section), length - 4):
@@ -118,14 +153,16 @@ def _listed_in(section: bytes) -> list[Listed]:
 
 
 def _stream_lists(
-    content: BlockCache, container: str, video_id: int
+    content: BlockCache, container: str, video_ids: Sequence[tuple[int, int]]
 ) -> Iterator[tuple[int, tuple[int, ...], bytes]]:
     """Each list of streams: its offset, the PIDs in it, and bytes that differ if the kinds of stream do."""
     if container == "mpegts":
-        for at, streams in _program_maps(content):
-            ids = tuple(stream.pid for stream in streams)
+        offsets = [offset for offset, _ in video_ids]
+        for table in program_maps(content):
+            ids = tuple(stream.pid for stream in table.streams)
+            _, video_id = video_ids[bisect.bisect_right(offsets, table.start) - 1]
             if video_id in ids:
-                yield at, ids, bytes(stream.kind for stream in streams)
+                yield table.part_start, ids, bytes(stream.kind for stream in table.streams)
     elif container == "mpeg":
         for start in range(0, content.size, _CHUNK):
             data = content.read(start, _CHUNK + _LONGEST_SYSTEM_HEADER)
