@@ -114,9 +114,13 @@ class Mpeg4(_MpegParser):
         return next((part for part in headers.split(b"\0\0\1")[1:] if part[:1] and part[0] >> 4 == 2), None)
 
     def _read(self, data: bytes) -> tuple[int, int]:
-        at = self._find_picture(_VOP, data)
+        at = self._find_picture(VOP, data)
         if len(data) - at < 64 and len(data[at:].rstrip(b"\0\x7f")) <= _LONGEST_PLACEHOLDER:
             raise IndexUnreliable("a packet may be a placeholder that shows no picture")
+        return self._read_picture(data, at)
+
+    def _read_picture(self, data: bytes, at: int) -> tuple[int, int]:
+        """For a packet whose one picture starts at ``at``, and is known to be coded."""
         vol = None
         if at:
             vol = self._vol_header(data[:at])
