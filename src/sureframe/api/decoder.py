@@ -7,6 +7,7 @@ import inspect
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from fractions import Fraction
 from typing import Self, Unpack, overload
 
 from sureframe import arguments
@@ -14,7 +15,7 @@ from sureframe.api.batch_buffer import different_lengths, to_batch
 from sureframe.api.reader import TensorReader
 from sureframe.api.results import Batch, Clip
 from sureframe.api.tensor_converter import ALL_GROUPS
-from sureframe.api.window_slicer import Block, WindowSlicer
+from sureframe.api.window_slicer import WindowSlicer
 from sureframe.errors import Reason, SureframeError
 from sureframe.info import VideoInfo
 from sureframe.ledger.ledger import Quarantine
@@ -25,6 +26,7 @@ from sureframe.reading.stats import Stats
 from sureframe.reading.windows import window_blocks
 from sureframe.routing.grouping import in_row_order
 from sureframe.sampling.request import Request, SampleRequest, checked, per_source, shape_of
+from sureframe.sampling.sliding import Sliding, Tail
 from sureframe.storage.sources import SourceLike, drained, is_bytes_or_path, is_in_memory
 
 _SECONDS_IN_REQUEST = 0.04
@@ -241,16 +243,43 @@ class Decoder:
 
     @overload
     def windows(
-        self, source: SourceLike, length: int, step: int = 1, *, batch_size: None = None
+        self,
+        source: SourceLike,
+        length: int,
+        step: int = 1,
+        *,
+        fps: float | Fraction | None = None,
+        start: float | Fraction | None = None,
+        end: float | Fraction | None = None,
+        tail: Tail = "drop",
+        batch_size: None = None,
     ) -> Iterator[Clip]: ...
 
     @overload
     def windows(
-        self, source: SourceLike, length: int, step: int = 1, *, batch_size: int
+        self,
+        source: SourceLike,
+        length: int,
+        step: int = 1,
+        *,
+        fps: float | Fraction | None = None,
+        start: float | Fraction | None = None,
+        end: float | Fraction | None = None,
+        tail: Tail = "drop",
+        batch_size: int,
     ) -> Iterator[Batch]: ...
 
     def windows(
-        self, source: SourceLike, length: int, step: int = 1, *, batch_size: int | None = None
+        self,
+        source: SourceLike,
+        length: int,
+        step: int = 1,
+        *,
+        fps: float | Fraction | None = None,
+        start: float | Fraction | None = None,
+        end: float | Fraction | None = None,
+        tail: Tail = "drop",
+        batch_size: int | None = None,
     ) -> Iterator[Clip] | Iterator[Batch]:
         """Slide a window along a video, decoding each frame once. Each is a ``Clip``, or a row of a ``Batch``.
 
@@ -258,36 +287,46 @@ class Decoder:
 
         Args:
             source: A path, bytes, a binary file object or an fsspec URL.
-            length: The frames in a window. A shorter video gives one padded window.
-            step: Windows start at the multiples of this.
+            length: The frames in a window. A shorter video or span gives one padded window.
+            step: Windows start so many frames apart.
+            fps: Take the frames on screen at this rate, as ``AtFps`` does. ``length`` and ``step`` then count those.
+            start: The seconds at which to begin.
+            end: The seconds at which to stop.
+            tail: ``"drop"`` leaves out the frames after the last whole window. ``"pad"`` gives them one more window,
+                which is filled as ``short`` says, and masked there.
             batch_size: Yield a ``Batch`` of that many windows in place of each ``Clip``. A window with no usable
                 frame has ``ok=False``, as in any batch.
 
         Raises:
             ValueError: An argument is not allowed, or the decoder has a ``tolerance`` or a ``frame_cache``.
             VideoError, StorageError, BackendError: As for ``sample``, while iterating.
+            IndexError: While iterating, if ``start`` is past the end of a video that is not truncated.
 
         Example:
             >>> [clip.indices.tolist() for clip in sureframe.Decoder().windows("video.mp4", 2, step=15)]
             [[0, 1], [15, 16], [30, 31]]
+            >>> windows = sureframe.Decoder().windows("video.mp4", 3, step=3, fps=5, tail="pad")
+            >>> [clip.indices[clip.mask].tolist() for clip in windows]
+            [[0, 5, 10], [15, 20, 25], [30, 35]]
         """
-        length, step = arguments.integer("length", length, 1), arguments.integer("step", step, 1)
+        sliding = Sliding(length, step, fps, start, end, tail)
         group = 1 if batch_size is None else arguments.integer("batch_size", batch_size, 1)
-        engine, (target, options) = self._reader.engine, self._reader.target_and_options()
-        _require_streamable(engine.settings)
-        samples = window_blocks(engine, source, length, step, group, options, target)
-        slicer = WindowSlicer(engine, length, min(step, length))
-        blocks = slicer.joined(
-            Block(sample, self._reader.converter.clip(sample, target)) for sample in samples
-        )
+        engine = self._reader.engine
+        target, options = self._reader.target_and_options()
+        _require_streamable(engine.settings, sliding)
+        samples = window_blocks(engine, source, sliding, group, options, target)
+        slicer = WindowSlicer(engine, sliding.length, sliding.pitch)
+        blocks = slicer.blocks(samples, lambda sample: self._reader.converter.clip(sample, target))
         if batch_size is None:
             return slicer.clips(blocks)
         return slicer.batches(blocks, group, source)
 
 
-def _require_streamable(settings: Settings) -> None:
+def _require_streamable(settings: Settings, sliding: Sliding) -> None:
+    if sliding.tail == "pad" and settings.short in ("error", "skip"):
+        raise ValueError(f"tail='pad' is not allowed with short={settings.short!r}, which never pads")
     if settings.tolerance:
-        raise ValueError("tolerance is not allowed with windows(), whose frames are always consecutive")
+        raise ValueError("tolerance is not allowed with windows(), whose frames are always exact")
     if settings.frame_cache is not None:
         raise ValueError("frame_cache is not allowed with windows(), whose frames are never kept")
 

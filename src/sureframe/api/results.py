@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from sureframe.api.filmstrip import FrameFormat, filmstrip, slots_of
+from sureframe.api.metadata import video_metadata
 from sureframe.errors import SureframeError
 from sureframe.info import VideoInfo
 from sureframe.media.picture.random_crops import CropBox
@@ -23,6 +25,7 @@ _TENSOR_FIELDS = (
     "replaced",
     "audio",
     "audio_lengths",
+    "audio_rates",
     "boxes",
     "flipped",
 )
@@ -31,6 +34,8 @@ _TENSOR_FIELDS = (
 @dataclass(frozen=True, eq=False, repr=False)
 class Clip:
     """Frames from one video. ``indices``, ``timestamps`` and ``mask`` have one value for each slot, on the CPU.
+
+    A notebook shows a clip as a filmstrip, with its masked slots marked.
 
     Attributes:
         frames: The pixels, in the decoder's ``layout``.
@@ -45,6 +50,7 @@ class Clip:
             Independent ``Views`` have a tuple of them, and of ``flipped``, and ``audio`` has an axis for the view.
         flipped: Whether a random crop mirrored the frames.
         audio: With the ``audio`` option, float32 channels by samples. It has length 0 if the video has no sound.
+        audio_rate: Its samples a second. It is None without ``audio``, or if there is no track to take the rate from.
 
     Example:
         >>> clip = sureframe.sample("video.mp4", sureframe.Timestamps([0, 1, 9]))
@@ -63,6 +69,30 @@ class Clip:
     box: CropBox | tuple[CropBox, ...] | None = None
     flipped: bool | tuple[bool, ...] = False
     audio: torch.Tensor | None = None
+    audio_rate: int | None = None
+    _format: FrameFormat = field(default_factory=FrameFormat)
+
+    def video_metadata(self) -> dict[str, Any]:
+        """Return the ``video_metadata`` that Hugging Face's video processors take, with ``do_sample_frames=False``.
+
+        They take a frame's time to be its index over ``fps``. Where that would be wrong, as at a variable rate, the
+        video is described as if it had a frame for each millisecond.
+
+        Raises:
+            ValueError: The clip has ``Views``.
+
+        Example:
+            >>> metadata = sureframe.sample("video.mp4", 4).video_metadata()
+            >>> metadata["fps"], metadata["frames_indices"]
+            (25.0, [0, 13, 26, 39])
+        """
+        return video_metadata(self.info, self.indices, self.timestamps)
+
+    def _repr_html_(self) -> str | None:
+        slots = slots_of(self.frames, self._format.layout, self.indices, self.timestamps, self.mask)
+        if slots is None:
+            return None
+        return filmstrip(slots, self._format, repr(self))
 
     def __repr__(self) -> str:
         return (
@@ -114,6 +144,7 @@ class Batch:
         columns: For each of the dataset's ``columns``, a list of the rows' values.
         infos: Each row's ``VideoInfo``, or None.
         audio, audio_lengths: With the ``audio`` option, each row's sound padded with silence, and its own length.
+        audio_rates: Each row's ``Clip.audio_rate``, or 0. They differ only under ``Audio(rate=None)``.
         boxes: Each row's ``Clip.box``, as rows by top, left, height and width. They are -1 for a row that has none.
         flipped: Whether a random crop mirrored each row. With ``Views``, both have a second axis for the view.
 
@@ -140,6 +171,7 @@ class Batch:
     audio_lengths: torch.Tensor | None = None
     boxes: torch.Tensor | None = None
     flipped: torch.Tensor | None = None
+    audio_rates: torch.Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.ok)
@@ -164,6 +196,24 @@ class Batch:
 
     def __repr__(self) -> str:
         return f"Batch(frames={_brief(self.frames)}, ok={int(self.ok.sum())}/{len(self)})"
+
+    def video_metadata(self, row: int) -> dict[str, Any]:
+        """Return one row's ``Clip.video_metadata()``.
+
+        Args:
+            row: Its place in the batch.
+
+        Raises:
+            ValueError: The row is not ``ok``, or has ``Views``.
+
+        Example:
+            >>> sureframe.Decoder().sample_batch(["video.mp4"], 4).video_metadata(0)["frames_indices"]
+            [0, 13, 26, 39]
+        """
+        info = self.infos[row]
+        if info is None:
+            raise ValueError(f"row {row} has no video to describe: take only the rows that are ok")
+        return video_metadata(info, self.indices[row], self.timestamps[row])
 
     def to(self, *args: Any, **kwargs: Any) -> Batch:
         """Return a batch with every tensor moved. Only ``frames`` changes dtype.

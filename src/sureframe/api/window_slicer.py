@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -39,19 +39,21 @@ class WindowSlicer:
     pitch: int
     """How many frames apart the windows start within a block."""
 
-    def joined(self, blocks: Iterator[Block]) -> Iterator[Block]:
+    def blocks(self, samples: Iterator[Sample], convert: Callable[[Sample], Clip]) -> Iterator[Block]:
         """A block on a GPU lacks the frames that it shares with the block before, so those are copied there."""
-        axis = self.engine.settings.layout.index("T")
+        settings = self.engine.settings
+        axis = settings.layout.index("T")
         previous = None
-        for sample, clip in blocks:
+        for sample in samples:
+            lacking = len(sample.indices) - len(settings.output.view(sample.pixels))
+            clip = convert(replace(sample, indices=sample.indices[lacking:]))
             frames = clip.frames
-            lacking = len(sample.indices) - frames.shape[axis]
             if lacking:
                 assert previous is not None
                 frames = torch.cat([previous.narrow(axis, -lacking, lacking), frames], axis)
             previous = frames
             sample.on_gpu = None  # Its part of the GPU buffer can then take the next block.
-            yield Block(sample, replace(clip, frames=frames))
+            yield Block(sample, replace(clip, frames=frames, indices=torch.from_numpy(sample.indices)))
 
     def clips(self, blocks: Iterator[Block]) -> Iterator[Clip]:
         for block in blocks:
@@ -87,7 +89,8 @@ class WindowSlicer:
         if failed:
             windows = _blanked(windows, failed)
             sounds = [sound[:, :0] if row in failed else sound for row, sound in enumerate(sounds)]
-        boxes, flipped = crops_of([error or sample for error in errors])
+        outcomes = [error or sample for error in errors]
+        boxes, flipped = crops_of(outcomes)
         return Batch(
             frames=windows.frames,
             indices=windows.indices,
@@ -103,6 +106,7 @@ class WindowSlicer:
             infos=RowInfos(None if error else sample.info for error in errors),
             audio=audio.padded(sounds) if sounds else None,
             audio_lengths=audio.lengths(sounds) if sounds else None,
+            audio_rates=audio.rates(outcomes) if sounds else None,
             boxes=boxes,
             flipped=flipped,
         )
@@ -115,22 +119,10 @@ class WindowSlicer:
 
     def _sounds(self, block: Block) -> list[torch.Tensor]:
         """Each window's audio. The list is empty without the ``audio`` option."""
-        wanted = self.engine.settings.audio
         whole = block.clip.audio
-        if wanted is None or whole is None:
+        if whole is None:
             return []
-        starts = block.sample.timestamps
-        ends = block.sample.ends
-        if ends is None:  # The video is shorter than one window.
-            return [whole]
-        # Times are rounded to the whole video's samples, so that windows which meet have audio that meets.
-        zero = round(starts.min() * wanted.rate)
-        sounds = []
-        for at in range(0, len(starts) - self.length + 1, self.pitch):
-            first = round(starts[at : at + self.length].min() * wanted.rate)
-            last = round(ends[at : at + self.length].max() * wanted.rate)
-            sounds.append(whole[:, first - zero : last - zero])
-        return sounds
+        return [whole[:, part] for part in block.sample.window_samples]
 
 
 def _blanked(windows: _Windows, rows: list[int]) -> _Windows:

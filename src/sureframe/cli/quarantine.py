@@ -19,6 +19,7 @@ from sureframe.audit.runner import require_writable
 from sureframe.audit.store import Record
 from sureframe.cli import options as shared
 from sureframe.cli import terminal
+from sureframe.cli.examples import example_of
 from sureframe.ledger.entry import Entry
 from sureframe.ledger.ledger import Quarantine
 from sureframe.media.container.demuxer import StreamLimits
@@ -30,7 +31,6 @@ from sureframe.runtime.scheduler import Stages
 from sureframe.sampling.request import SampleRequest
 from sureframe.sampling.uniform import Uniform
 from sureframe.storage.retry import RetryPolicy
-from sureframe.cli.examples import example_of
 from sureframe.storage.sources import is_reopenable, resolve
 
 app = Typer(

@@ -33,8 +33,9 @@ class Sample:
     name: str
     resize: ResizeSpec
     audio: NDArray[np.float32] | None = None
-    ends: NDArray[np.float64] | None = None
-    """In a block of windows with sound, the time at which each slot's frame ends."""
+    audio_rate: int | None = None
+    window_samples: tuple[slice, ...] = ()
+    """In a block of windows, each one's part of the audio."""
     index: FrameIndex | None = None
     """For a reader, the index that numbered the frames, if the caller has it."""
     view_audio_lengths: tuple[int, ...] = ()

@@ -456,10 +456,14 @@ class VideoRead:
             else:
                 self.attempts = tuple(choice.busy.values())
         audio = None
+        warnings = self._notes
         if frames.audio is not None:
-            self._warn_once(frames.audio.event, frames.audio.warning)
             audio = frames.audio.samples
-        warnings = (*self._notes, summary.damage) if summary.damage else self._notes
+            if frames.audio.warning:
+                warnings += (frames.audio.warning,)
+                emit("warning", frames.audio.event, source=self.name, message=frames.audio.warning)
+        if summary.damage:
+            warnings += (summary.damage,)
         return Sample(
             frames.pixels,
             frames.indices,
@@ -473,6 +477,7 @@ class VideoRead:
             self.name,
             frames.resize,
             audio,
+            audio_rate=None if frames.audio is None else frames.audio.rate,
             view_audio_lengths=() if frames.audio is None else frames.audio.lengths,
             index=None if self._held is None else self.index,
         )

@@ -11,6 +11,7 @@ from sureframe.errors import Reason, UnsatisfiableRequest
 from sureframe.info import VideoInfo
 from sureframe.media.picture.convert import Pixels
 from sureframe.media.picture.output import ArraySpec, OutputSpec
+from sureframe.sampling.sliding import Places
 from sureframe.worker.protocol.frame_buffer import FrameBuffer, SharedPlace
 from sureframe.worker.protocol.ring import Ring
 
@@ -34,8 +35,7 @@ class WindowBuffer:
         self,
         output: OutputSpec,
         info: VideoInfo,
-        length: int,
-        step: int,
+        places: Places,
         group: int,
         *,
         most_frames: int,
@@ -45,8 +45,8 @@ class WindowBuffer:
         self._output = output
         self._size = output.resize.output(info)
         self._new_frames_only = new_frames_only
-        pitch = min(step, length)
-        overlap = length - pitch
+        pitch = places.sliding.pitch
+        overlap = places.sliding.length - pitch
         frame_bytes = output.channels * math.prod(self._size) * item_size
         most_groups = (most_frames - overlap) // (pitch * group)
         if most_groups < 1:
@@ -66,8 +66,7 @@ class WindowBuffer:
         # The ring has room for two blocks, since the caller holds one while the next is decoded.
         frames = overlap + 2 * self._windows_in_ring * pitch
         is_worthwhile = (
-            frames * frame_bytes >= _LEAST_RING_BYTES
-            and info.num_frames * pitch >= _LEAST_LAPS * frames * step
+            frames * frame_bytes >= _LEAST_RING_BYTES and places.windows * pitch >= _LEAST_LAPS * frames
         )
         self._ring: Ring | None = None
         is_copied = new_frames_only is not None or item_size > 1

@@ -16,28 +16,30 @@ from sureframe.reading.context import CallOptions
 from sureframe.reading.engine import Engine, VideoHandle
 from sureframe.reading.sample import Sample
 from sureframe.reading.user_functions import with_choice
+from sureframe.reading.window_audio import BlockAudio, most_windows_with_audio
 from sureframe.reading.window_buffer import WindowBuffer
 from sureframe.sampling.request import SampleRequest
-from sureframe.sampling.sliding import Sliding
-from sureframe.sampling.slots import Slots
+from sureframe.sampling.sliding import Places, Sliding
+from sureframe.sampling.slots import SamplingContext, Short, Slots
 from sureframe.sampling.timeline import Ints
 from sureframe.sampling.window import Window
 from sureframe.storage.sources import SourceLike
 from sureframe.worker.protocol.frame_buffer import FrameBuffer
 from sureframe.worker.protocol.messages import NeedsChoice, Plan, Selection, WindowBlock
-from sureframe.worker.selection import audio_samples, geometry, most_slots, output_for
+from sureframe.worker.selection import geometry, most_slots, output_for
+
+_NO_SLOTS = Slots(np.zeros(0, np.int64), np.zeros(0, np.bool_))
 
 
 def window_blocks(
     engine: Engine,
     source: SourceLike,
-    length: int,
-    step: int,
+    sliding: Sliding,
     group: int,
     options: CallOptions,
     memory: FrameBuffer,
 ) -> Iterator[Sample]:
-    """In a block, windows start ``min(step, length)`` frames apart.
+    """In a block, windows start ``sliding.pitch`` slots apart.
 
     Every block but the last holds a multiple of ``group`` windows. With ``options.frames_on_gpu``, a block's pixels
     are in ``memory`` or on the GPU, and lack the frames that the block before ended with.
@@ -51,24 +53,28 @@ def window_blocks(
         engine.open(source, replace(options, worker=worker)) as video,
     ):
         index = engine.run(video.build_index())
-        if index.info.num_frames < length:
-            yield engine.run(video.sample(SampleRequest(Window(length, at=0.0)), memory))
-            return
+        places = _places(sliding, index)
         context = video.context
         info = geometry(context.options, index)
-        output = _output(video, length)
+        output = _output(video, sliding.length)
         buffer = WindowBuffer(
             output,
             info,
-            length,
-            step,
+            places,
             group,
             most_frames=most_slots(context.options, info, output),
             item_size=context.options.item_size,
             new_frames_only=memory if options.frames_on_gpu else None,
         )
         with closing(buffer):
-            yield from _blocks(engine, buffer, video, output, length, step, group)
+            yield from _blocks(engine, buffer, video, output, places, group)
+
+
+def _places(sliding: Sliding, index: FrameIndex) -> Places:
+    places = Places(sliding, index.timeline)
+    if not places.count and not index.info.truncated:
+        raise IndexError(f"start={sliding.start} is past the end of the video, at {index.info.duration:g} s")
+    return places
 
 
 def _output(video: VideoHandle, length: int) -> OutputSpec:
@@ -84,72 +90,94 @@ def _output(video: VideoHandle, length: int) -> OutputSpec:
 
 
 def _blocks(
-    engine: Engine,
-    buffer: WindowBuffer,
-    video: VideoHandle,
-    output: OutputSpec,
-    length: int,
-    step: int,
-    group: int,
+    engine: Engine, buffer: WindowBuffer, video: VideoHandle, output: OutputSpec, places: Places, group: int
 ) -> Iterator[Sample]:
     options = video.context.options
+    sliding = places.sliding
+    overlap = sliding.length - sliding.pitch
     done = 0
-    while True:
+    frames_given = 0
+    before = _NO_SLOTS
+    while done < places.windows:
         index = video.index
-        total = (index.info.num_frames - length) // step + 1
-        if done >= total:
-            return
-        if video.has_device(output, [done * step + length - 1]):
-            count = _windows_to_keyframe(index, done, buffer.most_windows_on_device(), length, step, group)
-        else:
-            count = buffer.most_windows()
-        starts = step * np.arange(done, min(total, done + count))
-        frames = np.unique(starts[:, None] + np.arange(length))
-        slots = replace_lost(index, Slots(frames, np.ones(len(frames), bool)))
-        kept = max(0, length - step) if done else 0
-        new = frames[kept:]
+        count = _block_length(buffer, video, output, places, done, group)
+        windows = range(done, min(places.windows, done + count))
+        kept = overlap if done else 0
+        all_places = places.of_windows(windows)
+        slots = replace_lost(index, _slots_at(places, all_places, index, options.short))
+        if kept:
+            # Their pixels are copied from the block before, whatever the index has said of them since.
+            slots.indices[:kept] = before.indices[-kept:]
+            slots.mask[:kept] &= before.mask[-kept:]
 
-        span = index.timeline.time_of(slots.indices.min()), index.timeline.end_of(slots.indices.max())
+        new = len(all_places) - kept
+        audio = BlockAudio.of(options, index, places, windows)
         plan = Plan(
             slots.indices[kept:],
             slots.mask[kept:],
             output,
-            buffer.start_block(kept, len(new)),
-            audio_samples(options, index, slots.indices, span),
+            buffer.start_block(kept, new),
+            audio.whole,
             is_random=False,
+            view_audio=audio.apart,
         )
-        block = WindowBlock(new[index.state[new] != LOST], Sliding(length, step))
-        sample = engine.run(video.decode(plan, buffer, block))
+        streamed = _frames_to_stream(places, all_places[kept:], index)
+        sample = engine.run(video.decode(plan, buffer, WindowBlock(streamed, sliding)))
         if sample is None:
-            given = slice(0, int(new[0]) if done else 0)
             surer = engine.run(video.build_index())
-            if not np.array_equal(surer.packet_of[given], index.packet_of[given]):
+            if not np.array_equal(surer.packet_of[:frames_given], index.packet_of[:frames_given]):
                 raise VideoError(
                     Reason.DAMAGED, "decoding showed that the windows so far were numbered wrongly"
                 )
+            places = _places(sliding, surer)
             continue
-        done += len(starts)
+
+        done = windows.stop
+        frames_given = int(places.frames_at(all_places[-1:])[0]) + 1
+        # The caller may write to what it is given.
+        before = Slots(slots.indices.copy(), slots.mask.copy())
         yield replace(
-            sample,
-            pixels=buffer.finish_block(sample.pixels, len(new)),
+            audio.divide(sample),
+            pixels=buffer.finish_block(sample.pixels, new),
             indices=slots.indices,
             timestamps=index.timeline.seconds(slots.indices),
             mask=slots.mask,
-            ends=None if sample.audio is None else _ends(index, slots.indices),
         )
 
 
-def _windows_to_keyframe(index: FrameIndex, done: int, most: int, length: int, step: int, group: int) -> int:
-    """How many windows a device's block takes. The next block starts at a keyframe, so this one ends just past one."""
-    counts = np.arange(group, most + 1, group)
-    following = (done + counts - 1) * step + max(length, step)
-    if following[-1] >= index.info.num_frames:
+def _slots_at(places: Places, wanted: Ints, index: FrameIndex, short: Short) -> Slots:
+    """Only the last window can reach past the end, and it is padded as any clip is."""
+    frames = places.frames_at(wanted)
+    is_present = wanted < places.count
+    last = slice(-places.sliding.length, None)
+    padded = SamplingContext(index.timeline, short).fill(frames[last], is_present[last], int(frames[-1]))
+    frames[last] = padded.indices
+    return Slots(frames, is_present)
+
+
+def _frames_to_stream(places: Places, new_places: Ints, index: FrameIndex) -> Ints:
+    frames = np.unique(places.frames_at(new_places[new_places < places.count]))
+    streamed: Ints = frames[index.state[frames] != LOST]
+    return streamed
+
+
+def _block_length(
+    buffer: WindowBuffer, video: VideoHandle, output: OutputSpec, places: Places, done: int, group: int
+) -> int:
+    """How many windows the next block takes, unless the video ends first."""
+    with_audio = most_windows_with_audio(video.context.options, places, group)
+    first_window = places.frames_at(places.of_windows(range(done, done + 1)))
+    if not video.has_device(output, first_window[-1:].tolist()):
+        return min(with_audio, buffer.most_windows())
+
+    # On a device the next block starts at a keyframe, so this one ends just past one.
+    most = min(with_audio, buffer.most_windows_on_device())
+    if done + most >= places.windows:
         return most
-    gops = index.entry_of[following]
+    sliding = places.sliding
+    counts = np.arange(group, most + 1, group)
+    following = (done + counts - 1) * sliding.step + max(sliding.length, sliding.step)
+    gops = video.index.entry_of[places.frames_at(following)]
     if gops[0] == gops[-1]:
         return most
     return int(counts[np.argmax(gops == gops[-1])])
-
-
-def _ends(index: FrameIndex, frames: Ints) -> np.ndarray[tuple[int], np.dtype[np.float64]]:
-    return np.array([float(index.timeline.end_of(number)) for number in frames.tolist()])

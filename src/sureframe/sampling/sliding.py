@@ -82,6 +82,11 @@ class Places:
             return whole + 1
         return whole
 
+    @property
+    def seconds_each(self) -> Fraction:
+        """The mean time from one place to the next."""
+        return (self._end - self._start) / self.count
+
     def of_windows(self, windows: range) -> Ints:
         """The places that those windows hold, each once and in order. The last window's may pass ``count``."""
         pitch = self.sliding.pitch
