@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 
 from sureframe.storage.base import Source
+from sureframe.storage.frame_folder import FOLDER_URL
 from sureframe.storage.sources import is_reopenable, is_url
 
 # The largest source that is read whole, and how many spans are read of a larger one. A request costs more than a read.
@@ -24,6 +25,8 @@ def content_hash(source: Source, size: int) -> str | None:
     """
     if not (is_reopenable(source.key) or is_url(source.key)):
         return None
+    if FOLDER_URL.match(source.key):
+        return None  # Hashing a folder of frames would read the pictures that nobody asked for.
     most, spans = _LOCAL if source.local else _REMOTE
     if size <= most:
         return _hash(source, size, "all")
