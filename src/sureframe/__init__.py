@@ -32,6 +32,7 @@ from sureframe.sampling.listed import Fractions, Timestamps
 from sureframe.sampling.uniform import Uniform
 from sureframe.sampling.views import Views
 from sureframe.sampling.window import Window
+from sureframe.storage.frame_folder import FrameFolder
 from sureframe.storage.named import Named
 from sureframe.version import __version__
 from sureframe.worker.frame_cache.options import FrameCache
@@ -77,6 +78,7 @@ __all__ = [
     "FailureBudgetExceeded",
     "Fractions",
     "FrameCache",
+    "FrameFolder",
     "FrameSampler",
     "Named",
     "PixelBudget",
