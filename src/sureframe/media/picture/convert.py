@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from sureframe import memory
 from sureframe.errors import Reason, VideoError
-from sureframe.media.picture import alpha, deep, gray, swscale, tonemap
+from sureframe.media.picture import alpha, deep, gray, imitation, swscale, tonemap
 from sureframe.media.picture.colour import FULL_RANGE
 from sureframe.media.picture.cropping import Cropping, cropped
 from sureframe.media.picture.geometry import Interpolation, Placement, Size
@@ -22,7 +22,6 @@ from sureframe.media.picture.scaling import (
     reformat,
     rows_of,
     samples_of,
-    scaled_as_decord,
     scaled_planes,
 )
 
@@ -60,7 +59,7 @@ def _as_shown(frame: av.VideoFrame, placement: Placement, antialias: bool, is_de
         if opacity is None:  # Scaling first would mix hidden colours into their neighbours.
             size = _size_to_map(frame, placement, antialias, is_deep)
         frame = tonemap.to_sdr(frame, size, interpolation=placement.interpolation, deep=is_deep)
-    if opacity is not None:
+    if opacity is not None and not placement.imitates:
         frame = alpha.over_black(frame, opacity)
     return frame
 
@@ -88,8 +87,8 @@ def _write(frame: av.VideoFrame, placement: Placement, antialias: bool, out: Pix
         planes = [red, green, blue]
     elif is_deep:
         planes = deep.to_rgb(frame, placement, antialias, out.dtype)
-    elif placement.as_decord and frame.format.name in _ONE_STEP:
-        planes = scaled_as_decord(frame, placement.scaled)
+    elif placement.imitates and imitation.is_planar_yuv(frame):
+        planes = imitation.to_rgb(frame, placement)
     elif placement.region is None:
         planes = _scaled(frame, placement.scaled, antialias, placement.interpolation)
     else:

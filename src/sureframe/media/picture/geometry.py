@@ -11,6 +11,7 @@ from sureframe.media.picture.random_crops import CropBox
 Size = tuple[int, int]
 Fit = Literal["crop", "pad", "stretch"]
 Interpolation = Literal["bilinear", "bicubic", "nearest"]
+Library = Literal["decord", "torchcodec"]
 ChannelSet = Literal["rgb", "gray"]
 Hdr = Literal["keep", "tonemap"]
 
@@ -32,8 +33,8 @@ class ResizeSpec:
     square_pixels: bool = True
     keeps_values: bool = False
     """A gray source's values go to 16-bit output as they are stored, and are not stretched to its range."""
-    as_decord: bool = False
-    """Scale to the very pixels that decord gives."""
+    imitates: Library | None = None
+    """Convert and scale to the very pixels that this library gives."""
     views: tuple[ResizeSpec, ...] = ()
     """For independent views, the picture of each. They differ from this one only in their region and flip."""
 
@@ -82,7 +83,7 @@ class Placement:
     tonemap: bool = False
     keeps_values: bool = False
     may_pad_rgb: bool = False
-    as_decord: bool = False
+    imitates: Library | None = None
 
 
 def _may_pad_rgb(info: VideoInfo) -> bool:
@@ -127,7 +128,7 @@ def place(stored: Size, info: VideoInfo, resize: ResizeSpec) -> Placement:
         tonemap=resize.tonemap,
         keeps_values=resize.keeps_values,
         may_pad_rgb=_may_pad_rgb(info),
-        as_decord=resize.as_decord,
+        imitates=resize.imitates,
     )
 
 

@@ -62,18 +62,6 @@ def packed_rgb(frame: av.VideoFrame) -> Pixels:
     return rows_of(reformat("whole", frame, "rgb24", size).planes[0], 3 * frame.width).reshape(*size, 3)
 
 
-def scaled_as_decord(frame: av.VideoFrame, size: Size) -> Pixels:
-    """3 x H x W, from 8-bit planar YUV. decord scales to packed RGB, with an FFmpeg that centres all chroma."""
-    # A new frame doesn't say where its chroma lies, so swscale centres it.
-    plain = av.VideoFrame(frame.width, frame.height, frame.format.name)
-    plain.colorspace = frame.colorspace
-    plain.color_range = frame.color_range
-    for source, target in zip(frame.planes, plain.planes, strict=True):
-        samples_of(target, 8)[:] = samples_of(source, 8)
-    packed = rows_of(reformat("decord", plain, "rgb24", size).planes[0], 3 * size[1])
-    return packed.reshape(*size, 3).transpose(2, 0, 1)
-
-
 def samples_of(plane: VideoPlane, depth: int) -> NDArray[Any]:
     """A plane of one component, whose samples take two bytes if they have more than 8 bits."""
     if depth <= 8:
