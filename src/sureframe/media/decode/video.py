@@ -115,7 +115,7 @@ class Video:
         """A new demuxer of the indexed stream. The caller must close it."""
         self._fetch_header(is_indexed=True)
         limits = replace(self._limits, stream=self.index.info.stream)
-        return Demuxer(self.content, limits, quick=not self.index.counted)
+        return Demuxer(self.content, limits, quick=not self.index.counted, joins=self.index.joins)
 
     def left_from_indexing(self) -> tuple[bytes | None, list[Packet] | None]:
         """The stream's extradata and all its packets, each if it is still in memory."""
