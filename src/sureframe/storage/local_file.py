@@ -6,6 +6,7 @@ import os
 import stat
 import zlib
 from dataclasses import dataclass
+from typing import Protocol
 
 from sureframe.errors import Reason, StorageError
 from sureframe.storage.retry import changed, storage_error, transient
@@ -47,6 +48,18 @@ class FileIdentity:
         return is_same_or_longer and (self.inode, self.head) == (earlier.inode, earlier.head)
 
 
+class OpenContent(Protocol):
+    """An ``OpenFile``, or a folder of pictures that is read as one file."""
+
+    identity: FileIdentity
+
+    def fetch(self, at: int, count: int) -> bytes: ...
+
+    def require_unchanged(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
 @dataclass(frozen=True)
 class FileRange:
     """The bytes of a local file that hold a video: all of them, or a member of an archive."""
@@ -60,6 +73,9 @@ class FileRange:
     def version(self) -> FileVersion:
         """The range's size with the file's times."""
         return self.version_in(_stat(self.path))
+
+    def open(self) -> OpenContent:
+        return OpenFile(self)
 
     def version_in(self, found: os.stat_result) -> FileVersion:
         if not stat.S_ISREG(found.st_mode):

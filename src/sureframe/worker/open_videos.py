@@ -8,15 +8,15 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import closing
 
 from sureframe.errors import VideoError
+from sureframe.media.decode.picture_video import open_video
 from sureframe.media.decode.plan import Run
-from sureframe.media.decode.video import Video
 from sureframe.media.index.audio_entry import AudioEntry
 from sureframe.media.index.cache import Stamp, key_for, stamp_reader
 from sureframe.media.index.frame_index import FrameIndex
 from sureframe.media.index.summary import IndexSummary
 from sureframe.storage.block_cache import BlockCache, FetchAll
 from sureframe.storage.heartbeat import Heartbeat, Wait
-from sureframe.storage.local_file import FileIdentity, FileRange, FileVersion, OpenFile
+from sureframe.storage.local_file import FileIdentity, FileRange, FileVersion, OpenContent
 from sureframe.storage.retry import changed
 from sureframe.worker.kept_decoder import KeptDecoder
 from sureframe.worker.onward import OnwardDecoder
@@ -40,7 +40,7 @@ _PIXELS_PER_INDEX_ROW = 200
 class _Bytes:
     """Where an open video's bytes come from just now. A kept video has no source between reads."""
 
-    file: OpenFile | None = None
+    file: OpenContent | None = None
     from_caller: FetchAll | None = None
 
     def fetch(self, at: int, count: int) -> bytes:
@@ -113,7 +113,7 @@ class OpenVideo:
             remote=source.file is None,
             fetch_all=source.fetch_all if opening.has_latency else None,
         )
-        self.video = Video(content, self._limits, self._stored)
+        self.video = open_video(content, self._limits, self._stored, opening.source_key)
         if self._entry is not None and opening.may_store_damage:
             self.video.audio_entry = AudioEntry(state.indexes, *self._entry)
         if request.options.audit:
@@ -260,7 +260,7 @@ class OpenVideos:
         if not isinstance(location, FileRange):
             return location
         with self._heartbeat.reading_source():
-            source.file = OpenFile(location)
+            source.file = location.open()
         self.opened = source.file.identity
         if step.expected is None:
             return self.opened
