@@ -17,6 +17,7 @@ import torch
 
 from sureframe.api import audio
 from sureframe.api.batch_buffer import Outcome
+from sureframe.api.filmstrip import FrameFormat
 from sureframe.api.results import Batch, Clip
 from sureframe.api.target import OnGpu, Target, full_scale
 from sureframe.backends.cuda import process, torch_cuda
@@ -130,6 +131,8 @@ class TensorConverter:
             box=sample.box,
             flipped=sample.flipped,
             audio=None if sample.audio is None else torch.from_numpy(sample.audio).to(target.device),
+            audio_rate=sample.audio_rate,
+            _format=FrameFormat(self._layout, self._mean, self._std),
         )
 
     def with_audio(
@@ -143,14 +146,15 @@ class TensorConverter:
     ) -> Batch:
         if wanted is None or not outcomes:
             return batch
-        nothing = np.zeros((wanted.channels, 0), np.float32)
+        nothing = wanted.no_sound()
         found = (getattr(outcome, "audio", None) for outcome in outcomes)
         sounds = [torch.from_numpy(nothing if one is None else one) for one in found]
         joined: Any = (
             audio.padded(sounds).to(target.device) if stacks else [one.to(target.device) for one in sounds]
         )
         lengths = np.broadcast_arrays(*(getattr(outcome, "audio_length", 0) for outcome in outcomes))
-        return replace(batch, audio=joined, audio_lengths=torch.from_numpy(np.array(lengths, np.int64)))
+        audio_lengths = torch.from_numpy(np.array(lengths, np.int64))
+        return replace(batch, audio=joined, audio_lengths=audio_lengths, audio_rates=audio.rates(outcomes))
 
 
 @functools.lru_cache(maxsize=16)

@@ -15,7 +15,7 @@ import numpy as np
 from typer import Argument, Context, Exit, Option
 
 from sureframe.audit.outcomes import OutcomeCounts, failure, success
-from sureframe.audit.report.sheets import contact_sheet, encode_image
+from sureframe.audit.report.sheets import contact_sheet
 from sureframe.audit.runner import require_writable
 from sureframe.audit.store import Record
 from sureframe.backends import registry
@@ -26,6 +26,7 @@ from sureframe.ledger.journal import Journal
 from sureframe.media.audio.options import Audio
 from sureframe.media.container.demuxer import StreamLimits
 from sureframe.media.picture.budget import PixelBudget
+from sureframe.media.picture.encoding import encode_image
 from sureframe.media.picture.framing import SizeOption
 from sureframe.options.settings import make_settings
 from sureframe.reading.context import CallOptions
@@ -71,8 +72,16 @@ def sample(
     dtype: Annotated[
         Literal["uint8", "uint16"], Option(help="uint16 keeps a source's bits beyond 8.")
     ] = "uint8",
-    audio: Annotated[int | None, Option(metavar="RATE", help="Also write the sound, at this rate.")] = None,
-    audio_channels: Annotated[int | None, Option(help="How many channels of sound. Default: 1.")] = None,
+    audio: Annotated[
+        str | None,
+        Option(metavar="RATE", help="Also write the sound, at this rate, or with 'own' at the track's."),
+    ] = None,
+    audio_channels: Annotated[
+        str | None, Option(metavar="COUNT", help="How many channels of sound, or 'own'. Default: 1.")
+    ] = None,
+    audio_track: Annotated[
+        int | None, Option(help="Which audio track, counting from 0. Default: the one flagged as default.")
+    ] = None,
     layout: Annotated[
         Literal["TCHW", "CTHW", "THWC"] | None, Option(help="The axes of `frames`. Default: TCHW.")
     ] = None,
@@ -118,10 +127,6 @@ def sample(
         raise ValueError("--pixel-budget is not allowed with --size")
     if format == "sheet" and (audio is not None or dtype != "uint8" or layout is not None):
         raise ValueError("--audio, --dtype and --layout are not allowed with --format sheet")
-    if audio_channels is not None and audio is None:
-        raise ValueError("--audio-channels is not allowed without --audio")
-    if audio_channels is None:
-        audio_channels = 1
     scale: SizeOption = shared.parse_size("--size", size)
     if pixel_budget is not None:
         scale = PixelBudget(pixel_budget)
@@ -135,7 +140,7 @@ def sample(
         square_pixels=square_pixels,
         deinterlace=deinterlace,
         hdr=hdr,
-        audio=None if audio is None else Audio(audio, audio_channels),
+        audio=_audio(audio, audio_channels, audio_track),
         crop=shared.parse_size("--crop", crop),
         fit=fit,
         layout=layout or "TCHW",
@@ -196,6 +201,22 @@ def sample(
     terminal.finish(counts.statuses, strict=strict)
 
 
+def _audio(rate: str | None, channels: str | None, track: int | None) -> Audio | None:
+    if rate is None:
+        if channels is not None or track is not None:
+            raise ValueError("--audio-channels and --audio-track are not allowed without --audio")
+        return None
+    return Audio(_number_or_own("--audio", rate), _number_or_own("--audio-channels", channels or "1"), track)
+
+
+def _number_or_own(flag: str, text: str) -> int | None:
+    if text == "own":
+        return None
+    if not text.isdecimal():
+        raise ValueError(f"{flag} {text} is not allowed: give a whole number, or 'own'")
+    return int(text)
+
+
 def _output_names(names: list[str], suffix: str, owners: Journal) -> dict[str, str]:
     """An output takes its video's name, with a hash added if another source has or had that name."""
     earlier = {
@@ -224,6 +245,7 @@ def _npz(found: Sample, engine: Engine) -> bytes:
     audio: dict[str, Any] = {}
     if found.audio is not None:
         audio["audio"] = found.audio
+        audio["audio_rate"] = found.audio_rate or 0
     buffer = io.BytesIO()
     np.savez(
         buffer, frames=frames, indices=found.indices, timestamps=found.timestamps, mask=found.mask, **audio
