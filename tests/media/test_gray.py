@@ -7,13 +7,13 @@ import av
 import numpy as np
 import pytest
 import torch
+from commands import command
 from PIL import Image
 from torch.nn import functional
 
 import sureframe
 
 import numbered
-from commands import command
 from truth import GOOD, rgb, sequential
 
 DEPTHS = np.random.default_rng(0).integers(0, 4096, (6, 48, 64), np.uint16)

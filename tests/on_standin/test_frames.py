@@ -237,3 +237,33 @@ def test_no_frame_of_ffmpegs_is_held_once_its_decoder_may_go_to_another_session(
     clip = on_nvdec().sample(driver.learn(GOOD / "h264.mp4"), 8)
     assert (clip.backend, numbers(clip.frames)) == ("nvdec", clip.indices.tolist())
     assert set(held) == {0}
+
+
+VIDEO = GOOD / "h264.mp4"
+CROP = sureframe.RandomResizedCrop(64, flip=0.5)
+WINDOW = sureframe.Window(3, seed=1)
+
+
+@pytest.mark.parametrize(
+    ("sampler", "options"),
+    [
+        (3, {"size": (50, 300), "fit": "stretch", "interpolation": "nearest"}),
+        (WINDOW, {"crop": CROP, "interpolation": "nearest"}),
+        (WINDOW, {"crop": CROP}),
+        (sureframe.Views(WINDOW, 3, independent=True), {"crop": CROP}),
+    ],
+    ids=str,
+)
+def test_a_device_scales_and_crops_as_the_cpu_does(driver, on_nvdec, sampler, options):
+    clip = on_nvdec(**options).sample(driver.learn(VIDEO), sampler)
+    plain = on_nvdec(backends=["pyav"], **options).sample(VIDEO, sampler)
+    assert (clip.backend, clip.box) == ("nvdec", plain.box)
+    assert difference(clip.frames, plain.frames).mean() < 1.2
+    assert abs(clip.frames.float().mean() - plain.frames.float().mean()) < 0.6
+
+
+def test_gray_is_left_to_the_cpu_and_still_reaches_the_device(driver, on_nvdec):
+    options = {"channels": "gray", "size": 50, "dtype": torch.float32, "mean": 0.5}
+    clip = on_nvdec(device="cuda", **options).sample(driver.learn(VIDEO), 3)
+    assert (clip.backend, clip.attempts[0].reason) == ("pyav", sureframe.Reason.UNSUPPORTED_COLOR)
+    assert clip.frames.cpu().equal(on_nvdec(backends=["pyav"], **options).sample(VIDEO, 3).frames)
