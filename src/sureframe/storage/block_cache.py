@@ -117,6 +117,16 @@ class BlockCache:
         finally:
             self.heartbeat.set_waiting(False)
 
+    def read_each(self, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+        """As ``read_once`` for each offset and length. Where storage is slow to answer, they are fetched together."""
+        if self._fetch_all is None or not ranges:
+            return [self.read_once(*one) for one in ranges]
+        self.heartbeat.set_waiting(True)
+        try:
+            return self._fetch_all(ranges)
+        finally:
+            self.heartbeat.set_waiting(False)
+
     def clear(self) -> None:
         """Free the blocks."""
         with self._lock:

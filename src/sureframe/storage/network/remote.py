@@ -44,6 +44,16 @@ class RemoteReader:
         self.forget()
         return _version_in(self._call("info", timer))
 
+    def entries(self, timer: StallTimer) -> dict[str, FileVersion]:
+        """The files in a folder, by their paths. A size is 0 if the listing doesn't give it."""
+        RemoteReader.forget(self)
+        listed = self._call("ls", timer, detail=True)
+        return {info["name"]: _version_in(info) for info in listed if info.get("type") != "directory"}
+
+    def beside(self, path: str) -> RemoteReader:
+        """The reader of another object in the same file system."""
+        return type(self)(self._filesystem, path)
+
     def read(self, start: int, end: int, size: int, timer: StallTimer) -> bytes | WholeObject:
         """A range of an object that has ``size`` bytes. A server that ignores ranges gives the whole object."""
         parts = []
