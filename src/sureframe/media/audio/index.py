@@ -18,6 +18,7 @@ from sureframe.media.audio.track import Track, tracks_in
 from sureframe.media.container.demuxer import open_for_audio, ratio
 from sureframe.media.container.formats import joins, programs
 from sureframe.media.container.formats.programs import Part
+from sureframe.media.decode.picture_video import PictureVideo
 from sureframe.media.decode.video import Video
 from sureframe.media.index.describe import SPLICED
 from sureframe.media.index.frame_index import FrameIndex
@@ -101,6 +102,8 @@ def build(video: Video, number: int | None, *, decodes_all: bool) -> AudioIndex:
 
 
 def _parts(video: Video) -> list[Part]:
+    if isinstance(video, PictureVideo):
+        return []
     info = video.index.info
     video_id = 0
     if info.container in SPLICED:

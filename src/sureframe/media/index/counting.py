@@ -55,7 +55,7 @@ def count(
     seen = decode_all(demuxer)
     if seen.first is None:
         raise demuxer.why_no_frames(seen.error)
-    if demuxer.format.endswith("_pipe") and len(seen.tags) == 1:
+    if demuxer.format.endswith("_pipe") and len(seen.tags) == 1 and not demuxer.limits.images:
         raise VideoError(
             Reason.NOT_VIDEO, f"the file is a still image ({demuxer.format.removesuffix('_pipe')})"
         )
