@@ -126,7 +126,7 @@ class _Table:
 
     def implied_value(self, row: int, name: str) -> Any:
         if name == "path":
-            return self.rows.shown_source(row)
+            return self.rows.shown_sources(row)
         label = self.rows.labels[row].item()
         if isinstance(label, int) and label == UNLABELLED:
             return None

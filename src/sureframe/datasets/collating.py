@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from sureframe.api.results import Batch, each_tensor
 from sureframe.api.target import Target
 from sureframe.datasets.dataset import IGNORED_LABEL
 from sureframe.datasets.items import Items
+from sureframe.datasets.several import BatchBuffers, joined_batch, outcome_of
 from sureframe.datasets.transform_workers import TransformWorkers
 from sureframe.datasets.transforming import blank_like, transformed
 from sureframe.errors import SureframeError
@@ -23,6 +25,8 @@ from sureframe.media.picture.normalisation import Normalisation
 from sureframe.reading.sample import Sample
 from sureframe.sampling.request import shape_of
 from sureframe.sampling.timeline import Ints
+
+Buffer: TypeAlias = BatchBuffer | BatchBuffers
 
 _CPU = Target(torch.device("cpu"))
 
@@ -72,6 +76,7 @@ class Collator:
         self._columns = list(dict.fromkeys(columns))
         self._has_float_labels = has_float_labels
         self._first = kinds[0].reader
+        self._videos = kinds[0].videos
         self._target = self._first.target_and_options()[0]
         self._has_transform = any(kind.transform is not None for kind in kinds)
         self._fills_buffer = in_place and stacks and not self._has_transform
@@ -86,12 +91,15 @@ class Collator:
         if self._processes is not None:
             self._processes.close()
 
-    def buffer(self, rows: int, kind: int) -> BatchBuffer | None:
+    def buffer(self, rows: int, kind: int) -> Buffer | None:
         """Memory that a whole batch is decoded into, if its frames need nothing more than stacking."""
         if not self._fills_buffer:
             return None
         items = self.kinds[kind]
-        return items.reader.batch_buffer(rows, shape_of(items.sampler), self._target)
+        new = functools.partial(items.reader.batch_buffer, rows, shape_of(items.sampler), self._target)
+        if self._videos:
+            return BatchBuffers({name: new() for name in self._videos})
+        return new()
 
     @property
     def normalisation(self) -> Normalisation | None:
@@ -103,11 +111,22 @@ class Collator:
         is_as_written = self.normalisation is not None or self._first.engine.settings.item_size == 1
         return self._fills_buffer and is_as_written
 
-    def collate(self, buffer: BatchBuffer | None, results: list[RowResult]) -> Callable[[], Batch]:
+    def collate(self, buffer: Buffer | None, results: list[RowResult]) -> Callable[[], Batch]:
         """Does what it can in this thread, and returns the rest for the training thread.
 
         Transforms use the global random state, and copies to a GPU belong on the training thread's stream.
         """
+        if not self._videos:
+            assert not isinstance(buffer, BatchBuffers)
+            return self._collate_video(buffer, results)
+        buffers = buffer.by_name if isinstance(buffer, BatchBuffers) else {}
+        parts = {}
+        for name in self._videos:
+            of_video = [result._replace(outcome=outcome_of(name, result.outcome)) for result in results]
+            parts[name] = self._collate_video(buffers.get(name), of_video)
+        return lambda: joined_batch({name: finish() for name, finish in parts.items()})
+
+    def _collate_video(self, buffer: BatchBuffer | None, results: list[RowResult]) -> Callable[[], Batch]:
         good = {place: one for place, one in enumerate(results) if isinstance(one.outcome, Sample)}
         if self._processes is not None and good:
             done = self._processes.map(self._call_for(one) for one in good.values())

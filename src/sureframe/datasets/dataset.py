@@ -17,9 +17,8 @@ from torch.utils.data import Dataset
 
 from sureframe import arguments
 from sureframe.api.decoder import Decoder, reader_of
-from sureframe.api.target import Target
 from sureframe.api.tensor_converter import ALL_GROUPS
-from sureframe.datasets import choosing
+from sureframe.datasets import choosing, several
 from sureframe.datasets.dataset_rows import DatasetRows
 from sureframe.datasets.items import Item as Item
 from sureframe.datasets.items import Items
@@ -27,7 +26,7 @@ from sureframe.datasets.shared_memory import SharedInteger
 from sureframe.errors import StorageError, SureframeError
 from sureframe.manifests.labels import Classes
 from sureframe.manifests.manifest import Manifest
-from sureframe.manifests.rows import ListFormat, ManifestOptions, Wanted
+from sureframe.manifests.rows import ByVideo, ListFormat, ManifestOptions, Wanted
 from sureframe.manifests.shard_listings import ShardListings
 from sureframe.options.keywords import DecoderOptions, ResultKeywords, takes
 from sureframe.options.settings import Settings
@@ -76,6 +75,15 @@ class _Fetch:
 _current_fetch: ContextVar[_Fetch | None] = ContextVar("fetch", default=None)
 
 
+def _as_text(shown: Any) -> Any:
+    """A row's source in a form that default collation takes."""
+    if isinstance(shown, dict):
+        return {name: _as_text(one) for name, one in shown.items()}
+    if isinstance(shown, str):
+        return redact(shown)
+    return f"<{type(shown).__name__}>"
+
+
 def _store_of_ranks() -> Any:
     """The key-value store of a torch.distributed job that has several ranks. torch has no public way to it."""
     distributed = torch.distributed
@@ -103,8 +111,10 @@ class VideoDataset(Dataset[Item]):
             columns, and a NumPy generator that follows the seed.
         root: The folder or URL that paths are relative to. By default, the manifest's folder.
         path: The manifest's column of paths, or a template such as ``"{Class}/{FileName}"``. By default it is
-            found by its name.
-        label, start, end: Likewise, for the label and for the seconds to which a video is narrowed.
+            found by its name. A dict of those gives each row several videos, which show the same moments. An item's
+            ``frames``, ``mask``, ``indices``, ``timestamps``, ``box``, ``flipped`` and ``source`` are then dicts.
+        label, start, end: Likewise, for the label and for the seconds to which a video is narrowed. ``start`` and
+            ``end`` may be dicts if ``path`` is one.
         format: ``"dali"`` or ``"slowfast"``, for a list with three fields in a line.
         split: The folder or split of that name, or ``"all"``. Classes are numbered over all of the splits.
         classes: The class names in order of id, or a dict from names to ids. By default, the sorted labels.
@@ -136,10 +146,10 @@ class VideoDataset(Dataset[Item]):
         sampler: Request,
         *,
         root: str | os.PathLike[str] | None = None,
-        path: str | None = None,
+        path: ByVideo = None,
         label: str | None = None,
-        start: str | None = None,
-        end: str | None = None,
+        start: ByVideo = None,
+        end: ByVideo = None,
         format: ListFormat | None = None,
         split: str | None = None,
         classes: Classes | None = None,
@@ -153,7 +163,8 @@ class VideoDataset(Dataset[Item]):
         wanted = self._take_options(sampler, transform, seed, on_error, columns)
         folder = None if root is None else os.fsdecode(root)
         settings = self._settings
-        options = ManifestOptions(folder, path, label, start, end, format, split)
+        options = ManifestOptions(folder, label=label, format=format, split=split, images=settings.images)
+        options = options.with_columns(path, start, end)
         listings = ShardListings(settings.index_cache, _store_of_ranks)
         manifest = Manifest(
             source, options, wanted, settings.storage_options, settings.retry_policy, listings
@@ -178,7 +189,7 @@ class VideoDataset(Dataset[Item]):
         self.seed = None if seed is None else arguments.integer("seed", seed, 0)
         self.columns = (columns,) if isinstance(columns, str) else tuple(columns or ())
         settings = self._settings
-        taken = ("frames", "ok", *(("audio", "audio_length") if settings.audio else ()))
+        taken = ("frames", "ok", *(("audio", "audio_length", "audio_rate") if settings.audio else ()))
         if not all(isinstance(name, str) and name not in taken for name in self.columns):
             raise ValueError(f"columns={columns!r} is not allowed: give names other than {taken}")
         self._on_error = on_error
@@ -187,7 +198,7 @@ class VideoDataset(Dataset[Item]):
         self._takes_row = any(function.takes_row for function in self._functions)
         # A size for each video asks for ragged batches.
         if on_error == "mask" and settings.framing.size is None:
-            self._require_fixed_shape()
+            Items(reader_of(self.decoder), self._sampler, transform).require_fixed_shape()
         return Wanted(self.columns, self._takes_row, needs_spans=True)
 
     def __len__(self) -> int:
@@ -206,11 +217,8 @@ class VideoDataset(Dataset[Item]):
         if row in fetch.failed_rows:
             outcome, columns = fetch.failed_rows[row]
         else:
-            source = self._packed_rows.source(row)
-            request = self._request_for(row, salt)
-            stages = reader.engine.read(
-                [Read(source, request, target)], options, batch_rows=len(fetch.indices)
-            )
+            read = Read(self._packed_rows.sources(row), self._request_for(row, salt), target)
+            stages = several.read_rows(reader.engine, [read], options, batch_rows=len(fetch.indices))
             outcome, columns = self._with_columns(row, reader.engine.run(stages)[0])
 
         named = row
@@ -229,9 +237,8 @@ class VideoDataset(Dataset[Item]):
             item |= {"label": self.labels.dtype.type(IGNORED_LABEL).item(), "ok": False}
             fetch.failed_rows[row] = outcome, columns
             fetch.last_failed = row
-        shown = self._packed_rows.shown_source(named)
         item["id"] = named
-        item["source"] = redact(shown) if isinstance(shown, str) else f"<{type(shown).__name__}>"
+        item["source"] = _as_text(self._packed_rows.shown_sources(named))
         item |= self._items.audio(outcome, target)
         return item | self._item_columns(columns, has_clip=isinstance(outcome, Sample))
 
@@ -430,7 +437,7 @@ class VideoDataset(Dataset[Item]):
 
     @property
     def _items(self) -> Items:
-        return Items(reader_of(self.decoder), self._sampler, self.transform)
+        return Items(reader_of(self.decoder), self._sampler, self.transform, self._packed_rows.videos)
 
     @property
     def _settings(self) -> Settings:
@@ -460,8 +467,8 @@ class VideoDataset(Dataset[Item]):
         for other in dict.fromkeys((row + offset) % len(self) for offset in _EXAMPLE_OFFSETS):
             if other == row:
                 continue
-            read = Read(self._packed_rows.source(other), self._request_for(other, salt), target)
-            (outcome,) = reader.engine.run(reader.engine.read([read], options, batch_rows=1))
+            read = Read(self._packed_rows.sources(other), self._request_for(other, salt), target)
+            (outcome,) = reader.engine.run(several.read_rows(reader.engine, [read], options, batch_rows=1))
             if isinstance(outcome, Sample):
                 return self._items.clip(outcome, target, salt)
         return None
@@ -498,13 +505,3 @@ class VideoDataset(Dataset[Item]):
     @property
     def _has_fixed_shape(self) -> bool:
         return self._items.has_fixed_shape
-
-    @property
-    def _blank_slots(self) -> tuple[int, ...]:
-        return self._items.blank_slots
-
-    def _blank(self, target: Target) -> Any:
-        return self._items.blank(target)
-
-    def _require_fixed_shape(self) -> None:
-        self._items.require_fixed_shape()

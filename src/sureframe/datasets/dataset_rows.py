@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sureframe.datasets.packed_rows import PackedRows, RowValues
+from sureframe.datasets.several import Video, Videos
 from sureframe.datasets.shared_memory import SharedBytes
 from sureframe.manifests.labels import Classes
 from sureframe.manifests.manifest import Form, Manifest
@@ -61,12 +62,18 @@ class DatasetRows:
 
     def __init__(self, manifest: Manifest, classes: Classes | None) -> None:
         self._first = PackedRows(manifest, classes)
+        """The rows with their first video, their labels and their columns."""
+        self.videos = tuple(video.name for video in manifest.options.videos)
+        """The names of a row's videos, if it has several."""
+        self._others = [PackedRows(other, classes) for other in manifest.other_videos().values()]
+        if any(len(other) != len(self._first) for other in self._others):
+            raise ValueError(f"{redact(manifest.path)} has more rows for some of the videos than for others")
         self._origin = _Origin(manifest, classes, self._first)
         self._storage_options = manifest.storage_options
         self._chosen: SharedBytes | None = None
         """Each row's number in the whole."""
         self._labels: SharedBytes | None = None
-        self.failed: Ints = self._first.failed
+        self.failed: Ints = np.unique(np.concatenate([packed.failed for packed in self._by_video]))
         """The rows that were found bad while they were listed."""
         self.subset_digest = ""
         """Tells subsets of one dataset apart. It is empty for the whole."""
@@ -122,10 +129,30 @@ class DatasetRows:
         return list(self._first.column_names)
 
     def failure(self, row: int) -> FailedRow | None:
-        return self._first.failure(self._number(row))
+        for packed in self._by_video:
+            failure = packed.failure(self._number(row))
+            if failure is not None:
+                return failure
+        return None
 
     def source(self, row: int) -> SourceLike:
+        """Of the first video, as are ``shown_source`` and ``segment``."""
         return self._first.source(self._number(row))
+
+    def sources(self, row: int) -> Any:
+        """What ``several.read_rows`` takes as the source of the whole row."""
+        if not self.videos:
+            return self.source(row)
+        number = self._number(row)
+        videos = (Video(packed.source(number), packed.segment(number)) for packed in self._by_video)
+        return self.failure(row) or Videos(dict(zip(self.videos, videos, strict=True)))
+
+    def shown_sources(self, row: int) -> Any:
+        """The row's source as its user knows it, or a dict of several."""
+        if not self.videos:
+            return self.shown_source(row)
+        shown = (packed.shown_source(self._number(row)) for packed in self._by_video)
+        return dict(zip(self.videos, shown, strict=True))
 
     def shown_source(self, row: int) -> Any:
         return self._first.shown_source(self._number(row))
@@ -138,11 +165,15 @@ class DatasetRows:
 
     def files(self, row: int) -> list[object]:
         """A key for each of the row's videos. Rows of one file have equal keys."""
-        return [self._first.file_key(self._number(row))]
+        return [packed.file_key(self._number(row)) for packed in self._by_video]
 
     def digest(self) -> str:
         """A hash of the rows in their order, which is the same on every machine."""
-        return self._first.digest() + self.subset_digest
+        return "".join(packed.digest() for packed in self._by_video) + self.subset_digest
+
+    @property
+    def _by_video(self) -> list[PackedRows]:
+        return [self._first, *self._others]
 
     def _number(self, row: int) -> int:
         if self._chosen is None:

@@ -1,4 +1,4 @@
-"""Makes the part of a dataset's item that comes from one video, and the zeros that stand in for a bad one."""
+"""Makes the part of a dataset's item that comes from its videos, and the zeros that stand in for a bad one."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from sureframe.api.batch_buffer import crops_of, is_unaffordable
 from sureframe.api.reader import TensorReader
 from sureframe.api.target import Target
 from sureframe.datasets.item_audio import ItemAudio
+from sureframe.datasets.several import Samples
 from sureframe.datasets.transforming import Transform, blank_like, transformed
 from sureframe.media.picture.geometry import Size
 from sureframe.reading.sample import Sample
@@ -29,9 +30,23 @@ class Items:
     reader: TensorReader
     sampler: Sampler | UserFunction
     transform: Transform | None
+    videos: tuple[str, ...] = ()
+    """The names of a row's videos, if it has several."""
 
     def clip(self, sample: Sample, target: Target, salt: tuple[int, ...]) -> Item:
         """The ``frames``, ``mask``, ``indices``, ``timestamps``, ``box`` and ``flipped`` of a good item."""
+        if not isinstance(sample, Samples):
+            return self._clip(sample, target, salt)
+        return _transposed({name: self._clip(one, target, salt) for name, one in sample.videos.items()})
+
+    def masked_clip(self, target: Target, example: Item | None) -> Item:
+        """The same for a bad row. ``example`` is what ``clip`` gave for a good one."""
+        if not self.videos:
+            return self._masked_clip(target, example)
+        examples = _transposed(example) if example else {}
+        return _transposed({name: self._masked_clip(target, examples.get(name)) for name in self.videos})
+
+    def _clip(self, sample: Sample, target: Target, salt: tuple[int, ...]) -> Item:
         clip = self.reader.converter.clip(sample, target)
         boxes, flipped = crops_of([sample])
         return {
@@ -43,8 +58,7 @@ class Items:
             "flipped": flipped[0].tolist() if flipped.ndim == 1 else flipped[0],
         }
 
-    def masked_clip(self, target: Target, example: Item | None) -> Item:
-        """The same for a bad row. ``example`` is what ``clip`` gave for a good one."""
+    def _masked_clip(self, target: Target, example: Item | None) -> Item:
         if example is None:
             frames = self.blank(target)
             slots = self.blank_slots
@@ -65,16 +79,26 @@ class Items:
         }
 
     def audio(self, outcome: object, target: Target) -> Item:
-        """``audio`` and ``audio_length``, if sound was asked for."""
+        """``audio``, ``audio_length`` and, where it varies, ``audio_rate``, if sound was asked for."""
         settings = self.reader.engine.settings
         wanted = settings.audio
         if wanted is None:
             return {}
-        samples = outcome.audio if isinstance(outcome, Sample) else np.zeros((wanted.channels, 0), np.float32)
+        samples = outcome.audio if isinstance(outcome, Sample) else wanted.no_sound()
+        draws = len(self.sampler.draws) if isinstance(self.sampler, Sampler) else 0
+        if draws and not isinstance(outcome, Sample):
+            samples = np.stack([samples] * draws)
         audio = torch.from_numpy(samples).to(target.device).as_subclass(ItemAudio)
         audio.options = wanted
         audio.max_output_bytes = settings.max_output_bytes
-        return {"audio": audio, "audio_length": audio.shape[1]}
+        found = {"audio": audio, "audio_length": audio.shape[-1]}
+        if isinstance(outcome, Sample) and outcome.views:
+            found["audio_length"] = torch.tensor(outcome.audio_length)
+        elif draws:
+            found["audio_length"] = torch.zeros(draws, dtype=torch.int64)
+        if wanted.rate is None:
+            found["audio_rate"] = getattr(outcome, "audio_rate", None) or 0
+        return found
 
     @property
     def has_fixed_shape(self) -> bool:
@@ -123,6 +147,11 @@ class Items:
         if repr(wide) == repr(tall):
             return None
         return "set crop= or size=(height, width), or crop in the transform"
+
+
+def _transposed(nested: dict[str, Item]) -> dict[str, Item]:
+    inner_keys = next(iter(nested.values()))
+    return {inner: {outer: values[inner] for outer, values in nested.items()} for inner in inner_keys}
 
 
 def _shape(tensor: torch.Tensor) -> torch.Tensor:

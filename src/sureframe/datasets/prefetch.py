@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 import torch
 
-from sureframe.api.batch_buffer import BatchBuffer
 from sureframe.api.results import Batch
 from sureframe.api.target import Target
-from sureframe.datasets.collating import Collator, RowResult
+from sureframe.datasets import several
+from sureframe.datasets.collating import Buffer, Collator, RowResult
 from sureframe.datasets.turns import Turns
 from sureframe.errors import StorageError, SureframeError
 from sureframe.reading.engine import Read
@@ -140,9 +140,8 @@ class Prefetcher:
         started: dict[int, Started] = {}
         for kind, places in by_kind.items():  # A request holds rows of one kind.
             reads = [self._read(decodes[place].row, decodes[place]) for place in places]
-            for rows, worker in self._engines[kind].groups(
-                reads, self._options, _SECONDS_IN_REQUEST, at_once
-            ):
+            groups = several.groups(self._engines[kind], reads, self._options, _SECONDS_IN_REQUEST, at_once)
+            for rows, worker in groups:
                 stages = self._decoded([decodes[places[row]] for row in rows], [reads[row] for row in rows])
                 task = self._turns.submit(stages, worker)
                 for place, row in enumerate(rows):
@@ -150,7 +149,7 @@ class Prefetcher:
         return [started[place] for place in range(len(decodes))]
 
     def collated(
-        self, needed: Iterable[Started], buffer: BatchBuffer | None, rows: Callable[[], list[RowResult]]
+        self, needed: Iterable[Started], buffer: Buffer | None, rows: Callable[[], list[RowResult]]
     ) -> Future[Collated]:
         """Make a batch of the rows, once the decodes that they need are done."""
 
@@ -198,7 +197,7 @@ class Prefetcher:
         batch_rows = None  # Views are checked one by one.
         if self._repeats == 1:
             batch_rows = self._padded_with(decode)
-        return self._engines[row.kind].read(reads, self._options, batch_rows=batch_rows)
+        return several.read_rows(self._engines[row.kind], reads, self._options, batch_rows=batch_rows)
 
     def _padded_with(self, decode: Decode) -> int:
         """How many rows' audio may be padded to the length of this one's."""
@@ -233,7 +232,9 @@ class Prefetcher:
 
     def _view(self, row: RowToRead, decode: Decode, view: Sample) -> Outcome:
         """One window may fall on damage that the others miss."""
-        audio_bytes = 0 if view.audio is None else view.audio.nbytes
-        return (
-            self._engines[row.kind].row_error(view, view.mask, audio_bytes, self._padded_with(decode)) or view
-        )
+        for one in several.samples_in(view):
+            audio_bytes = 0 if one.audio is None else one.audio.nbytes
+            error = self._engines[row.kind].row_error(one, one.mask, audio_bytes, self._padded_with(decode))
+            if error is not None:
+                return error
+        return view

@@ -105,8 +105,8 @@ class Share:
         return RowToRead(
             id=row_id,
             kind=bucket * len(self._members.datasets) + member,
-            source=rows.source(row),
-            shown_source=rows.shown_source(row),
+            source=rows.sources(row),
+            shown_source=rows.shown_sources(row),
             label=rows.labels[row],
             request=dataset._request_for(row, self._epoch.salt(row_id, draw), is_prefetched=True),
             with_columns=functools.partial(dataset._with_columns, row),

@@ -154,6 +154,14 @@ class Manifest:
         other.wanted = wanted
         return other
 
+    def other_videos(self) -> dict[str, Manifest]:
+        """If a row has several videos, the same rows for each of those after the first."""
+        found = {}
+        for video in self.options.videos[1:]:
+            found[video.name] = self.wanting(_NO_COLUMNS)
+            found[video.name].options = self.options.of_video(video)
+        return found
+
     def locate(self, row: Row) -> str:
         """The path or URL of a row whose video isn't in memory."""
         if self.root:

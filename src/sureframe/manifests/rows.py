@@ -12,7 +12,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from sureframe.errors import Reason, StorageError
@@ -104,6 +104,19 @@ class RowCounts:
     """By cause, in words."""
 
 
+class VideoColumns(NamedTuple):
+    """Where one of a row's several videos is found."""
+
+    name: str
+    path: str
+    start: str | None = None
+    end: str | None = None
+
+
+ByVideo = str | Mapping[str, str] | None
+"""A column, or one for each of a row's videos."""
+
+
 @dataclass(frozen=True)
 class ManifestOptions:
     """Options for a manifest. A column is given by name, or by a template such as ``{Class}/{FileName}``."""
@@ -117,6 +130,26 @@ class ManifestOptions:
     split: str | None = None
     images: bool = False
     """Whether a still picture may be a row."""
+    videos: tuple[VideoColumns, ...] = ()
+    """If a row has several. ``path``, ``start`` and ``end`` are then those of the one that is listed."""
+
+    def with_columns(self, path: ByVideo, start: ByVideo, end: ByVideo) -> ManifestOptions:
+        """Raises ValueError unless the dicts among them name the same videos."""
+        if not isinstance(path, Mapping):
+            if isinstance(start, Mapping) or isinstance(end, Mapping):
+                raise ValueError("a dict is not allowed as start= or end=, unless path= is a dict too")
+            return replace(self, path=path, start=start, end=end)
+        if not path or not all(isinstance(text, str) and text for pair in path.items() for text in pair):
+            raise ValueError(
+                f"path={path!r} is not allowed: give each video's name, and its column or template"
+            )
+        starts = _for_each_video("start", start, path)
+        ends = _for_each_video("end", end, path)
+        videos = tuple(VideoColumns(name, path[name], starts[name], ends[name]) for name in path)
+        return replace(self, videos=videos).of_video(videos[0])
+
+    def of_video(self, video: VideoColumns) -> ManifestOptions:
+        return replace(self, path=video.path, start=video.start, end=video.end)
 
     def may_be_row(self, name: str) -> bool:
         """Whether a file of that name is of a kind that makes a row."""
@@ -128,6 +161,14 @@ class ManifestOptions:
             value = getattr(self, name)
             if value is not None:
                 raise ValueError(f"{name}={value!r} can't be used with {what}")
+
+
+def _for_each_video(option: str, value: ByVideo, names: Collection[str]) -> Mapping[str, str | None]:
+    if not isinstance(value, Mapping):
+        return dict.fromkeys(names, value)
+    if set(value) != set(names) or not all(isinstance(text, str) and text for text in value.values()):
+        raise ValueError(f"{option}={value!r} is not allowed: give a column for each of {listing(names)}")
+    return value
 
 
 @dataclass(frozen=True)

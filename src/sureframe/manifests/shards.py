@@ -71,14 +71,14 @@ def list_shard(
 
     def is_read(name: str, size: int) -> bool:
         extension = _split(name)[1]
-        if not _is_text(extension) or size > LARGEST_SIDECAR:
+        if not is_text(extension) or size > LARGEST_SIDECAR:
             return False
         if wanted.others or _is_label(extension):
             return True
         return any(key.startswith(column_key(extension)) for key in keys)
 
     def is_cheap(name: str, size: int) -> bool:
-        return size <= _LARGEST_UNASKED and _is_text(_split(name)[1])
+        return size <= _LARGEST_UNASKED and is_text(_split(name)[1])
 
     return listings.get(archive, is_read, is_cheap)
 
@@ -157,6 +157,9 @@ class _Shard:
 
     def _videos(self, sample: _Sample) -> list[str]:
         """The extensions that may be the row's video."""
+        # Each of several videos is listed by itself, and all of those listings must find the same rows.
+        if any(find_column(video.path, sample.entries) is None for video in self._options.videos):
+            return []
         if self._options.path:
             chosen = find_column(self._options.path, sample.entries)
             if not chosen:
@@ -174,7 +177,7 @@ class _Shard:
         if sample.key.rpartition("/")[2].lower() in _NOTES:
             return True
         is_unlike_others = self._video_count > 0 and not any(map(self._extensions.get, sample.entries))
-        return is_unlike_others and len(sample.entries) == 1 and not _is_text(next(iter(sample.entries)))
+        return is_unlike_others and len(sample.entries) == 1 and not is_text(next(iter(sample.entries)))
 
     def _is_incomplete(self, sample: _Sample) -> bool:
         if not self._listing.gaps or self._is_note(sample):
@@ -238,6 +241,8 @@ class _Shard:
         if sample.repeated:
             raise BadLine(0, f"several members in a row are called {sample.repeated!r}")
         if not videos:
+            if self._options.videos:
+                raise BadLine(0, f"it lacks one of the videos, and has only {listing(names)}", Reason.MISSING)
             raise BadLine(0, f"it has no video, only {listing(names)}", Reason.MISSING)
         if len(videos) > 1:
             raise BadLine(
@@ -266,9 +271,9 @@ class _Shard:
                 continue
             try:
                 if entry.content is not None:
-                    record |= _parsed(extension, entry.content)
+                    record |= sidecar_columns(extension, entry.content)
                 elif (
-                    _is_text(extension) and entry.member.size > LARGEST_SIDECAR and self._is_needed(extension)
+                    is_text(extension) and entry.member.size > LARGEST_SIDECAR and self._is_needed(extension)
                 ):
                     raise ValueError(f"larger than the limit of {LARGEST_SIDECAR >> 20} MiB")
                 else:
@@ -362,11 +367,11 @@ def _is_label(extension: str) -> bool:
     return extension.rpartition(".")[2] == "cls"
 
 
-def _is_text(extension: str) -> bool:
+def is_text(extension: str) -> bool:
     return extension.rpartition(".")[2] in _TEXT
 
 
-def _parsed(extension: str, data: bytes) -> dict[str, Any]:
+def sidecar_columns(extension: str, data: bytes) -> dict[str, Any]:
     """A JSON object's fields are columns too, such as ``json.caption``."""
     text = _decoded(data).removeprefix("\ufeff")
     if _is_label(extension):
