@@ -29,7 +29,8 @@ from servers import Server
 from truth import DEGRADED, GOOD, REAL, needs_real_files, sequential, write, write_tar
 
 SMALL = (48, 64)
-NO_FLAGS = dict.fromkeys(("black", "frozen", "out_of_range", "hdr", "interlaced"), 0)
+BLANKS = ("black", "frozen", "mostly_black", "mostly_frozen")
+NO_FLAGS = dict.fromkeys((*BLANKS, "out_of_range", "hdr", "interlaced"), 0)
 
 
 @functools.cache  # x264 may give other bytes each time.
@@ -148,7 +149,7 @@ def test_a_scan_that_is_killed_before_it_has_hashed_its_suspects_says_so_and_res
         patch.setattr("sureframe.audit.scan.job._Scan.hash_suspects", lambda *_: 1 / 0)
         scan(data, tmp_path / "q")
     found = summary(tmp_path / "q")
-    assert (found["duplicates"], found["needs_scan"]) == (None, {"duplicates": 2})
+    assert (found["duplicates"], found["needs_scan"]) == (None, {"duplicates": 2, "near_duplicates": 2})
     assert (scan(data, tmp_path / "q").examined, groups(tmp_path / "q")) == (0, [["a.mp4", "b.mp4"]])
 
 
@@ -182,7 +183,8 @@ def test_findings_are_in_the_json_and_the_terminal_and_quarantine_nothing(audite
     found = json.loads(command("report", folder / "q", "--json").stdout)
     assert list(map(names, found["duplicates"])) == [["z.mp4", "a.mkv"], ["long.mp4", "long.mp4"]]
     assert [conflict["labels"] for conflict in found["label_conflicts"]] == [["cat", "dog"]]
-    assert (found["flags"], found["rows_cut_short"]) == (dict.fromkeys(NO_FLAGS, 1), 1)
+    assert found["flags"] == dict.fromkeys(NO_FLAGS, 1) | {"mostly_black": 0, "mostly_frozen": 0}
+    assert found["rows_cut_short"] == 1
     assert names(entry.source for entry in sureframe.Quarantine(folder / "q").entries(None)) == ["bad.mp4"]
     for words in ("2 groups", "Labels disagree", "a.mkv (dog)", "tone-mapped", "deinterlace=True"):
         assert words in printed
@@ -283,6 +285,40 @@ def test_a_clip_is_blank_only_if_every_frame_shows_it(tmp_path):
     assert (names(flagged["frozen"]), flagged["black"]) == (["still.mp4"], [])
 
 
+def test_a_clip_is_mostly_blank_if_over_half_of_its_length_is(tmp_path):
+    def clip(blank, first, last):
+        def picture(number):
+            if not first <= number < last:
+                return numbered.draw(number, 0, SMALL)
+            return numbered.draw(first, 0, SMALL) * (blank == "frozen")
+
+        return small(frames=40, picture=picture)
+
+    stretches = {"start": (0, 23), "middle": (7, 29), "end": (12, 40), "half": (20, 40), "third": (0, 14)}
+    files = {
+        f"{blank}_{name}.mp4": clip(blank, *stretch)
+        for blank in BLANKS[:2]
+        for name, stretch in stretches.items()
+    }
+
+    def stall(packet, ordinal):
+        """The recording stops for three seconds."""
+        shift = round(3 / packet.time_base) * (ordinal >= 10)
+        packet.pts += shift
+        packet.dts += shift
+
+    files["frozen_gap.mp4"] = numbered.remux(small(gop=10), "mp4", stall)
+    scan(dataset(tmp_path / "data", files), tmp_path / "q")
+    flagged = summary(tmp_path / "q")["flagged"]
+    assert {blank: names(flagged[blank]) for blank in BLANKS} == {
+        "black": [],
+        "frozen": [],
+        "mostly_black": ["black_end.mp4", "black_middle.mp4", "black_start.mp4"],
+        "mostly_frozen": ["frozen_end.mp4", "frozen_gap.mp4", "frozen_middle.mp4", "frozen_start.mp4"],
+    }
+    assert len(cleaned(tmp_path / "q", "mostly_black", "mostly_frozen")) == 4
+
+
 def test_a_flag_that_an_earlier_release_did_not_confirm_drops_no_row_until_a_new_scan(tmp_path):
     data = dataset(tmp_path / "data", {"black.mp4": flat(0), "good.mp4": small()})
     scan(data, tmp_path / "q")
@@ -312,8 +348,8 @@ def test_a_shallow_scan_finds_duplicates_and_says_that_blanks_need_more(tmp_path
     data = dataset(tmp_path / "data", {"a.mp4": flat(0), "b.mp4": flat(0)})
     scan(data, tmp_path / "q", depth="index")
     found = summary(tmp_path / "q")
-    assert (len(found["duplicates"]), found["flags"]) == (1, NO_FLAGS | {"black": None, "frozen": None})
-    assert found["needs_scan"] == {"black": 2, "frozen": 2}
+    assert (len(found["duplicates"]), found["flags"]) == (1, NO_FLAGS | dict.fromkeys(BLANKS))
+    assert found["needs_scan"] == dict.fromkeys((*BLANKS, "near_duplicates"), 2)
 
 
 def test_a_clean_parquet_file_keeps_its_types_and_shards_keep_their_sidecars(tmp_path):

@@ -259,7 +259,7 @@ def test_each_flag_of_a_command_reaches_its_job(monkeypatch, tmp_path, name, nee
     monkeypatch.setattr(f"sureframe.audit.{name}.job.{name}", job)
     usual = passed()
     # These four concern only what the command prints, and its exit status.
-    own = ("source", needed, "json", "verbose", "strict")
+    own = ("source", "sources", needed, "json", "verbose", "strict")
     for flag in typer.main.get_command(app).commands[name].params:
         if flag.name in own:
             continue
@@ -278,6 +278,9 @@ def test_each_flag_of_a_command_reaches_its_job(monkeypatch, tmp_path, name, nee
         ["--filmstrips", "1"],
         ["--drop", "black"],
         ["--unchecked", "keep"],
+        ["--min-duration", "0"],
+        ["--min-size", "1"],
+        ["--images"],
     ],
 )
 def test_a_flag_of_report_is_refused_without_the_one_that_it_serves(tmp_path, flags):

@@ -91,11 +91,12 @@ def test_a_stored_scan_is_reported_and_resumed(release, tmp_path):
     assert report["counts"] == {"ok": 2, "degraded": 1, "quarantined": 3, "unreachable": 1, "failed": 0}
     assert len((tmp_path / "clean.csv").read_text().splitlines()) == 1 + 3
     examined = [sureframe.scan(data, folder, isolate=False).examined for _ in range(2)]
-    if release == SECOND:
-        assert (report["duplicates"], report["flags"]["black"], examined) == ([], 0, [0, 0])
-    else:
-        # The usable files are examined once more, for the findings that their rows lack.
-        assert (report["duplicates"], report["flags"]["black"], examined) == (None, None, [3, 0])
+    found_before = ([], 0) if release == SECOND else (None, None)
+    assert (report["duplicates"], report["flags"]["black"]) == found_before
+    assert (report["near_duplicates"], report["flags"]["mostly_black"]) == (None, None)
+    assert report["needs_scan"]["near_duplicates"] == 3
+    # The usable files are examined once more, for the findings that their rows lack.
+    assert examined == [3, 0]
 
 
 def test_stored_records_of_prepare_are_resumed(release, tmp_path):
@@ -127,7 +128,8 @@ def test_a_stored_verdict_under_a_shared_key_skips_only_its_own_url(tmp_path, ev
 def test_stored_scan_rows_under_shared_keys_are_resumed_for_their_own_urls(tmp_path):
     folder = restored(SECOND / "quarantine_of_urls", tmp_path / "q", tmp_path)
     result = sureframe.scan(write_url_list(tmp_path, [*URLS, "served://host/page.mp4?token=2"]), folder)
-    assert (result.counts["ok"], result.counts["quarantined"], result.examined) == (2, 1, 1)
+    # The stored quarantine holds. The usable files lack their signatures.
+    assert (result.counts["ok"], result.counts["quarantined"], result.examined) == (2, 1, 2)
 
 
 def test_a_stored_output_under_a_former_key_is_kept(tmp_path):

@@ -29,7 +29,8 @@ class FrameSampler:
     """A function for Ray Data's ``map_batches``, which adds sampled frames to a batch of NumPy columns.
 
     The new columns are ``frames`` (uint8), ``indices``, ``timestamps``, ``mask``, ``ok`` and ``reason``. A bad
-    file gives ``ok=False`` and zero frames. The ``audio`` option adds a column of that name.
+    file gives ``ok=False`` and zero frames. The ``audio`` option adds a column of that name, and
+    ``audio_rate`` if it keeps each source's own.
 
     Args:
         sampler: A count, a list of frame numbers, or a sampler of fixed length.
@@ -86,6 +87,7 @@ class FrameSampler:
         mask = np.zeros(indices.shape, bool)
         reasons = np.full(rows, "", object)
         audio = np.empty(rows, object)
+        audio_rates = np.zeros(rows, np.int64)
         for row, outcome in self._outcomes(batch):
             if isinstance(outcome, Sample):
                 frames[row] = outcome.pixels
@@ -93,13 +95,16 @@ class FrameSampler:
                 timestamps[row] = outcome.timestamps
                 mask[row] = outcome.mask
                 audio[row] = outcome.audio
+                audio_rates[row] = outcome.audio_rate or 0
             else:
                 reasons[row] = str(outcome.reason)
                 if wanted_audio is not None:
-                    audio[row] = np.zeros((wanted_audio.channels, 0), np.float32)
+                    audio[row] = wanted_audio.no_sound()
         columns = dict(batch)
         if wanted_audio is not None:
             columns["audio"] = audio
+            if wanted_audio.rate is None:
+                columns["audio_rate"] = audio_rates
         return {
             **columns,
             "frames": np.ascontiguousarray(output.view(frames, self._settings.layout)),

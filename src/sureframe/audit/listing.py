@@ -21,15 +21,18 @@ def listed(row: Row) -> ListedRow:
     return ListedRow(row.label, row.segment.start, row.segment.end)
 
 
-def files_of(manifest: Manifest) -> Files:
-    """Each distinct file, with the rows that list it. Raises ValueError if there is none."""
+def files_of(*manifests: Manifest) -> Files:
+    """Each distinct file, with the rows that list it. Raises ValueError if a manifest has none."""
     files = Files()
     try:
-        for row in manifest:
-            source = manifest.source(row)
-            files.add(key_of(source), source, listed(row))
-        if not len(files):
-            raise manifest.no_videos()
+        for number, manifest in enumerate(manifests):
+            is_empty = True
+            for row in manifest:
+                source = manifest.source(row)
+                files.add(key_of(source), source, listed(row), number)
+                is_empty = False
+            if is_empty:
+                raise manifest.no_videos()
     except BaseException:
         files.close()
         raise

@@ -15,6 +15,8 @@ from sureframe.info import VideoInfo
 FAILED = "failed"
 """The status of a file that the machine, a backend or the request failed on."""
 STATUSES = ("ok", "degraded", "quarantined", "unreachable", FAILED)
+USABLE = ("ok", "degraded")
+LOST = ("quarantined", "unreachable")
 Progress = Callable[[int, int], None]
 """Is given how many files are done, and how many there are in all."""
 

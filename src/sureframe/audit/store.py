@@ -5,6 +5,7 @@ Each is private to one thread of one process, and vanishes when closed.
 
 from __future__ import annotations
 
+import itertools
 import pickle
 import sqlite3
 from collections.abc import Iterator
@@ -100,14 +101,14 @@ class Store(Generic[T]):
 
 
 class Files:
-    """A manifest's distinct files, each with the rows that list it."""
+    """The distinct files of one or more inputs, each with the rows that list it. Inputs go by number."""
 
     def __init__(self) -> None:
         self._objects: list[SourceLike] = []
         """Sources such as bytes and open files stay in memory, and the table has their places here."""
         self._db = sqlite3.connect("")
         self._db.execute("create table files (name blob unique, source blob)")
-        self._db.execute("create table rows (name blob, body blob)")
+        self._db.execute("create table rows (name blob, input int, body blob)")
         self._db.execute("create index names on rows (name)")
 
     def __len__(self) -> int:
@@ -124,17 +125,32 @@ class Files:
     def each_key(self) -> Iterator[str]:
         return (as_text(name) for (name,) in self._db.execute("select name from files order by rowid"))
 
-    def add(self, key: str, source: SourceLike, row: ListedRow) -> None:
+    def add(self, key: str, source: SourceLike, row: ListedRow, input_number: int = 0) -> None:
         stored: object = source
         if not isinstance(source, str | ListedMember):
             stored = len(self._objects)
             self._objects.append(source)
         self._db.execute("insert or ignore into files values (?, ?)", (as_blob(key), pickle.dumps(stored)))
-        self._db.execute("insert into rows values (?, ?)", (as_blob(key), pickle.dumps(tuple(row))))
+        self._db.execute(
+            "insert into rows values (?, ?, ?)", (as_blob(key), input_number, pickle.dumps(tuple(row)))
+        )
 
     def rows(self, key: str) -> tuple[ListedRow, ...]:
         found = self._db.execute("select body from rows where name = ? order by rowid", (as_blob(key),))
         return tuple(ListedRow(*pickle.loads(body)) for (body,) in found)
+
+    def rows_by_input(self, key: str) -> dict[int, tuple[ListedRow, ...]]:
+        found = self._db.execute(
+            "select input, body from rows where name = ? order by rowid", (as_blob(key),)
+        )
+        return {
+            number: tuple(ListedRow(*pickle.loads(body)) for _, body in rows)
+            for number, rows in itertools.groupby(found, lambda row: row[0])
+        }
+
+    def counts_by_input(self) -> dict[int, int]:
+        """How many files each input lists."""
+        return dict(self._db.execute("select input, count(distinct name) from rows group by input"))
 
     def close(self) -> None:
         self._db.close()

@@ -28,7 +28,10 @@ Input = Annotated[str, Argument(metavar="INPUT", help="A folder, a manifest or o
 
 def scan(
     context: Context,
-    source: Input,
+    sources: Annotated[
+        list[str],
+        Argument(metavar="INPUT...", help="Folders, manifests or videos. Several are compared for leaks."),
+    ],
     quarantine: Annotated[str, Option(metavar="DIR", help="Where the ledger and the scan's rows go.")],
     depth: Annotated[
         Literal["index", "sample", "full"], Option(help="Number the frames, also decode 8, or decode all.")
@@ -47,6 +50,7 @@ def scan(
     timeout: shared.Timeout = RetryPolicy.timeout,
     on_damage: shared.OnDamage = "salvage",
     stream: shared.Stream = None,
+    images: shared.Images = False,
     max_pixels: shared.MaxPixels = StreamLimits.max_pixels,
     max_frames: shared.MaxFrames = StreamLimits.max_frames,
     index_cache: shared.IndexCache = None,
@@ -57,11 +61,12 @@ def scan(
     """Find a dataset's broken, repeated and blank clips before training does. Run it again to resume."""
     terminal.route_events(verbose=verbose)
     with contextlib.redirect_stdout(sys.stderr), terminal.progress("Scanning") as progress:
-        result = scan_job.scan(source, quarantine, depth=depth, progress=progress, **_common(context.params))
+        inputs = scan_job.SeveralInputs(sources)
+        result = scan_job.scan(inputs, quarantine, depth=depth, progress=progress, **_common(context.params))
     _show(result, json=json)
     if not json:
         if shared.parse_shard(shard)[1] == 1:  # A shard knows only a part of each finding.
-            with contextlib.closing(Findings(os.path.expanduser(quarantine), is_fresh=True)) as findings:
+            with contextlib.closing(Findings(os.path.expanduser(quarantine), fresh=len(sources))) as findings:
                 show_findings(findings.summary())
         terminal.say(f"For details: sureframe report {shlex.quote(quarantine)}")
     terminal.finish(result.counts, strict=strict)

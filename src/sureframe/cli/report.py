@@ -4,23 +4,19 @@ from __future__ import annotations
 
 import sys
 from contextlib import closing
-from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Exit, Option
 
 from sureframe.audit.report import exports
-from sureframe.audit.report.advice import FINDINGS
+from sureframe.audit.report.api import FILMSTRIPS, open_findings
 from sureframe.audit.report.clean_manifest import write_clean_manifest
 from sureframe.audit.report.findings import Findings
-from sureframe.audit.report.overview import finding_lines, notes, row_totals
+from sureframe.audit.report.overview import finding_lines, leak_lines, notes, row_totals
 from sureframe.audit.report.page import write_page
-from sureframe.audit.report.row_filter import Unchecked
-from sureframe.audit.scan.inputs import EVERY_SPLIT, scanned_inputs
+from sureframe.audit.report.row_filter import DROPPABLE, Rules
 from sureframe.cli import options as shared
 from sureframe.cli import terminal
-from sureframe.manifests.files import absolute
-from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import ManifestOptions
 from sureframe.storage.keys.redaction import redact
 
@@ -30,10 +26,10 @@ StartColumn = Annotated[
 EndColumn = Annotated[str | None, Option(help="The column of each span's end.", rich_help_panel="Manifest")]
 Split = Annotated[str | None, Option(help="The split to take, or 'all'.", rich_help_panel="Manifest")]
 
-_FILMSTRIPS = 200
 _WORST_CLASSES = 5
 _CONFLICTS_SHOWN = 5
 _FILES_OF_A_CONFLICT = 5
+_LEAKS_SHOWN = 5
 
 
 def report(
@@ -45,14 +41,20 @@ def report(
     html: Annotated[str | None, Option(metavar="FILE", help="Write one self-contained page.")] = None,
     filmstrips: Annotated[
         int | None,
-        Option(min=0, help=f"How many files each part of the page shows frames of. Default: {_FILMSTRIPS}."),
+        Option(min=0, help=f"How many files each part of the page shows frames of. Default: {FILMSTRIPS}."),
     ] = None,
     clean_manifest: Annotated[
         str | None, Option(metavar="FILE", help="Write the manifest less its bad rows.")
     ] = None,
     drop: Annotated[
         list[str] | None,
-        Option(metavar="NAMES", help=f"Also leave these out of the clean manifest: {', '.join(FINDINGS)}."),
+        Option(metavar="NAMES", help=f"Also leave these out of the clean manifest: {', '.join(DROPPABLE)}."),
+    ] = None,
+    min_duration: Annotated[
+        float | None, Option(min=0, metavar="SECONDS", help="Also leave out rows that are shorter.")
+    ] = None,
+    min_size: Annotated[
+        int | None, Option(min=0, metavar="PIXELS", help="Also leave out videos whose short side is smaller.")
     ] = None,
     unchecked: Annotated[
         Literal["refuse", "keep", "drop"] | None,
@@ -69,22 +71,21 @@ def report(
     end: EndColumn = None,
     format: shared.ListFormat = None,
     split: Split = None,
+    images: shared.Images = False,
 ) -> None:
     """Show what is broken, repeated or blank, and what to do about it."""
     terminal.route_events()
     if json and csv:
         raise BadParameter("both print to stdout: choose one", param_hint="--json and --csv")
-    dropped = _names(drop or [])
-    reading = ManifestOptions(root, path, label, start, end, format, split)
-    _require("--clean-manifest FILE", clean_manifest, {"drop": drop, "unchecked": unchecked})
+    rules = Rules(_names(drop or []), unchecked or "refuse", min_duration, min_size)
+    reading = ManifestOptions(root, path, label, start, end, format, split, images)
+    cleaning = {"drop": drop, "unchecked": unchecked, "min-duration": min_duration, "min-size": min_size}
+    _require("--clean-manifest FILE", clean_manifest, cleaning)
     _require("--html FILE", html, {"filmstrips": filmstrips})
     _require("--input", input, vars(reading))
-    manifest = None
-    if input is not None:
-        manifest = _manifest(folder, input, reading)
     if filmstrips is None:
-        filmstrips = _FILMSTRIPS
-    with closing(Findings(folder, manifest)) as findings:
+        filmstrips = FILMSTRIPS
+    with closing(open_findings(folder, input, reading)) as findings:
         if findings.is_elsewhere:
             terminal.note(
                 f"warning: {folder} says nothing of any file in {redact(input or '')}. "
@@ -92,7 +93,7 @@ def report(
             )
         summary = findings.summary()
         if clean_manifest is not None:
-            _clean(findings, clean_manifest, dropped, unchecked or "refuse")
+            _clean(findings, clean_manifest, rules)
         if html is not None:
             write_page(findings, html, filmstrips)
             terminal.note(f"Wrote {html}")
@@ -108,33 +109,22 @@ def report(
 
 def _require(needed: str, given: object, options: dict[str, Any]) -> None:
     for name, value in options.items():
-        if value is not None and given is None:
+        if value is not None and value is not False and given is None:
             raise BadParameter(f"it needs {needed}", param_hint=f"--{name}")
-
-
-def _manifest(folder: str, name: str, reading: ManifestOptions) -> Manifest:
-    """An input that was scanned is read as it was then, but for the options that are given now."""
-    reading = replace(reading, split=reading.split or EVERY_SPLIT)
-    given = {option: value for option, value in vars(reading).items() if value is not None}
-    path = redact(absolute(name))
-    for scanned in scanned_inputs(folder):
-        if (scanned.path, scanned.reading.split) == (path, reading.split):
-            reading = replace(scanned.reading, **given)
-    return Manifest(name, reading)
 
 
 def _names(given: list[str]) -> list[str]:
     names = [name.strip().replace("-", "_") for text in given for name in text.split(",")]
     for name in names:
-        if name not in FINDINGS:
+        if name not in DROPPABLE:
             raise BadParameter(
-                f"{name!r} is not a finding: give any of {', '.join(FINDINGS)}", param_hint="--drop"
+                f"{name!r} is not a finding: give any of {', '.join(DROPPABLE)}", param_hint="--drop"
             )
     return names
 
 
-def _clean(findings: Findings, path: str, drop: list[str], unchecked: Unchecked) -> None:
-    written = write_clean_manifest(findings, path, drop, unchecked)
+def _clean(findings: Findings, path: str, rules: Rules) -> None:
+    written = write_clean_manifest(findings, path, **vars(rules))
     line = f"Wrote {path}: {written.kept} rows kept, {written.dropped.total()} dropped"
     if written.dropped:
         causes = ", ".join(f"{cause} {count}" for cause, count in written.dropped.most_common())
@@ -142,6 +132,10 @@ def _clean(findings: Findings, path: str, drop: list[str], unchecked: Unchecked)
     terminal.note(line)
     if written.kept_unchecked:
         terminal.note(f"warning: {written.kept_unchecked} of the rows that were kept have not been checked")
+    if written.unchecked_elsewhere:
+        terminal.note(
+            f"warning: {written.unchecked_elsewhere} files of other inputs have not been checked for leaks"
+        )
     if written.lost_classes:
         shown = ", ".join(written.lost_classes[:_WORST_CLASSES])
         terminal.note(
@@ -176,14 +170,29 @@ def _show(summary: dict[str, Any], *, has_good_files: bool) -> None:
     show_findings(summary)
 
 
+def _show_leaks(summary: dict[str, Any]) -> None:
+    leaks = summary["leaks"] or []
+    for line in leak_lines(summary)[:_LEAKS_SHOWN]:
+        terminal.say(line)
+    for leak in leaks[:_LEAKS_SHOWN]:
+        # One file is named for each input.
+        files: dict[str, str] = {}
+        for name, source in zip(leak["inputs"], leak["sources"], strict=True):
+            files.setdefault(name, source)
+        terminal.say("  " + " and ".join(dict.fromkeys(files.values())) + f" ({leak['kind']})")
+    if len(leaks) > _LEAKS_SHOWN:
+        terminal.say("  The report's --json and --html list the rest.")
+
+
 def show_findings(summary: dict[str, Any]) -> None:
     terminal.say()
     terminal.show_table(("finding", "count", "what to do"), finding_lines(summary))
     for note in notes(summary):
         terminal.say(note)
+    _show_leaks(summary)
     conflicts = summary["label_conflicts"] or []
     if conflicts:
-        terminal.say(f"Labels disagree in {len(conflicts)} of the groups of duplicates:")
+        terminal.say(f"Labels disagree in {len(conflicts)} of the groups of copies:")
     for conflict in conflicts[:_CONFLICTS_SHOWN]:
         # One file is named for each label.
         files = dict(zip(conflict["labels"][::-1], conflict["sources"][::-1], strict=True))

@@ -31,14 +31,18 @@ _DEGRADED = {
 }
 FINDINGS = {
     "duplicates": "--drop duplicates keeps the first row of each group.",
+    "near_duplicates": "--drop near_duplicates keeps the best copy in each group.",
+    "leaks": "--drop leaks leaves them out of the input that --input names.",
     "black": "--drop black leaves them out.",
     "frozen": "--drop frozen leaves them out.",
+    "mostly_black": "They are black for over half of their length. --drop mostly_black leaves them out.",
+    "mostly_frozen": "They hold one picture for over half of their length. --drop mostly_frozen leaves them out.",
     "out_of_range": "They start after their video ends, so they fail. Correct them, or use --drop out_of_range.",
     "hdr": "They are tone-mapped when they are decoded or prepared. --drop hdr leaves them out.",
     "interlaced": "Motion in them looks combed. Decode them with deinterlace=True, or use --drop interlaced.",
 }
 """What to do about each finding. None of them quarantines a file."""
-_USUAL_TERMS = vars(make_settings(backends=("pyav",), index_cache=False).terms)
+_USUAL_TERMS = make_settings(backends=("pyav",), index_cache=False).terms.to_record()
 
 
 def advice_for(status: str, reason: str) -> str:
@@ -58,6 +62,8 @@ def command_for(row: ScanRow) -> str:
         for name, usual in _USUAL_TERMS.items()
         if terms.get(name, usual) != usual
     ]
+    if terms.get("images"):
+        flags.append("--images ")
     return f"sureframe probe --full --strict {''.join(flags)}{_quoted(row.source)}"
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from sureframe.audit.new_manifest import NewManifest
 from sureframe.audit.parquet_rows import ParquetPlace, place_of, schema_of, tables_at
 from sureframe.audit.report.findings import Findings
-from sureframe.audit.report.row_filter import RowFilter, Unchecked
+from sureframe.audit.report.row_filter import RowFilter, Rules, Unchecked
 from sureframe.audit.scan.inputs import EVERY_SPLIT
 from sureframe.manifests import text, writing
 from sureframe.manifests.manifest import Form, Manifest
@@ -32,6 +32,8 @@ class CleanManifest:
     dropped: Counter[str] = field(default_factory=Counter)
     """Rows by cause."""
     kept_unchecked: int = 0
+    unchecked_elsewhere: int = 0
+    """The files of other inputs that could not be compared with these for leaks."""
     lost_classes: list[str] = field(default_factory=list)
     """The labels that no kept row has. A dataset would number the classes after them differently."""
     needs_root: bool = False
@@ -45,6 +47,9 @@ def write_clean_manifest(
     path: str | os.PathLike[str],
     drop: Collection[str] = (),
     unchecked: Unchecked = "refuse",
+    *,
+    min_duration: float | None = None,
+    min_size: int | None = None,
 ) -> CleanManifest:
     """``drop`` names findings. Raises ValueError, with nothing written, at a row that ``unchecked`` refuses.
 
@@ -58,7 +63,7 @@ def write_clean_manifest(
     if manifest.is_parquet != path.lower().endswith(".parquet"):
         should = "must" if manifest.is_parquet else "must not"
         raise ValueError(f"a clean manifest keeps its input's format, so {path} {should} end in .parquet")
-    row_filter = RowFilter(findings, drop, unchecked)
+    row_filter = RowFilter(findings, Rules(drop, unchecked, min_duration, min_size))
     result = CleanManifest()
     kept_labels: set[str | None] = set()
     dropped_labels: set[str | None] = set()
@@ -97,6 +102,7 @@ def write_clean_manifest(
         else:
             _copy_lines(manifest, path, is_kept)
     result.kept_unchecked = row_filter.kept_unchecked
+    result.unchecked_elsewhere = row_filter.unchecked_elsewhere
     result.lost_classes = sorted(label for label in dropped_labels - kept_labels if label is not None)
     return result
 

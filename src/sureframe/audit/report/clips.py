@@ -41,16 +41,32 @@ def is_cut_short(clip: ListedClip, video: VideoFacts) -> bool:
     return clip.end is not None and clip.end > video.duration + max(_ROUNDING, 1 / video.fps)
 
 
-def identity(clip: ListedClip, file: ScanRow) -> str:
-    """Text that two rows share only if they show the same frames."""
-    stream = file.stream_digest or clip.source
+def span_of(clip: ListedClip, file: ScanRow) -> tuple[float, float | None] | None:
+    """The row's start and its end, which is None if it is the video's. None if the row takes the whole video."""
     end = clip.end
     if end is not None and end >= _latest_start(file):
         end = None
-    if file.video is None or (not clip.start and end is None):
+    if not clip.start and end is None:
+        return None
+    return clip.start, end
+
+
+def seconds_in(clip: ListedClip, video: VideoFacts) -> float:
+    """How much of the video the row takes."""
+    end = video.duration
+    if clip.end is not None:
+        end = min(end, clip.end)
+    return end - clip.start
+
+
+def identity(clip: ListedClip, file: ScanRow) -> str:
+    """Text that two rows share only if they show the same frames."""
+    stream = file.stream_digest or clip.source
+    span = span_of(clip, file)
+    if file.video is None or span is None:
         return stream
     # A stream may have been given another frame rate, and a span then holds other frames.
-    return f"{stream} {clip.start} {end} {file.video.fps:.2g}"
+    return f"{stream} {span[0]} {span[1]} {file.video.fps:.2g}"
 
 
 def _latest_start(file: ScanRow) -> float:

@@ -10,10 +10,11 @@ from dataclasses import replace
 import numpy as np
 
 from sureframe.audit.report.clips import ListedClip
-from sureframe.audit.report.sheets import contact_sheet, encode_image
+from sureframe.audit.report.sheets import contact_sheet
 from sureframe.audit.store import Record
 from sureframe.errors import SureframeError
 from sureframe.media.index.frame_index import FrameIndex
+from sureframe.media.picture.encoding import encode_image
 from sureframe.options.settings import make_settings
 from sureframe.reading.context import CallOptions
 from sureframe.reading.engine import Engine
@@ -33,7 +34,10 @@ Strip = Record
 
 def filmstrips(degraded: Sequence[str], clips: Sequence[ListedClip]) -> dict[str | ListedClip, Strip]:
     """A degraded file is decoded in full, to find its damage. A clip gets a shorter strip, from its own span."""
-    engine = Engine(make_settings(size=(72, 112), fit="pad", layout="THWC", backends=("pyav",), retries=0))
+    settings = make_settings(
+        size=(72, 112), fit="pad", layout="THWC", backends=("pyav",), retries=0, images=True
+    )
+    engine = Engine(settings)
 
     def one(item: str | ListedClip, options: CallOptions) -> Stages[tuple[str | ListedClip, Strip]]:
         source = item if isinstance(item, str) else item.source

@@ -5,18 +5,23 @@ from __future__ import annotations
 import errno
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing, suppress
+from dataclasses import replace
 from typing import Any
 
+from sureframe.audit.copies.families import find_copies
 from sureframe.audit.listing import files_of
 from sureframe.audit.outcomes import STATUSES
 from sureframe.audit.report import lapses, merging
 from sureframe.audit.report.known_rows import KnownRows
+from sureframe.audit.report.leaks import Leaks, find_leaks
+from sureframe.audit.report.near_duplicates import best_of
 from sureframe.audit.report.tally import FILE_FLAGS, LAPSED, Tally
-from sureframe.audit.scan.inputs import ScannedInput, scanned_inputs
+from sureframe.audit.scan.inputs import ScannedInput, name_of, scanned_inputs
 from sureframe.audit.scan.row import ScanRow
 from sureframe.audit.scan.row_store import ScanRows
+from sureframe.audit.store import Files
 from sureframe.errors import StorageError, SureframeError
 from sureframe.ledger.ledger import Quarantine
 from sureframe.manifests.manifest import Manifest
@@ -30,10 +35,11 @@ class Findings:
     """What is known of each file.
 
     ``manifest`` says which files and rows count. It gives a training run's ledger its labels, and the good files that
-    it doesn't record. ``is_fresh`` takes only the input that was scanned last, and trusts its rows without a look.
+    it doesn't record. ``fresh`` takes only that many of the inputs that were scanned last, and trusts their rows
+    without a look. Either way, every input that was scanned counts for leaks.
     """
 
-    def __init__(self, folder: str, manifest: Manifest | None = None, *, is_fresh: bool = False) -> None:
+    def __init__(self, folder: str, manifest: Manifest | None = None, *, fresh: int = 0) -> None:
         if not os.path.isdir(folder):
             raise FileNotFoundError(errno.ENOENT, "no such quarantine folder; a clean run makes none", folder)
         self.folder = os.path.abspath(folder)
@@ -42,41 +48,44 @@ class Findings:
         self._manifest = manifest
         self._ledger = Quarantine(folder)
         self._lapsed: set[str] = set()
+        self._asked: set[str] = set()
         self._has_urls = False
         scanned = ScanRows(self.folder)
         self.is_scanned = not scanned.is_empty()
         self._inputs = _current_inputs(self.folder, scanned)
-        only_input = None
-        if is_fresh and self._inputs:
-            self._inputs = self._inputs[-1:]
-            only_input = self._inputs[0].name
-        self._rows = KnownRows(scanned, only_input)
+        self._input_sizes = {one.name: one.files for one in self._inputs}
+        self._copies = find_copies(scanned.latest_rows())
+        self.has_good_files = manifest is not None or self.is_scanned
+        self._inputs = self._inputs[-fresh:]
         self._skipped: Counter[str] = Counter()
         for one in self._inputs:
             self._skipped.update(one.skipped)
-        self.has_good_files = manifest is not None or self.is_scanned
-        if is_fresh:
-            self.tally = Tally(self, knows_spans=False)
+        self._rows = KnownRows(scanned)
+        if fresh:
+            names = {one.name for one in self._inputs}
+            self.leaks = self._leaks(self._rows, names)
+            self._rows.keep_only(names)
+            self.tally = Tally(self, self._copies, knows_spans=False)
             return
-        holding = merging.merge_ledger(self._rows, self._ledger, has_manifest=manifest is not None)
-        if manifest is not None:
+        self._holding = merging.merge_ledger(self._rows, self._ledger, has_manifest=manifest is not None)
+        if manifest is None:
+            self.tally = self._checked_tally()
+            self.leaks = self._leaks(self._rows, self._input_sizes)
+        else:
             self._keep_listed(manifest)
-        self.tally = self._checked_tally(holding)
+            self.tally = self._checked_tally()
         self._put_groups_in_order()
+
+    @property
+    def scanned_inputs(self) -> list[str]:
+        return list(self._input_sizes)
 
     def __iter__(self) -> Iterator[ScanRow]:
         return (self._unless_lapsed(row) for row in self._rows if row.status in _LISTED)
 
-    def row_for(self, source: SourceLike) -> ScanRow:
+    def row_of(self, key: str) -> ScanRow:
         """The file's row. If nothing is known of the file, that is as if its verdict had lapsed."""
-        key = key_of(source)
         return self._unless_lapsed(self._rows.get(key) or ScanRow(source=key, status=LAPSED))
-
-    def label_of(self, key: str) -> str | None:
-        row = self._rows.get(key)
-        if row is None:
-            return None
-        return row.label
 
     def has_changed(self, source: SourceLike, row: ScanRow) -> bool:
         """For a source that its key can't open, such as a signed URL, so that its row could not be checked before."""
@@ -90,7 +99,8 @@ class Findings:
             return False
 
     def summary(self) -> dict[str, Any]:
-        return self.tally.summary(is_scanned=self.is_scanned) | {"skipped": dict(self._skipped)}
+        summary = self.tally.summary(self.leaks, is_scanned=self.is_scanned)
+        return summary | {"skipped": dict(self._skipped), "inputs": self.scanned_inputs}
 
     def manifest(self) -> Manifest:
         """The dataset: the one given, or else the only one that was scanned."""
@@ -131,16 +141,60 @@ class Findings:
             assumed = "ok"
             if self.is_scanned or self.is_elsewhere:
                 assumed = LAPSED
-            self._rows = merging.only_listed(known, files, assumed)
+            name = name_of(manifest)
+            self._rows = merging.only_listed(known, name, files, assumed)
+            if name in self._input_sizes:
+                self._input_sizes[name] = len(files)
+                self.leaks = self._leaks(known, {name}, files)
+            else:
+                self.leaks = Leaks(is_known=False)
 
-    def _checked_tally(self, holding: set[str]) -> Tally:
+    def _leaks(self, known: KnownRows, wanted: Collection[str], files: Files | None = None) -> Leaks:
+        """Those that the wanted inputs have a part in. ``files`` has what the one wanted input lists now."""
+        if len(self._input_sizes) < 2:
+            return Leaks(is_known=self.is_scanned)
+
+        def rows() -> Iterator[ScanRow]:
+            for row in known:
+                if row.status not in _LISTED:
+                    continue
+                if files is not None:
+                    (name,) = wanted
+                    listings = {**row.listings, name: files.rows(row.source)}
+                    row = replace(row, shared_by={name: rows for name, rows in listings.items() if rows})
+                    if not row.shared_by:
+                        continue
+                    if self._is_in_doubt(row) and lapses.has_lapsed(self._ledger, row):
+                        self._lapsed.add(row.source)
+                yield self._unless_lapsed(row)
+
+        leaks = find_leaks(rows(), self._input_sizes, self._copies)
+        remote = {side.clip.source for leak in leaks.found for side in leak.sides if is_url(side.clip.source)}
+        if self._have_lapsed(remote, known):
+            leaks = find_leaks(rows(), self._input_sizes, self._copies)
+        leaks.found = [leak for leak in leaks.found if any(name in wanted for name in leak.inputs)]
+        return leaks
+
+    def _is_in_doubt(self, row: ScanRow) -> bool:
+        """Whether the row may have lapsed. With no decoder, no file was looked at."""
+        return row.decoder is not None and row.source not in self._holding
+
+    def _have_lapsed(self, remote: set[str], rows: KnownRows) -> bool:
+        """Ask after each of those files once, and say whether any has changed."""
+        entries = [row.to_entry() for row in map(rows.get, remote - self._asked) if row is not None]
+        self._asked |= remote
+        lapsed = lapses.lapsed_among(self._ledger, entries)
+        self._lapsed |= lapsed
+        return bool(lapsed)
+
+    def _checked_tally(self) -> Tally:
         """Every local file is looked at. Any other costs a request, so it is looked at only if it has a problem."""
         remote_problems: set[str] = set()
 
         def checked(row: ScanRow) -> ScanRow:
             is_remote = is_url(row.source)
             self._has_urls |= is_remote
-            if row.decoder is None or row.source in holding:  # With no decoder, no file was looked at.
+            if not self._is_in_doubt(row):
                 return row
             if lapses.has_lapsed(self._ledger, row):
                 self._lapsed.add(row.source)
@@ -149,16 +203,14 @@ class Findings:
             return self._unless_lapsed(row)
 
         knows_spans = self._manifest is not None
-        tally = Tally(map(checked, self), knows_spans=knows_spans)
+        tally = Tally(map(checked, self), self._copies, knows_spans=knows_spans)
         clips = [clip for group in tally.groups.values() for clip in group]
+        clips += [copy.clip for group in tally.near_groups for copy in group]
         clips += [clip for clip, _ in tally.out_of_range]
         remote_problems.update(clip.source for clip in clips if is_url(clip.source))
-        entries = [row.to_entry() for row in map(self._rows.get, remote_problems) if row is not None]
-        lapsed = lapses.lapsed_among(self._ledger, entries)
-        if not lapsed:
-            return tally
-        self._lapsed |= lapsed
-        return Tally(self, knows_spans=knows_spans)
+        if self._have_lapsed(remote_problems, self._rows):
+            return Tally(self, self._copies, knows_spans=knows_spans)
+        return tally
 
     def _unless_lapsed(self, row: ScanRow) -> ScanRow:
         if row.source in self._lapsed:
@@ -168,7 +220,9 @@ class Findings:
     def _put_groups_in_order(self) -> None:
         """Follow the manifest, since a clean one keeps each group's first row. A folder is read in name order."""
         tally = self.tally
-        positions = self._positions({clip.source for group in tally.groups.values() for clip in group})
+        sources = {clip.source for group in tally.groups.values() for clip in group}
+        sources.update(copy.clip.source for group in tally.near_groups for copy in group)
+        positions = self._positions(sources)
 
         def place(source: str) -> tuple[int, list[str]]:
             member, _, archive = source.rpartition("::")
@@ -179,9 +233,14 @@ class Findings:
         tally.groups = dict(
             sorted(tally.groups.items(), key=lambda item: (place(item[1][0].source), item[0]))
         )
+        for copies in tally.near_groups:
+            copies.sort(key=lambda copy: place(copy.clip.source))
+        tally.near_groups.sort(key=lambda copies: place(copies[0].clip.source))
+        for copies in tally.near_groups:
+            copies.insert(0, copies.pop(copies.index(best_of(copies))))
         tally.out_of_range.sort(key=lambda found: found[0].source)
-        for sources in tally.blanks.values():
-            sources.sort()
+        for blank in tally.blanks.values():
+            blank.sort()
 
     def _positions(self, sources: set[str]) -> dict[str, int]:
         found: dict[str, int] = {}

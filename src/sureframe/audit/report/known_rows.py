@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from sureframe.audit.scan.row import GONE, ScanRow
@@ -14,9 +14,9 @@ from sureframe.audit.store import ListedRow, Store, as_blob
 class KnownRows:
     """The scans' rows are read where they lie, since copying a million would cost more than reporting on them."""
 
-    def __init__(self, scanned: ScanRows | None = None, only_input: str | None = None) -> None:
+    def __init__(self, scanned: ScanRows | None = None) -> None:
         self._scanned = scanned
-        self._only_input = only_input
+        self._only_inputs: Collection[str] | None = None
         self._changed = Store[ScanRow]()
 
     def __iter__(self) -> Iterator[ScanRow]:
@@ -38,6 +38,10 @@ class KnownRows:
             return None
         return self._merged(file)
 
+    def keep_only(self, inputs: Collection[str]) -> None:
+        """Leave out what other inputs list."""
+        self._only_inputs = inputs
+
     def put(self, row: ScanRow) -> None:
         self._changed.put(row.source, row)
 
@@ -48,7 +52,7 @@ class KnownRows:
 
     def _merged(self, file: ScannedFile) -> ScanRow:
         """A span that two inputs take is listed once, since it is not a duplicate."""
-        rows = [row for row in file.rows if self._only_input in (None, row.input)]
+        rows = [row for row in file.rows if self._only_inputs is None or row.input in self._only_inputs]
         if not rows:  # Its time tells a ledger's entry from before it went from one since.
             return ScanRow(source=file.key, status=GONE, time=file.time)
         if len(rows) == 1:
@@ -57,5 +61,4 @@ class KnownRows:
         for row in rows:
             spans = {(one.start, one.end) for one in listed}
             listed += [one for one in row.listed if (one.start, one.end) not in spans]
-        total = sum(len(row.listed) for row in rows)
-        return replace(rows[0], listed=tuple(listed), listed_elsewhere=total - len(listed))
+        return replace(rows[0], listed=tuple(listed), shared_by={row.input: row.listed for row in rows})

@@ -54,7 +54,7 @@ def merge_ledger(rows: KnownRows, ledger: Quarantine, *, has_manifest: bool) -> 
     return holding
 
 
-def only_listed(known: KnownRows, files: Files, assumed_status: str) -> KnownRows:
+def only_listed(known: KnownRows, input_name: str, files: Files, assumed_status: str) -> KnownRows:
     """The rows of a manifest's files, with its labels and spans."""
     rows = KnownRows()
     for key, source in files:
@@ -63,7 +63,7 @@ def only_listed(known: KnownRows, files: Files, assumed_status: str) -> KnownRow
             row = ScanRow(source=key, **failure(StorageError(source.reason, source.message)))
         elif row is None or row.status == GONE:
             row = ScanRow(source=key, status=assumed_status)
-        rows.put(replace(row, listed=files.rows(key), listed_elsewhere=0))
+        rows.put(replace(row, input=input_name, listed=files.rows(key), shared_by=None))
     return rows
 
 

@@ -2,31 +2,37 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 from sureframe.audit.report.advice import FINDINGS
+from sureframe.audit.scan.blanks import BLANKS
+
+_GROUPED = ("duplicates", "near_duplicates")
+_UNITS = {"duplicates": "group", "near_duplicates": "group", "leaks": "video", "out_of_range": "row"}
+_NEED_FRAMES = (*BLANKS, "near_duplicates", "leaks")
 
 
 def finding_lines(summary: dict[str, Any]) -> list[tuple[str, str, str]]:
     """Each finding's name, count and advice."""
-    groups = summary["duplicates"]
-    counts = summary["flags"] | {"duplicates": None}
-    if groups is not None:
-        counts["duplicates"] = len(groups)
+    counts = dict(summary["flags"])
+    for name in (*_GROUPED, "leaks"):
+        counts[name] = None if summary[name] is None else len(summary[name])
     lines = []
     for name, advice in FINDINGS.items():
         count = counts[name]
         unchecked = summary["needs_scan"].get(name)
+        if name == "leaks" and len(summary["inputs"]) < 2:
+            continue
         sentences = []
-        if name == "duplicates" and count:
-            sentences.append(f"The groups have {sum(map(len, groups)):,} rows in all.")
+        if name in _GROUPED and count:
+            sentences.append(f"The groups have {sum(map(len, summary[name])):,} rows in all.")
         if count:
             sentences.append(advice)
         if unchecked or count is None:
             sentences.append(_needs_scan(name, unchecked))
-        unit = {"duplicates": "group", "out_of_range": "row"}.get(name, "file")
-        lines.append((name, _counted(count, unit), " ".join(sentences)))
+        lines.append((name, _counted(count, _UNITS.get(name, "file")), " ".join(sentences)))
     return lines
 
 
@@ -34,7 +40,7 @@ def _needs_scan(finding: str, unchecked: int | None) -> str:
     sentence = "Needs a new scan"
     if unchecked:
         sentence += f" of {unchecked:,} files"
-    if finding in ("black", "frozen"):
+    if finding in _NEED_FRAMES:
         sentence += ", at --depth sample or full"
     return f"{sentence}."
 
@@ -45,6 +51,14 @@ def _counted(count: int | None, unit: str) -> str:
     if count == 1:
         return f"1 {unit}"
     return f"{count:,} {unit}s"
+
+
+def leak_lines(summary: dict[str, Any]) -> list[str]:
+    """For each set of inputs that share videos, how many."""
+    shared = Counter(tuple(dict.fromkeys(leak["inputs"])) for leak in summary["leaks"] or ())
+    return [
+        f"{' and '.join(inputs)} share {_counted(count, 'video')}." for inputs, count in shared.most_common()
+    ]
 
 
 def notes(summary: dict[str, Any]) -> list[str]:

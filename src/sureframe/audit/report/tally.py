@@ -7,7 +7,10 @@ from collections.abc import Iterable
 from contextlib import closing
 from typing import Any
 
-from sureframe.audit.outcomes import STATUSES
+from sureframe.audit.copies.families import Copies
+from sureframe.audit.copies.thumbnails import is_current
+from sureframe.audit.outcomes import LOST, STATUSES, USABLE
+from sureframe.audit.report import near_duplicates
 from sureframe.audit.report.advice import FINDINGS, advice_for
 from sureframe.audit.report.clips import (
     Grouper,
@@ -18,22 +21,22 @@ from sureframe.audit.report.clips import (
     is_out_of_range,
     labels_disagree,
 )
+from sureframe.audit.report.leaks import Leaks
+from sureframe.audit.scan.blanks import BLANKS
 from sureframe.audit.scan.duplicate_candidates import Heads
 from sureframe.audit.scan.row import ScanRow
 from sureframe.audit.store import Record
 
-USABLE = ("ok", "degraded")
-LOST = ("quarantined", "unreachable")
 LAPSED = "lapsed"
 """The status of a file whose verdict no longer holds, so that nothing is known of it."""
-FILE_FLAGS = ("black", "frozen", "hdr", "interlaced")
+FILE_FLAGS = (*BLANKS, "hdr", "interlaced")
 
 
 class Tally:
     """``knows_spans`` says that each row's spans are from a manifest, and not from what a scan stored."""
 
-    def __init__(self, rows: Iterable[ScanRow], *, knows_spans: bool) -> None:
-        self.blanks: dict[str, list[str]] = {"black": [], "frozen": []}
+    def __init__(self, rows: Iterable[ScanRow], copies: Copies, *, knows_spans: bool) -> None:
+        self.blanks: dict[str, list[str]] = {name: [] for name in BLANKS}
         self.out_of_range: list[tuple[ListedClip, float]] = []
         """Each such row, with its video's duration."""
         self.cut_short = 0
@@ -46,13 +49,21 @@ class Tally:
         self._flagged: Counter[str] = Counter()
         self._unchecked: Counter[str] = Counter()
         self._heads = Heads()
+        self._in_doubt = copies.in_doubt
+        family_of = {source: number for number, family in enumerate(copies.families) for source in family}
+        families: defaultdict[int, list[near_duplicates.Copy]] = defaultdict(list)
         with closing(Grouper()) as grouper:
             for row in rows:
                 self._add_verdict(row)
                 if row.status in USABLE:
                     self._add_findings(row, grouper)
+                    if row.source in family_of:
+                        families[family_of[row.source]] += near_duplicates.copies_in(row)
             self.groups = dict(grouper.groups())
             """The rows that repeat each other, by their identity."""
+        self.near_groups = [
+            group for family in families.values() for group in near_duplicates.groups_in(family)
+        ]
         self._unhashed = self._heads.suspects()
         self._unchecked["duplicates"] += len(self._unhashed)
 
@@ -67,6 +78,8 @@ class Tally:
             unknown += [name for name in self.blanks if getattr(row, name)]
         if row.head_digest is None:
             unknown.append("duplicates")
+        if not is_current(row.signature) or row.source in self._in_doubt:
+            unknown.append("near_duplicates")
         # A scan that stored no ``latest_start`` stored no spans either.
         if row.video is None or (row.latest_start is None and not self._knows_spans):
             unknown.append("out_of_range")
@@ -74,7 +87,7 @@ class Tally:
 
     def _add_verdict(self, row: ScanRow) -> None:
         self._verdicts[row.status, row.reason] += 1
-        self._rows[row.status] += len(row.listed) + row.listed_elsewhere
+        self._rows[row.status] += sum(map(len, row.listings.values()))
         if row.depth is not None:
             self._depths[row.depth] += 1
         if row.label is not None:
@@ -104,7 +117,7 @@ class Tally:
             if row.stream_digest is not None or len(row.listed) > 1:
                 grouper.add(identity(clip, row), clip)
 
-    def summary(self, *, is_scanned: bool) -> dict[str, Any]:
+    def summary(self, leaks: Leaks, *, is_scanned: bool) -> dict[str, Any]:
         counts = dict.fromkeys(STATUSES, 0)
         reasons: Counter[str] = Counter()
         for (status, reason), count in self._verdicts.items():
@@ -141,28 +154,41 @@ class Tally:
             "classes": sorted(losses, key=_share_lost, reverse=True),
             "depths": dict(self._depths),
             "nvdec": dict(self._nvdec.most_common()),
-            **self._findings(lapsed, is_blind=not is_scanned or bool(lapsed and not has_usable)),
+            **self._findings(leaks, lapsed, is_blind=not is_scanned or bool(lapsed and not has_usable)),
         }
 
-    def _findings(self, lapsed: int, *, is_blind: bool) -> dict[str, Any]:
+    def _findings(self, leaks: Leaks, lapsed: int, *, is_blind: bool) -> dict[str, Any]:
         """Where nothing was found but not every file was checked, the count is None, since zero would mislead."""
-        groups = list(self.groups.values())
-        found = {**self._flagged, "out_of_range": len(self.out_of_range), "duplicates": len(groups)}
+        groups = {
+            "duplicates": list(self.groups.values()),
+            "near_duplicates": [[copy.clip for copy in group] for group in self.near_groups],
+        }
+        found = {**self._flagged, "out_of_range": len(self.out_of_range), "leaks": len(leaks.found)}
+        found |= {name: len(listed) for name, listed in groups.items()}
+        needs_scan = {name: self._unchecked[name] + lapsed for name in FINDINGS}
+        needs_scan["leaks"] = leaks.unchecked.total()
+        is_unknown = {name: is_blind or self._unchecked[name] > 0 for name in FINDINGS}
+        is_unknown["leaks"] = not leaks.is_known or needs_scan["leaks"] > 0
         counts: dict[str, int | None] = {}
         for name in FINDINGS:
             counts[name] = found.get(name, 0)
-            if not counts[name] and (is_blind or self._unchecked[name]):
+            if not counts[name] and is_unknown[name]:
                 counts[name] = None
-        duplicates = None
+        lists: dict[str, Any] = {
+            name: [[clip.source for clip in group] for group in listed] for name, listed in groups.items()
+        }
+        lists["leaks"] = [leak.to_json() for leak in leaks.found]
+        for name in lists:
+            if counts.pop(name) is None:
+                lists[name] = None
         conflicts = None
-        if counts.pop("duplicates") is not None:
-            duplicates = [[clip.source for clip in group] for group in groups]
+        if lists["duplicates"] is not None or lists["near_duplicates"]:
             conflicts = [
                 {"sources": [clip.source for clip in group], "labels": [clip.label for clip in group]}
-                for group in filter(labels_disagree, groups)
+                for group in filter(labels_disagree, groups["duplicates"] + groups["near_duplicates"])
             ]
         return {
-            "duplicates": duplicates,
+            **lists,
             "label_conflicts": conflicts,
             "flags": counts,
             "flagged": {
@@ -170,9 +196,7 @@ class Tally:
                 "out_of_range": [clip._asdict() | {"duration": end} for clip, end in self.out_of_range],
             },
             "rows_cut_short": self.cut_short,
-            "needs_scan": {
-                name: self._unchecked[name] + lapsed for name in FINDINGS if self._unchecked[name] + lapsed
-            },
+            "needs_scan": {name: files for name, files in needs_scan.items() if files},
             "advice": {name: advice for name, advice in FINDINGS.items() if found.get(name)},
         }
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from sureframe.media.bitstream import av1, header_parser_for
 from sureframe.media.bitstream.base import IndexUnreliable
 from sureframe.media.bitstream.nal import NalParser
+from sureframe.media.decode.picture_video import PictureVideo
 from sureframe.media.decode.video import Video
 from sureframe.storage.block_cache import fingerprint
 
@@ -89,7 +90,7 @@ def _packets(video: Video, last: int) -> Iterator[tuple[bytes, Iterable[bytes]]]
     packets: Iterable[bytes] | None = None
     if kept:
         packets = map(bytes, kept[: last + 1])
-    if video.index.info.numbering == "table":
+    if video.index.info.numbering == "table" or isinstance(video, PictureVideo):
         packets = map(
             video.content.read, table.position[: last + 1].tolist(), table.size[: last + 1].tolist()
         )

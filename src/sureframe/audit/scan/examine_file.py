@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, TypeVar
 
+from sureframe.audit.copies.thumbnails import NOTHING, SIGNATURE, is_current, signature_of
 from sureframe.audit.outcomes import failure, success
 from sureframe.audit.runner import JobItem, JobOutput, quick_source, verdict_on, version_of
-from sureframe.audit.scan import blanks
+from sureframe.audit.scan import blanks, small_frames
 from sureframe.audit.scan.digests import Digests, file_digests, stream_digests
 from sureframe.audit.scan.row import ScanRow, VideoFacts
 from sureframe.backends.dali import Dali
@@ -20,6 +21,7 @@ from sureframe.ledger.entry import DECODER, Entry
 from sureframe.ledger.ledger import Quarantine
 from sureframe.media.decode.video import Video
 from sureframe.media.index.frame_index import FrameIndex
+from sureframe.media.picture.convert import Pixels
 from sureframe.options.settings import Settings
 from sureframe.reading.context import CallOptions
 from sureframe.reading.engine import Engine, VideoHandle
@@ -30,9 +32,10 @@ from sureframe.sampling.timeline import Ints
 from sureframe.sampling.uniform import Uniform
 from sureframe.storage.sources import SourceLike
 
+T = TypeVar("T")
 Depth = Literal["index", "sample", "full"]
 DEPTHS: tuple[Depth, ...] = ("index", "sample", "full")
-_SAMPLED = SampleRequest(Uniform(8))
+_SAMPLED = SampleRequest(Uniform(SIGNATURE.times))
 # Hashing is held to a small share of a file's time, by comparing the bytes to hash with those that were decoded.
 _SMALL_STREAM = 64 << 10
 _PACKETS_PER_DECODED_BYTE = 4
@@ -47,6 +50,10 @@ class Examination:
     depth: Depth
     view: dict[str, str] | None
     """As in a row. Its findings hold only under the same."""
+
+    @property
+    def has_own_picture(self) -> bool:
+        return self.view is not None and bool(self.view.keys() & {"size", "crop", "fit"})
 
 
 def depth_of(row: ScanRow | None) -> int:
@@ -66,14 +73,15 @@ def examine(
         status="ok",
         depth=how.depth,
         decoder=DECODER,
-        terms=vars(settings.terms),
+        terms=settings.terms.to_record(),
         version=version_of(item.source, settings),
     )
     previous = item.previous
     if previous is not None and _still_holds(previous, row, engine.ledger.latest(item.key)):
         if previous.status == "quarantined" or _has_findings(previous, how):
             return JobOutput(previous, unchanged=True)
-        row = replace(row, depth=previous.depth)  # What a deeper scan showed still holds.
+        # What a deeper scan or a second look showed still holds.
+        row = replace(row, depth=previous.depth, track=previous.track)
     try:
         with engine.open(item.source, replace(options, audit=how.depth == "full")) as video:
             row = yield from _with_findings(row, how, video)
@@ -89,19 +97,37 @@ def examine(
 
 
 def hash_stream(engine: Engine, item: JobItem[ScanRow], options: CallOptions) -> Stages[JobOutput[ScanRow]]:
-    """Add the ``stream_digest`` to a file's row. No verdict comes of it, so the job's ledger is not used."""
+    """Add the ``stream_digest`` to a file's row."""
+    assert item.previous is not None
+    digests = yield from _second_look(engine, item, options, functools.partial(stream_digests, True))
+    if digests is None or digests.stream is None:
+        return JobOutput(item.previous, unchanged=True)
+    return JobOutput(replace(item.previous, stream_digest=digests.stream))
+
+
+def make_track(engine: Engine, item: JobItem[ScanRow], options: CallOptions) -> Stages[JobOutput[ScanRow]]:
+    """Add the ``track`` to a file's row."""
+    assert item.previous is not None
+    track = yield from _second_look(engine, item, options, small_frames.track)
+    if track is None:
+        return JobOutput(item.previous, unchanged=True)
+    return JobOutput(replace(item.previous, track=track))
+
+
+def _second_look(
+    engine: Engine, item: JobItem[ScanRow], options: CallOptions, look: Callable[[Video], T]
+) -> Stages[T | None]:
+    """None if the file has changed or can't be read. No verdict comes of it, so the job's ledger is not used."""
     row = item.previous
-    assert row is not None
-    if row.version is None or row.version != version_of(item.source, engine.settings):
-        return JobOutput(row, unchanged=True)
+    if row is None or row.version is None or row.version != version_of(item.source, engine.settings):
+        return None
     try:
         with Engine(engine.settings, engine.runtime, Quarantine(None)).open(item.source, options) as video:
             yield from video.build_index()
-            digests = yield from _hashed(video, functools.partial(stream_digests, True))
+            return (yield from video.apply(look))
     except SureframeError as error:
         failure(error)  # This raises an error that concerns more than one file.
-        return JobOutput(row, unchanged=True)
-    return JobOutput(replace(row, stream_digest=digests.stream))
+        return None
 
 
 def _with_findings(row: ScanRow, how: Examination, video: VideoHandle) -> Stages[ScanRow]:
@@ -110,10 +136,18 @@ def _with_findings(row: ScanRow, how: Examination, video: VideoHandle) -> Stages
     if how.depth != "index":
         sample = yield from video.sample(_SAMPLED)
         decoded = _bytes_decoded(video.index, sample.indices)
-        blank = yield from _blank(how, video, sample)
-        confirmed = None if blank is None else True
+        frames = video.context.settings.output.view(sample.pixels)
+        blank = yield from _blank(how, video, sample, frames)
+        signature = yield from _signature(how, video, sample, frames)
         row = replace(
-            row, black=blank == "black", frozen=blank == "frozen", confirmed=confirmed, view=how.view
+            row,
+            black=blank == "black",
+            frozen=blank == "frozen",
+            confirmed=blank in ("black", "frozen") or None,
+            mostly_black=blank == "mostly_black",
+            mostly_frozen=blank == "mostly_frozen",
+            signature=signature,
+            view=how.view,
         )
     index = video.index  # Decoding may have corrected it.
     whole_file = how.depth == "full" or _is_cheap_to_hash_file(row, decoded)
@@ -136,16 +170,25 @@ def _with_findings(row: ScanRow, how: Examination, video: VideoHandle) -> Stages
     )
 
 
-def _blank(how: Examination, video: VideoHandle, sample: Sample) -> Stages[blanks.Blank | None]:
+def _blank(
+    how: Examination, video: VideoHandle, sample: Sample, frames: Pixels
+) -> Stages[blanks.Blank | None]:
     """A clip is neither black nor frozen until every frame has shown it."""
-    blank = blanks.suspect(video.context.settings.output.view(sample.pixels)[sample.mask], video.index)
-    if blank is None:
+    suspected = blanks.suspects(frames[sample.mask], sample.indices[sample.mask], video.index)
+    if not suspected:
         return None
     resize = blanks.fine_view(video.index.info)
-    if how.view is not None and how.view.keys() & {"size", "crop", "fit"}:
+    if how.has_own_picture:
         resize = sample.resize
-    is_confirmed = yield from video.apply(functools.partial(blanks.confirm, blank, resize))
-    return blank if is_confirmed else None
+    return (yield from video.apply(functools.partial(blanks.confirmed, suspected, resize)))
+
+
+def _signature(how: Examination, video: VideoHandle, sample: Sample, frames: Pixels) -> Stages[str]:
+    if video.index.info.num_frames < SIGNATURE.times:
+        return NOTHING
+    if how.has_own_picture:
+        return (yield from video.apply(functools.partial(small_frames.signature, sample.indices)))
+    return signature_of(frames)
 
 
 def _hashed(video: VideoHandle, hashes: Callable[[Video], Digests]) -> Stages[Digests]:
@@ -189,7 +232,7 @@ def _has_findings(previous: ScanRow, how: Examination) -> bool:
         return False
     if how.depth == "index":
         return True
-    return previous.black is not None and not previous.is_unconfirmed and previous.view == how.view
+    return is_current(previous.signature) and not previous.is_unconfirmed and previous.view == how.view
 
 
 def _still_holds(previous: ScanRow, now: ScanRow, entry: Entry | None) -> bool:

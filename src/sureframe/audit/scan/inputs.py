@@ -35,9 +35,11 @@ class ScannedInput:
     skipped: Mapping[str, int]
     """What the input holds that is not a row, by cause."""
     time: float
+    files: int = 0
+    """How many it lists, which shows whether its scan has finished. Earlier releases did not store it."""
 
     @classmethod
-    def of(cls, manifest: Manifest, *, is_in_memory: bool) -> ScannedInput:
+    def of(cls, manifest: Manifest, files: int, *, is_in_memory: bool) -> ScannedInput:
         """Call it once the manifest's rows have been read."""
         root = manifest.options.root
         if root is not None and is_url(root):
@@ -45,19 +47,25 @@ class ScannedInput:
         elif root is not None:
             root = os.path.abspath(os.path.expanduser(root))
         reading = replace(manifest.options, root=root)
-        return cls(redact(manifest.path), reading, is_in_memory, dict(manifest.tally.skipped), time.time())
+        skipped = dict(manifest.tally.skipped)
+        return cls(redact(manifest.path), reading, is_in_memory, skipped, time.time(), files)
 
     @classmethod
     def from_record(cls, record: Record) -> ScannedInput:
         stored = record.get("reading", {})
         reading = ManifestOptions(
-            **{name: stored.get(name) for name in _READING}, split=record.get("split", EVERY_SPLIT)
+            **{name: stored.get(name) for name in _READING},
+            split=record.get("split", EVERY_SPLIT),
+            images=record.get("images", False),
         )
         path = record["source"].removesuffix(_suffix(reading))
         # Earlier releases stored a root though none was given.
         if reading.root in (path, os.path.dirname(path), ""):
             reading = replace(reading, root=None)
-        return cls(path, reading, bool(record.get("is_in_memory")), record.get("skipped", {}), record["time"])
+        is_in_memory = bool(record.get("is_in_memory"))
+        return cls(
+            path, reading, is_in_memory, record.get("skipped", {}), record["time"], record.get("files", 0)
+        )
 
     def to_record(self) -> Record:
         return {
@@ -65,8 +73,10 @@ class ScannedInput:
             "time": self.time,
             "reading": {name: getattr(self.reading, name) for name in _READING},
             "split": self.reading.split,
+            "images": self.reading.images,
             "is_in_memory": self.is_in_memory,
             "skipped": dict(self.skipped),
+            "files": self.files,
         }
 
     @property
@@ -82,6 +92,11 @@ class ScannedInput:
 
     def manifest(self) -> Manifest:
         return Manifest(self.path, self.reading)
+
+
+def name_of(manifest: Manifest) -> str:
+    """What a scan of it would call it."""
+    return redact(manifest.path) + _suffix(manifest.options)
 
 
 def scanned_inputs(folder: str) -> list[ScannedInput]:

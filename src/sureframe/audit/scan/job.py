@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import random
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
 from sureframe import arguments
+from sureframe.audit.copies.families import find_copies
 from sureframe.audit.listing import files_of, job_manifest
 from sureframe.audit.options import ScanOptions, ViewOptions, names_of
 from sureframe.audit.outcomes import JobResult, OutcomeCounts, Progress
@@ -18,25 +21,45 @@ from sureframe.audit.runner import (
     JobItem,
     JobPlacement,
     Run,
+    Work,
     quick_source,
     require_writable,
     workers,
 )
-from sureframe.audit.scan import blanks
+from sureframe.audit.scan import small_frames
 from sureframe.audit.scan.duplicate_candidates import Heads
-from sureframe.audit.scan.examine_file import DEPTHS, Depth, Examination, examine, hash_stream
-from sureframe.audit.scan.inputs import EVERY_SPLIT, ScannedInput, input_journal
+from sureframe.audit.scan.examine_file import DEPTHS, Depth, Examination, examine, hash_stream, make_track
+from sureframe.audit.scan.inputs import EVERY_SPLIT, ScannedInput, input_journal, name_of
 from sureframe.audit.scan.row import GONE, ScanRow
 from sureframe.audit.scan.row_store import ScanRows, time_after
 from sureframe.audit.store import Files, Record
 from sureframe.ledger.former_records import former_record
+from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import ListFormat, ManifestOptions
 from sureframe.options.keywords import Folder, GpuOptions, ReadingOptions, takes
 from sureframe.options.settings import Settings, make_settings
-from sureframe.storage.sources import is_reopenable
+from sureframe.storage.sources import SourceLike, is_reopenable
 
 # The thresholds for blank clips are in the levels that a video stores, so HDR is left as it is.
-_DEFAULTS: dict[str, Any] = {"backends": ("pyav",), "size": blanks.SIZE, "fit": "stretch", "hdr": "keep"}
+_DEFAULTS: dict[str, Any] = {
+    "backends": ("pyav",),
+    "size": small_frames.SIZE,
+    "fit": "stretch",
+    "hdr": "keep",
+}
+
+_MANIFEST_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl")
+_TICK = 0.001
+
+
+@dataclass(frozen=True)
+class SeveralInputs:
+    """Inputs of any kind, as the command gives them. A plain list of videos or shards is one input."""
+
+    inputs: Sequence[Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.inputs)
 
 
 @takes(ScanOptions, **_DEFAULTS)
@@ -60,10 +83,11 @@ def scan(
 ) -> JobResult:
     """Try each file of a dataset, and record what is found. It is safe to kill, and resumes when run again.
 
-    ``sureframe report`` shows the results: broken files, duplicates, black and frozen clips, and rows out of range.
+    ``sureframe report`` shows the results: broken files, copies, black and frozen clips, and rows out of range.
+    Inputs that are scanned into one folder, together or in turn, are compared with each other for leaks.
 
     Args:
-        source: One video, or anything that ``VideoDataset`` takes.
+        source: One video, or anything that ``VideoDataset`` takes. A list of text manifests is several inputs.
         quarantine: The folder for the ledger and the scan's rows.
         depth: ``"index"`` numbers the frames, ``"sample"`` also decodes 8 of them, and ``"full"`` decodes all.
         engine: ``"local"`` for this machine's workers, or ``"ray"``.
@@ -100,21 +124,49 @@ def scan(
         raise ValueError(f"quarantine={quarantine!r} is not allowed: give the folder for the results")
     if root is not None:
         root = os.fsdecode(root)
-    reading = ManifestOptions(root, path, label, start, end, format, split or EVERY_SPLIT)
-    manifest = job_manifest(source, reading, settings)
+    reading = ManifestOptions(root, path, label, start, end, format, split or EVERY_SPLIT, settings.images)
+    sources = _each_input(source)
+    manifests = [job_manifest(one, reading, settings) for one in sources]
+    _refuse_repeated(manifests)
     view = {name: repr(value) for name, value in options.items() if name in names_of(ViewOptions)}
-    with closing(files_of(manifest)) as files, closing(ScanRows(folder)) as rows:
+    with closing(files_of(*manifests)) as files, closing(ScanRows(folder)) as rows:
         require_writable(rows.journal.folder)
-        scanned = ScannedInput.of(manifest, is_in_memory=not isinstance(source, str | os.PathLike))
-        input_journal(folder).append(scanned.to_record())
+        inputs = [
+            ScannedInput.of(manifests[number], count, is_in_memory=not _is_path(sources[number]))
+            for number, count in files.counts_by_input().items()
+        ]
+        input_journal(folder).append(*(scanned.to_record() for scanned in inputs))
         total = sum(1 for key in files.each_key() if placement.takes(key))
         counts = OutcomeCounts(total, progress)
         with workers(settings, placement, ScanRow) as run:
-            job = _Scan(scanned, files, rows, settings, placement, run)
+            job = _Scan(inputs, files, rows, settings, placement, run)
             job.examine_files(Examination(depth, view or None), counts)
             job.cancel_unlisted_files()
             job.hash_suspects()
-    return counts.result(placement.share_of(scanned.skipped))
+            if depth != "index":
+                job.track_suspects()
+    skipped = sum((Counter(scanned.skipped) for scanned in inputs), Counter[str]())
+    return counts.result(placement.share_of(skipped))
+
+
+def _each_input(source: object) -> list[Any]:
+    if isinstance(source, SeveralInputs):
+        return list(source)
+    if not isinstance(source, list | tuple) or not source:
+        return [source]
+    if all(_is_path(one) and os.fsdecode(one).lower().endswith(_MANIFEST_SUFFIXES) for one in source):
+        return list(source)
+    return [source]
+
+
+def _is_path(source: object) -> bool:
+    return isinstance(source, str | os.PathLike)
+
+
+def _refuse_repeated(manifests: list[Manifest]) -> None:
+    ((name, count),) = Counter(map(name_of, manifests)).most_common(1)
+    if count > 1:
+        raise ValueError(f"{name} is given {count} times: give each input once")
 
 
 def _refuse_unused(options: Mapping[str, Any], depth: Depth) -> None:
@@ -135,14 +187,14 @@ class _Scan:
 
     def __init__(
         self,
-        scanned: ScannedInput,
+        inputs: list[ScannedInput],
         files: Files,
         rows: ScanRows,
         settings: Settings,
         placement: JobPlacement,
         run: Run[ScanRow],
     ) -> None:
-        self._scanned = scanned
+        self._inputs = inputs
         self._files = files
         self._rows = rows
         self._settings = settings
@@ -151,40 +203,75 @@ class _Scan:
         self._heads = Heads()
 
     def examine_files(self, how: Examination, counts: OutcomeCounts) -> None:
-        input_name = self._scanned.name
         for output in self._run(functools.partial(examine, how), self._items()):
             stored = self._rows.get(output.record.source)
-            listed = self._files.rows(stored.key)
-            own_row = stored.row_of(input_name)
-            if not output.unchanged or own_row is None or own_row.listed != listed:
-                time = time_after(stored.time)
-                self._rows.append(replace(output.record, input=input_name, listed=listed, time=time))
-            counts.add(output.record.verdict, examined=not output.unchanged, rows=len(listed))
+            time = time_after(stored.time)
+            by_input = self._files.rows_by_input(stored.key)
+            for number, listed in by_input.items():
+                input_name = self._inputs[number].name
+                own_row = stored.row_of(input_name)
+                if not output.unchanged or own_row is None or own_row.listed != listed:
+                    self._rows.append(replace(output.record, input=input_name, listed=listed, time=time))
+            rows = sum(map(len, by_input.values()))
+            counts.add(output.record.verdict, examined=not output.unchanged, rows=rows)
             self._heads.add(output.record)
         self._rows.update()  # This also takes in what other shards have written meanwhile.
 
     def cancel_unlisted_files(self) -> None:
         """Lists in memory have no names to tell them apart, so each only adds to the others."""
-        input_name = self._scanned.name
+        numbers: dict[str | None, int] = {
+            scanned.name: number for number, scanned in enumerate(self._inputs) if not scanned.is_in_memory
+        }
         for stored in self._rows:
-            rows = stored.rows
-            own_row = stored.row_of(input_name)
-            is_ours = (
-                own_row is not None and not self._scanned.is_in_memory and self._placement.takes(stored.key)
-            )
-            if is_ours and not self._files.rows(stored.key):
-                time = time_after(stored.time)
-                self._rows.append(ScanRow(source=stored.key, status=GONE, input=input_name, time=time))
-                rows = [row for row in rows if row is not own_row]
-            if rows:
-                self._heads.compare(rows[0])
+            kept = []
+            for row in stored.rows:
+                is_ours = row.input in numbers and self._placement.takes(stored.key)
+                if is_ours and numbers[row.input] not in self._files.rows_by_input(stored.key):
+                    time = time_after(stored.time)
+                    self._rows.append(ScanRow(source=stored.key, status=GONE, input=row.input, time=time))
+                else:
+                    kept.append(row)
+            if kept:
+                self._heads.compare(kept[0])
         self._rows.update()
 
     def hash_suspects(self) -> None:
-        for output in self._run(hash_stream, self._suspects()):
-            row = output.record
-            if row.stream_digest is not None:
-                self._rows.append(replace(row, time=time_after(self._rows.get(row.source).time)))
+        self._look_again(hash_stream, "stream_digest", self._heads.suspects())
+
+    def track_suspects(self) -> None:
+        """Of the shards that hold a doubtful pair, the last to finish sees both files. So no pair is missed."""
+        self._look_again(make_track, "track", find_copies(self._rows.latest_rows()).need_tracks)
+
+    def _look_again(self, work: Work[ScanRow], field: str, keys: set[str]) -> None:
+        """Store one more field of those files, which may be another shard's or another input's."""
+        if not keys:
+            return
+        before = {key: getattr(self._rows.latest(key), field) for key in keys}
+
+        def items() -> Iterator[JobItem[ScanRow]]:
+            for key, source in self._sources_of(keys):
+                row = self._rows.latest(key)
+                if row is not None and getattr(row, field) == before[key]:  # Else another shard has done it.
+                    yield JobItem(source, key, row)
+
+        for output in self._run(work, items()):
+            self._rows.update()
+            found = output.record
+            latest = self._rows.latest(found.source)
+            if output.unchanged or latest is None or found.version is None or latest.version != found.version:
+                continue
+            # The file was not examined again, so this row must not outrank a verdict that training has recorded since.
+            time = self._rows.get(found.source).time + _TICK
+            self._rows.append(replace(latest, time=time, **{field: getattr(found, field)}))
+        self._rows.update()
+
+    def _sources_of(self, keys: set[str]) -> list[tuple[str, SourceLike]]:
+        """This shard's come first. Each shard takes the rest in its own order, so that they seldom do the same work."""
+        sources = {key: source for key, source in self._files if key in keys}
+        sources |= {key: key for key in sorted(keys - sources.keys()) if is_reopenable(key)}
+        items = list(sources.items())
+        random.Random(self._placement.shard[0]).shuffle(items)
+        return sorted(items, key=lambda item: not self._placement.takes(item[0]))
 
     def _items(self) -> Iterator[JobItem[ScanRow]]:
         for key, source in self._files:
@@ -202,16 +289,3 @@ class _Scan:
         if row is None:
             return None
         return row.to_record()
-
-    def _suspects(self) -> Iterator[JobItem[ScanRow]]:
-        """The files that may be duplicates. Some may be another shard's, or another input's."""
-        keys = self._heads.suspects()
-        if not keys:
-            return
-        for key, source in self._files:
-            if key in keys:
-                keys.remove(key)
-                yield JobItem(source, key, self._rows.latest(key))
-        for key in sorted(keys):
-            if is_reopenable(key):
-                yield JobItem(key, key, self._rows.latest(key))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from sureframe.storage.local_file import FileVersion
 GONE = "gone"
 """The status that cancels a file's row for one input, or for every input if it names none."""
 _WHOLE_FILE = (ListedRow(None),)
+Listings = Mapping[str | None, tuple[ListedRow, ...]]
+"""The rows that list one file, by the name of their input."""
 
 
 class VideoFacts(NamedTuple):
@@ -53,8 +56,8 @@ class ScanRow:
     # How a manifest lists the file.
     input: str | None = None
     listed: tuple[ListedRow, ...] = _WHOLE_FILE
-    listed_elsewhere: int = 0
-    """In a report, how many rows of other inputs take the same spans. It is not stored."""
+    shared_by: Listings | None = None
+    """In a report, each input's rows if there are several, and ``listed`` has each span once. It is not stored."""
 
     # What was looked at, and how.
     depth: str | None = None
@@ -80,6 +83,11 @@ class ScanRow:
     frozen: bool | None = None
     confirmed: bool | None = None
     """Every frame showed that the clip is black or frozen. Earlier releases looked only at those that they sampled."""
+    mostly_black: bool | None = None
+    mostly_frozen: bool | None = None
+    signature: str | None = None
+    track: str | None = None
+    """Only a file whose signature is like another's has one."""
 
     others: Record = field(default_factory=dict)
     """Fields that a later release added. They are kept when the row is written again."""
@@ -130,6 +138,10 @@ class ScanRow:
         return self.listed[0].label
 
     @property
+    def listings(self) -> Listings:
+        return self.shared_by or {self.input: self.listed}
+
+    @property
     def hdr(self) -> bool | None:
         return None if self.video is None else self.video.hdr
 
@@ -151,7 +163,7 @@ class ScanRow:
             status=status,
             input=self.input,
             listed=self.listed,
-            listed_elsewhere=self.listed_elsewhere,
+            shared_by=self.shared_by,
         )
 
 
@@ -173,6 +185,10 @@ _OPTIONAL = (
     "black",
     "frozen",
     "confirmed",
+    "mostly_black",
+    "mostly_frozen",
+    "signature",
+    "track",
 )
 """Each is stored under its own name, unless it is None."""
 _AS_STORED = ("source", "status", "reason", "message", "time", *_OPTIONAL)

@@ -91,6 +91,10 @@ class ScanRows:
         for source, lines in itertools.groupby(found, lambda line: line[0]):
             yield ScannedFile(as_text(source), (_loaded(body) for _, body in lines))
 
+    def latest_rows(self) -> Iterator[ScanRow]:
+        """One for each file that an input lists."""
+        return (file.rows[0] for file in self if file.rows)
+
     def get(self, key: str) -> ScannedFile:
         found = self._db.execute("select body from lines where source = ?", (as_blob(key),))
         return ScannedFile(key, (_loaded(body) for (body,) in found))

@@ -1,0 +1,1 @@
+"""Finds videos that are copies of each other, though they were encoded again."""
