@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from sureframe.api.video_reader import VideoReader
     from sureframe.audit.frame_sampler import FrameSampler
     from sureframe.audit.prepare.job import prepare
+    from sureframe.audit.report.api import report
     from sureframe.audit.scan.job import scan
     from sureframe.backends.protocol import Backend
     from sureframe.datasets.dataset import VideoDataset
@@ -63,6 +64,7 @@ _MODULES = {
     "VideoReader": "api.video_reader",
     "prepare": "audit.prepare.job",
     "probe": "api.shortcuts",
+    "report": "audit.report.api",
     "sample": "api.shortcuts",
     "scan": "audit.scan.job",
 }
@@ -100,6 +102,7 @@ __all__ = [
     "__version__",
     "prepare",
     "probe",
+    "report",
     "sample",
     "scan",
 ]
