@@ -204,6 +204,7 @@ def crops_of(outcomes: Sequence[Outcome], slots: Shape | None = None) -> tuple[t
             boxes[row] = outcome.resize.region
             flipped[row] = outcome.resize.flipped
             for number, view in enumerate(outcome.views if views else ()):
+                assert view.region is not None
                 boxes[row, number] = view.region
                 flipped[row, number] = view.flipped
     return torch.from_numpy(boxes), torch.from_numpy(flipped)

@@ -304,7 +304,7 @@ class VideoHandle:
 
     @property
     def version(self) -> FileIdentity | FileVersion:
-        return self._video.version
+        return self._video.pinned.version
 
     def build_index(self) -> Stages[FrameIndex]:
         if self._video.index is None:

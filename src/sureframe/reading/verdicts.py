@@ -15,7 +15,9 @@ def record_success(read: VideoRead, stats: StatsRecorder) -> None:
         return
     if read.summary is None:
         return
-    read.recorder.usable(read.summary, read.opened, read.refused_by(), decoded=read.backend is not None)
+    read.recorder.usable(
+        read.summary, read.pinned.opened, read.refused_by(), decoded=read.backend is not None
+    )
     if read.backend is None:
         return
     stats.sampled(read.backend, read.attempts, read.summary.info.damage)
@@ -37,7 +39,7 @@ def record_failure(read: VideoRead, error: SureframeError, stats: StatsRecorder)
     if owner is Owner.STORAGE:
         read.recorder.unreachable(error)
     elif owner is Owner.FILE and not read.is_skipped:
-        read.recorder.quarantine(error, read.opened, salvageable=isinstance(error, Rejected))
+        read.recorder.quarantine(error, read.pinned.opened, salvageable=isinstance(error, Rejected))
     elif fails_one_sample(error) and not read.is_skipped:
         emit("warning", "sample_failed", source=read.name, reason=str(error.reason), message=error.message)
 

@@ -5,29 +5,27 @@ Everything that is tried again is decided here. ``read_loop.py`` sends the steps
 
 from __future__ import annotations
 
-import itertools
-import math
 from collections import defaultdict
-from dataclasses import replace
 from typing import Any
 
 from sureframe.errors import (
     BackendError,
-    MachineError,
     Reason,
     SourceChanged,
     StorageError,
     SureframeError,
     VideoError,
 )
-from sureframe.events import emit
 from sureframe.faults import backend_fault
 from sureframe.ledger.recorder import LedgerRecorder
 from sureframe.media.audio.options import AudioSpan
 from sureframe.media.index.frame_index import FrameIndex
 from sureframe.media.index.summary import IndexSummary
 from sureframe.media.picture.output import OutputSpec
+from sureframe.reading.assembly import Assembler
 from sureframe.reading.context import ReadContext
+from sureframe.reading.lost_workers import machines_fault
+from sureframe.reading.pinned_source import PinnedSource
 from sureframe.reading.sample import Sample
 from sureframe.reading.user_functions import functions_of, require_built_in, with_choice
 from sureframe.routing.breaker import Attempt
@@ -40,18 +38,14 @@ from sureframe.sampling.request import SampleRequest
 from sureframe.sampling.slots import Sampler
 from sureframe.storage.base import Source
 from sureframe.storage.heartbeat import Stage
-from sureframe.storage.local_file import FileIdentity, FileRange, FileVersion
-from sureframe.storage.retry import changed
 from sureframe.worker.protocol.frame_buffer import FrameBuffer, NewArray
 from sureframe.worker.protocol.messages import (
     Answer,
     Apply,
     Finished,
     Frames,
-    HealthRequest,
     NeedsBackend,
     NeedsChoice,
-    OpenRequest,
     Plan,
     Reindexed,
     Selection,
@@ -59,11 +53,8 @@ from sureframe.worker.protocol.messages import (
     WindowBlock,
 )
 
-_MOST_CHANGES = 2
 _MOST_REINDEXES = 3
-_8K = 7680 * 4320
 _NEW_ARRAY = NewArray()
-_tokens = itertools.count()
 
 Task = SampleRequest | Plan | Apply | None
 
@@ -107,9 +98,6 @@ class VideoRead:
     is_skipped = True
     """The ledger's verdict kept the source from being opened."""
     _fallback: Fallback | None = None
-    _opened: FileIdentity | None = None
-    _notes: tuple[str, ...] = ()
-    _changes = 0
     _reindexes = 0
 
     def __init__(self, context: ReadContext, source: Source, *, is_single: bool) -> None:
@@ -121,6 +109,8 @@ class VideoRead:
         self.home = context.runtime.recent_reads.home_of(source.key) if is_single else None
         """The worker that served the file's latest read, if that was a small one."""
         self._held = context.call.held
+        self.pinned = PinnedSource(source, self._held)
+        self._assembler = Assembler(self.name)
         self._onward = None
         if self._held is not None:
             self.index = self._held.index
@@ -130,7 +120,7 @@ class VideoRead:
         """Raise VideoError if the source is quarantined, and otherwise find where its bytes are."""
         self.recorder.check(ignore_quarantine=self._context.call.ignore_quarantine)
         self.is_skipped = False
-        self._locate(may_be_copy=True)
+        self.pinned.locate()
 
     def begin(
         self, task: Task, buffer: FrameBuffer = _NEW_ARRAY, window_block: WindowBlock | None = None
@@ -165,18 +155,6 @@ class VideoRead:
         return result
 
     @property
-    def opened(self) -> FileIdentity | None:
-        """The local file that was read."""
-        return self._opened
-
-    @property
-    def version(self) -> FileIdentity | FileVersion:
-        """What was read, once a step has been answered."""
-        version = self._opened or self._opening.location
-        assert not isinstance(version, FileRange)
-        return version
-
-    @property
     def needs_users_turn(self) -> bool:
         return self._request is not None and self._request.is_prefetched
 
@@ -209,7 +187,7 @@ class VideoRead:
             return False
         if self._onward is not None:
             return True
-        return straight.takes_unknown_files or (self.home is not None and self._is_local)
+        return straight.takes_unknown_files or (self.home is not None and self.pinned.is_local)
 
     def choose_backend(self) -> Choice | None:
         """None if the next step is not to decode. Raises if no backend is left."""
@@ -241,8 +219,8 @@ class VideoRead:
     def step(self) -> Step:
         is_on_device = self.choice is not None and self.choice.backend.accelerated
         return Step(
-            self._opening,
-            self._opened,
+            self.pinned.opening,
+            self.pinned.opened,
             self._plan or self._selection or self._apply,
             self.index,
             not self._is_single and self.index is None,
@@ -265,10 +243,10 @@ class VideoRead:
     def accept(self, answer: Answer, worker: Worker) -> None:
         """Raises what ends the read."""
         outcome = answer.outcome
-        self._pin(answer.opened)
+        self.pinned.pin(answer.opened)
         if answer.cache_fault is not None:
             self._context.frame_cache_failed(answer.cache_fault)
-        if self._is_from_copy and not isinstance(outcome, StorageError):
+        if self.pinned.is_from_copy and not isinstance(outcome, StorageError):
             is_damaged = answer.summary is not None and answer.summary.damage
             if is_damaged or (isinstance(outcome, VideoError) and answer.stage is Stage.INDEX):
                 self._start_again()
@@ -334,15 +312,13 @@ class VideoRead:
         if len(losses) == 1:
             worker.report_loss(error, self.name)
             if self._deserves_second_try():
-                if self.opened is None and not isinstance(error, WorkerInterrupted):
-                    self._pin(
-                        self.source.identity()
-                    )  # A worker that is lost can't say which file it had open.
+                if not isinstance(error, WorkerInterrupted):
+                    self.pinned.pin_present_file()
                 return
         cause: SureframeError = error
         if not self._was_on_device:
-            cause = self._machines_fault(losses, worker) or error
-        if cause is error and self._is_from_copy and self.summary is None:
+            cause = machines_fault(losses, self.summary, worker, self.deadlines(worker)) or error
+        if cause is error and self.pinned.is_from_copy and self.summary is None:
             self._start_again()
         else:
             self._give_up_stage(cause, stage, worker)
@@ -356,21 +332,6 @@ class VideoRead:
         if choice is None or not choice.needs_ready_session:
             return True
         return self._context.router.breaker.is_suspect(choice.backend.name, self.source.key)
-
-    def _machines_fault(self, losses: list[WorkerLost], worker: Worker) -> MachineError | None:
-        """None only if the file lost both workers by itself, and a third is healthy."""
-        error = losses[-1]
-        if any(isinstance(loss, WorkerInterrupted) for loss in losses):
-            return MachineError(error.reason, f"{error.message}; the cause may lie outside the file")
-        pixels = _8K if self.summary is None else math.prod(self.summary.coded_size)
-        deadlines = self.deadlines(worker)
-        try:
-            worker.call(HealthRequest(pixels), (), replace(deadlines, timeout=max(deadlines.timeout, 30)))
-        except (BackendError, WorkerLost) as other:
-            message = f"{error.message}, and a new worker fails without this file too: {other.message}"
-            is_memory = other.reason is Reason.OUT_OF_MEMORY
-            return MachineError(other.reason if is_memory else error.reason, message)
-        return None
 
     def _give_up_stage(self, error: SureframeError, stage: Stage, worker: Worker) -> None:
         """Go on without the audio, or with the next backend. Nothing can go on without an index."""
@@ -390,17 +351,7 @@ class VideoRead:
 
     def _start_again(self, change: SourceChanged | None = None) -> None:
         """Read the source anew, and not from a copy. A source that keeps changing raises its error."""
-        if change is not None:
-            self._changes += 1
-            if self._changes > _MOST_CHANGES:
-                raise change
-        elif self.source.may_be_cut:
-            message = (
-                "the reply states no length and holds no intact video, so it may be cut off (tried twice)"
-            )
-            raise StorageError(Reason.UNREACHABLE, message)
-        self.source.start_afresh()
-        self._locate(may_be_copy=False)
+        self.pinned.locate_afresh(change)
         self.index = None
         self.summary = None
         # What went wrong with the other bytes says nothing of these.
@@ -416,7 +367,7 @@ class VideoRead:
             raise VideoError(Reason.DAMAGED, "the file decodes differently each time")
         if outcome.earlier_count is not None:
             assert answer.summary is not None
-            self._warn_once(
+            self._assembler.warn(
                 "renumbered",
                 f"decoding showed that the quick index numbered the frames wrongly ({outcome.earlier_count} "
                 f"then, {answer.summary.info.num_frames} now), so earlier samples of this file may be off",
@@ -435,15 +386,13 @@ class VideoRead:
 
     def _note_summary(self, summary: IndexSummary) -> None:
         self.summary = summary
-        self._warn_once("wrong_colours", summary.colour_warning)
+        self._assembler.warn("wrong_colours", summary.colour_warning)
         if self._context.settings.on_damage == "reject" and summary.info.damage is not None:
             raise Rejected(summary.info.damage, f"{summary.damage} (on_damage='reject')")
 
     def _sample(self, frames: Frames) -> Sample:
-        """The one place where a result is put together."""
-        summary = self.summary
         choice = self.choice
-        assert summary is not None and frames.pixels is not None
+        assert self.summary is not None
         self.is_from_cache = frames.cached_backend is not None
         if frames.cached_backend is not None:
             self.backend = frames.cached_backend
@@ -455,32 +404,10 @@ class VideoRead:
                 self.attempts = self._backends.attempts_before(self.backend, choice.busy)
             else:
                 self.attempts = tuple(choice.busy.values())
-        audio = None
-        warnings = self._notes
-        if frames.audio is not None:
-            audio = frames.audio.samples
-            if frames.audio.warning:
-                warnings += (frames.audio.warning,)
-                emit("warning", frames.audio.event, source=self.name, message=frames.audio.warning)
-        if summary.damage:
-            warnings += (summary.damage,)
-        return Sample(
-            frames.pixels,
-            frames.indices,
-            frames.timestamps,
-            frames.mask,
-            summary.info,
-            self.backend,
-            self.attempts,
-            warnings,
-            frames.on_gpu,
-            self.name,
-            frames.resize,
-            audio,
-            audio_rate=None if frames.audio is None else frames.audio.rate,
-            view_audio_lengths=() if frames.audio is None else frames.audio.lengths,
-            index=None if self._held is None else self.index,
-        )
+        sample = self._assembler.sample(frames, self.summary, self.backend, self.attempts)
+        if self._held is not None:
+            sample.index = self.index
+        return sample
 
     # Helpers.
 
@@ -505,34 +432,6 @@ class VideoRead:
         request = self._request
         return request is not None and request.row is not None and isinstance(request.sampler, Sampler)
 
-    @property
-    def _is_local(self) -> bool:
-        return isinstance(self._opening.location, FileRange)
-
-    @property
-    def _is_from_copy(self) -> bool:
-        """Whether any of what was read may have come from a caching layer, or from a reply that was cut off."""
-        return not self._opening.may_store_damage
-
-    def _locate(self, *, may_be_copy: bool) -> None:
-        source = self.source
-        location = source.local or source.version()
-        is_from_copy = may_be_copy and source.is_copy
-        may_store_damage = not (is_from_copy or source.may_be_cut)
-        self._opening = OpenRequest(next(_tokens), source.key, location, source.has_latency, may_store_damage)
-        self._opened = None
-        if self._held is None:
-            return
-        if isinstance(self._held.version, FileIdentity):
-            self._opened = self._held.version
-        elif location != self._held.version:
-            raise changed()
-
-    def _pin(self, opened: FileIdentity | None) -> None:
-        """Hold later steps to the file that was opened, whichever worker serves them."""
-        if self._opened is None:
-            self._opened = opened
-
     def _set_plan(self, plan: Plan) -> None:
         self._plan = plan
         self._backends.start_request(plan.output)
@@ -553,15 +452,15 @@ class VideoRead:
         self._losses = None
 
     def _may_use_frame_cache(self) -> bool:
-        if self._request is None or not self._is_single or self._notes or not self.source.is_stable:
+        if (
+            self._request is None
+            or not self._is_single
+            or self._assembler.warnings
+            or not self.source.is_stable
+        ):
             return False
         if any(
             function.takes_rng for function in functions_of(self._context.settings, self._request.sampler)
         ):
             return False
         return not self.recorder.has_verdict
-
-    def _warn_once(self, event: str, message: str) -> None:
-        if message and message not in self._notes:
-            self._notes = (*self._notes, message)
-            emit("warning", event, source=self.name, message=message)
