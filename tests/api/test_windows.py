@@ -1,14 +1,18 @@
 """Sliding windows: one pass, and views in place of copies."""
 
+from fractions import Fraction
+
+import numpy as np
 import pytest
 import torch
 
 import sureframe
 from sureframe.media.decode.packet_decoder import _END_OF_SEQUENCE, PacketDecoder
+from sureframe.reading import window_audio, window_buffer
 
 import kinds
 import numbered
-from sounds import with_sound
+from sounds import plain_decode, recording, with_sound
 from truth import BROKEN, DEGRADED, GOOD, numbers
 
 LONG = numbered.encode(frames=200, bframes=3, params="open-gop=1")
@@ -34,7 +38,8 @@ def test_windows_equal_samples(decoder, name):
         assert numbers(clip.frames) == numbers(decoder.sample(GOOD / name, clip.indices).frames)
 
 
-def test_each_packet_is_decoded_once(monkeypatch):
+@pytest.mark.parametrize(("fps", "windows"), [(None, 196), (60, 476)])
+def test_each_packet_is_decoded_once(monkeypatch, fps, windows):
     fed, decode = [], PacketDecoder._decode
 
     def counting(self, packet, **options):
@@ -43,7 +48,7 @@ def test_each_packet_is_decoded_once(monkeypatch):
 
     monkeypatch.setattr(PacketDecoder, "_decode", counting)
     with sureframe.Decoder(isolate=False, index_cache=False) as decoder:
-        assert sum(1 for _ in decoder.windows(LONG, 5)) == 196
+        assert sum(1 for _ in decoder.windows(LONG, 5, fps=fps)) == windows
     assert fed == list(range(200))
 
 
@@ -66,6 +71,85 @@ def test_batch_size_groups_windows_as_views(decoder):
 def test_a_video_shorter_than_a_window_gives_one_padded_window(decoder):
     (clip,) = decoder.windows(GOOD / "vp9_two_frames.webm", 4)
     assert (numbers(clip.frames), clip.mask.tolist()) == ([0, 1, 1, 1], [True, True, False, False])
+
+
+@pytest.fixture
+def short_blocks(monkeypatch):
+    monkeypatch.setattr(window_buffer, "_MOST_NEW_FRAMES", 4)
+
+
+@pytest.mark.parametrize("fps", [2, 10, Fraction(30000, 1001), 90])
+@pytest.mark.parametrize(("length", "step"), [(4, 1), (3, 3), (2, 5)])
+def test_windows_at_a_rate_show_what_is_on_screen(decoder, short_blocks, fps, length, step):
+    times = [Fraction(time, 1000) for time in kinds.VARIABLE_TIMES]
+    video = numbered.encode(frames=len(times), times=kinds.VARIABLE_TIMES)
+    start = Fraction(1053, 10000)
+    moments = [start + Fraction(place) / fps for place in range(200)]
+    shown = [sum(time <= moment for time in times) - 1 for moment in moments if moment < times[-2]]
+    expected = [shown[at : at + length] for at in range(0, max(1, len(shown) - length + 1), step)]
+    clips = list(decoder.windows(video, length, step, fps=fps, start=start, end=times[-2]))
+    assert [numbers(clip.frames[clip.mask]) for clip in clips] == expected
+    assert [clip.indices[clip.mask].tolist() for clip in clips] == expected
+
+
+@pytest.mark.parametrize(
+    ("short", "padding"), [("repeat", [39, 39, 39]), ("loop", [37, 38, 39]), ("zeros", [-1, -1, -1])]
+)
+def test_a_padded_tail_keeps_the_last_frames(decoder, short_blocks, short, padding):
+    padding_decoder = decoder.with_options(short=short)
+    *_, dropped = padding_decoder.windows(GOOD / "h264.mp4", 6, 4, start=1)
+    *_, last = padding_decoder.windows(GOOD / "h264.mp4", 6, 4, start=1, tail="pad")
+    assert dropped.indices.tolist() == [33, 34, 35, 36, 37, 38]
+    assert (last.indices.tolist(), last.mask.tolist()) == ([37, 38, 39, *padding], [True] * 3 + [False] * 3)
+    is_shown = last.indices >= 0
+    assert numbers(last.frames[is_shown]) == last.indices[is_shown].tolist()
+    assert not last.frames[~is_shown].any()
+
+
+def test_a_start_past_the_end_is_padding_only_in_a_file_that_is_cut_off(decoder):
+    with pytest.raises(IndexError, match="start=9 is past the end"):
+        next(decoder.windows(LONG, 2, start=9))
+    whole = numbered.encode(muxing={"movflags": "faststart"})
+    (clip,) = decoder.windows(whole[: numbered.packet_spans(whole)[20][0]], 2, start=1.5)
+    assert not clip.mask.any()
+
+
+@pytest.mark.parametrize("bad", [{"fps": 0}, {"start": -1}, {"start": 2, "end": 1.0}, {"tail": "keep"}])
+def test_bad_arguments_are_refused_at_the_call(decoder, bad):
+    with pytest.raises(ValueError, match=list(bad)[-1]):
+        decoder.windows(LONG, 2, **bad)
+    with pytest.raises(ValueError, match="short='skip'"):
+        decoder.with_options(short="skip").windows(LONG, 2, tail="pad")
+
+
+@pytest.mark.parametrize("rate", [None, 16000])
+@pytest.mark.parametrize(
+    ("length", "step", "fps"),
+    [(3, 3, 2), (4, 1, None), (2, 3, 4), (1, 4, 1)],
+    ids=["meet", "overlap", "gaps", "far"],
+)
+def test_each_window_has_its_own_sound(decoder, monkeypatch, rate, length, step, fps):
+    monkeypatch.setattr(window_audio, "_BLOCK_BYTES", 1_000_000)
+    video = recording("matroska", "flac", 22050, 12)
+    whole = plain_decode(video, rate or 22050)
+    hearing = decoder.with_options(audio=sureframe.Audio(rate))
+    clips = list(hearing.windows(video, length, step, fps=fps, start=1, end=11, tail="pad"))
+    for number, clip in enumerate(clips):
+        start = 1 + Fraction(number * step, fps or 5)
+        end = min(11, start + Fraction(length, fps or 5))
+        expected = whole[round(start * clip.audio_rate) : round(end * clip.audio_rate)]
+        np.testing.assert_allclose(clip.audio[0], expected, atol=1e-3)
+    assert end > 9 and clip.audio_rate == (rate or 22050)
+
+    batch = next(hearing.windows(video, length, step, fps=fps, start=1, end=11, batch_size=2))
+    assert batch.audio[1, :, : batch.audio_lengths[1]].equal(clips[1].audio)
+    assert batch.audio_rates.tolist() == [rate or 22050] * 2
+
+
+def test_a_warning_about_sound_stays_with_its_part_of_the_video(decoder, short_blocks):
+    video = with_sound("matroska", "flac", gap=(1, 1.5))
+    clips = list(decoder.with_options(audio=8000).windows(video, 5, 5))
+    assert clips[6].warnings and not clips[0].warnings and not clips[-1].warnings
 
 
 def test_damage_met_midway_is_masked_and_the_stream_goes_on(decoder):

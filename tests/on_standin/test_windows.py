@@ -47,6 +47,20 @@ def test_frames_stay_on_the_gpu_in_any_layout_and_dtype(on_nvdec, monkeypatch):
     assert windows.equal(torch.stack([expected[:, span] for span in spans(6, 2)]))
 
 
+@pytest.mark.parametrize("fps", [10, 60])
+def test_windows_at_a_rate_with_a_padded_tail(on_nvdec, fps):
+    decoder = on_nvdec(device="cuda", dtype=torch.float32, mean=0.5, short="zeros")
+    shown = [5 + place * 25 // fps for place in range(fps * 2)]
+    expected = decoder.sample(VIDEO, shown).frames
+    clips = list(decoder.windows(VIDEO, 5, 4, fps=fps, start=0.2, end=2.2, tail="pad"))
+    assert {clip.backend for clip in clips} == {"nvdec"}
+    assert len(clips) == len(shown) // 4
+    for number, clip in enumerate(clips):
+        assert clip.indices[clip.mask].tolist() == shown[4 * number : 4 * number + 5]
+        assert clip.frames[clip.mask].equal(expected[4 * number : 4 * number + 5])
+    assert not clips[-1].frames[-1].any()
+
+
 def test_blocks_end_at_keyframes_so_that_little_is_decoded_twice(on_nvdec, pictures_decoded, monkeypatch):
     decoder = on_nvdec(device="cuda")
     for _ in range(4):  # The first samples are compared with the CPU's.
