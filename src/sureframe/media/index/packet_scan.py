@@ -16,8 +16,10 @@ from sureframe.media.bitstream.base import (
     EDIT_LIST_DISCARD,
     HIDDEN,
     RANDOM_ACCESS,
+    HeaderParser,
     IndexUnreliable,
 )
+from sureframe.media.bitstream.packed_mpeg4 import PackedMpeg4, is_packed
 from sureframe.media.container.column import Column
 from sureframe.media.container.demuxer import Demuxer
 from sureframe.media.container.formats import joins
@@ -53,6 +55,8 @@ class PacketScan:
     variable_size: bool = False
     kept: list[Packet] | None = None
     """The packets themselves, if the file is small."""
+    stated: Packets | None = None
+    """The container's own packets, if ``packets`` are pictures that were unpacked from them."""
 
     @functools.cached_property
     def reorder_depth(self) -> int:
@@ -73,7 +77,7 @@ def by_table(demuxer: Demuxer) -> PacketScan:
 
 def by_scan(demuxer: Demuxer) -> PacketScan:
     """Scan the stream by parsing every packet's headers."""
-    parser = header_parser_for(demuxer.codec, demuxer.extradata)
+    parser = _parser_for(demuxer)
     if parser is None or demuxer.format not in _TIMED:
         raise IndexUnreliable(
             f"packets of {demuxer.codec} in {demuxer.format} don't prove how frames are numbered"
@@ -108,7 +112,10 @@ def by_scan(demuxer: Demuxer) -> PacketScan:
         uses_earlier = np.minimum.accumulate(sets_at.values()[::-1])[::-1] < np.arange(len(packets))
         packets.flags[1:][uses_earlier[1:]] &= ~(RANDOM_ACCESS | CLOSED_GOP)
     del sets_at  # A long video's arrays are large.
-    is_in_order = _is_in_display_order(packets, orders.values())
+    unpacked = None
+    if isinstance(parser, PackedMpeg4) and parser.has_packing:
+        unpacked = _unpacked(demuxer, parser, packets, orders.values())
+    is_in_order = _is_in_display_order(unpacked or packets, orders.values())
     del orders
     if demuxer.demux_errors or not len(packets) or find_losses(demuxer, packets):
         raise IndexUnreliable("the container can't be read through")
@@ -122,7 +129,24 @@ def by_scan(demuxer: Demuxer) -> PacketScan:
         raise IndexUnreliable("the last picture is cut off")
     if not is_in_order:
         raise IndexUnreliable("timestamps are missing, repeated or not in display order")
+    if unpacked is not None:
+        return _validated(demuxer, PacketScan(unpacked, durations, "scan", stated=packets))
     return _validated(demuxer, PacketScan(packets, durations, "scan", len(parser.sizes) > 1, kept))
+
+
+def _parser_for(demuxer: Demuxer) -> HeaderParser | None:
+    if demuxer.codec == "mpeg4" and is_packed(demuxer.extradata):
+        return PackedMpeg4(demuxer.extradata)
+    return header_parser_for(demuxer.codec, demuxer.extradata)
+
+
+def _unpacked(demuxer: Demuxer, parser: PackedMpeg4, stated: Packets, orders: Ints) -> Packets:
+    """A packet for each picture's own bytes. Its pts is just its place in display order."""
+    if demuxer.setup() is None or parser.ends_in_placeholder or (stated.pts == UNSET).any():
+        raise IndexUnreliable("the packed B-frames can't be read one by one")
+    ordinals, offsets, sizes = np.array(parser.places, np.int64).T
+    ranks = orders.argsort(kind="stable").argsort()
+    return Packets(stated.position[ordinals] + offsets, sizes.copy(), ranks, stated.dts, stated.flags)
 
 
 def _has_joins(demuxer: Demuxer, packets: Packets) -> bool:
@@ -167,16 +191,17 @@ def to_index(demuxer: Demuxer, scan: PacketScan, first: av.VideoFrame) -> FrameI
     packet_of = shown[np.argsort(packets.pts[shown], kind="stable")]
     del shown
     entry_of = random_access_points_for(packet_of, packets.flags, packets.pts)
-    last = last_duration(demuxer, packets, scan.durations, int(packet_of[-1]))
+    stated = scan.stated or packets
+    last = last_duration(demuxer, stated, scan.durations, int(packet_of[-1]))
     timeline = timestamps.build_timeline(
-        packets.pts[packet_of], demuxer.time_base, last, nominal_rate(demuxer), spliced=False
+        stated.pts[packet_of], demuxer.time_base, last, nominal_rate(demuxer), spliced=False
     )
     info, timeline, cropping = describe(
         demuxer,
         first,
         timeline,
-        packets,
-        packets.pts[packet_of[:1]],
+        stated,
+        stated.pts[packet_of[:DEEPEST_REORDER]],
         packet_of - entry_of + 1,
         scan.numbering,
     )
