@@ -38,6 +38,7 @@ from sureframe.version import __version__
 from sureframe.worker.frame_cache.options import FrameCache
 
 if TYPE_CHECKING:
+    from sureframe import compat as compat
     from sureframe.api.decoder import Decoder
     from sureframe.api.results import Batch, Clip
     from sureframe.api.shortcuts import probe, sample
@@ -109,6 +110,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name == "compat":
+        return importlib.import_module("sureframe.compat")
     if name not in _MODULES:
         raise AttributeError(f"module 'sureframe' has no attribute {name!r}")
     return globals().setdefault(name, getattr(importlib.import_module(f"sureframe.{_MODULES[name]}"), name))

@@ -22,6 +22,7 @@ from sureframe.media.decode.plan import plan
 from sureframe.media.decode.video import Video
 from sureframe.media.index.frame_index import INTACT, FrameIndex
 from sureframe.media.picture.budget import PixelBudget
+from sureframe.media.picture.geometry import Library
 from sureframe.options.keywords import DecoderOptions, takes
 from sureframe.options.settings import Settings
 from sureframe.reading.context import CallOptions
@@ -335,11 +336,11 @@ def index_of(reader: VideoReader) -> FrameIndex:
     return reader._index
 
 
-def change_options(reader: VideoReader, options: Mapping[str, Any], *, as_decord: bool = False) -> None:
-    """Set options that depend on the video. Call it before any frame is read."""
+def change_options(reader: VideoReader, options: Mapping[str, Any], *, imitates: Library) -> None:
+    """Give that library's pixels, with options that may depend on the video. Call it before any frame is read."""
     changed = reader._reader.with_options(options)
     settings = changed.engine.settings
-    output = replace(settings.output, resize=replace(settings.output.resize, as_decord=as_decord))
+    output = replace(settings.output, resize=replace(settings.output.resize, imitates=imitates))
     reader._reader = replace(changed, engine=changed.engine.with_settings(replace(settings, output=output)))
 
 
