@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from sureframe import arguments
-from sureframe.errors import Reason, SureframeError
 from sureframe.info import VideoInfo
+from sureframe.sampling.following import frames_between
 from sureframe.sampling.functions import UserFunction
 from sureframe.sampling.listed import Indices
 from sureframe.sampling.slots import Sampler, SamplingContext, Slots, Span
@@ -101,11 +101,7 @@ def narrowed(
     """The frames of the segment, and the video as a sampler sees it."""
     if segment is None:
         return range(len(timeline)), timeline, info
-    end = None if segment.end is None else arguments.exact(segment.end)
-    frames = timeline.between(arguments.exact(segment.start), end)
-    if not frames:
-        message = f"the segment starts at {segment.start:g} s, but the video ends at {info.duration:g} s"
-        raise SureframeError(Reason.OUT_OF_RANGE, message)
+    frames = frames_between(segment.start, segment.end, timeline)
     if segment.includes_end:
         frames = range(frames.start, min(len(timeline), frames.stop + 1))
     section = timeline.section(frames)
@@ -131,14 +127,14 @@ def choose(sampler: Sampler, segment: Segment | None, info: VideoInfo, context: 
     frames, timeline, _ = narrowed(segment, info, whole)
     if segment is None:
         slots = sampler.pick(context)
-        return Slots(slots.indices, slots.mask, sampler.span(whole))
+        return Slots(slots.indices, slots.mask, sampler.span(whole), slots.bounds)
     slots = sampler.pick(replace(context, timeline=timeline))
     indices = np.where(slots.indices < 0, -1, slots.indices + frames.start)
     span = sampler.span(timeline)
     # A window may lie anywhere in its segment, so the whole segment's sound would be out of step with its frames.
     if not _is_window(sampler):
         span = _within(segment, span, whole, frames)
-    return Slots(indices, slots.mask, span)
+    return Slots(indices, slots.mask, span, frames)
 
 
 def choose_each(

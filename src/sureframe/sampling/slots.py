@@ -26,6 +26,8 @@ class Slots:
     mask: Bools
     span: Span | None = None
     """The part of the video that the sampler or the row named, if either did. The audio covers it."""
+    bounds: range | None = None
+    """The frames of the row's span. No other may stand in for a slot's own, since it belongs to another row."""
 
 
 @dataclass(frozen=True)
