@@ -10,15 +10,17 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import closing
+from fractions import Fraction
 from typing import IO, TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 from urllib.parse import unquote_to_bytes
 
 from sureframe.errors import Reason, StorageError
 from sureframe.storage.base import Source
 from sureframe.storage.block_cache import fingerprint
+from sureframe.storage.frame_folder import FOLDER_URL, FolderRange
 from sureframe.storage.keys.former_keys import former_keys
 from sureframe.storage.keys.redaction import HIDDEN, LONGEST_URL, redact, scrub
-from sureframe.storage.local_file import FileIdentity, FileRange, FileVersion, OpenFile
+from sureframe.storage.local_file import FileIdentity, FileRange, FileVersion
 from sureframe.storage.members import parquet
 from sureframe.storage.members.listed import MEMBER_URL, ListedMember, Member
 from sureframe.storage.named import Cell, Loaded, Named
@@ -167,6 +169,9 @@ def _with_former_keys(source: Source, text: str) -> Source:
 def _named(
     text: str, retry_policy: RetryPolicy, options: Mapping[str, Any], listed: Member | None = None
 ) -> Source:
+    frames = FOLDER_URL.fullmatch(text)
+    if frames:
+        return _frame_folder(frames["path"], Fraction(frames["fps"]), retry_policy, options)
     if text.startswith("file://"):
         path = re.sub("^localhost(?=/)", "", text.removeprefix("file://"))
         # Path.as_uri quotes its path, and fsspec's URLs don't.
@@ -197,6 +202,17 @@ def _named(
             inner = member[3]
         return archives.ArchiveMember(text, _named(inner, retry_policy, options), listed)
     return urls.Url(text, retry_policy, options)
+
+
+def _frame_folder(path: str, fps: Fraction, retry_policy: RetryPolicy, options: Mapping[str, Any]) -> Source:
+    if is_url(path) and not path.startswith("file://"):
+        from sureframe.storage.network.remote_folder import RemoteFolder
+
+        return RemoteFolder(path, fps, retry_policy, options)
+    folder = _named(path, retry_policy, options)
+    if folder.local is None:
+        return folder
+    return LocalFolder(folder.local.path, fps, retry_policy)
 
 
 def _as_local_file(file: Any, retry_policy: RetryPolicy) -> Source | None:
@@ -247,14 +263,14 @@ class LocalFile(Source):
 
     def fetch(self, at: int, count: int) -> bytes:
         def read() -> bytes:
-            with closing(OpenFile(self.local)) as file:
+            with closing(self.local.open()) as file:
                 return file.fetch(at, count)
 
         return self._with_retries(read)
 
     def confirm(self, opened: FileIdentity | None) -> tuple[FileVersion, str] | None:
         def read() -> tuple[FileVersion, str] | None:
-            with closing(OpenFile(self.local)) as file:
+            with closing(self.local.open()) as file:
                 version = file.identity.version
                 if file.identity != opened:
                     return None
@@ -264,13 +280,22 @@ class LocalFile(Source):
 
     def identity(self) -> FileIdentity:
         def read() -> FileIdentity:
-            with closing(OpenFile(self.local)) as file:
+            with closing(self.local.open()) as file:
                 return file.identity
 
         return self._with_retries(read)
 
     def _with_retries(self, call: Callable[[], T]) -> T:
         return self._retry_policy.retry(self.display_name, lambda stall: StallTimer(stall).call(call))
+
+
+class LocalFolder(LocalFile):
+    """A folder of numbered pictures."""
+
+    def __init__(self, path: str, fps: Fraction, retry_policy: RetryPolicy) -> None:
+        super().__init__(path, retry_policy)
+        self._range = FolderRange(self.key, fps=fps)
+        self.key = self.display_name = f"frames://{fps}::{self.key}"
 
 
 class Buffer(Source):
