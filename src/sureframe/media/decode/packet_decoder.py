@@ -9,23 +9,16 @@ from typing import Any, NamedTuple
 
 import av
 
-from sureframe.media.bitstream import header_parser_for, references_for
-from sureframe.media.bitstream.base import (
-    EDIT_LIST_DISCARD,
-    HIDDEN,
-    NON_REFERENCE,
-    RANDOM_ACCESS,
-    HeaderParser,
-    IndexUnreliable,
-)
+from sureframe.media.bitstream import references_for
+from sureframe.media.bitstream.base import HIDDEN, NON_REFERENCE, IndexUnreliable
 from sureframe.media.bitstream.zero_runs import zero_check_for
 from sureframe.media.container.demuxer import Demuxer, repacked, tag_of
 from sureframe.media.container.packet_reader import PacketReader
 from sureframe.media.container.packets import DEEPEST_REORDER, Packet
-from sureframe.media.container.sample_table import agrees
 from sureframe.media.decode.frame_order import FrameOrderChecker
 from sureframe.media.decode.plan import Run
 from sureframe.media.decode.pruning import Pruner
+from sureframe.media.decode.table_check import TableChecker
 from sureframe.media.index.frame_index import CONCEALED, FrameIndex
 from sureframe.media.picture.convert import checksum
 from sureframe.media.picture.tags import with_tags
@@ -33,7 +26,6 @@ from sureframe.storage.heartbeat import Heartbeat
 
 Frames = Iterator[tuple[int, av.VideoFrame]]
 
-_LOOK_AHEAD = 2
 _LONGEST_HEAD = 64
 _PACKED_DELAY = 4
 # These decoders learn from the stream's first packet which encoder's bugs to work around.
@@ -68,6 +60,7 @@ class PacketDecoder:
         self.reader = reader
         self._open_demuxer = stream.open_demuxer
         self._demuxer: Demuxer | None = None
+        self._table_checker: TableChecker | None = None
         self._beat = stream.heartbeat.beat
         self._decoder: Any = decoder
         self._reorder_depth = stream.reorder_depth
@@ -125,7 +118,9 @@ class PacketDecoder:
         """The run's (ordinal, packet, flags). If the index came from a sample table, headers are checked here."""
         first = run.first + skip
         if index.info.numbering == "table":
-            return self._checked_packets(index, first, run)
+            if self._table_checker is None:
+                self._table_checker = TableChecker(self.codec, self.extradata, self.reader)
+            return self._table_checker.packets(index.packets, first, run)
         flags = index.packets.flags[first : run.last + 1].tolist()
         return zip(range(first, run.last + 1), self.reader.read(first, run.last), flags, strict=True)
 
@@ -143,36 +138,6 @@ class PacketDecoder:
         }
         return zip(needed, self.reader.pick(list(needed)), needed.values(), strict=True)
 
-    def _checked_packets(self, index: FrameIndex, first: int, run: Run) -> Iterator[tuple[int, Packet, int]]:
-        flags = index.packets.flags
-        parser = header_parser_for(self.codec, self.extradata) or HeaderParser(b"")
-        # B-frames that follow the run would show that its last picture is not where the table says.
-        last = min(run.last + _LOOK_AHEAD, len(flags) - 1)
-        orders = []
-        for ordinal, packet in enumerate(self.reader.read(first, last), first):
-            found, order = parser.read(bytes(packet))
-            orders.append(order)
-            if found & HIDDEN or (ordinal == run.first and not found & RANDOM_ACCESS):
-                raise IndexUnreliable("the sample table disagrees with the headers")
-            if (
-                parser.parameter_sets_changed
-                or len(parser.sizes) > 1
-                or parser.inherits_tags
-                or parser.needs_counting
-            ):
-                raise IndexUnreliable("the stream's set-up changes midway")
-            recent = orders[-_LOOK_AHEAD - 1 :]
-            pts = index.packets.pts[ordinal + 1 - len(recent) : ordinal + 1].tolist()
-            if any(
-                (pts[-1] > other_pts) != (order > other_order)
-                for other_pts, other_order in zip(pts, recent[:-1], strict=False)
-            ):
-                raise IndexUnreliable("timestamps are not in display order")
-            if ordinal <= run.last:
-                yield ordinal, packet, found | int(flags[ordinal]) & EDIT_LIST_DISCARD
-        if not agrees(index.packets.pts[first : last + 1], orders):
-            raise IndexUnreliable("timestamps are not in display order")
-
     def decode(self, index: FrameIndex, run: Run) -> Frames:
         """The run's frames in order. Packets that none of them depends on are skipped."""
         wanted = {index.packet_of.item(frame): frame for frame in run.frames}
@@ -187,29 +152,32 @@ class PacketDecoder:
         if not head:
             self._start(run.first)
         order_checker = FrameOrderChecker(index, run.first, max(run.last + 1, len(head)), wanted)
-        for ordinal in range(len(head)):
-            if not index.packets.flags[ordinal] & HIDDEN:
-                order_checker.expect(ordinal)
-        yield from order_checker.accept(replay)
+        accept = order_checker.accept
+        if head:
+            order_checker.expect(one for one in range(len(head)) if not index.packets.flags[one] & HIDDEN)
+            yield from accept(replay)
         may_leave_out = run.last + 1 - run.first > len(wanted)
         references = None
         if may_leave_out:
             references = references_for(self.codec, self.extradata)
         packets = self._needed_packets(index, run, min(len(head), run.last + 1), wanted)
         for batch in Pruner(wanted, references, head).batches(packets):
-            for ordinal, packet, shows in batch:
-                self.check_for_zeros(packet)
-                is_leading = shows and not order_checker.expect(ordinal)
-                frames = self._decode(packet, may_fail=is_leading)
-                if frames:
-                    yield from order_checker.accept(frames)
+            # Each picture pushes Python out of the CPU's caches, so all that can be is done before the first.
+            order_checker.expect([ordinal for ordinal, _, shows in batch if shows])
+            if self._find_zeros is not None:
+                for _, packet, _ in batch:
+                    self.check_for_zeros(packet)
+            for ordinal, packet, _ in batch:
+                ready = accept(self._decode(packet, may_fail=ordinal in order_checker.leading))
+                if ready:
+                    yield from ready
         if self._threads > 1 and self.codec == "h264":
             # Draining outputs every frame at once, so first make each thread finish its frame, by sending
             # packets that the decoder skips.
             with self._headers_only():
                 idle = [frame for _ in range(self._threads) for frame in self._decode(packet)]
-            yield from order_checker.accept(idle)
-        yield from order_checker.accept(self._decode(None))
+            yield from accept(idle)
+        yield from accept(self._decode(None))
         order_checker.finish()
 
     def decode_by_checksum(self, index: FrameIndex, frames: deque[int], first: int, last: int) -> Frames:

@@ -27,7 +27,8 @@ class Pruner:
         self._references = references
         self._latest: CodedFrame | None = None
         self._chain = 0
-        self._parse_references([(-1, packet, True) for packet in head])
+        if head:
+            self._parse_references([(-1, packet, True) for packet in head])
 
     def batches(self, packets: Iterable[tuple[int, Packet, int]]) -> Iterator[list[Step]]:
         """Turn the run's (ordinal, packet, flags) into batches of the packets that must be decoded."""
@@ -44,6 +45,8 @@ class Pruner:
 
     def _pruned(self, batch: list[Step], *, is_last: bool) -> list[Step]:
         """Walk backwards, keeping each wanted or essential frame, and each that a kept frame refers to."""
+        if self._references is None:
+            return batch
         parsed, dpb = self._parse_references(batch)
         if is_last and len(parsed) == len(batch):
             live = set()
