@@ -7,18 +7,15 @@ import functools
 import itertools
 import json
 import random
-import threading
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from unittest import mock
+from dataclasses import dataclass, replace
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from thread_ranks import on_ranks
 from torch.utils.data import ConcatDataset, DistributedSampler, Subset, WeightedRandomSampler
 
 from sureframe import VideoDataset, VideoLoader, Window
-from sureframe.datasets.ranks import Ranks
 
 import numbered
 from truth import shown
@@ -66,6 +63,7 @@ class Case:
     batch_size: int
     drop_last: bool
     seed: int | None
+    repeats: int = 1
 
     @property
     def is_training(self):
@@ -103,15 +101,10 @@ class Case:
             "distributed in order": {"sampler": DistributedSampler(dataset, self.ranks, rank, shuffle=False)},
         }.get(self.order)
         if order is None:
-            return VideoLoader(dataset, batch_sampler=self.buckets, on_error=self.on_error, max_failures=1)
-        return VideoLoader(
-            dataset,
-            self.batch_size,
-            drop_last=self.drop_last,
-            on_error=self.on_error,
-            max_failures=1,
-            **order,
-        )
+            order = {"batch_sampler": self.buckets}
+        else:
+            order |= {"batch_size": self.batch_size, "drop_last": self.drop_last}
+        return VideoLoader(dataset, on_error=self.on_error, max_failures=1, repeats=self.repeats, **order)
 
 
 @st.composite
@@ -131,34 +124,6 @@ def cases(draw):
         drop_last=draw(st.booleans()) and "buckets" not in order,
         seed=draw(st.sampled_from([None, 0, 7])),
     )
-
-
-def on_ranks(count, job):
-    """The results of ``job(rank)``, run in a thread for each rank."""
-    barrier = threading.Barrier(count, timeout=60)
-    values = [None] * count
-    local = threading.local()
-
-    class ThreadRanks(Ranks):
-        def gather(self, value):
-            values[self.rank] = value
-            barrier.wait()
-            gathered = list(values)
-            barrier.wait()
-            return gathered
-
-        def total(self, counts, names):
-            return sum(self.gather(Counter(counts)), Counter())
-
-        def start_together(self, settings):
-            assert self.gather(settings) == [settings] * count
-
-    def run(rank):
-        local.ranks = ThreadRanks(rank, count)
-        return job(rank)
-
-    with mock.patch.object(Ranks, "current", lambda group: local.ranks), ThreadPoolExecutor(count) as threads:
-        return list(threads.map(run, range(count)))
 
 
 def described(batches):
@@ -243,3 +208,59 @@ def test_any_loader_serves_the_right_rows_and_resumes_at_any_step(case, step):
         check_training(case, batches)
     else:
         check_evaluation(case, batches)
+
+
+def draws_of(batches):
+    """Each draw: the row that was asked for and, if that was served, its frames."""
+    return Counter(
+        (row, tuple(indices) if row == served else None)
+        for batch in batches
+        for row, served, indices in zip(
+            asked_for(batch), batch.ids.tolist(), batch.indices.tolist(), strict=True
+        )
+        if row >= 0
+    )
+
+
+@settings(max_examples=60)
+@given(cases(), st.integers(1, 3), st.lists(st.tuples(*[st.integers(1, 3)] * 3), min_size=1, max_size=2))
+def test_an_epoch_has_the_same_draws_however_often_its_ranks_and_batch_size_change(case, repeats, changes):
+    case = replace(case, seed=3, drop_last=False, repeats=repeats)
+    if "distributed" in case.order:
+        case = replace(case, on_error="mask")  # In training, the sampler's own repeats depend on the ranks.
+
+    def leg(case, state, steps):
+        def job(rank):
+            loader = case.loader(rank)
+            if state is not None:
+                loader.load_state_dict(state)
+            return list(itertools.islice(loader, steps)), json.loads(json.dumps(loader.state_dict()))
+
+        results = on_ranks(case.ranks, job)
+        assert [(len(batches), saved) for batches, saved in results] == [
+            (len(results[0][0]), results[0][1])
+        ] * case.ranks
+        return [batch for batches, _ in results for batch in batches], results[0][1]
+
+    owed = draws_of(leg(replace(case, ranks=1), None, None)[0])
+    batches = []
+    state = None
+    spare = 0
+    now = case
+    for steps, ranks, batch_size in [*changes, (None, 1, 1)]:
+        found, state = leg(now, state, steps)
+        batches += found
+        spare += (now.ranks - 1) * 4 * repeats * 2
+        if state["step"] == state["steps"]:
+            break
+        now = replace(now, ranks=ranks, batch_size=now.batch_size if "buckets" in now.order else batch_size)
+
+    for batch in batches:
+        check_that_rows_hold_together(batch)
+    if case.is_training:
+        # Real rows even out the ranks.
+        assert not owed - draws_of(batches)
+        assert (draws_of(batches) - owed).total() <= spare
+    else:
+        assert draws_of(batches) == owed
+        assert Counter(row for row, _ in owed.elements()) == dict.fromkeys(case.subset, repeats)

@@ -17,6 +17,8 @@ from sureframe.datasets.dataset_feed import DatasetFeed
 from sureframe.datasets.feed import Feed, LoaderOptions
 from sureframe.datasets.ranks import Ranks
 from sureframe.datasets.state import Place, Schedule, State
+from sureframe.datasets.stream import VideoStream
+from sureframe.datasets.stream_feed import StreamFeed
 from sureframe.sampling.global_generators import fresh_seed
 
 
@@ -27,7 +29,8 @@ class VideoLoader:
     ranks must iterate together.
 
     Args:
-        dataset: A ``VideoDataset``, or a ``Subset`` or ``ConcatDataset`` of them.
+        dataset: A ``VideoDataset``, or a ``Subset`` or ``ConcatDataset`` of them. Or a ``VideoStream``, whose rows
+            the loader neither shards nor shuffles, and whose bad rows it skips in place of replacing them.
         batch_size: The rows in each batch, on each rank.
         shuffle: Take the rows in a new order for each epoch.
         seed: Seeds the order, the replacements, random samplers and crops, functions and the transform, together
@@ -109,7 +112,13 @@ class VideoLoader:
             stacks=collate == "stack",
             repeats=self.repeats,
         )
-        self._feed: Feed = DatasetFeed(dataset, options, sampler, batch_sampler)
+        self._feed: Feed
+        if isinstance(dataset, VideoStream):
+            self._feed = StreamFeed(
+                dataset, options, has_sampler=sampler is not None or batch_sampler is not None
+            )
+        else:
+            self._feed = DatasetFeed(dataset, options, sampler, batch_sampler)
         self.seed = self._feed.seed
         self._distributed = distributed
         self._group = process_group

@@ -132,7 +132,7 @@ class Members:
             return np.concatenate([self._flatten(part) for part in dataset.datasets])
         raise ValueError(
             f"a {type(dataset).__name__} is not allowed as dataset: give a VideoDataset, or a Subset or "
-            "ConcatDataset of them"
+            "ConcatDataset of them. A VideoLoader also takes a VideoStream"
         )
 
 

@@ -1,0 +1,163 @@
+"""Drives the user's iterable of rows: its epoch, its saved state, and a thread that reads it ahead of the loop."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from torch.utils.data import get_worker_info
+
+from sureframe import arguments
+from sureframe.datasets.state import Cursor
+from sureframe.manifests import arrow
+
+T = TypeVar("T")
+
+
+class Pulled(NamedTuple):
+    number: int
+    item: Any
+    state_before: Any
+    state_after: Any
+    """The source's own, or None if it has none."""
+
+
+class StreamSource:
+    def __init__(self, rows: Iterable[Any]) -> None:
+        self._given: Any = rows
+        self._rows: Any = rows
+        if arrow.is_streaming(rows) and self._given.features:
+            self._rows = self._given.decode(False)  # Otherwise it opens each video itself, with torchcodec.
+        self._was_loaded = False
+        self.has_state = hasattr(rows, "state_dict") and hasattr(rows, "load_state_dict")
+        self.is_resumable = self.has_state or isinstance(rows, Sequence)
+        self.thread: threading.Thread | None = None
+        """The latest pass's."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"thread": None}
+
+    @property
+    def epoch(self) -> int | None:
+        epoch: Any = getattr(self._given, "epoch", None)
+        return int(epoch) if arguments.is_integer(epoch) else None
+
+    @property
+    def may_resample(self) -> bool:
+        """WebDataset's ranks may draw one shard by chance."""
+        return type(self._given).__module__.startswith("webdataset.")
+
+    def set_epoch(self, epoch: int) -> None:
+        self._wait_for_last_pass()
+        for rows in {id(one): one for one in (self._given, self._rows)}.values():
+            if hasattr(rows, "set_epoch"):
+                rows.set_epoch(epoch)
+
+    def rows(self, cursor: Cursor) -> Generator[Pulled, None, None]:
+        """The rows from the cursor's saved state on. Nothing is read until the first is asked for."""
+        self._wait_for_last_pass()
+        if cursor.source is not None:
+            self._rows.load_state_dict(copy.deepcopy(cursor.source))
+            self._was_loaded = True
+        elif self._was_loaded and arrow.is_streaming(self._rows):
+            self._rows.load_state_dict({})  # It would start every pass of that epoch from the loaded state.
+        return self._pulled(cursor)
+
+    def _pulled(self, cursor: Cursor) -> Generator[Pulled, None, None]:
+        before = cursor.source
+        number = cursor.source_rows
+        rows = self._rows
+        worker = get_worker_info()
+        if worker is not None and isinstance(rows, Sequence):
+            # A list has no library behind it that would share it among a DataLoader's workers.
+            rows = itertools.islice(rows, worker.id, None, worker.num_workers)
+        for item in rows:
+            after = None
+            if self.has_state:
+                after = copy.deepcopy(self._rows.state_dict())
+            yield Pulled(number, item, before, after)
+            before = after
+            number += 1
+        if not number and isinstance(self._rows, Iterator):
+            raise ValueError(
+                "the stream's rows are an iterator, and are used up: give an iterable that starts anew"
+            )
+
+    def _wait_for_last_pass(self) -> None:
+        """A pass that was left early may still be reading a row, which would move the source on."""
+        if self.thread is not None and self.thread is not threading.current_thread():
+            self.thread.join()
+            self.thread = None
+
+
+class ReadAhead(Generic[T]):
+    """Takes values from a generator in a thread of its own, so that the training thread never waits for a download.
+
+    ``start`` is called on each value there, but never after ``close`` has returned.
+    """
+
+    def __init__(self, values: Generator[Any, None, None], start: Callable[[Any], T], limit: int) -> None:
+        self._limit = limit
+        self._ready: deque[T] = deque()
+        self._end: BaseException | None = None
+        self._is_closed = False
+        self._process = os.getpid()
+        self._changed = threading.Condition()
+        self.thread = threading.Thread(
+            target=self._run, args=(values, start), name="sureframe-stream", daemon=True
+        )
+        self.thread.start()
+
+    def set_limit(self, limit: int) -> None:
+        with self._changed:
+            self._limit = limit
+            self._changed.notify_all()
+
+    def peek(self, *, waits: bool) -> T | None:
+        """The next value. It is None at the end, and also if it would have to be waited for and ``waits`` is False."""
+        with self._changed:
+            if waits:
+                self._changed.wait_for(lambda: self._ready or self._end is not None)
+            if self._ready:
+                return self._ready[0]
+        if waits and not isinstance(self._end, StopIteration):
+            assert self._end is not None
+            raise self._end
+        return None
+
+    def pop(self) -> None:
+        with self._changed:
+            self._ready.popleft()
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        if os.getpid() != self._process:
+            return  # A fork has no such thread, and the lock may have been held.
+        with self._changed:
+            self._is_closed = True
+            self._ready.clear()
+            self._changed.notify_all()
+
+    def _run(self, values: Generator[Any, None, None], start: Callable[[Any], T]) -> None:
+        end: BaseException = StopIteration()
+        try:
+            with closing(values):
+                for value in values:
+                    with self._changed:
+                        if not self._is_closed:
+                            self._ready.append(start(value))
+                        self._changed.notify_all()
+                        self._changed.wait_for(lambda: self._is_closed or len(self._ready) < self._limit)
+                        if self._is_closed:
+                            return
+        except BaseException as error:
+            end = error
+        with self._changed:
+            self._end = end
+            self._changed.notify_all()
