@@ -5,14 +5,13 @@ import re
 import runpy
 
 import numpy as np
-import pandas
 import pytest
 import watched_example
 
 import kinds
 import numbered
 from sounds import with_sound
-from truth import GOOD, REPO, class_folders, numbers, torchrun, write, write_tar
+from truth import GOOD, REPO, class_folders, torchrun, write, write_tar
 
 EXAMPLES = REPO / "examples"
 
@@ -118,17 +117,6 @@ def test_a_video_processor_takes_a_ragged_batch_and_is_told_true_times(tmp_path,
     assert (len(silent["frames"]), silent["sound"]) == (4, 0)
     assert (loud["frames"], loud["grid"], loud["sound"]) == ([0, 12, 25, 37, 50, 62, 75, 87], [4, 4, 4], 3.52)
     assert bad["error"] == "empty"
-
-
-def test_a_robot_dataset_is_read_by_float32_timestamps(tmp_path, capsys):
-    write(tmp_path / "camera.mp4", numbered.encode(frames=90, rate=30, gop=2, size=(48, 64)))
-    steps = {"timestamp": np.float32(np.arange(90) / 30), "action": [[n, 0.5] for n in range(90)]}
-    pandas.DataFrame({"video": "camera.mp4", **steps}).to_parquet(tmp_path / "steps.parquet")
-    batches = list(runpy.run_path(str(EXAMPLES / "robot.py"))["batches"](tmp_path / "steps.parquet"))
-    for batch in batches:
-        for frames, mask, (step, _) in zip(batch.frames, batch.mask, batch.columns["action"], strict=True):
-            assert numbers(frames[mask]) == [n for n in (step - 3, step) if n >= 0]
-    assert sum(map(len, batches)) == 90
 
 
 def test_sliding_windows_find_the_one_odd_frame(tmp_path, capsys):

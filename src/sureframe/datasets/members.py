@@ -90,6 +90,7 @@ class Members:
         readers = [reader_of(dataset.decoder) for dataset in self.datasets]
         settings = [reader.engine.settings for reader in readers]
         options: dict[str, list[Any]] = {
+            "path": [sorted(dataset._packed_rows.videos) for dataset in self.datasets],
             "audio": [one.audio for one in settings],
             "device": [reader.converter._device for reader in readers],
         }
