@@ -8,7 +8,7 @@ import json
 import PIL.Image
 import pytest
 from thread_ranks import on_ranks
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 import sureframe
 from sureframe import AtFps, BucketSampler, RandomCrop, RandomResizedCrop, VideoDataset, VideoLoader, Window
@@ -147,6 +147,22 @@ def test_ranks_share_each_steps_shape_and_an_epoch_ends_on_other_ranks(shuffle, 
         assert set(asked) == set(owed) and min(map(asked.count, owed)) == repeats
     else:
         assert sorted(row for row in asked if row >= 0) == owed
+
+
+def test_a_plain_dataloader_gets_the_same_shapes_in_a_new_order_each_epoch():
+    data = dataset(seed=0)
+    loader = DataLoader(
+        data, batch_sampler=BucketSampler(data, BUCKETS), num_workers=1, persistent_workers=True
+    )
+    passes = [
+        [(row, batch["frames"].shape) for batch in loader for row in batch["id"].tolist()] for _ in range(2)
+    ]
+    assert passes[0] != passes[1]
+    for found in passes:
+        shapes = {row: (frames, height, width) for row, (_, frames, _, height, width) in found}
+        assert (len(found), shapes) == (7, {row: shape for row, shape in enumerate(SHAPES) if shape})
+    with pytest.raises(TypeError, match="give this BucketSampler to a VideoLoader"):
+        list(BucketSampler(Subset(data, [0]), BUCKETS))
 
 
 @pytest.mark.parametrize(

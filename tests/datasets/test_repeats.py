@@ -45,18 +45,15 @@ def test_each_draw_has_its_own_crop_sound_and_transform():
     def with_chance(frames):
         return {"frames": frames, "chance": torch.rand(())}
 
+    video = with_sound("mp4", "aac", noise=0.3)
     crop = RandomResizedCrop(16, flip=0.5)
-    dataset = VideoDataset(
-        [with_sound("mp4", "aac")], Window(2), crop=crop, audio=8000, transform=with_chance, **USUAL
-    )
+    dataset = VideoDataset([video], Window(2), crop=crop, audio=8000, transform=with_chance, **USUAL)
     batches = list(VideoLoader(dataset, repeats=3))
     assert len({tuple(batch.boxes[0].tolist()) for batch in batches}) == 3
     assert len({batch.frames["chance"].item() for batch in batches}) == 3
     assert len({batch.audio.sum().item() for batch in batches}) == 3
     for batch in batches:
-        alone = sureframe.sample(
-            with_sound("mp4", "aac"), batch.indices[0].tolist(), audio=8000, isolate=False
-        )
+        alone = sureframe.sample(video, batch.indices[0].tolist(), audio=8000, isolate=False)
         assert torch.allclose(batch.audio[0], alone.audio, atol=1e-3)
 
 

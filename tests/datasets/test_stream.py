@@ -166,7 +166,7 @@ def test_rows_with_no_state_start_again_with_a_warning(shards, caplog):
 
 
 def test_each_pass_is_a_new_epoch_for_the_draws_and_the_rows(tables):
-    rows = tables().shuffle(seed=0, buffer_size=16)
+    rows = tables().shuffle(seed=0, buffer_size=16, max_buffer_input_shards=1)
     loader = VideoLoader(VideoStream(rows, Window(2), seed=0, **USUAL), 4, max_failures=1)
     passes = [list(loader), list(loader)]
     rows.set_epoch(0)

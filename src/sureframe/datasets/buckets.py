@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -12,17 +13,19 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from sureframe import arguments
+from sureframe.datasets.bucket_row import BucketRow
 from sureframe.datasets.dataset import VideoDataset
 from sureframe.datasets.items import Items
 from sureframe.datasets.measures import Floats, Measures, measured
 from sureframe.datasets.members import Members
 from sureframe.datasets.order import steps_for
-from sureframe.datasets.plan import Leg
+from sureframe.datasets.plan import Leg, Plan, bucketed
 from sureframe.datasets.ranks import Ranks
 from sureframe.datasets.shared_memory import SharedInteger
 from sureframe.events import emit
 from sureframe.media.picture.random_crops import RandomCrop, RandomResizedCrop
 from sureframe.sampling.at_fps import AtFps
+from sureframe.sampling.global_generators import fresh_seed
 from sureframe.sampling.timeline import Ints
 from sureframe.sampling.uniform import Uniform
 from sureframe.sampling.window import Window
@@ -41,7 +44,7 @@ _ROUNDING = 1e-3
 
 
 class BucketSampler:
-    """A ``batch_sampler`` for ``VideoLoader`` whose batches each have one of a few shapes, the same on every rank.
+    """A ``batch_sampler`` whose batches each have one of a few shapes, the same on every rank. It shards by itself.
 
     Of the buckets whose frames a row can fill, it goes to those of the nearest aspect ratio, then the nearest size,
     and then to the longest. A video goes to a bucket of one frame only if it can fill no other. The row comes out at
@@ -53,7 +56,8 @@ class BucketSampler:
 
     Args:
         dataset: A ``VideoDataset``, or a ``Subset`` or ``ConcatDataset`` of them. Its sampler is a count, a
-            ``Window``, a ``Uniform`` or an ``AtFps``. A random crop is scaled to each bucket.
+            ``Window``, a ``Uniform`` or an ``AtFps``. A random crop is scaled to each bucket. A plain DataLoader
+            needs the ``VideoDataset`` itself.
         buckets: The batch size on each rank, for each ``(frames, height, width)``.
         shuffle: Mix the rows, and the buckets' batches, anew for each epoch.
         drop_last: Leave out each bucket's rows that don't fill a batch on every rank.
@@ -98,6 +102,33 @@ class BucketSampler:
 
     def __len__(self) -> int:
         return self._steps(Ranks.current())
+
+    def __iter__(self) -> Iterator[list[int]]:
+        """This rank's batches, for a plain DataLoader. Real rows even out the ranks, as in DistributedSampler."""
+        if not isinstance(self.dataset, VideoDataset):
+            raise TypeError(
+                f"a {type(self.dataset).__name__} would not tell its datasets of each row's bucket: give this "
+                "BucketSampler to a VideoLoader, or choose the rows with VideoDataset.select"
+            )
+        ranks = Ranks.current()
+        seed = self.dataset.seed
+        if seed is None:
+            seed = ranks.gather(fresh_seed())[0]
+        seeds = (seed, self._epoch.get())
+        if self.shuffle:
+            self._epoch.set(self._epoch.get() + 1)
+        bucket_of = self._agreed(ranks)
+        leg = self._leg(ranks)
+        plan = Plan(
+            bucketed(bucket_of, leg, seeds, shuffle=self.shuffle), seeds, bucket_of=bucket_of, fills=True
+        )
+        shapes = list(self.buckets)
+        for positions in plan.order([leg]).mapped(plan.positions_of).batches(ranks.rank):
+            in_bucket = functools.partial(_in_bucket, shape=shapes[bucket_of[positions[0]]])
+            rows = list(map(BucketRow, positions))
+            for row in rows:
+                row.in_bucket = in_bucket
+            yield list(rows)
 
     @property
     def counts(self) -> dict[Shape, int]:
