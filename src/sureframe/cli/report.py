@@ -82,7 +82,7 @@ def report(
     cleaning = {"drop": drop, "unchecked": unchecked, "min-duration": min_duration, "min-size": min_size}
     _require("--clean-manifest FILE", clean_manifest, cleaning)
     _require("--html FILE", html, {"filmstrips": filmstrips})
-    _require("--input", input, vars(reading))
+    _require("--input", input, {name: value for name, value in vars(reading).items() if value})
     if filmstrips is None:
         filmstrips = FILMSTRIPS
     with closing(open_findings(folder, input, reading)) as findings:
@@ -109,7 +109,7 @@ def report(
 
 def _require(needed: str, given: object, options: dict[str, Any]) -> None:
     for name, value in options.items():
-        if value is not None and value is not False and given is None:
+        if value is not None and given is None:
             raise BadParameter(f"it needs {needed}", param_hint=f"--{name}")
 
 
