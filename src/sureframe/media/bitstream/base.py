@@ -69,6 +69,16 @@ class HeaderParser:
         self.skips: list[int] | None = None
         """Set it to a list, to get the packets before which the codec's own count of its pictures skips some."""
 
+    @property
+    def changes_setup(self) -> bool:
+        """Whether a picture so far depends on headers that a seek might skip."""
+        return (
+            self.parameter_sets_changed
+            or len(self.sizes) > 1
+            or self.inherits_tags
+            or bool(self.needs_counting)
+        )
+
     def read(self, data: bytes) -> tuple[int, int]:
         """A packet's flags, and a number that sorts its picture into display order.
 

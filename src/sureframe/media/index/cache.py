@@ -26,14 +26,14 @@ from sureframe.media.container.formats.joins import Join
 from sureframe.media.container.packets import Packets
 from sureframe.media.index import eviction
 from sureframe.media.index.differences import CHUNK, differences
-from sureframe.media.index.frame_index import FrameIndex
+from sureframe.media.index.frame_index import DamagedGops, FrameIndex
 from sureframe.media.picture.cropping import Cropping
 from sureframe.sampling.timeline import Ints, Timeline
 from sureframe.storage.atomic import atomic_path
 from sureframe.storage.build import BUILD
 
 FORMAT_VERSION = 1
-_RULES = 9
+_RULES = 10
 """The version of the indexing logic. Raise it when indexing detects more: other entries are then rebuilt."""
 _MAGIC = b"sureframe index\n"
 _MEMORY_ROWS = 400_000
@@ -145,8 +145,8 @@ def _stamp_of(path: Path) -> Stamp | None:
     return found.st_ino, found.st_size
 
 
-def _sureness(index: FrameIndex) -> tuple[int, bool]:
-    return ("table", "scan", "count").index(index.info.numbering), index.audited
+def _sureness(index: FrameIndex) -> tuple[int, bool, int]:
+    return ("table", "scan", "count").index(index.info.numbering), index.audited, len(index.damaged_gops)
 
 
 def _rows_in(index: FrameIndex) -> int:
@@ -196,6 +196,7 @@ def _serialise(index: FrameIndex, version: str) -> bytes:
         "cause": index.damage_cause,
         "setup": index.setup and vars(index.setup) | {"extradata": index.setup.extradata.hex()},
         "joins": index.joins,
+        "damaged_gops": index.damaged_gops,
         "lengths": [len(array) for array in arrays],
     }
     packer = zlib.compressobj(1)
@@ -264,4 +265,5 @@ def _parse(data: bytes, version: str) -> FrameIndex:
         damage_cause=header["cause"],
         setup=setup,
         joins=tuple(Join(*join) for join in header["joins"]),
+        damaged_gops=tuple(DamagedGops(*gops) for gops in header["damaged_gops"]),
     )

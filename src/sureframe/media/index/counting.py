@@ -52,7 +52,7 @@ def count(
     demuxer: Demuxer, reopen: Callable[[], Demuxer], reason: str
 ) -> tuple[FrameIndex, list[av.VideoFrame]]:
     """Index a newly opened demuxer. Also returns all the frames, if they are few and undamaged."""
-    seen = decode_all(demuxer)
+    seen = decode_all(demuxer, demuxer.decoder, demuxer.read())
     if seen.first is None:
         raise demuxer.why_no_frames(seen.error)
     if demuxer.format.endswith("_pipe") and len(seen.tags) == 1 and not demuxer.limits.images:
@@ -63,7 +63,7 @@ def count(
         # Strict mode also rejects harmless streams, so it is used only to find where known damage begins.
         with closing(reopen()) as again:
             again.enable_strict_mode()
-            seen.failed |= decode_all(again).failed
+            seen.failed |= decode_all(again, again.decoder, again.read()).failed
     packets, durations = seen.log.packets()
     tags = seen.tags.values()
     last = len(packets) - 1
@@ -76,9 +76,7 @@ def count(
         times = packets.pts
     else:
         times = packets.dts
-    bad, lost = _find_damage(seen, packets, tags, has_extradata=demuxer.format in HAS_EXTRADATA)
-    packets.flags[_unconfirmed_keyframes(seen)] &= ~RANDOM_ACCESS
-    _mark_losses(bad, packets, losses, seen.zero_ended.values(), is_spliced=demuxer.format in SPLICED)
+    bad, lost = damaged_packets(seen, packets, tags, losses, demuxer.format)
     if seen.is_last_cut or (truncated and demuxer.format in SPLICED):
         bad[last] = True  # Such packets don't state their length, so a cut one looks whole.
     if truncated:
@@ -89,7 +87,7 @@ def count(
     # Put the frames in display order. ``order`` indexes the decoded frames followed by the lost ones.
     packet_of = np.concatenate((tags, lost))
     order = np.argsort(np.append(np.arange(len(tags)), np.sort(tags).searchsorted(lost) - 0.5), kind="stable")
-    if bad.any() and _are_in_order(times[packet_of], ~_affected_by_damage(tags, packets.flags, bad, times)):
+    if bad.any() and _are_in_order(times[packet_of], ~affected_by_damage(tags, packets.flags, bad, times)):
         order = np.argsort(times[packet_of])  # The order that a packet scan would give.
     elif (np.diff(tags) < 0).any():
         # Where in its GOP a lost frame belongs is a guess, so the numbers of all that GOP's frames are too.
@@ -98,7 +96,7 @@ def count(
     shown_at = np.full(len(packets), -1, np.int64)
     shown_at[packet_of[packet_of >= 0]] = np.flatnonzero(packet_of >= 0)
     state = np.where(
-        order >= len(tags), LOST, CONCEALED * _affected_by_damage(packet_of, packets.flags, bad, shown_at)
+        order >= len(tags), LOST, CONCEALED * affected_by_damage(packet_of, packets.flags, bad, shown_at)
     )
     if losses.before[:1] == (0,) and not state.any():
         state[0] = CONCEALED  # The video's real first frame is gone.
@@ -155,6 +153,16 @@ def count(
     if bad.any():
         return index, []
     return index, seen.kept
+
+
+def damaged_packets(
+    seen: DecodeLog, packets: Packets, tags: Ints, losses: Losses, container: str
+) -> tuple[Bools, Ints]:
+    """Which packets are damaged, and which of those gave no frame. It also clears the flags that can't be trusted."""
+    bad, lost = _find_damage(seen, packets, tags, has_extradata=container in HAS_EXTRADATA)
+    packets.flags[_unconfirmed_keyframes(seen)] &= ~RANDOM_ACCESS
+    _mark_losses(bad, packets, losses, seen.zero_ended.values(), is_spliced=container in SPLICED)
+    return bad, lost
 
 
 def _mark_losses(bad: Bools, packets: Packets, losses: Losses, zero_ended: Ints, *, is_spliced: bool) -> None:
@@ -231,7 +239,7 @@ def _unconfirmed_keyframes(seen: DecodeLog) -> Bools:
     return unconfirmed
 
 
-def _affected_by_damage(packet_of: Ints, flags: Ints, bad: Bools, shown_at: Ints) -> Bools:
+def affected_by_damage(packet_of: Ints, flags: Ints, bad: Bools, shown_at: Ints) -> Bools:
     """Whether each frame's packet is damaged, or follows a damaged one that it may refer to."""
     bad_references = np.concatenate(([0], np.cumsum(bad & (flags & NON_REFERENCE == 0))))
     affected: Bools = bad[packet_of] | (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import av
@@ -51,6 +52,9 @@ class DecodeLog:
     encrypted: list[int] = field(default_factory=list)
     zero_ended: Column = field(default_factory=Column)
     """The packets that end in zeros. That is legal, but if damage follows, it began there."""
+    padded: list[int] = field(default_factory=list)
+    """The packets whose pictures end in many zeros."""
+    changes_setup: bool = False
     skips: list[int] = field(default_factory=list)
     """In a program stream, the packets before which the codec's own count of its pictures skips some."""
     is_last_cut: bool = False
@@ -94,7 +98,8 @@ def may_end_in_a_picture(demuxer: Demuxer) -> bool:
     return demuxer.format == "hevc"
 
 
-def decode_all(demuxer: Demuxer) -> DecodeLog:
+def decode_all(demuxer: Demuxer, decoder: av.VideoCodecContext, packets: Iterable[Packet]) -> DecodeLog:
+    """``packets`` are the demuxer's stream, or a part of it."""
     is_long = (demuxer.container.duration or 0) > _LONGEST_KEPT * av.time_base
     seen = DecodeLog()
     pixels = _KEPT_PIXELS if is_long else 0
@@ -106,7 +111,7 @@ def decode_all(demuxer: Demuxer) -> DecodeLog:
     def decode(packet: Packet | None, ordinal: int) -> None:
         nonlocal pixels
         try:
-            frames = demuxer.decoder.decode(packet)
+            frames = decoder.decode(packet)
         except av.FFmpegError as error:
             seen.failed.add(ordinal)
             seen.error = f"the {demuxer.codec} decoder says: {error.strerror}"
@@ -140,11 +145,10 @@ def decode_all(demuxer: Demuxer) -> DecodeLog:
         zero_end = bytes(2)
     ordinal = -1
     data = b""
-    padded = Column()
     last_gop = None
     if may_end_in_a_picture(demuxer):
         last_gop = _LastGop()
-    for ordinal, packet in enumerate(demuxer.read()):
+    for ordinal, packet in enumerate(packets):
         data = bytes(packet)
         kind, flags = _parse_packet(parser, data, is_keyframe=packet.is_keyframe)
         seen.kinds.append(kind)
@@ -159,7 +163,7 @@ def decode_all(demuxer: Demuxer) -> DecodeLog:
         if find_zeros is not None:
             zeros = find_zeros(data)
         if zeros is Zeros.PADDING and demuxer.codec != "hevc":
-            padded.append(ordinal)
+            seen.padded.append(ordinal)
         elif zeros is Zeros.DAMAGE or (zeros and slice_ends.is_cut(demuxer, parser, data)):
             seen.failed.add(ordinal)
         if packet.has_sidedata("encryption_info"):
@@ -171,8 +175,9 @@ def decode_all(demuxer: Demuxer) -> DecodeLog:
     if ordinal >= 0:
         decode(None, ordinal)
     demuxer.limits.allow_frames(len(seen.tags))
-    if len(padded) < max(_FEWEST_PADDED, ordinal // 10) and len(padded) <= ordinal:
-        seen.failed.update(padded.values().tolist())
+    if len(seen.padded) < max(_FEWEST_PADDED, ordinal // 10) and len(seen.padded) <= ordinal:
+        seen.failed.update(seen.padded)
+    seen.changes_setup = parser is not None and parser.changes_setup
     if last_gop is not None:
         seen.is_last_cut = slice_ends.is_cut(demuxer, parser, data, last_gop.references)
     if demuxer.format in SPLICED:

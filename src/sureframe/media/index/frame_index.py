@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, fields, replace
-from typing import Any, Final, SupportsIndex
+from typing import Any, Final, NamedTuple, SupportsIndex
 
 import numpy as np
 
@@ -26,6 +26,18 @@ LOST: Final = 2
 
 _WITHOUT_BASE_LAYER = ("5", "10", "20")
 """These Dolby Vision profiles store IPT, which a decoder takes for YUV. Profile 10.1 and the like do store YUV."""
+
+
+class DamagedGops(NamedTuple):
+    """Neighbouring GOPs that were decoded in full, to find their damage. Each field is an ordinal."""
+
+    start: int
+    """Where decoding started: at ``first``, or a GOP earlier if that one is open."""
+    first: int
+    end: int
+    """Their frames' random access points are from ``first`` up to ``end``."""
+    last: int
+    """The last packet that was decoded."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +71,8 @@ class FrameIndex:
     """How to decode without opening the container, if its packets are plain byte ranges."""
     joins: tuple[Join, ...] = ()
     """Where a transport stream's video changes its PID or codec."""
+    damaged_gops: tuple[DamagedGops, ...] = ()
+    """Where damage was found without counting the frames, in the order in which it was."""
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
         """A long video's index is pickled in a small form, since sending it takes several copies of the pickle."""
