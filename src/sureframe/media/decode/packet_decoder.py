@@ -225,6 +225,12 @@ class PacketDecoder:
                 return
         yield from accept(self._decode(None, may_fail=True), ordinal)
 
+    def unchecked_from(self, first: int) -> av.VideoCodecContext:
+        """The decoder itself, ready for the packets from that random access point. Nothing checks its frames."""
+        self._start(first)
+        decoder: av.VideoCodecContext = self._decoder
+        return decoder
+
     def close(self) -> None:
         self.reader.close()
         if self._demuxer is not None:
