@@ -36,7 +36,7 @@ def verdict(route, name, count):
         views = [np.rot90(frames, turns, (1, 2))[:, :, ::flip] for turns in range(4) for flip in (1, -1)]
         return any([numbered.read(frame)[0] for frame in view] == expected for view in views)
 
-    return in_child(is_right, 4)
+    return in_child(is_right, 12)
 
 
 if __name__ == "__main__":
