@@ -9,6 +9,7 @@ import zipfile
 import fsspec
 import numpy as np
 import pytest
+from commands import command
 from PIL import Image, ImageOps
 
 import sureframe
@@ -161,6 +162,24 @@ def test_a_folder_is_a_video_at_its_rate_through_every_door(tmp_path):
         ]
     dataset = sureframe.VideoDataset([source], [9, 10], layout="THWC")
     assert numbers(dataset[0]["frames"]) == [9, 10]
+
+
+def test_the_commands_take_stills_and_folders(tmp_path):
+    folder = folder_of(tmp_path / "clip", range(3))
+    command(
+        "sample",
+        folder,
+        f"frames://30::{folder}/img_*",
+        "--images",
+        "-n",
+        3,
+        "--layout",
+        "THWC",
+        "--out",
+        tmp_path / "out",
+    )
+    written = {path.stem: numbers(np.load(path)["frames"]) for path in (tmp_path / "out").glob("*.npz")}
+    assert written == {"clip": [0, 1, 2], "img_1": [0, 0, 0], "img_2": [1, 1, 1], "img_3": [2, 2, 2]}
 
 
 def test_only_the_wanted_pictures_are_read_and_bad_ones_are_masked(tmp_path, monkeypatch):

@@ -102,14 +102,16 @@ def parse_shard(text: str) -> tuple[int, int]:
     return int(found[1]), int(found[2])
 
 
-def expand(inputs: list[str], retry_policy: RetryPolicy = _USUAL_RETRIES) -> list[Input]:
+def expand(
+    inputs: list[str], retry_policy: RetryPolicy = _USUAL_RETRIES, *, images: bool = False
+) -> list[Input]:
     """Files and URLs as they are, and the rows of each folder, manifest or shard, in all of its splits."""
     sources: list[Input] = []
     for item in inputs:
         if not _is_dataset(item):
             sources.append(item)
             continue
-        manifest = Manifest(item, ManifestOptions(split=splits.ALL), retry_policy=retry_policy)
+        manifest = Manifest(item, ManifestOptions(split=splits.ALL, images=images), retry_policy=retry_policy)
         for row in manifest:
             if row.failure is not None:
                 sources.append(row.source)
@@ -123,6 +125,6 @@ def expand(inputs: list[str], retry_policy: RetryPolicy = _USUAL_RETRIES) -> lis
 def _is_dataset(item: str) -> bool:
     if os.path.isdir(item):
         return True
-    if "::" in item:  # A member of an archive.
+    if "::" in item:  # A member of an archive, or a folder of frames.
         return False
     return files.is_container(item) or item.lower().endswith(_MANIFEST_SUFFIXES)

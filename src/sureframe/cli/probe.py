@@ -39,7 +39,7 @@ def probe(
     """Show what each video really holds, or why it can't be read."""
     terminal.route_events()
     engine = Engine(make_settings(**shared.decoder_options(context.params)))
-    sources = shared.expand(inputs, engine.settings.retry_policy)
+    sources = shared.expand(inputs, engine.settings.retry_policy, images=images)
     if not sources:
         terminal.note("error: the input has no videos")
         raise Exit(1)

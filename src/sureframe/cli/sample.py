@@ -37,6 +37,7 @@ from sureframe.sampling.at_fps import AtFps
 from sureframe.sampling.request import SampleRequest
 from sureframe.sampling.uniform import Uniform
 from sureframe.storage.atomic import atomic_path
+from sureframe.storage.frame_folder import FOLDER_URL, split_pattern
 from sureframe.storage.members.listed import MEMBER_URL
 from sureframe.storage.retry import RetryPolicy
 from sureframe.storage.sources import key_of
@@ -154,7 +155,7 @@ def sample(
         frame_cache=frame_cache,
         **shared.decoder_options(context.params),
     )
-    sources = {key_of(source): source for source in shared.expand(inputs, chosen.retry_policy)}
+    sources = {key_of(source): source for source in shared.expand(inputs, chosen.retry_policy, images=images)}
     if not sources:
         terminal.note("error: the input has no videos")
         raise Exit(1)
@@ -234,6 +235,9 @@ def _output_names(names: list[str], suffix: str, owners: Journal) -> dict[str, s
 
 
 def _member_or_whole(name: str) -> str:
+    frames = FOLDER_URL.fullmatch(name)
+    if frames:
+        name, _ = split_pattern(frames["path"])
     found = MEMBER_URL.fullmatch(name)
     return found[2] if found else name
 

@@ -99,6 +99,9 @@ class Draws(Sampler):
     def draws(self) -> tuple[Sampler, ...]:
         return self.samplers
 
+    def pick(self, context: SamplingContext) -> Slots:
+        raise TypeError("each of the draws picks its own frames")
+
 
 def view_seeds(seeds: Sequence[int], view: int) -> tuple[int, ...]:
     """The seeds of an independent view. The first has the read's own, so it equals a read with no views."""

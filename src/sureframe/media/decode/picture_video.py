@@ -297,5 +297,6 @@ def _turned_like_first(frame: av.VideoFrame, info: VideoInfo) -> av.VideoFrame:
     source = graph.add("buffer", f"{settings}:colorspace={frame.colorspace}:range={frame.color_range}")
     graph.link_nodes(source, *(graph.add(*step) for step in steps), graph.add("buffersink")).configure()
     graph.push(frame)
-    turned: av.VideoFrame = graph.pull()
+    turned = graph.pull()
+    assert isinstance(turned, av.VideoFrame)
     return turned

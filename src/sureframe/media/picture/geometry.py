@@ -39,10 +39,6 @@ class ResizeSpec:
     """For independent views, the picture of each. They differ from this one only in their region and flip."""
 
     @property
-    def bicubic(self) -> bool:
-        return self.interpolation == "bicubic"
-
-    @property
     def fixed_size(self) -> Size | None:
         """The output size, if it is the same for every video."""
         if self.crop:

@@ -125,7 +125,7 @@ def bilinear(picture: Pixels, size: Size) -> Pixels:
 
     def interpolate_rows(rows: NDArray[np.intp]) -> NDArray[np.float32]:
         part = picture[rows].reshape(size[0], -1)
-        first = part.take(left, axis=1).astype(np.float32)
+        first: NDArray[np.float32] = part.take(left, axis=1).astype(np.float32)
         first += (part.take(right, axis=1) - first) * across
         return first
 

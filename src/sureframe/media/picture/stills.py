@@ -121,7 +121,7 @@ def decode(
                 allow_size(frame.width, frame.height)
                 return frame
     except av.FFmpegError as error:
-        said = error.strerror
+        said = str(error.strerror)
     allow_size(*_stated_size(format_name, data))
     memory.require(decoder.width * decoder.height or memory.UNKNOWN_PIXELS)
     raise VideoError(Reason.DAMAGED, f"the {format_name} picture can't be decoded: {said}")
