@@ -122,7 +122,7 @@ def prepare(
     placement = JobPlacement(engine, address, shard)
     if root is not None:
         root = os.fsdecode(root)
-    reading = ManifestOptions(root, path, label, start, end, format, split)
+    reading = ManifestOptions(root, path, label, start, end, format, split, settings.images)
     manifest = job_manifest(source, reading, settings)
     folder = os.path.realpath(os.path.expanduser(out))
     with closing(Parts(manifest, cuts_spans=bool(cut_spans))) as parts:

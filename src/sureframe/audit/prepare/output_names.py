@@ -14,6 +14,7 @@ from sureframe.audit.store import Store
 from sureframe.manifests.folders import PREPARED_RECORDS
 from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import looks_like_video
+from sureframe.storage.frame_folder import FOLDER_URL, split_pattern
 from sureframe.storage.sources import is_url
 
 _LONGEST_NAME = 255
@@ -32,7 +33,7 @@ def output_names(manifest: Manifest, parts: Parts, out: str) -> Store[str]:
     with closing(Store[None]()) as taken, closing(Store[None]()) as originals:
         base = None
         for part in parts:
-            key = part.key
+            key = _place_of(part.key)
             if not os.path.isabs(key):
                 continue
             base = os.path.commonpath([base or key, os.path.dirname(key)])
@@ -63,12 +64,22 @@ def output_names(manifest: Manifest, parts: Parts, out: str) -> Store[str]:
     return outputs
 
 
+def _place_of(key: str) -> str:
+    """A folder of frames is placed as a file with the folder's path would be."""
+    frames = FOLDER_URL.fullmatch(key)
+    if frames is None:
+        return key
+    folder, _ = split_pattern(frames["path"])
+    return folder
+
+
 def _within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip("/") + "/")
 
 
 def _relative(key: str, base: str) -> str:
     """The source's place in the layout, with folders that can be made. The last part may still be too long."""
+    key = _place_of(key)
     member = _MEMBER.fullmatch(key)
     if member:  # Each archive gets a folder.
         archive = os.path.basename(member[2].partition("?")[0])
