@@ -19,6 +19,7 @@ from sureframe.errors import (
 from sureframe.faults import backend_fault
 from sureframe.ledger.recorder import LedgerRecorder
 from sureframe.media.audio.options import AudioSpan
+from sureframe.media.decode.local_damage import MOST_PLACES
 from sureframe.media.index.frame_index import FrameIndex
 from sureframe.media.index.summary import IndexSummary
 from sureframe.media.picture.output import OutputSpec
@@ -53,7 +54,7 @@ from sureframe.worker.protocol.messages import (
     WindowBlock,
 )
 
-_MOST_REINDEXES = 3
+_MOST_REINDEXES = 3 + MOST_PLACES
 _NEW_ARRAY = NewArray()
 
 Task = SampleRequest | Plan | Apply | None
