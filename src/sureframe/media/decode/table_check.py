@@ -41,12 +41,7 @@ class TableChecker:
             flags, order = parser.read(bytes(packet))
             if flags & HIDDEN or (ordinal == run.first and not flags & RANDOM_ACCESS):
                 raise IndexUnreliable("the sample table disagrees with the headers")
-            if (
-                parser.parameter_sets_changed
-                or len(parser.sizes) > 1
-                or parser.inherits_tags
-                or parser.needs_counting
-            ):
+            if parser.changes_setup:
                 raise IndexUnreliable("the stream's set-up changes midway")
             # A long run's first frames are used before its end is read, so neighbours are compared at once.
             time = times[place]
