@@ -10,6 +10,7 @@ from sureframe.media.audio.span import WantedSamples, wanted_samples
 from sureframe.media.decode.plan import replace_lost, snap_to_cheapest
 from sureframe.media.index.frame_index import FrameIndex
 from sureframe.media.picture.output import OutputSpec
+from sureframe.sampling.following import Following
 from sureframe.sampling.request import choose, choose_each, narrowed
 from sureframe.sampling.slots import SamplingContext, Slots, Span
 from sureframe.sampling.timeline import Ints
@@ -96,6 +97,10 @@ def framing_seeds(selection: Selection, info: VideoInfo) -> tuple[int, ...]:
     seed = getattr(sampler, "seed", None)
     if seed is None:
         seed = selection.entropy
+    if sampler is not None and sampler.draws:
+        sampler = sampler.draws[0]
+    if isinstance(sampler, Following):
+        return seed, sampler.leader_frames, *selection.salt
     return seed, info.num_frames, *selection.salt
 
 

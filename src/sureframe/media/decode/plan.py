@@ -99,6 +99,9 @@ def snap_to_cheapest(index: FrameIndex, slots: Slots, tolerance: float) -> Slots
     max_shift = min(int(ticks[-1]), int(arguments.exact(tolerance) / index.timeline.time_base))
     lows = np.searchsorted(ticks, ticks[asked] - max_shift)
     highs = np.searchsorted(ticks, ticks[asked] + max_shift, side="right") - 1
+    if slots.bounds is not None:
+        lows = np.maximum(lows, slots.bounds.start)
+        highs = np.minimum(highs, slots.bounds.stop - 1)
     # Each frame leaves room for those after it.
     rank = np.arange(len(asked))
     highs = np.minimum.accumulate((highs - rank)[::-1])[::-1] + rank
@@ -123,7 +126,11 @@ def replace_lost(index: FrameIndex, slots: Slots) -> Slots:
     if not index.info.damaged_frames:
         return slots
     state = np.where(slots.indices < 0, INTACT, index.state[slots.indices])
-    usable = np.flatnonzero(index.state == INTACT)
+    bounds = slots.bounds or range(len(index.state))
+    within = index.state[bounds.start : bounds.stop]
+    usable = bounds.start + np.flatnonzero(within == INTACT)
+    if not len(usable):
+        usable = bounds.start + np.flatnonzero(within != LOST)
     if not len(usable):
         usable = np.flatnonzero(index.state != LOST)
     indices = np.where(state == LOST, nearest(usable, slots.indices), slots.indices)
