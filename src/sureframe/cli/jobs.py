@@ -110,6 +110,7 @@ def prepare(
     timeout: shared.Timeout = RetryPolicy.timeout,
     on_damage: shared.OnDamage = "salvage",
     stream: shared.Stream = None,
+    images: shared.Images = False,
     max_pixels: shared.MaxPixels = StreamLimits.max_pixels,
     max_frames: shared.MaxFrames = StreamLimits.max_frames,
     index_cache: shared.IndexCache = None,
