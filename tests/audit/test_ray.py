@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scenes
 
 import sureframe
 from sureframe.audit.report.findings import Findings
@@ -25,6 +26,9 @@ def job(tmp_path_factory):
     )
     write(folder / "data" / "dog" / "long.mp4", long)
     write(folder / "data" / "dog" / "long.mkv", numbered.remux(long, "matroska"))
+    # A trimmed copy is known only by a second look.
+    write(folder / "data" / "dog" / "scene.mp4", scenes.video(0))
+    write(folder / "data" / "dog" / "scene_trimmed.mp4", scenes.copy(0, "trimmed_end"))
     command = on_loopback([sys.executable, Path(__file__).parents[1] / "support" / "ray_job.py", folder])
     run(command, env={**os.environ, "PYTHONPATH": f"{REPO}/src:{REPO}/fixtures"})
     return folder, json.loads((folder / "results.json").read_text())
@@ -36,7 +40,7 @@ def test_a_scan_survives_a_killed_worker_and_equals_the_local_one(job):
     assert (results["killed"], results["scan"]["counts"], results["scan"]["examined"]) == (
         True,
         local.counts,
-        42,
+        44,
     )
     on_ray, here = (
         [row.to_record() | {"time": 0} for row in Findings(folder / name)]
@@ -45,6 +49,8 @@ def test_a_scan_survives_a_killed_worker_and_equals_the_local_one(job):
     assert on_ray == here
     groups = Findings(folder / "ray_scan").summary()["duplicates"]
     assert [[Path(source).name for source in group] for group in groups] == [["long.mkv", "long.mp4"]]
+    near = sureframe.report(folder / "ray_scan").summary["near_duplicates"]
+    assert ["scene.mp4", "scene_trimmed.mp4"] in [[Path(source).name for source in group] for group in near]
     assert len(sureframe.Quarantine(folder / "ray_scan").entries()) == 3
 
 

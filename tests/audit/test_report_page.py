@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+import scenes
 from playwright.sync_api import expect, sync_playwright
 
 import sureframe
@@ -77,6 +78,19 @@ def test_duplicates_are_side_by_side_with_their_labels_as_text(show, tmp_path):
     for part in ("#duplicates", "#black", "#out-of-range"):
         expect(page.locator(part)).to_contain_text(HOSTILE)
     assert (page.locator("img").count(), "hacked" in page.title()) == (3, False)
+
+
+def test_a_leak_is_side_by_side_under_the_names_of_its_inputs(show, tmp_path):
+    write(tmp_path / "train" / "a.mp4", scenes.video(0))
+    write(tmp_path / HOSTILE / "b.mp4", scenes.copy(0, "resized"))
+    for name in ("train", HOSTILE):
+        sureframe.scan(tmp_path / name, tmp_path, isolate=False)
+    page = show(tmp_path)
+    expect(page.locator("#leaks .input")).to_have_text(["train", HOSTILE])
+    left, right = (image.bounding_box() for image in page.locator("#leaks img").all())
+    assert (left["y"], left["x"] + left["width"] < right["x"]) == (right["y"], True)
+    expect(page.locator("#near-duplicates figcaption")).to_contain_text(["96x64, 2.0 s", "48x32, 2.0 s"])
+    assert (page.locator("img").count(), "hacked" in page.title()) == (4, False)
 
 
 def test_names_and_labels_are_shown_as_text(show, tmp_path):

@@ -26,6 +26,7 @@ def example_files(tmp_path, monkeypatch):
         write(tmp_path / name, GOOD / fixture)
     write(tmp_path / "broken.mp4", BROKEN / "web_page.mp4")
     write(tmp_path / "train.csv", b"path,label\ndata/cat/a.mp4,cat\nbroken.mp4,cat\ndata/dog/b.webm,dog\n")
+    write(tmp_path / "test.csv", b"path,label\nvideo.mp4,cat\n")
     write(tmp_path / "clips.csv", b"Class,FileName\ncat,a.mp4\ndog,b.webm\n")
     monkeypatch.chdir(tmp_path)
 

@@ -261,7 +261,7 @@ class Findings:
 
 
 def _current_inputs(folder: str, scanned: ScanRows) -> list[ScannedInput]:
-    """An input that has moved lists nothing under its old name. The last may have been killed before it listed any."""
+    """An input that has moved lists nothing under its old name. The last scan may have been killed before a row."""
     inputs = scanned_inputs(folder)
     listing = scanned.listing_inputs()
-    return [one for one in inputs if one.name in listing or one is inputs[-1]]
+    return [one for one in inputs if one.name in listing or one.time == inputs[-1].time]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -39,7 +38,7 @@ class ScannedInput:
     """How many it lists, which shows whether its scan has finished. Earlier releases did not store it."""
 
     @classmethod
-    def of(cls, manifest: Manifest, files: int, *, is_in_memory: bool) -> ScannedInput:
+    def of(cls, manifest: Manifest, files: int, time: float, *, is_in_memory: bool) -> ScannedInput:
         """Call it once the manifest's rows have been read."""
         root = manifest.options.root
         if root is not None and is_url(root):
@@ -48,7 +47,7 @@ class ScannedInput:
             root = os.path.abspath(os.path.expanduser(root))
         reading = replace(manifest.options, root=root)
         skipped = dict(manifest.tally.skipped)
-        return cls(redact(manifest.path), reading, is_in_memory, skipped, time.time(), files)
+        return cls(redact(manifest.path), reading, is_in_memory, skipped, time, files)
 
     @classmethod
     def from_record(cls, record: Record) -> ScannedInput:
@@ -100,7 +99,7 @@ def name_of(manifest: Manifest) -> str:
 
 
 def scanned_inputs(folder: str) -> list[ScannedInput]:
-    """The one that was scanned last comes last."""
+    """Those that were scanned last come last. Inputs that were scanned together have one time."""
     with closing(Store.of(input_journal(folder))) as records:
         return sorted(map(ScannedInput.from_record, records), key=lambda scanned: scanned.time)
 

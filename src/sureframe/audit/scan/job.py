@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import random
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -131,8 +132,9 @@ def scan(
     view = {name: repr(value) for name, value in options.items() if name in names_of(ViewOptions)}
     with closing(files_of(*manifests)) as files, closing(ScanRows(folder)) as rows:
         require_writable(rows.journal.folder)
+        started = time.time()
         inputs = [
-            ScannedInput.of(manifests[number], count, is_in_memory=not _is_path(sources[number]))
+            ScannedInput.of(manifests[number], count, started, is_in_memory=not _is_path(sources[number]))
             for number, count in files.counts_by_input().items()
         ]
         input_journal(folder).append(*(scanned.to_record() for scanned in inputs))
@@ -205,13 +207,13 @@ class _Scan:
     def examine_files(self, how: Examination, counts: OutcomeCounts) -> None:
         for output in self._run(functools.partial(examine, how), self._items()):
             stored = self._rows.get(output.record.source)
-            time = time_after(stored.time)
+            now = time_after(stored.time)
             by_input = self._files.rows_by_input(stored.key)
             for number, listed in by_input.items():
                 input_name = self._inputs[number].name
                 own_row = stored.row_of(input_name)
                 if not output.unchanged or own_row is None or own_row.listed != listed:
-                    self._rows.append(replace(output.record, input=input_name, listed=listed, time=time))
+                    self._rows.append(replace(output.record, input=input_name, listed=listed, time=now))
             rows = sum(map(len, by_input.values()))
             counts.add(output.record.verdict, examined=not output.unchanged, rows=rows)
             self._heads.add(output.record)
@@ -227,8 +229,8 @@ class _Scan:
             for row in stored.rows:
                 is_ours = row.input in numbers and self._placement.takes(stored.key)
                 if is_ours and numbers[row.input] not in self._files.rows_by_input(stored.key):
-                    time = time_after(stored.time)
-                    self._rows.append(ScanRow(source=stored.key, status=GONE, input=row.input, time=time))
+                    now = time_after(stored.time)
+                    self._rows.append(ScanRow(source=stored.key, status=GONE, input=row.input, time=now))
                 else:
                     kept.append(row)
             if kept:
@@ -261,8 +263,8 @@ class _Scan:
             if output.unchanged or latest is None or found.version is None or latest.version != found.version:
                 continue
             # The file was not examined again, so this row must not outrank a verdict that training has recorded since.
-            time = self._rows.get(found.source).time + _TICK
-            self._rows.append(replace(latest, time=time, **{field: getattr(found, field)}))
+            just_after = self._rows.get(found.source).time + _TICK
+            self._rows.append(replace(latest, time=just_after, **{field: getattr(found, field)}))
         self._rows.update()
 
     def _sources_of(self, keys: set[str]) -> list[tuple[str, SourceLike]]:
