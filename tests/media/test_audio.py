@@ -166,3 +166,28 @@ def test_a_column_does_not_take_the_place_of_the_sound():
         sureframe.VideoDataset(
             [{"path": "a.mp4", "audio": "a.wav"}], 2, crop=8, audio=8000, columns=["audio"]
         )
+
+
+def test_each_track_comes_at_its_own_rate_and_channels():
+    tracks = [(440, 44100, "stereo"), (1000, 22050, "mono"), (2000, 48000, "5.1")]
+    with numbered.Output("matroska", None) as target:
+        video = target.container.add_stream("mpeg4", 5, width=32, height=32)
+        streams = [target.container.add_stream("flac", rate, layout=layout) for _, rate, layout in tracks]
+        for _ in range(5):
+            target.container.mux(
+                video.encode(av.VideoFrame.from_ndarray(np.zeros((48, 32), np.uint8), "yuv420p"))
+            )
+        waves = []
+        for stream, (pitch, rate, layout) in zip(streams, tracks, strict=True):
+            levels = 4000 * np.arange(1, stream.layout.nb_channels + 1)
+            waves.append(np.int16(np.outer(levels, np.sin(2 * np.pi * pitch * np.arange(rate) / rate))))
+            frame = av.AudioFrame.from_ndarray(waves[-1], "s16p", layout)
+            frame.sample_rate = rate
+            frame.pts = 0
+            target.container.mux([*stream.encode(frame), *stream.encode(None)])
+    for track, wave in enumerate(waves):
+        clip = sureframe.sample(target.data, 5, audio=sureframe.Audio(None, None, track), isolate=False)
+        assert clip.audio_rate == tracks[track][1]
+        assert np.array_equal(clip.audio, wave / 32768)
+    clip = sureframe.sample(target.data, 5, audio=sureframe.Audio(track=3), isolate=False)
+    assert (clip.audio.shape, clip.audio_rate, "no audio track 3" in clip.warnings[0]) == ((1, 0), None, True)

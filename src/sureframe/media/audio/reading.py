@@ -20,7 +20,7 @@ from sureframe.media.audio.mixing import Mixer, Resampler, Samples
 from sureframe.media.audio.options import Audio, AudioSpan
 from sureframe.media.audio.packets import SUSPECT
 from sureframe.media.audio.placement import Stretch
-from sureframe.media.audio.span import WantedSamples, as_wanted, require_room, silence
+from sureframe.media.audio.span import WantedSamples, require_room, silence
 from sureframe.media.bitstream.base import IndexUnreliable
 from sureframe.media.decode.video import Video
 
@@ -46,7 +46,7 @@ def read_span(wanted: Audio, samples: WantedSamples, video: Video, most_bytes: i
     form = format_for(wanted, index)
     if form is None:
         return silence(wanted, samples, most_bytes, _UNDECODABLE)
-    numbers = as_wanted(samples, wanted).at(form.rate)
+    numbers = samples.at(form.rate)
     require_room(numbers, form.rate, form.channels, most_bytes)
     return _read(form, numbers, video, index)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -44,25 +44,6 @@ def wanted_samples(
     return WantedSamples(start, end, rounds_length=True)
 
 
-def samples_for(
-    wanted: Audio, index: FrameIndex, frames: Ints, span: tuple[Fraction, Fraction] | None = None
-) -> range:
-    samples = wanted_samples(index, frames, span)
-    if samples is None:
-        return range(0)
-    return samples.at(wanted.rate or 0)
-
-
-def as_wanted(samples: Any, wanted: Audio) -> Any:
-    if not isinstance(samples, range):
-        return samples
-    return WantedSamples(Fraction(samples.start, wanted.rate), Fraction(samples.stop, wanted.rate), False)
-
-
-def no_samples(wanted: Audio, samples: range) -> np.ndarray[tuple[int, int], np.dtype[np.float32]]:
-    return np.zeros((wanted.channels or 1, len(samples)), np.float32)
-
-
 def require_room(samples: range, rate: int, channels: int, most_bytes: int) -> None:
     if 4 * len(samples) * channels > most_bytes:
         message = f"{len(samples) / rate:.0f} s of sound are over max_output_bytes"
@@ -71,7 +52,6 @@ def require_room(samples: range, rate: int, channels: int, most_bytes: int) -> N
 
 def silence(wanted: Audio, samples: WantedSamples | None, most_bytes: int, warning: str = "") -> AudioSpan:
     """What stands in for audio that is not read. It has no length if its rate was to be the track's."""
-    samples = as_wanted(samples, wanted)
     if samples is None or wanted.rate is None:
         return AudioSpan(wanted.no_sound(), warning, rate=wanted.rate)
     numbers = samples.at(wanted.rate)
