@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import threading
 from collections import deque
@@ -19,7 +20,8 @@ from sureframe.media.container.decoder_setup import DecoderSetup
 from sureframe.media.container.demuxer import Demuxer, StreamLimits, configure, make_strict
 from sureframe.media.container.packet_reader import DemuxingReader, PacketReader, ThinReader
 from sureframe.media.container.packets import Packet
-from sureframe.media.decode import byte_spans
+from sureframe.media.decode import byte_spans, local_damage
+from sureframe.media.decode.local_damage import RunFailed
 from sureframe.media.decode.packet_decoder import Frames, PacketDecoder, Stream
 from sureframe.media.decode.plan import Run, plan
 from sureframe.media.index import counting, packet_scan
@@ -66,10 +68,10 @@ class Video:
             yield from ((number, counted_frames[number]) for run in runs for number in run.frames)
         elif self.index.counted:
             yield from self._frames_by_checksum(runs)
+        elif self.index.damaged_gops:
+            yield from self._frames_around_damage(runs)
         elif runs:
-            with self.packet_decoder() as packet_decoder:
-                for run in runs:
-                    yield from packet_decoder.decode(self.index, run)
+            yield from self._intact_frames(runs)
 
     def frames_by_threads(self, runs: Sequence[Run], threads: int) -> Frames:
         """Like ``frames``, with FFmpeg's frame threads. The video must not be counted.
@@ -78,7 +80,7 @@ class Video:
         """
         last_yielded = -1
         with suppress(IndexUnreliable), self.packet_decoder(threads=threads) as packet_decoder:
-            for run in runs:
+            for run in itertools.takewhile(self._is_clear_of_damage, runs):
                 for last_yielded, frame in packet_decoder.decode(self.index, run):
                     yield last_yielded, frame
         asked = itertools.chain.from_iterable(run.frames for run in runs)
@@ -90,7 +92,7 @@ class Video:
             return closing(self._ready.pop())
         return closing(self.new_decoder(threads))
 
-    def new_decoder(self, threads: int = 1) -> PacketDecoder:
+    def new_decoder(self, threads: int = 1, *, is_strict: bool = True) -> PacketDecoder:
         """The caller must close it. If the packets are plain byte ranges, the container is not opened."""
         index = self.index
         reader: PacketReader
@@ -104,7 +106,7 @@ class Video:
             configure(decoder, self._limits)
             extradata = index.setup.extradata
             reader = ThinReader(self.content, index.packets, index.setup.offset)
-        if not index.counted:
+        if is_strict and not index.counted:
             make_strict(decoder)
         stream = Stream(
             index.info.codec, extradata, index.reorder_depth, self.content.heartbeat, self.open_demuxer
@@ -122,10 +124,15 @@ class Video:
         return self._extradata, self._packets
 
     def reindex(self, error: IndexUnreliable) -> None:
-        """Number the frames by the next surer method, after decoding contradicted the index."""
+        """After decoding contradicted the index, note the damage there, or else number the frames by a surer method."""
         memory.require(self.index.coded_size[0] * self.index.coded_size[1])
         self.close()
-        if self.index.info.numbering == "table":
+        found = None
+        if isinstance(error, RunFailed):
+            found = local_damage.with_damage(self.index, error, self.open_demuxer, self.new_decoder)
+        if found is not None:
+            self.index = found
+        elif self.index.info.numbering == "table" and not self.index.damaged_gops:
             self.index = self._build(may_use_table=False)
         else:
             self.index = self._count(str(error))
@@ -208,6 +215,32 @@ class Video:
             self.content.expect([(0, self.content.size)])
             index, self._frames = counting.count(demuxer, lambda: self._open(quick=False), reason)
             return replace(index, setup=demuxer.setup())
+
+    def _intact_frames(self, runs: Sequence[Run]) -> Frames:
+        with self.packet_decoder() as packet_decoder:
+            for run in runs:
+                first = run.first
+                try:
+                    for number, frame in packet_decoder.decode(self.index, run):
+                        first = self.index.entry_of.item(number)
+                        yield number, frame
+                except IndexUnreliable as error:
+                    raise RunFailed(str(error), first, run.last) from error
+
+    def _is_clear_of_damage(self, run: Run) -> bool:
+        return all(run.last < gops.first or gops.end <= run.first for gops in self.index.damaged_gops)
+
+    def _frames_around_damage(self, runs: Sequence[Run]) -> Frames:
+        index = self.index
+        asked = itertools.chain.from_iterable(run.frames for run in runs)
+        for gops, numbers in itertools.groupby(asked, functools.partial(local_damage.gops_of, index)):
+            if gops is None:
+                yield from self._intact_frames(plan(index, numbers))
+                continue
+            with closing(self.new_decoder(is_strict=False)) as decoder:
+                yield from local_damage.decode_again(
+                    index, gops, list(numbers), decoder, self.content.heartbeat
+                )
 
     def _frames_by_checksum(self, runs: Sequence[Run]) -> Frames:
         """Decode a counted video by seeking to each run. After a checksum mismatch, decode from the start."""
