@@ -94,6 +94,7 @@ def retry(
     timeout: shared.Timeout = RetryPolicy.timeout,
     on_damage: shared.OnDamage = "salvage",
     stream: shared.Stream = None,
+    images: shared.Images = False,
     max_pixels: shared.MaxPixels = StreamLimits.max_pixels,
     max_frames: shared.MaxFrames = StreamLimits.max_frames,
 ) -> None:
