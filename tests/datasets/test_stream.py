@@ -217,6 +217,15 @@ def test_reading_ahead_is_bounded_and_ends_with_the_pass():
     assert 2 <= next(count) <= 9
 
 
+def test_a_new_pass_takes_over_from_one_that_is_still_held():
+    loader = VideoLoader(VideoStream([(video(0), 0)] * 40, 1, **USUAL), prefetch=1)
+    held = iter(loader)
+    next(held)
+    assert next(iter(loader)).ids.tolist() == [0]
+    with pytest.raises(RuntimeError, match="a later pass"):
+        list(held)
+
+
 def test_rows_have_paths_spans_classes_and_columns_as_in_a_dataset(tmp_path):
     write(tmp_path / "a.mp4", with_sound("mp4", "aac"))
     rows = [{"file": "a.mp4", "kind": "dog", "from": 1.0, "to": 2.0, "count": 3, "note": "x"}]

@@ -169,7 +169,8 @@ class Plan:
     def _buckets_of(self, decodes: Ints) -> Ints:
         if self.bucket_of is None:
             return np.zeros_like(decodes)
-        return self.bucket_of[self.positions[decodes]]
+        buckets: Ints = self.bucket_of[self.positions[decodes]]
+        return buckets
 
     def _spread(self, decodes: Order, random: np.random.Generator) -> Order:
         """Turn each decode into its draws, which come at different steps, and soon after each other."""

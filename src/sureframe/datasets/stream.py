@@ -166,6 +166,7 @@ class VideoStream(IterableDataset[Item]):
         """
         self._epoch.set(arguments.integer("epoch", epoch, 0))
         self._epochs_chosen += 1
+        self._source.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last item that the stream itself yielded. A ``VideoLoader`` has a state of its own."""

@@ -67,14 +67,14 @@ class StreamFeed(Feed):
         return None
 
     def set_epoch(self, epoch: int) -> None:
-        self._stream._source.set_epoch(epoch)
+        """The source is told when the pass begins, since an earlier pass may be reading it now."""
         self._known_of_stream = self._of_stream()
-        self._known_of_source = self._stream._source.epoch or 0
+        self._known_of_source = self._stream._source.epoch
 
     def newly_chosen_epoch(self) -> int | None:
         if self._of_stream() != self._known_of_stream:
             return self._stream._epoch.get()
-        of_source = self._stream._source.epoch or 0
+        of_source = self._stream._source.epoch
         return None if of_source == self._known_of_source else of_source
 
     def adopt(self, place: Place, ranks: Ranks) -> None:
@@ -104,6 +104,8 @@ class StreamFeed(Feed):
             seeds += (place.step,)
             message = "the stream's rows have no state_dict, so this epoch reads them again from their start"
             emit("warning", "stream_restarted", epoch=place.epoch, step=place.step, message=message)
+        pulled = self._stream._source.begin(place.epoch, cursor)
+        self._known_of_source = self._stream._source.epoch
         with closing(self._collator()) as collator, Prefetcher(collator, options.repeats) as prefetcher:
             share = StreamShare(
                 self._stream,
@@ -114,7 +116,7 @@ class StreamFeed(Feed):
                 skips=self.on_error == "replace",
                 check=_Skipping(lockstep, budget, place.tally).check,
             )
-            with closing(share.steps(place.step)) as steps:
+            with closing(share.steps(pulled, place.step)) as steps:
                 for batch in iter(lambda: lockstep.next(steps), None):
                     if not place.step:
                         self._require_shards(ranks, share.first_rows)

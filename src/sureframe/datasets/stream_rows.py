@@ -114,7 +114,7 @@ def _with_sidecars(record: Mapping[str, Any]) -> Mapping[str, Any]:
     """A sample of a tar shard gets the columns that it would have in a dataset, whether or not it was decoded."""
     if "__key__" not in record:
         return record
-    columns = {}
+    columns: dict[str, Any] = {}
     for name, value in record.items():
         if isinstance(value, bytes) and is_text(name):
             # A broken file leaves its column out, which fails the row only if the column is needed.

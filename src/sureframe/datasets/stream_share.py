@@ -87,11 +87,9 @@ class StreamShare:
         self._pool = options.batch_size * (SPREAD if options.repeats > 1 else 1)
         """How many rows a batch is chosen from."""
 
-    def steps(self, step: int) -> Generator[Step, None, None]:
-        source = self._stream._source
-        rows = self._rows(source.rows(self._start))
-        with closing(ReadAhead(rows, self._decode, self._rows_ahead())) as arrivals:
-            source.thread = arrivals.thread
+    def steps(self, pulled: Generator[Pulled, None, None], step: int) -> Generator[Step, None, None]:
+        with closing(ReadAhead(self._rows(pulled), self._decode, self._rows_ahead())) as arrivals:
+            self._stream._source.reader = arrivals
             ahead: deque[_Cut] = deque()
             while True:
                 arrivals.set_limit(self._rows_ahead())
@@ -176,6 +174,7 @@ class StreamShare:
         if given < len(draws):
             self._waiting.append(_Waiting(pulled.number, pulled.state_before, draws, given))
         if is_new:
+            self._given_before.clear()
             self._after = self._cursor(pulled.state_after, pulled.number + 1, pulled.number + 1)
 
     def _cut(self, step: int) -> _Cut:

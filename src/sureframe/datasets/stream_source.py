@@ -30,70 +30,69 @@ class Pulled(NamedTuple):
 
 class StreamSource:
     def __init__(self, rows: Iterable[Any]) -> None:
-        self._given: Any = rows
         self._rows: Any = rows
-        if arrow.is_streaming(rows) and self._given.features:
-            self._rows = self._given.decode(False)  # Otherwise it opens each video itself, with torchcodec.
         self._was_loaded = False
         self.has_state = hasattr(rows, "state_dict") and hasattr(rows, "load_state_dict")
         self.is_resumable = self.has_state or isinstance(rows, Sequence)
-        self.thread: threading.Thread | None = None
+        self.reader: ReadAhead[Any] | None = None
         """The latest pass's."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"thread": None}
+        return vars(self) | {"reader": None}
 
     @property
-    def epoch(self) -> int | None:
-        epoch: Any = getattr(self._given, "epoch", None)
-        return int(epoch) if arguments.is_integer(epoch) else None
+    def epoch(self) -> int:
+        epoch: Any = getattr(self._rows, "epoch", None)
+        return int(epoch) if arguments.is_integer(epoch) else 0
 
     @property
     def may_resample(self) -> bool:
         """WebDataset's ranks may draw one shard by chance."""
-        return type(self._given).__module__.startswith("webdataset.")
+        return type(self._rows).__module__.startswith("webdataset.")
 
     def set_epoch(self, epoch: int) -> None:
-        self._wait_for_last_pass()
-        for rows in {id(one): one for one in (self._given, self._rows)}.values():
-            if hasattr(rows, "set_epoch"):
-                rows.set_epoch(epoch)
+        # A DataLoader's workers share a Hugging Face dataset's epoch, and would race to set it.
+        is_shared = arrow.is_streaming(self._rows) and get_worker_info() is not None
+        if hasattr(self._rows, "set_epoch") and not is_shared:
+            self._rows.set_epoch(epoch)
 
-    def rows(self, cursor: Cursor) -> Generator[Pulled, None, None]:
-        """The rows from the cursor's saved state on. Nothing is read until the first is asked for."""
-        self._wait_for_last_pass()
+    def begin(self, epoch: int, cursor: Cursor) -> Generator[Pulled, None, None]:
+        """A pass's rows, from the cursor's saved state on. Nothing is read until the first is asked for."""
+        if self.reader is not None:
+            # The last pass may still be reading a row, which would move the source on.
+            self.reader.close()
+            self.reader.thread.join()
+        self.set_epoch(epoch)
+        rows = self._rows
+        if arrow.is_streaming(rows) and rows.features:
+            rows = rows.decode(False)  # Otherwise it opens each video itself, with torchcodec.
+            rows.set_epoch(epoch)
         if cursor.source is not None:
-            self._rows.load_state_dict(copy.deepcopy(cursor.source))
+            rows.load_state_dict(copy.deepcopy(cursor.source))
             self._was_loaded = True
-        elif self._was_loaded and arrow.is_streaming(self._rows):
-            self._rows.load_state_dict({})  # It would start every pass of that epoch from the loaded state.
-        return self._pulled(cursor)
+        elif self._was_loaded and arrow.is_streaming(rows):
+            rows.load_state_dict({})  # It would start every pass of that epoch from the loaded state.
+        return self._pulled(rows, cursor)
 
-    def _pulled(self, cursor: Cursor) -> Generator[Pulled, None, None]:
+    def _pulled(self, rows: Any, cursor: Cursor) -> Generator[Pulled, None, None]:
         before = cursor.source
         number = cursor.source_rows
-        rows = self._rows
+        items = rows
         worker = get_worker_info()
         if worker is not None and isinstance(rows, Sequence):
             # A list has no library behind it that would share it among a DataLoader's workers.
-            rows = itertools.islice(rows, worker.id, None, worker.num_workers)
-        for item in rows:
+            items = itertools.islice(rows, worker.id, None, worker.num_workers)
+        for item in items:
             after = None
             if self.has_state:
-                after = copy.deepcopy(self._rows.state_dict())
+                after = copy.deepcopy(rows.state_dict())
             yield Pulled(number, item, before, after)
             before = after
             number += 1
-        if not number and isinstance(self._rows, Iterator):
+        if not number and isinstance(rows, Iterator):
             raise ValueError(
                 "the stream's rows are an iterator, and are used up: give an iterable that starts anew"
             )
-
-    def _wait_for_last_pass(self) -> None:
-        """A pass that was left early may still be reading a row, which would move the source on."""
-        if self.thread is not None and self.thread is not threading.current_thread():
-            self.thread.join()
-            self.thread = None
 
 
 class ReadAhead(Generic[T]):
@@ -122,6 +121,8 @@ class ReadAhead(Generic[T]):
     def peek(self, *, waits: bool) -> T | None:
         """The next value. It is None at the end, and also if it would have to be waited for and ``waits`` is False."""
         with self._changed:
+            if self._is_closed:
+                raise RuntimeError("a later pass over this stream has taken over its rows")
             if waits:
                 self._changed.wait_for(lambda: self._ready or self._end is not None)
             if self._ready:
