@@ -5,8 +5,11 @@ import re
 import runpy
 
 import numpy as np
+import PIL.Image
 import pytest
 import watched_example
+
+import sureframe
 
 import kinds
 import numbered
@@ -117,6 +120,78 @@ def test_a_video_processor_takes_a_ragged_batch_and_is_told_true_times(tmp_path,
     assert (len(silent["frames"]), silent["sound"]) == (4, 0)
     assert (loud["frames"], loud["grid"], loud["sound"]) == ([0, 12, 25, 37, 50, 62, 75, 87], [4, 4, 4], 3.52)
     assert bad["error"] == "empty"
+
+
+# 16 and 30 frames at 25 fps fill 9 and 17 at 16 fps.
+GENERATOR_FILES = {
+    "square.png": (1, (60, 60), [3, 1, 64, 64]),
+    "wide.png": (1, (60, 96), [3, 1, 48, 80]),
+    "short.mp4": (16, (36, 64), [3, 9, 48, 80]),
+    "tall.mp4": (30, (112, 64), [3, 9, 80, 48]),
+    "long.mp4": (30, (36, 64), [3, 17, 48, 80]),
+}
+GENERATOR_ROWS = [f"{number}{name}" for name in GENERATOR_FILES for number in range(8)]
+
+
+def printed(text):
+    return [json.loads(line) for line in text.splitlines() if line.startswith("{")]
+
+
+@pytest.fixture(scope="module")
+def pretraining(tmp_path_factory):
+    """The folder, and the steps that both examples printed on two ranks."""
+    folder = tmp_path_factory.mktemp("pretraining")
+    for name, (frames, size, _) in GENERATOR_FILES.items():
+        if frames == 1:
+            PIL.Image.new("RGB", size[::-1]).save(folder / name)
+        else:
+            write(folder / name, numbered.encode(frames=frames, size=size))
+    for row in GENERATOR_ROWS:
+        write(folder / row, b"<html>" if row in ("0long.mp4", "0wide.png") else folder / row[1:])
+    write(
+        folder / "clips.csv",
+        "".join(["path,caption\n", *(f"{row},{row}\n" for row in GENERATOR_ROWS)]).encode(),
+    )
+    for shard, count in enumerate((7, 11)):
+        members = {}
+        for name in (f"{shard}-{row}" for row in range(count)):
+            members[f"{name}.mp4"] = b"<html>" if name.endswith("-2") else (folder / "long.mp4").read_bytes()
+            members[f"{name}.txt"] = name.encode()
+        write_tar(folder / f"s-{shard}.tar", members)
+    commands = [
+        [EXAMPLES / "generator.py", folder / "clips.csv", folder / "checkpoint.json", "3"],
+        [EXAMPLES / "stream.py", folder / "s-{0..1}.tar", folder / "quarantine"],
+    ]
+    launched = torchrun(REPO / "tests" / "support" / "several_examples.py", json.dumps(commands, default=str))
+    return folder, printed(launched.stdout)
+
+
+@pytest.mark.slow
+def test_a_generators_epoch_stops_on_two_ranks_and_ends_on_one(pretraining, capsys):
+    folder, steps = pretraining
+    first = [step for step in steps if "replaced" in step]
+    runpy.run_path(str(EXAMPLES / "generator.py"))["main"](folder / "clips.csv", folder / "checkpoint.json")
+    asked = []
+    for step in first + printed(capsys.readouterr().out):
+        for caption, replaced in zip(step["captions"], step["replaced"], strict=True):
+            assert step["shape"][1:] == GENERATOR_FILES[caption[1:]][2]
+            assert caption not in ("0long.mp4", "0wide.png")
+            asked.append(caption if replaced < 0 else GENERATOR_ROWS[replaced])
+    assert (len(first), set(asked)) == (6, set(GENERATOR_ROWS))
+    # Two buckets have an odd row, beside which another evens out the ranks.
+    assert len(asked) <= len(GENERATOR_ROWS) + 2
+
+
+@pytest.mark.slow
+def test_two_ranks_stream_shards_and_stop_together(pretraining):
+    folder, steps = pretraining
+    steps = [step for step in steps if "rank" in step]
+    assert sorted(step["rank"] for step in steps) == [0, 0, 0, 1, 1, 1]
+    assert [step["shape"] for step in steps] == [[2, 8, 3, 32, 32]] * 6
+    captions = {caption for step in steps for caption in step["captions"]}
+    assert (len(captions), captions & {"0-2", "1-2"}) == (12, set())
+    quarantined = [entry.source for entry in sureframe.Quarantine(folder / "quarantine").entries()]
+    assert f"tar://0-2.mp4::{folder}/s-0.tar" in quarantined
 
 
 def test_sliding_windows_find_the_one_odd_frame(tmp_path, capsys):
