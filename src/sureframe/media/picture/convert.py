@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import zlib
 from dataclasses import replace
 from typing import Any
@@ -110,12 +111,20 @@ def _region_as_frame(
     if not is_plain or size == placement.scaled:
         return frame, placement
     stored = frame.height, frame.width
-    if rows.start % (4 // layout.chroma_height(4)) or columns.start % (4 // layout.chroma_width(4)):
+    sample_height, sample_width = _chroma_sample(layout.name)
+    if rows.start % sample_height or columns.start % sample_width:
         # The region starts inside a chroma sample, as it may in a turned frame of odd size.
         if layout.name not in _ONE_STEP:
             return frame, placement
         frame = reformat("full chroma", frame, layout.name[:-4] + "444p", stored)
-    return cropped(frame, Cropping(stored, rows.start, columns.start, *size)), replace(placement, region=None)
+    return cropped(frame, Cropping(stored, rows.start, columns.start, *size)), placement.of_region
+
+
+@functools.cache
+def _chroma_sample(pixel_format: str) -> Size:
+    """How many rows and columns one chroma sample covers."""
+    layout = av.VideoFormat(pixel_format)
+    return 4 // layout.chroma_height(4), 4 // layout.chroma_width(4)
 
 
 def _converts_in_place(frame: av.VideoFrame, placement: Placement, out: Pixels) -> bool:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from sureframe.info import VideoInfo
@@ -80,6 +81,11 @@ class Placement:
     keeps_values: bool = False
     may_pad_rgb: bool = False
     imitates: Library | None = None
+
+    @functools.cached_property
+    def of_region(self) -> Placement:
+        """The placement of a frame that is just the region. All of a clip's frames share it."""
+        return replace(self, region=None)
 
 
 def _may_pad_rgb(info: VideoInfo) -> bool:
