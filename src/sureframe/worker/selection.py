@@ -60,6 +60,8 @@ def _settled(options: ResultOptions, index: FrameIndex, chosen: Slots) -> tuple[
     """The frames that will be shown for those chosen, and the audio samples that go with them."""
     chosen = snap_to_cheapest(index, chosen, options.tolerance)
     slots = replace_lost(index, chosen)
+    if options.audio is None:
+        return slots, None
     return slots, audio_samples(options, index, slots.indices[chosen.mask], slots.span)
 
 

@@ -28,14 +28,24 @@ class TableChecker:
     def __init__(self, codec: str, extradata: bytes, reader: PacketReader) -> None:
         self._parser = header_parser_for(codec, extradata) or HeaderParser(b"")
         self._reader = reader
+        self._passed: dict[int, bytes] = {}
+        """The flags of the longest run from each packet that has passed. A kept decoder gets a run many times."""
 
     def packets(self, table: Packets, first: int, run: Run) -> Iterator[tuple[int, Packet, int]]:
         """The run's (ordinal, packet, flags) from ``first`` on. The flags are those that the headers give."""
+        passed = self._passed.get(first, b"")
+        ordinals = range(first, run.last + 1)
+        if passed and len(passed) >= len(ordinals):
+            return zip(ordinals, self._reader.pick(ordinals), passed, strict=False)
+        return self._checked(table, first, run)
+
+    def _checked(self, table: Packets, first: int, run: Run) -> Iterator[tuple[int, Packet, int]]:
         parser = self._parser
         end = run.last + _LOOK_AHEAD + 1
         times = table.pts[first:end].tolist()
         table_flags = table.flags[first:end].tolist()
         pictures: list[tuple[int, int]] = []
+        run_flags = bytearray()
         for place, packet in enumerate(self._reader.read(first, first + len(times) - 1)):
             ordinal = first + place
             flags, order = parser.read(bytes(packet))
@@ -50,10 +60,14 @@ class TableChecker:
                     raise IndexUnreliable(_OUT_OF_ORDER)
             pictures.append((time, order))
             if ordinal <= run.last:
-                yield ordinal, packet, flags | table_flags[place] & EDIT_LIST_DISCARD
+                flags |= table_flags[place] & EDIT_LIST_DISCARD
+                run_flags.append(flags)
+                yield ordinal, packet, flags
             elif flags & CLOSED_GOP:
                 break  # No later picture is shown before one of the run's.
         # Most runs are short, and NumPy would take longer than this.
         orders = [order for _, order in sorted(pictures)]
         if len(set(times)) < len(times) or orders != sorted(set(orders)):
             raise IndexUnreliable(_OUT_OF_ORDER)
+        if first == run.first:
+            self._passed[first] = bytes(run_flags)
