@@ -1,10 +1,13 @@
+import multiprocessing
 import os
+import sys
 
 import pytest
 import structlog
 from hypothesis import HealthCheck, settings
 
 import sureframe
+from sureframe.compat import installing
 from sureframe.media.decode.packet_decoder import PacketDecoder
 from sureframe.runtime.template import Template
 
@@ -92,3 +95,20 @@ def events():
     with structlog.testing.capture_logs() as logged:
         yield lambda name: [event for event in logged if event["event"] == name]
     structlog.reset_defaults()
+
+
+@pytest.fixture
+def install(monkeypatch):
+    """sureframe.compat.install, which is undone after the test."""
+
+    process = multiprocessing.current_process()
+    monkeypatch.setattr(process, "_config", process._config.copy())
+    monkeypatch.setattr(sys, "meta_path", sys.meta_path.copy())
+    earlier = sys.modules.copy()
+    yield sureframe.compat.install
+    for name in {*sys.modules, *earlier}:
+        if name.partition(".")[0] in installing.options_for:
+            sys.modules.pop(name, None)
+            if name in earlier:
+                sys.modules[name] = earlier[name]
+    installing.options_for.clear()

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from numpy.typing import NDArray as NumpyArray
-from torch.utils import dlpack
 
 _CPU = 1
 _GPU = 2
@@ -68,7 +67,7 @@ class NDArray:
         return self._tensor.cpu().numpy()
 
     def to_dlpack(self) -> Any:
-        return dlpack.to_dlpack(self._tensor)
+        return torch.to_dlpack(self._tensor)
 
     def __repr__(self) -> str:
         return f"<decord.NDArray shape={self.shape}, {self.ctx}>\n{self.asnumpy()!r}"

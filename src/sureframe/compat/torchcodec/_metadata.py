@@ -40,7 +40,8 @@ class Clock:
         return self._seconds(np.where(following > 0, ticks[following], self._last_tick) - ticks[frames])
 
     def played_at(self, seconds: Any) -> Ints:
-        return np.searchsorted(self._all_starts, seconds, side="right") - 1
+        frames: Ints = np.searchsorted(self._all_starts, seconds, side="right") - 1
+        return frames
 
     def count_before(self, seconds: float) -> int:
         """How many frames start before that time."""
