@@ -161,6 +161,7 @@ def _without_blocking(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NONBLOCK)
 
 
+@functools.lru_cache(maxsize=4)  # A read asks for its path several times, and making one is slow.
 def _path(folder: str, key: str) -> Path:
     name = hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()[:40]
     return Path(folder, name[:2], f"{name}.index")
@@ -240,9 +241,8 @@ def _parse(data: bytes, version: str) -> FrameIndex:
     text, _, body = next(pieces).partition(b"\n")
     header = _header(text, version)
     values = _values(itertools.chain([body], pieces), sum(header["lengths"]))
-    *columns, ticks, packet_of, entry_of, state, checksums = np.split(
-        values, np.cumsum(header["lengths"])[:-1]
-    )
+    bounds = itertools.pairwise(itertools.accumulate(header["lengths"], initial=0))
+    *columns, ticks, packet_of, entry_of, state, checksums = (values[start:end] for start, end in bounds)
     cropping = header["cropping"]
     if cropping:
         cropping = Cropping(tuple(cropping[0]), *cropping[1:])
