@@ -79,7 +79,7 @@ def test_the_reference_names_all_that_is_public():
     words = set(re.findall(r"\w+", (REPO / "docs" / "api.md").read_text()))
     public = set(sureframe.__all__) - {"__version__"}
     for kind in (sureframe.Clip, sureframe.Batch, sureframe.VideoInfo):
-        public |= {field.name for field in dataclasses.fields(kind)}
+        public |= {field.name for field in dataclasses.fields(kind) if not field.name.startswith("_")}
     for call in (
         sureframe.Decoder,
         sureframe.VideoLoader,
