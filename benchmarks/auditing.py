@@ -181,6 +181,7 @@ def million(folder):
     sureframe_command("scan", folder / "a.mp4", "--quarantine", folder, "--json")
     (path,) = folder.glob("scan/rows-*.jsonl")
     row, random = json.loads(path.read_text()), np.random.default_rng(0)
+    del row["signature"]  # copies.py times the search for near duplicates.
     digests = [random.bytes(16).hex() for _ in range(1_000_000)]
     digests[1::10] = digests[::10]
     with open(path, "w") as file:

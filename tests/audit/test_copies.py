@@ -74,6 +74,12 @@ def test_videos_that_only_look_alike_are_not_grouped(tmp_path):
         files[f"black{number}"] = 0 * frames[: 20 + number]
         files[f"card{number}"] = frames[[0] * (20 + number)]
         files[f"same_opening{number}"] = np.concatenate([frames[:30], scenes.frames(number + 1)[30:]])
+        # Small things of different shapes take one path over a plain ground.
+        sprites = 0 * frames
+        for time, frame in enumerate(sprites):
+            frame[20:30, time : time + 10] = 255
+            frame[22 + 2 * number : 24 + 2 * number, time + 2 : time + 8] = 0
+        files[f"sprite{number}"] = sprites
         # One fixed camera, with somebody passing at another height on each day.
         day = np.uint8(np.clip(frames[[0] * 40] + random.normal(0, 2, frames[:40].shape), 0, 255))
         for time, frame in enumerate(day):

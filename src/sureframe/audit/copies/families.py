@@ -124,7 +124,7 @@ def _leaders_of_same(videos: _Videos) -> _Leaders:
     _, firsts, stream_of = np.unique(videos.streams[hashed], return_index=True, return_inverse=True)
     leaders[hashed] = hashed[firsts][stream_of]
     moving = np.unique(leaders)
-    moving = moving[_in_blocks(lambda part: likeness.moves(videos.signatures[part]), moving)]
+    moving = moving[_in_blocks(lambda part: likeness.are_distinctive(videos.signatures[part]), moving)]
 
     def pairs_among(files: Ints, search: neighbours.Search) -> Ints:
         def is_allowed(ones: Ints, others: Ints) -> Bools:

@@ -36,18 +36,33 @@ _AGREES_IF_FAINT = 0.65
 _DISAGREES = 0.7
 _TRACK_LAG = 3
 
+_MOST_PLAIN = 0.75
+_PLAIN_LEVELS = 3
+"""A thumbnail is plain if over that share of its cells are within so many levels."""
+
 _SURE_DIFFERENCE = 6.0
 _TRACK_DIFFERENCE = 12.0
+# On average over a video's length, encoding leaves less. Other words over the same footage leave more.
+_SURE_LASTING_DIFFERENCE = 3.5
+_TRACK_LASTING_DIFFERENCE = 8.0
 _BLUR = 0.6
 """Two tracks blur time a little differently. So a cell may also differ by this share of how fast it changes."""
 _SHIFTS_PER_STEP = 4
 _OVERHANG = 0.02
 
 
-def moves(signatures: Pixels) -> Bools:
-    """For each signature, whether there is enough motion to know a copy by. Title cards and black clips have none."""
-    motion = _motion(centred(signatures, SIGNATURE), 1)
-    enough: Bools = np.count_nonzero(_peak(motion) >= _LEAST_MOTION, axis=-1) >= 3
+def are_distinctive(signatures: Pixels) -> Bools:
+    """For each signature, whether there is enough in it to know a copy by.
+
+    Black clips and most title cards don't move. Where a small thing moves on a plain ground, thumbnails show its path
+    but not what it is.
+    """
+    thumbnails = centred(signatures, SIGNATURE)
+    moves = np.count_nonzero(_peak(_motion(thumbnails, 1)) >= _LEAST_MOTION, axis=-1) >= 3
+    luma = np.sort(signatures[..., : SIGNATURE.luma_cells], kind="stable")
+    cells = round(_MOST_PLAIN * SIGNATURE.luma_cells)
+    is_plain = (luma[..., cells:] - luma[..., :-cells]).min(-1) <= _PLAIN_LEVELS
+    enough: Bools = moves & (is_plain.mean(-1) <= 0.5)
     return enough
 
 
@@ -55,6 +70,7 @@ def are_same(ones: Pixels, others: Pixels) -> Bools:
     """For each pair of signatures, whether they agree so closely, frame for frame, that no track is needed."""
     first, second = _comparable(ones, others)
     is_close = _peak(first - second).max(-1) <= _SURE_DIFFERENCE
+    is_close &= _peak((first - second).mean(-2)) <= _SURE_LASTING_DIFFERENCE
     agrees, disagrees = _steps(first, second, 1, _AGREES)
     same: Bools = is_close & (agrees.mean(-1) >= 0.5) & ~disagrees.any(-1)
     return same
@@ -119,6 +135,8 @@ def _lies_in(whole: Pixels, part: Pixels, length: float) -> bool:
     agrees, disagrees = _steps(first, second, _TRACK_LAG, _AGREES_IF_FAINT)
     if agrees.mean() < 0.5 or np.count_nonzero(disagrees) > _TRACK_LAG:
         return False
+    if _peak((first - second)[is_known].mean(0)) > _TRACK_LASTING_DIFFERENCE:
+        return False
     change = np.maximum(np.abs(np.diff(first, axis=0)), np.abs(np.diff(second, axis=0)))
     allowed = _TRACK_DIFFERENCE + _BLUR * np.maximum(change[:-1], change[1:])
     is_different = (np.abs(first - second)[1:-1] > allowed).any(1)
@@ -167,14 +185,12 @@ def _motion(thumbnails: Floats, lag: int) -> Floats:
     contrast = np.sqrt(_squared(thumbnails))[..., None] + 1e-3
     shapes = thumbnails / contrast
     least = np.minimum(contrast[..., lag:, :], contrast[..., :-lag, :])
-    change: Floats = (shapes[..., lag:, :] - shapes[..., :-lag, :]) * least
-    return change
+    return np.asarray((shapes[..., lag:, :] - shapes[..., :-lag, :]) * least, np.float32)
 
 
 def _mismatch(first: Floats, second: Floats) -> Floats:
     """0 for equal motion, and about 1 for motion that has nothing in common."""
-    mismatch: Floats = _squared(first - second) / (_squared(first) + _squared(second) + 1e-3)
-    return mismatch
+    return np.asarray(_squared(first - second) / (_squared(first) + _squared(second) + 1e-3), np.float32)
 
 
 def _best_shift(whole: Floats, part: Floats, length: float) -> tuple[NDArray[np.float64], Floats]:

@@ -156,7 +156,7 @@ class RowFilter:
 
     def _worse_copies(self) -> set[ListedClip]:
         """The best copy is chosen among those that nothing else drops, so that no video is lost with it."""
-        worse = set()
+        worse: set[ListedClip] = set()
         for group in self._findings.tally.near_groups:
             staying = [copy for copy in group if self._stays(copy.clip)]
             if staying:
