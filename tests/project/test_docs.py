@@ -38,7 +38,7 @@ def snippets(page, language):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if "```" in page.read_text()], ids=lambda page: page.name
 )
-def test_snippets_run(page, example_files, monkeypatch):
+def test_snippets_run(page, example_files, install, monkeypatch):
     monkeypatch.setenv("PATH", f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}")
     names = {}
     for code in snippets(page, "python"):
