@@ -28,14 +28,15 @@ LOOP = 8
 """The seconds that are encoded, and then copied end to end."""
 
 
-def write(path, container, codec, seconds):
-    """Tiny pictures at 1 fps, so that the sound is nearly all of the cost."""
+def write(path, container, codec, seconds, fps=1):
+    """The pictures are tiny, so that the sound is nearly all of the cost."""
     with av.open(path, "w", container) as output:
-        video = output.add_stream("libx264", 1, {"x264-params": "keyint=2:bframes=0"}, width=32, height=32)
+        options = {"x264-params": f"keyint={2 * fps}:bframes=0"}
+        video = output.add_stream("libx264", fps, options, width=32, height=32)
         audio = output.add_stream(codec, RATE, {"strict": "experimental"}, layout="stereo")
         pictures = []
-        for number in range(LOOP):
-            picture = av.VideoFrame.from_ndarray(np.full((48, 32), 9 * number, np.uint8), "yuv420p")
+        for number in range(LOOP * fps):
+            picture = av.VideoFrame.from_ndarray(np.full((48, 32), 9 * number % 256, np.uint8), "yuv420p")
             picture.pts = number
             pictures += video.encode(picture)
         pictures += video.encode(None)

@@ -10,17 +10,6 @@ from transformers import Qwen3VLVideoProcessor
 
 import sureframe
 
-CLOCK = 1000
-
-
-def video_metadata(info, indices, timestamps):
-    """transformers takes a frame's time to be index / fps, which is wrong when the rate varies.
-
-    Such a video is described as if it had a frame for each millisecond.
-    """
-    fps, frames = (CLOCK, (timestamps * CLOCK).round().long()) if info.variable_rate else (info.fps, indices)
-    return {"fps": fps, "total_num_frames": round(info.duration * fps), "frames_indices": frames.tolist()}
-
 
 def main(*videos):
     dataset = sureframe.VideoDataset(
@@ -37,9 +26,7 @@ def main(*videos):
             rows = batch.ok.nonzero().flatten().tolist()
             inputs = rows and processor(
                 videos=[batch.frames[row] for row in rows],
-                video_metadata=[
-                    video_metadata(batch.infos[r], batch.indices[r], batch.timestamps[r]) for r in rows
-                ],
+                video_metadata=[batch.video_metadata(row) for row in rows],
                 do_sample_frames=False,  # The frames are already a sample, of the right size.
                 do_resize=False,
                 input_data_format="channels_first",

@@ -128,8 +128,8 @@ def test_bad_arguments_are_refused_at_the_call(decoder, bad):
     [(3, 3, 2), (4, 1, None), (2, 3, 4), (1, 4, 1)],
     ids=["meet", "overlap", "gaps", "far"],
 )
-def test_each_window_has_its_own_sound(decoder, monkeypatch, rate, length, step, fps):
-    monkeypatch.setattr(window_audio, "_BLOCK_BYTES", 1_000_000)
+def test_each_window_has_its_own_sound(decoder, short_blocks, monkeypatch, rate, length, step, fps):
+    monkeypatch.setattr(window_audio, "_SECONDS_AT_ONCE", 7)
     video = recording("matroska", "flac", 22050, 12)
     whole = plain_decode(video, rate or 22050)
     hearing = decoder.with_options(audio=sureframe.Audio(rate))
@@ -146,10 +146,11 @@ def test_each_window_has_its_own_sound(decoder, monkeypatch, rate, length, step,
     assert batch.audio_rates.tolist() == [rate or 22050] * 2
 
 
-def test_a_warning_about_sound_stays_with_its_part_of_the_video(decoder, short_blocks):
+def test_a_warning_about_sound_stays_with_its_part_of_the_video(decoder, short_blocks, monkeypatch):
+    monkeypatch.setattr(window_audio, "_SECONDS_AT_ONCE", 1)
     video = with_sound("matroska", "flac", gap=(1, 1.5))
     clips = list(decoder.with_options(audio=8000).windows(video, 5, 5))
-    assert clips[6].warnings and not clips[0].warnings and not clips[-1].warnings
+    assert clips[5].warnings and clips[6].warnings and not clips[0].warnings and not clips[-1].warnings
 
 
 def test_damage_met_midway_is_masked_and_the_stream_goes_on(decoder):

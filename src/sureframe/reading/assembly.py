@@ -45,6 +45,7 @@ class Assembler:
         if audio is not None:
             sample.audio = audio.samples
             sample.audio_rate = audio.rate
+            sample.audio_warning = audio.warning
             sample.view_audio_lengths = audio.lengths
             if audio.warning:  # It concerns this span alone.
                 sample.warnings += (audio.warning,)

@@ -34,6 +34,8 @@ class Sample:
     resize: ResizeSpec
     audio: NDArray[np.float32] | None = None
     audio_rate: int | None = None
+    audio_warning: str = ""
+    """It is also among the ``warnings``."""
     window_samples: tuple[slice, ...] = ()
     """In a block of windows, each one's part of the audio."""
     index: FrameIndex | None = None

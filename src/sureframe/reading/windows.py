@@ -16,7 +16,7 @@ from sureframe.reading.context import CallOptions
 from sureframe.reading.engine import Engine, VideoHandle
 from sureframe.reading.sample import Sample
 from sureframe.reading.user_functions import with_choice
-from sureframe.reading.window_audio import BlockAudio, most_windows_with_audio
+from sureframe.reading.window_audio import WindowAudio
 from sureframe.reading.window_buffer import WindowBuffer
 from sureframe.sampling.request import SampleRequest
 from sureframe.sampling.sliding import Places, Sliding
@@ -95,12 +95,14 @@ def _blocks(
     options = video.context.options
     sliding = places.sliding
     overlap = sliding.length - sliding.pitch
+    audio = WindowAudio(options, has_track=video.index.info.has_audio)
     done = 0
     frames_given = 0
     before = _NO_SLOTS
     while done < places.windows:
         index = video.index
         count = _block_length(buffer, video, output, places, done, group)
+        count = min(count, audio.most_windows(places, group))
         windows = range(done, min(places.windows, done + count))
         kept = overlap if done else 0
         all_places = places.of_windows(windows)
@@ -111,16 +113,9 @@ def _blocks(
             slots.mask[:kept] &= before.mask[-kept:]
 
         new = len(all_places) - kept
-        audio = BlockAudio.of(options, index, places, windows)
-        plan = Plan(
-            slots.indices[kept:],
-            slots.mask[kept:],
-            output,
-            buffer.start_block(kept, new),
-            audio.whole,
-            is_random=False,
-            view_audio=audio.apart,
-        )
+        array = buffer.start_block(kept, new)
+        plan = Plan(slots.indices[kept:], slots.mask[kept:], output, array, None, is_random=False)
+        plan = audio.add_to(plan, places, windows)
         streamed = _frames_to_stream(places, all_places[kept:], index)
         sample = engine.run(video.decode(plan, buffer, WindowBlock(streamed, sliding)))
         if sample is None:
@@ -137,7 +132,7 @@ def _blocks(
         # The caller may write to what it is given.
         before = Slots(slots.indices.copy(), slots.mask.copy())
         yield replace(
-            audio.divide(sample),
+            audio.divide(sample, plan, places, windows),
             pixels=buffer.finish_block(sample.pixels, new),
             indices=slots.indices,
             timestamps=index.timeline.seconds(slots.indices),
@@ -165,13 +160,12 @@ def _block_length(
     buffer: WindowBuffer, video: VideoHandle, output: OutputSpec, places: Places, done: int, group: int
 ) -> int:
     """How many windows the next block takes, unless the video ends first."""
-    with_audio = most_windows_with_audio(video.context.options, places, group)
     first_window = places.frames_at(places.of_windows(range(done, done + 1)))
     if not video.has_device(output, first_window[-1:].tolist()):
-        return min(with_audio, buffer.most_windows())
+        return buffer.most_windows()
 
     # On a device the next block starts at a keyframe, so this one ends just past one.
-    most = min(with_audio, buffer.most_windows_on_device())
+    most = buffer.most_windows_on_device()
     if done + most >= places.windows:
         return most
     sliding = places.sliding
