@@ -21,11 +21,11 @@ from typer.testing import CliRunner
 import sureframe
 from sureframe.api.decoder import reader_of
 from sureframe.api.tensor_converter import ALL_GROUPS
-from sureframe.audit.report.sheets import encode_image
 from sureframe.backends import PyAV
 from sureframe.backends.nvdec import Nvdec
 from sureframe.cli import doctor
 from sureframe.cli.app import app
+from sureframe.media.picture.encoding import encode_image
 from sureframe.options.groups import WorkerGroup
 from sureframe.options.keywords import DecoderOptions, ProbeOptions, ResultKeywords
 from sureframe.options.settings import make_settings
