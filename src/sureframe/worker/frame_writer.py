@@ -66,7 +66,9 @@ class FrameWriter:
 
     def _placement(self, picture: Picture, view: int) -> Placement:
         size = stored_size(picture)
-        if (size, view) not in self._placements:
+        placement = self._placements.get((size, view))
+        if placement is None:
             resize = self._resize.views[view] if view else self._resize
-            self._placements[size, view] = _place(size, self._info, resize)
-        return self._placements[size, view]
+            placement = _place(size, self._info, resize)
+            self._placements[size, view] = placement
+        return placement

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -13,11 +13,11 @@ from sureframe.media.bitstream import references_for
 from sureframe.media.bitstream.base import HIDDEN, NON_REFERENCE, IndexUnreliable
 from sureframe.media.bitstream.zero_runs import zero_check_for
 from sureframe.media.container.demuxer import Demuxer, repacked, tag_of
-from sureframe.media.container.packet_reader import PacketReader
+from sureframe.media.container.packet_reader import PacketReader, ThinReader
 from sureframe.media.container.packets import DEEPEST_REORDER, Packet
 from sureframe.media.decode.frame_order import FrameOrderChecker
 from sureframe.media.decode.plan import Run
-from sureframe.media.decode.pruning import Pruner
+from sureframe.media.decode.pruning import Pruner, Step
 from sureframe.media.decode.table_check import TableChecker
 from sureframe.media.index.frame_index import CONCEALED, FrameIndex
 from sureframe.media.picture.convert import checksum
@@ -25,7 +25,11 @@ from sureframe.media.picture.tags import with_tags
 from sureframe.storage.heartbeat import Heartbeat
 
 Frames = Iterator[tuple[int, av.VideoFrame]]
+_Prepared = tuple[FrameOrderChecker, Iterable[list[Step]]]
 
+_BYTES_AHEAD = 1 << 20
+_PACKET_BYTES = 1024
+"""About what a packet takes besides its data."""
 _LONGEST_HEAD = 64
 _PACKED_DELAY = 4
 # These decoders learn from the stream's first packet which encoder's bugs to work around.
@@ -77,6 +81,7 @@ class PacketDecoder:
         self._head: list[Packet] = []
         self._head_frames: list[av.VideoFrame] = []
         self._has_started = False
+        self._prepared: dict[Run, _Prepared] = {}
 
     @property
     def demuxer(self) -> Demuxer:
@@ -138,9 +143,31 @@ class PacketDecoder:
         }
         return zip(needed, self.reader.pick(list(needed)), needed.values(), strict=True)
 
+    def read_ahead(self, index: FrameIndex, runs: Sequence[Run]) -> None:
+        """Read and check the first few of the runs that will be decoded next, if they are short.
+
+        Each picture pushes Python out of the CPU's caches, so this is quicker now than between pictures.
+        """
+        if not isinstance(self.reader, ThinReader):
+            return  # A demuxer's seek would flush the decoder.
+        if len(runs) == 1 or self._head:
+            return
+        room = _BYTES_AHEAD
+        for run in runs:
+            sizes = index.packets.size[run.first : run.last + 1]
+            room -= int(sizes.sum()) + _PACKET_BYTES * len(sizes)
+            if room < 0:
+                return
+            order_checker, batches = self._prepare(index, run, [])
+            try:
+                self._prepared[run] = order_checker, list(batches)
+            except IndexUnreliable:
+                # It is raised again in that run's turn, which tells where the fault is.
+                self._table_checker = None
+                return
+
     def decode(self, index: FrameIndex, run: Run) -> Frames:
         """The run's frames in order. Packets that none of them depends on are skipped."""
-        wanted = {index.packet_of.item(frame): frame for frame in run.frames}
         if run.first == 0:
             head = self._head
             replay = self._head_frames
@@ -151,22 +178,11 @@ class PacketDecoder:
         self._head_frames = []
         if not head:
             self._start(run.first)
-        order_checker = FrameOrderChecker(index, run.first, max(run.last + 1, len(head)), wanted)
+        order_checker, batches = self._prepared.pop(run, None) or self._prepare(index, run, head)
         accept = order_checker.accept
-        if head:
-            order_checker.expect(one for one in range(len(head)) if not index.packets.flags[one] & HIDDEN)
+        if replay:
             yield from accept(replay)
-        may_leave_out = run.last + 1 - run.first > len(wanted)
-        references = None
-        if may_leave_out:
-            references = references_for(self.codec, self.extradata)
-        packets = self._needed_packets(index, run, min(len(head), run.last + 1), wanted)
-        for batch in Pruner(wanted, references, head).batches(packets):
-            # Each picture pushes Python out of the CPU's caches, so all that can be is done before the first.
-            order_checker.expect([ordinal for ordinal, _, shows in batch if shows])
-            if self._find_zeros is not None:
-                for _, packet, _ in batch:
-                    self.check_for_zeros(packet)
+        for batch in batches:
             for ordinal, packet, _ in batch:
                 ready = accept(self._decode(packet, may_fail=ordinal in order_checker.leading))
                 if ready:
@@ -179,6 +195,28 @@ class PacketDecoder:
             yield from accept(idle)
         yield from accept(self._decode(None))
         order_checker.finish()
+
+    def _prepare(self, index: FrameIndex, run: Run, head: list[Packet]) -> _Prepared:
+        """The run's checker and its batches, each of which is read and checked when it is asked for."""
+        wanted = {index.packet_of.item(frame): frame for frame in run.frames}
+        order_checker = FrameOrderChecker(index, run.first, max(run.last + 1, len(head)), wanted)
+        if head:
+            order_checker.expect(one for one in range(len(head)) if not index.packets.flags[one] & HIDDEN)
+        may_leave_out = run.last + 1 - run.first > len(wanted)
+        references = None
+        if may_leave_out:
+            references = references_for(self.codec, self.extradata)
+
+        def batches() -> Iterator[list[Step]]:
+            packets = self._needed_packets(index, run, min(len(head), run.last + 1), wanted)
+            for batch in Pruner(wanted, references, head).batches(packets):
+                order_checker.expect([ordinal for ordinal, _, shows in batch if shows])
+                if self._find_zeros is not None:
+                    for _, packet, _ in batch:
+                        self.check_for_zeros(packet)
+                yield batch
+
+        return order_checker, batches()
 
     def decode_by_checksum(self, index: FrameIndex, frames: deque[int], first: int, last: int) -> Frames:
         """Decode packets of a counted video, and yield and pop each of ``frames`` whose checksum matches."""
