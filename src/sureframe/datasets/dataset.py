@@ -18,7 +18,7 @@ from torch.utils.data import Dataset
 from sureframe import arguments
 from sureframe.api.decoder import Decoder, reader_of
 from sureframe.api.tensor_converter import ALL_GROUPS
-from sureframe.datasets import choosing, several
+from sureframe.datasets import choosing, saving, several
 from sureframe.datasets.dataset_rows import DatasetRows
 from sureframe.datasets.items import Item as Item
 from sureframe.datasets.items import Items
@@ -115,7 +115,8 @@ class VideoDataset(Dataset[Item]):
             ``frames``, ``mask``, ``indices``, ``timestamps``, ``box``, ``flipped`` and ``source`` are then dicts.
         label, start, end: Likewise, for the label and for the seconds to which a video is narrowed. ``start`` and
             ``end`` may be dicts if ``path`` is one.
-        format: ``"dali"`` or ``"slowfast"``, for a list with three fields in a line.
+        format: ``"dali"`` or ``"slowfast"``, for a list of videos with three fields in a line. ``"rawframes"`` or
+            ``"rawframes_offset"``, for mmaction2's lists of frame folders.
         split: The folder or split of that name, or ``"all"``. Classes are numbered over all of the splits.
         classes: The class names in order of id, or a dict from names to ids. By default, the sorted labels.
         transform: A function of a clip's frames.
@@ -169,7 +170,7 @@ class VideoDataset(Dataset[Item]):
         manifest = Manifest(
             source, options, wanted, settings.storage_options, settings.retry_policy, listings
         )
-        self._packed_rows = DatasetRows(manifest, classes)
+        self._packed_rows = DatasetRows(manifest.with_saved_videos(), classes)
         self._epoch = SharedInteger()  # So that set_epoch reaches a DataLoader's persistent workers.
         self._epochs_chosen = 0  # A loader watches this count.
 
@@ -431,6 +432,25 @@ class VideoDataset(Dataset[Item]):
             ['cat', 'cat', 'dog']
         """
         return choosing.column(self._packed_rows, name)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the rows as a Parquet manifest, from which a dataset starts without listing any shard.
+
+        It keeps every column, the classes, the rows that failed, and each member's place in its shard.
+
+        Args:
+            path: A local name that ends in ``.parquet``. Videos in or under its folder get relative paths.
+
+        Raises:
+            ValueError: ``path`` is not allowed, a video is in memory, a URL holds a credential, or the manifest has
+                changed since the dataset was built.
+
+        Example:
+            >>> sureframe.VideoDataset("train.csv", 8).select([2]).save("dogs.parquet")
+            >>> sureframe.VideoDataset("dogs.parquet", 8).classes
+            ['cat', 'dog']
+        """
+        saving.save(self._packed_rows, os.fsdecode(path))
 
     def _column_names(self) -> list[str]:
         return choosing.column_names(self._packed_rows)

@@ -69,6 +69,7 @@ class DatasetRows:
         if any(len(other) != len(self._first) for other in self._others):
             raise ValueError(f"{redact(manifest.path)} has more rows for some of the videos than for others")
         self._origin = _Origin(manifest, classes, self._first)
+        self.input_files = manifest.files
         self._storage_options = manifest.storage_options
         self._chosen: SharedBytes | None = None
         """Each row's number in the whole."""

@@ -7,12 +7,13 @@ import contextlib
 import copy
 import functools
 import hashlib
+import itertools
 import json
 import math
 import os
 import pickle
 import re
-from collections.abc import Callable, Collection, Container, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
 from typing import Any, cast
 
 import numpy as np
@@ -25,7 +26,7 @@ from sureframe.manifests import places, splits
 from sureframe.manifests.files import common_folder
 from sureframe.manifests.labels import UNLABELLED, Classes, number_labels, number_of
 from sureframe.manifests.manifest import Manifest
-from sureframe.manifests.rows import FailedRow, Row, find_column
+from sureframe.manifests.rows import Block, FailedRow, Row, find_column
 from sureframe.sampling.request import Segment
 from sureframe.storage.base import Source
 from sureframe.storage.keys.redaction import redact
@@ -51,6 +52,16 @@ class _Blobs:
         ends += len(data).to_bytes(8) * (row + 1 - len(ends) // 8)
         data += blob
         ends += len(data).to_bytes(8)
+
+    def put_all(self, first_row: int, blobs: list[bytes]) -> None:
+        self.put(first_row, blobs[0])
+        data = self._data.data
+        ends = self._ends.data
+        assert isinstance(data, bytearray) and isinstance(ends, bytearray)
+        later = blobs[1:]
+        lengths = np.fromiter(map(len, later), np.int64, len(later))
+        ends += (len(data) + np.cumsum(lengths)).astype(">i8").tobytes()
+        data += b"".join(later)
 
     def text(self, row: int) -> str:
         return self[row].decode(errors="surrogatepass")
@@ -99,6 +110,12 @@ class RowValues(Mapping[str, Any]):
         except StorageError as error:
             raise StorageError(error.reason, error.message, source.display_name) from None
 
+    def stored(self, name: str) -> Any:
+        """The value with nothing read, or None if the row lacks it."""
+        if name not in self._places:
+            return None
+        return self._values[self._places[name]]
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._places)
 
@@ -121,11 +138,26 @@ class _Labels:
         if row.label is not None and row.label not in self._first_seen and row.failure is None:
             self._first_seen[row.label] = self._manifest.where(row)
 
+    def add_block(self, block: Block) -> None:
+        # Of equal keys the last is kept, so going backwards finds where each label first is.
+        first_rows = dict(zip(reversed(block.labels), reversed(block.numbers), strict=True))
+        for label in sorted(first_rows.keys() - self._first_seen.keys(), key=first_rows.__getitem__):
+            self._code_of.setdefault(label, len(self._code_of))
+            if label is not None:
+                row = Row("", lines=(first_rows[label], first_rows[label]), file=block.file)
+                self._first_seen[label] = self._manifest.where(row)
+        self._codes.extend(map(self._code_of.__getitem__, block.labels))
+
+    def __len__(self) -> int:
+        return len(self._codes)
+
     def numbered(self, classes: Classes | None) -> tuple[NDArray[Any], dict[str, int]]:
         """Each row's label, and the id of each class."""
         manifest = self._manifest
         class_names = manifest.class_names()
         labels = dict(self._first_seen)
+        if classes is None:
+            classes = manifest.saved_classes()
         # Shards are slow to list, and numbers need no list of classes.
         has_ids = manifest.is_sharded and all(map(str.isdecimal, labels))
         if classes is None and not class_names and not has_ids:
@@ -177,7 +209,14 @@ class PackedRows:
         failed = array.array("q")
         shapes: dict[tuple[str, ...], int] = {}
         split_names: set[str | None] = set()
-        for number, row in enumerate(manifest):
+        for row in manifest.rows_and_blocks():
+            number = len(labels)
+            if isinstance(row, Block):
+                labels.add_block(row)
+                split_names.update(row.splits)
+                self._put_block(number, row, shapes)
+                _extend_segments(segments, number, row.segments)
+                continue
             labels.add(row)
             split_names.add(row.split)
             self._put_source(number, row)
@@ -344,13 +383,30 @@ class PackedRows:
             else:
                 path = texts[0]
                 self._places.put(number, texts[1].encode())
-        self._paths.put(number, path.encode(errors="surrogatepass"))
+        self._paths.put(number, _encoded(path))
+
+    def _put_block(self, number: int, block: Block, shapes: dict[tuple[str, ...], int]) -> None:
+        self._paths.put_all(number, list(map(_encoded, block.paths)))
+        if block.places is not None:
+            self._places.put_all(number, [(place or "").encode() for place in block.places])
+        if not block.values:
+            return
+        shape = self._shape_of(block.values, shapes)
+        records = zip(itertools.repeat(shape), zip(*block.values.values(), strict=True))
+        self._values.put_all(number, list(map(pickle.dumps, records, itertools.repeat(3))))
+        for name, column in block.values.items():
+            for value in itertools.islice((one for one in column if one is not None), 1):
+                self.blanks.setdefault(name, _BLANKS.get(type(value)))
+
+    def _shape_of(self, names: Iterable[str], shapes: dict[tuple[str, ...], int]) -> int:
+        shape = shapes.setdefault(tuple(names), len(shapes))
+        if shape == len(self._shapes):
+            self._shapes.append({name: place for place, name in enumerate(names)})
+            self.column_names |= dict.fromkeys(names)
+        return shape
 
     def _put_values(self, number: int, values: Mapping[str, Any], shapes: dict[tuple[str, ...], int]) -> None:
-        shape = shapes.setdefault(tuple(values), len(shapes))
-        if shape == len(self._shapes):
-            self._shapes.append({name: place for place, name in enumerate(values)})
-            self.column_names |= dict.fromkeys(values)
+        shape = self._shape_of(values, shapes)
         self._values.put(number, pickle.dumps((shape, tuple(values.values())), 3))
         if len(self.blanks) < len(self.column_names):
             for name, value in values.items():
@@ -364,6 +420,20 @@ class PackedRows:
         if 0 < count < self._count - len(self.failed) and self._label_type == np.int64:
             message = f"{count} of {self._count} rows have the label -1, which marks a row with none"
             emit("warning", "rows_unlabelled", source=redact(manifest.path), count=count, message=message)
+
+
+def _encoded(path: str) -> bytes:
+    return path.encode("utf-8", "surrogatepass")
+
+
+def _extend_segments(segments: array.array[float], number: int, found: NDArray[np.float64] | None) -> None:
+    """As with single rows, those after the last one that has a span take no room."""
+    if found is None:
+        return
+    with_span = np.flatnonzero(~np.isnan(found[:, 0]))
+    if len(with_span):
+        segments.extend([math.nan] * (3 * number - len(segments)))
+        segments.frombytes(found[: with_span[-1] + 1].tobytes())
 
 
 def _require_one_split(manifest: Manifest, names: set[str | None]) -> None:

@@ -6,18 +6,21 @@ import contextlib
 import functools
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sureframe.manifests import files, spans
+import numpy as np
+
+from sureframe.manifests import files, places, saved, spans
+from sureframe.manifests.blocks import Blocks
 from sureframe.manifests.columns import Columns, is_known_name, picture_columns, usual_columns
-from sureframe.manifests.records import Record, may_be_media, record_rows, video_column
-from sureframe.manifests.rows import BadLine, Listed, ManifestOptions, Wanted, find_column
+from sureframe.manifests.records import Readers, Record, may_be_media, record_rows, video_column
+from sureframe.manifests.rows import BadLine, Block, Listed, ManifestOptions, Wanted, find_column
 from sureframe.storage.members import parquet
 from sureframe.storage.named import Cell
 
-_BATCH_ROWS = 4096
+_BATCH_ROWS = 8192
 _BATCH_VIDEOS = 64
 _LARGEST_ROW_GROUP = 64 << 20
 """The most rows that pyarrow writes to a group. A damaged footer may claim any number."""
@@ -78,12 +81,14 @@ def parquet_rows(
             for name, value in files.partitions(file, base).items()
             if not _is_rival(name, schema.names, options, wanted)
         }
+        if options.path is None and saved.place_column("path") in schema.names:
+            options = replace(options, path="path")
         plan = _plan(schema, list(partitions), options, wanted, class_names)
         if file != path and plan.options.path in plan.media:
             raise BadLine(
                 0, "it holds the videos themselves, which are read only from a local file: download it"
             )
-        yield from record_rows(_parquet_records(table, plan, partitions), plan.options, root, wanted)
+        yield from _ParquetReader(table, plan, partitions, root, wanted).rows()
 
 
 def _is_rival(partition: str, names: list[str], options: ManifestOptions, wanted: Wanted) -> bool:
@@ -101,6 +106,14 @@ def hugging_face_rows(
 ) -> Iterator[Listed]:
     plan = _plan(dataset.features.arrow_schema, [], options, wanted, class_names)
     yield from record_rows(_hugging_face_records(dataset, plan), plan.options, root, wanted)
+
+
+def saved_in(path: str) -> saved.Saved:
+    try:
+        with parquet.open_parquet(path) as file:
+            return saved.Saved.of(file.schema_arrow)
+    except (OSError, ValueError):  # Listing its rows will say why.
+        return saved.Saved()
 
 
 def class_names(tables: Iterable[Any], options: ManifestOptions) -> list[str]:
@@ -187,6 +200,7 @@ def _has_role(name: str, options: ManifestOptions) -> bool:
     return (
         is_known_name(name, options)
         or name.casefold() == "split"
+        or saved.is_own(name)
         or spans.side_in_other_unit(name) is not None
     )
 
@@ -210,45 +224,144 @@ def _class_label(schema: Any, options: ManifestOptions) -> tuple[str, list[str]]
         return "", []
 
 
-def _parquet_records(
-    table: parquet.ParquetTable, plan: _Plan, partitions: dict[str, str | None]
-) -> Iterator[Record]:
-    import pyarrow
+class _ParquetReader:
+    def __init__(
+        self,
+        table: parquet.ParquetTable,
+        plan: _Plan,
+        partitions: dict[str, str | None],
+        root: str,
+        wanted: Wanted,
+    ) -> None:
+        self._table = table
+        self._plan = plan
+        self._root = root
+        self._wanted = wanted
+        self._given = {name: _typed(value) for name, value in partitions.items()}
+        self._saved = saved.Saved.of(table.file.schema_arrow)
+        self._is_saved = bool(self._saved.json_columns) or any(map(saved.is_own, plan.columns))
+        self._readers = Readers(plan.options, root, wanted)
+        self._version = table.listing_version(plan.unread) if plan.media else None
+        has_bytes = any(_holds_bytes(one.type) for one in table.file.schema_arrow if one.name in plan.columns)
+        self._makes_blocks = wanted.takes_blocks and not has_bytes and saved.INCLUDES_END not in plan.columns
+        self._number = 0
+        """Of the next row."""
 
-    given = {name: _typed(value) for name, value in partitions.items()}
-    leaves = parquet.leaves(table.file.metadata)
-    version = None
-    if plan.media:
-        version = table.listing_version(plan.unread)
-    number = 0
-    for group in range(table.file.num_row_groups):
-        metadata = table.file.metadata.row_group(group)
-        end = number + metadata.num_rows
+    def rows(self) -> Iterator[Listed]:
+        for group in range(self._table.file.num_row_groups):
+            for found in self._group(group):
+                if isinstance(found, Block):
+                    yield found
+                else:
+                    yield self._row(*found)
+
+    def _row(self, number: int, record: Mapping[str, Any] | BadLine) -> Listed:
+        if isinstance(record, BadLine):
+            return record.row()
+        if not self._is_saved:
+            return self._readers.row(record, number)
+        try:
+            values = self._saved.values(record, self._root)
+        except (ValueError, TypeError, RecursionError):
+            return BadLine(number, "a column that was saved as JSON is damaged").row()
+        return saved.placed(
+            self._readers.row(values, number), record, self._plan.options.path or "", self._root
+        )
+
+    def _group(self, group: int) -> Iterator[Record | Block]:
+        import pyarrow
+
+        plan = self._plan
+        file = self._table.file
+        metadata = file.metadata.row_group(group)
+        end = self._number + metadata.num_rows
         # A column that has bytes in every row need not be read until a row is sampled.
         full = [
             name
             for name in plan.media
-            if _has_no_nulls(metadata, leaves.get(f"{name}.bytes", leaves.get(name)))
+            if _has_no_nulls(metadata, self._leaves.get(f"{name}.bytes", self._leaves.get(name)))
         ]
         read = [name for name in plan.columns if name not in full]
         size = _BATCH_ROWS if full == plan.media else _BATCH_VIDEOS
         cause = "it holds fewer rows than it says"
         try:
-            for batch in table.file.iter_batches(size, [group], read, use_threads=False):
-                for record in _without_bytes(batch, plan.media):
-                    for name in plan.media:
-                        if record.get(name, _STORED) is _STORED:
-                            cell = parquet.ParquetCell(name, number, table.path, version)
-                            record[name] = Cell(cell.url, cell)
-                    yield number, plan.relabelled(given | record, number)
-                    number += 1
+            for batch in file.iter_batches(size, [group], read, use_threads=False):
+                if self._makes_blocks:
+                    yield from self._blocks_and_records(batch)
+                else:
+                    yield from self._records(batch)
         except (pyarrow.ArrowException, OSError, ValueError, OverflowError, KeyError) as error:
             cause = str(error).partition("\n")[0]
-        if end - number > _LARGEST_ROW_GROUP:
-            raise BadLine(number, f"its row group can't be read: {cause}")
-        for lost in range(number, end):
+        if end - self._number > _LARGEST_ROW_GROUP:
+            raise BadLine(self._number, f"its row group can't be read: {cause}")
+        for lost in range(self._number, end):
             yield lost, BadLine(lost, f"its row group can't be read: {cause}")
-        number = max(number, end)
+        self._number = max(self._number, end)
+
+    @functools.cached_property
+    def _leaves(self) -> dict[str, int]:
+        return parquet.leaves(self._table.file.metadata)
+
+    def _records(self, batch: Any) -> Iterator[Record]:
+        for record in _without_bytes(batch, self._plan.media):
+            for name in self._plan.media:
+                if record.get(name, _STORED) is _STORED:
+                    cell = parquet.ParquetCell(name, self._number, self._table.path, self._version)
+                    record[name] = Cell(cell.url, cell)
+            yield self._number, self._plan.relabelled(self._given | record, self._number)
+            self._number += 1
+
+    def _blocks_and_records(self, batch: Any) -> Iterator[Record | Block]:
+        done = 0
+        if self._number == 0:  # The first row settles which column has which role.
+            yield from self._records(batch[:1])
+            done = 1
+        roles = self._readers.plain_columns()
+        columns = self._columns(batch)
+        if roles is not None and columns is not None and not set(roles[:5]) & set(self._saved.json_columns):
+            stored_places = columns.get(saved.place_column(roles.path))
+            has_place = None if stored_places is None else np.array(stored_places.is_valid())
+            blocks = Blocks(columns, roles, has_place)
+            for run in blocks.runs(done):
+                yield from self._records(batch[done : run.start])
+                part = {name: column[run.start : run.stop] for name, column in columns.items()}
+                yield self._completed(blocks.block(run, self._number), part, roles.path)
+                self._number += len(run)
+                done = run.stop
+        yield from self._records(batch[done:])
+
+    def _columns(self, batch: Any) -> dict[str, Any] | None:
+        """The arrays of what ``_records`` would give. None if the rows must be read one by one."""
+        import pyarrow
+
+        columns = {name: pyarrow.repeat(value, len(batch)) for name, value in self._given.items()}
+        columns |= zip(batch.schema.names, batch.columns, strict=True)
+        if any(find_column(name, columns) is None for name in self._wanted.names):
+            return None
+        ids = self._plan.class_ids
+        labels = columns.get(self._plan.label)
+        if ids and labels is not None and pyarrow.types.is_integer(labels.type):
+            own = labels.cast(pyarrow.int64(), safe=False).fill_null(-1).to_numpy()
+            if not ((own >= -1) & (own < len(ids))).all():
+                return None
+            columns[self._plan.label] = pyarrow.array(np.array(ids)[own], mask=own == -1)
+        return columns
+
+    def _completed(self, block: Block, columns: Mapping[str, Any], path_column: str) -> Block:
+        """The block with its values and its places."""
+        own = {name: column for name, column in columns.items() if not saved.is_own(name)}
+        values = {}
+        for name, column in (self._wanted.among(own, 0) or {}).items():
+            values[name] = column.to_pylist()
+            stored_as = find_column(name, own) or name
+            if stored_as in self._saved.json_columns:
+                values[name] = [self._saved.value(stored_as, one, self._root) for one in values[name]]
+        stored = columns.get(saved.place_column(path_column))
+        if stored is None or stored.null_count == len(stored):
+            return block._replace(values=values)
+        found = stored.to_pylist()
+        paths = list(map(functools.partial(places.rooted, self._root), block.paths, found))
+        return block._replace(values=values, paths=paths, places=found)
 
 
 def _hugging_face_records(dataset: Any, plan: _Plan) -> Iterator[Record]:

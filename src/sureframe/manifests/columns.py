@@ -7,6 +7,7 @@ import os
 import re
 import string
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from sureframe.errors import Reason
 from sureframe.manifests import known_datasets, spans
@@ -131,6 +132,17 @@ def picture_columns(header: Cells, options: ManifestOptions) -> list[int]:
     return [column for column, name in enumerate(header) if column_key(name) in _PICTURE_NAMES]
 
 
+class PlainColumns(NamedTuple):
+    """The column that each role is read from, where none is a template."""
+
+    path: str
+    label: str | None
+    start: str | None
+    end: str | None
+    split: str | None
+    per_second: tuple[int, int]
+
+
 class Columns:
     """Turns a table's records into rows. It raises BadLine if the header leaves a role in doubt.
 
@@ -141,6 +153,8 @@ class Columns:
         self._header = header
         self._keys = [column_key(name) for name in header]
         self._line = line
+        self._plain: dict[Getter | None, str | None] = {None: None}
+        """The name of the column that a getter reads as it is."""
         self._sample = sample
         self._options = options
         self._names_videos = any(options.may_be_row(cell.strip()) for cell in sample)
@@ -175,6 +189,14 @@ class Columns:
             self._end = self._find("end")
         self._units = spans.units_of(options.start, options.end, line)
         self._is_kinetics = is_kinetics
+
+    def plain(self) -> PlainColumns | None:
+        path = self._plain.get(self._path)
+        others = (self._label, self._start, self._end, self._split)
+        if path is None or not all(get in self._plain for get in others):
+            return None
+        label, start, end, split = (self._plain[get] for get in others)
+        return PlainColumns(path, label, start, end, split, self._units)
 
     def require_spans_used(self, wanted: Wanted) -> None:
         """Raise BadLine if a start or an end is only in a column of another unit, which nothing reads."""
@@ -266,9 +288,12 @@ class Columns:
 
         return first_given
 
-    @staticmethod
-    def _column(column: int) -> Getter:
-        return lambda cells: cells[column].strip()
+    def _column(self, column: int) -> Getter:
+        def get(cells: Cells) -> str:
+            return cells[column].strip()
+
+        self._plain[get] = self._header[column]
+        return get
 
     def _by_name(self, role: str, name: str) -> Getter:
         found = [column for column, other in enumerate(self._header) if other.strip() == name]
@@ -284,6 +309,8 @@ class Columns:
         )
 
     def _template(self, role: str, template: str) -> Getter:
+        if "{" not in template:
+            return self._by_name(role, template)
         parts: list[tuple[str, Getter | None, str]] = []
         for text, field, spec in _parse_template(template):
             if field:

@@ -67,7 +67,7 @@ class Layout:
             if name not in is_own:
                 self.renamed[name] = name
             elif not is_own[name]:
-                self.renamed[name] = _free_name(name, names)
+                self.renamed[name] = free_name(name, names)
 
     @property
     def header(self) -> list[str]:
@@ -125,6 +125,6 @@ def _text(value: Any) -> str:
     return str(value).strip()
 
 
-def _free_name(name: str, taken: Collection[str]) -> str:
+def free_name(name: str, taken: Collection[str]) -> str:
     candidates = ("original_" * count + name for count in itertools.count(1))
     return next(new for new in candidates if new not in taken)

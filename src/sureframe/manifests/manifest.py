@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any, cast, get_args
 
 from sureframe import arguments
 from sureframe.errors import Reason, StorageError
@@ -23,6 +23,7 @@ from sureframe.manifests.records import item_rows, record_rows
 from sureframe.manifests.rows import (
     BLANKS,
     BadLine,
+    Block,
     FailedRow,
     Listed,
     ListFormat,
@@ -32,7 +33,9 @@ from sureframe.manifests.rows import (
     Skipped,
     Wanted,
     locate,
+    locate_video,
 )
+from sureframe.manifests.saved import Saved
 from sureframe.manifests.shard_listings import ShardListings, side_by_side
 from sureframe.manifests.shards import list_shard, shard_rows
 from sureframe.storage.keys.redaction import redact, scrub
@@ -47,6 +50,7 @@ MOST_UNREACHABLE_SHARDS = 20
 
 _NO_COLUMNS = Wanted()
 _USUAL_RETRIES = RetryPolicy()
+_IN_NO_SPLIT = Skipped("rows that are in no split")
 _NOT_KEPT = ShardListings()
 _REMOTE_SHARDS_AT_ONCE = 32
 _LOCAL_SHARDS_AT_ONCE = 4
@@ -116,9 +120,20 @@ class Manifest:
         self._split_files()
 
     def __iter__(self) -> Iterator[Row]:
+        return cast(Iterator[Row], self._counted(takes_blocks=False))
+
+    def rows_and_blocks(self) -> Iterator[Row | Block]:
+        """The same rows, with the plain ones of a Parquet manifest in blocks."""
+        return self._counted(takes_blocks=True)
+
+    def _counted(self, *, takes_blocks: bool) -> Iterator[Row | Block]:
         tally = RowCounts()
         first_failed: Row | None = None
-        for row in self._in_split(self._listed()):
+        for row in self._in_split(self._listed(takes_blocks=takes_blocks)):
+            if isinstance(row, Block):
+                tally.rows += len(row.paths)
+                yield row
+                continue
             if isinstance(row, Skipped):
                 tally.skipped[row.cause] += 1
                 continue
@@ -154,6 +169,27 @@ class Manifest:
         other.wanted = wanted
         return other
 
+    def with_saved_videos(self) -> Manifest:
+        """A saved manifest names its rows' videos itself."""
+        options = self.options
+        videos = next((saved.videos for saved in self._saved()), ())
+        if not videos or options.path or options.start or options.end:
+            return self
+        other = copy.copy(self)
+        other.options = replace(options, videos=videos).of_video(videos[0])
+        return other
+
+    def saved_classes(self) -> Mapping[str, int] | None:
+        """The id of each class, if the manifests were saved and agree in them."""
+        found = (saved.class_ids for saved in self._saved())
+        first = next(found, None)
+        if not first or self.options.label not in (None, "label") or any(ids != first for ids in found):
+            return None
+        return first
+
+    def _saved(self) -> Iterator[Saved]:
+        return map(arrow.saved_in, self._parquet_paths())
+
     def other_videos(self) -> dict[str, Manifest]:
         """If a row has several videos, the same rows for each of those after the first."""
         found = {}
@@ -164,9 +200,7 @@ class Manifest:
 
     def locate(self, row: Row) -> str:
         """The path or URL of a row whose video isn't in memory."""
-        if self.root:
-            return locate(self.root, row.path)
-        return row.path
+        return locate_video(self.root, row.path)
 
     def source(self, row: Row) -> SourceLike:
         if row.source is None:
@@ -248,8 +282,10 @@ class Manifest:
         """The distinct labels of the good rows, with no warning of the others."""
         found: dict[str, None] = {}
         with contextlib.suppress(ValueError):  # A test set may lack the column of labels.
-            for row in self._listed():
-                if isinstance(row, Row) and row.label is not None and row.failure is None:
+            for row in self._listed(takes_blocks=True):
+                if isinstance(row, Block):
+                    found |= dict.fromkeys(filter(None, row.labels))
+                elif isinstance(row, Row) and row.label is not None and row.failure is None:
                     found[row.label] = None
         return list(found)
 
@@ -333,7 +369,7 @@ class Manifest:
             names += self._folder.split_names()
         return {name for name in names if name}
 
-    def _listed(self) -> Iterator[Listed]:
+    def _listed(self, *, takes_blocks: bool) -> Iterator[Listed]:
         """Everything in the input, less whole folders and files of other splits."""
         wanted = self.wanted
         if self._known_splits():
@@ -347,7 +383,7 @@ class Manifest:
                 if splits.is_chosen(split, self.options.split):
                     yield from _with_split(self._object_rows(table, split, wanted), split)
         else:
-            yield from self._rows_of_files(wanted)
+            yield from self._rows_of_files(replace(wanted, takes_blocks=takes_blocks))
             if self._folder is not None:
                 yield from self._folder.beside_containers()
 
@@ -381,6 +417,17 @@ class Manifest:
             if isinstance(row, Skipped):
                 yield row
                 continue
+            if isinstance(row, Block):
+                has_good_rows = True
+                names.update(filter(None, set(row.splits)))
+                block, in_no_split = _block_in_split(row, chosen)
+                yield from [_IN_NO_SPLIT] * in_no_split
+                is_found |= any(block.splits)
+                if has_column:
+                    block = block._replace(values={"split": block.splits, **block.values})
+                if block.paths:
+                    yield block
+                continue
             has_good_rows |= row.failure is None
             if row.split is not None:
                 names.add(row.split)
@@ -388,7 +435,7 @@ class Manifest:
                 continue
             # A row that failed before its split was read may belong to any.
             if row.split is None and row.failure is None and chosen not in (None, splits.ALL):
-                yield Skipped("rows that are in no split")
+                yield _IN_NO_SPLIT
                 continue
             is_found |= row.split is not None
             if has_column:
@@ -428,6 +475,11 @@ class Manifest:
                     if folder and path and row.source is None:
                         path = locate(folder, path)
                     row = row._replace(file=file, path=path)
+                elif isinstance(row, Block) and (folder or not is_whole_input):
+                    paths = row.paths
+                    if folder:
+                        paths = list(map(functools.partial(locate, folder), paths))
+                    row = row._replace(file=file, paths=paths)
                 yield row
             return
         except BadLine as error:
@@ -535,4 +587,14 @@ def _with_split(rows: Iterator[Listed], split: str | None) -> Iterator[Listed]:
 def _in_default_split(row: Listed, split: str) -> Listed:
     if isinstance(row, Row) and not row.split:
         return row._replace(split=split)
+    if isinstance(row, Block):
+        return row._replace(splits=[own or split for own in row.splits])
     return row
+
+
+def _block_in_split(block: Block, chosen: str | None) -> tuple[Block, int]:
+    """The rows of the chosen split, and how many were left out for being in none."""
+    if chosen in (None, splits.ALL):
+        return block, 0
+    kept = {name for name in set(block.splits) if name is not None and splits.is_chosen(name, chosen)}
+    return block.where([name in kept for name in block.splits]), block.splits.count(None)

@@ -10,7 +10,7 @@ import json
 from typing import Any
 
 from sureframe.errors import Reason
-from sureframe.manifests.rows import FailedRow, locate
+from sureframe.manifests.rows import FailedRow, locate, locate_video
 from sureframe.storage.members.listed import ListedMember, Member
 from sureframe.storage.members.parquet import ListedVersion, ParquetCell
 from sureframe.storage.named import Cell
@@ -35,11 +35,21 @@ def texts_of(source: object) -> tuple[str, str] | None:
 def source_of(root: str, path: str, place: str) -> Any:
     """A relative path starts at ``root``, or at the working folder if that is empty."""
     if not place:
-        return _located(root, path)
+        return locate_video(root, path)
     try:
         return _placed(root, path, *json.loads(place))
     except (ValueError, TypeError, RecursionError):
         return FailedRow("a saved row", Reason.BAD_ROW, "its place is damaged")
+
+
+def rooted(root: str, path: str, place: str | None) -> str:
+    """The path of a row that has a place, as ``source_of`` would locate it."""
+    if not place:
+        return path
+    if not is_member(place):
+        return _located(root, path)
+    member, shard = split_member(path)
+    return member + _located(root, shard)
 
 
 def is_failure(place: str) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from sureframe.errors import Reason
-from sureframe.manifests.columns import Columns, is_known_name, parent_folder, picture_columns
+from sureframe.manifests.columns import Columns, PlainColumns, is_known_name, parent_folder, picture_columns
 from sureframe.manifests.labels import label_text
 from sureframe.manifests.rows import (
     BadLine,
@@ -43,7 +43,7 @@ _PLAIN_TYPES = (str, int, float, bool, list, type(None))
 def record_rows(
     records: Iterable[Record], options: ManifestOptions, root: str, wanted: Wanted
 ) -> Iterator[Listed]:
-    readers = _Readers(options, root, wanted)
+    readers = Readers(options, root, wanted)
     for number, record in records:
         if isinstance(record, BadLine):
             yield record.row()
@@ -57,7 +57,7 @@ def item_rows(items: Sequence[Any], options: ManifestOptions, wanted: Wanted) ->
         options.refuse("a list that has no dicts", "path", "start", "end")
         if options.label != "{folder}":
             options.refuse("a list that has no dicts", "label")
-    readers = _Readers(options, options.root or "", wanted)
+    readers = Readers(options, options.root or "", wanted)
     for number, item in enumerate(items):
         if _is_record(item):
             yield readers.row(item, number)
@@ -132,7 +132,7 @@ def may_be_media(name: str, options: ManifestOptions) -> bool:
     return is_known_name(name, options, "path") or not is_known_name(name, options)
 
 
-class _Readers:
+class Readers:
     """Keeps one reader for each shape of record."""
 
     def __init__(self, options: ManifestOptions, root: str, wanted: Wanted) -> None:
@@ -141,6 +141,12 @@ class _Readers:
         self._wanted = wanted
         self._readers: dict[object, _Reader] = {}
         self._errors: dict[object, BadLine] = {}
+
+    def plain_columns(self) -> PlainColumns | None:
+        """Known once a record has been read, if all so far have had one shape."""
+        if self._errors or len(self._readers) != 1:
+            return None
+        return next(iter(self._readers.values())).columns.plain()
 
     def row(self, record: Mapping[str, Any], number: int) -> Listed:
         media = tuple(
@@ -188,12 +194,12 @@ class _Reader:
         ]
         """The place and name of each column that a role may take, and whether that role may be the path."""
         self._width = len(names)
-        self._columns = Columns(names, self._cells(first)[0], options, root, number)
-        self._columns.require_spans_used(wanted)
+        self.columns = Columns(names, self._cells(first)[0], options, root, number)
+        self.columns.require_spans_used(wanted)
 
     def row(self, record: Mapping[str, Any], number: int, wanted: Wanted) -> Listed:
         cells, stand_ins = self._cells(record)
-        row = self._columns.row(cells, (number, number))
+        row = self.columns.row(cells, (number, number))
         if not isinstance(row, Row) or row.source is not None:
             return row
         try:
@@ -221,7 +227,7 @@ class _Reader:
                 cells[column] = f"\uffff{column}{_STAND_IN}"
                 stand_ins[cells[column]] = name
             else:
-                cells[column] = _text(value)
+                cells[column] = cell_text(value)
         return cells, stand_ins
 
 
@@ -262,7 +268,10 @@ def _unwrapped(value: Any) -> Any:
     return value.get("path")
 
 
-def _text(value: Any) -> str:
+def cell_text(value: Any) -> str:
+    """As a CSV file would hold the value."""
+    if isinstance(value, str):
+        return value.replace("\uffff", "")
     if hasattr(value, "tolist"):
         value = value.tolist()
     if value is None or (isinstance(value, float) and math.isnan(value)):

@@ -7,17 +7,22 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from sureframe.errors import Reason, StorageError
 from sureframe.sampling.request import Segment
 from sureframe.storage.base import Source
+from sureframe.storage.frame_folder import FOLDER_URL, FrameFolder
 from sureframe.storage.keys.redaction import scrub
 from sureframe.storage.local_file import FileVersion
 from sureframe.storage.sources import is_url
@@ -38,7 +43,7 @@ LONGEST_PATH = 16 << 10
 
 BLANKS = frozenset({"", "nan", "NaN", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None"})
 
-ListFormat = Literal["dali", "slowfast"]
+ListFormat = Literal["dali", "slowfast", "rawframes", "rawframes_offset"]
 
 
 class FailedRow(Source):
@@ -89,7 +94,36 @@ class Skipped(NamedTuple):
     cause: str
 
 
-Listed = Row | Skipped
+class Block(NamedTuple):
+    """Good rows of one table, by column. It stands for as many ``Row``s, and is much quicker to make and to pack."""
+
+    numbers: Sequence[int]
+    paths: list[str]
+    labels: list[str | None]
+    splits: list[str | None]
+    segments: NDArray[np.float64] | None = None
+    """Each row's start, end and ``includes_end``. NaN stands for None."""
+    values: Mapping[str, list[Any]] = {}
+    places: list[str | None] | None = None
+    """From a saved manifest, as ``places`` writes them."""
+    file: str = ""
+
+    def where(self, is_kept: list[bool]) -> Block:
+        def kept(column: Any) -> Any:
+            return list(itertools.compress(column, is_kept))
+
+        return self._replace(
+            numbers=kept(self.numbers),
+            paths=kept(self.paths),
+            labels=kept(self.labels),
+            splits=kept(self.splits),
+            segments=None if self.segments is None else self.segments[is_kept],
+            values={name: kept(column) for name, column in self.values.items()},
+            places=self.places and kept(self.places),
+        )
+
+
+Listed = Row | Block | Skipped
 
 
 @dataclass
@@ -182,6 +216,7 @@ class Wanted:
     """The other columns are only copied, so a broken one is kept as it is and fails no row."""
     needs_spans: bool = False
     """The rows will be sampled, so a column of starts or ends that nothing uses is an error."""
+    takes_blocks: bool = False
 
     def __bool__(self) -> bool:
         return bool(self.names) or self.others
@@ -279,6 +314,9 @@ def locate(root: str, path: str) -> str:
     If no file has the literal name, try it with forward slashes, in NFC and NFD, and in Windows-1252's bytes.
     """
     if is_url(path):
+        frames = FOLDER_URL.fullmatch(path)
+        if frames and root:
+            return path[: frames.start("path")] + locate(root, frames["path"])
         return path
     if is_url(root):
         return _joined(root, path.replace("\\", "/").removeprefix("./"))
@@ -292,6 +330,15 @@ def locate(root: str, path: str) -> str:
         forms.append(os.fsdecode(portable.encode("cp1252")))
     candidates = [os.path.join(root, form) for form in forms]
     return next(filter(os.path.lexists, candidates), candidates[0])
+
+
+def locate_video(root: str, path: str) -> str:
+    """As ``locate``, but a local folder stands for its numbered pictures. An empty root is the working folder."""
+    if root:
+        path = locate(root, path)
+    if looks_like_video(path) or is_url(path) or not os.path.isdir(path):
+        return path
+    return str(FrameFolder(path))
 
 
 def _joined(root: str, path: str) -> str:

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
+from sureframe.manifests import rawframes
 from sureframe.manifests.decoding import codec_of, parse_json
 from sureframe.manifests.lists import list_rows
 from sureframe.manifests.records import Record, item_rows, record_rows
@@ -59,6 +60,9 @@ def _rows(path: str, options: ManifestOptions, root: str, wanted: Wanted) -> Ite
                     1, "one JSON object runs over several lines; give an array, or one object a line"
                 )
             yield from record_rows(_json_lines(lines), options, root, wanted)
+            return
+        if rawframes.is_rawframe_list(head, options, root):
+            yield from rawframes.rawframe_rows(lines, options, wanted)
             return
         table = find_table(head, options)
         if table is None:

@@ -40,7 +40,7 @@ def escaped(text: str) -> str:
 
 def write_json_lines(path: str, records: Iterable[Mapping[str, Any]]) -> None:
     with atomic_text(path, "utf-8") as file:
-        file.writelines(json.dumps(record, default=_plain) + "\n" for record in records)
+        file.writelines(json.dumps(record, default=plain_value) + "\n" for record in records)
 
 
 def write_parquet(path: str, schema: Any, tables: Iterable[Any]) -> None:
@@ -57,15 +57,15 @@ def write_parquet(path: str, schema: Any, tables: Iterable[Any]) -> None:
 
 def _cell(value: Any) -> str:
     if not isinstance(value, str | int | float | list | tuple | dict | None):
-        value = _plain(value)
+        value = plain_value(value)
     if isinstance(value, list | tuple | dict):
-        return json.dumps(value, default=_plain, ensure_ascii=False)
+        return json.dumps(value, default=plain_value, ensure_ascii=False)
     if value is None:
         return ""
     return str(value)
 
 
-def _plain(value: Any) -> Any:
+def plain_value(value: Any) -> Any:
     """Something that JSON can hold. Bytes that are stored in a shard or a table are given by their URL."""
     if isinstance(value, ListedMember):
         return redact(value.url)
