@@ -19,6 +19,7 @@ from sureframe import arguments
 from sureframe.api.decoder import Decoder, reader_of
 from sureframe.api.tensor_converter import ALL_GROUPS
 from sureframe.datasets import choosing, saving, several
+from sureframe.datasets.bucket_row import BucketRow
 from sureframe.datasets.dataset_rows import DatasetRows
 from sureframe.datasets.items import Item as Item
 from sureframe.datasets.items import Items
@@ -206,6 +207,8 @@ class VideoDataset(Dataset[Item]):
         return len(self._packed_rows)
 
     def __getitem__(self, index: int) -> Item:
+        if isinstance(index, BucketRow):
+            return self.__getitems__([index])[0]
         row = range(len(self))[operator.index(index)]
         fetch = _current_fetch.get()
         if fetch is None or fetch.dataset is not self:
@@ -248,6 +251,9 @@ class VideoDataset(Dataset[Item]):
 
         Each item comes from ``self[index]``, which a subclass may have overridden.
         """
+        if len(indices) and isinstance(indices[0], BucketRow):
+            in_bucket: VideoDataset = indices[0].in_bucket(self)
+            return in_bucket.__getitems__(list(map(int, indices)))
         fetch = _Fetch(self, indices)
 
         # No loss ignores a float, so a regression would be trained toward -100. Nor can a row simply be replaced,
