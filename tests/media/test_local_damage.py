@@ -89,6 +89,14 @@ def test_zeros_give_the_numbers_and_masks_of_a_full_count(tmp_path_factory, kind
     assert found == ["table", "table"]
 
 
+@pytest.mark.parametrize("kind", ["h264, open GOPs", "hevc"])
+def test_junk_gives_the_numbers_and_masks_of_a_full_count(tmp_path, kind):
+    data, _ = intact(kind)
+    rng = np.random.default_rng(1)
+    at, _ = numbered.packet_spans(data)[int(rng.integers(30, FRAMES - 30))]
+    assert check(numbered.overwrite(data, at, rng.bytes(300)), None, tmp_path, rng) == "table"
+
+
 def test_only_the_damaged_gop_is_decoded_in_full(tmp_path, monkeypatch):
     decoded = []
     decode_all = local_damage.decode_all

@@ -1,5 +1,6 @@
 """MPEG-4 with packed B-frames, as in HMDB51."""
 
+import contextlib
 import functools
 import io
 import re
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 
 import sureframe
 from sureframe.media.bitstream.base import IndexUnreliable
+from sureframe.media.bitstream.packed_mpeg4 import PackedMpeg4
 from sureframe.media.index import packet_scan
 
 import numbered
@@ -132,6 +134,18 @@ def test_an_edited_packed_stream_gives_the_frames_of_a_sequential_decode(tmp_pat
     # A count also keeps a number for each picture that won't decode, which a sequential decode leaves out.
     if sureframe.probe(path, index_cache=False, isolate=False).numbering == "scan":
         check(path, folder, len(packets))
+
+
+@settings(max_examples=60)
+@given(place=st.integers(0, 20), at=st.integers(0, 60), junk=st.binary(min_size=1, max_size=8))
+def test_junk_in_a_packed_stream_is_parsed_or_refused(place, at, junk):
+    packets = list(packed_packets(2, 9))
+    packets[place] = numbered.overwrite(packets[place], at % len(packets[place]), junk)
+    with contextlib.suppress(IndexUnreliable):
+        parser = PackedMpeg4(packets[0].partition(VOP)[0])
+        for packet in packets:
+            parser.read(packet)
+        assert all(one.offset + one.size <= len(packets[one.packet]) for one in parser.places)
 
 
 def test_b_frames_that_are_not_wanted_are_not_decoded(pictures_decoded):

@@ -114,7 +114,7 @@ def _cut_packs(packets: Packets, skips: Sequence[int]) -> list[int]:
     found = []
     for ordinal in skips:
         # Only the first picture to start in a pack has a position, and a time that is not a guess.
-        shows_by = timed[min(len(timed) - 1, timed.searchsorted(ordinal + DEEPEST_REORDER))]
+        shows_by = timed[min(len(timed) - 1, int(timed.searchsorted(ordinal + DEEPEST_REORDER)))]
         if jumps.searchsorted(ordinal - DEEPEST_REORDER) < jumps.searchsorted(shows_by, "right"):
             found.append(ordinal)
     return found
