@@ -218,6 +218,7 @@ class Video:
 
     def _intact_frames(self, runs: Sequence[Run]) -> Frames:
         with self.packet_decoder() as packet_decoder:
+            packet_decoder.read_ahead(self.index, runs)
             for run in runs:
                 first = run.first
                 try:
