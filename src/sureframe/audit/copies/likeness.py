@@ -109,7 +109,10 @@ def are_doubtful(ones: Pixels, others: Pixels, is_trim_possible: Bools) -> Bools
         spread >= 0.7 * contrast
     )
     is_between &= np.sqrt(_squared(means - other_means))[:, 0] <= 0.6 * spread + noise
-    doubtful: Bools = in_step | (is_between & is_trim_possible)
+    # A part of the picture that is steady in both, and differs, rules out a copy.
+    unsteadiness = first.std(-2) + second.std(-2)
+    differs = (np.abs(means - other_means)[:, 0] > _TRACK_DIFFERENCE + 1.5 * unsteadiness).any(-1)
+    doubtful: Bools = (in_step | (is_between & is_trim_possible)) & ~differs
     return doubtful
 
 
