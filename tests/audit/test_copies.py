@@ -97,6 +97,7 @@ def test_a_chain_of_trims_does_not_join_its_ends(tmp_path):
     scan(data, tmp_path / "q")
     assert near_groups(tmp_path / "q") == [["33", "27"], ["50", "41"]]
     scan([data / "33.mp4"], tmp_path / "r")
+    assert sureframe.report(tmp_path / "r").summary["leaks"] is None, "lists can't be told apart"
     scan(manifest(data / "m.csv", "50.mp4,,,", "41.mp4,,,", "27.mp4,,,"), tmp_path / "r")
     # The one video that the list has is a copy of two that are in different groups, and both leak.
     found = sureframe.report(tmp_path / "r").summary["leaks"]

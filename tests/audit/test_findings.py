@@ -338,6 +338,10 @@ def test_of_the_real_videos_only_those_that_show_nothing_are_flagged(tmp_path):
         ["bunny_edts.mp4"],
         ["decord_unordered.mov"],
     )
+    # It shows one plain colour, and then another.
+    assert names(flagged["mostly_black"] + flagged["mostly_frozen"]) == [
+        "wpt_400x300-red-resize-200x150-green.webm"
+    ]
     for (source,) in (flagged["black"], flagged["frozen"]):
         assert (
             np.ptp([frame.to_ndarray(width=64, height=64, format="gray") for frame in sequential(source)]) < 5

@@ -152,7 +152,8 @@ class Findings:
     def _leaks(self, known: KnownRows, wanted: Collection[str], files: Files | None = None) -> Leaks:
         """Those that the wanted inputs have a part in. ``files`` has what the one wanted input lists now."""
         if len(self._input_sizes) < 2:
-            return Leaks(is_known=self.is_scanned)
+            # Lists in memory have one name, so they may have been a training set and a test set.
+            return Leaks(is_known=self.is_scanned and not any(one.is_in_memory for one in self._inputs))
 
         def rows() -> Iterator[ScanRow]:
             for row in known:

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import math
-from fractions import Fraction
-from typing import Literal
 
-import av
 import numpy as np
 
 from sureframe.media.picture.convert import Pixels
@@ -48,16 +45,3 @@ def _draw_number(text: str) -> Pixels:
         np.array([[int(row) >> bit & 1 for bit in (2, 1, 0, 3)] for row in _GLYPHS[char]]) for char in text
     ]
     return np.array(255 * np.pad(np.hstack(glyphs), ((1, 1), (1, 0))), np.uint8)
-
-
-def encode_image(picture: Pixels, kind: Literal["png", "mjpeg"]) -> bytes:
-    encoder = av.CodecContext.create(kind, "w")
-    assert isinstance(encoder, av.VideoCodecContext)
-    encoder.height, encoder.width = picture.shape[:2]
-    encoder.pix_fmt = "rgb24" if kind == "png" else "yuvj444p"
-    encoder.time_base = Fraction(1)
-    encoder.qmin = encoder.qmax = 5
-    encoder.thread_count = 1
-    encoder.sample_aspect_ratio = Fraction(1)
-    frame = av.VideoFrame.from_ndarray(picture, "rgb24").reformat(format=encoder.pix_fmt, threads=1)
-    return b"".join(bytes(packet) for packet in [*encoder.encode(frame), *encoder.encode(None)])

@@ -27,6 +27,8 @@ BLANKS: tuple[Blank, ...] = get_args(Blank)
 
 _FEWEST_SAMPLES = 3
 """A stretch of over half of a clip holds at least this many of its 8 sampled frames."""
+_FEWEST_TO_STALL = 8
+"""Among fewer frames, one that is shown for long says little."""
 _HALF = 0.5 + 1e-6
 """Exactly half is not most, whatever the rounding."""
 _FINE_BLOCK = 4
@@ -64,7 +66,8 @@ def suspects(frames: Pixels, numbers: Ints, index: FrameIndex) -> list[Blank]:
     dark = np.flatnonzero(frames.max((1, 2, 3)) <= _BRIGHTEST_BLACK)
     if sum(_is_black(frames[[slot]]) for slot in dark) >= _FEWEST_SAMPLES:
         found.append("mostly_black")
-    if _has_frozen_stretch(frames, numbers, index) or _shares(index).max() > _HALF:
+    has_stalled = index.info.num_frames >= _FEWEST_TO_STALL and _shares(index).max() > _HALF
+    if has_stalled or _has_frozen_stretch(frames, numbers, index):
         found.append("mostly_frozen")
     return found
 
