@@ -19,7 +19,7 @@ CONVERTED = ("rotated", "mirrored", "anamorphic", "size_change", "hdr")
 
 
 @pytest.mark.parametrize("name", kinds.GOOD)
-def test_every_kind_of_file_gives_the_frames_asked_for(decoder, name):
+def test_every_kind_of_file_gives_the_frames_asked_for(decoder, tmp_path, name):
     expected = [rgb(frame) for frame in sequential(GOOD / name)]
     count, first, rng = len(expected), kinds.FIRST.get(name, 0), random.Random(name)
     requests = [
@@ -27,8 +27,12 @@ def test_every_kind_of_file_gives_the_frames_asked_for(decoder, name):
         *([n] for n in range(count)),
         *(rng.choices(range(count), k=6) for _ in range(4)),
     ]
-    for request in requests:
-        clip = decoder.sample(GOOD / name, request)
+    for turn, request in enumerate(requests):
+        link = (
+            tmp_path / f"{turn}-{name}"
+        )  # Under a new name, each read indexes the file and goes on from there.
+        link.symlink_to(GOOD / name)
+        clip = decoder.sample(link, request)
         assert shown(clip.frames) == [(first + number, kinds.clip_id(name)) for number in request]
         assert (clip.indices.tolist(), clip.info.num_frames, clip.warnings) == (request, count, ())
         assert clip.mask.all()

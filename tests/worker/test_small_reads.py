@@ -48,7 +48,7 @@ def test_reads_in_any_order_give_what_a_fresh_read_gives(path, decoder):
             assert not clip.warnings
 
 
-@pytest.mark.parametrize("codec", ["libx264", "libx265"])
+@pytest.mark.parametrize("codec", ["libx264", "libx265", "libvpx-vp9"])
 def test_a_long_file_is_opened_once_and_stays_exact(tmp_path, opens, codec):
     noise = np.random.default_rng(0).integers(256, size=(3200, 16, 3), dtype=np.uint8)
     data = numbered.encode(

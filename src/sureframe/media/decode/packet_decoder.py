@@ -178,7 +178,10 @@ class PacketDecoder:
         self._head_frames = []
         if not head:
             self._start(run.first)
-        order_checker, batches = self._prepared.pop(run, None) or self._prepare(index, run, head)
+        prepared = self._prepared.pop(run, None)
+        if prepared is None:
+            prepared = self._prepare(index, run, head)
+        order_checker, batches = prepared
         accept = order_checker.accept
         if replay:
             yield from accept(replay)
