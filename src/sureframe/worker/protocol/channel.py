@@ -30,8 +30,8 @@ EXIT_WITHOUT_MEMORY = 71
 _HEADER = 8
 _USUAL_MESSAGE = 64 << 10
 _SMALL_ARRAY = 4096
-_MOST_DESCRIPTORS = 2
-"""The outbox, and one batch or ring."""
+_MOST_DESCRIPTORS = 253
+"""The most that Linux sends at once: the outbox, and a ring, or a batch for each of a row's videos."""
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 
 OnTimeout = Callable[[], object]
