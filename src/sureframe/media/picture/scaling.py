@@ -9,6 +9,7 @@ from typing import Any
 import av
 import numpy as np
 from av.video.plane import VideoPlane
+from av.video.reformatter import Interpolation as Filter
 from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
@@ -17,7 +18,8 @@ from sureframe.media.picture.geometry import Interpolation, Size
 Pixels = NDArray[np.uint8]
 
 _CUBIC = -0.75
-_FILTERS = {"bilinear": "BILINEAR", "bicubic": "BICUBIC", "nearest": "POINT"}
+# PyAV would look a name or an enum up in Python, for each frame.
+_FILTERS = {"bilinear": Filter.BILINEAR.value, "bicubic": Filter.BICUBIC.value, "nearest": Filter.POINT.value}
 _MOST_SCALERS = 32
 _local = threading.local()
 
