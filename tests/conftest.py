@@ -70,7 +70,7 @@ def backends(request):
 
 @pytest.fixture(scope="session")
 def decoder(backends):
-    """Full-size frames, and an index built afresh for each sample."""
+    """Full-size frames, and no index cache. Only a file that has small reads again and again is kept."""
     with sureframe.Decoder(layout="THWC", backends=backends, index_cache=False) as shared:
         yield shared
 
