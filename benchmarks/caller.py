@@ -5,19 +5,17 @@ python benchmarks/caller.py
 
 import importlib.util
 import itertools
-import logging
 import tempfile
 import time
 
 import numpy as np
-import structlog
 import torch
 from torch.utils.data import DataLoader
 
 import sureframe
 
 import footage
-from measure import CPUS, SCRATCH, hardware, show, unseen
+from measure import CPUS, SCRATCH, quiet, show, unseen
 
 FRAMES = 16
 BATCH = 8
@@ -117,8 +115,7 @@ CASES = {
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.ERROR))
-    print(hardware(), "\n")
+    quiet()
     show(["One sample", "The caller's CPU time, ms"], ((name, case()) for name, case in CASES.items()))
     show(
         [f"Beside a step of {1000 * STEP_SECONDS:.0f} ms of pure Python", "Samples a second"], beside_a_step()

@@ -40,10 +40,14 @@ class Target:
     def shared(self) -> None:
         return None
 
-    def tensor(self, pixels: Pixels, on_gpu: OnGpu) -> torch.Tensor:
-        """The pixels on the device. Copies are queued on the current stream, so call this in the user's thread."""
+    def tensor(self, pixels: Pixels, on_gpu: OnGpu, axes: tuple[int, ...]) -> torch.Tensor:
+        """The pixels on the device, with their axes in that order.
+
+        Copies are queued on the current stream, so call this in the user's thread.
+        """
         if self.gpu is None:
-            return torch.from_numpy(pixels)
+            # torch's permute gives up the GIL, which the user's thread may then keep for milliseconds.
+            return torch.from_numpy(pixels.transpose(axes))
         # torch keeps pinned memory until a copy from it has ended, but only if it is given its own tensor.
         owner: Any = pixels.base
         is_pinned = isinstance(owner, torch.Tensor) and owner.shape == pixels.shape
@@ -64,7 +68,7 @@ class Target:
             copied = torch_cuda.event(self.device)
             for reservation in on_gpu.values():
                 reservation.busy_until(copied.query)
-        return frames
+        return frames.permute(axes)
 
     def _reserved(self, reservation: Reservation, like: Pixels) -> torch.Tensor:
         pointer = reservation.address.pointer + reservation.address.offset

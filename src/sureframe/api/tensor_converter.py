@@ -102,7 +102,7 @@ class TensorConverter:
 
     def frames(self, pixels: Pixels, indices: Ints, target: Target, on_gpu: OnGpu) -> torch.Tensor:
         """Slots that show no frame are zero, even after normalisation."""
-        frames = target.tensor(pixels, on_gpu).permute(axes(self._memory, self._layout, pixels.ndim))
+        frames = target.tensor(pixels, on_gpu, axes(self._memory, self._layout, pixels.ndim))
         if self._dtype == frames.dtype:
             return frames
         if self._dtype == torch.uint16:
