@@ -1,9 +1,10 @@
-"""A Parquet manifest that is read by columns gives the rows that the same records give one by one."""
+"""A manifest that is read by columns gives the rows that the same records give one by one."""
 
 import json
 import random
 
 import pyarrow
+import pyarrow.csv
 import pyarrow.parquet
 import pytest
 from listing import dataset_of
@@ -74,6 +75,23 @@ def test_rows_are_those_of_the_same_table_in_memory(tmp_path, seed):
     assert by_blocks.column("note") == by_rows.column("note")
     listed = Manifest(path, ManifestOptions(split="all")).rows_and_blocks()
     assert sum(len(one.paths) for one in listed if isinstance(one, Block)) > 150
+
+
+@pytest.mark.parametrize("seed", range(7))
+def test_a_csv_files_rows_are_those_read_one_by_one(tmp_path, monkeypatch, seed):
+    path = tmp_path / "m.csv"
+    pyarrow.csv.write_csv(table_of(seed), path)
+    lines = path.read_bytes().splitlines()
+    odd = [lines[0], b"", b"Total,3", lines[9].replace(b"d/", b"# d/"), lines[9] + b",x", lines[9][:-1]]
+    for number, line in enumerate(odd):
+        lines.insert(250 + 8 * number, line)
+    lines[30] = lines[30].replace(b"d/", (b"\xff/", b"# ")[seed % 2])
+    path.write_bytes(b"\n".join(lines))
+    options = {"split": ("all", "val")[seed % 2], "columns": [[], ["Note", "split"]][seed % 5 > 1]}
+    assert any(isinstance(one, Block) for one in Manifest(path, ManifestOptions()).rows_and_blocks())
+    by_blocks = described(dataset_of(path, **options))
+    monkeypatch.setattr(Manifest, "rows_and_blocks", Manifest.__iter__)
+    assert by_blocks == described(dataset_of(path, **options))
 
 
 def test_blocks_take_their_files_folder_split_and_classes(tmp_path):

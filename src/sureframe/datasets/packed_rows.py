@@ -49,7 +49,9 @@ class _Blobs:
         data = self._data.data
         ends = self._ends.data
         assert isinstance(data, bytearray) and isinstance(ends, bytearray)
-        ends += len(data).to_bytes(8) * (row + 1 - len(ends) // 8)
+        unset = row + 1 - len(ends) // 8
+        if unset:
+            ends += len(data).to_bytes(8) * unset
         data += blob
         ends += len(data).to_bytes(8)
 
@@ -146,10 +148,7 @@ class _Labels:
             if label is not None:
                 row = Row("", lines=(first_rows[label], first_rows[label]), file=block.file)
                 self._first_seen[label] = self._manifest.where(row)
-        self._codes.extend(map(self._code_of.__getitem__, block.labels))
-
-    def __len__(self) -> int:
-        return len(self._codes)
+        self._codes.fromlist(list(map(self._code_of.__getitem__, block.labels)))
 
     def numbered(self, classes: Classes | None) -> tuple[NDArray[Any], dict[str, int]]:
         """Each row's label, and the id of each class."""
@@ -209,13 +208,14 @@ class PackedRows:
         failed = array.array("q")
         shapes: dict[tuple[str, ...], int] = {}
         split_names: set[str | None] = set()
+        number = 0
         for row in manifest.rows_and_blocks():
-            number = len(labels)
             if isinstance(row, Block):
                 labels.add_block(row)
                 split_names.update(row.splits)
                 self._put_block(number, row, shapes)
                 _extend_segments(segments, number, row.segments)
+                number += len(row.paths)
                 continue
             labels.add(row)
             split_names.add(row.split)
@@ -226,9 +226,11 @@ class PackedRows:
                 failed.append(number)
             if row.segment is not None:
                 start, end, includes_end = row.segment
-                segments.extend([math.nan] * (3 * number - len(segments)))
+                if len(segments) < 3 * number:
+                    segments.extend([math.nan] * (3 * number - len(segments)))
                 stored_end = math.nan if end is None else end
-                segments.extend((start, stored_end, includes_end))
+                segments.fromlist([start, stored_end, includes_end])
+            number += 1
         self.skipped = dict(manifest.tally.skipped)
         """How many things in the input were no rows, by cause."""
         self._count = manifest.tally.rows

@@ -73,21 +73,23 @@ def read_rows(
 ) -> Stages[list[Sample | SureframeError]]:
     """As ``engine.read``. A row with several videos fails with the error of the first one that does."""
     outcomes = yield from engine.read(list(map(_leading, reads)), options, batch_rows=batch_rows)
-    owners = []
-    followers = []
+    followers: dict[tuple[str, int], Read] = {}
     for place, (read, outcome) in enumerate(zip(reads, outcomes, strict=True)):
         if not isinstance(read.source, Videos) or not isinstance(outcome, Sample):
             continue
         first, *others = read.source.by_name
         outcomes[place] = Samples.of({first: outcome})
         for name in others:
-            owners.append((place, name))
-            followers.append(_following(read, name, outcome))
+            followers[name, place] = _following(read, name, outcome)
     if not followers:
         return outcomes
 
-    found = yield from engine.read(followers, options, batch_rows=batch_rows)
-    for (place, name), outcome in zip(owners, found, strict=True):
+    # A camera's reads follow one another, since they tend to use one decoder.
+    order = sorted(followers)
+    found = yield from engine.read([followers[key] for key in order], options, batch_rows=batch_rows)
+    by_key = dict(zip(order, found, strict=True))
+    for name, place in followers:
+        outcome = by_key[name, place]
         row = outcomes[place]
         if not isinstance(row, Samples):
             continue

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from sureframe.manifests import files, places, saved, spans
-from sureframe.manifests.blocks import Blocks
+from sureframe.manifests.blocks import ArrowBlocks
 from sureframe.manifests.columns import Columns, is_known_name, picture_columns, usual_columns
 from sureframe.manifests.records import Readers, Record, may_be_media, record_rows, video_column
 from sureframe.manifests.rows import BadLine, Block, Listed, ManifestOptions, Wanted, find_column
@@ -321,7 +321,7 @@ class _ParquetReader:
         if roles is not None and columns is not None and not set(roles[:5]) & set(self._saved.json_columns):
             stored_places = columns.get(saved.place_column(roles.path))
             has_place = None if stored_places is None else np.array(stored_places.is_valid())
-            blocks = Blocks(columns, roles, has_place)
+            blocks = ArrowBlocks(columns, roles, has_place)
             for run in blocks.runs(done):
                 yield from self._records(batch[done : run.start])
                 part = {name: column[run.start : run.stop] for name, column in columns.items()}

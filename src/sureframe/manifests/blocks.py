@@ -1,12 +1,12 @@
 """Reads a table's plain rows a column at a time, which is several times as quick as a row at a time.
 
-A row is plain if its cells need no tidying and hold no fault. Every other row is left to ``records``, so this module
-gives no verdict, and the rows are the same with it and without it.
+A row is plain if its cells need no tidying and hold no fault. Every other row is left to the row's own reader, so this
+module gives no verdict, and the rows are the same with it and without it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,9 +14,25 @@ from numpy.typing import NDArray
 
 from sureframe.manifests.columns import PlainColumns
 from sureframe.manifests.records import cell_text
-from sureframe.manifests.rows import LONGEST_PATH, PICTURE_SUFFIX, VIDEO_SUFFIX, Block
+from sureframe.manifests.rows import (
+    LONGEST_PATH,
+    PICTURE_SUFFIX,
+    VIDEO_SUFFIX,
+    BadLine,
+    Block,
+    Wanted,
+    has_stray_bytes,
+)
+from sureframe.manifests.spans import to_segment
 from sureframe.sampling.timeline import Bools
 
+TextRecord = tuple[tuple[int, int], list[str] | BadLine]
+"""Its first and last line, and its cells."""
+
+_USUAL_SUFFIXES = (".mp4", ".avi", ".webm", ".mkv", ".mov", ".jpg", ".png")
+_LONGEST_RUN = 512
+"""Of text. With more lists alive at once, the garbage collector would take the time that is saved."""
+_NO_SEGMENT = (np.nan, np.nan, np.nan)
 _SHORTEST_RUN = 16
 """Fewer rows than this are as quick to read one by one."""
 _SUFFIX = f"{VIDEO_SUFFIX}|{PICTURE_SUFFIX}".replace(r"\S", "[!-~]")
@@ -24,7 +40,67 @@ _PLAIN_PATH = rf"^[!-~\pL][^\x00\x{{ffff}}]*(?:{_SUFFIX})$"
 """In Arrow's syntax. With such an extension, the row is no line of totals either."""
 
 
-class Blocks:
+class CellBlocks:
+    """Of delimited text, whose header's names are distinct."""
+
+    def __init__(self, header: list[str], roles: PlainColumns, wanted: Wanted) -> None:
+        self._header = header
+        self._roles = roles
+        self._wanted = wanted
+
+    def among(self, records: Iterable[TextRecord]) -> Iterator[TextRecord | Block]:
+        width = len(self._header)
+        path = self._header.index(self._roles.path)
+        run: list[TextRecord] = []
+        for record in records:
+            cells = record[1]
+            is_plain = type(cells) is list and len(cells) == width and cells[path].endswith(_USUAL_SUFFIXES)
+            if is_plain:
+                run.append(record)
+            if not is_plain or len(run) == _LONGEST_RUN:
+                yield from self._joined(run)
+                run = []
+            if not is_plain:
+                yield record
+        yield from self._joined(run)
+
+    def _joined(self, run: list[Any]) -> Iterable[TextRecord | Block]:
+        """One block, unless any of the records needs a closer look."""
+        if len(run) < _SHORTEST_RUN:
+            return run
+        lines, records = zip(*run, strict=True)
+        columns = dict(zip(self._header, map(list, zip(*records, strict=True)), strict=True))
+        paths = list(map(str.strip, columns[self._roles.path]))
+        text = "".join(map("".join, columns.values()))
+        may_be_no_row = "# " in "".join(columns[self._header[0]]) or self._roles.path in paths
+        if may_be_no_row or "\0" in text or has_stray_bytes(text) or max(map(len, paths)) > LONGEST_PATH:
+            return run
+
+        def texts(name: str | None) -> list[str | None]:
+            if name is None:
+                return [None] * len(run)
+            return [cell.strip() or None for cell in columns[name]]
+
+        segments = None
+        if self._roles.start or self._roles.end:
+            try:
+                segments = np.array(
+                    list(map(self._segment, texts(self._roles.start), texts(self._roles.end)))
+                )
+            except (ValueError, OverflowError):
+                return run
+        numbers = [first for first, _ in lines]
+        values = self._wanted.among(columns, 0) or {}
+        return [Block(numbers, paths, texts(self._roles.label), texts(self._roles.split), segments, values)]
+
+    def _segment(self, start: str | None, end: str | None) -> tuple[float, float, float]:
+        segment = to_segment(start or "", end or "", per_second=self._roles.per_second)
+        if segment is None:
+            return _NO_SEGMENT
+        return segment.start, np.nan if segment.end is None else segment.end, 0.0
+
+
+class ArrowBlocks:
     """Of one Arrow batch. ``columns`` has its arrays by name, and ``placed`` marks the rows that have a saved place."""
 
     def __init__(self, columns: Mapping[str, Any], roles: PlainColumns, placed: Bools | None = None) -> None:

@@ -123,7 +123,7 @@ class Manifest:
         return cast(Iterator[Row], self._counted(takes_blocks=False))
 
     def rows_and_blocks(self) -> Iterator[Row | Block]:
-        """The same rows, with the plain ones of a Parquet manifest in blocks."""
+        """The same rows, with the plain ones of a Parquet or CSV manifest in blocks."""
         return self._counted(takes_blocks=True)
 
     def _counted(self, *, takes_blocks: bool) -> Iterator[Row | Block]:

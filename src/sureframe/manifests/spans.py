@@ -36,7 +36,7 @@ def to_segment(
     """A blank, or an end of -1, leaves that side open. ``per_second`` gives the units of the start and the end."""
     first = _parse_time(start, per_second[0])
     last = None
-    if not _TO_THE_END.fullmatch(end):
+    if "-" not in end or not _TO_THE_END.fullmatch(end):
         last = _parse_time(end, per_second[1])
     if last is not None and last <= (first or 0):
         raise ValueError(f"the end ({end}) is not after the start ({start or 0})")

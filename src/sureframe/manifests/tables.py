@@ -9,8 +9,18 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from sureframe.manifests.blocks import CellBlocks, TextRecord
 from sureframe.manifests.columns import COMMENTED_OUT, Columns, count_known_names
-from sureframe.manifests.rows import BadLine, Listed, ManifestOptions, Row, Wanted, looks_like_video
+from sureframe.manifests.rows import (
+    BadLine,
+    Block,
+    Listed,
+    ManifestOptions,
+    Row,
+    Wanted,
+    find_column,
+    looks_like_video,
+)
 
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\x1f"
@@ -140,8 +150,7 @@ class _Lines(Iterator[str]):
         self.number -= len(later)
 
 
-def _records(lines: Iterable[str], table: Table) -> Iterator[tuple[tuple[int, int], list[str] | BadLine]]:
-    """Each record's first and last line, and its cells."""
+def _records(lines: Iterable[str], table: Table) -> Iterator[TextRecord]:
     feed = _Lines(itertools.islice(lines, table.skip, None), table.skip)
     reader = csv.reader(feed, delimiter=table.delimiter, skipinitialspace=True)
     while True:
@@ -176,7 +185,16 @@ def delimited_rows(
     columns.require_spans_used(wanted)
     width = len(table.header)
     names = _distinct(table.header)
-    for span, cells in _records(lines, table):
+    records: Iterable[TextRecord | Block] = _records(lines, table)
+    roles = columns.plain()
+    has_columns = all(find_column(name, names) for name in wanted.names)
+    if wanted.takes_blocks and roles is not None and has_columns and names == list(table.header):
+        records = CellBlocks(names, roles, wanted).among(_records(lines, table))
+    for found in records:
+        if isinstance(found, Block):
+            yield found
+            continue
+        span, cells = found
         if isinstance(cells, BadLine):
             yield cells.row(span)
             continue
