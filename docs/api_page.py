@@ -3,10 +3,12 @@
 import inspect
 import re
 from dataclasses import fields
+from operator import attrgetter
 from pathlib import Path
 
 import sureframe
 from sureframe.api.tensor_converter import ALL_GROUPS
+from sureframe.audit.report.api import Report
 
 MANUAL = {
     "size": "models.md#video-llms",
@@ -88,7 +90,7 @@ def table(heads, rows):
 
 
 def calls(names):
-    values = {name: getattr(sureframe, name) for name in names.split()}
+    values = {name: attrgetter(name)(sureframe) for name in names.split()}
     return table(
         ("Call", "Purpose"), [(f"`{call(name, one)}`", summary(one)) for name, one in values.items()]
     )
@@ -137,29 +139,35 @@ def page():
         "example.",
         *[text.replace("``", "`") for text in paragraphs(sureframe)[1:]],
         "## Functions",
-        calls("sample probe scan prepare"),
+        calls("sample probe scan prepare report compat.install"),
         "[Auditing](auditing.md) describes `scan` and `prepare`, which read [any dataset](datasets.md#sources).\n"
         f"Each returns {returned(sureframe.scan)}",
+        members(Report),
         "## Decoder",
         f"`Decoder(**options)`: {summary(sureframe.Decoder)}",
         members(sureframe.Decoder),
+        "## VideoReader",
+        calls("VideoReader"),
+        members(sureframe.VideoReader),
         "## Options",
         *map(options, ALL_GROUPS),
         "Other calls take these options too, and `help()` lists each one's:",
-        options_taken("sample probe scan prepare VideoDataset FrameSampler"),
+        options_taken("sample probe scan prepare VideoReader VideoDataset VideoStream FrameSampler"),
         "These are given as a source or as an option's value:",
-        calls("Named PixelBudget RandomCrop RandomResizedCrop Audio FrameCache Backend"),
+        calls("Named FrameFolder PixelBudget RandomCrop RandomResizedCrop Audio FrameCache Backend"),
         "## Samplers",
         "[Sampling](sampling.md) says which frames each one takes.",
         calls("Uniform Fractions Timestamps AtFps Window Views"),
         "## Results",
         attributes(sureframe.Clip),
+        members(sureframe.Clip),
         attributes(sureframe.Batch),
         members(sureframe.Batch),
         attributes(sureframe.VideoInfo),
         "## Datasets",
-        "See [Datasets](datasets.md), [Training](training.md) and [Auditing](auditing.md#beyond-one-machine).",
-        calls("VideoDataset VideoLoader FrameSampler"),
+        "See [Datasets](datasets.md), [Training](training.md), [Pre-training](pretraining.md) and\n"
+        "[Auditing](auditing.md#beyond-one-machine).",
+        calls("VideoDataset VideoStream VideoLoader BucketSampler FrameSampler"),
         members(sureframe.VideoDataset),
         members(sureframe.VideoLoader),
         "## Quarantine and errors",
