@@ -115,6 +115,21 @@ def test_a_loader_joins_gpu_and_cpu_samples(driver, transform):
     assert shown(255 * dataset[1]["frames"]) == [(5, 1)]
 
 
+def test_a_stream_and_repeats_decode_on_the_device():
+    options = {"device": "cuda", "isolate": False, "backends": ["nvdec", "pyav"], "trust_gpu": True}
+    rows = [*VIDEOS, b"<html>"]
+    stream = sureframe.VideoStream(rows, sureframe.Window(2), **options)
+    dataset = sureframe.VideoDataset(VIDEOS, sureframe.Window(2), size=(72, 128), **options)
+    for data, repeats in ((stream, 1), (stream, 2), (dataset, 2)):
+        clips = []
+        for batch in sureframe.VideoLoader(data, 2, max_failures=1, repeats=repeats):
+            assert batch.backends == ["nvdec"] * len(batch)
+            for row, frames, indices in zip(batch.ids.tolist(), batch.frames, batch.indices, strict=True):
+                assert shown(frames) == [(index, row) for index in indices.tolist()]
+                clips.append(row)
+        assert sorted(clips) == sorted([0, 1, 2, 3] * repeats)
+
+
 def test_windows_that_the_cpu_decodes_reach_the_device(on_nvdec):
     windows = on_nvdec(device="cuda", backends=["pyav"]).windows(GOOD / "h264.mp4", 2, step=19)
     assert [numbers(clip.frames) for clip in windows] == [[0, 1], [19, 20], [38, 39]]
