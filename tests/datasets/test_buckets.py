@@ -1,6 +1,7 @@
 """Rows go to the bucket of their shape and length, and come out at that size on every rank."""
 
 import functools
+import gc
 import io
 import itertools
 import json
@@ -150,6 +151,7 @@ def test_ranks_share_each_steps_shape_and_an_epoch_ends_on_other_ranks(shuffle, 
 
 
 def test_a_plain_dataloader_gets_the_same_shapes_in_a_new_order_each_epoch():
+    gc.collect()  # A forked child would hang if it freed one of PyAV's filter graphs, whose threads it lacks.
     data = dataset(seed=0)
     loader = DataLoader(
         data, batch_sampler=BucketSampler(data, BUCKETS), num_workers=1, persistent_workers=True

@@ -57,6 +57,32 @@ def test_each_draw_has_its_own_crop_sound_and_transform():
         assert torch.allclose(batch.audio[0], alone.audio, atol=1e-3)
 
 
+@pytest.mark.parametrize("kind", [VideoDataset, sureframe.VideoStream])
+def test_floats_and_masked_rows_are_as_in_any_batch(videos, kind):
+    options = {"size": SIZE, "dtype": torch.bfloat16, "mean": 0.4, "std": 0.2, "layout": "CTHW", "workers": 1}
+    rows = [videos[0], b"<html>", videos[1]]
+    with VideoLoader(
+        kind(rows, Window(3), **options), 3, on_error="mask", max_failures=1, repeats=2
+    ) as loader:
+        batches = list(loader)
+        for batch in batches:
+            sources = [rows[row] for row in batch.ids]
+            wanted = [[max(0, index) for index in indices] for indices in batch.indices.tolist()]
+            assert batch.frames.equal(loader.dataset.decoder.sample_batch(sources, wanted).frames)
+    assert [sorted(batch.ok.tolist()) for batch in batches] == [[False, True, True]] * 2
+
+
+@pytest.mark.parametrize("collate", ["stack", "list"])
+def test_a_part_of_a_batch_that_is_kept_is_never_overwritten(videos, collate):
+    dataset = VideoDataset(videos * 3, Window(8), size=(64, 256), **USUAL)
+    loader = VideoLoader(dataset, 2, repeats=2, prefetch=1, collate=collate)
+    kept = []
+    for step, batch in enumerate(loader):
+        if step % 3 == 0:
+            kept.append((batch.frames[1][2:].numpy(), batch.frames[1][2:].clone()))
+    assert [bool((view == copy.numpy()).all()) for view, copy in kept] == [True] * 4
+
+
 def test_a_bad_row_counts_once_and_each_of_its_draws_is_replaced(videos):
     dataset = VideoDataset([b"<html>", *videos], Window(2), size=SIZE, **USUAL)
     loader = VideoLoader(dataset, 2, shuffle=True, repeats=2, max_failures=0.25)

@@ -1,6 +1,7 @@
 """Streams from the real webdataset and Hugging Face's datasets give the right clips, and resume exactly."""
 
 import functools
+import gc
 import itertools
 import json
 import threading
@@ -248,6 +249,7 @@ def test_a_plain_dataloaders_workers_serve_each_row_once(shards, kind):
     rows = [(video(row), row) for row in range(16)]
     if kind == "webdataset":
         rows = webdataset.WebDataset(shards, shardshuffle=False)
+    gc.collect()  # A forked child would hang if it freed one of PyAV's filter graphs, whose threads it lacks.
     batches = list(DataLoader(VideoStream(rows, 2, **USUAL), batch_size=3, num_workers=2))
     assert sorted(label for batch in batches for label in batch["label"].tolist()) == GOOD
     assert shown(batches[0]["frames"][0]) == [(0, 0), (19, 0)]

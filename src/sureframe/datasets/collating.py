@@ -16,15 +16,18 @@ from sureframe.api.results import Batch, each_tensor
 from sureframe.api.target import Target
 from sureframe.datasets.dataset import IGNORED_LABEL
 from sureframe.datasets.items import Items
+from sureframe.datasets.reused_memory import ReusedMemory
 from sureframe.datasets.several import BatchBuffers, joined_batch, outcome_of
 from sureframe.datasets.transform_workers import TransformWorkers
 from sureframe.datasets.transforming import blank_like, transformed
 from sureframe.errors import SureframeError
 from sureframe.media.picture.convert import Pixels
 from sureframe.media.picture.normalisation import Normalisation
+from sureframe.media.picture.output import ArraySpec
 from sureframe.reading.sample import Sample
 from sureframe.sampling.request import shape_of
 from sureframe.sampling.timeline import Ints
+from sureframe.worker.protocol.frame_buffer import FrameBuffer
 
 Buffer: TypeAlias = BatchBuffer | BatchBuffers
 
@@ -58,7 +61,9 @@ class Collator:
 
     Args:
         kinds: The options of each dataset, in each bucket.
-        in_place: Each batch has one kind of row, and each row's place is known before it is decoded.
+        is_uniform: Each batch has one kind of row.
+        in_place: Each row's place in its batch is known before it is decoded.
+        memory: For rows that are not decoded in place, and for their batches.
     """
 
     def __init__(
@@ -69,7 +74,9 @@ class Collator:
         has_float_labels: bool,
         stacks: bool,
         workers: int,
+        is_uniform: bool,
         in_place: bool,
+        memory: ReusedMemory,
     ) -> None:
         self.kinds = kinds
         self.stacks = stacks
@@ -79,7 +86,9 @@ class Collator:
         self._videos = kinds[0].videos
         self._target = self._first.target_and_options()[0]
         self._has_transform = any(kind.transform is not None for kind in kinds)
-        self._fills_buffer = in_place and stacks and not self._has_transform
+        self._fills_buffer = is_uniform and stacks and not self._has_transform
+        self._in_place = in_place
+        self._memory = memory
         self.workers = workers if self._has_transform else 0
         self.decode_target = _CPU if self.workers else self._target
         self._processes = None
@@ -93,7 +102,7 @@ class Collator:
 
     def buffer(self, rows: int, kind: int) -> Buffer | None:
         """Memory that a whole batch is decoded into, if its frames need nothing more than stacking."""
-        if not self._fills_buffer:
+        if not (self._fills_buffer and self._in_place):
             return None
         items = self.kinds[kind]
         new = functools.partial(items.reader.batch_buffer, rows, shape_of(items.sampler), self._target)
@@ -101,15 +110,22 @@ class Collator:
             return BatchBuffers({name: new() for name in self._videos})
         return new()
 
+    def memory_on(self, target: Target) -> FrameBuffer:
+        """For frames that no worker writes by itself. torch reuses a GPU's pinned memory."""
+        return self._memory if target.gpu is None else target
+
     @property
     def normalisation(self) -> Normalisation | None:
-        return self._first.converter.normalisation(self._target) if self._fills_buffer else None
+        """What workers do to the rows that they write in place."""
+        if not (self._fills_buffer and self._in_place):
+            return None
+        return self._first.converter.normalisation(self._target)
 
     @property
     def is_quick(self) -> bool:
         """Whether ``collate`` leaves the pixels as the workers wrote them."""
         is_as_written = self.normalisation is not None or self._first.engine.settings.item_size == 1
-        return self._fills_buffer and is_as_written
+        return self._fills_buffer and self._in_place and is_as_written
 
     def collate(self, buffer: Buffer | None, results: list[RowResult]) -> Callable[[], Batch]:
         """Does what it can in this thread, and returns the rest for the training thread.
@@ -133,6 +149,10 @@ class Collator:
             batch = self._from_clips(dict(zip(good, done, strict=True)), results)
             return lambda: batch if self._target.gpu is None else self._on_target(batch)
 
+        if self._fills_buffer and not self._in_place and good:
+            results = list(results)
+            buffer = self._gathered(results)
+
         def whole() -> Batch:
             if buffer is None or not good:
                 return self._from_clips({place: self._clip(one) for place, one in good.items()}, results)
@@ -144,6 +164,33 @@ class Collator:
             return whole
         batch = whole()
         return lambda: batch
+
+    def _gathered(self, results: list[RowResult]) -> BatchBuffer:
+        """Copy rows that were decoded elsewhere. They become floats only now, since they may have waited long.
+
+        Each of ``results`` is then given its floats.
+        """
+        items = self.kinds[results[0].kind]
+        decoded = items.reader.engine.settings.output
+        normalisation = self._first.converter.normalisation(self._target)
+        output = decoded if normalisation is None else normalisation.output(decoded)
+        buffer = BatchBuffer(
+            output, len(results), shape_of(items.sampler), self.memory_on(self._target), None
+        )
+        for place, result in enumerate(results):
+            sample = result.outcome
+            if not isinstance(sample, Sample):
+                continue
+            if normalisation is None:
+                row = buffer.allocate_row(place, ArraySpec(sample.pixels.shape, sample.pixels.dtype.name))
+                if sample.on_gpu is None:
+                    row[...] = sample.pixels
+                continue
+            frames = decoded.view(sample.pixels)
+            row = buffer.allocate_row(place, output.array(sample.indices.shape, frames.shape[-2:]))
+            normalisation.apply(frames, sample.indices, output.view(row))
+            results[place] = result._replace(outcome=replace(sample, pixels=row))
+        return buffer
 
     def _on_target(self, batch: Batch) -> Batch:
         frames, audio = (

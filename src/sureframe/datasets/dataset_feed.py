@@ -24,6 +24,7 @@ from sureframe.datasets.plan import Leg, Plan, bucketed
 from sureframe.datasets.prefetch import Prefetcher
 from sureframe.datasets.ranks import Ranks
 from sureframe.datasets.replacing import Replacements
+from sureframe.datasets.reused_memory import ReusedMemory
 from sureframe.datasets.share import Share
 from sureframe.datasets.state import Place, Schedule
 from sureframe.datasets.user_sampler import UserSampler
@@ -32,6 +33,7 @@ from sureframe.datasets.user_sampler import UserSampler
 class DatasetFeed(Feed):
     def __init__(self, dataset: object, options: LoaderOptions, sampler: Any, batch_sampler: Any) -> None:
         self._options = options
+        self._memory = ReusedMemory()
         self._sampler: UserSampler | None = None
         self._buckets: BucketSampler | None = None
         self._take_sampler(dataset, sampler, batch_sampler)
@@ -56,6 +58,7 @@ class DatasetFeed(Feed):
         self._epochs_chosen = [0] * len(self._choosers)
 
     def close(self) -> None:
+        self._memory.clear()
         for dataset in self._members.datasets:
             dataset.close()
 
@@ -279,5 +282,7 @@ class DatasetFeed(Feed):
             has_float_labels=any(dataset.labels.dtype == np.float32 for dataset in datasets),
             stacks=options.stacks,
             workers=options.transform_workers,
-            in_place=len(datasets) == 1 and options.repeats == 1,
+            is_uniform=len(datasets) == 1,
+            in_place=options.repeats == 1,
+            memory=self._memory,
         )

@@ -168,7 +168,7 @@ class Prefetcher:
         request = row.request
         if request.sampler is not self._samplers[row.kind]:
             request = replace(request, sampler=self._samplers[row.kind])
-        return Read(row.source, request, decode.buffer or self._target)
+        return Read(row.source, request, decode.buffer or self._collator.memory_on(self._target))
 
     def _decoded(self, decodes: list[Decode], reads: list[Read]) -> Stages[list[list[RowResult]]]:
         """The views of each decode, with those that fail replaced."""

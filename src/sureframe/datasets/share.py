@@ -18,6 +18,8 @@ from sureframe.datasets.order import PADDING
 from sureframe.datasets.prefetch import Collated, Decode, Prefetcher, RowToRead, Started
 from sureframe.datasets.replacing import Replacements
 
+_COLLATED_AHEAD = 3
+
 
 class Share:
     """Starts each decode when the first batch that needs it is near, and holds it until the last has begun."""
@@ -43,17 +45,22 @@ class Share:
         epoch = self._epoch
         repeats = self._options.repeats
         waiting = iter(range(first, epoch.steps))
+        started: deque[Callable[[], Future[Collated]]] = deque()
         ahead: deque[Future[Collated]] = deque()
         # Buckets differ in their batch sizes, and the smallest need the most batches ahead.
         usual = max(1, int(np.median(epoch.sizes)))
+        collated_ahead = _COLLATED_AHEAD + self._collator.workers // usual
 
         def top_up() -> None:
             wanted = self._options.prefetch or self._prefetcher.usual_depth(usual) * repeats
-            for step in itertools.islice(waiting, max(0, wanted - len(ahead))):
+            for step in itertools.islice(waiting, max(0, wanted - len(ahead) - len(started))):
                 # Half of the rows ahead are to fill the workers, and the other half to wait for them.
                 # So requests shrink as the epoch ends, and the workers finish together.
                 at_once = min(wanted, epoch.steps - step) * usual // (2 * repeats)
-                ahead.append(self._start(step, at_once))
+                started.append(self._start(step, at_once))
+            # With repeats, many more batches are ahead. Only the next few take memory of their own.
+            while started and (repeats == 1 or len(ahead) < collated_ahead):
+                ahead.append(started.popleft()())
 
         top_up()
         while ahead:
@@ -61,7 +68,8 @@ class Share:
             top_up()
             yield Step(finish(), results)
 
-    def _start(self, step: int, at_once: int) -> Future[Collated]:
+    def _start(self, step: int, at_once: int) -> Callable[[], Future[Collated]]:
+        """Start the batch's decodes. Returns what has it collated."""
         draws = self._epoch.batch(step)
         bucket = self._epoch.bucket(step)
         kind = bucket * len(self._members.datasets)
@@ -91,7 +99,7 @@ class Share:
                 return result
             return result._replace(is_counted=False)
 
-        return self._prefetcher.collated(needed.values(), buffer, lambda: list(map(result_of, draws)))
+        return lambda: self._prefetcher.collated(needed.values(), buffer, lambda: list(map(result_of, draws)))
 
     def _others(self, draw: Draw, bucket: int) -> Iterator[RowToRead]:
         if self._replacements is not None:

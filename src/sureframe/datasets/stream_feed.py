@@ -18,6 +18,7 @@ from sureframe.datasets.lockstep import Lockstep
 from sureframe.datasets.plan import Leg
 from sureframe.datasets.prefetch import Prefetcher
 from sureframe.datasets.ranks import Ranks
+from sureframe.datasets.reused_memory import ReusedMemory
 from sureframe.datasets.state import Cursor, Place, Schedule
 from sureframe.datasets.stream_share import StreamShare
 from sureframe.errors import FailureBudgetExceeded, Reason
@@ -41,6 +42,7 @@ class StreamFeed(Feed):
             )
         self._stream = stream
         self._options = options
+        self._memory = ReusedMemory()
         self.seed = stream.seed if options.seed is None else options.seed
         self.chosen_on_error = options.on_error or stream._on_error
         # Nothing shows whether a stream is shuffled. Masking is for evaluation, which repeats its pass.
@@ -52,6 +54,7 @@ class StreamFeed(Feed):
         self._known_of_source = 0
 
     def close(self) -> None:
+        self._memory.clear()
         self._stream.close()
 
     def schedule(self) -> Schedule:
@@ -152,7 +155,9 @@ class StreamFeed(Feed):
             has_float_labels=False,
             stacks=self._options.stacks,
             workers=self._options.transform_workers,
+            is_uniform=True,
             in_place=False,
+            memory=self._memory,
         )
 
 
