@@ -1,5 +1,6 @@
 """The sound under the frames is on the video's clock. The truth is a beep that starts with a known frame."""
 
+import gc
 import io
 
 import av
@@ -191,3 +192,15 @@ def test_each_track_comes_at_its_own_rate_and_channels():
         assert np.array_equal(clip.audio, wave / 32768)
     clip = sureframe.sample(target.data, 5, audio=sureframe.Audio(track=3), isolate=False)
     assert (clip.audio.shape, clip.audio_rate, "no audio track 3" in clip.warnings[0]) == ((1, 0), None, True)
+
+
+def test_reading_audio_leaves_no_threads_that_a_forked_childs_collector_would_wait_for():
+    video = with_sound("avi", "pcm_s16le")
+    gc.collect()
+    gc.disable()
+    try:
+        sureframe.sample(video, 2, audio=8000, isolate=False)
+        graphs = [one for one in gc.get_objects() if type(one) is av.filter.Graph]
+    finally:
+        gc.enable()
+    assert {graph.threads for graph in graphs} == {1}

@@ -132,7 +132,7 @@ def plain_decode(data, rate):
     with av.open(io.BytesIO(data)) as container:
         frames = list(container.decode(audio=0))
     start = round((frames[0].time - first_picture) * rate)
-    resampler = av.AudioResampler("fltp", frames[0].layout, rate)
+    resampler = av.AudioResampler("fltp", frames[0].layout, rate, threads=1)
     pieces = []
     for frame in frames:
         frame.pts = None

@@ -13,6 +13,8 @@ Samples = NDArray[np.float32]
 
 LAYOUTS = {1: "mono", 2: "stereo", 3: "3.0", 4: "4.0", 5: "5.0", 6: "5.1", 7: "6.1", 8: "7.1"}
 """FFmpeg's usual layout for each count of channels."""
+_THREADS = 1
+"""Only the garbage collector frees a filter graph. In a forked child, it would wait for ever for its threads."""
 _NO_CLIPPING = {"rematrix_maxval": "1"}
 _CANCELLED = 0.01
 """A mean with less than this share of the channels' energy has lost their audio."""
@@ -61,7 +63,9 @@ class Mixer:
                 layout = frame.layout
             else:
                 layout = _layout_of(self._channels)
-            self._converter = av.AudioResampler("fltp", layout, frame.sample_rate, options=_NO_CLIPPING)
+            self._converter = av.AudioResampler(
+                "fltp", layout, frame.sample_rate, options=_NO_CLIPPING, threads=_THREADS
+            )
             self._kind = kind
         frame.pts = None
         return self._converter.resample(frame)
@@ -90,7 +94,7 @@ class Resampler:
     def __init__(self, rate: int, new_rate: int, channels: int, first: int) -> None:
         self._rate = rate
         self._layout = _layout_of(channels)
-        self._resampler = av.AudioResampler("fltp", self._layout, new_rate)
+        self._resampler = av.AudioResampler("fltp", self._layout, new_rate, threads=_THREADS)
         # The filter's phase repeats each time the two rates' samples coincide, so silence leads in from such a place.
         lead = first % (rate // math.gcd(rate, new_rate))
         self.at = (first - lead) * new_rate // rate
