@@ -103,12 +103,13 @@ class BatchMemory(Locked):
         """Let go of the blocks that are kept or not needed. Returns the spare ones of that size."""
         shared = [block for block in self._blocks if block.make_private.alive]
         held = [block for block in shared if block.is_held]
-        spare = [block for block in shared if block not in held and block.size == size][-_MOST_SPARE:]
+        # Blocks of other sizes are kept too, since a loader's buckets take turns.
+        spare = [block for block in shared if block not in held][-_MOST_SPARE:]
         self._blocks = held[-_MOST_HELD:] + spare
         for block in shared:
             if block not in self._blocks:
                 block.make_private()
-        return spare
+        return [block for block in spare if block.size == size]
 
     def _after_fork(self) -> None:
         super()._after_fork()
