@@ -1,10 +1,12 @@
 """A loader state that a release saved resumes with the same rows."""
 
 import json
+from collections import Counter
 from pathlib import Path
 
 import pytest
 from stored_states.write import LOADERS, dataset, described
+from thread_ranks import on_ranks
 
 import sureframe
 
@@ -48,6 +50,25 @@ def test_a_state_of_the_second_release_resumes(name):
         # Under a sampler, that release chose replacements in another way.
         found, expected = ([[place[::2] for place in batch] for batch in one] for one in (found, expected))
     assert found == expected != []
+
+
+@pytest.mark.parametrize("name", ["first release", *(name for name in STORED if name != "no seed")])
+def test_a_released_state_resumes_on_more_ranks(name):
+    """The loader with no seed has drop_last, and too few rows left for two ranks."""
+    stored = STORED.get(name) or {
+        part: json.loads((TESTS / "stored" / "0.1.0" / f"loader_{part}.json").read_text())
+        for part in ("state", "rest")
+    }
+
+    def job(rank):
+        loader = LOADERS.get(name, LOADERS["bad files"])()
+        loader.load_state_dict(stored["state"])
+        return rows_of(described(loader))
+
+    found = Counter(row for rank in on_ranks(2, job) for batch in rank for row, _, _ in batch if row >= 0)
+    owed = Counter(row for batch in rows_of(stored["rest"]) for row, _, _ in batch)
+    assert not owed - found
+    assert (found - owed).total() <= max(map(len, rows_of(stored["rest"])))  # These even out the ranks.
 
 
 @pytest.mark.parametrize(("name", "steps"), [("default seed", 0), ("bad files", 0), ("no seed", 2)])

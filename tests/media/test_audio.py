@@ -195,7 +195,7 @@ def test_each_track_comes_at_its_own_rate_and_channels():
 
 
 def test_reading_audio_leaves_no_threads_that_a_forked_childs_collector_would_wait_for():
-    video = with_sound("avi", "pcm_s16le")
+    video = with_sound("mov", "pcm_s16le")
     gc.collect()
     gc.disable()
     try:
