@@ -88,6 +88,15 @@ def test_a_bad_video_masks_its_whole_row(rows, kind):
     assert_in_step({name: frames[1] for name, frames in batch["frames"].items()}, 2)
 
 
+def test_three_videos_are_written_to_their_own_batches(rows):
+    paths = PATHS | {"again": "wrist"}
+    spans = {side: names | {"again": names["wrist"]} for side, names in SPANS.items()}
+    with dataset_of(rows * 2, path=paths, size=(48, 64), isolate=True, on_error="raise", **spans) as dataset:
+        for batch in sureframe.VideoLoader(dataset, 4):
+            assert torch.equal(batch.frames["again"], batch.frames["wrist"])
+            assert_in_step({name: frames[3] for name, frames in batch.frames.items()}, 3)
+
+
 @pytest.mark.parametrize("tolerance", [0, 0.1])
 def test_no_frame_comes_from_a_neighbouring_span(rows, tolerance):
     dataset = dataset_of(rows, lambda info: [0, info.num_frames - 1], tolerance=tolerance, on_error="raise")

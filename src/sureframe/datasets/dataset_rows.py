@@ -145,8 +145,11 @@ class DatasetRows:
         if not self.videos:
             return self.source(row)
         number = self._number(row)
-        videos = (Video(packed.source(number), packed.segment(number)) for packed in self._by_video)
-        return self.failure(row) or Videos(dict(zip(self.videos, videos, strict=True)))
+        videos = [Video(packed.source(number), packed.segment(number)) for packed in self._by_video]
+        for video in videos:
+            if isinstance(video.source, FailedRow):
+                return video.source
+        return Videos(dict(zip(self.videos, videos, strict=True)))
 
     def shown_sources(self, row: int) -> Any:
         """The row's source as its user knows it, or a dict of several."""

@@ -87,7 +87,7 @@ class Items:
         samples = outcome.audio if isinstance(outcome, Sample) else wanted.no_sound()
         draws = len(self.sampler.draws) if isinstance(self.sampler, Sampler) else 0
         if draws and not isinstance(outcome, Sample):
-            samples = np.stack([samples] * draws)
+            samples = np.stack([wanted.no_sound()] * draws)
         audio = torch.from_numpy(samples).to(target.device).as_subclass(ItemAudio)
         audio.options = wanted
         audio.max_output_bytes = settings.max_output_bytes

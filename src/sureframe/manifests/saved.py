@@ -115,13 +115,13 @@ def write(
     arrays = {}
     own = {}
     for video in videos:
-        names = _columns_of(video.name)
+        path_name, start_name, end_name = role_names(video.name)
         texts = [_texts_of(source, folder) for source in video.sources]
-        arrays[names.path] = _text_array([text or None for text, _ in texts])
+        arrays[path_name] = _text_array([text or None for text, _ in texts])
         arrays.setdefault("label", pyarrow.array(labels))
-        arrays[names.start] = pyarrow.array([one and one.start for one in video.segments], pyarrow.float64())
-        arrays[names.end] = pyarrow.array([one and one.end for one in video.segments], pyarrow.float64())
-        own[place_column(names.path)] = _text_array([place or None for _, place in texts])
+        arrays[start_name] = pyarrow.array([one and one.start for one in video.segments], pyarrow.float64())
+        arrays[end_name] = pyarrow.array([one and one.end for one in video.segments], pyarrow.float64())
+        own[place_column(path_name)] = _text_array([place or None for _, place in texts])
     includes_end = [one is not None and one.includes_end for one in videos[0].segments]
     if any(includes_end):
         own[INCLUDES_END] = pyarrow.array(includes_end)

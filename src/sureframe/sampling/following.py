@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sureframe import arguments
 from sureframe.errors import Reason, SureframeError
 from sureframe.sampling.slots import Sampler, SamplingContext, Slots, Span
 from sureframe.sampling.timeline import Bools, Timeline
@@ -23,24 +23,26 @@ def frames_between(start: float, end: float | None, timeline: Timeline) -> range
 
     Episodes lie end to end in one file, so the frame on the other side of an edge belongs to another row.
     """
-    first = arguments.exact(start)
+    # Floats are exact enough beside such a margin, and several times as quick as fractions.
     margin = _margin(end or start, timeline)
-    if end is None:
-        frames = timeline.between(first + margin, None)
-    else:
-        last = arguments.exact(end)
-        margin = min(margin, (last - first) / 4)
-        frames = timeline.between(first + margin, last - margin)
-    if not frames:
-        message = f"the segment starts at {start:g} s, but the video ends at {float(timeline.duration):g} s"
+    if end is not None:
+        margin = min(margin, (end - start) / 4)
+    margin += float(timeline.slack)
+    duration = float(timeline.duration)
+    if start > 0 and start + margin >= duration:
+        message = f"the segment starts at {start:g} s, but the video ends at {duration:g} s"
         raise SureframeError(Reason.OUT_OF_RANGE, message)
-    return frames
+    tick = float(timeline.time_base)
+    first = int(timeline.ticks.searchsorted(math.floor((start + margin) / tick), "right")) - 1
+    if end is None or end - margin >= duration:
+        return range(first, len(timeline))
+    stop = int(timeline.ticks.searchsorted(math.ceil((end - margin) / tick)))
+    return range(first, max(first + 1, stop))
 
 
-def _margin(seconds: float, timeline: Timeline) -> Fraction:
+def _margin(seconds: float, timeline: Timeline) -> float:
     quarter_frame = float(timeline.duration) / len(timeline) / 4
-    margin = min(max(_ROUNDING, seconds * _FLOAT32_ERROR), quarter_frame)
-    return Fraction(round(margin * 10**6), 10**6)
+    return min(max(_ROUNDING, seconds * _FLOAT32_ERROR), quarter_frame)
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,8 +74,8 @@ class Following(Sampler):
         earlier = np.maximum(later - 1, 0)
         nearest = np.where(ticks[later] - wanted < wanted - ticks[earlier], later, earlier) + frames.start
 
-        end = timeline.end_of(frames[-1])
-        has_ended = times >= float(end - _margin(float(end), timeline))
+        end = float(timeline.end_of(frames[-1]))
+        has_ended = times >= end - _margin(end, timeline)
         slots = context.fill(nearest, ~(has_ended & self.mask.ravel()), frames[-1])
         indices = np.where(is_empty, -1, slots.indices)
         return Slots(indices.reshape(self.shape), slots.mask.reshape(self.shape) & self.mask, bounds=frames)
