@@ -320,7 +320,7 @@ class Manifest:
         if arrow.is_streaming(source):
             raise ValueError(
                 f"a streaming dataset ({type(source).__name__}) has no row numbers to read by: "
-                "load it without streaming=True, or give list(dataset.decode(False))"
+                "give it to a VideoStream, or load it without streaming=True"
             )
         if arrow.is_hugging_face(source) or arrow.is_table(source):
             self._objects = {None: source}
