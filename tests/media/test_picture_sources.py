@@ -127,6 +127,7 @@ def test_neither_a_verdict_nor_an_index_from_the_other_setting_holds(tmp_path, k
     [
         ("9.png 10.PNG 11.jpg cover.jpg notes_1.txt ._9.png", [0, 1, 2]),
         ("img_1.jpg img_2.jpg img_5.jpg flow_x_1.jpg y_1.jpg", [0, 1, 4]),
+        ("img_1.jpg img_2.jpg img_3.jpg img_2(1).jpg img_3-Copy.jpg cover_640x480.png", [0, 1, 2]),
         ("v2_0_8bit.png v2_5_8bit.png v2_15_8bit.png", [0, 1, 3]),
         ("t0.jpg t33.jpg t67.jpg t100.jpg", [0, 1, 2, 3]),
         ("102.975304.png 103.011214.png 103.043211.png", [0, 1, 2]),
@@ -140,11 +141,39 @@ def test_names_give_the_frames_in_numeric_order(names, frames):
 
 
 @pytest.mark.parametrize(
-    "names", ["1.jpg 1.png", "rgb_1.png depth_1.png", "cam0_1.jpg cam0_2.jpg cam1_1.jpg"]
+    "names",
+    ["1.jpg 1.png", "rgb_1.png depth_1.png", "cam0_1.jpg cam0_2.jpg cam1_1.jpg", "1_I.jpg 2_P.jpg 3_P.jpg"],
 )
 def test_two_series_are_refused_by_name(names):
     with pytest.raises(sureframe.StorageError, match=f"{names.split()[0]}.*pattern"):
         numbered_names(names.split(), "*")
+
+
+@pytest.mark.parametrize(
+    ("present", "offset", "count", "expected"),
+    [
+        ([1, 2, 3, 4], 0, 4, [1, 2, 3, 4]),
+        ([0, 1, 2, 3], 0, 4, [0, 1, 2, 3]),
+        ([2, 3], 0, 4, [None, 2, 3, None]),
+        ([0, 1, 2], 0, 4, [0, 1, 2, None]),
+        ([1, 3, 5], 0, 5, [1, None, 3, None, 5]),
+        ([2, 3, 4, 5], 2, 2, [3, 4]),
+        ([2, 3, 4, 5], 3, 3, [4, 5, None]),
+        ([11, 12, 13], 0, 4, [11, 12, 13, None]),
+        ([0, 5, 10], 0, 4, [0, 5, 10, None]),
+    ],
+)
+def test_a_stated_count_shows_pictures_that_are_missing_from_the_ends(
+    tmp_path, present, offset, count, expected
+):
+    for number in present:
+        (tmp_path / f"img_{number:05}.jpg").write_bytes(frame_file(number))
+    clip = read(f"frames://30:{offset}:{count}::{tmp_path}", count)
+    assert clip.mask.tolist() == [number is not None for number in expected]
+    assert numbers(clip.frames[clip.mask]) == [number for number in expected if number is not None]
+    assert clip.info.damaged_frames == expected.count(None)
+    with pytest.raises(sureframe.StorageError, match="none of the 2 listed pictures"):
+        read(f"frames://30:20:2::{tmp_path}", 1)
 
 
 def test_a_folder_is_a_video_at_its_rate_through_every_door(tmp_path):

@@ -12,7 +12,7 @@ import struct
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -24,11 +24,15 @@ from sureframe.storage.keys.redaction import redact
 from sureframe.storage.local_file import FileIdentity, FileRange, FileVersion
 from sureframe.storage.retry import changed, storage_error
 
-FOLDER_URL = re.compile(r"frames://(?P<fps>[1-9]\d{0,11}(?:/[1-9]\d{0,11})?)::(?P<path>.+)", re.DOTALL)
+FOLDER_URL = re.compile(
+    r"frames://(?P<fps>[1-9]\d{0,11}(?:/[1-9]\d{0,11})?)(?::(?P<offset>\d{1,18}):(?P<count>[1-9]\d{0,17}))?"
+    r"::(?P<path>.+)",
+    re.DOTALL,
+)
 
 _MAGIC = b"sfframes"
-_HEAD = struct.Struct("<8sQQQ")
-"""The magic, the frame rate's numerator and denominator, and the number of pictures."""
+_HEAD = struct.Struct("<8sQQQQ")
+"""The magic, the frame rate's numerator and denominator, and the numbers of frames and of pictures."""
 _ROW = struct.Struct("<QQ")
 """A picture's frame number and size."""
 _LAST_FRAME = 1 << 62
@@ -73,6 +77,27 @@ class FrameFolder:
         return f"FrameFolder({redact(os.fsdecode(self.path))!r}, fps={self.fps!r})"
 
 
+@dataclass(frozen=True)
+class FolderTerms:
+    """What a folder's URL states before its path. ``str`` gives that start of the URL."""
+
+    fps: Fraction = Fraction(30)
+    listed: range | None = None
+    """The frames that a rawframe list gives the row. They are the whole video, whichever pictures are there."""
+
+    @classmethod
+    def of(cls, url: re.Match[str]) -> FolderTerms:
+        if url["count"] is None:
+            return cls(Fraction(url["fps"]))
+        offset = int(url["offset"])
+        return cls(Fraction(url["fps"]), range(offset, offset + int(url["count"])))
+
+    def __str__(self) -> str:
+        if self.listed is None:
+            return f"frames://{self.fps}::"
+        return f"frames://{self.fps}:{self.listed.start}:{len(self.listed)}::"
+
+
 def split_pattern(path: str) -> tuple[str, str]:
     """The folder, and the pattern for its pictures' names."""
     folder, slash, last = path.rpartition("/")
@@ -90,6 +115,7 @@ class Picture(NamedTuple):
 
 class Table(NamedTuple):
     fps: Fraction
+    num_frames: int
     frames: list[int]
     """Each picture's frame number, in increasing order."""
     starts: list[int]
@@ -100,12 +126,12 @@ def read_table(fetch: Fetch, size: int) -> Table | None:
     """None if the bytes are not those of a ``JoinedPictures``."""
     if size < _HEAD.size:
         return None
-    magic, numerator, denominator, count = _HEAD.unpack(fetch(0, _HEAD.size))
+    magic, numerator, denominator, num_frames, count = _HEAD.unpack(fetch(0, _HEAD.size))
     first = _HEAD.size + count * _ROW.size
     if magic != _MAGIC or not (numerator and denominator and count) or first > size:
         return None
     frames, sizes = zip(*_ROW.iter_unpack(fetch(_HEAD.size, first - _HEAD.size)), strict=True)
-    return Table(Fraction(numerator, denominator), list(frames), _starts(first, sizes))
+    return Table(Fraction(numerator, denominator), num_frames, list(frames), _starts(first, sizes))
 
 
 def _starts(first: int, sizes: Iterable[int]) -> list[int]:
@@ -115,14 +141,18 @@ def _starts(first: int, sizes: Iterable[int]) -> list[int]:
 class JoinedPictures:
     """``pictures`` are by frame number, in order."""
 
-    def __init__(self, fps: Fraction, pictures: Mapping[int, Picture]) -> None:
+    def __init__(self, terms: FolderTerms, pictures: Mapping[int, Picture]) -> None:
         self._pictures = list(pictures.values())
         rows = (_ROW.pack(min(frame, _LAST_FRAME), picture.size) for frame, picture in pictures.items())
-        self._table = _HEAD.pack(_MAGIC, fps.numerator, fps.denominator, len(pictures)) + b"".join(rows)
+        num_frames = min(max(pictures), _LAST_FRAME) + 1
+        if terms.listed is not None:
+            num_frames = len(terms.listed)
+        head = _HEAD.pack(_MAGIC, terms.fps.numerator, terms.fps.denominator, num_frames, len(pictures))
+        self._table = head + b"".join(rows)
         self._starts = _starts(len(self._table), (picture.size for picture in self._pictures))
         tag = None
         if all(picture.tag is not None for picture in self._pictures):
-            tag = hashlib.sha256(ascii(self._pictures).encode()).hexdigest()[:32]
+            tag = hashlib.sha256(self._table + ascii(self._pictures).encode()).hexdigest()[:32]
         self.version = FileVersion(self._starts[-1], tag)
 
     def fetch(self, at: int, count: int, read: Callable[[Picture, int, int], bytes]) -> bytes:
@@ -143,7 +173,7 @@ class JoinedPictures:
 class FolderRange(FileRange):
     """A local folder. ``path`` may end in a pattern."""
 
-    fps: Fraction = Fraction(30)
+    terms: FolderTerms = field(default_factory=FolderTerms)
 
     def version(self) -> FileVersion:
         return self.open().identity.version
@@ -163,8 +193,9 @@ class OpenFolder:
             raise StorageError(Reason.MISSING, "there is no such folder: the path is a file") from None
         except (OSError, ValueError) as error:
             raise storage_error(error) from None
-        pictures = {frame: self._describe(name) for frame, name in numbered(names, pattern).items()}
-        self._joined = JoinedPictures(location.fps, pictures)
+        frames = numbered(names, pattern, location.terms.listed)
+        pictures = {frame: self._describe(name) for frame, name in frames.items()}
+        self._joined = JoinedPictures(location.terms, pictures)
         version = self._joined.version
         # With the tag for a head, no other listing passes for this one grown longer.
         self.identity = FileIdentity(version, 0, zlib.crc32(str(version.mtime).encode()))

@@ -22,9 +22,10 @@ _FLOW = re.compile(r"(flow_)?[xy]_")
 """mmaction2 keeps a video's optical flow beside its frames."""
 
 
-def numbered(names: Iterable[str], pattern: str) -> dict[int, str]:
+def numbered(names: Iterable[str], pattern: str, listed: range | None = None) -> dict[int, str]:
     """The name of each frame's picture, in order. The lowest number is frame 0, and a gap is a missing frame.
 
+    ``listed`` are the frames that a rawframe list names. Only those are given, and the first of them is frame 0.
     Raises StorageError if no picture matches the pattern, or if their order is ambiguous.
     """
     series: defaultdict[tuple[str, ...], dict[str, list[str]]] = defaultdict(dict)
@@ -38,10 +39,27 @@ def numbered(names: Iterable[str], pattern: str) -> dict[int, str]:
     found = found or list(series.values())
     if not found:
         raise StorageError(Reason.MISSING, f"the folder has no numbered picture that matches {pattern}")
-    if len(found) > 1:
-        first, second = sorted(map(min, found))[:2]
-        raise _ambiguous(first, second)
-    return _by_frame(_by_number(found[0]))
+    found.sort(key=len, reverse=True)
+    by_number = _by_number(found[0])
+    for other in found[1:]:
+        if not _is_stray(other, by_number):
+            raise _ambiguous(*sorted((min(found[0]), min(other))))
+    if listed is None:
+        return _by_frame(by_number)
+    frames = _by_listed_frame(by_number, listed.stop)
+    frames = {frame - listed.start: name for frame, name in frames.items() if frame in listed}
+    if not frames:
+        message = f"the folder has none of the {len(listed)} listed pictures, from frame {listed.start} on"
+        raise StorageError(Reason.MISSING, message)
+    return frames
+
+
+def _is_stray(pictures: dict[str, list[str]], series: dict[int | Fraction, str]) -> bool:
+    """Whether it is a lone picture, such as a copy or a cover, that would not carry the series on at either end."""
+    if len(pictures) > 1 or len(series) == 1:
+        return False
+    [texts] = pictures.values()
+    return {min(series) - 1, max(series) + 1}.isdisjoint(map(Fraction, texts))
 
 
 def _by_number(pictures: dict[str, list[str]]) -> dict[int | Fraction, str]:
@@ -65,6 +83,17 @@ def _by_frame(names: dict[int | Fraction, str]) -> dict[int, str]:
     if any(gap % step for gap in gaps):
         return dict(enumerate(names[number] for number in numbers))
     return {(number - numbers[0]) // step: names[number] for number in numbers}
+
+
+def _by_listed_frame(names: dict[int | Fraction, str], count: int) -> dict[int, str]:
+    """A list has ``count`` frames. As in mmaction2, picture 1 is the first, unless there is a picture 0."""
+    numbers = sorted(names)
+    is_in_steps = numbers[-1] > count and all(number + 1 not in names for number in numbers)
+    starts_later = numbers[0] > count >= len(numbers)
+    if is_in_steps or starts_later or isinstance(numbers[0], Fraction):
+        return _by_frame(names)  # These are not the numbers of frames.
+    first = min(1, numbers[0])
+    return {int(number - first): names[number] for number in numbers}
 
 
 def _ambiguous(first: str, second: str) -> StorageError:

@@ -10,14 +10,13 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from fractions import Fraction
 from typing import IO, TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 from urllib.parse import unquote_to_bytes
 
 from sureframe.errors import Reason, StorageError
 from sureframe.storage.base import Source
 from sureframe.storage.block_cache import fingerprint
-from sureframe.storage.frame_folder import FOLDER_URL, FolderRange
+from sureframe.storage.frame_folder import FOLDER_URL, FolderRange, FolderTerms
 from sureframe.storage.keys.former_keys import former_keys
 from sureframe.storage.keys.redaction import HIDDEN, LONGEST_URL, redact, scrub
 from sureframe.storage.local_file import FileIdentity, FileRange, FileVersion
@@ -171,7 +170,7 @@ def _named(
 ) -> Source:
     frames = FOLDER_URL.fullmatch(text)
     if frames:
-        return _frame_folder(frames["path"], Fraction(frames["fps"]), retry_policy, options)
+        return _frame_folder(frames["path"], FolderTerms.of(frames), retry_policy, options)
     if text.startswith("file://"):
         path = re.sub("^localhost(?=/)", "", text.removeprefix("file://"))
         # Path.as_uri quotes its path, and fsspec's URLs don't.
@@ -204,15 +203,17 @@ def _named(
     return urls.Url(text, retry_policy, options)
 
 
-def _frame_folder(path: str, fps: Fraction, retry_policy: RetryPolicy, options: Mapping[str, Any]) -> Source:
+def _frame_folder(
+    path: str, terms: FolderTerms, retry_policy: RetryPolicy, options: Mapping[str, Any]
+) -> Source:
     if is_url(path) and not path.startswith("file://"):
         from sureframe.storage.network.remote_folder import RemoteFolder
 
-        return RemoteFolder(path, fps, retry_policy, options)
+        return RemoteFolder(path, terms, retry_policy, options)
     folder = _named(path, retry_policy, options)
     if folder.local is None:
         return folder
-    return LocalFolder(folder.local.path, fps, retry_policy)
+    return LocalFolder(folder.local.path, terms, retry_policy)
 
 
 def _as_local_file(file: Any, retry_policy: RetryPolicy) -> Source | None:
@@ -292,10 +293,10 @@ class LocalFile(Source):
 class LocalFolder(LocalFile):
     """A folder of numbered pictures."""
 
-    def __init__(self, path: str, fps: Fraction, retry_policy: RetryPolicy) -> None:
+    def __init__(self, path: str, terms: FolderTerms, retry_policy: RetryPolicy) -> None:
         super().__init__(path, retry_policy)
-        self._range = FolderRange(self.key, fps=fps)
-        self.key = self.display_name = f"frames://{fps}::{self.key}"
+        self._range = FolderRange(self.key, terms=terms)
+        self.key = self.display_name = f"{terms}{self.key}"
 
 
 class Buffer(Source):

@@ -70,7 +70,7 @@ def _indexed(content: BlockCache, limits: StreamLimits, *, may_be_folder: bool) 
         data = content.read(0, content.size)
         if stills.is_one_picture(format_name, data):
             _require_images(limits, format_name)
-            table = Table(_STILL_FPS, [0], [0, content.size])
+            table = Table(_STILL_FPS, 1, [0], [0, content.size])
             return _with_first(
                 content, limits, table, f"{format_name}_pipe", 0, _decoded(data, content, limits)
             )
@@ -108,7 +108,7 @@ def _decoded(data: bytes, content: BlockCache, limits: StreamLimits) -> _Decoded
 
 def _from_folder(content: BlockCache, limits: StreamLimits, table: Table) -> Video:
     """The first picture that decodes describes the video."""
-    limits.allow_frames(table.frames[-1] + 1)
+    limits.allow_frames(table.num_frames)
     first_error = None
     for number, (start, end) in enumerate(itertools.pairwise(table.starts)):
         try:
@@ -127,7 +127,7 @@ def _with_first(
     """``first`` is the table's picture of that number. Those before it are broken."""
     if limits.stream:
         raise NoSuchStream(f"stream={limits.stream} is not allowed: the video streams are [0]")
-    count = table.frames[-1] + 1
+    count = table.num_frames
     frames = np.arange(count)
     position = np.zeros(count, np.int64)
     position[table.frames] = table.starts[:-1]

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from fractions import Fraction
 from typing import Any
 from urllib.parse import unquote
 
-from sureframe.storage.frame_folder import JoinedPictures, Picture, split_pattern
+from sureframe.storage.frame_folder import FolderTerms, JoinedPictures, Picture, split_pattern
 from sureframe.storage.frame_numbers import numbered
 from sureframe.storage.keys.redaction import redact
 from sureframe.storage.local_file import FileVersion
@@ -24,14 +23,14 @@ class RemoteFolder(Url):
     _joined: JoinedPictures | None = None
 
     def __init__(
-        self, url: str, fps: Fraction, retry_policy: RetryPolicy, options: Mapping[str, Any]
+        self, url: str, terms: FolderTerms, retry_policy: RetryPolicy, options: Mapping[str, Any]
     ) -> None:
         # In a chain, the folder is in the first link that has a path.
         link = next(link for link in url.split("::") if "://" in link)
         folder, self._pattern = split_pattern(link)
         super().__init__(url.replace(link, folder, 1), retry_policy, options)
-        self.key = self.display_name = f"frames://{fps}::{redact(url)}"
-        self._fps = fps
+        self.key = self.display_name = f"{terms}{redact(url)}"
+        self._terms = terms
 
     def version(self) -> FileVersion:
         return self._listed().version
@@ -47,14 +46,14 @@ class RemoteFolder(Url):
         if self._joined is None:
             entries = self._use(lambda reader, timer: reader.entries(timer))
             paths = {_name_in(path): path for path in entries}
-            names = numbered(paths, self._pattern)
+            names = numbered(paths, self._pattern, self._terms.listed)
             pictures = [
                 Picture(paths[name], entries[paths[name]].size, entries[paths[name]].mtime)
                 for name in names.values()
             ]
             if not any(picture.size for picture in pictures):
                 pictures = overlapping_map(self._described, pictures)  # A web page lists only names.
-            self._joined = JoinedPictures(self._fps, dict(zip(names, pictures, strict=True)))
+            self._joined = JoinedPictures(self._terms, dict(zip(names, pictures, strict=True)))
         return self._joined
 
     def _described(self, picture: Picture) -> Picture:
