@@ -85,6 +85,8 @@ def test_a_rawframe_lists_numbers_narrow_its_folder(frames, tmp_path):
     with pytest.raises(ValueError, match="format='rawframes_offset'"):
         sureframe.VideoDataset(path, 1, root=frames)
     assert rows_of(path, [0, -1], root=frames, format="rawframes_offset") == [(1, [(7, 0), (9, 0)])]
+    write(path, b"run/v_a 13 1\n")
+    assert rows_of(path, [-2, -1], root=frames) == [(1, [(11, 0)])]
     write(path, b"run/v_a 7 1\n")
     sureframe.VideoDataset(path, 1, root=frames).save(tmp_path / "saved.parquet")
     for source, root in ((path, frames), (tmp_path / "saved.parquet", None)):

@@ -17,8 +17,7 @@ from sureframe.manifests.rows import (
     Wanted,
     locate,
 )
-from sureframe.sampling.request import Segment
-from sureframe.storage.frame_folder import FrameFolder
+from sureframe.storage.frame_folder import FolderTerms
 
 FORMATS = ("rawframes", "rawframes_offset")
 _NUMBER = re.compile(r"-?\d{1,18}")
@@ -94,9 +93,8 @@ def _row(folder: str, numbers: list[int], options: ManifestOptions, wanted: Want
     offset, count, label = numbers
     if offset < 0 or count < 1:
         raise BadLine(line, f"it gives {count} frames from frame {offset}")
-    source = FrameFolder(folder)
-    segment = Segment(offset / float(source.fps), (offset + count) / float(source.fps))
-    row = Row(str(source), str(label), segment, (line, line))
+    terms = FolderTerms(listed=range(offset, offset + count))
+    row = Row(f"{terms}{folder}", str(label), None, (line, line))
     if options.label:
         row = row._replace(label=parent_folder(folder) or None)
     if wanted:
