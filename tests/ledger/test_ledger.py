@@ -257,6 +257,7 @@ def test_only_those_verdicts_of_the_release_lapse_that_it_also_gave_to_good_file
         ({"status": "degraded", "reason": "damaged", "terms": {"max_pixels": 67108864}}, True),
         ({"status": "degraded", "reason": "truncated", "container": "asf"}, True),
         ({"status": "ok", "container": "asf"}, False),
+        ({"status": "ok", "container": "mpegts"}, False),
         ({"status": "ok", "container": "mov"}, True),
     ],
 )

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 import io
 import re
 from dataclasses import replace
@@ -14,6 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sureframe
+from sureframe.audit.scan.row_store import ScanRows
 from sureframe.media.bitstream.base import IndexUnreliable
 from sureframe.media.bitstream.packed_mpeg4 import PackedMpeg4
 from sureframe.media.index import packet_scan
@@ -160,3 +162,14 @@ def test_b_frames_that_are_not_wanted_are_not_decoded(pictures_decoded):
 def test_real_packed_files(tmp_path, name):
     (path,) = REAL.glob(f"{name}*.avi")
     assert check(path, tmp_path, 0).numbering == "scan"
+
+
+def test_the_stream_digest_is_that_of_the_containers_packets(tmp_path):
+    """As in stored scans, and in a copy that had to be counted."""
+    packets = packed_packets(2, 9)
+    write(tmp_path / "a.avi", muxed(packets))
+    sureframe.scan(tmp_path / "a.avi", tmp_path / "scan", depth="index", isolate=False)
+    with contextlib.closing(ScanRows(str(tmp_path / "scan"))) as rows:
+        (row,) = rows.latest_rows()
+    pictures = b"".join(packet[packet.index(VOP) :].rstrip(b"\0") for packet in packets)
+    assert row.stream_digest == hashlib.sha256(b"mpeg4 48 64 30 0" + pictures).hexdigest()[:32]

@@ -17,7 +17,7 @@ _OWN_SIGNAL = re.compile(r"killed by SIG(?:SEGV|ABRT|ILL|FPE|TRAP)")
 _CACHE_LAYER = re.compile(r"cached?(?:://)?::")
 _AV1_LARGEST = "16384x8704"
 """The size that an AV1 stream with switch frames may state, whatever its frames' own."""
-_ONCE_UNCHECKED = ("asf", "mxf", "ogg", "mpeg", "hevc", "rm", "yuv4mpegpipe", "ivf", "nut")
+_ONCE_UNCHECKED = ("asf", "mxf", "ogg", "mpeg", "mpegts", "hevc", "rm", "yuv4mpegpipe", "ivf", "nut")
 _DEFAULT_LIMITS = {"max_pixels": 8192 * 8192, "max_frames": 5_000_000}
 """As they were in release 0.2.0."""
 _KNOWN_BY_CONTENT = re.compile(
@@ -52,7 +52,7 @@ def _may_be_wrong_in_first(verdict: Verdict) -> bool:
 def _may_be_wrong_in_second(verdict: Verdict) -> bool:
     """Whether release 0.2.0 also gave this very verdict to files that deserve another."""
     if verdict.get("status") == "ok":
-        # It didn't look for lost frames in these containers, or for a raw stream's cut last picture.
+        # It didn't look for lost frames or joined recordings in these containers, or for a cut last picture.
         return verdict.get("container") in _ONCE_UNCHECKED
     if verdict.get("reason") == Reason.TOO_LARGE:
         # A limit below the default is the request's, and says nothing against the file.

@@ -7,8 +7,9 @@ heads differ. The *stream* digest covers every picture, and only it shows that t
 from __future__ import annotations
 
 import hashlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 
 from sureframe.media.bitstream import av1, header_parser_for
@@ -51,7 +52,7 @@ def file_digests(whole_file: bool, whole_stream: bool, video: Video) -> Digests:
 
 
 def stream_digests(whole: bool, video: Video) -> Digests:
-    """The head's digest, and with ``whole`` the stream's, as far as the packets match the index."""
+    """The head's digest, and with ``whole`` the stream's. Stored scans are compared with them, so they never change."""
     index = video.index
     found = Digests()
     first = 0
@@ -97,10 +98,11 @@ def _packets(video: Video, last: int) -> Iterator[tuple[bytes, Iterable[bytes]]]
     if extradata is not None and packets is not None:
         yield extradata, packets
     else:
-        with video.packet_decoder() as decoder:
+        with closing(video.open_demuxer()) as demuxer:
             if packets is None:
-                packets = map(bytes, decoder.reader.read(0, last))
-            yield decoder.demuxer.extradata, packets
+                # An index may list unpacked B-frames instead, and a digest must not depend on the numbering.
+                packets = map(bytes, itertools.islice(demuxer.read(), last + 1))
+            yield demuxer.extradata, packets
 
 
 class _Pictures:
