@@ -159,6 +159,11 @@ class Manifest:
         return self.form is Form.FILES and all(map(files.is_parquet, self.files))
 
     @property
+    def is_saved(self) -> bool:
+        """Whether ``dataset.save`` wrote any of the files. Its shards' paths may then be relative to it."""
+        return any(saved.is_saved for saved in self._saved())
+
+    @property
     def has_class_folders(self) -> bool:
         """Whether labels are the names of folders. It is known once the rows have been read."""
         return self._folder is not None and self._folder.has_class_folders

@@ -43,6 +43,7 @@ class Saved:
     class_ids: Mapping[str, int] = field(default_factory=dict)
     videos: tuple[VideoColumns, ...] = ()
     json_columns: Sequence[str] = ()
+    is_saved: bool = False
 
     @classmethod
     def of(cls, schema: Any) -> Saved:
@@ -55,7 +56,7 @@ class Saved:
             version = stored["version"]
             if version == FORMAT_VERSION:
                 videos = tuple(map(_columns_of, stored["videos"]))
-                return cls(dict(stored["classes"]), videos, list(stored["json_columns"]))
+                return cls(dict(stored["classes"]), videos, list(stored["json_columns"]), is_saved=True)
         except (ValueError, TypeError, KeyError, RecursionError):
             raise BadLine(0, "its metadata is damaged: save the dataset again") from None
         raise BadLine(0, f"it was saved in version {version!r} of the format: upgrade sureframe")
