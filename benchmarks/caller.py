@@ -3,10 +3,12 @@
 python benchmarks/caller.py
 """
 
-import importlib.util
 import itertools
 import tempfile
 import time
+
+# This comes first, since it chooses the FFmpeg that torchcodec loads.
+from peers import torchcodec  # isort: skip
 
 import numpy as np
 import torch
@@ -74,10 +76,8 @@ def python_step():
 
 
 def with_torchcodec(paths):
-    from torchcodec.decoders import VideoDecoder
-
     def read(path):
-        decoder = VideoDecoder(path, num_ffmpeg_threads=1)
+        decoder = torchcodec.decoders.VideoDecoder(path, num_ffmpeg_threads=1)
         return decoder.get_frames_at(np.linspace(0, len(decoder) - 1, FRAMES, dtype=int).tolist()).data
 
     return torch.stack([read(path) for path in paths])
@@ -87,15 +87,16 @@ def beside_a_step():
     """Samples a second for each loader. They take turns, since the machine's speed drifts."""
     paths = ucf_like(2 * SAMPLES)
     with sureframe.VideoDataset(paths, FRAMES, size=(240, 320), index_cache=SCRATCH.name) as dataset:
-        loaders = {"sureframe": sureframe.VideoLoader(dataset, BATCH)}
-        if importlib.util.find_spec("torchcodec"):
-            loaders["DataLoader with torchcodec"] = DataLoader(
+        loaders = {
+            "sureframe": sureframe.VideoLoader(dataset, BATCH),
+            "DataLoader with torchcodec": DataLoader(
                 paths, BATCH, collate_fn=with_torchcodec, num_workers=len(CPUS), persistent_workers=True
-            )
-            # Other frames would be other work: a keyframe takes one packet, and the frame before it a whole GOP.
-            ours = dataset.decoder.sample(paths[0], FRAMES).frames
-            differences = (ours.float() - with_torchcodec(paths[:1])[0]).abs()
-            assert differences.mean(dim=(1, 2, 3)).max() < 1.5
+            ),
+        }
+        # Other frames would be other work: a keyframe takes one packet, and the frame before it a whole GOP.
+        ours = dataset.decoder.sample(paths[0], FRAMES).frames
+        differences = (ours.float() - with_torchcodec(paths[:1])[0]).abs()
+        assert differences.mean(dim=(1, 2, 3)).max() < 1.5
         rates = {name: [] for name in loaders}
         for _ in range(ROUNDS + 1):
             for name, loader in loaders.items():
