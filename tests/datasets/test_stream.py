@@ -92,6 +92,11 @@ def test_webdatasets_bad_rows_are_skipped_and_quarantined_under_their_own_names(
     assert loader.summary["failures"] == {"not_video": 2, "bad_row": 1}
 
 
+def test_webdatasets_pairs_need_no_decoding(shards):
+    rows = webdataset.WebDataset(shards[:1], shardshuffle=False).to_tuple("mp4", "cls")
+    assert served(VideoLoader(VideoStream(rows, 1, **USUAL), 4, max_failures=1)) == GOOD[:6]
+
+
 def test_a_pipes_command_stays_out_of_names(shards):
     rows = webdataset.WebDataset([f"pipe:TOKEN=secret cat {shards[0]}"], shardshuffle=False)
     assert next(iter(VideoStream(rows, 1, **USUAL)))["source"] == f"tar://0.mp4::{shards[0]}"

@@ -68,7 +68,7 @@ class RowParser:
             self._record = number, _with_sidecars(record)
             row = next(self._rows)
         else:
-            row = next(item_rows([item], self._options, self._wanted))
+            row = next(item_rows([_with_text_label(item)], self._options, self._wanted))
         if not isinstance(row, Row):
             return None
         if row.failure is not None:
@@ -108,6 +108,13 @@ class RowParser:
         raise ValueError(
             f"the label {brief(text)!r} is no number, and a stream can't be read ahead for its classes: give classes="
         )
+
+
+def _with_text_label(item: Any) -> Any:
+    """WebDataset's ``to_tuple("mp4", "cls")`` leaves the label as its file's bytes."""
+    if isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[1], bytes):
+        return item[0], item[1].decode(errors="replace").strip()
+    return item
 
 
 def _with_sidecars(record: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -45,9 +45,9 @@ class UserSampler:
         self.yields_batches = yields_batches
         self.batch_size = batch_size
         self.drop_last = drop_last
-        if yields_batches and not self.chooses_batches:
-            self.batch_size = self._given.batch_size
-            self.drop_last = self._given.drop_last
+        if yields_batches and isinstance(given, BatchSampler) and not self.chooses_batches:
+            self.batch_size = given.batch_size
+            self.drop_last = given.drop_last
         self._known_epoch: int | None = 0
 
     @property
