@@ -21,7 +21,7 @@ class Audio:
     Args:
         rate: Samples a second, from 1,000 to 384,000. None keeps the track's own, which ``clip.audio_rate`` gives.
         channels: 1 gives the mean of the track's channels, and 2 gives stereo. Up to 8 give FFmpeg's usual layout.
-            None keeps the track's own.
+            None keeps the track's own, and is refused where the sounds of several files are stacked.
         track: Which of the file's audio tracks to read, counting from 0. None takes the one flagged as default. A
             file that has too few gives sound of length 0, and a warning.
 
@@ -52,6 +52,15 @@ class Audio:
     def no_sound(self) -> NDArray[np.float32]:
         """The samples that a video without sound gives: an array of length 0."""
         return np.zeros((self.channels or 1, 0), np.float32)
+
+
+def require_stackable(audio: Audio | None) -> None:
+    """It is refused at the start, since the one file with other channels may come hours into an epoch."""
+    if audio is not None and audio.channels is None:
+        raise ValueError(
+            "Audio(channels=None) is not allowed in a stacked batch, since files may differ in channels: give a "
+            "number of channels, or use a VideoLoader with collate='list'"
+        )
 
 
 class AudioSpan(NamedTuple):
