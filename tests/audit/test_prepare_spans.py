@@ -74,6 +74,19 @@ def test_no_column_cuts_the_outputs_a_second_time(video, tmp_path, suffix, named
             sureframe.VideoDataset(new, 2, size=32, **named)
 
 
+def test_a_frame_that_is_held_past_a_spans_edge_is_cut_there(tmp_path):
+    """Frame 24 is on screen from 0.96 s to 11 s, as in a screen recording."""
+    times = [40 * number + 10_000 * (number >= 25) for number in range(50)]
+    source = write(tmp_path / "in" / "a.mp4", numbered.encode(frames=50, times=times))
+    rows = [{"path": source, "start": start, "end": start + 0.4} for start in (0.4, 0.8, 5.0, 10.8)]
+    prepare(rows, tmp_path / "out", cut_spans=True, fps=25)
+    wanted = [[*range(10, 20)], [*range(20, 24), *[24] * 6], [24] * 10, [*[24] * 5, *range(25, 30)]]
+    assert [frames_in(tmp_path / "out" / row["path"]) for row in rows_of(tmp_path / "out")] == wanted
+    # The file's mean rate is 4 frames a second, which would lose most of this span's.
+    prepare(rows[:1], tmp_path / "own", cut_spans=True)
+    assert frames_in(tmp_path / "own" / rows_of(tmp_path / "own")[0]["path"]) == wanted[0]
+
+
 def test_only_the_span_is_decoded(tmp_path):
     """The damage is inside a later picture, so only decoding that would find it."""
     source = write(tmp_path / "in" / "a.mp4", DEGRADED / "damaged_frame.mp4")

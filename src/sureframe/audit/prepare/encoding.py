@@ -13,11 +13,11 @@ from typing import NamedTuple
 import av
 import numpy as np
 
+from sureframe import arguments
 from sureframe.audit.prepare.output_pictures import OutputPictures
 from sureframe.audit.prepare.soundtrack import Soundtrack
 from sureframe.backends.pyav import PyAVSpec
 from sureframe.errors import Reason, UnsatisfiableRequest
-from sureframe.info import VideoInfo
 from sureframe.media.audio.options import Audio
 from sureframe.media.bitstream.base import IndexUnreliable
 from sureframe.media.container.packets import Packet
@@ -26,7 +26,7 @@ from sureframe.media.decode.video import Video
 from sureframe.media.index.frame_index import INTACT, FrameIndex
 from sureframe.media.picture.geometry import ResizeSpec, Size
 from sureframe.sampling.request import Segment, narrowed
-from sureframe.sampling.timeline import Ints
+from sureframe.sampling.timeline import Ints, Timeline
 from sureframe.storage.heartbeat import Heartbeat, Wait
 from sureframe.worker.pictures import pictures_for
 
@@ -40,6 +40,8 @@ _X264_PARAMETERS = "scenecut=0:bframes=3:b-pyramid=none:cpu-independent=1"
 _FAST_READ_PARAMETERS = (
     "b-adapt=0:cabac=0:no-deblock=1:weightb=0:weightp=0:partitions=none:8x8dct=0:aq-mode=0:psy=0:pbratio=1.05"
 )
+_MOST_OVERHANG = 0.1
+"""Seconds for which a span's first or last frame may be shown outside it. A screen recording holds one for minutes."""
 
 
 @dataclass(frozen=True)
@@ -52,16 +54,23 @@ class EncodeOptions:
     fast_read: bool = False
     span: Segment | None = None
 
-    def rate(self, info: VideoInfo) -> Fraction:
+    def rate(self, index: FrameIndex) -> Fraction:
         if self.fps:
             return self.fps
-        own = Fraction(min(info.fps, 1000)).limit_denominator(1001)
-        return max(Fraction(1, 1001), own)
+        own = index.info.fps
+        if self.span is not None and index.info.variable_rate:
+            start, end = self.seconds(index)
+            own = float(len(self._shown(index)) / (end - start))
+        return max(Fraction(1, 1001), Fraction(min(own, 1000)).limit_denominator(1001))
 
     def frames(self, index: FrameIndex, most: int) -> Ints:
         """The source frame for each output frame. The output has no mask, so a damaged frame is never used."""
-        rate = self.rate(index.info)
-        shown, timeline, _ = narrowed(self.span, index.info, index.timeline)
+        rate = self.rate(index)
+        shown = self._shown(index)
+        start, end = self.seconds(index)
+        time_base = index.timeline.time_base
+        ticks = index.timeline.ticks[shown.start : shown.stop] - int(start / time_base)
+        timeline = Timeline(ticks.clip(0), time_base, end - start)
         intact = np.flatnonzero(index.state[shown.start : shown.stop] == INTACT)
         count = timeline.grid_length(rate)
         if count > most:
@@ -73,9 +82,22 @@ class EncodeOptions:
         return shown.start + nearest(intact, timeline.on_grid(range(count), rate))
 
     def seconds(self, index: FrameIndex) -> tuple[Fraction, Fraction]:
-        """When the output's first frame appears in the source, and when its last one goes."""
+        """When the output starts and ends in the source. That is with whole frames, unless one is held for long."""
+        shown = self._shown(index)
+        start = index.timeline.time_of(shown[0])
+        end = index.timeline.end_of(shown[-1])
+        span = self.span
+        if span is None or not index.info.variable_rate:
+            return start, end
+        if span.start - start > _MOST_OVERHANG:
+            start = arguments.exact(span.start)
+        if span.end is not None and not span.includes_end and end - span.end > _MOST_OVERHANG:
+            end = arguments.exact(span.end)
+        return start, end
+
+    def _shown(self, index: FrameIndex) -> range:
         shown, _, _ = narrowed(self.span, index.info, index.timeline)
-        return index.timeline.time_of(shown[0]), index.timeline.end_of(shown[-1])
+        return shown
 
 
 class Written(NamedTuple):
@@ -124,7 +146,7 @@ def _encode(
     encoding: EncodeOptions, frames: Ints, pictures: OutputPictures, target: str, video: Video
 ) -> Written:
     repeats = Counter(frames.tolist())
-    rate = encoding.rate(video.index.info)
+    rate = encoding.rate(video.index)
     runs = plan(video.index, repeats)
     decoded = pictures_for(PyAVSpec().open(0, None), video, runs, 1, encoding.resize)
     with closing(_Output(target, video.content.heartbeat)) as output, closing(decoded):
