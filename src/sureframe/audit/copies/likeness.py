@@ -22,6 +22,8 @@ from sureframe.sampling.timeline import Bools
 
 LEAST_KEPT = 0.76
 """A copy has at least this share of its original's length: a fifth may be gone, and a frame or two."""
+SAME_LENGTH = 0.15
+"""Seconds by which a change of frame rate alone may change a video's length."""
 _MOST_GAIN = 1.2
 """A wrong tag for the range of levels changes the contrast by 1.16."""
 _NOISE = 1.5
@@ -45,6 +47,10 @@ _TRACK_DIFFERENCE = 12.0
 # On average over a video's length, encoding leaves less. Other words over the same footage leave more.
 _SURE_LASTING_DIFFERENCE = 3.5
 _TRACK_LASTING_DIFFERENCE = 8.0
+# Encoding spreads its errors over the picture. A passer-by, or other words on a slide, is all in a few cells.
+_SURE_PROMINENCE = 2.5
+_TRACK_PROMINENCE = 3.0
+_ROUNDING = 0.5
 _BLUR = 0.6
 """Two tracks blur time a little differently. So a cell may also differ by this share of how fast it changes."""
 _SHIFTS_PER_STEP = 4
@@ -71,6 +77,7 @@ def are_same(ones: Pixels, others: Pixels) -> Bools:
     first, second = _comparable(ones, others)
     is_close = _peak(first - second).max(-1) <= _SURE_DIFFERENCE
     is_close &= _peak((first - second).mean(-2)) <= _SURE_LASTING_DIFFERENCE
+    is_close &= _prominence(first - second, 0.0) <= _SURE_PROMINENCE
     agrees, disagrees = _steps(first, second, 1, _AGREES)
     same: Bools = is_close & (agrees.mean(-1) >= 0.5) & ~disagrees.any(-1)
     return same
@@ -80,7 +87,8 @@ def may_be_trimmed(durations: NDArray[np.float64], others: NDArray[np.float64]) 
     """For each pair, whether the lengths differ as a trim makes them, and by more than another frame rate does."""
     longer = np.maximum(durations, others)
     shorter = np.minimum(durations, others)
-    differ: Bools = (shorter >= LEAST_KEPT * longer) & (longer - shorter > np.minimum(0.15, 0.02 * longer))
+    is_shorter = longer - shorter > np.minimum(SAME_LENGTH, 0.02 * longer)
+    differ: Bools = is_shorter & (shorter >= LEAST_KEPT * longer)
     return differ
 
 
@@ -140,10 +148,30 @@ def _lies_in(whole: Pixels, part: Pixels, length: float) -> bool:
         return False
     if _peak((first - second)[is_known].mean(0)) > _TRACK_LASTING_DIFFERENCE:
         return False
-    change = np.maximum(np.abs(np.diff(first, axis=0)), np.abs(np.diff(second, axis=0)))
-    allowed = _TRACK_DIFFERENCE + _BLUR * np.maximum(change[:-1], change[1:])
-    is_different = (np.abs(first - second)[1:-1] > allowed).any(1)
+    differences = (first - second)[1:-1]
+    blurs = _blur(first), _blur(second)
+    # A shift in time explains a difference only where both change.
+    is_inner = is_known[1:-1]
+    if _prominence(differences[is_inner], np.minimum(*blurs)[is_inner]) > _TRACK_PROMINENCE:
+        return False
+    is_different = (np.abs(differences) > _TRACK_DIFFERENCE + np.maximum(*blurs)).any(1)
     return bool(np.count_nonzero(is_different) <= 2)
+
+
+def _blur(track: Floats) -> Floats:
+    """For each thumbnail but the ends, by how much each cell may differ because it is changing."""
+    change = np.abs(np.diff(track, axis=0))
+    blur: Floats = _BLUR * np.maximum(change[:-1], change[1:])
+    return blur
+
+
+def _prominence(differences: Floats, explained: Floats | float) -> Floats:
+    """In a usual thumbnail, how many times more its worst cell differs than most of its cells do."""
+    sizes = np.abs(differences)
+    most = 3 * sizes.shape[-1] // 4
+    noise = np.partition(sizes, most)[..., most] + _ROUNDING
+    prominence: Floats = np.median((sizes - explained).max(-1) / noise, axis=-1)
+    return prominence
 
 
 def _comparable(ones: Pixels, others: Pixels) -> tuple[Floats, Floats]:
