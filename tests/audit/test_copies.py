@@ -85,6 +85,11 @@ def test_videos_that_only_look_alike_are_not_grouped(tmp_path):
         for time, frame in enumerate(day):
             frame[8 + 14 * number : 20 + 14 * number, 2 * time : 2 * time + 10] = 250
         files[f"camera{number}"] = day
+        # The same footage or animation, under something small that differs.
+        template = scenes.frames(4).copy()
+        for time, frame in enumerate(template):
+            frame[10 + 15 * number : 16 + 15 * number, 20 + time : 24 + time] //= 2
+        files[f"template{number}"] = template
     data = dataset(tmp_path / "data", **{name: scenes.encode(one) for name, one in files.items()})
     scan(dataset(data, whole=scenes.video(0)), tmp_path / "q")
     assert near_groups(tmp_path / "q") == []
@@ -123,6 +128,33 @@ def test_rows_with_spans_are_grouped_only_if_they_show_the_same(tmp_path):
     assert near_groups(tmp_path / "q") == [["a", "b"]]
     assert kept(tmp_path / "q", "near_duplicates") == ["a", "b", "a", "late", "b"]
     assert kept(tmp_path / "q", min_duration=0.5) == ["a", "b", "b", "a", "late"]
+    # Two trims are equally long, and only the other input has the whole.
+    dataset(tmp_path, early=scenes.copy(0, "trimmed_end"))
+    trims = manifest(tmp_path / "trims.csv", "early.mp4,,0,0.3", "late.mp4,,0,0.3")
+    scan(trims, tmp_path / "q")
+    assert kept(tmp_path / "q", "near_duplicates", input=trims) == ["early", "late"]
+
+
+def test_a_group_keeps_a_row_when_its_best_is_edited_out_or_goes_as_unchecked(tmp_path):
+    dataset(tmp_path, best=scenes.video(0), small=scenes.copy(0, "resized"), again=scenes.video(0))
+    scan(manifest(tmp_path / "m.csv", "best.mp4,,,", "small.mp4,,,"), tmp_path / "q")
+    manifest(tmp_path / "m.csv", "small.mp4,,,")
+    assert kept(tmp_path / "q", "near_duplicates") == ["small"]
+    scan(manifest(tmp_path / "m.csv", "again.mp4,,,", "best.mp4,,,"), tmp_path / "q", depth="index")
+    assert kept(tmp_path / "q", "duplicates", "black", unchecked="drop") == ["best"]
+
+
+def test_the_report_says_which_leaks_are_different_spans_of_one_file(tmp_path):
+    dataset(tmp_path, a=scenes.video(0), b=scenes.video(1))
+    train = manifest(tmp_path / "train.csv", "a.mp4,,0,0.5", "a.mp4,,1,", "b.mp4,,0,0.5", "b.mp4,,1,")
+    test = manifest(tmp_path / "test.csv", "a.mp4,,0.5,1", "b.mp4,,0.5,1.2")
+    scan([train, test], tmp_path / "q")
+    report = sureframe.report(tmp_path / "q")
+    assert [leak["kind"] for leak in report.summary["leaks"]] == ["different_spans", "same_file"]
+    report.write_html(tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    assert "share 2 videos. Of 1 they take spans" in page and "Different spans of one file" in page
+    assert kept(tmp_path / "q", "leaks", input=train) == []
 
 
 @pytest.fixture(scope="module")

@@ -38,6 +38,8 @@ class Copies:
     """Those with several files. No file is in two."""
     bridges: list[Family] = field(default_factory=list)
     """Copies of each other that are in different families, since one is no copy of the other's leader."""
+    shortened: set[str] = field(default_factory=set)
+    """The files that are shorter than the longest of their family, so that their times may be shifted."""
     need_tracks: set[str] = field(default_factory=set)
     """The files that must have a track before every doubtful pair is settled."""
     in_doubt: set[str] = field(default_factory=set)
@@ -158,8 +160,11 @@ def _with_trimmed(videos: _Videos, leaders: _Leaders) -> Copies:
     # Any file's track serves for all that show the same.
     tracked = {int(leaders.of_each[number]): number for number in videos.track_places}
 
+    def members_of(*numbers: int) -> list[int]:
+        return [one for leader in numbers for one in (leader, *followers.get(leader, ()))]
+
     def with_followers(*numbers: int) -> Family:
-        return [videos.sources[one] for leader in numbers for one in (leader, *followers.get(leader, ()))]
+        return [videos.sources[one] for one in members_of(*numbers)]
 
     @functools.cache
     def is_copy(whole: int, part: int) -> bool:
@@ -186,7 +191,11 @@ def _with_trimmed(videos: _Videos, leaders: _Leaders) -> Copies:
             head_of[member] = head
             families.pop(member, None)
             families.setdefault(head, [head]).append(member)
-    copies.families = [with_followers(*family) for family in families.values()]
+    for family in families.values():
+        copies.families.append(with_followers(*family))
+        durations = {videos.sources[one]: videos.durations[one] for one in members_of(*family)}
+        least = max(durations.values()) - likeness.SAME_LENGTH
+        copies.shortened.update(source for source, duration in durations.items() if duration < least)
     for whole, part in pairs.tolist():
         if head_of.get(whole, whole) != head_of.get(part, part):
             copies.bridges.append(with_followers(whole, part))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -11,9 +12,10 @@ from sureframe.audit.copies.families import Copies
 from sureframe.audit.copies.thumbnails import is_current
 from sureframe.audit.outcomes import LOST, USABLE
 from sureframe.audit.report.clips import ListedClip
-from sureframe.audit.scan.row import ScanRow
+from sureframe.audit.scan.row import Listings, ScanRow
 
-Kind = Literal["same_file", "duplicates", "near_duplicates"]
+Kind = Literal["same_file", "different_spans", "duplicates", "near_duplicates"]
+_ROUNDING = 0.001
 
 
 class Side(NamedTuple):
@@ -52,6 +54,7 @@ class Leaks:
 class _Listed(NamedTuple):
     stream: str
     sides: list[Side]
+    listings: Listings
 
 
 def find_leaks(rows: Iterable[ScanRow], inputs: Mapping[str, int], copies: Copies) -> Leaks:
@@ -72,16 +75,17 @@ def find_leaks(rows: Iterable[ScanRow], inputs: Mapping[str, int], copies: Copie
             continue
         if row.status not in USABLE or not is_current(row.signature) or row.source in copies.in_doubt:
             leaks.unchecked.update(side.input for side in sides)
+        file = _Listed(row.stream_digest or row.source, sides, row.listings)
         if row.status in USABLE and row.source in related:
-            files[row.source] = _Listed(row.stream_digest or row.source, sides)
+            files[row.source] = file
         elif len(sides) > 1:
-            leaks.found.append(Leak("same_file", sides))
+            leaks.found.append(Leak(_kind([file]), sides))
     leaks.unchecked += Counter(inputs) - met
     for group in groups:
         members = [files[source] for source in group if source in files and files[source].sides]
-        leak = Leak(_kind(members), [side for member in members for side in member.sides])
-        if len(leak.inputs) > 1:
-            leaks.found.append(leak)
+        sides = [side for member in members for side in member.sides]
+        if len({side.input for side in sides}) > 1:
+            leaks.found.append(Leak(_kind(members), sides))
     places = {name: place for place, name in enumerate(inputs)}
     for leak in leaks.found:
         leak.sides.sort(key=lambda side: (places[side.input], side.clip.source))
@@ -91,7 +95,18 @@ def find_leaks(rows: Iterable[ScanRow], inputs: Mapping[str, int], copies: Copie
 
 def _kind(members: list[_Listed]) -> Kind:
     if len(members) == 1:
-        return "same_file"
+        return "same_file" if _share_a_moment(members[0].listings) else "different_spans"
     if len({member.stream for member in members}) == 1:
         return "duplicates"
     return "near_duplicates"
+
+
+def _share_a_moment(listings: Listings) -> bool:
+    """Whether a span that one input takes of a file overlaps one that another takes."""
+    spans = [(row, name) for name, rows in listings.items() for row in rows]
+    ends: dict[str | None, float] = {}
+    for row, name in sorted(spans, key=lambda span: span[0].start):
+        if any(end > row.start + _ROUNDING for other, end in ends.items() if other != name):
+            return True
+        ends[name] = max(ends.get(name, 0.0), math.inf if row.end is None else row.end)
+    return False

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from sureframe.audit.copies.likeness import SAME_LENGTH
 from sureframe.audit.copies.thumbnails import share_inside_bars
 from sureframe.audit.report.clips import ListedClip, clips_of, is_out_of_range, span_of
 from sureframe.audit.scan.row import ScanRow
 
-_SAME_LENGTH = 0.15
-"""Seconds by which a change of frame rate alone may change a video's length."""
 _SAME_AREA = 0.85
 """Bars are measured on small frames, and so only roughly."""
 
@@ -58,16 +57,15 @@ def copies_in(file: ScanRow) -> list[Copy]:
     ]
 
 
-def groups_in(family: Sequence[Copy]) -> list[list[Copy]]:
+def groups_in(family: Sequence[Copy], shortened: Collection[str]) -> list[list[Copy]]:
     """The rows of a family's files that are near duplicates. A group of exact duplicates alone is not one.
 
     A trim moves a video's times by an amount that is known only roughly. So rows that take a span are grouped only
-    if it is the same span, of files that are as long as the longest.
+    if it is the same span, of files that were not shortened.
     """
-    longest = max((copy.duration for copy in family), default=0.0)
     by_span: defaultdict[object, list[Copy]] = defaultdict(list)
     for copy in family:
-        if copy.span is None or copy.duration >= longest - _SAME_LENGTH:
+        if copy.span is None or copy.clip.source not in shortened:
             by_span[copy.span].append(copy)
     return [group for group in by_span.values() if len({copy.stream for copy in group}) > 1]
 
@@ -80,7 +78,7 @@ def best_of(copies: Sequence[Copy]) -> Copy:
     copies = [copy for copy in copies if not is_gone(copy.clip)] or copies
     copies = [copy for copy in copies if copy.is_intact] or copies
     longest = max(copy.duration for copy in copies)
-    copies = [copy for copy in copies if copy.duration >= longest - _SAME_LENGTH]
+    copies = [copy for copy in copies if copy.duration >= longest - SAME_LENGTH]
     largest = max(copy.area for copy in copies)
     copies = [copy for copy in copies if copy.area >= _SAME_AREA * largest]
     fullest = max(copy.share_inside_bars for copy in copies)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -55,10 +55,20 @@ def _counted(count: int | None, unit: str) -> str:
 
 def leak_lines(summary: dict[str, Any]) -> list[str]:
     """For each set of inputs that share videos, how many."""
-    shared = Counter(tuple(dict.fromkeys(leak["inputs"])) for leak in summary["leaks"] or ())
-    return [
-        f"{' and '.join(inputs)} share {_counted(count, 'video')}." for inputs, count in shared.most_common()
-    ]
+    kinds: defaultdict[tuple[str, ...], list[str]] = defaultdict(list)
+    for leak in summary["leaks"] or ():
+        kinds[tuple(dict.fromkeys(leak["inputs"]))].append(leak["kind"])
+    lines = []
+    for inputs, found in sorted(kinds.items(), key=lambda item: -len(item[1])):
+        line = f"{' and '.join(inputs)} share {_counted(len(found), 'video')}."
+        apart = found.count("different_spans")
+        if apart:
+            line += (
+                f" Of {apart:,} they take spans that don't overlap. "
+                "Parts of one recording share a scene, so --drop leaks leaves those out too."
+            )
+        lines.append(line)
+    return lines
 
 
 def notes(summary: dict[str, Any]) -> list[str]:

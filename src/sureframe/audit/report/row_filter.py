@@ -72,7 +72,10 @@ class RowFilter:
         file = self._findings.row_of(key_of(source))
         doubt = self._doubt_about(file)
         clip = ListedClip(file.source, *listed(row))
-        cause = self._own_fault(file, clip) or self._repeated(file, clip, row)
+        cause = self._own_fault(file, clip)
+        # A row that goes as unchecked must not be the one that is kept of its group.
+        if cause is None and (doubt is None or self._unchecked != "drop"):
+            cause = self._repeated(file, clip, row)
         if cause is not None:
             if not self._findings.has_changed(source, file):
                 return cause
@@ -157,12 +160,24 @@ class RowFilter:
     def _worse_copies(self) -> set[ListedClip]:
         """The best copy is chosen among those that nothing else drops, so that no video is lost with it."""
         worse: set[ListedClip] = set()
-        for group in self._findings.tally.near_groups:
-            staying = [copy for copy in group if self._stays(copy.clip)]
+        groups = self._findings.tally.near_groups
+        present = self._still_listed({copy.clip for group in groups for copy in group})
+        for group in groups:
+            staying = [copy for copy in group if copy.clip._replace(label=None) in present]
+            staying = [copy for copy in staying if self._stays(copy.clip)]
             if staying:
                 best = best_of(staying).clip.source
                 worse.update(copy.clip._replace(label=None) for copy in group if copy.clip.source != best)
         return worse
+
+    def _still_listed(self, clips: set[ListedClip]) -> set[ListedClip]:
+        """Those that the manifest has now, less their labels. It may have been edited since the scan."""
+        wanted = {clip._replace(label=None) for clip in clips}
+        if not wanted:
+            return wanted
+        manifest = self._findings.manifest()
+        rows = (ListedClip(key_of(manifest.source(row)), *listed(row)) for row in manifest)
+        return wanted.intersection(clip._replace(label=None) for clip in rows)
 
     def _stays(self, clip: ListedClip) -> bool:
         file = self._findings.row_of(clip.source)

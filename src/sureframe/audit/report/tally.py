@@ -62,7 +62,9 @@ class Tally:
             self.groups = dict(grouper.groups())
             """The rows that repeat each other, by their identity."""
         self.near_groups = [
-            group for family in families.values() for group in near_duplicates.groups_in(family)
+            group
+            for family in families.values()
+            for group in near_duplicates.groups_in(family, copies.shortened)
         ]
         self._unhashed = self._heads.suspects()
         self._unchecked["duplicates"] += len(self._unhashed)
