@@ -31,14 +31,11 @@ def test_a_tracks_own_rate_is_reported_even_from_the_frame_cache(decoder, tmp_pa
     assert caching.sample(GOOD / "h264.mp4", 2).audio_rate is None
 
 
-def test_a_batch_has_each_rows_rate_and_one_count_of_channels(decoder):
-    hearing = decoder.with_options(audio=OWN, size=(8, 8))
-    batch = hearing.sample_batch([b"", STEREO, GOOD / "h264.mp4"], 2)
-    assert (batch.audio.shape, batch.audio_rates.tolist()) == ((3, 2, 8000), [0, 8000, 0])
-    with pytest.raises(ValueError, match="same channels"):
-        hearing.sample_batch([MONO, STEREO], 2)
-    batch = hearing.with_options(audio=sureframe.Audio()).sample_batch([MONO, STEREO], 2)
-    assert batch.audio_rates.tolist() == batch.audio_lengths.tolist() == [22050, 8000]
+def test_a_batch_has_each_rows_rate(decoder):
+    hearing = decoder.with_options(audio=sureframe.Audio(channels=2), size=(8, 8))
+    batch = hearing.sample_batch([b"", MONO, STEREO, GOOD / "h264.mp4"], 2)
+    assert batch.audio.shape == (4, 2, 22050)
+    assert batch.audio_rates.tolist() == batch.audio_lengths.tolist() == [0, 22050, 8000, 0]
 
 
 @pytest.mark.parametrize("times", [None, kinds.VARIABLE_TIMES])

@@ -9,15 +9,11 @@ import torch
 
 def padded(sounds: Sequence[torch.Tensor]) -> torch.Tensor:
     """Rows by any views by channels by samples, with silence after the shorter ones."""
-    counts = sorted({sound.shape[-2] for sound in sounds if sound.shape[-1]})
-    if len(counts) > 1:
-        raise ValueError(
-            f"a batch needs the same channels in each sound, but two have {counts[0]} and {counts[1]}: "
-            "give Audio a number of channels, or give a loader collate='list'"
-        )
-    # A failed row has no axis for the view, and a row without sound has no channels of its own.
+    # A failed row has no axis for the view.
     longest = max(sounds, key=lambda sound: (sound.shape[-1], sound.ndim))
-    batch = longest.new_zeros(len(sounds), *longest.shape)
+    # Where a track's own channels are kept, one silent channel stands in for a window that can't be read.
+    channels = max(sound.shape[-2] for sound in sounds)
+    batch = longest.new_zeros(len(sounds), *longest.shape[:-2], channels, longest.shape[-1])
     for row, sound in zip(batch, sounds, strict=True):
         if sound.shape[-1]:
             row[..., : sound.shape[-1]] = sound

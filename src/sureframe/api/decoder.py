@@ -19,6 +19,7 @@ from sureframe.api.window_slicer import WindowSlicer
 from sureframe.errors import Reason, SureframeError
 from sureframe.info import VideoInfo
 from sureframe.ledger.ledger import Quarantine
+from sureframe.media.audio.options import require_stackable
 from sureframe.options.keywords import DecoderOptions, ResultKeywords, takes
 from sureframe.options.settings import Settings
 from sureframe.reading.engine import Engine, Read
@@ -210,6 +211,7 @@ class Decoder:
             or is_bytes_or_path(sources)
         ):
             raise ValueError("sources is a single source: give a list, or call sample()")
+        require_stackable(self._reader.engine.settings.audio)
         pairs = [(source, drained(source)) for source in sources]
         listed = [source for source, _ in pairs]
         samplers = per_source(sampler, len(listed))

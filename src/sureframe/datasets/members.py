@@ -15,6 +15,7 @@ from sureframe.api.decoder import reader_of
 from sureframe.datasets.dataset import VideoDataset
 from sureframe.datasets.order import PADDING
 from sureframe.events import emit
+from sureframe.media.audio.options import require_stackable
 from sureframe.sampling.timeline import Ints
 
 T = TypeVar("T")
@@ -105,6 +106,8 @@ class Members:
                         f"the datasets differ in {name} ({values[0]} and {value}), but their clips share a batch: "
                         f"give them the same {name}="
                     )
+        if stacks:
+            require_stackable(settings[0].audio)
         self._require_same_classes()
 
     def _require_same_classes(self) -> None:

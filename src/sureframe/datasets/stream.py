@@ -95,7 +95,7 @@ class VideoStream(IterableDataset[Item]):
         self.transform = transform
         self.seed = None if seed is None else arguments.integer("seed", seed, 0)
         self.columns = (columns,) if isinstance(columns, str) else tuple(columns)
-        taken = ("frames", "ok", "audio", "audio_length")
+        taken = ("frames", "ok", "audio", "audio_length", "audio_rate")
         if not all(isinstance(name, str) and name not in taken for name in self.columns):
             raise ValueError(f"columns={columns!r} is not allowed: give names other than {taken}")
         self._sampler = checked(sampler)
@@ -132,9 +132,7 @@ class VideoStream(IterableDataset[Item]):
             item["source"] = redact(str(batch.sources[0]))
             item |= items.audio(None, target)
             if batch.audio is not None and item["ok"]:
-                audio = batch.audio[0].as_subclass(ItemAudio)
-                vars(audio).update(vars(item["audio"]))
-                item |= {"audio": audio, "audio_length": audio.shape[-1]}
+                item |= _audio_of(batch, item)
             for name, (value,) in batch.columns.items():
                 if value is None:
                     value = blank_like(latest.get(name, ""))  # Default collation takes no None.
@@ -206,6 +204,18 @@ class VideoStream(IterableDataset[Item]):
                 self, collate="list", max_failures=_MAX_FAILURES, distributed=False
             )
         return self._own_loader
+
+
+def _audio_of(batch: Batch, silent: Item) -> Item:
+    """The row's own values for the keys that an item without sound has."""
+    audio = batch["audio"][0].as_subclass(ItemAudio)
+    vars(audio).update(vars(silent["audio"]))
+    found = {"audio": audio, "audio_length": batch["audio_lengths"][0]}
+    if not found["audio_length"].ndim:
+        found["audio_length"] = int(found["audio_length"])
+    if "audio_rate" in silent:
+        found["audio_rate"] = int(batch["audio_rates"][0])
+    return found
 
 
 def _clip_of(batch: Batch) -> Item:

@@ -23,6 +23,7 @@ from sureframe.datasets.state import Cursor, Place, Schedule
 from sureframe.datasets.stream_share import StreamShare
 from sureframe.errors import FailureBudgetExceeded, Reason
 from sureframe.events import emit
+from sureframe.media.audio.options import require_stackable
 
 if TYPE_CHECKING:
     from sureframe.datasets.stream import VideoStream
@@ -47,6 +48,8 @@ class StreamFeed(Feed):
         self.chosen_on_error = options.on_error or stream._on_error
         # Nothing shows whether a stream is shuffled. Masking is for evaluation, which repeats its pass.
         self.is_random = self.chosen_on_error != "mask"
+        if options.stacks:
+            require_stackable(stream._items.reader.engine.settings.audio)
         if options.stacks and self.on_error == "mask":
             stream._items.require_fixed_shape()
         require_fresh_draws([stream._items], options.repeats)
