@@ -4,7 +4,9 @@ import functools
 import io
 import os
 import pickle
+import struct
 import zipfile
+import zlib
 
 import fsspec
 import numpy as np
@@ -95,6 +97,37 @@ def test_pictures_that_follow_one_another_are_still_a_video(kind):
     assert numbers(read(stream, 3, images=True).frames) == [0, 1, 2]
 
 
+def test_a_photo_with_copies_of_its_own_size_is_still_one_picture():
+    photo = saved(RAMPS, "JPEG", 6)
+    original = saved(RAMPS.rotate(180), "JPEG")
+    depths = saved(RAMPS.resize((20, 12)), "JPEG")
+    for data in (photo + original + depths, photo + 3 * (b"DualShot" + original) + b"SEFT"):
+        clip = read(data, 1, images=True)
+        assert clip.info.num_frames == 1
+        assert difference_from_pillow(clip.frames[0], photo) < 2
+    assert read(3 * photo, 1).info.num_frames == 3
+
+
+def test_flawed_metadata_neither_turns_a_picture_nor_blames_it():
+    def exif(*entries):
+        tags = b"".join(struct.pack("<HHII", *entry) for entry in entries)
+        return b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(entries)) + tags + bytes(4)
+
+    def chunk(kind, body):
+        return len(body).to_bytes(4) + kind + body + zlib.crc32(kind + body).to_bytes(4)
+
+    turned = (0x0112, 3, 1, 6)
+    png = saved(RAMPS, "PNG")
+    for data in [
+        saved(RAMPS, "JPEG", exif=exif(turned, (0x8769, 4, 1, 99999))),
+        saved(RAMPS, "JPEG", exif=exif((0x0112, 4, 1, 6))),
+        saved(RAMPS, "WEBP", exif=b"Exif\0\0" + exif(turned)),  # Pillow removes one prefix.
+        png[:33] + chunk(b"iCCP", b"name\0\0junk") + chunk(b"eXIf", exif(turned)) + png[33:],
+    ]:
+        frame = read(data, 1, images=True).frames[0]
+        assert difference_from_pillow(frame, saved(RAMPS, "PNG", 6)) < 3
+
+
 def test_a_still_that_would_come_out_wrong_is_refused():
     progressive = saved(RAMPS, "JPEG", progressive=True)
     baseline = frame_file(0)
@@ -104,6 +137,8 @@ def test_a_still_that_would_come_out_wrong_is_refused():
         (baseline[: len(baseline) // 2] + b"\xff\xd9", Reason.DAMAGED),
         (saved(RAMPS, "PNG")[:-30] + bytes(30), Reason.TRUNCATED),
         (saved(RAMPS, "TIFF", compression="jpeg"), Reason.UNSUPPORTED_CODEC),
+        (saved(RAMPS.convert("F"), "TIFF"), Reason.UNSUPPORTED_CODEC),
+        (baseline.replace(b"\xff\xc0\0\x11", b"\xff\xc9\0\x11"), Reason.UNSUPPORTED_CODEC),
         (grid, Reason.UNSUPPORTED_CODEC),
         (baseline.replace(b"\xff\xc0\0\x11\x08\0", b"\xff\xc0\0\x11\x08\xff\xff\xff\xff"), Reason.TOO_LARGE),
     ]:

@@ -40,6 +40,11 @@ def test_each_view_shows_its_own_frames_in_its_own_box():
         assert difference(frames, expected.flip(-1) if flipped else expected).mean() < 2
 
 
+def test_views_within_views_cannot_both_be_independent():
+    with pytest.raises(ValueError, match="multiply their k"):
+        Views(Views(Window(2), 2, independent=True), 2, independent=True)
+
+
 def test_the_first_view_is_the_plain_read():
     plain = sample(Window(3, seed=5), crop=CROP)
     views = sample(Views(Window(3, seed=5), 2, independent=True), crop=CROP)

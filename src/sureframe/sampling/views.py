@@ -29,7 +29,7 @@ class Views(Sampler):
 
     Raises:
         ValueError: If ``k`` is not an integer of at least 1, or views that aren't independent are given a sampler
-            other than a ``Window`` or a ``Uniform``.
+            other than a ``Window`` or a ``Uniform``, or ``sampler`` is itself independent views.
 
     Example:
         >>> sureframe.sample("video.mp4", sureframe.Views(sureframe.Window(2), 3)).indices.tolist()
@@ -52,6 +52,8 @@ class Views(Sampler):
             raise ValueError(f"sampler={self.sampler!r} is not allowed: give a Window or a Uniform")
         if not isinstance(self.sampler, Sampler):
             raise ValueError(f"sampler={self.sampler!r} is not allowed: give a sampler, such as a Window")
+        if self.sampler.draws:
+            raise ValueError("independent views of independent views are not allowed: multiply their k")
         object.__setattr__(self, "k", arguments.integer("k", self.k, 1))
 
     @property

@@ -6,12 +6,13 @@ import io
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import av
 
 from sureframe import memory
 from sureframe.errors import Reason, VideoError
+from sureframe.media.picture import exif
 
 STILL_IMAGE = "the file is a still image"
 """How every release starts the verdict on a picture that was read without ``images=True``."""
@@ -33,7 +34,11 @@ _UNDECODED = {"skip_frame": "all"}
 _START = 0xD8
 _END = 0xD9
 _FRAME_HEADERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_ARITHMETIC = range(0xC9, 0xD0)
+_METADATA = 0xE1
 _MULTI_PICTURE = 0xE2
+_SAMSUNG_TRAILER = b"SEFT"
+_BITS_TAG = 258
 _COMPRESSION_TAG = 259
 _JPEG_IN_TIFF = (6, 7)
 _HEIF_BRANDS = (b"avif", b"heic", b"heix", b"mif1")
@@ -43,8 +48,12 @@ _GRID_ITEM = re.compile(rb"infe(?:\x02.{7}|\x03.{9})grid", re.DOTALL)
 class _Jpeg(NamedTuple):
     size: bytes
     """The height and width, as its header has them."""
+    coding: int
+    """That header's marker."""
     end: int
     is_whole: bool
+    has_metadata: bool
+    """It has EXIF or XMP data, as a camera's photos do."""
     has_attachments: bool
     """It lists further pictures, such as a preview, a depth map or a gain map."""
 
@@ -61,9 +70,7 @@ def codec_of(format_name: str) -> str:
 def is_one_picture(format_name: str, data: bytes) -> bool:
     """False for an animation, and for pictures that follow one another as the frames of a video."""
     if format_name == "jpeg":
-        first = _jpeg_at(data, 0)
-        following = data.find(_JPEG, first.end)
-        return first.has_attachments or following < 0 or _jpeg_at(data, following).size != first.size
+        return not _is_jpeg_stream(data)
     if format_name == "png":
         return b"\0\0\0\x08acTL" not in data and b"IEND\xaeB`\x82" + _PNG not in data
     if format_name == "webp":
@@ -74,22 +81,44 @@ def is_one_picture(format_name: str, data: bytes) -> bool:
     return True
 
 
+def _is_jpeg_stream(data: bytes) -> bool:
+    """Whether more pictures of the first one's size follow it than a phone appends to a photo."""
+    first = _jpeg_at(data, 0)
+    if first.has_attachments or data.endswith(_SAMSUNG_TRAILER):
+        return False
+    last = first
+    # A portrait keeps its unblurred original, at the same size.
+    for _ in range(2 if first.has_metadata else 1):
+        start = data.find(_JPEG, last.end)
+        if start < 0:
+            return False
+        last = _jpeg_at(data, start)
+        if last.size != first.size:
+            return False
+    return True
+
+
 def _jpeg_at(data: bytes, start: int) -> _Jpeg:
     size = b""
+    coding = 0
+    has_metadata = False
     has_attachments = False
     at = start + 2
     while True:
         found = _MARKER.search(data, at)
         if found is None:
-            return _Jpeg(size, len(data), False, has_attachments)
+            return _Jpeg(size, coding, len(data), False, has_metadata, has_attachments)
         marker = found[1][0]
         at = found.end()
         if marker == _START:
-            return _Jpeg(size, found.start(), False, has_attachments)
+            return _Jpeg(size, coding, found.start(), False, has_metadata, has_attachments)
         if marker == _END:
-            return _Jpeg(size, at, True, has_attachments)
+            return _Jpeg(size, coding, at, True, has_metadata, has_attachments)
         if marker in _FRAME_HEADERS:
             size = data[at + 3 : at + 7]
+            coding = marker
+        if marker == _METADATA:
+            has_metadata = True
         if marker == _MULTI_PICTURE and data.startswith(b"MPF\0", at + 2):
             has_attachments = True
         at += int.from_bytes(data[at : at + 2])
@@ -102,7 +131,7 @@ def decode(
     # A decoder may give a picture of what is there, as after the first scans of a progressive JPEG.
     if _is_cut_short(format_name, data):
         raise VideoError(Reason.TRUNCATED, f"the {format_name} picture is cut off")
-    if format_name == "tiff" and _tiff_compression(data) in _JPEG_IN_TIFF:
+    if format_name == "tiff" and exif.tiff_tag(data, _COMPRESSION_TAG) in _JPEG_IN_TIFF:
         raise VideoError(Reason.UNSUPPORTED_CODEC, "the TIFF holds JPEG data, which FFmpeg decodes wrongly")
     decoder = av.CodecContext.create(codec_of(format_name), "r")
     assert isinstance(decoder, av.VideoCodecContext)
@@ -111,6 +140,7 @@ def decode(
     if format_name == "jpeg":
         # Without this, the decoder gives what it has of a broken picture, and says nothing.
         decoder.options["err_detect"] = "explode"
+    data = exif.simplified(format_name, data)
     # FFmpeg allocates the packet, since decoders read into its padding.
     packet = av.Packet(len(data))
     packet.update(data)
@@ -123,6 +153,9 @@ def decode(
     except av.FFmpegError as error:
         said = str(error.strerror)
     allow_size(*_stated_size(format_name, data))
+    if _is_unsupported(format_name, data):
+        message = f"the {format_name} picture's coding is one that FFmpeg lacks: convert it to PNG"
+        raise VideoError(Reason.UNSUPPORTED_CODEC, message)
     memory.require(decoder.width * decoder.height or memory.UNKNOWN_PIXELS)
     raise VideoError(Reason.DAMAGED, f"the {format_name} picture can't be decoded: {said}")
 
@@ -135,15 +168,11 @@ def refuse_tiles(head: bytes) -> None:
         )
 
 
-def _tiff_compression(data: bytes) -> int:
-    """That of the first page, or 0 if it states none."""
-    order: Literal["little", "big"] = "little" if data.startswith(b"II") else "big"
-    page = int.from_bytes(data[4:8], order)
-    count = int.from_bytes(data[page : page + 2], order)
-    for at in range(page + 2, page + 2 + 12 * count, 12):
-        if int.from_bytes(data[at : at + 2], order) == _COMPRESSION_TAG:
-            return int.from_bytes(data[at + 8 : at + 10], order)
-    return 0
+def _is_unsupported(format_name: str, data: bytes) -> bool:
+    """Whether a picture that didn't decode is of a kind that FFmpeg lacks."""
+    if format_name == "jpeg":
+        return _jpeg_at(data, 0).coding in _ARITHMETIC
+    return format_name == "tiff" and exif.tiff_tag(data, _BITS_TAG) in (32, 64)
 
 
 def _stated_size(format_name: str, data: bytes) -> tuple[int, int]:
