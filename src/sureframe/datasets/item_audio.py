@@ -9,7 +9,7 @@ import torch
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from sureframe.api.audio import padded
-from sureframe.media.audio.options import Audio
+from sureframe.media.audio.options import Audio, require_stackable
 
 
 class ItemAudio(torch.Tensor):
@@ -29,6 +29,7 @@ def _collate(items: Sequence[torch.Tensor], **_: object) -> torch.Tensor:
                 f"the datasets differ in audio ({ours[0].options} and {item.options}), but their clips share a "
                 "batch: give them the same audio="
             )
+    require_stackable(ours[0].options)
     size = len(items) * max(item.nbytes for item in items)
     if size > max(item.max_output_bytes for item in ours):
         raise ValueError(
