@@ -20,7 +20,7 @@ class ParquetPlace(NamedTuple):
 
 
 def place_of(manifest: Manifest, row: Row) -> ParquetPlace:
-    return ParquetPlace(row.file or manifest.files[0], row.lines[0])
+    return ParquetPlace(manifest.local(row.file or manifest.files[0]), row.lines[0])
 
 
 def schema_of(file: str) -> Any:

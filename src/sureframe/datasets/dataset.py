@@ -395,7 +395,7 @@ class VideoDataset(Dataset[Item]):
 
         Args:
             sampler, transform, seed, on_error, columns: As for a new dataset.
-            **decoder_options: Any option of ``Decoder.with_options``.
+            **decoder_options: Any option of ``Decoder`` that ``Decoder.with_options`` takes.
 
         Raises:
             TypeError: An option concerns the rows, the workers, the backends or storage, which are shared.

@@ -17,6 +17,7 @@ from sureframe.manifests import text, writing
 from sureframe.manifests.manifest import Form, Manifest
 from sureframe.manifests.rows import EVERY_COLUMN, Row
 from sureframe.storage.atomic import atomic_text
+from sureframe.storage.frame_folder import FOLDER_URL
 from sureframe.storage.keys.redaction import redact
 from sureframe.storage.named import Cell
 from sureframe.storage.sources import is_url
@@ -109,7 +110,7 @@ def write_clean_manifest(
 
 def _can_be_copied(manifest: Manifest, folder: str) -> bool:
     """Whether the input's own rows would mean the same in a file in that folder."""
-    if manifest.form is not Form.FILES or manifest.is_sharded:
+    if manifest.form is not Form.FILES or manifest.is_sharded or any(map(is_url, manifest.files)):
         return False
     if manifest.is_parquet:
         if not _is_one_table(manifest):
@@ -121,7 +122,7 @@ def _can_be_copied(manifest: Manifest, folder: str) -> bool:
     homes = {os.path.dirname(file) for file in manifest.files}
     if len(homes) == 1 and any(_is_same_folder(folder, home) for home in (*homes, manifest.root)):
         return True
-    return not any(map(_is_relative, manifest))
+    return not manifest.is_saved and not any(map(_is_relative, manifest))
 
 
 def _is_one_table(manifest: Manifest) -> bool:
@@ -137,6 +138,9 @@ def _is_one_table(manifest: Manifest) -> bool:
 
 def _is_relative(row: Row) -> bool:
     """A row that is read from one of several files may have been given that file's folder."""
+    frames = FOLDER_URL.fullmatch(row.path)
+    if frames:
+        row = row._replace(path=frames["path"])
     if row.source is not None or is_url(row.path):
         return False
     return bool(row.file) or not os.path.isabs(row.path)
