@@ -166,6 +166,9 @@ def test_neither_a_verdict_nor_an_index_from_the_other_setting_holds(tmp_path, k
         ("v2_0_8bit.png v2_5_8bit.png v2_15_8bit.png", [0, 1, 3]),
         ("t0.jpg t33.jpg t67.jpg t100.jpg", [0, 1, 2, 3]),
         ("102.975304.png 103.011214.png 103.043211.png", [0, 1, 2]),
+        ("IMG_20200101_120058.jpg IMG_20200101_120059.jpg IMG_20200101_120100.jpg", [0, 1, 2]),
+        ("2020-01-31_23-59-58.jpg 2020-01-31_23-59-59.jpg 2020-02-01_00-00-00.jpg", [0, 1, 2]),
+        ("20200101_120000_1.jpg 20200101_120000_2.jpg 20200101_120000_4.jpg", [0, 1, 3]),
         ("a.0001.exr a.0002.exr a.0004.exr", [0, 1, 3]),
         ("v1.0001.png v1.0002.png v1.0004.png", [0, 1, 3]),
     ],
@@ -309,6 +312,19 @@ def test_each_picture_of_a_folder_follows_its_own_tag(tmp_path, first):
         (tmp_path / f"{number}.jpg").write_bytes(data)
     for frame, data in zip(read(FrameFolder(tmp_path), 9).frames, files, strict=True):
         assert difference_from_pillow(frame, data) < 3
+
+
+@pytest.mark.parametrize("fit", ["crop", "stretch"])
+@pytest.mark.parametrize("orientation", [1, 7])
+def test_a_box_holds_for_pictures_of_other_shapes_too(tmp_path, fit, orientation):
+    for number, size in enumerate([(80, 48), (48, 80), (120, 36), (160, 96)]):
+        (tmp_path / f"{number}.jpg").write_bytes(saved(RAMPS.resize(size), "JPEG", orientation))
+    whole = read(FrameFolder(tmp_path), 4, fit=fit).frames.float()
+    views = sureframe.Views(sureframe.Window(4, seed=0), 12, independent=True)
+    clip = read(FrameFolder(tmp_path), views, fit=fit, crop=sureframe.RandomCrop(20, flip=0.5))
+    for frames, box, flipped in zip(clip.frames, clip.box, clip.flipped, strict=True):
+        expected = whole[:, box.top : box.top + 20, box.left : box.left + 20]
+        assert (frames - (expected.flip(2) if flipped else expected)).abs().mean((1, 2, 3)).max() < 3
 
 
 def test_a_remote_folder_gives_only_the_wanted_pictures(tmp_path):

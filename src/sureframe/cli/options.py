@@ -57,7 +57,8 @@ LabelColumn = Annotated[
     str | None, Option(help="The label's column, or a template.", rich_help_panel=_MANIFEST)
 ]
 ListFormat = Annotated[
-    Literal["dali", "slowfast"] | None, Option(help="For lists of three fields.", rich_help_panel=_MANIFEST)
+    Literal["dali", "slowfast", "rawframes", "rawframes_offset"] | None,
+    Option(help="For lists of three fields or more.", rich_help_panel=_MANIFEST),
 ]
 
 Engine = Annotated[Literal["local", "ray"], Option(help="Where the work runs.", rich_help_panel=_SPREAD)]

@@ -13,11 +13,13 @@ from fractions import Fraction
 from sureframe.errors import Reason, StorageError
 
 _SUFFIXES = frozenset(
-    {".avif", ".bmp", ".dpx", ".exr", ".jfif", ".jp2", ".jpeg", ".jpg", ".pgm", ".png", ".ppm"}
+    {".avif", ".bmp", ".dpx", ".exr", ".gif", ".jfif", ".jp2", ".jpeg", ".jpg", ".pgm", ".png", ".ppm"}
     | {".tif", ".tiff", ".webp"}
 )
 _NUMBER = re.compile(r"(\d+(?:\.\d{3,}$)?)")
 """Only the end of a name may have decimals, as a timestamp does."""
+_CLOCK = re.compile(r"(?<!\d)(?:19|20)\d\d(?:\D?\d\d){2}\D{0,4}\d\d(?:\D?\d\d){2}")
+"""A date and a time of day, as in a time-lapse camera's names."""
 _FLOW = re.compile(r"(flow_)?[xy]_")
 """mmaction2 keeps a video's optical flow beside its frames."""
 
@@ -64,6 +66,10 @@ def _is_stray(pictures: dict[str, list[str]], series: dict[int | Fraction, str])
 
 def _by_number(pictures: dict[str, list[str]]) -> dict[int | Fraction, str]:
     """A name may hold several numbers. The first that varies is the picture's."""
+    clocks = {found[0] for found in map(_CLOCK.search, pictures) if found}
+    if len(clocks) == len(pictures) > 1:
+        # A clock's digits skip from 59 to 100, so they give only the order.
+        return dict(enumerate(sorted(pictures, key=lambda name: [*map(Fraction, pictures[name])]), 1))
     columns = list(zip(*pictures.values(), strict=True))
     column = next((column for column in columns if len(set(column)) > 1), columns[-1])
     names: dict[int | Fraction, str] = {}

@@ -105,14 +105,11 @@ def place(stored: Size, info: VideoInfo, resize: ResizeSpec) -> Placement:
     """Place a frame in the output. If its shape isn't the first frame's, ``resize.fit`` fits it to that box."""
     if resize.region is not None:
         return _place_region(stored, info, resize, resize.region)
+    box = resize.box(info)
+    scaled = box
     height, width = displayed(stored, info.pixel_aspect, info.rotation)
-    scaled = box = resize.box(info)
-    is_own_shape = not isinstance(resize.size, tuple) and height * info.width == width * info.height
-    if resize.fit != "stretch" and not is_own_shape:
-        if (box[0] * width >= box[1] * height) == (resize.fit == "crop"):
-            scaled = box[0], max(1, box[0] * width // height)
-        else:
-            scaled = max(1, box[1] * height // width), box[1]
+    if isinstance(resize.size, tuple) or height * info.width != width * info.height:
+        scaled = _fitted((height, width), box, resize.fit)
     output = resize.output(info)
     (rows, to_rows), (columns, to_columns) = (
         _span(*sides) for sides in zip(scaled, box, output, strict=True)
@@ -134,10 +131,25 @@ def place(stored: Size, info: VideoInfo, resize: ResizeSpec) -> Placement:
     )
 
 
+def _fitted(size: Size, box: Size, fit: Fit) -> Size:
+    """The size at which a picture covers the box, or lies within it, or is it."""
+    height, width = size
+    if fit == "stretch":
+        return box
+    if (box[0] * width >= box[1] * height) == (fit == "crop"):
+        return box[0], max(1, box[0] * width // height)
+    return max(1, box[1] * height // width), box[1]
+
+
 def _place_region(stored: Size, info: VideoInfo, resize: ResizeSpec, box: CropBox) -> Placement:
     """The region is carried back through the mirror and the rotation, as shares of the frame's sides."""
-    rows = box.top / info.height, (box.top + box.height) / info.height
-    columns = box.left / info.width, (box.left + box.width) / info.width
+    # The box lies on the first frame, to which one of another shape is fitted. Random crops refuse fit="pad".
+    shown = displayed(stored, info.pixel_aspect, info.rotation)
+    fitted = _fitted(shown, (info.height, info.width), resize.fit)
+    top = box.top + _centred(fitted[0], info.height)
+    left = box.left + _centred(fitted[1], info.width)
+    rows = top / fitted[0], (top + box.height) / fitted[0]
+    columns = left / fitted[1], (left + box.width) / fitted[1]
     if info.mirrored:
         columns = 1 - columns[1], 1 - columns[0]
     for _ in range(info.rotation // 90):
