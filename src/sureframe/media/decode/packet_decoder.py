@@ -39,6 +39,15 @@ _NEEDS_FIRST_PACKET = frozenset({"h264", "mpeg4"})
 _END_OF_SEQUENCE = b"\0\0\0\1\x0a"
 
 
+class RunFailed(IndexUnreliable):
+    """Decoding contradicted the index, somewhere from packet ``first``, a random access point, to ``last``."""
+
+    def __init__(self, reason: str, first: int = 0, last: int = -1) -> None:
+        super().__init__(reason)
+        self.first = first
+        self.last = last
+
+
 class Stream(NamedTuple):
     """What a PacketDecoder needs to know of the stream."""
 
@@ -147,13 +156,16 @@ class PacketDecoder:
         """Read and check the first few of the runs that will be decoded next, if they are short.
 
         Each picture pushes Python out of the CPU's caches, so this is quicker now than between pictures.
+        And damage that shows in the bytes is found before any run has been decoded in vain.
         """
         if not isinstance(self.reader, ThinReader):
             return  # A demuxer's seek would flush the decoder.
-        if len(runs) == 1 or self._head:
+        if len(runs) == 1:
             return
         room = _BYTES_AHEAD
         for run in runs:
+            if self._head and run.first == 0:
+                continue  # It has begun.
             sizes = index.packets.size[run.first : run.last + 1]
             room -= int(sizes.sum()) + _PACKET_BYTES * len(sizes)
             if room < 0:
@@ -161,10 +173,8 @@ class PacketDecoder:
             order_checker, batches = self._prepare(index, run, [])
             try:
                 self._prepared[run] = order_checker, list(batches)
-            except IndexUnreliable:
-                # It is raised again in that run's turn, which tells where the fault is.
-                self._table_checker = None
-                return
+            except IndexUnreliable as error:
+                raise RunFailed(str(error), run.first, run.last) from error
 
     def decode(self, index: FrameIndex, run: Run) -> Frames:
         """The run's frames in order. Packets that none of them depends on are skipped."""
@@ -176,7 +186,10 @@ class PacketDecoder:
             replay = []
         self._head = []
         self._head_frames = []
-        if not head:
+        if head:
+            # Its parser may have read later runs, and this one goes on in the middle of a GOP.
+            self._table_checker = None
+        else:
             self._start(run.first)
         prepared = self._prepared.pop(run, None)
         if prepared is None:
