@@ -98,7 +98,9 @@ def may_end_in_a_picture(demuxer: Demuxer) -> bool:
     return demuxer.format == "hevc"
 
 
-def decode_all(demuxer: Demuxer, decoder: av.VideoCodecContext, packets: Iterable[Packet]) -> DecodeLog:
+def decode_all(
+    demuxer: Demuxer, decoder: av.VideoCodecContext, packets: Iterable[Packet], *, with_checksums: bool = True
+) -> DecodeLog:
     """``packets`` are the demuxer's stream, or a part of it."""
     is_long = (demuxer.container.duration or 0) > _LONGEST_KEPT * av.time_base
     seen = DecodeLog()
@@ -128,7 +130,8 @@ def decode_all(demuxer: Demuxer, decoder: av.VideoCodecContext, packets: Iterabl
             demuxer.limits.allow_size(frame.width, frame.height)
             seen.first = seen.first or frame
             seen.tags.append(tag)
-            seen.checksums.append(packed_tags(frame) << 32 | checksum(frame))
+            if with_checksums:
+                seen.checksums.append(packed_tags(frame) << 32 | checksum(frame))
             seen.sizes.add((frame.height, frame.width))
             pixels += max(_LEAST_PIXELS, frame.width * frame.height)
             if pixels <= _KEPT_PIXELS:
