@@ -101,8 +101,8 @@ def test_only_the_damaged_gop_is_decoded_in_full(tmp_path, monkeypatch):
     decoded = []
     decode_all = local_damage.decode_all
 
-    def noting(*arguments):
-        seen = decode_all(*arguments)
+    def noting(*arguments, **options):
+        seen = decode_all(*arguments, **options)
         decoded.append(len(seen.kinds))
         return seen
 
@@ -113,6 +113,17 @@ def test_only_the_damaged_gop_is_decoded_in_full(tmp_path, monkeypatch):
         assert (clip.mask.tolist(), clip.info.numbering) == ([True, True, False, True], "table")
         assert numbers(clip.frames[clip.mask]) == [7, 80, 200]
     assert decoded == [GOP + 3]
+
+
+def test_zeros_are_found_before_other_frames_are_decoded_in_vain(tmp_path, pictures_decoded):
+    path = write(tmp_path / "a.mp4", zeroed(intact("h264")[0], 300, 0.5, 16))
+    counts = []
+    for wanted in ([0, 300], [0, 50, 100, 150, 300]):
+        pictures_decoded.clear()
+        clip = sureframe.sample(path, wanted, index_cache=False, **OPTIONS)
+        assert numbers(clip.frames[clip.mask]) == wanted[:-1]
+        counts.append(len(pictures_decoded))
+    assert counts[1] == counts[0] + 3
 
 
 @pytest.mark.parametrize(("places", "numbering"), [(5, "table"), (12, "count")])

@@ -18,7 +18,7 @@ from sureframe.media.bitstream.base import EDIT_LIST_DISCARD, RANDOM_ACCESS, Ind
 from sureframe.media.container.demuxer import Demuxer
 from sureframe.media.container.losses import Losses, find_losses
 from sureframe.media.container.packets import Packet, rises
-from sureframe.media.decode.packet_decoder import Frames, PacketDecoder
+from sureframe.media.decode.packet_decoder import Frames, PacketDecoder, RunFailed
 from sureframe.media.index import counting
 from sureframe.media.index.decode_log import MALFORMED, PICTURE, DecodeLog, decode_all
 from sureframe.media.index.frame_index import CONCEALED, LOST, DamagedGops, FrameIndex
@@ -30,15 +30,6 @@ MOST_PLACES = 8
 _CODECS = frozenset({"av1", "h264", "hevc", "vp8", "vp9"})
 _PACKETS_AFTER = 2
 """Decoding a GOP reads the headers of so many packets after it."""
-
-
-class RunFailed(IndexUnreliable):
-    """Decoding contradicted the index, somewhere from packet ``first``, a random access point, to ``last``."""
-
-    def __init__(self, reason: str, first: int = 0, last: int = -1) -> None:
-        super().__init__(reason)
-        self.first = first
-        self.last = last
 
 
 class NewDecoder(Protocol):
@@ -204,7 +195,7 @@ class _Search:
         with closing(self._new_decoder(is_strict=is_strict)) as decoder:
             context = decoder.unchecked_from(gops.start)
             packets = _packets(self._index, gops, decoder, self._demuxer.content.heartbeat)
-            return decode_all(self._demuxer, context, packets)
+            return decode_all(self._demuxer, context, packets, with_checksums=False)
 
     def _require_plain(self, gops: DamagedGops, seen: DecodeLog, flags: Ints, bad: Bools) -> None:
         """Some things are damage in one stream and a habit of another, which only the whole stream shows."""

@@ -21,8 +21,7 @@ from sureframe.media.container.demuxer import Demuxer, StreamLimits, configure, 
 from sureframe.media.container.packet_reader import DemuxingReader, PacketReader, ThinReader
 from sureframe.media.container.packets import Packet
 from sureframe.media.decode import byte_spans, local_damage
-from sureframe.media.decode.local_damage import RunFailed
-from sureframe.media.decode.packet_decoder import Frames, PacketDecoder, Stream
+from sureframe.media.decode.packet_decoder import Frames, PacketDecoder, RunFailed, Stream
 from sureframe.media.decode.plan import Run, plan
 from sureframe.media.index import counting, packet_scan
 from sureframe.media.index.audio_entry import AudioEntry
