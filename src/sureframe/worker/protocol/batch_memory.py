@@ -22,7 +22,8 @@ _MOST_MAPPINGS = 4096
 """The kernel limits a process's mappings, and each batch that the user keeps has one."""
 _MOST_HELD = 16
 """A batch that is still held after this many later ones is taken to be kept. Others may wait in a loader."""
-_MOST_SPARE = 8
+_MOST_SPARE = 32
+"""A batch has a block for each of its rows' videos. There are never more spare ones than were once in use."""
 _LARGEST_REUSED = 1 << 30
 
 _blocks: weakref.WeakSet[BatchBlock] = weakref.WeakSet()
