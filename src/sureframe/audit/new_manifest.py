@@ -53,7 +53,8 @@ class NewManifest:
         import pyarrow
 
         layout = self._layout
-        before = pyarrow.unify_schemas(list(map(schema_of, layout.files)), promote_options="permissive")
+        schemas = [schema_of(self._manifest.local(file)) for file in layout.files]
+        before = pyarrow.unify_schemas(schemas, promote_options="permissive")
         class_names = self._manifest.class_names()
         # For each column that is copied, its name in the input.
         copied = {new: name for name, new in layout.renamed.items() if name not in layout.paths}
