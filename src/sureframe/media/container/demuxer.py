@@ -167,7 +167,7 @@ class Demuxer:
 
     def _reopen_under_usual_entry(self, options: dict[str, str]) -> None:
         """FFmpeg finds an MP4's codec by the type of its sample entry, and doesn't know every vendor's."""
-        entry = self.sample_entry()
+        entry = self.sample_entry
         if entry is None:
             return
         patch = mp4.usual_entry_type(self.content, entry)
@@ -177,6 +177,7 @@ class Demuxer:
             self.container = _open(self.content, options, patch)
             self.stream = next(stream for stream in self.container.streams.video if stream.index == index)
 
+    @functools.cached_property
     def sample_entry(self) -> mp4.Box | None:
         is_mp4 = self.container.format.name.startswith("mov")
         if not is_mp4:
@@ -191,7 +192,7 @@ class Demuxer:
     def cropping(self) -> Cropping | None:
         if self.format == "matroska":
             return matroska.pixel_crop(self.content, self.video_track)
-        entry = self.sample_entry()
+        entry = self.sample_entry
         if entry is None:
             return None
         return mp4.clean_aperture(self.content, entry)
@@ -203,7 +204,7 @@ class Demuxer:
             return transport.is_scrambled(self.content, self.stream.id)
         if name == "asf":
             return any(guid in self.content.read(0, BLOCK) for guid in _ASF_ENCRYPTION)
-        entry = self.sample_entry()
+        entry = self.sample_entry
         if entry:
             return entry.kind in mp4.ENCRYPTED_ENTRIES
         return "enc_key_id" in self.stream.metadata

@@ -32,7 +32,7 @@ def _record(demuxer: Demuxer) -> bytes:
         return matroska.block_addition_setup(content, demuxer.video_track, _RECORDS)
     if demuxer.format == "mpegts":
         return programs.descriptor(content, demuxer.stream.id, _DESCRIPTOR)
-    entry = demuxer.sample_entry()
+    entry = demuxer.sample_entry
     if entry is None:
         return b""
     box = mp4.entry_child(content, entry, *_RECORDS)

@@ -66,7 +66,7 @@ def find(content: BlockCache, span: Span, *path: bytes) -> Span | None:
 
 def sample_entry(content: BlockCache, stream: int) -> Box | None:
     """The first sample entry of the stream with that index."""
-    stsd = find(content, _track(content, stream), b"mdia", b"minf", b"stbl", b"stsd")
+    stsd = find(content, _track(content, _movie(content), stream), b"mdia", b"minf", b"stbl", b"stsd")
     if stsd is None:
         return None
     return next(boxes(content, stsd[0] + 8, stsd[1]), None)
@@ -80,10 +80,11 @@ def entry_child(content: BlockCache, entry: Box, *kinds: bytes) -> Box | None:
 
 def edited_duration(content: BlockCache, stream: int) -> Fraction | None:
     """The seconds of the stream that its edit list shows, if it has one that says (ISO/IEC 14496-12, 8.6.6)."""
-    elst = find(content, _track(content, stream), b"edts", b"elst")
-    mvhd = find(content, (0, content.size), b"moov", b"mvhd")
+    moov = _movie(content)
+    elst = find(content, _track(content, moov, stream), b"edts", b"elst")
+    mvhd = find(content, moov, b"mvhd")
     # The edit list of a fragmented file may have been written when it had only its first fragment.
-    if elst is None or mvhd is None or find(content, (0, content.size), b"moov", b"mvex"):
+    if elst is None or mvhd is None or find(content, moov, b"mvex"):
         return None
     has_wide_times = content.read(mvhd[0], 1) == b"\1"
     timescale_at = 20 if has_wide_times else 12
@@ -99,9 +100,13 @@ def edited_duration(content: BlockCache, stream: int) -> Fraction | None:
     return Fraction(sum(length for length, start in edits if start != _EMPTY_EDIT), ticks_per_second) or None
 
 
-def _track(content: BlockCache, stream: int) -> Span:
+def _movie(content: BlockCache) -> Span:
+    """The body of the moov box, or an empty span."""
+    return find(content, (0, content.size), b"moov") or (0, 0)
+
+
+def _track(content: BlockCache, moov: Span, stream: int) -> Span:
     """The body of that stream's trak box, or an empty span."""
-    moov = find(content, (0, content.size), b"moov") or (0, 0)
     tracks = (box for box in children(content, moov) if box.kind == b"trak")
     track = next(itertools.islice(tracks, stream, None), None)
     if track is None:
