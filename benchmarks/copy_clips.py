@@ -191,5 +191,17 @@ def _make_look_alikes(folder):
             frame[goal[0] : goal[0] + 10, goal[1] : goal[1] + 10] = (220, 30, 30)
             frame[: top + 36, left : left + 24] = 30
         videos[f"robot{episode}"] = frames
+    for number, colour in enumerate([(200, 40, 40), (40, 120, 40), (70, 70, 230)]):
+        # What moves is the same in each, and only something small differs.
+        screen, block = np.repeat(bunny[None, None, 20], 2, 0).repeat(40, 1)
+        top = 50 + 30 * number
+        for time in range(40):
+            screen[time, 10:50, 10:60] = bikes[3 * time, 40:80, 40:90]
+            screen[time, top : top + 20, 70 + 2 * time : 80 + 2 * time] = face[0, 50:70, 60:70]
+            block[time, 50:66, 10 + 3 * time : 26 + 3 * time] = colour
+        videos[f"screen{number}"] = screen
+        videos[f"block{number}"] = block
+        title = ["Lesson 1: Sets", "Lesson 2: Maps", "Lesson 3: Rings"][number]
+        videos[f"lesson{number}"] = [_with_text(frame // 2, title, (15, 60), 12) for frame in face[::-3]]
     for name, frames in videos.items():
         save(folder / f"{name}.mp4", frames, 25)

@@ -86,9 +86,10 @@ def test_videos_that_only_look_alike_are_not_grouped(tmp_path):
             frame[8 + 14 * number : 20 + 14 * number, 2 * time : 2 * time + 10] = 250
         files[f"camera{number}"] = day
         # The same footage or animation, under something small that differs.
-        template = scenes.frames(4).copy()
+        template = scenes.frames(7).copy()
         for time, frame in enumerate(template):
-            frame[10 + 15 * number : 16 + 15 * number, 20 + time : 24 + time] //= 2
+            shadow = frame[10 + 15 * number : 18 + 15 * number, 20 + time : 26 + time]
+            shadow -= np.minimum(20, shadow)
         files[f"template{number}"] = template
     data = dataset(tmp_path / "data", **{name: scenes.encode(one) for name, one in files.items()})
     scan(dataset(data, whole=scenes.video(0)), tmp_path / "q")

@@ -87,11 +87,14 @@ class EncodeOptions:
         start = index.timeline.time_of(shown[0])
         end = index.timeline.end_of(shown[-1])
         span = self.span
-        if span is None or not index.info.variable_rate:
+        if span is None:
             return start, end
-        if span.start - start > _MOST_OVERHANG:
+        most = _MOST_OVERHANG
+        if not index.info.variable_rate:  # Only its very last frame can be held.
+            most = max(most, 1 / index.info.fps)
+        if span.start - start > most:
             start = arguments.exact(span.start)
-        if span.end is not None and not span.includes_end and end - span.end > _MOST_OVERHANG:
+        if span.end is not None and not span.includes_end and end - span.end > most:
             end = arguments.exact(span.end)
         return start, end
 
