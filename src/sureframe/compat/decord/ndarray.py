@@ -67,7 +67,7 @@ class NDArray:
         return self._tensor.cpu().numpy()
 
     def to_dlpack(self) -> Any:
-        return torch.to_dlpack(self._tensor)
+        return self._tensor.__dlpack__()
 
     def __repr__(self) -> str:
         return f"<decord.NDArray shape={self.shape}, {self.ctx}>\n{self.asnumpy()!r}"
