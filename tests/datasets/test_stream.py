@@ -23,6 +23,7 @@ from truth import eventually, shown, write, write_tar
 
 SIZE = (16, 64)
 USUAL = {"size": SIZE, "isolate": False, "backends": "pyav"}
+COLUMNS = ["video", "label"]
 BAD = (3, 4, 10)
 GOOD = [row for row in range(16) if row not in BAD]
 
@@ -128,6 +129,71 @@ def test_resuming_at_any_step_loses_and_repeats_no_row(tables, kind, repeats):
     assert sorted(served(whole[:3]) + served(resumed)) == sorted(GOOD * repeats)
     resumed.set_epoch(1)
     assert sorted(served(resumed)) == sorted(GOOD * repeats)
+
+
+@pytest.mark.parametrize("repeats", [1, 2])
+def test_a_shuffle_buffers_rows_survive_two_resumes(tables, repeats, caplog):
+    def loader(state=None, seed=0):
+        rows = tables().shuffle(seed=seed, buffer_size=8, max_buffer_input_shards=1).select_columns(COLUMNS)
+        made = VideoLoader(VideoStream(rows, Window(2), **USUAL), 2, max_failures=1, repeats=repeats)
+        if state is not None:
+            made.load_state_dict(json.loads(json.dumps(state)))
+        return made
+
+    state = None
+    batches = []
+    for steps in (2, 3, None):
+        resumed = loader(state)
+        batches += itertools.islice(resumed, steps)
+        before = state
+        state = resumed.state_dict()
+    assert sorted(served(batches)) == sorted(GOOD * repeats)
+    assert "stream_replayed" in caplog.text
+    with pytest.raises(ValueError, match="starts with another row"):
+        list(loader(before, seed=1))
+
+
+class Unloadable:
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter([(video(row), row) for row in self.rows])
+
+    def state_dict(self):
+        return {"shard": self.rows[0]}
+
+    def load_state_dict(self, state):
+        if state["shard"]:
+            raise OSError("the shard is gone")
+
+
+def test_a_state_that_one_ranks_rows_cant_load_raises_on_all():
+    def job(rank):
+        loader = VideoLoader(VideoStream(Unloadable([rank] * 3), 1, **USUAL))
+        next(iter(loader))
+        loader.load_state_dict(loader.state_dict())
+        with pytest.raises((OSError, RuntimeError), match="the shard is gone"):
+            next(iter(loader))
+
+    on_ranks(2, job)
+
+
+def test_rows_whose_state_needs_arguments_are_read_as_having_none():
+    class Mosaic(Unloadable):
+        def state_dict(self, num_samples, from_beginning):
+            return {}
+
+    assert served(VideoLoader(VideoStream(Mosaic([0, 1]), 1, **USUAL))) == [0, 1]
+
+
+def test_a_rank_with_only_bad_rows_ends_the_pass_with_a_warning(caplog):
+    def job(rank):
+        rows = [video(row) for row in (GOOD, BAD)[rank]]
+        return list(VideoLoader(VideoStream(rows, 1, **USUAL), 2, max_failures=1))
+
+    assert on_ranks(2, job) == [[], []]
+    assert "stream_empty" in caplog.text
 
 
 def test_ranks_stop_together_and_each_resumes_its_own_rows(tables):

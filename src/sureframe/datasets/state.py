@@ -50,6 +50,8 @@ class Cursor:
     """The rows before this one are used up, except those in ``waiting``."""
     waiting: tuple[tuple[int, int], ...] = ()
     """The number of each row that has draws left, and how many it has given."""
+    first: int | None = None
+    """A checksum of the first row's name. It shows whether rows that are read again come in the same order."""
 
 
 @dataclass

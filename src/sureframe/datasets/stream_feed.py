@@ -106,6 +106,12 @@ class StreamFeed(Feed):
         cursor = Cursor()
         if place.cursors is not None:
             cursor = place.cursors[ranks.rank]
+            if self._stream._source.is_replayed:
+                message = (
+                    f"a shuffle buffer has no saved state, so {cursor.taken} rows are read again, but not decoded, "
+                    "before the next batch. A shuffle with buffer_size=1 mixes only shards, and resumes at once"
+                )
+                emit("warning", "stream_replayed", epoch=place.epoch, rows=cursor.taken, message=message)
         elif place.step:
             seeds += (place.step,)
             message = "the stream's rows have no state_dict, so this epoch reads them again from their start"
@@ -133,6 +139,9 @@ class StreamFeed(Feed):
         place.steps = place.step
         place.cursors = None
         lockstep.require_within(replace(budget, samples=place.tally.seen))
+        if not place.step:
+            message = "the pass had no step, since a rank's rows gave no batch. Does every rank have a shard?"
+            emit("warning", "stream_empty", epoch=place.epoch, message=message)
         self.summary = lockstep.finish(place.epoch)
 
     def _of_stream(self) -> tuple[int, int]:

@@ -6,6 +6,7 @@ A batch depends only on the rows' order, on which of them fail, and on the seeds
 from __future__ import annotations
 
 import math
+import re
 import zlib
 from collections import deque
 from collections.abc import Callable, Generator
@@ -28,6 +29,9 @@ from sureframe.sampling.request import SampleRequest
 
 if TYPE_CHECKING:
     from sureframe.datasets.stream import VideoStream
+
+_FOLDER_OR_QUERY = re.compile(r"[^:]*/|\?.*")
+"""A restarted job may have its files elsewhere, or new signatures in its URLs."""
 
 
 class _Arrival(NamedTuple):
@@ -78,7 +82,8 @@ class StreamShare:
         self._start = cursor
         self._given_before = dict(cursor.waiting)
         """For each row that was waiting in the saved state and has not been read again, how many draws it had given."""
-        self._after = Cursor(cursor.source, cursor.source_rows, cursor.taken)
+        self._first = cursor.first
+        self._after = self._cursor(cursor.source, cursor.source_rows, cursor.taken)
         """The place after the rows that have been admitted, if none of them were waiting."""
         self._waiting: list[_Waiting] = []
         self._skipped: list[RowResult] = []
@@ -117,11 +122,24 @@ class StreamShare:
         waiting = dict(self._start.waiting)
         with closing(pulled):
             for one in pulled:
-                if one.number < self._start.taken and one.number not in waiting:
+                is_used_up = one.number < self._start.taken and one.number not in waiting
+                if is_used_up and one.number:
                     continue
                 row = parser.parse(one.item, one.number)
-                if row is not None:
+                if row is None:
+                    continue
+                if not one.number:
+                    self._require_same_first(row)
+                if not is_used_up:
                     yield one._replace(item=None), row
+
+    def _require_same_first(self, row: StreamRow) -> None:
+        self._first = zlib.crc32(ascii(_FOLDER_OR_QUERY.sub("", row.name)).encode())
+        if self._start.first not in (None, self._first):
+            raise ValueError(
+                "can't resume mid-epoch: the stream starts with another row than when its state was saved. Give "
+                "its shuffle a seed, or begin another epoch with set_epoch"
+            )
 
     def _decode(self, found: tuple[Pulled, StreamRow]) -> _Arrival:
         pulled, row = found
@@ -207,4 +225,4 @@ class StreamShare:
 
     def _cursor(self, state: Any, rows: int, taken: int, waiting: tuple[tuple[int, int], ...] = ()) -> Cursor:
         """A source with no state of its own is read again from its start."""
-        return Cursor(state, 0 if state is None else rows, taken, waiting)
+        return Cursor(state, 0 if state is None else rows, taken, waiting, self._first)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import itertools
 import os
 import threading
@@ -32,8 +33,10 @@ class StreamSource:
     def __init__(self, rows: Iterable[Any]) -> None:
         self._rows: Any = rows
         self._was_loaded = False
-        self.has_state = hasattr(rows, "state_dict") and hasattr(rows, "load_state_dict")
-        self.is_resumable = self.has_state or isinstance(rows, Sequence)
+        self.is_replayed = arrow.is_streaming(rows) and _has_shuffle_buffer(rows)
+        """Its own state would lose the buffer's rows. So it is read again from its start, as a list is."""
+        self.has_state = _has_plain_state(rows) and not self.is_replayed
+        self.is_resumable = self.has_state or self.is_replayed or isinstance(rows, Sequence)
         self.reader: ReadAhead[Any] | None = None
         """The latest pass's."""
 
@@ -63,6 +66,9 @@ class StreamSource:
             self.reader.close()
             self.reader.thread.join()
         self.set_epoch(epoch)
+        return self._pulled(epoch, cursor)
+
+    def _loaded(self, epoch: int, cursor: Cursor) -> Any:
         rows = self._rows
         if arrow.is_streaming(rows) and rows.features:
             rows = rows.decode(False)  # Otherwise it opens each video itself, with torchcodec.
@@ -72,9 +78,10 @@ class StreamSource:
             self._was_loaded = True
         elif self._was_loaded and arrow.is_streaming(rows):
             rows.load_state_dict({})  # It would start every pass of that epoch from the loaded state.
-        return self._pulled(rows, cursor)
+        return rows
 
-    def _pulled(self, rows: Any, cursor: Cursor) -> Generator[Pulled, None, None]:
+    def _pulled(self, epoch: int, cursor: Cursor) -> Generator[Pulled, None, None]:
+        rows = self._loaded(epoch, cursor)  # An error from here on reaches every rank.
         before = cursor.source
         number = cursor.source_rows
         items = rows
@@ -93,6 +100,26 @@ class StreamSource:
             raise ValueError(
                 "the stream's rows are an iterator, and are used up: give an iterable that starts anew"
             )
+
+
+def _has_plain_state(rows: Any) -> bool:
+    """Mosaic's and LitData's ``state_dict`` need arguments, which their own loaders give."""
+    if not hasattr(rows, "state_dict") or not hasattr(rows, "load_state_dict"):
+        return False
+    try:
+        inspect.signature(rows.state_dict).bind()
+    except TypeError:
+        return False
+    return True
+
+
+def _has_shuffle_buffer(stage: Any) -> bool:
+    """Of a Hugging Face dataset, or a stage of one. There is no public way to ask."""
+    if getattr(stage, "buffer_size", 0) > 1:
+        return True
+    fields = vars(stage)
+    inner = [fields.get("_ex_iterable"), fields.get("ex_iterable"), *fields.get("ex_iterables", ())]
+    return any(_has_shuffle_buffer(one) for one in inner if one is not None)
 
 
 class ReadAhead(Generic[T]):
