@@ -264,3 +264,16 @@ def test_an_epoch_has_the_same_draws_however_often_its_ranks_and_batch_size_chan
     else:
         assert draws_of(batches) == owed
         assert Counter(row for row, _ in owed.elements()) == dict.fromkeys(case.subset, repeats)
+
+
+def test_a_distributed_samplers_repeat_that_drop_last_left_out_is_not_served_on_other_ranks():
+    case = Case(7, frozenset(), 7, tuple(range(7)), "distributed in order", None, 2, 3, True, 0, repeats=2)
+
+    def job(rank):
+        loader = case.loader(rank)
+        return next(iter(loader)).ids.tolist(), loader.state_dict()
+
+    (first, state), (second, _) = on_ranks(2, job)
+    resumed = replace(case, ranks=1, batch_size=1).loader(0)
+    resumed.load_state_dict(state)
+    assert sorted(first + second + [int(batch.ids) for batch in resumed]) == sorted([*range(7)] * 2)

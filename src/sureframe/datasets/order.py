@@ -80,16 +80,19 @@ class Order:
     def without_wrapped_rows(self) -> Order:
         """Turn into padding the repeats with which a sampler, such as DistributedSampler, has evened out its shards.
 
-        They are the ranks' last rows. If other rows repeat too, the sampler means its repeats.
+        They are the ranks' last rows, and those among ``dropped`` are removed. If other rows repeat too, the sampler
+        means its repeats.
         """
-        if len({len(positions) for positions in self.positions}) > 1 or not self.steps:
+        ranks = len(self.positions)
+        if len({len(positions) for positions in self.positions}) > 1 or len(self.dropped) % ranks:
             return self
-        table = np.stack(self.positions, axis=1)
+        table = np.concatenate((np.stack(self.positions, axis=1), self.dropped.reshape(ranks, -1).T))
         is_repeat = earlier_copies(table.ravel()).reshape(table.shape) > 0
         if is_repeat[:-1].any():
             return self
         table[is_repeat] = PADDING
-        return Order(list(table.T), self.sizes, self.dropped)
+        kept, dropped = np.split(table.T, [len(self.positions[0])], axis=1)
+        return Order(list(kept), self.sizes, dropped[dropped != PADDING])
 
     def mapped(self, change: Callable[[Ints], Ints]) -> Order:
         return Order([change(positions) for positions in self.positions], self.sizes, change(self.dropped))

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -78,6 +78,7 @@ class Plan:
         fills: bool = False,
     ) -> None:
         own = rows.without_wrapped_rows() if is_sharded else rows
+        rows = replace(rows, dropped=own.dropped)
         self.rows = rows if fills else own
         self.seeds = seeds
         self.repeats = repeats
