@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import weakref
 from collections import deque
@@ -35,6 +36,9 @@ class ReusedMemory(Locked):
         space = self._take(spec.nbytes)
         if space is None:
             space = mmap.mmap(-1, spec.nbytes, mmap.MAP_PRIVATE)
+            # Huge pages are several times as quick to touch. Only Linux has them, and not every kernel.
+            with contextlib.suppress(AttributeError, OSError):
+                space.madvise(mmap.MADV_HUGEPAGE)
         # The array's base is the mapping and not another array, so every view and tensor refers to this array.
         array = spec.over(space)
         weakref.finalize(array, _give_back, weakref.ref(self), space).atexit = False

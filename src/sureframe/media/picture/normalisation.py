@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +12,9 @@ from numpy.typing import NDArray
 
 from sureframe.media.picture.output import Layout, OutputSpec
 from sureframe.sampling.timeline import Ints
+
+_BLOCK = 1 << 22
+"""In bytes. A block stays in the CPU's cache, yet takes few calls, each of which must win the GIL back."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,12 @@ class Normalisation:
 
     def apply(self, frames: NDArray[Any], indices: Ints, out: NDArray[Any]) -> None:
         """Both arrays have the axes of ``indices``, and then channels, rows and columns."""
-        table = _table(self, int(np.iinfo(frames.dtype).max))
+        top = int(np.iinfo(frames.dtype).max)
+        if self.dtype == "float32" and not self.layout.endswith("C"):
+            self._compute(frames, top, out)
+            out[indices < 0] = 0
+            return
+        table = _table(self, top)
         for slot in np.ndindex(indices.shape):
             if indices[slot] < 0:
                 out[slot] = 0
@@ -36,6 +45,19 @@ class Normalisation:
             for values, plane, target in zip(table, frames[slot], out[slot], strict=True):
                 # In its default mode, take writes to a buffer first.
                 values.take(plane, out=target, mode="wrap")
+
+    def _compute(self, frames: NDArray[Any], top: int, out: NDArray[Any]) -> None:
+        """On planes of float32, NumPy's arithmetic is quicker than a table."""
+        mean, std = np.array([self.mean, self.std], np.float32)[..., None, None]
+        step = max(1, _BLOCK // max(1, out.itemsize * math.prod(out.shape[-3:])))
+        with np.errstate(all="ignore"):
+            for view in np.ndindex(out.shape[:-4]):
+                for first in range(0, out.shape[-4], step):
+                    block = out[view][first : first + step]
+                    block[...] = frames[view][first : first + step]
+                    block /= np.float32(top)
+                    block -= mean
+                    block /= std
 
 
 @functools.lru_cache(maxsize=8)
