@@ -18,6 +18,7 @@ from processes import descendants, is_gone
 import sureframe
 from sureframe.api.tensor_converter import TensorConverter
 from sureframe.ledger.ledger import Quarantine
+from sureframe.runtime.process import WorkerProcess
 from sureframe.runtime.supervisor import Supervisor
 
 import numbered
@@ -145,6 +146,23 @@ def test_the_deadline_counts_time_in_the_queue(stuck):
     with sureframe.Decoder(backends=["pyav"], workers=1) as decoder:
         asyncio.run(main(decoder))
         assert decoder.stats.samples == {"pyav": 1}
+
+
+def test_requests_that_are_cancelled_together_do_not_each_cost_a_process(stuck, monkeypatch):
+    started = []
+    monkeypatch.setattr(
+        "sureframe.runtime.supervisor.WorkerProcess",
+        lambda *arguments, **options: started.append(1) or WorkerProcess(*arguments, **options),
+    )
+
+    async def main(decoder):
+        await asyncio.gather(*(decoder.asample(VIDEO, lambda info: stuck.wait()) for _ in range(200)))
+
+    with sureframe.Decoder(backends=["pyav"], workers=1) as decoder:
+        cancel_once(stuck.reached.is_set, main(decoder))
+        stuck.released.set()
+        assert_unharmed(decoder)
+    assert len(started) < 50
 
 
 @pytest.mark.parametrize("fault", ["stall", (503, {"Retry-After": 200})])

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import heapq
+import bisect
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Generic, NamedTuple, TypeVar
 
 from sureframe.runtime.load import Load
@@ -17,6 +18,7 @@ CPU_POOL = "cpu"
 DEVICE_POOL = "device"
 
 _LOOK_AHEAD = 32
+_AGE = itemgetter(0)
 
 
 class Resource(NamedTuple):
@@ -67,6 +69,7 @@ class WorkerPool(Generic[T]):
         """Workers that have been replaced, and are yet to be closed."""
         self.running: set[Lease[T]] = set()
         self._waiting: list[tuple[int, T, Claim]] = []
+        """In order of age, the oldest first."""
         self.is_closed = False
 
     @property
@@ -79,24 +82,27 @@ class WorkerPool(Generic[T]):
         return self.workers[:count]
 
     def enqueue(self, age: int, task: T, claim: Claim) -> None:
-        heapq.heappush(self._waiting, (age, task, claim))
+        bisect.insort(self._waiting, (age, task, claim), key=_AGE)
+
+    def withdraw(self, age: int) -> list[T]:
+        """Drop the task of that age, if it is waiting. Unlike ``drop_waiting``, this is quick in a long queue."""
+        place = bisect.bisect_left(self._waiting, age, key=_AGE)
+        if place == len(self._waiting) or self._waiting[place][0] != age:
+            return []
+        _, task, _ = self._waiting.pop(place)
+        return [task]
 
     def grant(self) -> list[Lease[T]]:
         """Give workers to the tasks at the head of the queue, as far as capacity allows."""
         granted = []
         while self._waiting and not self.is_closed:
-            age, task, claim = self._waiting[0]
+            _, _, claim = self._waiting[0]
             if self.busy >= claim.capacity or claim.worker in self._in_use:
                 break
-            suited = None
+            place = 0
             if claim.prefers in self._in_use:
-                suited = self._next_for_idle_worker(age)
-            if suited is not None:
-                self._waiting.remove(suited)
-                heapq.heapify(self._waiting)
-                _, task, claim = suited
-            else:
-                heapq.heappop(self._waiting)
+                place = self._next_for_idle_worker()
+            _, task, claim = self._waiting.pop(place)
             worker = claim.prefers if self._is_idle(claim.prefers) else claim.worker
             granted.append(Lease(self, task, claim, self.take(worker), time.perf_counter()))
             self.running.add(granted[-1])
@@ -105,13 +111,18 @@ class WorkerPool(Generic[T]):
     def _is_idle(self, worker: Worker | None) -> bool:
         return worker is not None and worker not in self._in_use and worker in self.workers
 
-    def _next_for_idle_worker(self, oldest: int) -> tuple[int, T, Claim] | None:
-        """A claim whose preferred worker is idle. It is little younger than the oldest, which so can't starve."""
-        near = (entry for entry in self._waiting if entry[0] <= oldest + _LOOK_AHEAD)
-        suited = (
-            entry for entry in near if self._is_idle(entry[2].prefers) and self.busy < entry[2].capacity
-        )
-        return min(suited, default=None)
+    def _next_for_idle_worker(self) -> int:
+        """The place of a claim whose preferred worker is idle, or else 0.
+
+        It is little younger than the oldest, which so can't starve.
+        """
+        oldest, _, _ = self._waiting[0]
+        for place, (age, _, claim) in enumerate(self._waiting):
+            if age > oldest + _LOOK_AHEAD:
+                break
+            if self._is_idle(claim.prefers) and self.busy < claim.capacity:
+                return place
+        return 0
 
     def take(self, worker: Worker | None = None) -> Worker:
         """Mark a worker as in use: by default the first idle one, which is the likeliest to be warm."""
@@ -140,7 +151,7 @@ class WorkerPool(Generic[T]):
         dropped = [task for _, task, _ in self._waiting if is_dropped(task)]
         if dropped:
             gone = set(dropped)
-            self._waiting = sorted(entry for entry in self._waiting if entry[1] not in gone)
+            self._waiting = [entry for entry in self._waiting if entry[1] not in gone]
         return dropped
 
     def drop_surplus(self, capacity: int) -> list[Worker]:

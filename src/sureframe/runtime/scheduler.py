@@ -12,9 +12,10 @@ import functools
 import itertools
 import queue
 import threading
+import time
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
@@ -29,6 +30,10 @@ from sureframe.threads import Cancelled, TaskThread, in_thread, raise_if_set
 T = TypeVar("T")
 Stages: TypeAlias = Generator[Claim, Worker, T]
 """Work that claims workers as it goes, and returns a ``T``. Stages call each other with ``yield from``."""
+
+_GRACE = 0.02
+"""Seconds for which a cancelled task keeps its worker. Tasks are often cancelled together, and without a pause each
+would be given a new process just before its own turn came."""
 
 
 @dataclass(eq=False)
@@ -70,7 +75,7 @@ class Scheduler(Locked):
             own_event = threading.Event()
             cancelled = own_event
         task = _Task(stages, next(self._ages), self._next_depth(), cancelled, daemon)
-        task.future.add_done_callback(functools.partial(self._drop_if_cancelled, own_event))
+        task.future.add_done_callback(functools.partial(self._drop_if_cancelled, task.age, own_event))
         try:
             self._start(self._move(task, next(stages)))
         except BaseException as error:
@@ -142,7 +147,7 @@ class Scheduler(Locked):
         cancelled.set()
         with self._lock:
             pools = list(self._pools.values())
-        self._drop_waiting(pools, lambda task: task.cancelled is cancelled)
+        self._drop_waiting(pools, lambda pool: pool.drop_waiting(lambda task: task.cancelled is cancelled))
 
     def close(self) -> None:
         """End the worker processes. Tasks that use them or wait for them fail with reason ``cancelled``."""
@@ -151,42 +156,39 @@ class Scheduler(Locked):
             self._supervisors.clear()
             for pool in closing:
                 pool.is_closed = True
-        self._drop_waiting(closing, lambda task: True)
+        self._drop_waiting(closing, lambda pool: pool.drop_waiting(lambda task: True))
         for pool in closing:
             for worker in (*pool.workers, *pool.revoked):
                 worker.close()
 
-    def _drop_if_cancelled(self, own_event: threading.Event | None, future: Future[Any]) -> None:
+    def _drop_if_cancelled(self, age: int, own_event: threading.Event | None, future: Future[Any]) -> None:
+        """The future keeps this callback, so it names the task by its age. The task itself would form a cycle."""
         if not future.cancelled():
             return
         if own_event is not None:
             own_event.set()  # That ends a wait between tries.
         with self._lock:
             pools = list(self._pools.values())
-        self._drop_waiting(pools, lambda task: task.future is future)
-        self._revoke(future)
+            leases = [lease for pool in pools for lease in pool.running if lease.task.age == age]
+        self._drop_waiting(pools, lambda pool: pool.withdraw(age))
+        for lease in leases:
+            # On a device a task keeps its session until it notices, since a session can't end without its process.
+            if lease.claim.resource.pool == CPU_POOL:
+                with suppress(RuntimeError):  # With no thread to spare, the task is left to notice by itself.
+                    in_thread(functools.partial(self._revoke, lease))
 
-    def _revoke(self, future: Future[Any]) -> None:
-        """Give a cancelled task's place on the CPU to the next, with a new worker.
+    def _revoke(self, lease: Lease[_Task]) -> None:
+        """Give a cancelled task's place on the CPU to the next, with a new worker, unless it soon leaves by itself.
 
-        The task may not notice for long, if it is in the user's function or file object. On a device it keeps its
-        session until it does, since a session can't end without its process.
+        It may not notice for long, if it is in the user's function or file object.
         """
+        time.sleep(_GRACE)
         with self._lock:
-            leases = (lease for pool in self._pools.values() for lease in pool.running)
-            lease = next((one for one in leases if one.task.future is future), None)
-            if lease is None or not lease.is_taken or lease.claim.resource.pool != CPU_POOL:
+            if lease not in lease.pool.running or not lease.is_taken or lease.pool.is_closed:
                 return
             successor = lease.pool.revoke(lease)
             ready = lease.pool.grant()
         self._start(ready)
-        hand_over = functools.partial(self._hand_over, lease, successor)
-        try:
-            in_thread(hand_over)
-        except RuntimeError:  # The machine has no thread to spare, or Python is exiting.
-            hand_over()
-
-    def _hand_over(self, lease: Lease[_Task], successor: Worker) -> None:
         successor.start()  # It comes first, since the template ends with its last worker.
         lease.worker.close()
         with self._lock:
@@ -270,7 +272,7 @@ class Scheduler(Locked):
             held = task.lease
             task.lease = None
             if held is None and task.pool is not None:
-                task.pool.drop_waiting(lambda other: other is task)
+                task.pool.withdraw(task.age)
                 return task.pool.grant()
         return self._give_back(held)
 
@@ -301,9 +303,11 @@ class Scheduler(Locked):
                     leases += self._leave(task)
                     _finish(task, error)
 
-    def _drop_waiting(self, pools: list[WorkerPool[_Task]], is_dropped: Callable[[_Task], bool]) -> None:
+    def _drop_waiting(
+        self, pools: list[WorkerPool[_Task]], drop: Callable[[WorkerPool[_Task]], list[_Task]]
+    ) -> None:
         with self._lock:
-            dropped = [task for pool in pools for task in pool.drop_waiting(is_dropped)]
+            dropped = [task for pool in pools for task in drop(pool)]
             ready = [lease for pool in pools for lease in pool.grant()]
         self._start(ready)
         for task in dropped:
