@@ -154,7 +154,7 @@ def test_the_report_says_which_leaks_are_different_spans_of_one_file(tmp_path):
     assert [leak["kind"] for leak in report.summary["leaks"]] == ["different_spans", "same_file"]
     report.write_html(tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
-    assert "share 2 videos. Of 1 they take spans" in page and "Different spans of one file" in page
+    assert "share 2 videos. In 1 of them, their spans" in page and "Different spans of one file" in page
     assert kept(tmp_path / "q", "leaks", input=train) == []
 
 

@@ -161,8 +161,7 @@ def _lies_in(whole: Pixels, part: Pixels, length: float) -> bool:
 def _blur(track: Floats) -> Floats:
     """For each thumbnail but the ends, by how much each cell may differ because it is changing."""
     change = np.abs(np.diff(track, axis=0))
-    blur: Floats = _BLUR * np.maximum(change[:-1], change[1:])
-    return blur
+    return np.asarray(_BLUR * np.maximum(change[:-1], change[1:]), np.float32)
 
 
 def _prominence(differences: Floats, explained: Floats | float) -> Floats:

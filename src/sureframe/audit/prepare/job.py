@@ -39,7 +39,7 @@ from sureframe.storage.retry import RetryPolicy
 from sureframe.storage.sources import is_url, resolve
 
 _DEFAULTS: dict[str, Any] = {"backends": ("pyav",), "deinterlace": True}
-_INCOMPLETE = "the manifest lacks the outputs of other shards, and the last one to end completes it"
+_INCOMPLETE = "the manifest lacks that many outputs of other shards, and the last one to end completes it"
 
 
 @takes(PrepareOptions, **_DEFAULTS)

@@ -64,7 +64,7 @@ def leak_lines(summary: dict[str, Any]) -> list[str]:
         apart = found.count("different_spans")
         if apart:
             line += (
-                f" Of {apart:,} they take spans that don't overlap. "
+                f" In {apart:,} of them, their spans don't overlap. "
                 "Parts of one recording share a scene, so --drop leaks leaves those out too."
             )
         lines.append(line)
