@@ -12,8 +12,9 @@ from sureframe.reading import window_audio, window_buffer
 
 import kinds
 import numbered
+from faults import Faulty
 from sounds import plain_decode, recording, with_sound
-from truth import BROKEN, DEGRADED, GOOD, numbers
+from truth import BROKEN, DEGRADED, GOOD, numbers, with_empty_sample
 
 LONG = numbered.encode(frames=200, bframes=3, params="open-gop=1")
 
@@ -160,6 +161,22 @@ def test_damage_met_midway_is_masked_and_the_stream_goes_on(decoder):
     assert all(numbers(clip.frames) == [n, n + 1] for n, clip in enumerate(clips) if clip.mask.all())
     lost = list(decoder.windows(DEGRADED / "lost_frame.mp4", 3))[13]
     assert (lost.indices.tolist(), numbers(lost.frames[:2])) == ([13, 13, 15], [13, 13])
+
+
+def test_a_stream_that_was_numbered_wrongly_ends_but_its_file_is_not_quarantined(
+    short_blocks, monkeypatch, tmp_path
+):
+    """The windows pass over the first empty sample, and meet the second. A device takes a block at a time."""
+    monkeypatch.setattr(window_buffer, "_MOST_FRAMES_ON_DEVICE", 4)
+    device = Faulty(tmp_path, "fine", accelerated=True)
+    video = with_empty_sample(at=(159, 2409))
+    with sureframe.Decoder(
+        backends=[device, "pyav"], index_cache=tmp_path / "cache", isolate=False
+    ) as decoder:
+        with pytest.raises(sureframe.VideoError, match="numbered wrongly"):
+            list(decoder.windows(video, 10, 100))
+        assert decoder.quarantine.entries() == []
+        assert {clip.info.num_frames for clip in decoder.windows(video, 10, 100)} == {3008}
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16])

@@ -154,11 +154,11 @@ def with_false_keyframe():
 
 
 @functools.cache
-def with_empty_sample():
-    """An MP4 of 3,010 samples, so many that its table is trusted. But sample 1,009 holds no picture."""
+def with_empty_sample(at=(1009,)):
+    """An MP4 of 3,010 samples, so many that its table is trusted. But those samples hold no picture."""
 
     def emptied(packet, ordinal):
-        if ordinal == 1009:
+        if ordinal in at:
             other = av.Packet(b"\0\0\0\x03\x0c\xff\x80")
             other.pts, other.dts, other.time_base = packet.pts, packet.dts, packet.time_base
             return other

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from sureframe.errors import Reason, VideoError
+from sureframe.errors import Reason, UnsatisfiableRequest
 from sureframe.media.decode.plan import replace_lost
 from sureframe.media.index.frame_index import LOST, FrameIndex
 from sureframe.media.picture.output import OutputSpec
@@ -121,7 +121,8 @@ def _blocks(
         if sample is None:
             surer = engine.run(video.build_index())
             if not np.array_equal(surer.packet_of[:frames_given], index.packet_of[:frames_given]):
-                raise VideoError(
+                # The file itself can still be read, so it is not blamed.
+                raise UnsatisfiableRequest(
                     Reason.DAMAGED, "decoding showed that the windows so far were numbered wrongly"
                 )
             places = _places(sliding, surer)
