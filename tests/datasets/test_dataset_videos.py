@@ -150,6 +150,12 @@ def test_a_split_keeps_together_the_rows_that_share_any_file():
         assert len(set(side.column("wrist"))) == 1
 
 
+def test_a_row_of_several_videos_has_no_video_metadata(rows):
+    batch = next(iter(sureframe.VideoLoader(dataset_of(rows, crop=32), batch_size=2)))
+    with pytest.raises(ValueError, match="several"):
+        batch.video_metadata(0)
+
+
 def test_columns_that_do_not_match_are_refused(rows):
     for options in ({"path": "top"}, {"path": {}}, {"path": {"top": 3}}, {"start": {"top": "a"}}):
         with pytest.raises(ValueError, match="not allowed"):

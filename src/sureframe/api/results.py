@@ -204,12 +204,14 @@ class Batch:
             row: Its place in the batch.
 
         Raises:
-            ValueError: The row is not ``ok``, or has ``Views``.
+            ValueError: The row is not ``ok``, or has ``Views`` or several videos.
 
         Example:
             >>> sureframe.Decoder().sample_batch(["video.mp4"], 4).video_metadata(0)["frames_indices"]
             [0, 13, 26, 39]
         """
+        if isinstance(self.indices, dict):
+            raise ValueError("video_metadata() describes one video, and these rows have several")
         info = self.infos[row]
         if info is None:
             raise ValueError(f"row {row} has no video to describe: take only the rows that are ok")
