@@ -16,8 +16,9 @@ SAMPLER = sureframe.AtFps(2, max_frames=64, pad=False, overflow="spread", min_fr
 PATCH = 32
 
 
-def make_app(decoder, deadline=10):
+def make_app(decoder, deadline=10, most_requests=32):
     processor = Qwen3VLVideoProcessor()
+    places = asyncio.Semaphore(most_requests)
 
     def answer(clip):
         """A model would take these inputs."""
@@ -48,8 +49,15 @@ def make_app(decoder, deadline=10):
             return web.json_response({"error": error.reason}, status=503)
         return web.json_response(await asyncio.to_thread(answer, clip))
 
+    async def upload_unless_busy(request):
+        """In a long queue, every request would reach a worker too late for its deadline."""
+        if places.locked():
+            return web.json_response({"error": "busy"}, status=503)
+        async with places:
+            return await upload(request)
+
     app = web.Application(client_max_size=200 << 20)
-    app.router.add_post("/", upload)
+    app.router.add_post("/", upload_unless_busy)
     return app
 
 

@@ -34,13 +34,21 @@ def test_each_upload_gets_its_answer_after_one_is_abandoned(tmp_path):
             uploads = [(VARIABLE, 64), (VARIABLE, 256), (b"<html>", 64), (VARIABLE, "x")]
             answers = await asyncio.gather(*(post(client, *one) for one in uploads))
         async with TestClient(TestServer(make_app(decoder, deadline=0.05))) as client:
-            return *answers, await post(client, HANGING)
+            answers.append(await post(client, HANGING))
+        async with TestClient(TestServer(make_app(decoder, most_requests=1))) as client:
+            calls = len(backend.calls)
+            first = asyncio.ensure_future(post(client, HANGING))
+            await asyncio.to_thread(eventually, lambda: len(backend.calls) > calls)
+            answers.append(await post(client, VARIABLE))
+            first.cancel()
+        return answers
 
     with sureframe.Decoder(backends=[backend], workers=1) as decoder:
-        small, large, bad, mistaken, overdue = asyncio.run(main(decoder))
+        small, large, bad, mistaken, overdue, busy = asyncio.run(main(decoder))
         assert is_gone(backend.calls[0])
         assert [entry.reason for entry in decoder.quarantine.entries(None)] == ["not_video"]
     assert (small[1]["grid"], large[1]["grid"]) == ([2, 12, 20], [2, 18, 32])
     assert {round(1000 * time) for time in small[1]["seconds"]} <= set(kinds.VARIABLE_TIMES)
     assert (bad[0], bad[1]["error"], mistaken[0]) == (422, "not_video", 400)
     assert overdue == (503, {"error": "deadline"})
+    assert busy == (503, {"error": "busy"})

@@ -111,6 +111,16 @@ def test_a_deadline_is_a_number_of_seconds(deadline):
         asyncio.run(sureframe.Decoder().asample(VIDEO, 2, deadline=deadline))
 
 
+def test_an_asynchronous_upload_is_the_callers_mistake_and_no_fault_of_storage():
+    async def main(decoder):
+        await decoder.asample(asyncio.StreamReader(), 2)
+
+    with sureframe.Decoder() as decoder:
+        with pytest.raises(ValueError, match="asynchronous"):
+            asyncio.run(main(decoder))
+        assert decoder.quarantine.entries(None) == []
+
+
 def test_a_hung_decoder_is_killed_and_its_file_is_not_blamed(tmp_path):
     backend = Faulty(tmp_path, "spin", frames=13)
     before = descendants()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import inspect
 import io
 import os
 import re
@@ -90,6 +91,10 @@ def resolve(
     if isinstance(source, io.TextIOBase) or not hasattr(source, "read"):
         raise ValueError(
             f"a {type(source).__name__} is not a source: give a path, a URL, bytes or a binary file object"
+        )
+    if inspect.iscoroutinefunction(source.read):
+        raise ValueError(
+            f"a {type(source).__name__} is not a source, since it is asynchronous: give `await file.read()`"
         )
     if getattr(source, "closed", False):
         raise ValueError("the file object is closed")
