@@ -2,6 +2,7 @@
 
 python benchmarks/shards.py
 
+Each start from a manifest is a process's first, once it has imported torch.
 It needs the repository's history, from which it takes the release that it compares with.
 """
 
@@ -35,30 +36,26 @@ SHARDS = 100
 CLIPS = 100
 CLIP_SIZES = {"50 kB": 50_000, "1 MB": 1_000_000}
 ROWS = 1_000_000
-CSV_ROWS = 100_000
+CSV_ROWS = 200_000
 CAMERAS = ("top", "left", "right")
 STEPS = 320
 BUILD = """
-import sys, time, sureframe
-sureframe.VideoDataset([sys.argv[1] + ".mp4"], 8, crop=8)
+import sys, time
 import aiohttp, fsspec.implementations.http
+from sureframe import VideoDataset
 clock = getattr(time, sys.argv[2])
-for _ in range(int(sys.argv[3])):
-    started = clock()
-    sureframe.VideoDataset(sys.argv[1], 8, crop=8)
-    print(clock() - started)
+started = clock()
+VideoDataset(sys.argv[1], 8, crop=8)
+print(clock() - started)
 """
 
 
-def seconds_to_build(source, clock, rounds, code=None):
-    """The least of so many rounds, in a new process that has done its imports."""
+def seconds_to_build(source, clock, code=None):
+    """A new process's first build. torch is imported before it, and pyarrow within it."""
     environment = dict(os.environ)
     if code is not None:
         environment["PYTHONPATH"] = str(code)
-    printed = subprocess.check_output(
-        [sys.executable, "-c", BUILD, source, clock, str(rounds)], env=environment
-    )
-    return min(map(float, printed.split()))
+    return float(subprocess.check_output([sys.executable, "-c", BUILD, source, clock], env=environment))
 
 
 def released_code():
@@ -107,25 +104,26 @@ def served_shards(clip_size):
         process.join()
 
 
-def timed(source, clock, **options):
-    started = clock()
-    dataset = sureframe.VideoDataset(source, 8, index_cache=FOLDER / "cache", **options)
-    return dataset, clock() - started
+def timed(urls):
+    build = sureframe.VideoDataset  # The name's first use imports torch.
+    started = time.perf_counter()
+    dataset = build(urls, 8, index_cache=FOLDER / "cache")
+    return dataset, time.perf_counter() - started
 
 
 def shard_figures(released):
     for name, size in CLIP_SIZES.items():
         with served_shards(size) as (urls, new_requests):
             # The release lists one shard after another, so one is timed for all.
-            before = SHARDS * seconds_to_build(urls[0], "perf_counter", 1, released)
+            before = SHARDS * seconds_to_build(urls[0], "perf_counter", released)
             new_requests()
-            dataset, seconds = timed(urls, time.perf_counter)
+            dataset, seconds = timed(urls)
             assert len(dataset) == SHARDS * CLIPS
             figure = f"{seconds:.1f} s and {new_requests():,} requests: {before / seconds:.0f}x the speed of {RELEASE}"
             yield f"Listing {SHARDS} shards of {CLIPS} clips of {name}", figure
             if size < max(CLIP_SIZES.values()):
                 continue
-            seconds = timed(urls, time.perf_counter)[1]
+            seconds = timed(urls)[1]
             yield "Listing them again", f"{seconds:.1f} s and {new_requests()} requests"
 
             path = FOLDER / "saved.parquet"
@@ -133,9 +131,9 @@ def shard_figures(released):
             copies = [pyarrow.parquet.read_table(path)] * (ROWS // len(dataset))
             pyarrow.parquet.write_table(pyarrow.concat_tables(copies), path)
             new_requests()
-            dataset, seconds = timed(path, time.process_time)
+            seconds = seconds_to_build(path, "process_time")
             figure = f"{seconds:.1f} s of CPU and {new_requests()} requests"
-            yield f"Starting from a saved manifest of {len(dataset):,} such rows", figure
+            yield f"Starting from a saved manifest of {ROWS:,} such rows", figure
 
 
 def manifest_figures(released):
@@ -144,12 +142,12 @@ def manifest_figures(released):
     start = np.arange(ROWS) % 50 / 2
     table = pyarrow.table({"path": paths, "label": labels, "start": start, "end": start + 10})
     pyarrow.parquet.write_table(table, FOLDER / "rows.parquet")
-    seconds = min(timed(FOLDER / "rows.parquet", time.process_time)[1] for _ in range(2))
+    seconds = seconds_to_build(FOLDER / "rows.parquet", "process_time")
     yield f"Starting from {ROWS:,} Parquet rows with labels and spans", f"{seconds:.1f} s of CPU"
 
     pyarrow.csv.write_csv(table[:CSV_ROWS], FOLDER / "rows.csv")
-    before = seconds_to_build(FOLDER / "rows.csv", "process_time", 3, released)
-    seconds = seconds_to_build(FOLDER / "rows.csv", "process_time", 3)
+    before = seconds_to_build(FOLDER / "rows.csv", "process_time", released)
+    seconds = seconds_to_build(FOLDER / "rows.csv", "process_time")
     yield (
         f"From {CSV_ROWS:,} CSV rows",
         f"{seconds:.1f} s of CPU: {before / seconds:.2f}x the speed of {RELEASE}",
@@ -173,7 +171,7 @@ def camera_figure():
     ):
         epochs = {"together": lambda: sum(map(len, by_row)), "apart": lambda: sum(map(len, by_video))}
         laps(epochs, 1)
-        times = laps(epochs, 7)
+        times = laps(epochs, 5)
     speed = ratio(times["apart"], times["together"])
     return "Three cameras a row, two 320x240 frames each", f"{speed:.2f}x the speed of three single reads"
 

@@ -385,10 +385,10 @@ class PackedRows:
             else:
                 path = texts[0]
                 self._places.put(number, texts[1].encode())
-        self._paths.put(number, _encoded(path))
+        self._paths.put(number, path.encode("utf-8", "surrogatepass"))
 
     def _put_block(self, number: int, block: Block, shapes: dict[tuple[str, ...], int]) -> None:
-        self._paths.put_all(number, list(map(_encoded, block.paths)))
+        self._paths.put_all(number, [path.encode("utf-8", "surrogatepass") for path in block.paths])
         if block.places is not None:
             self._places.put_all(number, [(place or "").encode() for place in block.places])
         if not block.values:
@@ -422,10 +422,6 @@ class PackedRows:
         if 0 < count < self._count - len(self.failed) and self._label_type == np.int64:
             message = f"{count} of {self._count} rows have the label -1, which marks a row with none"
             emit("warning", "rows_unlabelled", source=redact(manifest.path), count=count, message=message)
-
-
-def _encoded(path: str) -> bytes:
-    return path.encode("utf-8", "surrogatepass")
 
 
 def _extend_segments(segments: array.array[float], number: int, found: NDArray[np.float64] | None) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from sureframe.manifests import files, places, saved, spans
-from sureframe.manifests.blocks import ArrowBlocks
+from sureframe.manifests.blocks import ArrowBlocks, as_list
 from sureframe.manifests.columns import Columns, is_known_name, picture_columns, usual_columns
 from sureframe.manifests.records import Readers, Record, may_be_media, record_rows, video_column
 from sureframe.manifests.rows import BadLine, Block, Listed, ManifestOptions, Wanted, find_column
@@ -359,8 +359,8 @@ class _ParquetReader:
         stored = columns.get(saved.place_column(path_column))
         if stored is None or stored.null_count == len(stored):
             return block._replace(values=values)
-        found = stored.to_pylist()
-        paths = list(map(functools.partial(places.rooted, self._root), block.paths, found))
+        found = as_list(stored)
+        paths = places.rooted(self._root, block.paths, found)
         return block._replace(values=values, paths=paths, places=found)
 
 

@@ -130,7 +130,7 @@ class ArrowBlocks:
             segments = self._segments[run.start : run.stop]
         return Block(
             numbers=range(number, number + len(run)),
-            paths=_listed(self._columns[self._roles.path][run.start : run.stop]),
+            paths=as_list(self._columns[self._roles.path][run.start : run.stop]),
             labels=self._texts(self._roles.label, run),
             splits=self._texts(self._roles.split, run),
             segments=segments,
@@ -192,7 +192,7 @@ def _is_scalar(kind: Any) -> bool:
     )
 
 
-def _listed(texts: Any) -> list[Any]:
+def as_list(texts: Any) -> list[Any]:
     """NumPy makes the strings quicker than Arrow's own ``to_pylist``."""
     found: list[Any] = texts.to_numpy(zero_copy_only=False).tolist()
     return found

@@ -6,6 +6,7 @@ these texts, so a change to them needs a new version of that format.
 
 from __future__ import annotations
 
+import functools
 import json
 from typing import Any
 
@@ -42,14 +43,18 @@ def source_of(root: str, path: str, place: str) -> Any:
         return FailedRow("a saved row", Reason.BAD_ROW, "its place is damaged")
 
 
-def rooted(root: str, path: str, place: str | None) -> str:
-    """The path of a row that has a place, as ``source_of`` would locate it."""
-    if not place:
-        return path
-    if not is_member(place):
-        return _located(root, path)
-    member, shard = split_member(path)
-    return member + _located(root, shard)
+def rooted(root: str, paths: list[str], places: list[str | None]) -> list[str]:
+    """The paths, with those of the rows that have a place as ``source_of`` would locate them."""
+    located = functools.cache(functools.partial(_located, root))  # Many rows share a shard or a table.
+    found = []
+    for path, place in zip(paths, places, strict=True):
+        if place and is_member(place):
+            member, shard = split_member(path)
+            path = member + located(shard)
+        elif place:
+            path = located(path)
+        found.append(path)
+    return found
 
 
 def is_failure(place: str) -> bool:
