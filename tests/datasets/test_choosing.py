@@ -3,6 +3,7 @@
 import pickle
 
 import numpy as np
+import pandas
 import pytest
 import torch
 from listing import dataset_of, tar_bytes
@@ -82,6 +83,41 @@ def test_columns_are_never_taken_from_other_rows(table):
     table.write_text("\n".join([header, *reversed(lines)]))
     with pytest.raises(ValueError, match="has changed"):
         of_file.column("caption")
+
+
+def test_a_data_frame_that_is_changed_later_keeps_its_columns_with_their_rows():
+    frame = pandas.DataFrame({"video": [b"one", b"two"], "n": [1, 2]})
+    dataset = dataset_of(frame)
+    frame["n"] = [2, 1]
+    assert dataset.column("n") == [1, 2]
+
+
+@pytest.mark.parametrize("later", ["a.mp4,cat,2,y\na.mp4,cat,1,x", "a.mp4,dog,1,x\na.mp4,dog,2,y"])
+def test_a_change_is_noticed_though_the_videos_and_ids_are_the_same(tmp_path, later):
+    path = write(tmp_path / "m.csv", b"path,label,step,note\na.mp4,cat,1,x\na.mp4,cat,2,y")
+    dataset = dataset_of(path, columns=["step"])
+    path.write_text(f"path,label,step,note\n{later}")
+    with pytest.raises(ValueError, match="has changed"):
+        dataset.column("note")
+
+
+def test_several_videos_may_have_a_column_of_splits():
+    rows = [{"a": "a.mp4", "b": "b.mp4", "split": split} for split in ("train", "test")]
+    assert dataset_of(rows, path={"a": "a", "b": "b"}, columns=["split"]).column("split") == ["train", "test"]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["data/v.mp4", "link.mp4", "alias/v.mp4"],
+        ["frames://30:0:3::data", "frames://30:3:3::data/", "frames://25::alias"],
+    ],
+)
+def test_a_split_knows_a_file_by_any_name(tmp_path, names):
+    (tmp_path / "link.mp4").symlink_to(write(tmp_path / "data" / "v.mp4", b""))
+    (tmp_path / "alias").symlink_to("data")
+    parts = dataset_of([*names, "other.mp4"], root=tmp_path).train_test_split(2)
+    assert sorted(map(len, parts)) == [1, 3]
 
 
 @pytest.mark.parametrize("test_size", [0.3, 9])

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import pandas
 import pyarrow.parquet
 import pytest
@@ -119,3 +120,47 @@ def test_what_cannot_be_saved_is_refused_and_nothing_is_written(tmp_path):
     pyarrow.parquet.write_table(table, path)
     with pytest.raises(ValueError, match="upgrade sureframe"):
         sureframe.VideoDataset(path, 1)
+
+
+def saved_again(dataset, folder, **options):
+    dataset.save(folder / "saved.parquet")
+    return dataset_of(folder / "saved.parquet", **options)
+
+
+def test_several_videos_keep_their_spans_and_label_whatever_they_are_called(tmp_path):
+    rows = [{"a": "a.mp4", "b": "b.mp4", "from_a": 1, "from_b": 2, "Label": "cat"}]
+    listed = dataset_of(rows, path={"rgb": "a", "us": "b"}, start={"rgb": "from_a", "us": "from_b"})
+    saved = saved_again(listed, tmp_path)
+    assert saved.classes == ["cat"]
+    assert [video.segment.start for video in saved._packed_rows.sources(0).by_name.values()] == [1, 2]
+    assert saved_again(listed, tmp_path, path="path.us")._packed_rows.segment(0).start == 2
+
+
+def test_values_keep_their_types(tmp_path):
+    rows = [
+        {"path": "a.mp4", "label": 0.1, "action": np.eye(2, dtype="float32"), "notes": {"raw": b"\xff"}},
+        {"path": "b.mp4", "label": 2.0, "action": np.arange(3), "notes": b"x"},
+    ]
+    saved = saved_again(dataset_of(rows), tmp_path)
+    for name in ("label", "action", "notes"):
+        assert repr(saved.column(name)) == repr([row[name] for row in rows])
+    assert saved_again(dataset_of(rows).select([1]), tmp_path).labels.dtype == np.float32
+
+
+def test_odd_class_names_are_kept_or_refused(tmp_path):
+    for name in (" a", "[x]"):
+        write(tmp_path / name / "v.mp4", name.encode())
+    assert served(saved_again(dataset_of(tmp_path), tmp_path)) == [(b" a", 0), (b"[x]", 1)]
+    write(tmp_path / "a" / "v.mp4", b"a")
+    with pytest.raises(ValueError, match="differ only in the spaces"):
+        saved_again(dataset_of(tmp_path), tmp_path)
+    rows = [{"path": "a.mp4", "label": "cat", "kind": "big/cat"}]
+    assert saved_again(dataset_of(rows, label="kind"), tmp_path).column("original_label") == ["cat"]
+
+
+@pytest.mark.parametrize(
+    "path", ["token=secret/a.mp4", "a.mp4;jsessionid=secret", "a.mp4#access_token=secret"]
+)
+def test_a_credential_outside_a_query_is_refused(tmp_path, path):
+    with pytest.raises(ValueError, match="holds a credential"):
+        dataset_of([f"http://127.0.0.1:1/{path}"]).save(tmp_path / "saved.parquet")

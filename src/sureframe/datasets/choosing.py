@@ -10,6 +10,7 @@ import numpy as np
 
 from sureframe import arguments
 from sureframe.datasets.dataset_rows import DatasetRows
+from sureframe.datasets.file_keys import FileKeys
 from sureframe.manifests.labels import UNLABELLED
 from sureframe.manifests.rows import EVERY_COLUMN, Wanted, find_column, listing
 from sureframe.sampling.timeline import Ints
@@ -96,6 +97,7 @@ def _test_rows(test_size: float, count: int) -> float:
 
 def _groups(rows: DatasetRows) -> Ints:
     """A number for each row. Rows have the same one if they share a file, or a chain of such rows joins them."""
+    keys = FileKeys()
     first_row_of: dict[object, int] = {}
     parents = list(range(len(rows)))
 
@@ -106,7 +108,7 @@ def _groups(rows: DatasetRows) -> Ints:
         return row
 
     for row in range(len(rows)):
-        for file in rows.files(row):
+        for file in map(keys.of, rows.each_source(row)):
             other = first_row_of.setdefault(file, row)
             if other != row:
                 earlier, later = sorted((root_of(other), root_of(row)))

@@ -167,9 +167,9 @@ class DatasetRows:
     def values(self, row: int, storage_options: Mapping[str, Any] | None = None) -> RowValues:
         return self._first.values(self._number(row), storage_options or self._storage_options)
 
-    def files(self, row: int) -> list[object]:
-        """A key for each of the row's videos. Rows of one file have equal keys."""
-        return [packed.file_key(self._number(row)) for packed in self._by_video]
+    def each_source(self, row: int) -> list[SourceLike]:
+        """One for each of the row's videos."""
+        return [packed.source(self._number(row)) for packed in self._by_video]
 
     def digest(self) -> str:
         """A hash of the rows in their order, which is the same on every machine."""

@@ -10,7 +10,6 @@ import hashlib
 import itertools
 import json
 import math
-import os
 import pickle
 import re
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
@@ -32,7 +31,7 @@ from sureframe.storage.base import Source
 from sureframe.storage.keys.redaction import redact
 from sureframe.storage.members.listed import ListedMember
 from sureframe.storage.named import Cell, Named
-from sureframe.storage.sources import SourceLike, is_url, key_of, resolve
+from sureframe.storage.sources import SourceLike, resolve
 
 _BLANKS = {str: "", int: -1, float: math.nan, bool: False, bytes: b"", ListedMember: b"", Cell: b""}
 
@@ -180,6 +179,7 @@ class _Labels:
             else:
                 by_code.append(number_of(row_label, class_ids, class_names))
         has_floats = any(isinstance(number, float) for number in numbers)
+        has_floats |= not class_ids and manifest.has_saved_float_labels()
         kind = np.float32 if has_floats else np.int64
         return np.array(by_code, kind)[np.array(self._codes, np.int64)], class_ids
 
@@ -301,25 +301,24 @@ class PackedRows:
         return other
 
     def has_rows_of(self, other: PackedRows) -> bool:
-        """Whether both have the same videos, labels and spans, in the same order."""
+        """Whether both have the same videos, labels and spans in the same order, and agree in the other's columns."""
         return (
             self._paths.has_same(other._paths)
             and np.array_equal(self.labels, other.labels)
+            and self.class_ids == other.class_ids
             and self._segments.data[:] == other._segments.data[:]
+            and (not other._wanted or all(self._has_values_of(other, row) for row in range(self._count)))
         )
 
-    def file_key(self, row: int) -> object:
-        """Equal for the rows of one file, however they spell its path. A member of a shard is a file of its own."""
-        source = self.source(row)
-        if isinstance(source, FailedRow):
-            return id(self), row
-        if isinstance(source, ListedMember):
-            return redact(source.url)
-        if isinstance(source, str) and not is_url(source):
-            return os.path.abspath(source)
-        if hasattr(source, "read"):
-            return id(source)
-        return key_of(source)
+    def _has_values_of(self, other: PackedRows, row: int) -> bool:
+        """Only text and numbers are compared, since other values may have no plain equality."""
+        own = self.values(row, {})
+        earlier = other.values(row, {})
+        return all(
+            repr(own.stored(name)) == repr(earlier.stored(name))
+            for name in other._wanted
+            if isinstance(earlier.stored(name), str | int | float)
+        )
 
     def segment(self, row: int) -> Segment | None:
         if len(self._segments.data) <= 24 * row:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from typing import Any
 
@@ -40,7 +41,7 @@ def save(rows: DatasetRows, path: str) -> None:
     for name, values in _columns(rows).items():
         if name not in roles:
             columns[name] = values
-        elif not all(map(_says_the_same, values, roles[name])):
+        elif not all(map(functools.partial(_says_the_same, is_label=name == "label"), values, roles[name])):
             columns[free_name(name, rows.column_names)] = values
     saved.write(path, videos, labels, rows.class_ids, columns)
 
@@ -59,12 +60,14 @@ def _videos(rows: DatasetRows) -> list[saved.SavedVideo]:
 
 def _labels(rows: DatasetRows) -> list[Any]:
     """Class names where there are classes, and else numbers."""
+    if rows.labels.dtype.kind == "f":
+        return [float(str(label)) for label in rows.labels]  # So that 0.1 is not 0.10000000149.
     class_of = {number: name for name, number in rows.class_ids.items()}
     labels: list[Any] = []
     for label in rows.labels.tolist():
         if label in class_of:
             labels.append(class_of[label])
-        elif isinstance(label, int) and label == UNLABELLED:
+        elif label == UNLABELLED:
             labels.append(None)
         else:
             labels.append(str(label) if class_of else label)
@@ -80,13 +83,13 @@ def _columns(rows: DatasetRows) -> dict[str, list[Any]]:
     return columns
 
 
-def _says_the_same(value: Any, role: Any) -> bool:
+def _says_the_same(value: Any, role: Any, *, is_label: bool) -> bool:
     """Whether a column that has a role's name adds nothing to that role's own."""
     text = cell_text(value).strip()
     if not text:
         return True
     if isinstance(role, str):
-        return role == text or role.endswith(f"/{text}")
+        return role == text or (not is_label and role.endswith(f"/{text}"))
     try:
         return float(text) == (role or 0)
     except ValueError:

@@ -48,6 +48,15 @@ def is_table(value: object) -> bool:
     return any(hasattr(value, name) for name in ("itertuples", "iter_rows", "to_batches"))
 
 
+def snapshot(table: Any) -> Any:
+    """The same cells, with no copy of them, in a table that sorting the original in place leaves alone."""
+    if hasattr(table, "itertuples"):
+        return table.copy(deep=False)
+    if hasattr(table, "iter_rows"):
+        return table.clone()
+    return table
+
+
 def table_records(table: Any) -> Iterator[Record]:
     if hasattr(table, "itertuples"):
         names = list(map(str, table.columns))
@@ -81,8 +90,7 @@ def parquet_rows(
             for name, value in files.partitions(file, base).items()
             if not _is_rival(name, schema.names, options, wanted)
         }
-        if options.path is None and saved.place_column("path") in schema.names:
-            options = replace(options, path="path")
+        options = saved.with_roles(options, schema.names)
         plan = _plan(schema, list(partitions), options, wanted, class_names)
         if file != path and plan.options.path in plan.media:
             raise BadLine(

@@ -37,8 +37,9 @@ def number_labels(
         classes = classes or class_names
         are_names = True
     places = dict(zip(texts, first_seen.values(), strict=True))
+    given = {} if classes is None else _class_ids(classes)
     for text in texts:
-        if text.startswith("[") and text.endswith("]") and not are_names:
+        if text.startswith("[") and text.endswith("]") and not are_names and text not in given:
             raise ValueError(
                 f"{places[text]}: {_shown(text)} is several labels; give one, and look others up by `id`"
             )
@@ -47,9 +48,7 @@ def number_labels(
         if numbers is not None:
             return numbers, {}
         _require_distinct(texts, places)
-    if classes is None:
-        classes = sorted(set(texts))
-    ids = _class_ids(classes)
+    ids = _class_ids(sorted(set(texts))) if classes is None else given
     found: list[float] = []
     for text in texts:
         if text in ids:

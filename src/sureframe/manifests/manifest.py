@@ -192,15 +192,22 @@ class Manifest:
             return None
         return first
 
+    def has_saved_float_labels(self) -> bool:
+        """Whether the saved labels were floats. Those of a subset may all be whole numbers."""
+        is_saved_column = self.options.label in (None, "label")
+        return is_saved_column and any(saved.has_float_labels for saved in self._saved())
+
     def _saved(self) -> Iterator[Saved]:
         return map(arrow.saved_in, self._parquet_paths())
 
     def other_videos(self) -> dict[str, Manifest]:
         """If a row has several videos, the same rows for each of those after the first."""
         found = {}
-        for video in self.options.videos[1:]:
+        # Whether a split must be chosen is settled by the first video's rows, which hold the columns.
+        options = replace(self.options, split=self.options.split or splits.ALL)
+        for video in options.videos[1:]:
             found[video.name] = self.wanting(_NO_COLUMNS)
-            found[video.name].options = self.options.of_video(video)
+            found[video.name].options = options.of_video(video)
         return found
 
     def locate(self, row: Row) -> str:
@@ -328,7 +335,7 @@ class Manifest:
                 "give it to a VideoStream, or load it without streaming=True"
             )
         if arrow.is_hugging_face(source) or arrow.is_table(source):
-            self._objects = {None: source}
+            self._objects = {None: arrow.snapshot(source)}
         elif isinstance(source, Mapping) and source and all(map(arrow.is_hugging_face, source.values())):
             self._objects = {str(name): dataset for name, dataset in source.items()}
             if self.options.split is None and len(source) > 1:

@@ -6,14 +6,18 @@ Its first columns are ``path``, ``label``, ``start`` and ``end``. Beside a colum
 
 from __future__ import annotations
 
+import base64
+import functools
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from sureframe.manifests import places, writing
-from sureframe.manifests.rows import BadLine, FailedRow, Listed, Row, VideoColumns
+from sureframe.manifests.rows import BadLine, FailedRow, Listed, ManifestOptions, Row, VideoColumns
 from sureframe.sampling.request import Segment
 from sureframe.storage.frame_folder import FOLDER_URL
 from sureframe.storage.keys.redaction import HIDDEN, redact
@@ -25,6 +29,8 @@ FORMAT_VERSION = 1
 INCLUDES_END = "sureframe:includes_end"
 _KEY = b"sureframe"
 _PLACE = "sureframe:place:"
+_BYTES = "sureframe:bytes"
+_ARRAY = "sureframe:array"
 _ROW_GROUP = 1 << 16
 
 
@@ -43,6 +49,7 @@ class Saved:
     class_ids: Mapping[str, int] = field(default_factory=dict)
     videos: tuple[VideoColumns, ...] = ()
     json_columns: Sequence[str] = ()
+    has_float_labels: bool = False
     is_saved: bool = False
 
     @classmethod
@@ -56,7 +63,10 @@ class Saved:
             version = stored["version"]
             if version == FORMAT_VERSION:
                 videos = tuple(map(_columns_of, stored["videos"]))
-                return cls(dict(stored["classes"]), videos, list(stored["json_columns"]), is_saved=True)
+                has_floats = "label" in schema.names and str(schema.field("label").type) == "double"
+                return cls(
+                    dict(stored["classes"]), videos, list(stored["json_columns"]), has_floats, is_saved=True
+                )
         except (ValueError, TypeError, KeyError, RecursionError):
             raise BadLine(0, "its metadata is damaged: save the dataset again") from None
         raise BadLine(0, f"it was saved in version {version!r} of the format: upgrade sureframe")
@@ -65,10 +75,7 @@ class Saved:
         """Raises ValueError if the cell has been spoilt."""
         if name not in self.json_columns or not isinstance(stored, str):
             return stored
-        value = json.loads(stored)
-        if isinstance(value, dict) and list(value) == [_PLACE]:
-            return places.source_of(root, *value[_PLACE])
-        return value
+        return json.loads(stored, object_hook=functools.partial(_untagged, root))
 
     def values(self, record: Mapping[str, Any], root: str) -> dict[str, Any]:
         return {name: self.value(name, stored, root) for name, stored in record.items() if not is_own(name)}
@@ -81,6 +88,19 @@ def is_own(column: str) -> bool:
 
 def place_column(path_column: str) -> str:
     return _PLACE + path_column
+
+
+def with_roles(options: ManifestOptions, names: Sequence[str]) -> ManifestOptions:
+    """Name a saved manifest's own columns for the roles that are left open, since others may have like names."""
+    path = options.path or "path"
+    if place_column(path) not in names:
+        return options
+    _, start, end = role_names(path.partition(".")[2])
+    own = {"path": path, "label": "label", "start": start, "end": end}
+    roles: dict[str, Any] = {
+        role: name for role, name in own.items() if name in names and getattr(options, role) is None
+    }
+    return replace(options, **roles)
 
 
 def placed(row: Listed, record: Mapping[str, Any], path_column: str, root: str) -> Listed:
@@ -112,6 +132,11 @@ def write(
     """``columns`` must have none of ``role_names``. Raises ValueError for a source that no text could lead to."""
     import pyarrow
 
+    classes = {name.strip(): number for name, number in class_ids.items()}
+    if len(classes) < len(class_ids):
+        raise ValueError(
+            "classes whose names differ only in the spaces around them can't be saved: rename them"
+        )
     folder = os.path.join(os.path.dirname(os.path.abspath(path)), "")
     arrays = {}
     own = {}
@@ -135,7 +160,7 @@ def write(
             arrays[name] = _text_array([_as_json(value, folder) for value in values])
     description = {
         "version": FORMAT_VERSION,
-        "classes": {name.strip(): number for name, number in class_ids.items()},
+        "classes": classes,
         "videos": [video.name for video in videos if video.name],
         "json_columns": json_columns,
     }
@@ -146,7 +171,10 @@ def write(
 
 def role_names(video: str) -> list[str]:
     """The columns of that video's path, start and end."""
-    return [f"{role}.{video}" if video else role for role in ("path", "start", "end")]
+    if not video:
+        return ["path", "start", "end"]
+    # A column's last word gives its unit, and a video may be called "us" or "frame".
+    return [f"path.{video}", f"start.{video}.seconds", f"end.{video}.seconds"]
 
 
 def _columns_of(video: str) -> VideoColumns:
@@ -158,7 +186,7 @@ def _texts_of(source: Any, folder: str) -> tuple[str, str]:
     if texts is None:
         raise ValueError("a dataset whose videos are in memory can't be saved: write them to files first")
     path, place = texts
-    if is_url(path) and ("@" in path or "?" in path) and HIDDEN in redact(path):
+    if is_url(path) and HIDDEN in redact(path):
         raise ValueError(
             f"{redact(path)} can't be saved, since it holds a credential: give that in storage_options="
         )
@@ -168,6 +196,8 @@ def _texts_of(source: Any, folder: str) -> tuple[str, str]:
     if path and not is_url(path):
         # Files beside the manifest can then move with it.
         path = os.path.join(os.getcwd(), path).removeprefix(folder)
+        if path[:1].isspace():  # The reader would strip it.
+            path = f"./{path}"
     return before + path, place
 
 
@@ -187,7 +217,8 @@ def _typed_array(values: Sequence[Any]) -> Any:
     """None if Arrow would change a value, as it does where it gives each dict the keys of all the others."""
     import pyarrow
 
-    if len({type(value) for value in values if value is not None}) > 1:
+    kinds = {type(value) for value in values if value is not None}
+    if len(kinds) > 1 or np.ndarray in kinds:
         return None
     try:
         array = pyarrow.array(values)
@@ -201,6 +232,27 @@ def _typed_array(values: Sequence[Any]) -> Any:
 def _as_json(value: Any, folder: str) -> str | None:
     if value is None:
         return None
+    return json.dumps(value, default=functools.partial(_tagged, folder))
+
+
+def _tagged(folder: str, value: Any) -> Any:
+    """For a value that JSON has no form for."""
     if isinstance(value, ListedMember | Cell):
-        value = {_PLACE: _texts_of(value, folder)}
-    return json.dumps(value, default=writing.plain_value)
+        return {_PLACE: _texts_of(value, folder)}
+    if isinstance(value, bytes):
+        return {_BYTES: base64.b64encode(value).decode()}
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return {_ARRAY: [value.dtype.name, value.shape, value.ravel().tolist()]}
+    return writing.plain_value(value)
+
+
+def _untagged(root: str, stored: dict[str, Any]) -> Any:
+    keys = list(stored)
+    if keys == [_PLACE]:
+        return places.source_of(root, *stored[_PLACE])
+    if keys == [_BYTES]:
+        return base64.b64decode(stored[_BYTES])
+    if keys == [_ARRAY]:
+        kind, shape, numbers = stored[_ARRAY]
+        return np.array(numbers, kind).reshape(shape)
+    return stored
