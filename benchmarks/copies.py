@@ -3,6 +3,7 @@
 python benchmarks/copies.py [ROWS]    # How many rows to group, if not a million.
 """
 
+import base64
 import contextlib
 import itertools
 import multiprocessing
@@ -11,7 +12,6 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
 from unittest import mock
 
 import copy_clips
@@ -21,12 +21,13 @@ import sureframe
 from sureframe.audit.copies import thumbnails
 from sureframe.audit.copies.families import find_copies
 from sureframe.audit.scan import blanks, examine_file
+from sureframe.audit.scan.row import ScanRow
 from sureframe.audit.scan.row_store import ScanRows
 
 from measure import quiet, ratio, show
 
 BLOCK = 10_000
-ROUNDS = 3
+ROUNDS = 2
 
 
 def scanned_rows(paths):
@@ -91,23 +92,23 @@ def made_rows(template, count):
     strengths = 1 / (1 + np.hypot(steps[:, None], steps)).reshape(-1, 1) ** 1.5
     mixer = np.eye(grid.cells, dtype=np.float32) / 5
     mixer[: grid.luma_cells, : grid.luma_cells] = np.kron(waves, waves) * strengths
+    durations = random.uniform(2, 20, BLOCK)
+    durations[1::10] = durations[::10]
+    videos = [template.video._replace(duration=duration) for duration in durations.tolist()]
     for first in range(0, count, BLOCK):
         changes = random.standard_normal((BLOCK, grid.times, grid.cells), np.float32)
         changes[:, 1:] *= np.exp(random.uniform(-3, 0, (BLOCK, 1, 1)))
         levels = 128 + 35 * changes.cumsum(1).reshape(-1, grid.cells) @ mixer
         levels = levels.reshape(BLOCK, -1)
         levels[1::10] = levels[::10] + random.normal(0, 0.4, levels[::10].shape)
-        durations = random.uniform(2, 20, BLOCK)
-        durations[1::10] = durations[::10]
-        for number, signature, duration in zip(itertools.count(first), levels, durations.tolist()):
-            yield replace(
-                template,
+        levels = levels.round().clip(0, 255).astype(np.uint8)
+        for number, signature, video in zip(itertools.count(first), levels, videos):
+            yield ScanRow(
+                status="ok",
                 source=f"/made/up/{number // 1000:04}/{number:011}.mp4",
-                video=template.video._replace(duration=duration),
+                video=video,
                 head_digest=f"{number:016x}",
-                stream_digest=None,
-                signature=thumbnails._as_text(signature),
-                track=None,
+                signature=thumbnails.VERSION + base64.b64encode(signature).decode(),
             )
 
 
