@@ -2,9 +2,11 @@
 
 import functools
 import gc
+import io
 import itertools
 import json
 import threading
+import zipfile
 
 import datasets
 import pytest
@@ -96,6 +98,22 @@ def test_webdatasets_bad_rows_are_skipped_and_quarantined_under_their_own_names(
 def test_webdatasets_pairs_need_no_decoding(shards):
     rows = webdataset.WebDataset(shards[:1], shardshuffle=False).to_tuple("mp4", "cls")
     assert served(VideoLoader(VideoStream(rows, 1, **USUAL), 4, max_failures=1)) == GOOD[:6]
+
+
+def test_rows_may_close_or_refill_what_held_their_video(tmp_path):
+    def rows():
+        buffer = bytearray()
+        with zipfile.ZipFile(io.BytesIO(), "w") as archive:
+            for row in GOOD[:6]:
+                archive.writestr(f"{row}.mp4", video(row))
+                with archive.open(f"{row}.mp4") as member:
+                    yield {"video": member, "label": row}
+                with write(tmp_path / f"{row}.mp4", video(row)).open("rb") as file:
+                    yield sureframe.Named(file, f"file {row}"), row
+                buffer[:] = video(row)
+                yield {"__key__": str(row), "mp4": buffer, "cls": row}
+
+    assert served(VideoLoader(VideoStream(rows(), 1, **USUAL), 6, max_failures=0)) == sorted(GOOD[:6] * 3)
 
 
 def test_a_pipes_command_stays_out_of_names(shards):

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from sureframe.errors import Reason
+from sureframe.errors import Reason, StorageError
 from sureframe.manifests.labels import UNLABELLED, Classes, is_number, number_labels
 from sureframe.manifests.records import Record, item_rows, record_rows
 from sureframe.manifests.rows import (
@@ -29,7 +29,7 @@ from sureframe.storage.base import Source
 from sureframe.storage.keys.redaction import redact, scrub
 from sureframe.storage.named import Named
 from sureframe.storage.retry import RetryPolicy
-from sureframe.storage.sources import SourceLike, drained, is_bytes_or_path, is_url, resolve
+from sureframe.storage.sources import Buffer, FileObject, SourceLike, is_bytes_or_path, is_url, resolve
 
 _SHARD_COLUMNS = ("__url__", "__local_path__")
 """WebDataset names the shard in these, and a row without its video must not take that for its path."""
@@ -81,7 +81,10 @@ class RowParser:
         if row.source is None:
             path = locate(self._options.root or "", row.path)
             return StreamRow(path, path, label, row.segment, values)
-        source = drained(row.source)
+        try:
+            source = _detached(row.source)
+        except StorageError as error:
+            return _failed(record, number, error.reason, error.message)
         name = _name_of(record or {"": item}, row.source)
         if name is not None and not isinstance(source, Named):
             source = Named(source, name)
@@ -108,6 +111,18 @@ class RowParser:
         raise ValueError(
             f"the label {brief(text)!r} is no number, and a stream can't be read ahead for its classes: give classes="
         )
+
+
+def _detached(source: Any) -> Any:
+    """The rows' code may close a file object, or fill a buffer anew, as soon as it is asked for the next row."""
+    if isinstance(source, Named):
+        return Named(_detached(source.source), source.name)
+    if isinstance(source, bytes | str | os.PathLike):
+        return source
+    found = resolve(source, RetryPolicy())
+    if isinstance(found, FileObject):
+        return Buffer(found.fetch(0, found.version().size))
+    return found
 
 
 def _with_text_label(item: Any) -> Any:
