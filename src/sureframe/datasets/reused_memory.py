@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import mmap
 import weakref
 from collections import deque
@@ -17,6 +16,8 @@ _SMALLEST = 1 << 18
 """In bytes. malloc reuses smaller blocks by itself."""
 _MOST_SPARE = 1 << 29
 """In bytes. The block that passes this is the last to be kept."""
+_MOST_SPARE_WHILE_USED = 1 << 31
+"""The limit while spare blocks are of use. Waiting draws come and go in waves, which may be larger than the other."""
 
 
 class ReusedMemory(Locked):
@@ -36,9 +37,6 @@ class ReusedMemory(Locked):
         space = self._take(spec.nbytes)
         if space is None:
             space = mmap.mmap(-1, spec.nbytes, mmap.MAP_PRIVATE)
-            # Huge pages are several times as quick to touch. Only Linux has them, and not every kernel.
-            with contextlib.suppress(AttributeError, OSError):
-                space.madvise(mmap.MADV_HUGEPAGE)
         # The array's base is the mapping and not another array, so every view and tensor refers to this array.
         array = spec.over(space)
         weakref.finalize(array, _give_back, weakref.ref(self), space).atexit = False
@@ -55,7 +53,7 @@ class ReusedMemory(Locked):
         with self._lock:
             spare = [self._spare.popleft() for _ in range(len(self._spare))]
             found = next((space for space in reversed(spare) if len(space) == size), None)
-            room = _MOST_SPARE
+            room = _MOST_SPARE if found is None else _MOST_SPARE_WHILE_USED
             for space in reversed(spare):
                 if space is not found and room > 0:
                     self._spare.appendleft(space)
