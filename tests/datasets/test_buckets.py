@@ -108,6 +108,29 @@ def test_measures_come_from_columns_then_from_a_scan_and_only_then_from_the_file
     assert not data.decoder.stats.failures
 
 
+def test_a_picture_has_one_frame_whatever_its_duration_and_a_wrong_length_is_reported(tmp_path, caplog):
+    PIL.Image.new("RGB", (64, 32)).save(tmp_path / "a.png")
+    write(tmp_path / "b.mp4", video(6, WIDE))
+    lines = b"path,height,width,duration,fps\na.png,32,64,5,25\nb.mp4,32,64,240,25"
+    data = VideoDataset(write(tmp_path / "rows.csv", lines), Window(1, fps=25), images=True, **USUAL)
+    assert shapes_by_row(data, {(1, *WIDE): 1, (9, *WIDE): 1}) == {0: (1, *WIDE), 1: (9, *WIDE)}
+    assert "fills 6 of its bucket's 9 frames" in caplog.text
+
+
+def test_a_bucket_with_no_good_row_takes_one_that_is_long_enough():
+    rows = [
+        {"video": data, "label": label, "height": 32, "width": 64, "num_frames": frames}
+        for label, (data, frames) in enumerate(
+            [(video(4, WIDE), 4), (b"<html>", 5), (video(20, WIDE, 2), 20)]
+        )
+    ]
+    data = VideoDataset(rows, Window(1), **USUAL)
+    buckets = BucketSampler(data, {(frames, *WIDE): 1 for frames in (3, 5, 9)})
+    batches = {shape_of(batch)[0]: batch for batch in VideoLoader(data, batch_sampler=buckets)}
+    assert (batches[5].labels.tolist(), batches[5].replaced.tolist()) == ([2], [1])
+    assert shown(batches[5].frames[0]) == [(index, 2) for index in batches[5].indices[0].tolist()]
+
+
 @pytest.mark.parametrize(
     "crop", [RandomResizedCrop(16, scale=(0.3, 0.5), ratio=(1, 1)), RandomCrop(16, short_side=24)]
 )

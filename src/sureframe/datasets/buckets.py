@@ -13,6 +13,7 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from sureframe import arguments
+from sureframe.api.results import Batch
 from sureframe.datasets.bucket_row import BucketRow
 from sureframe.datasets.dataset import VideoDataset
 from sureframe.datasets.items import Items
@@ -29,6 +30,7 @@ from sureframe.sampling.global_generators import fresh_seed
 from sureframe.sampling.timeline import Ints
 from sureframe.sampling.uniform import Uniform
 from sureframe.sampling.window import Window
+from sureframe.storage.keys.redaction import redact
 
 Shape: TypeAlias = tuple[int, int, int]
 """Frames, height and width."""
@@ -95,6 +97,7 @@ class BucketSampler:
         self._bucket_of = self._sorted_rows()
         self._epoch = SharedInteger()
         self._epochs_chosen = 0  # A loader watches this count.
+        self._has_warned = False
         if self.left_out:
             count = len(self.left_out)
             message = f"{count} of {self._members.rows} rows are too short for every bucket, and are left out"
@@ -169,6 +172,25 @@ class BucketSampler:
         if len(set(ranks.gather(zlib.crc32(self._bucket_of.data)))) > 1:
             self._bucket_of = ranks.gather(self._bucket_of[: None if ranks.rank == 0 else 0])[0]
         return self._bucket_of
+
+    def _at_least_as_long(self, bucket: int) -> list[int]:
+        lengths = [frames for frames, _, _ in self.buckets]
+        return [other for other, frames in enumerate(lengths) if frames >= lengths[bucket]]
+
+    def _warn_if_unfilled(self, batch: Batch) -> None:
+        """A column in the wrong unit would otherwise pad most clips, and nobody would be told."""
+        if self._has_warned or isinstance(batch.mask, dict):
+            return
+        for source, info, mask in zip(batch.sources, batch.infos, batch.mask, strict=True):
+            if mask.numpy().all() or info is None or info.damage is not None:
+                continue
+            self._has_warned = True
+            message = (
+                f"the clip fills {int(mask.sum())} of its bucket's {len(mask)} frames, and is padded. Its length in "
+                "the manifest or the scan is wrong: a duration is in seconds. Other such clips are not reported"
+            )
+            emit("warning", "bucket_not_filled", source=redact(str(source)), message=message)
+            return
 
     def _kinds(self) -> list[Items]:
         """For each bucket, the options of each dataset."""

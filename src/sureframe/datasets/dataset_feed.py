@@ -148,6 +148,8 @@ class DatasetFeed(Feed):
                 while place.step < place.steps:
                     batch = lockstep.next(steps)
                     assert batch is not None
+                    if self._buckets is not None:
+                        self._buckets._warn_if_unfilled(batch)
                     place.step += 1
                     if place.step == place.steps:
                         # This comes before the last batch, since a trainer that knows the length asks for no more.
@@ -262,13 +264,17 @@ class DatasetFeed(Feed):
 
     def _replacements(self, epoch: Epoch, place: Place, bucket: int) -> Replacements:
         assert place.schedule is not None
+        spare = np.zeros(0, np.int64)
         if place.sampled_order is not None:
             pool = place.sampled_order.drawn
         elif place.bucket_of is not None:
+            assert self._buckets is not None
             pool = np.flatnonzero(place.bucket_of == bucket)
+            # A rare bucket may have no good row. Any row that is long enough can be read at its shape.
+            spare = np.flatnonzero(np.isin(place.bucket_of, self._buckets._at_least_as_long(bucket)))
         else:
             pool = np.arange(self._members.rows)
-        return Replacements(epoch, pool, has_buckets=bool(place.schedule.keeps_batches))
+        return Replacements(epoch, pool, spare, has_buckets=bool(place.schedule.keeps_batches))
 
     def _collator(self) -> Collator:
         options = self._options

@@ -97,12 +97,14 @@ def _from_columns(dataset: VideoDataset) -> Measures:
         return np.full(len(dataset), math.nan)
 
     height, width, num_frames, duration, fps = map(column, _COLUMNS)
-    num_frames = np.where(np.isnan(num_frames), np.floor(duration * fps + _ROUNDING), num_frames)
-    duration = np.where(np.isnan(duration), num_frames / fps, duration)
-    for row in np.flatnonzero(np.isfinite(height) & np.isnan(num_frames)).tolist():
+    # A table of videos and pictures often has some duration and rate in every row.
+    may_be_still = np.isfinite(height) & np.isnan(num_frames) & dataset._settings.images
+    for row in np.flatnonzero(may_be_still).tolist():
         name = dataset._packed_rows.shown_source(row)
         if isinstance(name, str) and looks_like_picture(name.partition("::")[0]):
             num_frames[row] = 1
+    num_frames = np.where(np.isnan(num_frames), np.floor(duration * fps + _ROUNDING), num_frames)
+    duration = np.where(np.isnan(duration), num_frames / fps, duration)
     return Measures(height, width, num_frames, duration)
 
 

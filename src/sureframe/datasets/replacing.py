@@ -21,12 +21,15 @@ class Replacements:
 
     With ``has_buckets``, the user's sampler has put together rows that belong together. It doesn't say which bucket a
     row is in, so only the rows of one batch are known to share one.
+
+    ``spare`` is sorted positions from outside the pool, for when none of its rows works.
     """
 
-    def __init__(self, epoch: Epoch, pool: Ints, *, has_buckets: bool) -> None:
+    def __init__(self, epoch: Epoch, pool: Ints, spare: Ints, *, has_buckets: bool) -> None:
         self._epoch = epoch
         self._members = epoch.members
         self._pool = pool
+        self._spare = spare
         self._has_buckets = has_buckets
 
     def candidates(self, draw: Draw) -> Iterator[int]:
@@ -52,6 +55,7 @@ class Replacements:
         # This member seems to have no usable row, and another's is better than zeros.
         for other in self._pool_by_member:
             yield from self._some_of(np.unique(other), draw)
+        yield from self._some_of(self._spare, draw)
 
     def _from_buckets(self, draw: Draw) -> Iterator[int]:
         random = self._random(draw)
