@@ -102,8 +102,7 @@ def test_no_frame_comes_from_a_neighbouring_span(rows, tolerance):
     dataset = dataset_of(rows, lambda info: [0, info.num_frames - 1], tolerance=tolerance, on_error="raise")
     for row in range(4):
         frames = dataset[row]["frames"]
-        assert [number // 10 for number in numbers(frames["top"])] == [row, row]
-        assert [(number - 7) // 10 for number in numbers(frames["wrist"])] == [row, row]
+        assert_in_step(frames, row)
         if not tolerance:
             assert numbers(frames["top"]) == [10 * row, 10 * row + 9]
 

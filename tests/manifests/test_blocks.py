@@ -107,3 +107,12 @@ def test_blocks_take_their_files_folder_split_and_classes(tmp_path):
     assert dataset.labels.tolist() == [1, 0, -1] * 20
     assert dataset.column("split") == ["val"] * 60
     assert {dataset._packed_rows.source(row) for row in range(60)} == {str(tmp_path / "split=val" / "a.mp4")}
+
+
+def test_a_split_column_is_found_in_any_spelling(tmp_path):
+    table = pyarrow.table({"path": [f"{row}.mp4" for row in range(40)], "Split ": ["train", "test"] * 20})
+    pyarrow.parquet.write_table(table, tmp_path / "m.parquet")
+    for source in (table, tmp_path / "m.parquet"):
+        assert len(dataset_of(source, split="train")) == 20
+        with pytest.raises(ValueError, match="holds the splits"):
+            dataset_of(source)

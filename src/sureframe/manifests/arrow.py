@@ -16,7 +16,7 @@ from sureframe.manifests import files, places, saved, spans
 from sureframe.manifests.blocks import ArrowBlocks, as_list
 from sureframe.manifests.columns import Columns, is_known_name, picture_columns, usual_columns
 from sureframe.manifests.records import Readers, Record, may_be_media, record_rows, video_column
-from sureframe.manifests.rows import BadLine, Block, Listed, ManifestOptions, Wanted, find_column
+from sureframe.manifests.rows import BadLine, Block, Listed, ManifestOptions, Wanted, column_key, find_column
 from sureframe.storage.members import parquet
 from sureframe.storage.named import Cell
 
@@ -207,7 +207,7 @@ def _plan(
 def _has_role(name: str, options: ManifestOptions) -> bool:
     return (
         is_known_name(name, options)
-        or name.casefold() == "split"
+        or column_key(name) == "split"
         or saved.is_own(name)
         or spans.side_in_other_unit(name) is not None
     )

@@ -234,7 +234,7 @@ class _Reader:
 def _is_used(name: str, value: object, options: ManifestOptions) -> bool:
     if name in ("action", "target") and isinstance(value, list | np.ndarray) and options.label is None:
         return False  # A robot's "action" is a vector, and not a class.
-    return is_known_name(name, options) or name.casefold() == "split"
+    return is_known_name(name, options) or column_key(name) == "split"
 
 
 def _is_printable(value: object) -> bool:

@@ -78,7 +78,8 @@ class Following(Sampler):
         has_ended = times >= end - _margin(end, timeline)
         slots = context.fill(nearest, ~(has_ended & self.mask.ravel()), frames[-1])
         indices = np.where(is_empty, -1, slots.indices)
-        return Slots(indices.reshape(self.shape), slots.mask.reshape(self.shape) & self.mask, bounds=frames)
+        mask = slots.mask.reshape(self.shape) & self.mask
+        return Slots(indices.reshape(self.shape), mask, bounds=frames, is_pinned=True)
 
     def span(self, timeline: Timeline) -> Span:
         """It is empty, since a row's sound is the leading video's."""

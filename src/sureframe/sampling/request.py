@@ -127,7 +127,7 @@ def choose(sampler: Sampler, segment: Segment | None, info: VideoInfo, context: 
     frames, timeline, _ = narrowed(segment, info, whole)
     if segment is None:
         slots = sampler.pick(context)
-        return Slots(slots.indices, slots.mask, sampler.span(whole), slots.bounds)
+        return replace(slots, span=sampler.span(whole))
     slots = sampler.pick(replace(context, timeline=timeline))
     indices = np.where(slots.indices < 0, -1, slots.indices + frames.start)
     span = sampler.span(timeline)

@@ -28,6 +28,8 @@ class Slots:
     """The part of the video that the sampler or the row named, if either did. The audio covers it."""
     bounds: range | None = None
     """The frames of the row's span. No other may stand in for a slot's own, since it belongs to another row."""
+    is_pinned: bool = False
+    """The frames match those of another video, so ``tolerance`` may not move them."""
 
 
 @dataclass(frozen=True)

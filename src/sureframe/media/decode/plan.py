@@ -90,7 +90,7 @@ def threads_for(index: FrameIndex, groups: list[tuple[Run, ...]], cpus: int) -> 
 
 def snap_to_cheapest(index: FrameIndex, slots: Slots, tolerance: float) -> Slots:
     """Move each frame by up to ``tolerance`` seconds to the cheapest intact one, keeping them distinct and in order."""
-    if not tolerance:
+    if not tolerance or slots.is_pinned:
         return slots
     asked = np.unique(slots.indices[slots.indices >= 0])
     if not len(asked):
