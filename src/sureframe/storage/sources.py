@@ -78,6 +78,9 @@ def resolve(
     if isinstance(source, Cell):
         return Loaded(source.name, source.load)
     if isinstance(source, Named):
+        content = source.source
+        if isinstance(content, bytes):
+            return Loaded(source.name, lambda: content)  # A Buffer would hash them a second time.
         inner = resolve(source.source, retry_policy, storage_options)
         return Loaded(source.name, lambda: inner.fetch(0, inner.version().size))
     if is_bytes_or_path(source):
