@@ -1,10 +1,12 @@
 """VideoDataset, VideoLoader and FrameSampler honour or refuse each option: for each, some value changes the result."""
 
 import inspect
+import io
 import os
 from pathlib import Path
 
 import numpy as np
+import PIL.Image
 import pytest
 import torch
 
@@ -21,6 +23,13 @@ VIDEO = GOOD / "h264.mp4"
 USUAL = {"size": (24, 24), "isolate": False, "index_cache": False, "backends": "pyav"}
 FLOATS = {"dtype": torch.float32}
 
+
+def still():
+    file = io.BytesIO()
+    PIL.Image.new("RGB", (32, 32), "red").save(file, "png")
+    return file.getvalue()
+
+
 # For each of the decoder's options: a value, and a case in which that value shows.
 IN_THE_RESULT = {
     "size": ((16, 16), {}),
@@ -31,6 +40,8 @@ IN_THE_RESULT = {
     "square_pixels": (False, {"source": GOOD / "h264_anamorphic.mp4"}),
     "deinterlace": (True, {"source": GOOD / "h264_interlaced.ts"}),
     "hdr": ("keep", {"source": GOOD / "hevc_hdr.mp4"}),
+    "channels": ("gray", {}),
+    "images": (False, {"source": still(), "sampler": 1, "images": True}),
     "audio": (8000, {"source": with_sound("mp4", "aac")}),
     "layout": ("THWC", {}),
     "short": ("zeros", {"sampler": sureframe.Timestamps([0, 99])}),
