@@ -15,7 +15,8 @@ import sureframe
 
 def now_and_just_before(info, step):
     """Times count from the episode's start. One before that is masked, and so is one with no frame within 10 ms."""
-    return sureframe.Timestamps([step["timestamp"] - 0.1, step["timestamp"]], match="nearest", within=0.01)
+    now = step["timestamp"]
+    return sureframe.Timestamps([now - 3 / info.fps, now], match="nearest", within=0.01)
 
 
 def steps_of(folder):
