@@ -69,7 +69,9 @@ def torchcodec_list(path):
 
 def video_reader(path):
     reader = PyVideoReader(str(path), threads=1, log_level="quiet")
-    return lambda at: torch.from_numpy(reader.get_batch([at, at + 1], with_fallback=False)).permute(0, 3, 1, 2)
+    return lambda at: torch.from_numpy(reader.get_batch([at, at + 1], with_fallback=False)).permute(
+        0, 3, 1, 2
+    )
 
 
 ROUTES = {"torchcodec": (torchcodec_range, torchcodec_list), "video_reader-rs": (video_reader,)}
@@ -110,7 +112,9 @@ def compare(name, cores):
     rng = np.random.default_rng(0)
 
     def ours(rows):
-        return decoder.sample_batch([paths[file] for file, _ in rows], [[at, at + 1] for _, at in rows]).frames
+        return decoder.sample_batch(
+            [paths[file] for file, _ in rows], [[at, at + 1] for _, at in rows]
+        ).frames
 
     def one_round(read):
         for _ in range(BATCHES):
@@ -131,7 +135,8 @@ def compare(name, cores):
         times = laps({key: functools.partial(one_round, read) for key, read in reads.items()}, 3, SECONDS)
     rates = {key: 1000 * BATCH * BATCHES / np.median(found) for key, found in times.items()}
     peers = [
-        max((rates[route] for route in routes if route in rates), default="wrong") for routes in ROUTES.values()
+        max((rates[route] for route in routes if route in rates), default="wrong")
+        for routes in ROUTES.values()
     ]
     least = min(ratio(found, times["sureframe"]) for key, found in times.items() if key != "sureframe")
     return name, cores, rates["sureframe"], *peers, lead(least)

@@ -48,17 +48,17 @@ if TYPE_CHECKING:
     from sureframe.audit.report.api import report
     from sureframe.audit.scan.job import scan
     from sureframe.backends.protocol import Backend
-    from sureframe.datasets.buckets import BucketSampler
+    from sureframe.datasets.buckets.sampler import BucketSampler
     from sureframe.datasets.dataset import VideoDataset
     from sureframe.datasets.loader import VideoLoader
-    from sureframe.datasets.stream import VideoStream
+    from sureframe.datasets.streams.stream import VideoStream
     from sureframe.ledger.ledger import Quarantine
 
 # These names are loaded on first use, so that importing sureframe loads neither torch nor FFmpeg.
 _MODULES = {
     "Backend": "backends.protocol",
     "Batch": "api.results",
-    "BucketSampler": "datasets.buckets",
+    "BucketSampler": "datasets.buckets.sampler",
     "Clip": "api.results",
     "Decoder": "api.decoder",
     "FrameSampler": "audit.frame_sampler",
@@ -66,7 +66,7 @@ _MODULES = {
     "VideoDataset": "datasets.dataset",
     "VideoLoader": "datasets.loader",
     "VideoReader": "api.video_reader",
-    "VideoStream": "datasets.stream",
+    "VideoStream": "datasets.streams.stream",
     "prepare": "audit.prepare.job",
     "probe": "api.shortcuts",
     "report": "audit.report.api",

@@ -270,7 +270,7 @@ def test_rows_are_not_copied_to_spawned_workers(tmp_path):
     manifest = write(tmp_path / "big.txt", lines.encode())
     code = """
         import io, multiprocessing.context, multiprocessing.reduction, types
-        from sureframe.datasets.packed_rows import PackedRows
+        from sureframe.datasets.rows.packed_rows import PackedRows
         from sureframe.manifests.manifest import Manifest, ManifestOptions
         rows = PackedRows(Manifest(sys.argv[1], ManifestOptions()), None)
         child = multiprocessing.get_context("spawn").Process(target=eval, args=("print(r.source(139999))", {"r": rows}))

@@ -220,9 +220,9 @@ def test_each_option_of_a_loader_is_honoured(name, monkeypatch):
         return torch.tensor([os.getpid()])
 
     started = []
-    start = sureframe.datasets.prefetch.Prefetcher.start
+    start = sureframe.datasets.feeds.prefetch.Prefetcher.start
     monkeypatch.setattr(
-        "sureframe.datasets.prefetch.Prefetcher.start", lambda *a: started.append(1) or start(*a)
+        "sureframe.datasets.feeds.prefetch.Prefetcher.start", lambda *a: started.append(1) or start(*a)
     )
     if name == "distributed":
         for call, answer in (("is_initialized", True), ("get_rank", 0), ("get_world_size", 2)):

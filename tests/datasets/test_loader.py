@@ -12,7 +12,7 @@ from torch.utils.data import Subset
 
 import sureframe
 from sureframe import VideoDataset, VideoLoader
-from sureframe.datasets.budget import Budget, FailureCount
+from sureframe.datasets.epochs.budget import Budget, FailureCount
 
 from truth import class_folders, eventually, shown
 

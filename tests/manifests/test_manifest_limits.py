@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from listing import tar_bytes, with_size
 
 import sureframe
-from sureframe.datasets.packed_rows import PackedRows
+from sureframe.datasets.rows.packed_rows import PackedRows
 from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import EVERY_COLUMN, ManifestOptions, Wanted
 from sureframe.storage.retry import RetryPolicy

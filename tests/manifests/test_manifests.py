@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sureframe
-from sureframe.datasets.packed_rows import PackedRows
+from sureframe.datasets.rows.packed_rows import PackedRows
 from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import ManifestOptions
 

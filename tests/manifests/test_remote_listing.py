@@ -9,8 +9,8 @@ from listing import dataset_of, served, tar_bytes
 from torch.distributed import HashStore
 
 from sureframe.manifests.manifest import Manifest
+from sureframe.manifests.readers.shard_listings import ShardListings
 from sureframe.manifests.rows import ManifestOptions
-from sureframe.manifests.shard_listings import ShardListings
 
 from servers import Server
 

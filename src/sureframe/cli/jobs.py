@@ -19,7 +19,7 @@ from sureframe.audit.scan import job as scan_job
 from sureframe.cli import options as shared
 from sureframe.cli import terminal
 from sureframe.cli.report import EndColumn, Split, StartColumn, show_findings
-from sureframe.manifests.folders import PREPARED_MANIFEST
+from sureframe.manifests.readers.folders import PREPARED_MANIFEST
 from sureframe.media.container.demuxer import StreamLimits
 from sureframe.storage.retry import RetryPolicy
 

@@ -18,17 +18,18 @@ from torch.utils.data import Dataset
 from sureframe import arguments
 from sureframe.api.decoder import Decoder, reader_of
 from sureframe.api.tensor_converter import ALL_GROUPS
-from sureframe.datasets import choosing, saving, several
-from sureframe.datasets.bucket_row import BucketRow
-from sureframe.datasets.dataset_rows import DatasetRows
+from sureframe.datasets import several
+from sureframe.datasets.buckets.bucket_row import BucketRow
 from sureframe.datasets.items import Item as Item
 from sureframe.datasets.items import Items
+from sureframe.datasets.rows import choosing, saving
+from sureframe.datasets.rows.dataset_rows import DatasetRows
 from sureframe.datasets.shared_memory import SharedInteger
 from sureframe.errors import StorageError, SureframeError
 from sureframe.manifests.labels import Classes
 from sureframe.manifests.manifest import Manifest
+from sureframe.manifests.readers.shard_listings import ShardListings
 from sureframe.manifests.rows import ByVideo, ListFormat, ManifestOptions, Wanted
-from sureframe.manifests.shard_listings import ShardListings
 from sureframe.options.keywords import DecoderOptions, ResultKeywords, takes
 from sureframe.options.settings import Settings
 from sureframe.reading.engine import Read

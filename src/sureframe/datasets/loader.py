@@ -13,12 +13,12 @@ from torch.utils.data import Dataset
 from sureframe import arguments
 from sureframe.api.results import Batch
 from sureframe.datasets.dataset import OnError
-from sureframe.datasets.dataset_feed import DatasetFeed
-from sureframe.datasets.feed import Feed, LoaderOptions
+from sureframe.datasets.epochs.state import Place, Schedule, State
+from sureframe.datasets.feeds.dataset_feed import DatasetFeed
+from sureframe.datasets.feeds.feed import Feed, LoaderOptions
 from sureframe.datasets.ranks import Ranks
-from sureframe.datasets.state import Place, Schedule, State
-from sureframe.datasets.stream import VideoStream
-from sureframe.datasets.stream_feed import StreamFeed
+from sureframe.datasets.streams.stream import VideoStream
+from sureframe.datasets.streams.stream_feed import StreamFeed
 from sureframe.sampling.global_generators import fresh_seed
 
 

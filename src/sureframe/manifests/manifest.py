@@ -15,11 +15,14 @@ from typing import TYPE_CHECKING, Any, cast, get_args
 from sureframe import arguments
 from sureframe.errors import Reason, StorageError
 from sureframe.events import emit
-from sureframe.manifests import arrow, files, splits, text
+from sureframe.manifests import files, splits
 from sureframe.manifests.downloads import Downloads
-from sureframe.manifests.folders import Folder
 from sureframe.manifests.labels import is_number
-from sureframe.manifests.records import item_rows, record_rows
+from sureframe.manifests.readers import arrow, text
+from sureframe.manifests.readers.folders import Folder
+from sureframe.manifests.readers.records import item_rows, record_rows
+from sureframe.manifests.readers.shard_listings import ShardListings, side_by_side
+from sureframe.manifests.readers.shards import list_shard, shard_rows
 from sureframe.manifests.rows import (
     BLANKS,
     BadLine,
@@ -36,8 +39,6 @@ from sureframe.manifests.rows import (
     locate_video,
 )
 from sureframe.manifests.saved import Saved
-from sureframe.manifests.shard_listings import ShardListings, side_by_side
-from sureframe.manifests.shards import list_shard, shard_rows
 from sureframe.storage.keys.redaction import redact, scrub
 from sureframe.storage.retry import RetryPolicy, storage_error
 from sureframe.storage.sources import SourceLike, is_url, resolve

@@ -11,8 +11,8 @@ from contextlib import closing
 from sureframe.audit.prepare.parts import Part, Parts
 from sureframe.audit.prepare.prepared_manifest import MANIFEST_NAMES
 from sureframe.audit.store import Store
-from sureframe.manifests.folders import PREPARED_RECORDS
 from sureframe.manifests.manifest import Manifest
+from sureframe.manifests.readers.folders import PREPARED_RECORDS
 from sureframe.manifests.rows import looks_like_video
 from sureframe.storage.frame_folder import FOLDER_URL, split_pattern
 from sureframe.storage.sources import is_url

@@ -10,7 +10,7 @@ from sureframe.audit.runner import require_writable
 from sureframe.audit.scan.row_store import time_after
 from sureframe.audit.store import Record, Store
 from sureframe.ledger.journal import Journal
-from sureframe.manifests.folders import PREPARED_RECORDS
+from sureframe.manifests.readers.folders import PREPARED_RECORDS
 
 FORMAT_VERSION = 1
 

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from sureframe.audit.new_manifest import NewManifest
 from sureframe.audit.prepare.output_record import OutputRecord
 from sureframe.audit.prepare.parts import Part, Parts
-from sureframe.manifests.folders import PREPARED_MANIFEST
 from sureframe.manifests.manifest import Manifest
+from sureframe.manifests.readers.folders import PREPARED_MANIFEST
 from sureframe.manifests.rows import Row
 
 _AS_JSON = "manifest.jsonl"

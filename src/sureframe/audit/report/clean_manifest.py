@@ -13,8 +13,9 @@ from sureframe.audit.parquet_rows import ParquetPlace, place_of, schema_of, tabl
 from sureframe.audit.report.findings import Findings
 from sureframe.audit.report.row_filter import RowFilter, Rules, Unchecked
 from sureframe.audit.scan.inputs import EVERY_SPLIT
-from sureframe.manifests import text, writing
+from sureframe.manifests import writing
 from sureframe.manifests.manifest import Form, Manifest
+from sureframe.manifests.readers import text
 from sureframe.manifests.rows import EVERY_COLUMN, Row
 from sureframe.storage.atomic import atomic_text
 from sureframe.storage.frame_folder import FOLDER_URL

@@ -1,0 +1,1 @@
+"""``BucketSampler``, and the sizes and lengths that it sorts rows by."""

@@ -1,0 +1,1 @@
+"""A dataset's rows: packed, chosen and saved."""

@@ -1,0 +1,1 @@
+"""``VideoStream``, and a loader's pass over one."""
