@@ -157,6 +157,13 @@ def test_readers_of_any_source_survive_a_fork_and_pickling(tmp_path, monkeypatch
     assert numbers(Frames(readers)[6]) == [6] * 10
 
 
+def test_a_buffer_may_be_used_again_once_it_is_open():
+    buffer = bytearray(H264.read_bytes())
+    readers = [VideoReader(buffer), VideoReader(memoryview(buffer))]
+    buffer[:] = bytes(len(buffer))
+    assert numbers(Frames(pickle.loads(pickle.dumps(readers)))[6]) == [6, 6]
+
+
 def test_threads_share_a_reader():
     reader = VideoReader(H264)
     walks = [list(walk(40, seed)) for seed in range(4)]

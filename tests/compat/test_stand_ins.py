@@ -1,13 +1,16 @@
 """What the stand-ins do where the real libraries are wrong or silent, and what install() does."""
 
+import gc
 import importlib.metadata
 import importlib.util
 import io
 import multiprocessing
+import os
 import pickle
 import sys
 import types
 
+import fsspec
 import pytest
 import torch
 
@@ -63,11 +66,56 @@ def test_a_failed_read_raises_each_librarys_kind_of_error(tmp_path):
     path = write(tmp_path / "a.mp4", H264)
     reader = decord.VideoReader(path)
     decoder = VideoDecoder(path)
-    path.unlink()
+    path.write_bytes(DAMAGED.read_bytes()[::-1])
     with pytest.raises(decord.DECORDError, match=r"a\.mp4"):
         reader[0]
     with pytest.raises(RuntimeError, match=r"a\.mp4"):
         decoder[:2]
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_a_file_is_still_read_once_its_path_is_gone(is_replaced, tmp_path, events):
+    path = write(tmp_path / "a.mp4", H264)
+    with path.open("rb") as file:
+        readers = [decord.VideoReader(path), decord.VideoReader(file)]
+    decoder = VideoDecoder(path)
+    assert numbers([readers[0].next().asnumpy()]) == [0]
+    path.unlink()
+    if is_replaced:
+        write(path, GOOD / "vp9.webm")
+    assert numbers([readers[0].next().asnumpy() for _ in range(39)]) == list(range(1, 40))
+    assert numbers(readers[1].get_batch([30, 2]).asnumpy()) == [30, 2]
+    assert decoder.metadata.bit_rate > 0
+    assert numbers(decoder[7:9]) == [7, 8]
+    assert events("unreachable") == []
+
+
+def test_metadata_keeps_neither_the_file_nor_its_bytes(tmp_path):
+    path = write(tmp_path / "a.mp4", H264)
+    kept = [VideoDecoder(source).metadata for source in (path, path.read_bytes())]
+    gc.collect()
+    assert str(path) not in [
+        os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd")
+    ]
+    path.unlink()
+    assert kept[0] == kept[1]
+    assert len(pickle.dumps(kept)) < 2000
+
+
+def test_torchcodec_takes_an_object_with_only_read_and_seek():
+    file = io.BytesIO(H264.read_bytes())
+    bare = types.SimpleNamespace(read=file.read, seek=lambda offset, whence: file.seek(offset, whence))
+    assert numbers(READS["torchcodec"](bare, [9])) == [9]
+
+
+def test_decord_reads_a_remote_file_object_that_has_been_closed():
+    class Remote(fsspec.spec.AbstractBufferedFile):
+        def _fetch_range(self, start, end):
+            return H264.read_bytes()[start:end]
+
+    with Remote(fsspec.filesystem("file"), str(H264)) as file:
+        reader = decord.VideoReader(file)
+    assert numbers([reader[torch.tensor([9])].asnumpy()]) == [9]
 
 
 def test_decord_reads_a_file_object_from_its_position():

@@ -33,9 +33,10 @@ from sureframe.runtime.scheduler import Stages
 from sureframe.sampling.listed import Indices
 from sureframe.sampling.request import Request, SampleRequest, checked
 from sureframe.storage.base import Source
+from sureframe.storage.kept_file import KeptFile
 from sureframe.storage.local_file import FileIdentity, FileVersion
 from sureframe.storage.named import Named
-from sureframe.storage.sources import FileObject, LocalFile, SourceLike, resolve
+from sureframe.storage.sources import Buffer, FileObject, LocalFile, SourceLike, resolve
 from sureframe.worker.protocol.frame_buffer import FrameBuffer, NewArray
 
 T = TypeVar("T")
@@ -162,7 +163,7 @@ class VideoReader:
         return f"VideoReader(frames={len(self)}, size={info.height}x{info.width}, fps={info.fps:g})"
 
     def __getstate__(self) -> dict[str, Any]:
-        left_out = ("_source", "_block")
+        left_out = ("_source", "_kept", "_block")
         return {name: value for name, value in vars(self).items() if name not in left_out}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -178,6 +179,7 @@ class VideoReader:
             # A URL is resolved for each read, so that its server says whether it has changed.
             if not source.has_latency:
                 self._source = source
+        self._kept: KeptFile | None = None
         self._token = secrets.randbits(62)
         self._block: _Block | None = None
         # The last frame that was decoded, and the last single frame that was asked for.
@@ -276,6 +278,7 @@ class VideoReader:
     # The reads themselves.
 
     def _read(self, numbers: Sequence[int], call: CallOptions, buffer: FrameBuffer) -> Sample:
+        self._follow_kept_file()
         onward = self._token if self._goes_on(numbers) else None
         call = replace(call, held=HeldVideo(self._version, self._index_to_send(), onward))
         try:
@@ -298,6 +301,13 @@ class VideoReader:
             self._token = secrets.randbits(62)
             self._block = None
         return sample
+
+    def _follow_kept_file(self) -> None:
+        kept = self._kept
+        if kept is not None and kept.has_left_its_path():
+            self._source = kept
+            self._version = kept.version()
+            self._kept = None
 
     def _goes_on(self, numbers: Sequence[int]) -> bool:
         """Whether decoding on from the last read is less work than starting at keyframes."""
@@ -326,6 +336,7 @@ class VideoReader:
             return index, video.version
 
     def _applied(self, function: Callable[[Video], T]) -> Stages[T]:
+        self._follow_kept_file()
         call = CallOptions(held=HeldVideo(self._version, self._index))
         with self._reader.engine.open(self._source, call) as video:
             return (yield from video.apply(function))
@@ -342,6 +353,12 @@ def change_options(reader: VideoReader, options: Mapping[str, Any], *, imitates:
     settings = changed.engine.settings
     output = replace(settings.output, resize=replace(settings.output.resize, imitates=imitates))
     reader._reader = replace(changed, engine=changed.engine.with_settings(replace(settings, output=output)))
+
+
+def keep_file(reader: VideoReader) -> None:
+    """Hold a descriptor of a local file, so that it is still read after it is deleted, moved or replaced."""
+    if type(reader._source) is LocalFile and isinstance(reader._version, FileIdentity):
+        reader._kept = KeptFile(reader._source, reader._version)
 
 
 def note_unmasked(reader: VideoReader, numbers: Sequence[int]) -> None:
@@ -389,7 +406,7 @@ def _lasting(source: Any, settings: Settings) -> Any:
         return Named(_lasting(source.source, settings), source.name)
     if not hasattr(source, "read"):
         resolved = _resolved(source, settings)
-        return resolved if isinstance(resolved, LocalFile) else source
+        return resolved if isinstance(resolved, LocalFile | Buffer) else source
 
     from fsspec.implementations.local import LocalFileOpener
     from fsspec.spec import AbstractBufferedFile

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 
-from sureframe.api.video_reader import VideoReader, change_options, note_unmasked
+from sureframe.api.video_reader import VideoReader, apply, change_options, keep_file, note_unmasked
+from sureframe.compat.header import read_header
 from sureframe.compat.installing import options_for
 from sureframe.errors import Reason, SureframeError
 from sureframe.media.picture.geometry import Library
@@ -36,14 +38,20 @@ class Frames:
         self.reader = VideoReader(source, device=device, square_pixels=False, hdr="keep", **given)
         # They stretch the frames of a stream whose size changes.
         change_options(self.reader, {"fit": "stretch"}, imitates=library)
+        # Programs delete a temporary file as soon as it is open, since those libraries hold its descriptor.
+        keep_file(self.reader)
         self._read_error = read_error
 
-    def one(self, number: int) -> torch.Tensor:
+    def one(self, number: SupportsIndex) -> torch.Tensor:
         with raising(self._read_error):
-            return self.reader[number]
+            return self.reader[operator.index(number)]
 
     def several(self, numbers: Sequence[int]) -> torch.Tensor:
         with raising(self._read_error):
             clip = self.reader[numbers]
         note_unmasked(self.reader, [number % len(self.reader) for number in numbers])
         return clip.frames
+
+    def header(self) -> dict[str, Any]:
+        with raising(self._read_error):
+            return apply(self.reader, read_header)

@@ -268,14 +268,14 @@ class LocalFile(Source):
         return LocalFile(self._range.path, self._retry_policy, offset, length, header)
 
     def version(self) -> FileVersion:
-        return self._with_retries(self.local.version)
+        return self.with_retries(self.local.version)
 
     def fetch(self, at: int, count: int) -> bytes:
         def read() -> bytes:
             with closing(self.local.open()) as file:
                 return file.fetch(at, count)
 
-        return self._with_retries(read)
+        return self.with_retries(read)
 
     def confirm(self, opened: FileIdentity | None) -> tuple[FileVersion, str] | None:
         def read() -> tuple[FileVersion, str] | None:
@@ -285,16 +285,16 @@ class LocalFile(Source):
                     return None
                 return version, fingerprint(file.fetch, version.size)
 
-        return self._with_retries(read)
+        return self.with_retries(read)
 
     def identity(self) -> FileIdentity:
         def read() -> FileIdentity:
             with closing(self.local.open()) as file:
                 return file.identity
 
-        return self._with_retries(read)
+        return self.with_retries(read)
 
-    def _with_retries(self, call: Callable[[], T]) -> T:
+    def with_retries(self, call: Callable[[], T]) -> T:
         return self._retry_policy.retry(self.display_name, lambda stall: StallTimer(stall).call(call))
 
 
@@ -346,14 +346,13 @@ class FileObject(Source):
 
     def version(self) -> FileVersion:
         def size() -> int:
-            self._file.seek(0, os.SEEK_END)
-            return int(self._file.tell())
+            return self._seek(0, os.SEEK_END)
 
         return FileVersion(self._use(size), None)
 
     def fetch(self, at: int, count: int) -> bytes:
         def read() -> bytes:
-            self._file.seek(at)
+            self._seek(at, os.SEEK_SET)
             data = bytearray()
             while len(data) < count:
                 part = self._file.read(count - len(data))
@@ -364,15 +363,22 @@ class FileObject(Source):
 
         return self._use(read)
 
+    def _seek(self, offset: int, whence: int) -> int:
+        """Returns the new position. Some objects have no ``tell``, and the ``seek`` of others returns nothing."""
+        position = self._file.seek(offset, whence)
+        if hasattr(self._file, "tell"):
+            position = self._file.tell()
+        return int(position)
+
     def _use(self, call: Callable[[], T]) -> T:
         def attempt(_: float) -> T:
             try:
                 with self._position.lock:
-                    position = self._file.tell()
+                    position = self._seek(0, os.SEEK_CUR)
                     try:
                         return call()
                     finally:
-                        self._file.seek(position)
+                        self._seek(position, os.SEEK_SET)
             except StorageError:
                 raise
             except Exception as error:

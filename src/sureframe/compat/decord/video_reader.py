@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import io
 from typing import Any
 
 import numpy as np
@@ -170,10 +171,9 @@ class VideoReader:
 
 
 def _source(uri: Any) -> Any:
-    """A file object that is at its start is passed on, so that logs and the ledger have its path."""
+    """decord reads a file object at once, so programs close it. A plain file is passed on, since it has a path."""
     if not hasattr(uri, "read"):
         return uri
-    is_seekable = hasattr(uri, "seekable") and uri.seekable()
-    if is_seekable and uri.tell() == 0:
+    if isinstance(uri, io.BufferedReader | io.FileIO) and uri.seekable() and uri.tell() == 0:
         return uri
     return uri.read()

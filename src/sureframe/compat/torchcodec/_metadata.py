@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import InitVar, dataclass, field, fields
+from dataclasses import dataclass, fields
 from fractions import Fraction
 from functools import cached_property
 from typing import Any
@@ -10,9 +10,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sureframe.api.video_reader import VideoReader, apply, index_of
-from sureframe.compat.frames import raising
-from sureframe.compat.header import read_header
 from sureframe.media.index.frame_index import FrameIndex
 from sureframe.sampling.timeline import Ints
 
@@ -57,9 +54,8 @@ class Clock:
 
 @dataclass(repr=False)
 class VideoStreamMetadata:
-    """The fields of torchcodec's class. Those that need the header again are read when one is first used."""
+    """The fields of torchcodec's class."""
 
-    reader: InitVar[VideoReader]
     codec: str
     stream_index: int
     media_type: str
@@ -77,33 +73,22 @@ class VideoStreamMetadata:
     begin_stream_seconds_from_content: float
     end_stream_seconds: float
     end_stream_seconds_from_content: float
-    duration_seconds_from_header: float | None = field(init=False)
-    begin_stream_seconds_from_header: float | None = field(init=False)
-    average_fps_from_header: float | None = field(init=False)
-    bit_rate: float = field(init=False)
-    time_base: Fraction = field(init=False)
-    pixel_aspect_ratio: Fraction = field(init=False)
-    color_primaries: str | None = field(init=False)
-    color_space: str | None = field(init=False)
-
-    def __post_init__(self, reader: VideoReader) -> None:
-        self._reader = reader
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self.__dataclass_fields__ or "_reader" not in vars(self):
-            raise AttributeError(f"VideoStreamMetadata has no attribute {name!r}")
-        with raising(RuntimeError):
-            vars(self).update(apply(self._reader, read_header))
-        vars(self).pop("_reader", None)
-        return getattr(self, name)
+    duration_seconds_from_header: float | None
+    begin_stream_seconds_from_header: float | None
+    average_fps_from_header: float | None
+    bit_rate: float
+    time_base: Fraction
+    pixel_aspect_ratio: Fraction
+    color_primaries: str | None
+    color_space: str | None
 
     def __repr__(self) -> str:
         lines = (f"  {one.name}: {getattr(self, one.name)}\n" for one in fields(self))
         return f"VideoStreamMetadata:\n{''.join(lines)}"
 
 
-def metadata_of(reader: VideoReader, clock: Clock, *, is_exact: bool) -> VideoStreamMetadata:
-    info = index_of(reader).geometry(square_pixels=False)
+def metadata_of(clock: Clock, header: dict[str, Any], *, is_exact: bool) -> VideoStreamMetadata:
+    info = clock.index.geometry(square_pixels=False)
     duration = clock.end - clock.begin
     # In its approximate mode torchcodec gives the nominal rate, by which programs turn times into frame numbers.
     fps = info.num_frames / duration if is_exact else info.fps
@@ -111,7 +96,7 @@ def metadata_of(reader: VideoReader, clock: Clock, *, is_exact: bool) -> VideoSt
     if info.rotation:
         rotation = float((info.rotation + 180) % 360 - 180)
     return VideoStreamMetadata(
-        reader,
+        **header,
         codec=info.codec,
         stream_index=info.stream,
         media_type="video",

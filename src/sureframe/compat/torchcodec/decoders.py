@@ -8,6 +8,7 @@ import numbers
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, NoReturn
 
 import numpy as np
@@ -119,9 +120,16 @@ class VideoDecoder:
             change_options(self._reader, {"dtype": torch.float32}, imitates="torchcodec")
         self._is_channels_last = dimension_order == "NHWC"
         self._known_clock = Clock(index_of(self._reader))
-        self.metadata = metadata_of(self._reader, self._clock, is_exact=seek_mode == "exact")
-        self.stream_index = self.metadata.stream_index
-        self._steps = steps_for(transforms or (), (self.metadata.height, self.metadata.width))
+        self._is_exact = seek_mode == "exact"
+        info = index_of(self._reader).geometry(square_pixels=False)
+        self.stream_index = info.stream
+        self._frame_bytes = 3 * info.height * info.width
+        self._steps = steps_for(transforms or (), (info.height, info.width))
+
+    @cached_property
+    def metadata(self) -> VideoStreamMetadata:
+        """It takes another look at the header, so it is made when it is first used."""
+        return metadata_of(self._clock, self._frames.header(), is_exact=self._is_exact)
 
     def __len__(self) -> int:
         return len(self._reader)
@@ -241,7 +249,7 @@ class VideoDecoder:
     def _data(self, frames: Sequence[int]) -> torch.Tensor:
         if not self._steps:
             return self._finished(self._frames.several(frames))
-        length = max(1, _BYTES_BEFORE_TRANSFORMS // (3 * self.metadata.height * self.metadata.width))
+        length = max(1, _BYTES_BEFORE_TRANSFORMS // self._frame_bytes)
         parts = (frames[at : at + length] for at in range(0, max(1, len(frames)), length))
         return torch.cat([self._finished(self._frames.several(part)) for part in parts])
 
