@@ -105,9 +105,13 @@ def install(monkeypatch):
     monkeypatch.setattr(process, "_config", process._config.copy())
     monkeypatch.setattr(sys, "meta_path", sys.meta_path.copy())
     earlier = sys.modules.copy()
+    for name in earlier:
+        # Another test may have imported the real library.
+        if name.partition(".")[0] in ("decord", "torchcodec"):
+            del sys.modules[name]
     yield sureframe.compat.install
     for name in {*sys.modules, *earlier}:
-        if name.partition(".")[0] in installing.options_for:
+        if name.partition(".")[0] in ("decord", "torchcodec"):
             sys.modules.pop(name, None)
             if name in earlier:
                 sys.modules[name] = earlier[name]

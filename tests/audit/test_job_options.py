@@ -4,12 +4,14 @@ Every name that an entry point accepts needs a case here, in which a value chang
 """
 
 import inspect
+import io
 import json
 
 import processes
 import pytest
 import typer
 from commands import command
+from PIL import Image
 
 import sureframe
 from sureframe.audit.options import PrepareOptions, ScanOptions
@@ -34,7 +36,10 @@ def data(tmp_path_factory):
         picture[:, :8] = 25 * number
         return picture
 
+    still = io.BytesIO()
+    Image.fromarray(numbered.draw(0, 0, SMALL)).save(still, "JPEG")
     files = {
+        "still.jpg": still.getvalue(),
         "a.mp4": numbered.encode(frames=8, size=SMALL),
         "edge.mp4": numbered.encode(
             frames=8, size=(48, 256), picture=moving_at_the_left, options={"qp": "0"}
@@ -46,6 +51,7 @@ def data(tmp_path_factory):
         "sound.mp4": sounds.with_sound("mp4", "aac"),
         "m.csv": b"path,other,label,kind,from,to\na.mp4,absent.mp4,cat,tabby,0.04,0.2\n",
         "list.txt": b"a.mp4 1 2\n",
+        "stills.csv": b"path\nstill.jpg\n",
     }
     for name, content in files.items():
         write(folder / name, content)
@@ -67,6 +73,7 @@ OF_BOTH = {
     "on_damage": ("cut.mp4", {}, {"on_damage": "reject"}),
     "max_pixels": ("a.mp4", {}, {"max_pixels": 100}),
     "max_frames": ("a.mp4", {}, {"max_frames": 2}),
+    "images": ("stills.csv", {}, {"images": True}),
 }
 OF_SCAN = OF_BOTH | {
     "depth": ("a.mp4", {}, {"depth": "index"}),

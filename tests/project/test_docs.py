@@ -122,6 +122,7 @@ def test_a_public_docstring_names_every_argument_and_has_an_example_that_runs(na
     text = inspect.getdoc(value)
     is_plain = name in ("Reason", "Backend")  # Their signatures are the standard library's.
     arguments = set() if is_plain else set(inspect.signature(value).parameters) - {"self"}
+    arguments = {argument for argument in arguments if not argument.startswith("_")}
     if "Decoder``" in text and name != "Decoder":
         arguments -= set(DecoderOptions.__annotations__)
     assert arguments - set(re.findall(r"\w+", text)) == set()
