@@ -16,6 +16,8 @@ import footage
 from measure import CPUS, FIXTURES, race, show
 
 FILES = 100
+PROGRAMS = Path(__file__).parent.parent / ".venv-ffmpeg" / "bin"
+"""`make figures` puts conda-forge's FFmpeg here."""
 LOOPS = {
     "`ffprobe -count_packets`": "ffprobe -v error -count_packets -show_streams {}",
     "`ffmpeg -f null`": "ffmpeg -nostdin -v error -threads 1 -i {} -f null -",
@@ -47,7 +49,8 @@ def scan(folder, depth):
             results,
         ]
         started = time.perf_counter()
-        child = subprocess.Popen([*command, "--index-cache", f"{results}/cache"], stdout=-3, stderr=-3)
+        command += ["--index-cache", f"{results}/cache"]
+        child = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         _, status, usage = os.wait4(child.pid, 0)
         child.returncode = status
         assert status == 0
@@ -56,7 +59,8 @@ def scan(folder, depth):
 
 def loop(paths, template):
     def one(path):
-        subprocess.run([path if word == "{}" else word for word in template.split()], check=True, stdout=-3)
+        program, *arguments = (path if word == "{}" else word for word in template.split())
+        subprocess.run([PROGRAMS / program, *arguments], check=True, stdout=subprocess.DEVNULL)
 
     with ThreadPoolExecutor(len(CPUS)) as pool:
         return race({0: lambda: list(pool.map(one, paths))}, 1)[0] / 1000
