@@ -54,6 +54,13 @@ def test_stills_lie_among_videos(tmp_path, form):
     assert rows_of(source, 2, images=True) == expected
 
 
+@pytest.mark.parametrize("source", ["photos", "photos/a.jpg"])
+def test_pictures_that_were_not_asked_for_name_the_option(tmp_path, source):
+    write(tmp_path / "photos/a.jpg", picture(6, 3, "jpeg"))
+    with pytest.raises(ValueError, match="only with images=True"):
+        sureframe.VideoDataset(tmp_path / source, 1)
+
+
 @pytest.fixture(scope="module")
 def frames(tmp_path_factory):
     """Two folders of 12 frames, as mmaction2 extracts them. The second has lost its last but one."""

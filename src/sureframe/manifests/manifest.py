@@ -37,6 +37,7 @@ from sureframe.manifests.rows import (
     Wanted,
     locate,
     locate_video,
+    looks_like_picture,
 )
 from sureframe.manifests.saved import Saved
 from sureframe.storage.keys.redaction import redact, scrub
@@ -50,6 +51,7 @@ MOST_UNREACHABLE_SHARDS = 20
 """If this many are unreachable before any row is found, the storage is down, and the rest aren't waited for."""
 
 _NO_COLUMNS = Wanted()
+_PICTURES_ADVICE = "pictures are read only with images=True, or a command's --images"
 _USUAL_RETRIES = RetryPolicy()
 _IN_NO_SPLIT = Skipped("rows that are in no split")
 _NOT_KEPT = ShardListings()
@@ -237,6 +239,10 @@ class Manifest:
         message = f"{redact(self.path)} has no videos"
         if skipped:
             message += f" (skipped {skipped})"
+        # A folder counts the files that it skips by their extensions, as in ".jpg files".
+        extensions = (cause.removesuffix(" files") for cause in self.tally.skipped)
+        if not self.options.images and any(map(looks_like_picture, extensions)):
+            message += f"; {_PICTURES_ADVICE}"
         return ValueError(message)
 
     def class_names(self) -> list[str]:
@@ -316,6 +322,8 @@ class Manifest:
             self.options.refuse("one video", "path", "label", "start", "end", "format")
             if not is_url(self.path) and not os.path.exists(self.path):
                 raise files.no_such_input(self.path)
+        elif looks_like_picture(name):
+            raise ValueError(f"{redact(self.path)} is a picture; {_PICTURES_ADVICE}")
         else:
             self.files = files.expand([self.path])
             self.root = files.folder_of(self.files[0])
