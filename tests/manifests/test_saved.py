@@ -164,3 +164,21 @@ def test_odd_class_names_are_kept_or_refused(tmp_path):
 def test_a_credential_outside_a_query_is_refused(tmp_path, path):
     with pytest.raises(ValueError, match="holds a credential"):
         dataset_of([f"http://127.0.0.1:1/{path}"]).save(tmp_path / "saved.parquet")
+
+
+def test_urls_in_other_columns_lose_their_credentials(tmp_path):
+    page = "https://127.0.0.1:1/watch?v=abc"
+    row = {
+        "path": "a.mp4",
+        "poster": "https://ann:hunter2@127.0.0.1:1/a.jpg",
+        "notes": {"mirrors": ["see https://127.0.0.1:1/a.mp4?token=hunter2 too"]},
+        "page": page,
+    }
+    saved = saved_again(dataset_of([row]), tmp_path)
+    for file in tmp_path.glob("*.parquet"):
+        assert "hunter2" not in str(pyarrow.parquet.read_table(file).to_pylist())
+    assert saved.column("poster")[0].endswith("@127.0.0.1:1/a.jpg")
+    (mirror,) = saved.column("notes")[0]["mirrors"]
+    assert mirror.startswith("see https://127.0.0.1:1/a.mp4?token=***")
+    assert mirror.endswith(" too")
+    assert saved.column("page") == [page]

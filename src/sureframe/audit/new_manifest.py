@@ -6,13 +6,13 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from sureframe.audit.credentials import without_secrets
 from sureframe.audit.parquet_rows import place_of, schema_of, tables_at
 from sureframe.audit.store import Record
 from sureframe.manifests import writing
 from sureframe.manifests.layout import Layout
 from sureframe.manifests.manifest import Manifest
 from sureframe.manifests.rows import EVERY_COLUMN, Row
+from sureframe.storage.keys.credentials import without_secrets
 
 NewPath = Callable[[Row], str | None]
 """Gives a row's path in the new manifest, or None to leave the row out. It is asked once for each row, in order."""

@@ -444,13 +444,14 @@ class VideoDataset(Dataset[Item]):
         """Write the rows as a Parquet manifest, from which a dataset starts without listing any shard.
 
         It keeps every column, the classes, the rows that failed, and each member's place in its shard.
+        A URL in a column loses its credentials.
 
         Args:
             path: A local name that ends in ``.parquet``. Videos in or under its folder get relative paths.
 
         Raises:
-            ValueError: ``path`` is not allowed, a video is in memory, a URL holds a credential, or the manifest has
-                changed since the dataset was built.
+            ValueError: ``path`` is not allowed, a video is in memory, a video's URL holds a credential, or the
+                manifest has changed since the dataset was built.
 
         Example:
             >>> sureframe.VideoDataset("train.csv", 8).select([2]).save("dogs.parquet")

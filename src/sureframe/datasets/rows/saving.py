@@ -13,6 +13,7 @@ from sureframe.manifests.labels import UNLABELLED
 from sureframe.manifests.layout import free_name
 from sureframe.manifests.readers.records import cell_text
 from sureframe.manifests.rows import EVERY_COLUMN
+from sureframe.storage.keys.credentials import without_secrets
 from sureframe.storage.keys.redaction import redact
 from sureframe.storage.sources import is_url
 
@@ -43,7 +44,7 @@ def save(rows: DatasetRows, path: str) -> None:
             columns[name] = values
         elif not all(map(functools.partial(_says_the_same, is_label=name == "label"), values, roles[name])):
             columns[free_name(name, rows.column_names)] = values
-    saved.write(path, videos, labels, rows.class_ids, columns)
+    saved.write(path, videos, labels, rows.class_ids, without_secrets(columns))
 
 
 def _videos(rows: DatasetRows) -> list[saved.SavedVideo]:

@@ -1,4 +1,4 @@
-"""Takes the credentials out of the values that a job copies from a manifest into a file of its own."""
+"""Takes the credentials out of the values that are copied from a manifest into a new one."""
 
 from __future__ import annotations
 
